@@ -1,0 +1,1 @@
+"""Exact, fast post-training of language models, with TRL's interface."""

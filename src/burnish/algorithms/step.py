@@ -1,0 +1,29 @@
+"""What a training method hands to the loop."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from burnish.objectives.loss import Loss
+from burnish.sequence import Unit
+
+
+@dataclass(frozen=True)
+class Step:
+    """The work of one optimizer step, with the method's normalisation already in each `weights` column."""
+
+    units: list[Unit]
+    loss: Loss
+    epoch: float  # passes over the data once this step is done
+    num_tokens: int  # tokens read or sampled for this step, prompts included
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    seconds: Mapping[str, float] = field(default_factory=dict)  # spent on "sampling" and "rewards"
+
+
+class Algorithm(Protocol):
+    """A training method. The loop asks for steps 0, 1, 2, ... and applies each before it asks for the next."""
+
+    steps_per_epoch: int
+    headline: str  # the metric that the progress bar shows
+
+    def step(self, number: int) -> Step: ...

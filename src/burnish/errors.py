@@ -1,0 +1,8 @@
+"""The one exception for faults that the user can mend."""
+
+
+class InputError(ValueError):
+    """A fault in the user's data, options or model. The message names the culprit and the remedy.
+
+    The command line prints it without a traceback and exits with status 2.
+    """

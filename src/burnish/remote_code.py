@@ -1,0 +1,25 @@
+"""The one path by which anything is loaded from a model folder or the hub, and `trust_remote_code` with it."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from burnish.errors import InputError
+from burnish.notices import warn_once
+
+T = TypeVar("T")
+
+
+def load_pretrained(loader: Callable[..., T], name: str, *, trust_remote_code: bool, **options: Any) -> T:
+    """Call a transformers `from_pretrained`, turning its complaints about `name` into short errors."""
+    if trust_remote_code:
+        warn_once("trust_remote_code is on: Python code that ships with a model will run on this machine.")
+    try:
+        return loader(name, trust_remote_code=trust_remote_code, **options)
+    except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error) and not trust_remote_code:
+            raise InputError(
+                f"{name} needs Python code of its own. Read that code, then set trust_remote_code=True "
+                "(--trust_remote_code) to run it."
+            ) from error
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"Cannot load {name}: {reason} Give a hub name or a folder saved by transformers.") from error
