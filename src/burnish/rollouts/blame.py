@@ -1,0 +1,86 @@
+"""Says where a user's function failed, and on which sample.
+
+The function is never called again to find out, since it may cost money or keep state. The traceback is enough.
+"""
+
+import sysconfig
+import traceback
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), str(Path(__file__).parent), "<frozen")
+
+
+@dataclass(frozen=True)
+class Samples:
+    """A batch as an error message sees it: each completion, and the label of its row."""
+
+    labels: list[str]
+    completions: list[Any]
+
+    def describe(self, indices: Iterable[int]) -> str:
+        """Quote the sample if `indices` hold just one, and otherwise list the first few rows."""
+        chosen = [(self.labels[index], _text(self.completions[index])) for index in indices]
+        if len(chosen) == 1:
+            label, text = chosen[0]
+            return f"{label} (completion {_shorten(text, 60)!r})"
+        rows = list(dict.fromkeys(label for label, _ in chosen))
+        more = f" and {len(rows) - 3} more rows" if len(rows) > 3 else ""
+        return f"{len(chosen)} completions of {', '.join(rows[:3])}{more}"
+
+
+def locate_exception(error: BaseException) -> str:
+    """The type and message of `error`, with the deepest line that is the user's own rather than a library's."""
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((frame for frame in reversed(frames) if not frame.filename.startswith(_LIBRARIES)), frames[-1])
+    message = _shorten(" ".join(str(error).split()), 200)
+    return f"{type(error).__name__}{': ' if message else ''}{message} ({frame.filename}, line {frame.lineno})"
+
+
+def describe_exception(error: Exception, arguments: Mapping[str, Any], samples: Samples) -> str:
+    """The rest of a sentence that starts with the name of the function that was given `arguments`."""
+    count = len(samples.labels)
+    if suspects := _suspects(error, arguments, count):
+        where = f"It was last working on {samples.describe(suspects)}"
+    else:
+        where = f"It was given {samples.describe(range(count))}"
+    return f"raised {locate_exception(error)}. {where}. Mend it, or return None for samples that it cannot score."
+
+
+def _suspects(error: Exception, arguments: Mapping[str, Any], count: int) -> list[int]:
+    """The samples that own every piece of the batch that a local variable held when `error` was raised."""
+    owners: dict[int, set[int]] = defaultdict(set)
+    for values in arguments.values():
+        if isinstance(values, list) and len(values) == count:
+            for index, value in enumerate(values):
+                for piece in _pieces(value):
+                    owners[id(piece)].add(index)
+    held = [
+        owners[id(value)]
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+        for value in frame.f_locals.values()
+        if id(value) in owners
+    ]
+    return sorted(set.intersection(*held)) if held else []
+
+
+def _pieces(value: Any) -> Iterator[Any]:
+    """The parts of `value` that can be told by identity. Python shares small numbers, so they cannot."""
+    if isinstance(value, str | list | dict):
+        yield value
+    if isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _pieces(item)
+
+
+def _text(completion: Any) -> str:
+    if isinstance(completion, str):
+        return completion
+    return " ".join(str(message.get("content") or "") for message in completion)
+
+
+def _shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."
