@@ -1,0 +1,21 @@
+"""Files and datasets, to rows, to token sequences, and the order in which training visits them."""
+
+from burnish.data.order import Order
+from burnish.data.prompts import PromptRow, Prompts, encode_prompts
+from burnish.data.rows import Rows
+from burnish.data.sources import as_rows, load_rows
+from burnish.data.store import Examples
+from burnish.data.supervised import SupervisedFormat, encode_supervised
+
+__all__ = [
+    "Examples",
+    "Order",
+    "PromptRow",
+    "Prompts",
+    "Rows",
+    "SupervisedFormat",
+    "as_rows",
+    "encode_prompts",
+    "encode_supervised",
+    "load_rows",
+]

@@ -1,0 +1,68 @@
+"""Rows that already hold token ids."""
+
+from typing import Any
+
+import numpy as np
+
+from burnish.data.layouts import column
+from burnish.data.rows import Row
+from burnish.errors import InputError
+from burnish.sequence import IntArray, Sequence
+
+_IGNORED = -100
+
+
+def tokenized_sequence(row: Row, vocab_size: int, *, completion_only: bool | None, assistant_only: bool) -> Sequence:
+    """A token is trained where `labels` and every mask agree. Padding, by `attention_mask`, is removed."""
+    tokens = _integers(column(row, "input_ids"), "input_ids")
+    if column(row, "seq_lengths") is not None:
+        raise InputError("`seq_lengths` marks a packed row, which is not supported. Give each document its own row.")
+    labels, attended = _aligned(row, "labels", tokens), _mask(row, "attention_mask", tokens)
+    completion, assistant = _mask(row, "completion_mask", tokens), _mask(row, "assistant_masks", tokens)
+    if labels is None and completion_only and completion is None:
+        raise InputError("completion_only_loss=True needs `completion_mask` or `labels` beside `input_ids`.")
+    if labels is None and assistant_only and assistant is None:
+        raise InputError("assistant_only_loss=True needs `assistant_masks` or `labels` beside `input_ids`.")
+
+    labels = tokens if labels is None else labels
+    trained = labels != _IGNORED
+    for mask in (assistant, None if completion_only is False else completion):
+        if mask is not None:
+            trained &= mask
+    if attended is not None:
+        tokens, labels, trained = tokens[attended], labels[attended], trained[attended]
+    for name, ids in (("input_ids", tokens), ("labels", labels[trained])):
+        if len(outside := ids[(ids < 0) | (ids >= vocab_size)]):
+            raise InputError(
+                f"{name!r} holds {outside[0]}, outside the vocabulary of {vocab_size} tokens. "
+                "Tokenize the data with this model's tokenizer."
+            )
+    at = Sequence.from_mask(tokens, trained).at
+    return Sequence(tokens, at, labels[at + 1])
+
+
+def _integers(value: Any, name: str) -> IntArray:
+    try:
+        values = np.asarray(value)
+    except ValueError:  # lists of unequal lengths
+        values = np.asarray(None)
+    if values.ndim != 1 or (len(values) and values.dtype.kind not in "iub"):
+        raise InputError(f"{name!r} must be a flat list of integers.")
+    return values.astype(np.int64)
+
+
+def _aligned(row: Row, name: str, tokens: IntArray) -> IntArray | None:
+    if (value := column(row, name)) is None:
+        return None
+    values = _integers(value, name)
+    if len(values) != len(tokens):
+        raise InputError(f"{name!r} has {len(values)} entries and 'input_ids' has {len(tokens)}. They must match.")
+    return values
+
+
+def _mask(row: Row, name: str, tokens: IntArray) -> np.ndarray | None:
+    if (values := _aligned(row, name, tokens)) is None:
+        return None
+    if ((values != 0) & (values != 1)).any():
+        raise InputError(f"{name!r} must hold only 0 and 1.")
+    return values == 1
