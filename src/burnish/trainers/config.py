@@ -1,0 +1,120 @@
+"""The options that every trainer shares. A config checks itself against its ledger, and loads nothing."""
+
+import json
+import os
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, Self, TypeVar
+
+from transformers import TrainingArguments
+
+from burnish.errors import InputError
+from burnish.trainers.ledger import (
+    MAPPING,
+    NON_NEGATIVE,
+    SWITCH,
+    UNKNOWN,
+    Ledger,
+    at_least,
+    check,
+    honoured,
+    is_default,
+    one_of,
+    without_effect,
+)
+from burnish.trainers.training_arguments import INHERITED, ONE_PROCESS
+
+T = TypeVar("T")
+
+
+def option(default: T, meaning: str, **parsing: Any) -> T:
+    """A config field with its help text, and any further arguments for argparse."""
+    return field(default=default, metadata={"help": meaning, **parsing})
+
+
+def switch(meaning: str) -> bool | None:
+    """An option that chooses itself unless set. Its bare flag means True."""
+    return option(None, meaning, nargs="?", const=True)
+
+
+@dataclass
+class BaseConfig(TrainingArguments):
+    """transformers' `TrainingArguments` with TRL's defaults, and the options that say how to load and run a model."""
+
+    logging_steps: float = option(10, "Log every this many steps. Below 1, a share of the whole run.")
+    bf16: bool | None = switch("Compute in bfloat16. Unset: wherever the hardware is fast at it.")
+    activation_checkpointing: bool | None = switch("Recompute activations to save memory. Unset: when needed.")
+    gradient_checkpointing: bool | None = switch("Another name for activation_checkpointing.")
+    model_init_kwargs: dict[str, Any] | str | None = option(None, "Keyword arguments for from_pretrained.")
+    trust_remote_code: bool = option(False, "Run Python code that ships with the model or its tokenizer.")
+    router_aux_loss_coef: float | None = option(None, "Weight of the expert balancing loss. Unset: the model's own.")
+    pad_to_multiple_of: int | str | None = option("auto", "No effect: padding never reaches the loss.")
+    layout: str | None = option(None, "tree, packed or rows. Unset: the fastest that is exact for the model.")
+    micro_batch_tokens: int | None = option(None, "Tokens in one forward pass. Changes memory, not the update.")
+
+    _ledger: ClassVar[Ledger] = (
+        INHERITED
+        | honoured("model_init_kwargs", MAPPING)
+        | honoured("trust_remote_code", SWITCH)
+        | honoured("router_aux_loss_coef", NON_NEGATIVE.or_none())
+        | honoured("layout", one_of("tree", "packed", "rows").or_none())
+        | honoured("micro_batch_tokens", at_least(1).or_none())
+        | without_effect("pad_to_multiple_of")
+    )
+
+    def __post_init__(self) -> None:
+        self._parse_json()
+        # First, because transformers acts on some options at once: it would start DeepSpeed or wait for other ranks.
+        self.validate()
+        bf16, checkpointing = self.bf16, self.activation_checkpointing
+        if checkpointing is None:
+            checkpointing = self.gradient_checkpointing
+        # transformers would read None as False, and refuses bf16 on a CPU that `use_cpu` did not ask for.
+        self.bf16 = self.activation_checkpointing = self.gradient_checkpointing = False
+        try:
+            super().__post_init__()
+        except ValueError as error:
+            raise InputError(str(error)) from error
+        self.bf16 = bf16
+        self.activation_checkpointing = self.gradient_checkpointing = checkpointing
+
+    def _parse_json(self) -> None:
+        for name in [*self._VALID_DICT_FIELDS, *(name for name in self._ledger if name.endswith("_kwargs"))]:
+            value = getattr(self, name, None)
+            if isinstance(value, str) and value.startswith("{"):
+                try:
+                    setattr(self, name, json.loads(value))
+                except ValueError as error:
+                    raise InputError(f"{name} is not valid JSON: {error}.") from error
+
+    def validate(self) -> None:
+        """Refuse what cannot be served. Trainers call this again, since options can be assigned at any time."""
+        ranks = int(os.environ.get("WORLD_SIZE", "1"))
+        if ranks > 1:
+            raise InputError(f"WORLD_SIZE is {ranks}, but {ONE_PROCESS} Start it without torchrun or accelerate.")
+        inherited = {option.name for option in fields(TrainingArguments)}
+        for option in fields(self):
+            if option.name in self._ledger or option.name in inherited:  # any other is a subclass's own business
+                value = getattr(self, option.name)
+                entry = self._ledger.get(option.name, UNKNOWN)
+                check(option.name, value, entry, changed=not is_default(option, value))
+
+    @classmethod
+    def _from_arguments(cls, args: Any) -> Self:
+        """`args` itself, or a config with the same options if it is some other `TrainingArguments`."""
+        if isinstance(args, cls):
+            args.validate()
+            return args
+        if not isinstance(args, TrainingArguments):
+            raise InputError(f"args is a {type(args).__name__}. Give a {cls.__name__}.")
+        ours = {option.name for option in fields(cls)}
+        for option in fields(args):
+            if option.name not in ours and not is_default(option, getattr(args, option.name)):
+                raise InputError(f"args sets {option.name}, which {cls.__name__} does not have. Give a {cls.__name__}.")
+        return cls(**{option.name: getattr(args, option.name) for option in fields(args) if option.name in ours})
+
+    def to_dict(self) -> dict[str, Any]:
+        """The options as `report_to` integrations record them, without the hub token of `model_init_kwargs`."""
+        options = super().to_dict()
+        if "token" in (options["model_init_kwargs"] or {}):
+            options["model_init_kwargs"] = options["model_init_kwargs"] | {"token": "<TOKEN>"}
+        return options

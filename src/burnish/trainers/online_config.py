@@ -1,0 +1,145 @@
+"""The options shared by methods that train on their own samples: how to sample, and how many at a time."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from burnish.errors import InputError
+from burnish.trainers.config import BaseConfig, option
+from burnish.trainers.ledger import (
+    MAPPING,
+    POSITIVE,
+    SWITCH,
+    Ledger,
+    at_least,
+    check,
+    honoured,
+    number,
+    refused,
+    without_effect,
+)
+
+_NO_VLLM = "No effect without use_vllm."
+_ENGINE = "No effect: burnish samples with its own engine."
+_UNPRINTED = "No effect: completions are not logged."
+# The keys that `generation_kwargs` may hold, and the option that each overrides.
+_GENERATION_KEYS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")} | {
+    "max_new_tokens": "max_completion_length"
+}
+
+
+@dataclass
+class OnlineConfig(BaseConfig):
+    """`BaseConfig` with the options of sampling."""
+
+    learning_rate: float = option(1e-6, "The peak learning rate.")
+    remove_unused_columns: bool | None = option(False, "No effect: reward functions can read every column.")
+    shuffle_dataset: bool | None = option(True, "Visit the prompts in a new random order each epoch.")
+    disable_dropout: bool = option(False, "No effect: dropout is always off, so that an on-policy ratio is 1.")
+    chat_template_kwargs: dict[str, Any] | str | None = option(None, "Variables for the chat template.")
+
+    num_generations: int = option(8, "Completions sampled for each prompt.")
+    num_generations_eval: int | None = option(None, "No effect without evaluation.")
+    generation_batch_size: int | None = option(None, "Completions sampled at a time. Unset: one step's worth.")
+    steps_per_generation: int | None = option(None, "generation_batch_size, counted in per-device batches.")
+    num_iterations: int = option(1, "Passes over each generation batch.")
+
+    max_completion_length: int | None = option(512, "The most tokens in a completion.")
+    temperature: float = option(1.0, "Divides the logits, in sampling and in the loss.")
+    top_p: float = option(1.0, "Sample from the likeliest tokens that together have this probability.")
+    top_k: int | None = option(0, "Sample from this many of the likeliest tokens. 0: from all.")
+    min_p: float | None = option(None, "Skip tokens less likely than this share of the likeliest.")
+    repetition_penalty: float = option(1.0, "Above 1, makes tokens that have appeared less likely.")
+    generation_kwargs: dict[str, Any] | str | None = option(None, "Overrides for the sampling options above.")
+
+    log_completions: bool = option(False, _UNPRINTED)
+    log_multimodal: bool = option(True, _UNPRINTED)
+    log_unique_prompts: bool = option(False, _UNPRINTED)
+    num_completions_to_print: int | None = option(None, _UNPRINTED)
+    log_completions_hub_repo: str | None = option(None, "Not supported: upload completions to the hub.")
+
+    cache_implementation: str | None = option(None, _ENGINE)
+    ds3_gather_for_generation: bool = option(True, _ENGINE)
+    use_transformers_paged: bool = option(False, _ENGINE)
+    use_transformers_continuous_batching: bool = option(False, _ENGINE)
+    transformers_continuous_batching_config: dict[str, Any] | str | None = option(None, _ENGINE)
+    use_vllm: bool = option(False, "Not supported: sample with vLLM.")
+    vllm_mode: str = option("colocate", _NO_VLLM)
+    vllm_model_impl: str = option("vllm", _NO_VLLM)
+    vllm_enable_sleep_mode: bool = option(False, _NO_VLLM)
+    vllm_structured_outputs_regex: str | None = option(None, _NO_VLLM)
+    vllm_server_base_url: str | None = option(None, _NO_VLLM)
+    vllm_server_host: str = option("0.0.0.0", _NO_VLLM)
+    vllm_server_port: int = option(8000, _NO_VLLM)
+    vllm_server_timeout: float = option(240.0, _NO_VLLM)
+    vllm_group_port: int = option(51216, _NO_VLLM)
+    vllm_gpu_memory_utilization: float = option(0.3, _NO_VLLM)
+    vllm_max_model_length: int | None = option(None, _NO_VLLM)
+    vllm_tensor_parallel_size: int = option(1, _NO_VLLM)
+
+    _ledger: ClassVar[Ledger] = (
+        BaseConfig._ledger
+        | honoured("shuffle_dataset", SWITCH)
+        | honoured("chat_template_kwargs generation_kwargs", MAPPING)
+        | honoured("num_generations", at_least(2))
+        | honoured("num_iterations", at_least(1))
+        | honoured("generation_batch_size steps_per_generation max_completion_length", at_least(1).or_none())
+        | honoured("temperature repetition_penalty", POSITIVE)
+        | honoured("top_p", number(lambda value: 0 < value <= 1, "above 0 and at most 1"))
+        | honoured("top_k", at_least(0).or_none())
+        | honoured("min_p", number(lambda value: 0 <= value <= 1, "from 0 to 1").or_none())
+        | refused("use_vllm", "Leave it out: burnish samples with its own engine, on the weights that it trains.")
+        | refused("log_completions_hub_repo", "Leave it out, and record completions in a reward function.")
+        | without_effect("log_completions", "To see completions, print them in a reward function.")
+        | without_effect(
+            """disable_dropout dataloader_drop_last num_generations_eval log_multimodal log_unique_prompts
+            num_completions_to_print cache_implementation ds3_gather_for_generation use_transformers_paged
+            use_transformers_continuous_batching transformers_continuous_batching_config vllm_mode vllm_model_impl
+            vllm_enable_sleep_mode vllm_structured_outputs_regex vllm_server_base_url vllm_server_host
+            vllm_server_port vllm_server_timeout vllm_group_port vllm_gpu_memory_utilization vllm_max_model_length
+            vllm_tensor_parallel_size"""
+        )
+    )
+
+    def validate(self) -> None:
+        super().validate()
+        self._sampling()
+        self._settle_generation_batch()
+
+    def _sampling(self) -> dict[str, Any]:
+        """The arguments of `SamplingParams`, with `generation_kwargs` applied."""
+        assert not isinstance(self.generation_kwargs, str)
+        chosen = {name: getattr(self, name) for name in _GENERATION_KEYS.values()}
+        for key, value in (self.generation_kwargs or {}).items():
+            if key in _GENERATION_KEYS:
+                check(f"generation_kwargs[{key!r}]", value, self._ledger[_GENERATION_KEYS[key]])
+                chosen[_GENERATION_KEYS[key]] = value
+            elif (key, value) != ("do_sample", True):
+                raise InputError(f"generation_kwargs[{key!r}] is not supported. Use {', '.join(_GENERATION_KEYS)}.")
+        chosen["max_tokens"] = chosen.pop("max_completion_length")
+        return chosen | {"top_k": chosen["top_k"] or 0}
+
+    def _settle_generation_batch(self) -> None:
+        """Fill in `generation_batch_size` and `steps_per_generation`, which must hold whole groups and batches."""
+        batch, group = self.per_device_train_batch_size, self.num_generations
+        given, steps = self.generation_batch_size, self.steps_per_generation
+        if given and steps and given != batch * steps:
+            raise InputError(
+                f"generation_batch_size={given} is not per_device_train_batch_size={batch} x "
+                f"steps_per_generation={steps}. Set only one of generation_batch_size and steps_per_generation."
+            )
+        size = given or batch * (steps or self.gradient_accumulation_steps)
+        unit = math.lcm(batch, group)
+        if size % unit:
+            nearest = [count * unit for count in (size // unit, size // unit + 1) if count]
+            name = "steps_per_generation" if steps else "gradient_accumulation_steps"
+            name, scale = ("generation_batch_size", 1) if given else (name, batch)
+            remedy = f"Set {name} to " + " or ".join(str(count // scale) for count in nearest)
+            groups = [str(count) for count in range(2, size + 1) if size % count == 0]
+            if groups and size % batch == 0:
+                remedy += f", or num_generations to {' or '.join(groups)}"
+            raise InputError(
+                f"A generation batch of {size} completions must be divisible by num_generations={group} and by "
+                f"per_device_train_batch_size={batch}. {remedy}."
+            )
+        self.generation_batch_size, self.steps_per_generation = size, size // batch
