@@ -1,4 +1,5 @@
 """The options that every trainer shares. A config checks itself against its ledger, and loads nothing."""
+# ruff: noqa: RUF009 (`option` returns a dataclass field)
 
 import json
 import os
@@ -97,6 +98,10 @@ class BaseConfig(TrainingArguments):
                 value = getattr(self, option.name)
                 entry = self._ledger.get(option.name, UNKNOWN)
                 check(option.name, value, entry, changed=not is_default(option, value))
+
+    @property
+    def _order_seed(self) -> int:
+        return self.seed if self.data_seed is None else self.data_seed
 
     @classmethod
     def _from_arguments(cls, args: Any) -> Self:

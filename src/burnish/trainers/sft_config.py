@@ -1,4 +1,5 @@
 """The options of supervised fine-tuning."""
+# ruff: noqa: RUF009 (`option` returns a dataclass field)
 
 from dataclasses import dataclass
 from typing import Any, ClassVar

@@ -23,7 +23,7 @@ NO_RESUME = (
 )
 ONE_PROCESS = "burnish trains in one process on one device."
 
-# These step inside the backward pass, switch between train and eval weights, or drive other hardware.
+# These step inside the backward pass, are set up module by module, swap weights to evaluate, or drive other hardware.
 _NEEDS_HOOKS = ("galore", "apollo", "lomo", "schedule_free", "xla", "npu")
 _OPTIMIZERS = [name.value for name in OptimizerNames if not any(mark in name.value for mark in _NEEDS_HOOKS)]
 _SEED = integer(lambda value: 0 <= value < 2**32, "a whole number from 0 to 2**32 - 1")

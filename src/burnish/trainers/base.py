@@ -1,0 +1,189 @@
+"""What every trainer does: check the options, load, translate the config for the loop, train and save.
+
+A trainer adds a constructor with TRL's signature, `_encode` for its data and `_algorithm` for its method.
+"""
+
+import math
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import transformers
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from transformers import TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_utils import TrainOutput
+
+from burnish.algorithms.step import Algorithm
+from burnish.chat import Chat
+from burnish.data import Rows, as_rows
+from burnish.errors import InputError
+from burnish.learner import Learner
+from burnish.notices import log, warn_once
+from burnish.sequence import IntArray
+from burnish.trainers import optimizers as optimization
+from burnish.trainers.config import BaseConfig
+from burnish.trainers.loading import check_vocabulary, load_chat, load_learner, model_name
+from burnish.trainers.unserved import refuse_arguments, refuse_overrides
+from burnish.training.callbacks import Callbacks
+from burnish.training.checkpoints import Checkpoints, require_writable
+from burnish.training.loop import Loop, LoopSettings
+
+Config = TypeVar("Config", bound=BaseConfig)
+Optimizers = tuple[Optimizer | None, LRScheduler | None]
+
+
+class BaseTrainer(ABC, Generic[Config]):
+    args: Config
+    _config_class: type[Config]
+
+    @abstractmethod
+    def _encode(self, rows: Rows, max_positions: int | None) -> Iterable[IntArray]:
+        """Encode and keep the rows, refusing any too long for `max_positions`. Returns their token ids, lazily."""
+
+    @abstractmethod
+    def _algorithm(self) -> Algorithm:
+        """The method, at step 0 of a new run."""
+
+    def _configure(self, model: Any, args: TrainingArguments | None, **unserved: Any) -> None:
+        """The first half of a constructor, which loads nothing: refuse what is not served, and set `args`."""
+        refuse_overrides(type(self), BaseTrainer)
+        refuse_arguments(unserved)
+        if args is None:
+            method = self._config_class.__name__.removesuffix("Config")
+            args = self._config_class(f"{Path(model_name(model)).name or 'model'}-{method}")
+        self.args = self._config_class._from_arguments(args)
+        if self.args.log_level != "passive":
+            transformers.logging.set_verbosity(self.args.get_process_log_level())
+            log.setLevel(self.args.get_process_log_level())
+
+    def _load(
+        self,
+        model: Any,
+        *,
+        train_dataset: Any,
+        eval_dataset: Any,
+        processing_class: Any,
+        callbacks: Iterable[Any] | None,
+        optimizers: Optimizers,
+        optimizer_cls_and_kwargs: optimization.Recipe | None = None,
+        peft_config: Any,
+        dropout: bool,
+    ) -> None:
+        """The second half. The weights come last, so that most mistakes show before the wait for them."""
+        if train_dataset is None:
+            raise InputError("train_dataset is missing. Give a datasets.Dataset or a list of dicts.")
+        if eval_dataset is not None:
+            warn_once('eval_dataset is unused while eval_strategy is "no".')
+        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        self.optimizer, self.lr_scheduler = optimizers
+        self._recipe = optimizer_cls_and_kwargs
+        self._own_scheduler: LRScheduler | None = None
+        if self.optimizer is not None and self._recipe is not None:
+            raise InputError("optimizers and optimizer_cls_and_kwargs both choose the optimizer. Give only one.")
+        if self.optimizer is None and self._recipe is None:
+            optimization.named_recipe(self.args)
+        require_writable(Path(self.args.output_dir))
+        self._callbacks = Callbacks(self.args, callbacks or ())
+
+        rows = as_rows(train_dataset)
+        self._num_rows = len(rows)
+        self.chat: Chat = load_chat(model, self.args, processing_class)
+        encoded = self._encode(rows, None)
+        self.learner: Learner = load_learner(model, self.args, peft_config, dropout=dropout)
+        self._fit_to_model(rows, encoded)
+
+        self._callbacks.handler.model = self.model
+        self._callbacks.handler.processing_class = self.processing_class
+        self._callbacks.handler.optimizer, self._callbacks.handler.lr_scheduler = optimizers
+        self._callbacks.fire("on_init_end")
+
+    def _fit_to_model(self, rows: Rows, encoded: Iterable[IntArray]) -> None:
+        policy = self.learner.policy
+        longest = highest = 0
+        for tokens in encoded:
+            longest, highest = max(longest, len(tokens)), max(highest, int(tokens.max()))
+        check_vocabulary(self.chat, policy.vocab_size, highest)
+        if policy.max_positions is not None and longest >= policy.max_positions:
+            self._encode(rows, policy.max_positions)  # again, now that the limit is known, to name the row
+
+    @property
+    def model(self) -> Any:
+        return self.learner.model
+
+    @property
+    def processing_class(self) -> Any:
+        return self.chat.processing_class
+
+    @property
+    def state(self) -> TrainerState:
+        return self._callbacks.state
+
+    @property
+    def control(self) -> TrainerControl:
+        return self._callbacks.control
+
+    def add_callback(self, callback: Any) -> None:
+        """Add a `TrainerCallback`, or an instance of a class of them."""
+        self._callbacks.handler.add_callback(callback)
+
+    def pop_callback(self, callback: Any) -> Any:
+        """Remove and return this callback, or the first of this class. None if there is none."""
+        return self._callbacks.handler.pop_callback(callback)
+
+    def remove_callback(self, callback: Any) -> None:
+        self._callbacks.handler.remove_callback(callback)
+
+    def train(
+        self,
+        resume_from_checkpoint: str | bool | None = None,
+        trial: Any = None,
+        ignore_keys_for_eval: list[str] | None = None,
+    ) -> TrainOutput:
+        """Train from step 0. A second call goes on from the present weights, with a new schedule and history."""
+        refuse_arguments(
+            {
+                "resume_from_checkpoint": resume_from_checkpoint,
+                "trial": trial,
+                "ignore_keys_for_eval": ignore_keys_for_eval,
+            }
+        )
+        args = self._callbacks.args = self.args
+        args.validate()
+        require_writable(Path(args.output_dir))
+        self._callbacks.reset()
+        algorithm = self._algorithm()
+        max_steps = args.max_steps
+        if max_steps < 0:
+            max_steps = math.ceil(args.num_train_epochs * algorithm.steps_per_epoch)
+        if not max_steps:
+            raise InputError(f"num_train_epochs={args.num_train_epochs} makes 0 steps. Raise it, or set max_steps.")
+        scheduler = self._prepare_optimizer(max_steps)
+        checkpoints = Checkpoints(Path(args.output_dir), self._write, limit=args.save_total_limit)
+        settings = LoopSettings(max_steps, args.max_grad_norm or None, self._num_rows, show_bar=not args.disable_tqdm)
+        summary = Loop(algorithm, self.learner, scheduler, self._callbacks, checkpoints.save, settings).run()
+        return TrainOutput(self.state.global_step, summary["train_loss"], summary)
+
+    def _prepare_optimizer(self, max_steps: int) -> LRScheduler:
+        if self.optimizer is None:
+            recipe = self._recipe or optimization.named_recipe(self.args)
+            self.optimizer = optimization.build_optimizer(self.model, recipe, self.args.weight_decay)
+        optimization.check_optimizer(self.optimizer, self.model)
+        if self.lr_scheduler is None or self.lr_scheduler is self._own_scheduler:
+            self.lr_scheduler = self._own_scheduler = optimization.build_scheduler(self.optimizer, self.args, max_steps)
+        optimization.check_scheduler(self.lr_scheduler, self.optimizer)
+        self.learner.optimizer = self._callbacks.handler.optimizer = self.optimizer
+        self._callbacks.handler.lr_scheduler = self.lr_scheduler
+        return self.lr_scheduler
+
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
+        """Save the weights or the adapter, with the tokenizer, for plain transformers and peft to load."""
+        folder = Path(self.args.output_dir if output_dir is None else output_dir)
+        require_writable(folder)
+        self._write(folder)
+
+    def _write(self, folder: Path) -> None:
+        self.learner.save(folder)
+        self.chat.save(folder)

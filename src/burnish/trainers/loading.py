@@ -1,0 +1,82 @@
+"""Translates a config into the loads of a `Chat` and a `Learner`."""
+
+import os
+from typing import Any
+
+import transformers
+
+from burnish.chat import Chat
+from burnish.errors import InputError
+from burnish.learner import Learner
+from burnish.notices import warn_once
+from burnish.trainers.config import BaseConfig
+from burnish.trainers.unserved import refuse_arguments
+
+
+def model_name(model: Any) -> str:
+    return os.fspath(model) if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", "")
+
+
+def _source(model: Any) -> Any:
+    return os.fspath(model) if isinstance(model, os.PathLike) else model
+
+
+def _load_options(args: BaseConfig) -> tuple[dict[str, Any], bool]:
+    """`model_init_kwargs`, and apart from them `trust_remote_code`, which may be given in either place."""
+    assert not isinstance(args.model_init_kwargs, str)
+    options = dict(args.model_init_kwargs or {})
+    refuse_arguments({"quantization_config": options.pop("quantization_config", None)})
+    return options, options.pop("trust_remote_code", False) is True or bool(args.trust_remote_code)
+
+
+def load_chat(model: Any, args: BaseConfig, processing_class: Any) -> Chat:
+    options, trust_remote_code = _load_options(args)
+    chat_options = ("chat_template_path", "eos_token", "chat_template_kwargs")  # each config has those that TRL's has
+    return Chat.load(
+        _source(model),
+        processing_class=processing_class,
+        trust_remote_code=trust_remote_code,
+        hub_options=options,
+        **{name: getattr(args, name, None) for name in chat_options},
+    )
+
+
+def load_learner(model: Any, args: BaseConfig, peft_config: Any, *, dropout: bool) -> Learner:
+    options, trust_remote_code = _load_options(args)
+    if options and not isinstance(model, str | os.PathLike):
+        warn_once("model_init_kwargs do not apply to a model that is already loaded.")
+        options = {}
+    # Before the load, because a new adapter starts from random weights.
+    (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
+    return Learner(
+        _source(model),
+        peft_config=peft_config,
+        model_init_kwargs=options or None,
+        trust_remote_code=trust_remote_code,
+        device="cpu" if args.use_cpu else None,
+        bf16=args.bf16,
+        dropout=dropout,
+        layout=args.layout,
+        micro_batch_tokens=args.micro_batch_tokens,
+        activation_checkpointing=args.activation_checkpointing,
+        router_aux_loss_coef=args.router_aux_loss_coef,
+        compile=args.torch_compile or None,
+    )
+
+
+def check_vocabulary(chat: Chat, model_size: int, highest_in_data: int) -> None:
+    """Refuse ids that the model has no embedding for.
+
+    Some published tokenizers list a few special tokens beyond their own model's vocabulary, so tokens that
+    neither the data nor the stops use get a warning only.
+    """
+    if chat.vocab_size <= model_size:
+        return
+    mismatch = f"The tokenizer has {chat.vocab_size} tokens and the model only {model_size}"
+    highest = max(highest_in_data, *chat.stop_tokens, 0)
+    if highest >= model_size:
+        raise InputError(
+            f"{mismatch}, but id {highest} is needed. Use the model's own tokenizer, or call "
+            f"model.resize_token_embeddings({chat.vocab_size}) and give the trainer that model."
+        )
+    warn_once(f"{mismatch}. The data uses none of the others, and the model cannot write them.")

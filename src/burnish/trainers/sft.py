@@ -1,0 +1,86 @@
+"""Supervised fine-tuning under TRL's name."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from transformers import TrainingArguments
+
+from burnish.algorithms.sft import SFT
+from burnish.data import Order, Rows, SupervisedFormat, encode_supervised
+from burnish.sequence import IntArray
+from burnish.trainers.base import BaseTrainer, Optimizers
+from burnish.trainers.optimizers import Recipe
+from burnish.trainers.sft_config import SFTConfig
+
+
+class SFTTrainer(BaseTrainer[SFTConfig]):
+    """Trains `model` (a name, a folder or an object) to predict text, conversations or completions."""
+
+    _config_class = SFTConfig
+
+    def __init__(
+        self,
+        model: Any,
+        args: SFTConfig | TrainingArguments | None = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        compute_loss_func: Any = None,
+        compute_metrics: Any = None,
+        callbacks: list[Any] | None = None,
+        optimizers: Optimizers = (None, None),
+        optimizer_cls_and_kwargs: Recipe | None = None,
+        preprocess_logits_for_metrics: Any = None,
+        quantization_config: Any = None,
+        peft_config: Any = None,
+        formatting_func: Callable[[dict[str, Any]], str] | None = None,
+    ) -> None:
+        self._configure(
+            model,
+            args,
+            data_collator=data_collator,
+            compute_loss_func=compute_loss_func,
+            compute_metrics=compute_metrics,
+            preprocess_logits_for_metrics=preprocess_logits_for_metrics,
+            quantization_config=quantization_config,
+        )
+        self._formatting_func = formatting_func
+        self._load(
+            model,
+            train_dataset=train_dataset,
+            eval_dataset=eval_dataset,
+            processing_class=processing_class,
+            callbacks=callbacks,
+            optimizers=optimizers,
+            optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
+            peft_config=peft_config,
+            dropout=True,
+        )
+
+    def _encode(self, rows: Rows, max_positions: int | None) -> Iterable[IntArray]:
+        args = self.args
+        format = SupervisedFormat(
+            max_length=args.max_length,
+            truncation_mode=args.truncation_mode,
+            max_positions=max_positions,
+            completion_only_loss=args.completion_only_loss,
+            assistant_only_loss=args.assistant_only_loss,
+            text_field=args.dataset_text_field,
+            formatting_func=self._formatting_func,
+        )
+        self._examples = encode_supervised(rows, self.chat, format)
+        return (sequence.tokens for unit in self._examples for sequence in unit)
+
+    def _algorithm(self) -> SFT:
+        args = self.args
+        order = Order(
+            len(self._examples),
+            args.per_device_train_batch_size * args.gradient_accumulation_steps,
+            seed=args._order_seed,
+            shuffle=args.train_sampling_strategy == "random",
+            drop_last=args.dataloader_drop_last,
+            micro_batch_size=args.per_device_train_batch_size,
+            dataset_seed=args.seed if args.shuffle_dataset else None,
+        )
+        return SFT(self._examples, order)

@@ -1,0 +1,76 @@
+"""Runs transformers' callbacks and `report_to` integrations without its Trainer.
+
+Here alone in this package are `TrainingArguments` known: callbacks receive them, and they decide, through
+transformers' `DefaultFlowCallback`, when to log, save and stop.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from transformers import DefaultFlowCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.integrations import get_reporting_integration_callbacks
+from transformers.trainer_callback import CallbackHandler
+
+from burnish.errors import InputError
+from burnish.notices import warn_once
+from burnish.training.metrics import Outcome
+
+
+class Callbacks:
+    """The callbacks of one trainer, and the `state` and `control` that they share."""
+
+    def __init__(self, args: TrainingArguments, callbacks: Iterable[Any]) -> None:
+        try:
+            reporters = [reporter() for reporter in get_reporting_integration_callbacks(args.report_to)]
+        except (ImportError, RuntimeError, ValueError) as error:
+            raise InputError(f"Cannot use report_to: {error}") from error
+        self.args = args
+        self.handler = CallbackHandler([DefaultFlowCallback, *reporters, *callbacks], None, None, None, None)
+        self.state, self.control = TrainerState(), TrainerControl()
+        self._flops_per_token = 0
+
+    @property
+    def should_stop(self) -> bool:
+        return self.control.should_training_stop
+
+    def fire(self, event: str, *arguments: Any) -> None:
+        self.control = getattr(self.handler, event)(self.args, self.state, self.control, *arguments)
+
+    def reset(self) -> None:
+        """Start a new state for a new run."""
+        self.state = TrainerState(train_batch_size=self.args.per_device_train_batch_size)
+
+    def begin(self, max_steps: int, num_epochs: int) -> None:
+        self.state.max_steps, self.state.num_train_epochs = max_steps, num_epochs
+        self.state.compute_steps(self.args, max_steps)
+        self._flops_per_token = 6 * self.handler.model.num_parameters(exclude_embeddings=True)
+        self.fire("on_train_begin")
+
+    def end_backward(self) -> None:
+        # The learner takes a step whole, so the events between its accumulation steps all come at the end.
+        for _ in range(self.args.gradient_accumulation_steps - 1):
+            self.fire("on_substep_end")
+        self.fire("on_pre_optimizer_step")
+
+    def end_step(self, outcome: Outcome, *, ends_epoch: bool) -> None:
+        self.state.global_step += 1
+        self.state.epoch = outcome.epoch
+        self.state.num_input_tokens_seen += outcome.num_tokens
+        self.state.total_flos += float(self._flops_per_token * outcome.tokens_computed)
+        self.fire("on_step_end")
+        if self.control.should_evaluate:
+            warn_once("A callback set should_evaluate, but burnish does not evaluate during training.")
+        if self.control.should_epoch_stop and not (ends_epoch or self.should_stop):
+            raise InputError(
+                "A callback set should_epoch_stop, but burnish cannot skip the rest of an epoch. "
+                "Set should_training_stop, or train on fewer rows."
+            )
+
+    def log(self, metrics: dict[str, float]) -> dict[str, float]:
+        """Add an entry to the history and report it. Returns the entry as the callbacks left it."""
+        entry = metrics | {"epoch": self.state.epoch}
+        if self.args.include_num_input_tokens_seen != "no":
+            entry["num_input_tokens_seen"] = self.state.num_input_tokens_seen
+        self.state.log_history.append(entry | {"step": self.state.global_step})
+        self.fire("on_log", entry)
+        return entry

@@ -1,0 +1,63 @@
+"""What a run shows while it trains: a bar on stderr, and one line on stdout for each log entry."""
+
+import sys
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any, Self
+
+import rich.progress
+from rich.console import Console
+
+from burnish.training.metrics import Outcome, Totals
+
+_QUIET_SECONDS = 30.0  # between status lines where there is no terminal to redraw
+
+
+class Progress:
+    def __init__(self, max_steps: int, headline: str, *, show_bar: bool) -> None:
+        self._max_steps, self._headline = max_steps, headline
+        self._totals = Totals()
+        self._value = float("nan")
+        console = Console(stderr=True)
+        self._bar = rich.progress.Progress(
+            rich.progress.BarColumn(bar_width=24),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            console=console,
+            refresh_per_second=2,
+            redirect_stdout=sys.stdout.isatty(),  # a piped stdout keeps what is printed to it
+        )
+        self._task = self._bar.add_task(f"0/{max_steps}", total=max_steps)
+        self._live = show_bar and (console.is_interactive or console.is_jupyter)
+        self._next_line = 0.0 if show_bar and not self._live else None
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._live:
+            self._bar.stop()
+
+    def advance(self, outcome: Outcome) -> None:
+        totals = self._totals
+        totals.add(outcome)
+        # A step that reuses earlier samples has no reward of its own, so the last one stays.
+        self._value = {"loss": outcome.loss, **outcome.metrics}.get(self._headline, self._value)
+        steps_left = self._max_steps - totals.num_steps
+        time_left = timedelta(seconds=round(steps_left * totals.seconds / totals.num_steps))
+        status = (
+            f"{totals.num_steps}/{self._max_steps}  {self._headline} {self._value:.4g}  "
+            f"{totals.num_tokens / totals.seconds:,.0f} tokens/s  {time_left} left"
+        )
+        self._bar.update(self._task, completed=totals.num_steps, description=status)
+        if self._next_line is not None and (time.monotonic() >= self._next_line or not steps_left):
+            print(status, file=sys.stderr, flush=True)
+            self._next_line = time.monotonic() + _QUIET_SECONDS
+
+    def show_log(self, step: int, entry: Mapping[str, Any]) -> None:
+        shown = (
+            f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}" for name, value in entry.items()
+        )
+        print(f"step {step}:", *shown, flush=True)
