@@ -1,0 +1,45 @@
+"""The `burnish` command. Importing it must stay quick, so torch and transformers load only once a command runs."""
+
+import importlib.metadata
+import sys
+from collections.abc import Sequence
+
+from burnish.cli.commands import COMMANDS
+from burnish.cli.values import did_you_mean
+from burnish.errors import InputError
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, and return its exit status: 2 for a fault in the input and 130 for Ctrl-C."""
+    name, *words = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        if name in COMMANDS:
+            COMMANDS[name].run(name, words)
+        elif name in ("--help", "-h"):
+            print(_overview())
+        elif name == "--version":
+            print(f"burnish {importlib.metadata.version('burnish')}")
+        else:
+            raise InputError(
+                f"Unknown command {name.partition('=')[0]}.{did_you_mean(name, COMMANDS)} "
+                f"Start with one of: {', '.join(COMMANDS)}."
+            )
+    except InputError as error:
+        print(f"burnish: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _overview() -> str:
+    width = max(map(len, COMMANDS))
+    commands = "\n".join(f"  {name:<{width}}  {command.summary}" for name, command in COMMANDS.items())
+    return (
+        "usage: burnish COMMAND [flags]\n\n"
+        "Exact, fast post-training of language models, with TRL's flags.\n\n"
+        f"Commands:\n{commands}\n\n"
+        "`burnish COMMAND --help` lists a command's flags, and `burnish --version` prints the version."
+    )

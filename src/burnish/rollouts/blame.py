@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), str(Path(__file__).parent), "<frozen")
+_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), str(Path(__file__).parents[1]), "<frozen")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class Samples:
 
 def locate_exception(error: BaseException) -> str:
     """The type and message of `error`, with the deepest line that is the user's own rather than a library's."""
+    if isinstance(error, SyntaxError) and error.filename and error.filename.endswith(".py"):
+        return f"{type(error).__name__}: {error.msg} ({error.filename}, line {error.lineno})"
     frames = traceback.extract_tb(error.__traceback__)
     frame = next((frame for frame in reversed(frames) if not frame.filename.startswith(_LIBRARIES)), frames[-1])
     message = _shorten(" ".join(str(error).split()), 200)

@@ -1,0 +1,46 @@
+# Every target sets up .venv by itself. PYTHON picks the interpreter that it is made from: 3.11 or newer.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip
+READY := .venv/.installed
+TORCH := torch==2.13.0
+TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
+
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test lint bench test-gpu test-install
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py
+
+test: $(READY)
+	$(BIN)/python -m pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python benchmarks/compare.py
+
+test-gpu: $(READY)
+	$(BIN)/python -m pytest tests --device cuda -m device
+
+test-install: $(READY)
+	$(BIN)/python tests/cli/check_install.py
+
+# PyPI's Linux build of torch brings gigabytes of CUDA libraries, so without an NVIDIA GPU take the CPU build: from
+# pip's own sources if they offer it, and otherwise from PyTorch's index.
+$(READY): pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	if [ "$$(uname -s)" != Linux ] || nvidia-smi -L >/dev/null 2>&1; then \
+		$(PIP) install --quiet "$(TORCH)"; \
+	elif $(PIP) install --quiet --dry-run --no-deps "$(TORCH)+cpu" >/dev/null 2>&1; then \
+		$(PIP) install --quiet "$(TORCH)+cpu"; \
+	else \
+		$(PIP) install --quiet --no-deps --index-url $(TORCH_CPU_INDEX) "$(TORCH)+cpu"; \
+	fi
+	$(PIP) install --quiet --editable ".[dev,server]" "$(TORCH)"
+	touch $@

@@ -1,0 +1,74 @@
+"""A training command's --help: the flags that most runs need, explained, and then the rest by name."""
+
+import dataclasses
+import shutil
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from burnish.cli.arguments import ModelConfig, ScriptArguments, is_lora
+
+# transformers explains its own fields at too great a length for this list.
+_TRAINING = {
+    "output_dir": "Where the model is saved. Unset: trainer_output.",
+    "learning_rate": "The peak learning rate.",
+    "num_train_epochs": "Passes over the dataset.",
+    "max_steps": "Stop after this many updates; -1 counts epochs instead.",
+    "per_device_train_batch_size": "Sequences in a batch.",
+    "gradient_accumulation_steps": "Batches in an update.",
+    "lr_scheduler_type": "The schedule, such as linear, cosine or constant.",
+    "warmup_steps": "Steps of warm-up. Below 1, a share of the whole run.",
+    "logging_steps": "Log every this many steps.",
+    "save_steps": "Save the weights every this many steps.",
+    "seed": "Seeds the order of rows, new weights and sampling.",
+}
+_COLUMN = 33
+
+
+def method_help(name: str, summary: str, extras: Sequence[type], config: Any, highlights: Sequence[str]) -> str:
+    fields = {
+        field.name: field
+        for cls in (ModelConfig, ScriptArguments, *extras, config)
+        for field in dataclasses.fields(cls)
+        if field.init and "refused" not in field.metadata
+    }
+
+    def served(*classes: type) -> list[str]:
+        return [field.name for cls in classes for field in dataclasses.fields(cls) if field.name in fields]
+
+    required = ["model_name_or_path", "dataset_name", *served(*extras)]
+    sections = {
+        "Required": required,
+        name.upper(): highlights,
+        "Training": list(_TRAINING),
+        "LoRA": ["use_peft", *filter(is_lora, served(ModelConfig))],
+    }
+    explained = {option for options in sections.values() for option in options}
+    loading = [*served(ModelConfig, ScriptArguments), "trust_remote_code"]
+    sections["Loading"] = [option for option in loading if option not in explained]
+    # An entry with `values` is served in part, as optim is.
+    honoured = {option for option, entry in config._ledger.items() if entry.status == "honoured" or entry.values}
+    others = sorted((honoured & fields.keys()) - explained - set(loading))
+    return "\n\n".join(
+        [
+            f"usage: burnish {name} [--config FILE.yaml] [flags]",
+            _wrap(f"{summary} Any flag can also be a key in the YAML file, which flags override."),
+            *(f"{title}:\n{_explain(fields[option] for option in options)}" for title, options in sections.items()),
+            "Less common:\n" + _wrap(" ".join(f"--{option}" for option in others), first="  ", rest="  "),
+            _wrap("TRL's other flags are accepted where they cannot change the result, and otherwise refused by name."),
+        ]
+    )
+
+
+def _explain(fields: Iterable[dataclasses.Field[Any]]) -> str:
+    lines = []
+    for field in fields:
+        meaning = _TRAINING.get(field.name) or field.metadata["help"]
+        default = "" if field.default is None or field.default is False else f" [{field.default}]"
+        lines.append(_wrap(meaning + default, first=f"  --{field.name} ".ljust(_COLUMN), rest=" " * _COLUMN))
+    return "\n".join(lines)
+
+
+def _wrap(text: str, *, first: str = "", rest: str = "") -> str:
+    width = min(max(shutil.get_terminal_size().columns, 80), 120)
+    return textwrap.fill(text, width, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False)

@@ -1,0 +1,66 @@
+"""A training command: flags in, a saved model out. It knows no method in particular."""
+
+import os
+import pkgutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from burnish.cli.arguments import ModelConfig, ScriptArguments
+from burnish.cli.help import method_help
+from burnish.cli.parser import fill, read_command_line
+from burnish.errors import InputError
+from burnish.notices import log
+
+
+@dataclass(frozen=True)
+class Method:
+    summary: str
+    trainer: str  # "module:name", so that listing the commands imports no trainer
+    config: str
+    extras: tuple[type, ...] = ()  # dataclasses of further flags, each with a `trainer_arguments()`
+    highlights: tuple[str, ...] = ()  # the config's fields that --help explains
+
+    def run(self, name: str, words: list[str]) -> None:
+        if "--help" in words or "-h" in words:
+            print(method_help(name, self.summary, self.extras, pkgutil.resolve_name(self.config), self.highlights))
+            return
+        settings, environment = read_command_line(words)
+        os.environ.update(environment)  # before torch and transformers are imported, which is when they read it
+        classes = (ScriptArguments, ModelConfig, *self.extras, pkgutil.resolve_name(self.config))
+        script, model, *extras, config = fill(classes, settings)
+        model.check_intent([setting.name.removeprefix("no_") for setting in settings])
+        _require_writable(config.output_dir)
+        config.model_init_kwargs = model.init_kwargs(config.model_init_kwargs)
+        arguments = {key: value for extra in extras for key, value in extra.trainer_arguments().items()}
+        rows = script.train_rows()
+
+        _hide_loading_bars()
+        trainer = pkgutil.resolve_name(self.trainer)(
+            model=model.model_name_or_path,
+            args=config,
+            train_dataset=rows,
+            peft_config=model.peft_config(),
+            **arguments,
+        )
+        trainer.train(resume_from_checkpoint=config.resume_from_checkpoint)
+        trainer.save_model(config.output_dir)
+        log.info("Saved the %s to %s", "adapter" if model.use_peft else "model", config.output_dir)
+
+
+def _require_writable(output_dir: str) -> None:
+    """A run must not find out at its end that it has nowhere to save."""
+    path = Path(output_dir).absolute()
+    nearest = next(folder for folder in (path, *path.parents) if os.access(folder, os.F_OK))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"Cannot save to {output_dir}: {nearest} is not a writable folder. Give another --output_dir.")
+
+
+def _hide_loading_bars() -> None:
+    """Hide transformers' bars for reading and writing weights. Its warnings and the hub's download bars stay."""
+    from transformers.utils import logging
+
+    def hidden(bar: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return bar(*args, **kwargs | {"disable": True})
+
+    logging.set_tqdm_hook(hidden)

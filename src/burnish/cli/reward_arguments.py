@@ -1,0 +1,86 @@
+"""`--reward_funcs`: from stock names, `file.py:function` and dotted paths to the functions themselves."""
+
+import importlib
+import importlib.util
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from burnish.cli.arguments import check_refused, option, refused
+from burnish.cli.values import did_you_mean
+from burnish.errors import InputError
+from burnish.rollouts.blame import locate_exception
+
+_FORMS = "Give a stock reward (accuracy_reward, think_format_reward), file.py:function or package.module.function."
+
+
+@dataclass
+class RewardArguments:
+    reward_funcs: list[str] | None = option(
+        None, "Stock names such as accuracy_reward, file.py:function, or package.module.function."
+    )
+    reward_model_name_or_path: str | None = refused(
+        None, "Reward models are not supported; call the model from a function given to --reward_funcs."
+    )
+
+    def __post_init__(self) -> None:
+        check_refused(self)
+        if not self.reward_funcs:
+            raise InputError(f"--reward_funcs is missing. {_FORMS}")
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        return {"reward_funcs": [find_reward(spec) for spec in self.reward_funcs or ()]}
+
+
+def find_reward(spec: str) -> Any:
+    if spec.endswith(".py"):
+        raise InputError(f"--reward_funcs {spec} names no function. Write {spec}:function.")
+    source, _, name = spec.rpartition(":" if ":" in spec else ".")
+    if not source:
+        from burnish import rewards
+
+        if name not in rewards.__all__:
+            raise InputError(f"--reward_funcs {spec} is unknown.{did_you_mean(name, rewards.__all__)} {_FORMS}")
+        return getattr(rewards, name)
+    module = _load(source, spec)
+    if not callable(func := getattr(module, name, None)):
+        functions = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        advice = did_you_mean(name, functions) or f" It has: {', '.join(functions[-8:]) or 'none'}."
+        raise InputError(f"--reward_funcs {spec}: {source} has no function {name!r}.{advice}")
+    return func
+
+
+def _load(source: str, spec: str) -> ModuleType:
+    is_file = source.endswith(".py")
+    path = Path(source).expanduser().resolve()
+    if is_file and not path.is_file():
+        raise InputError(f"--reward_funcs {spec}: there is no file {path}.")
+    if not is_file and not all(part.isidentifier() for part in source.split(".")):
+        raise InputError(f"--reward_funcs {spec} is neither a Python file nor a module. {_FORMS}")
+    # The user's code may import its neighbours. They go last, so that none of them can hide a library.
+    folder = str(path.parent if is_file else Path.cwd())
+    if folder not in sys.path:
+        sys.path.append(folder)
+    try:
+        return _import_file(path) if is_file else importlib.import_module(source)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and not is_file and f"{source}.".startswith(f"{error.name}."):
+            raise InputError(f"--reward_funcs {spec}: there is no module {error.name}. {_FORMS}") from error
+        raise InputError(f"--reward_funcs {spec}: importing {source} raised {locate_exception(error)}.") from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Import `path` once: by its own name where that finds it, so that worker processes can find it too."""
+    importlib.invalidate_caches()
+    found = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
+    if found is not None and found.origin == str(path):
+        return importlib.import_module(path.stem)
+    name = str(path)
+    if name not in sys.modules:
+        found = importlib.util.spec_from_file_location(name, path)
+        assert found is not None and found.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(found)
+        found.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
