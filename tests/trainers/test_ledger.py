@@ -1,0 +1,164 @@
+import dataclasses
+import inspect
+import math
+import subprocess
+import sys
+
+import pytest
+import transformers
+import trl
+
+import burnish
+from burnish import GRPOConfig, InputError, SFTConfig
+from burnish.trainers import config
+
+METHODS = ["SFT", "GRPO"]
+
+
+def defaults(config_class):
+    return {
+        field.name: field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        for field in dataclasses.fields(config_class)
+    }
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_field_is_classified(method):
+    config_class = getattr(burnish, f"{method}Config")
+    assert set(config_class._ledger) == set(defaults(config_class))
+    assert all(entry.advice for entry in config_class._ledger.values() if entry.status == "refused")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_fields_and_defaults_are_trls(method):
+    ours, theirs = (defaults(getattr(library, f"{method}Config")) for library in (burnish, trl))
+    assert ours == theirs | {"layout": None, "micro_batch_tokens": None}
+    assert next(iter(ours)) == "output_dir"
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("name", ["__init__", "train"])
+def test_signatures_are_trls(method, name):
+    def signature(library):
+        parameters = inspect.signature(getattr(getattr(library, f"{method}Trainer"), name)).parameters
+        return [(parameter.name, parameter.default, parameter.kind) for parameter in parameters.values()]
+
+    assert signature(burnish) == signature(trl)
+
+
+def test_precision_and_checkpointing_choose_themselves_unless_set():
+    unset, chosen = SFTConfig(), SFTConfig(bf16=True, gradient_checkpointing=True)
+    assert (unset.bf16, unset.activation_checkpointing, unset.gradient_checkpointing) == (None, None, None)
+    assert (chosen.bf16, chosen.activation_checkpointing) == (True, True)
+    assert dataclasses.replace(GRPOConfig(), beta=0.1).activation_checkpointing is None
+
+
+def test_hf_argument_parser_fills_a_config():
+    words = '--bf16 --reward_weights 1 0.5 --scale_rewards False --generation_kwargs {"top_k":3}'.split()  # noqa: SIM905
+    [args] = transformers.HfArgumentParser(GRPOConfig).parse_args_into_dataclasses(words)
+    assert (args.bf16, args.reward_weights, args.scale_rewards) == (True, [1.0, 0.5], "none")
+    assert args._sampling()["top_k"] == 3
+
+
+@pytest.mark.parametrize(
+    ("config_class", "name", "value", "remedy"),
+    [
+        (SFTConfig, "packing", True, "never pads"),
+        (SFTConfig, "loss_type", "dft", "nll"),
+        (SFTConfig, "fp16", True, "bf16"),
+        (SFTConfig, "deepspeed", "zero3.json", "one process"),
+        (SFTConfig, "eval_strategy", "steps", "does not evaluate"),
+        (SFTConfig, "optim", "galore_adamw", "adamw_torch_fused"),
+        (SFTConfig, "optim", "schedule_free_adamw", "adamw_torch_fused"),
+        (SFTConfig, "accelerator_config", {"gradient_accumulation_kwargs": {"num_steps": 2}}, "accumulation_steps"),
+        (SFTConfig, "learning_rate", -1e-5, "0 or more"),
+        (SFTConfig, "learning_rate", math.nan, "0 or more"),
+        (SFTConfig, "learning_rate", "1e-5", "a number"),
+        (SFTConfig, "per_device_train_batch_size", 0, "1 or more"),
+        (SFTConfig, "max_steps", 0, "above 0"),
+        (SFTConfig, "assistant_only_loss", "false", "True"),
+        (SFTConfig, "layout", "trees", "'tree'"),
+        (SFTConfig, "model_init_kwargs", "{dtype", "JSON"),
+        (GRPOConfig, "use_vllm", True, "own engine"),
+        (GRPOConfig, "loss_type", "cispo", "dr_grpo"),
+        (GRPOConfig, "entropy_coef", 0.01, "Leave it out"),
+        (GRPOConfig, "off_policy_mask_threshold", 0.0, "Leave it out"),
+        (GRPOConfig, "temperature", 0, "above 0"),
+        (GRPOConfig, "num_generations", 1, "2 or more"),
+        (GRPOConfig, "reward_weights", [1.0, math.inf], "finite"),
+        (GRPOConfig, "generation_kwargs", {"num_beams": 2}, "top_p"),
+        (GRPOConfig, "generation_kwargs", {"temperature": 0.0}, "above 0"),
+    ],
+)
+def test_a_refusal_names_the_option_and_the_remedy(config_class, name, value, remedy):
+    with pytest.raises(InputError, match=f"{name}.*{remedy}"):
+        config_class(**{name: value})
+
+
+def test_options_without_effect_pass_and_the_surprising_ones_say_so(caplog):
+    GRPOConfig(use_liger_kernel=True, vllm_server_port=1, dataloader_num_workers=2, per_device_eval_batch_size=1)
+    assert not caplog.messages
+    GRPOConfig(log_completions=True)
+    assert "log_completions=True has no effect" in caplog.text
+
+
+def test_a_field_from_a_newer_transformers_is_refused_only_if_changed(monkeypatch):
+    @dataclasses.dataclass
+    class Newer(SFTConfig):
+        novelty: int = 3
+
+    Newer(novelty=4)  # so far, the subclass's own field
+    monkeypatch.setattr(config, "TrainingArguments", Newer)
+    Newer()
+    with pytest.raises(InputError, match="novelty=4"):
+        Newer(novelty=4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8},
+        {"per_device_train_batch_size": 4, "steps_per_generation": 6},
+        {"per_device_train_batch_size": 4, "generation_batch_size": 32},
+    ],
+)
+def test_generation_batches_are_trls(options):
+    ours, theirs = GRPOConfig(**options), trl.GRPOConfig(use_cpu=True, **options)
+    assert ours.generation_batch_size == theirs.generation_batch_size
+    assert ours.steps_per_generation == theirs.steps_per_generation
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [
+        ({"per_device_train_batch_size": 6}, "gradient_accumulation_steps to 4, or num_generations to 2 or 3 or 6"),
+        ({"generation_batch_size": 12}, "generation_batch_size to 8 or 16."),
+        ({"per_device_train_batch_size": 1, "steps_per_generation": 9}, "steps_per_generation to 8 or 16"),
+        ({"generation_batch_size": 16, "steps_per_generation": 1}, "only one of"),
+    ],
+)
+def test_a_bad_generation_batch_gets_numbers_that_work(options, remedy):
+    with pytest.raises(InputError, match=remedy):
+        GRPOConfig(**options)
+
+
+def test_several_ranks_are_refused(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(InputError, match="WORLD_SIZE is 2"):
+        SFTConfig()
+
+
+def test_a_hub_token_is_not_reported():
+    args = SFTConfig(model_init_kwargs={"token": "hunter2"}, hub_token="hunter2")
+    assert "hunter2" not in args.to_json_string()
+    assert args.model_init_kwargs["token"] == "hunter2"
+
+
+def test_importing_the_package_does_not_import_torch():
+    code = "import sys, burnish; burnish.Sequence, burnish.__version__; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_every_export_resolves():
+    assert [getattr(burnish, name).__name__ for name in burnish.__all__] == burnish.__all__
