@@ -14,3 +14,12 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _forget_warnings():
     notices._said.clear()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the tests marked `device` run")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return request.config.getoption("--device")

@@ -11,6 +11,13 @@ GPT2 = "openai-community/gpt2"
 _SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 _GROUPED = _SHAPE | {"num_key_value_heads": 2, "head_dim": 8}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_LINEAR = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "shared_expert_intermediate_size": 16,
+}
 ARCHITECTURES = {
     "llama": _GROUPED,
     "qwen3": _GROUPED,
@@ -18,6 +25,8 @@ ARCHITECTURES = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
     "qwen3_moe": _GROUPED | _EXPERTS,
     "lfm2": _SHAPE | {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
+    "qwen3_next": _GROUPED | _EXPERTS | _LINEAR | {"layer_types": ["linear_attention", "full_attention"]},
+    "gpt_oss": _GROUPED | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 5},
 }
 
 

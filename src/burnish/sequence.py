@@ -78,3 +78,12 @@ class Completion:
     logprobs: FloatArray  # [C], after temperature, over the whole vocabulary
     finish_reason: FinishReason
     version: int  # how many optimizer steps the sampling weights had taken
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    """One attempt at a prompt. The targets of `sequence` are the tokens that the model wrote."""
+
+    sequence: Sequence
+    finish_reason: FinishReason
+    rewards: NDArray[np.float64]  # [F], one for each reward function; NaN where it does not apply

@@ -27,3 +27,6 @@ class Algorithm(Protocol):
     headline: str  # the metric that the progress bar shows
 
     def step(self, number: int) -> Step: ...
+
+    def finish(self) -> None:
+        """Called after the last step."""

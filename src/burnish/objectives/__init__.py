@@ -1,0 +1,8 @@
+"""Losses, advantages and their weights: pure functions of tensors."""
+
+from burnish.objectives.likelihood import CrossEntropy
+from burnish.objectives.loss import Batch, Head, Loss, Scores
+from burnish.objectives.metrics import Max, Mean, Min, Sum
+from burnish.objectives.policy_gradient import ClippedPolicyLoss
+
+__all__ = ["Batch", "ClippedPolicyLoss", "CrossEntropy", "Head", "Loss", "Max", "Mean", "Min", "Scores", "Sum"]

@@ -1,0 +1,60 @@
+"""TRL's batch arithmetic for online methods: when to sample, and which samples each optimizer step trains on."""
+
+import math
+from dataclasses import dataclass
+
+from burnish.data import Order
+from burnish.notices import log
+
+
+@dataclass(frozen=True)
+class Share:
+    """One of the equal parts of a generation batch, as used by one step."""
+
+    prompts: list[int] | None  # rows to sample from first; None goes on with the last generation batch
+    index: int
+    of: int
+
+    def cut(self, size: int) -> slice:
+        return slice(size * self.index // self.of, size * (self.index + 1) // self.of)
+
+
+class Cadence:
+    """A generation batch is cut into `parts`, and passed over `iterations` times. A step takes `accumulation` parts."""
+
+    def __init__(
+        self,
+        num_rows: int,
+        num_prompts: int,
+        *,
+        parts: int,
+        iterations: int,
+        accumulation: int,
+        shuffle: bool,
+        seed: int,
+    ) -> None:
+        if num_rows < num_prompts:
+            log.warning(f"A generation batch takes {num_prompts} prompts, but there are {num_rows}: it will use those.")
+        elif left := num_rows % num_prompts:
+            log.info(f"Each epoch leaves out {left} of {num_rows} prompts, too few for a batch of {num_prompts}.")
+        self._order = Order(
+            num_rows, min(num_prompts, num_rows), seed=seed, shuffle=shuffle, drop_last=True, reseed=False
+        )
+        self._parts, self._uses, self._accumulation = parts, parts * iterations, accumulation
+        self._shares_per_epoch = self._order.batches_per_epoch * self._uses
+        self.steps_per_epoch = math.ceil(self._shares_per_epoch / accumulation)
+        self.on_policy = accumulation % self._uses == 0  # no sample outlives the weights that wrote it
+
+    def shares(self, step: int) -> list[Share]:
+        return [
+            Share(None if n % self._uses else self._order.batch(n // self._uses), n % self._parts, self._parts)
+            for n in self._span(step)
+        ]
+
+    def epoch(self, step: int) -> float:
+        return self._span(step).stop / self._shares_per_epoch
+
+    def _span(self, step: int) -> range:
+        epoch, index = divmod(step, self.steps_per_epoch)
+        start = epoch * self._shares_per_epoch + index * self._accumulation
+        return range(start, min(start + self._accumulation, (epoch + 1) * self._shares_per_epoch))

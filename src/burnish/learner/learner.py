@@ -1,0 +1,234 @@
+"""Forward, backward and optimizer steps on token ids. It adds losses up, and never divides them."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import nn
+
+from burnish.errors import InputError
+from burnish.learner.memory import Memory
+from burnish.learner.plan import plan
+from burnish.model.hardware import choose_device, choose_dtype
+from burnish.model.layouts import Layout
+from burnish.model.load import ModelSource, load_model
+from burnish.model.policy import Policy, context
+from burnish.notices import log, warn_once
+from burnish.objectives.loss import Batch, Head, Loss, Scores
+from burnish.objectives.metrics import Metrics, Sum, combine, detach
+from burnish.sequence import Sequence, Unit
+
+
+class Result:
+    """What one `forward_backward` measured. The numbers stay on the device until they are read."""
+
+    def __init__(self, parts: list[Metrics], counts: dict[str, float]) -> None:
+        self._parts, self._counts = parts, counts
+
+    @cached_property
+    def metrics(self) -> dict[str, float]:
+        """The "loss", the loss's own metrics, and "tokens/total" and "tokens/computed": before and after sharing."""
+        return {"loss": 0.0} | combine(self._parts) | self._counts
+
+
+class Learner:
+    """Trains a causal language model, given as a hub name, a folder or an object.
+
+    Every option left at `None` chooses itself. `layout`, `micro_batch_tokens`, `activation_checkpointing` and
+    `compile` change speed and memory only. `dropout=False` turns all of the model's dropout off.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        *,
+        peft_config: Any = None,
+        model_init_kwargs: Mapping[str, Any] | None = None,
+        trust_remote_code: bool = False,
+        device: str | torch.device | None = None,
+        bf16: bool | None = None,
+        dropout: bool = True,
+        layout: Layout | None = None,
+        micro_batch_tokens: int | None = None,
+        activation_checkpointing: bool | None = None,
+        router_aux_loss_coef: float | None = None,
+        compile: bool | None = None,
+    ) -> None:
+        if micro_batch_tokens is not None and micro_batch_tokens < 1:
+            raise InputError(f"micro_batch_tokens={micro_batch_tokens} must be positive, or unset to choose itself.")
+        place = choose_device(device)
+        dtype = choose_dtype(place, bf16)
+        self.model = load_model(
+            model,
+            place,
+            dtype,
+            peft_config=peft_config,
+            init_kwargs=model_init_kwargs,
+            trust_remote_code=trust_remote_code,
+        )
+        self.policy = Policy(self.model, dtype, layout=layout)
+        if not self.policy.weights.masters:
+            raise InputError("No parameter of the model is trainable. Load an adapter with is_trainable=True.")
+        self.optimizer: torch.optim.Optimizer = torch.optim.AdamW(
+            self.policy.weights.masters, weight_decay=0, fused=True
+        )
+        self._memory = Memory(self.policy, micro_batch_tokens, activation_checkpointing)
+        self._router_weight = _router_weight(self.model, router_aux_loss_coef)
+        self._routes = bool(self._router_weight)
+        self._dropout = dropout
+        if not dropout and any(isinstance(m, nn.Dropout) and m.p for m in self.model.modules()):
+            log.info("Dropout is off, so that the same weights always give the same logprobs.")
+
+    @torch.no_grad()
+    def forward(
+        self, sequences: Iterable[Sequence], head: Head | None = None, *, weights: str = "policy"
+    ) -> list[Scores]:
+        """Score each sequence without gradients, under the live weights or a snapshot. Results are on the CPU."""
+        units = self._checked((sequence,) for sequence in sequences)
+        wanted = head or Head()
+        batches: list[tuple[list[int], Scores]] = []
+
+        def run(indices: list[int], _: int) -> None:
+            batch = [units[index][0] for index in indices]
+            reference = self._reference_logprobs(batch, wanted)
+            with self.policy.running(weights):
+                batches.append((indices, replace(self.policy.score(batch, wanted).scores, reference=reference)))
+
+        self._in_micro_batches(units, list(range(len(units))), run)
+        found: dict[int, Scores] = {}
+        for indices, scores in batches:
+            scores = scores.map(torch.Tensor.cpu)
+            for index, stop in zip(indices, accumulate(len(units[i][0].at) for i in indices), strict=True):
+                found[index] = scores.map(itemgetter(slice(stop - len(units[index][0].at), stop)))
+        return [found[index] for index in range(len(units))]
+
+    def forward_backward(self, units: Iterable[Unit | Sequence], loss: Loss) -> Result:
+        """Add the gradient of `loss`, summed over `units`, to what has accumulated since the last `optim_step`.
+
+        A unit whose sequences all have the column `idle` set is known to have no gradient: it is only measured.
+        """
+        checked = self._checked((unit,) if isinstance(unit, Sequence) else tuple(unit) for unit in units)
+        total = sum(len(sequence.tokens) for unit in checked for sequence in unit)
+        counts = {"tokens/total": float(total), "tokens/computed": 0.0}
+        parts: list[Metrics] = []
+
+        def run(indices: list[int], recompute: int) -> None:
+            sequences = [sequence for index in indices for sequence in checked[index]]
+            reference = self._reference_logprobs(sequences, loss.head)
+            with self.policy.running(dropout=self._dropout):
+                scored = self.policy.score(sequences, loss.head, recompute=recompute, router_loss=self._routes)
+                value, metrics = loss(replace(scored.scores, reference=reference), Batch(sequences, self.policy.device))
+                if scored.router_loss is not None:
+                    # Not a sum over tokens, so the one term that depends on how the step is split.
+                    share = scored.router_loss * sum(len(sequence.tokens) for sequence in sequences) / total
+                    value, metrics = value + self._router_weight * share, {**metrics, "aux_loss": Sum(share)}
+                measured = detach({**metrics, "loss": Sum(value)})
+                if torch.is_grad_enabled():
+                    value.backward()
+                    self.policy.weights.commit_gradients()
+            parts.append(measured)
+            counts["tokens/computed"] += scored.num_computed
+
+        active, idle = self._split_idle(checked)
+        with torch.enable_grad():
+            self._in_micro_batches(checked, active, run)
+        with torch.no_grad():
+            self._in_micro_batches(checked, idle, run)
+        return Result(parts, counts)
+
+    def optim_step(self, *, learning_rate: float | None = None, max_grad_norm: float | None = None) -> dict[str, float]:
+        """Clip, step and zero. Returns "grad_norm", taken before clipping. A non-finite gradient is not applied."""
+        masters = self.policy.weights.masters
+        if learning_rate is not None:
+            for group in self.optimizer.param_groups:
+                group["lr"] = learning_rate
+        norm = nn.utils.get_total_norm([master.grad for master in masters if master.grad is not None])
+        size = float(norm)
+        if math.isfinite(size):
+            if max_grad_norm and size > max_grad_norm:
+                nn.utils.clip_grads_with_norm_(masters, max_grad_norm, norm)
+            self.optimizer.step()
+            self.policy.weights.refresh()
+            self.policy.version += 1
+        else:
+            log.warning(f"The gradient norm is {size}, so this step is skipped. If it recurs, lower the learning rate.")
+        for master in masters:
+            master.grad = None
+        return {"grad_norm": size}
+
+    def snapshot(self, name: str) -> None:
+        """Keep the present weights under `name`, for `forward(..., weights=name)`."""
+        self.policy.weights.snapshot(name)
+
+    def refresh(self) -> None:
+        """Pick up changes that were made to `model`'s weights from outside."""
+        self.policy.weights.refresh(frozen=True)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the fp32 masters, or the adapter, as `save_pretrained` does."""
+        self.model.save_pretrained(os.fspath(folder))
+
+    @torch.no_grad()
+    def _reference_logprobs(self, sequences: list[Sequence], head: Head) -> torch.Tensor | None:
+        """Taken on the policy's own micro-batch, so that equal weights give equal logprobs even in bf16."""
+        if not head.reference:
+            return None
+        if "reference_logprobs" in (batch := Batch(sequences, self.policy.device)):
+            return batch["reference_logprobs"]
+        with self.policy.running("reference"):
+            return self.policy.score(sequences, Head(head.temperature), router_loss=self._routes).scores.logprobs
+
+    def _checked(self, units: Iterable[Unit]) -> list[Unit]:
+        checked = list(units)
+        for index, unit in enumerate(checked):
+            for sequence in unit:
+                if not len(sequence.tokens):
+                    raise InputError(f"Sequence {index} has no tokens. Leave it out.")
+                self.policy.check_tokens(sequence.tokens, f"Sequence {index}")
+                self.policy.check_tokens(sequence.targets, f"Sequence {index}")
+                self.policy.check_length(len(context(sequence)), f"Sequence {index}")
+        return checked
+
+    def _split_idle(self, units: list[Unit]) -> tuple[list[int], list[int]]:
+        active, idle = list[int](), list[int]()
+        for index, unit in enumerate(units):
+            skip = not self._routes and all(s.columns.get("idle", 0) for s in unit)
+            (idle if skip else active).append(index)
+        # A zero gradient is still a gradient: momentum and weight decay must take their step.
+        return (active, idle) if active else (idle[:1], idle[1:])
+
+    def _in_micro_batches(self, units: list[Unit], indices: list[int], run: Callable[[list[int], int], None]) -> None:
+        """Call `run(indices, layers to recompute)` over all of `indices`, planning afresh when memory runs out."""
+        while indices:
+            tokens = [[sequence.tokens for sequence in units[index]] for index in indices]
+            done: set[int] = set()
+            for places, size in plan(tokens, self.policy.layout, self._memory.budget):
+                try:
+                    run([indices[p] for p in places], self._memory.layers_to_recompute(size) * torch.is_grad_enabled())
+                except torch.OutOfMemoryError as error:
+                    self.policy.weights.discard_gradients()
+                    if not self._memory.shrink(size, divisible=len(places) > 1):
+                        raise InputError(
+                            f"Out of memory on a single example of {size} tokens. Lower the maximum length, "
+                            "leave activation checkpointing unset, or train an adapter with peft_config."
+                        ) from error
+                    warn_once("Memory ran out, so micro-batches are smaller from here on. Results do not change.")
+                    break
+                done.update(places)
+            indices = [index for place, index in enumerate(indices) if place not in done]
+
+
+def _router_weight(model: Any, asked: float | None) -> float:
+    """The coefficient of a mixture of experts' load-balancing loss, and 0 for any other model."""
+    config = model.config.get_text_config()
+    if not hasattr(config, "output_router_logits"):
+        if asked:
+            log.warning("router_aux_loss_coef has no effect: this model has no router loss.")
+        return 0.0
+    return (getattr(config, "router_aux_loss_coef", None) or 0.0) if asked is None else asked

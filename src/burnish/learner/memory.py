@@ -1,0 +1,60 @@
+"""How many tokens go into a micro-batch, and how many layers must then recompute their activations."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from burnish.model.hardware import free_memory
+from burnish.model.policy import Policy
+from burnish.objectives.loss import Head
+from burnish.sequence import Sequence
+
+# Enough tokens for matrix products to reach full speed. More would only take memory.
+_ENOUGH = {"cpu": 1024, "cuda": 8192}
+_FEWEST = 256
+_STATE_BYTES = 16  # for each trained number: two gradients and two moments, not yet allocated at load
+_ACTIVATION_SHARE = 0.6  # of what is left; the rest is for the head, the sampler and fragmentation
+_PROBE_TOKENS = 64
+
+
+class Memory:
+    def __init__(self, policy: Policy, budget: int | None, checkpointing: bool | None) -> None:
+        self._layers = len(policy.layers)
+        self._checkpointing = checkpointing
+        state = _STATE_BYTES * sum(master.numel() for master in policy.weights.masters)
+        room = _ACTIVATION_SHARE * (free_memory(policy.device) - state) / _bytes_per_token(policy)
+        # A power of two, so that small changes in free memory do not change the order of summation.
+        self._capacity = 2 ** int(math.log2(max(room, 1)))  # tokens whose activations fit at once
+        enough = _ENOUGH[policy.device.type]
+        self.budget = budget or (enough if checkpointing else min(max(self._capacity, _FEWEST), enough))
+
+    def layers_to_recompute(self, tokens: int) -> int:
+        if self._checkpointing is not None:
+            return self._layers if self._checkpointing else 0
+        return math.ceil(self._layers * max(0.0, 1 - self._capacity / tokens))
+
+    def shrink(self, tokens: int, *, divisible: bool) -> bool:
+        """Plan for less after `tokens` did not fit. False when there is nothing left to give up."""
+        recomputed = self.layers_to_recompute(tokens)
+        self._capacity = min(self._capacity, tokens) // 2
+        if divisible:
+            self.budget = max(1, min(self.budget, tokens) // 2)
+        return divisible or (self._checkpointing is None and recomputed < self._layers)
+
+
+def _bytes_per_token(policy: Policy) -> float:
+    """Measure what a short forward pass keeps for the backward pass, leaving out the weights."""
+    kept: dict[int, Tensor] = {}
+
+    def keep(tensor: Tensor) -> None:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.detach()
+
+    length = min(_PROBE_TOKENS, policy.max_positions or _PROBE_TOKENS)
+    probe = Sequence(np.ones(length, dtype=np.int64), np.array([length - 1]), np.array([0]))
+    with policy.running(), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: _):
+        policy.score([probe], Head())
+        for parameter in policy.model.parameters():
+            kept.pop(parameter.untyped_storage().data_ptr(), None)
+    return max(1, sum(tensor.untyped_storage().nbytes() for tensor in kept.values()) / length)

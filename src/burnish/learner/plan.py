@@ -1,0 +1,58 @@
+"""Cuts a step into micro-batches that fit a token budget, at the least cost in repeated or padded tokens."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import numpy as np
+
+from burnish.model.layouts import Layout
+from burnish.model.tree import common_prefix
+from burnish.sequence import IntArray
+
+UnitTokens = list[IntArray]
+_Cost = Callable[[IntArray, int], IntArray]  # (starts, stop) -> the tokens computed for units[start:stop]
+
+
+def plan(units: list[UnitTokens], layout: Layout, budget: int) -> list[tuple[list[int], int]]:
+    """The units of each micro-batch by index, and at most how many tokens it computes.
+
+    A unit that exceeds the budget by itself gets a micro-batch of its own.
+    """
+    order, cost = _padded(units) if layout == "rows" else _shared(units, share=layout == "tree")
+    overhead = budget / 16  # what one more micro-batch is worth, in tokens
+    best = np.zeros(len(units) + 1)
+    choices = [(0, 0)]
+    lowest = 0
+    for stop in range(1, len(units) + 1):
+        starts = np.arange(lowest, stop)
+        tokens = cost(starts, stop)
+        fits = (tokens <= budget) | (starts == stop - 1)
+        totals = np.where(fits, best[starts] + tokens + overhead, np.inf)
+        pick = totals.argmin()
+        best[stop], lowest = totals[pick], int(starts[fits.argmax()])
+        choices.append((int(starts[pick]), int(tokens[pick])))
+    batches, stop = [], len(units)
+    while stop:
+        start, size = choices[stop]
+        batches.append((order[start:stop], size))
+        stop = start
+    # Largest first: a step that cannot fit fails at once, and later micro-batches reuse the first one's memory.
+    return sorted(batches, key=lambda batch: -batch[1])
+
+
+def _padded(units: list[UnitTokens]) -> tuple[list[int], _Cost]:
+    longest = np.array([max(map(len, unit)) for unit in units])
+    order = np.argsort(longest, kind="stable")
+    rows = np.cumsum([0, *(len(units[index]) for index in order)])
+    return order.tolist(), lambda starts, stop: (rows[stop] - rows[starts]) * longest[order[stop - 1]]
+
+
+def _shared(units: list[UnitTokens], *, share: bool) -> tuple[list[int], _Cost]:
+    """Put units that start alike side by side. A cut between two of them computes their common prefix twice."""
+    units = [sorted(unit, key=np.ndarray.tobytes) for unit in units]
+    order = sorted(range(len(units)), key=lambda index: units[index][0].tobytes())
+    flat = [tokens for index in order for tokens in units[index]]
+    overlap = np.array([0, *(common_prefix(a, b) if share else 0 for a, b in pairwise(flat))])
+    added = np.cumsum([0, *(len(tokens) - shared for tokens, shared in zip(flat, overlap, strict=False))])
+    first = np.cumsum([0, *(len(units[index]) for index in order)])
+    return order, lambda starts, stop: added[first[stop]] - added[first[starts]] + overlap[first[starts]]

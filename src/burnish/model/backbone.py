@@ -1,0 +1,90 @@
+"""Runs a model's real forward pass, but stops short of the [tokens, vocabulary] logits."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from burnish.model.attention import attending
+from burnish.model.layouts import Inputs
+
+_TINY, _HUGE = 2.0**-20, 2.0**20
+
+
+@dataclass(frozen=True)
+class Projection:
+    """From hidden states to logits: the model's head, then whatever scale or soft cap the model applies."""
+
+    module: nn.Module
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """[N, H] -> [N, V], in fp32."""
+        return self.finish(self.module(hidden).float())
+
+    def finish(self, logits: Tensor) -> Tensor:
+        if self.scale != 1:
+            logits = logits * self.scale
+        return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
+
+
+class Backbone:
+    """A model split at its head. Where that cannot be done exactly, the "hidden states" are the full logits."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self._head = model.get_output_embeddings()
+        projection, self.vocab_size = _probe_head(model, self._head)
+        self.splits = projection is not None
+        self.project = projection or Projection(nn.Identity())
+
+    def __call__(self, inputs: Inputs, *, router_loss: bool = False) -> tuple[Tensor, Tensor | None]:
+        """[B * T, H] hidden states, and the router's load-balancing loss if it is asked for."""
+        options: dict[str, Any] = {"output_router_logits": True} if router_loss else {}
+        if inputs.positions is not None:
+            options["position_ids"] = inputs.positions
+        kept: list[Tensor] = []
+
+        def keep(_: nn.Module, args: tuple[Tensor]) -> Tensor:
+            kept.append(args[0])
+            return args[0][..., :0, :]
+
+        hook = self._head.register_forward_pre_hook(keep) if self.splits else None
+        try:
+            with attending(inputs.attention):
+                # The router's loss weighs tokens by `attention_mask`, so a shared token counts once per sequence.
+                # With a cache, even models that honour the layout would attend across sequences.
+                output = self.model(input_ids=inputs.tokens, attention_mask=inputs.counts, use_cache=False, **options)
+        finally:
+            if hook:
+                hook.remove()
+        hidden = kept[0] if self.splits else output.logits
+        return hidden.flatten(0, -2), output.aux_loss if router_loss else None
+
+
+@torch.no_grad()
+def _probe_head(model: Any, head: nn.Module | None) -> tuple[Projection | None, int]:
+    """Swap the head's output for a known ramp, and see what the model makes of it. Config names are unreliable."""
+    ramps: list[Tensor] = []
+
+    def swap(_: nn.Module, args: object, output: Tensor) -> Tensor:
+        ramp = torch.linspace(-60, 60, output.shape[-1], device=output.device)
+        ramp[0], ramp[1] = _TINY, _HUGE
+        ramps.append(ramp)
+        return ramp.expand_as(output).clone()
+
+    hook = head.register_forward_hook(swap) if head is not None else None
+    try:
+        tokens = torch.ones(1, 2, dtype=torch.long, device=model.device)
+        logits = model(input_ids=tokens, attention_mask=tokens, use_cache=False).logits[0, -1].float()
+    finally:
+        if hook:
+            hook.remove()
+    if head is None or len(ramps) != 1 or ramps[0].shape != logits.shape:
+        return None, len(logits)
+    scale, top = float(logits[0]) / _TINY, float(logits[1])
+    projection = Projection(head, scale, top if top < scale * _HUGE / 2 else None)
+    exact = torch.allclose(projection.finish(ramps[0]), logits, rtol=1e-5, atol=1e-6)
+    return (projection if exact else None), len(logits)

@@ -1,0 +1,116 @@
+"""Finds out by experiment which layouts a model computes exactly. Several give wrong numbers without raising."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from burnish.errors import InputError
+from burnish.model.attention import Attention, Scoring, Unsupported, routed
+from burnish.model.backbone import Backbone
+from burnish.model.layouts import LAYOUTS, Layout, tree_inputs
+from burnish.model.load import base_model
+from burnish.model.miniature import VOCABULARY, WINDOW, miniature
+from burnish.model.tree import build_tree
+
+_FAR = 8704  # tokens; past the point at which any known model starts to scale by a token's index in its row
+_CPU = torch.device("cpu")
+_value_checks: dict[tuple[type, str, Layout], str | None] = {}
+
+
+@dataclass(frozen=True)
+class Site:
+    """One attention layer, and the shape of what it would cache for a token."""
+
+    module: nn.Module
+    heads: int
+    key_size: int
+    value_size: int
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Verdict:
+    layout: Layout
+    reason: str | None  # why no faster layout is used
+    sites: list[Site]  # empty for rows
+
+
+def choose_layout(backbone: Backbone, asked: Layout | None) -> Verdict:
+    if asked is not None and asked not in LAYOUTS:
+        raise InputError(f"layout={asked!r} is unknown: use one of {', '.join(LAYOUTS)}, or leave it unset.")
+    reason = None
+    for layout in [asked] if asked else LAYOUTS:
+        if layout == "rows":
+            break
+        try:
+            sites = _check_isolation(backbone, layout)
+            _check_values(base_model(backbone.model), layout)
+            return Verdict(layout, reason, sites)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a model that was not written for this may fail in any way
+            why = str(error) if isinstance(error, Unsupported) else f"it raised {type(error).__name__}: {error}"
+            if asked:
+                raise InputError(f"This model cannot use layout={asked!r}, as {why}. Leave layout unset.") from error
+            reason = reason or why
+    return Verdict("rows", reason, [])
+
+
+class _Recorder(Attention):
+    def __init__(self, inner: Attention, sites: list[Site]) -> None:
+        self._inner, self._sites = inner, sites
+
+    def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        self._sites.append(Site(module, key.shape[1], key.shape[-1], value.shape[-1], value.dtype))
+        return self._inner(module, query, key, value, scoring)
+
+
+@torch.enable_grad()
+def _check_isolation(backbone: Backbone, layout: Layout) -> list[Site]:
+    """On the real model: every layer attends through us, and nothing passes from one sequence to another."""
+    model, sites, embeddings = backbone.model, list[Site](), list[Tensor]()
+    tree = build_tree([np.array([1, 2, token, token]) for token in (3, 4, 5)], share=layout == "tree")
+    inputs = tree_inputs(tree, model.device).wrapped(lambda attention: _Recorder(attention, sites))
+
+    def watch(_: nn.Module, args: object, output: Tensor) -> Tensor:
+        embeddings.append(output.detach().requires_grad_())
+        return embeddings[-1].clone()
+
+    with routed(model), model.get_input_embeddings().register_forward_hook(watch):
+        hidden, _ = backbone(inputs)
+    layers = model.config.get_text_config().num_hidden_layers
+    if len(sites) < layers:
+        raise Unsupported(f"{layers - len(sites)} of its {layers} layers mix tokens by other means than attention")
+    # Exactly zero: a short convolution can leak less than any tolerance would notice.
+    (gradient,) = torch.autograd.grad(hidden[tree.paths[1]].float().sin().sum(), embeddings[0])
+    if gradient[0, np.setdiff1d(np.arange(len(tree)), tree.paths[1])].any():
+        raise Unsupported("tokens reach each other outside attention")
+    return sites
+
+
+def _check_values(model: Any, layout: Layout) -> None:
+    key = (type(model), model.config.to_json_string(), layout)
+    if key not in _value_checks:
+        _value_checks[key] = _compare_miniature(miniature(model), layout)
+    if reason := _value_checks[key]:
+        raise Unsupported(reason)
+
+
+@torch.no_grad()
+def _compare_miniature(model: Any, layout: Layout) -> str | None:
+    """On a small copy: branches longer than the window, at the far end of a long row, equal the plain forward."""
+    rng = np.random.default_rng(0)
+    filler = list(rng.integers(1, VOCABULARY - 1, (_FAR // 32, 34)))
+    stem = np.full(WINDOW + 3, VOCABULARY - 1)  # the largest id sorts last
+    probes = [np.concatenate([stem, branch]) for branch in rng.integers(1, VOCABULARY, (2, 2 * WINDOW + 1))]
+    tree = build_tree(filler + probes, share=layout == "tree")
+    backbone = Backbone(model)
+    with routed(model):
+        hidden, _ = backbone(tree_inputs(tree, _CPU))
+    found = backbone.project(hidden[np.concatenate(tree.paths[-2:])])
+    expected = model(input_ids=torch.tensor(np.stack(probes)), use_cache=False).logits.flatten(0, 1)
+    error = float((found - expected).abs().max() / expected.abs().max())
+    return None if error < 1e-4 else f"its logits change by {error:.2%} with a sequence's place in the row"

@@ -1,0 +1,36 @@
+"""What the machine at hand is good at."""
+
+import psutil
+import torch
+
+from burnish.errors import InputError
+from burnish.notices import warn_once
+
+
+def choose_device(asked: str | torch.device | None) -> torch.device:
+    device = torch.device(asked or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cpu":
+        return device
+    if device.type != "cuda" or not torch.cuda.is_available():
+        raise InputError(f"Cannot train on {device}: use 'cpu', or 'cuda' on a machine with an NVIDIA GPU.")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def choose_dtype(device: torch.device, bf16: bool | None) -> torch.dtype:
+    """The dtype to compute in: bf16 where the hardware has instructions for it, unless told otherwise."""
+    if device.type == "cuda":
+        fast = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        fast = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    if bf16 and not fast:
+        warn_once("This hardware only emulates bf16, which is very slow. Leave bf16 unset to compute in fp32.")
+    return torch.bfloat16 if (fast if bf16 is None else bf16) else torch.float32
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that this process could still allocate on the device."""
+    if device.type == "cpu":
+        return psutil.virtual_memory().available
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)

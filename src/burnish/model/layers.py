@@ -1,0 +1,36 @@
+"""Wraps a model's modules from outside, for the length of one call."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+Forwards = Mapping[nn.Module, Callable[..., Any]]
+
+
+def decoder_layers(model: Any) -> list[nn.Module]:
+    return [module for module in model.get_decoder().modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def recomputed(layers: list[nn.Module]) -> Forwards:
+    """Forwards that keep only their inputs, and run again in the backward pass."""
+    return {layer: partial(checkpoint, layer.forward, use_reentrant=False) for layer in layers}
+
+
+@contextmanager
+def attached(name: str, values: Mapping[nn.Module, Any]) -> Iterator[None]:
+    """Set an attribute on each module, such as its `forward`, and leave no trace of it afterwards."""
+    before = {module: vars(module)[name] for module in values if name in vars(module)}
+    for module, value in values.items():
+        vars(module)[name] = value
+    try:
+        yield
+    finally:
+        for module in values:
+            del vars(module)[name]
+        for module, value in before.items():
+            vars(module)[name] = value

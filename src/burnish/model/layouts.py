@@ -1,0 +1,54 @@
+"""The three ways to hand a micro-batch to a model. All give the same numbers where the checks allow them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from burnish.model.attention import Attention, AttentionFactory, Window
+from burnish.model.blocks import BlockAttention
+from burnish.model.tree import Tree
+from burnish.objectives.loss import upload
+from burnish.sequence import IntArray
+
+Layout = Literal["tree", "packed", "rows"]
+LAYOUTS: tuple[Layout, ...] = ("tree", "packed", "rows")  # fastest first
+TreeAttention = Callable[[Tree, torch.device, Window], Attention]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """One forward pass."""
+
+    tokens: Tensor  # [B, T]
+    counts: Tensor  # [B, T], how many sequences each token stands for; 0 on padding
+    positions: Tensor | None = None  # [B, T]
+    attention: AttentionFactory | None = None  # None leaves attention to the model
+
+    def wrapped(self, wrap: Callable[[Attention], Attention]) -> "Inputs":
+        """The same pass, with something that watches every attention call."""
+        attention = self.attention
+        assert attention is not None
+        return replace(self, attention=lambda window: wrap(attention(window)))
+
+
+def tree_inputs(tree: Tree, device: torch.device, attention: TreeAttention = BlockAttention) -> Inputs:
+    tokens, counts, positions = upload(np.stack([tree.tokens, tree.multiplicity, tree.positions]), device)[:, None]
+    return Inputs(tokens, counts, positions, partial(attention, tree, device))
+
+
+def row_inputs(sequences: list[IntArray], device: torch.device) -> tuple[Inputs, list[IntArray]]:
+    """One row each, and where each sequence's tokens are in the flattened batch.
+
+    Padding goes on the right, where no causal model can see it, so any id will do and no pad token is needed.
+    """
+    width = max(map(len, sequences))
+    tokens, counts = np.zeros((2, len(sequences), width), dtype=np.int64)
+    for row, sequence in enumerate(sequences):
+        tokens[row, : len(sequence)], counts[row, : len(sequence)] = sequence, 1
+    paths = [row * width + np.arange(len(sequence)) for row, sequence in enumerate(sequences)]
+    return Inputs(upload(tokens, device), upload(counts, device)), paths

@@ -1,0 +1,120 @@
+"""A loaded and checked model: what a learner trains and a sampler reads. It knows only token ids."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from burnish.errors import InputError
+from burnish.model.attention import routed
+from burnish.model.backbone import Backbone
+from burnish.model.checks import choose_layout
+from burnish.model.head import score_in_chunks
+from burnish.model.layers import attached, decoder_layers, recomputed
+from burnish.model.layouts import Layout, row_inputs, tree_inputs
+from burnish.model.load import base_model
+from burnish.model.tree import build_tree
+from burnish.model.weights import Weights
+from burnish.notices import log
+from burnish.objectives.loss import Head, Scores, upload
+from burnish.sequence import IntArray, Sequence
+
+_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
+_LAYOUT_NOTES = {
+    "tree": "one prefix tree, without padding",
+    "packed": "one pack, without padding",
+    "rows": "rows of similar length",
+}
+
+
+@dataclass(frozen=True)
+class Scored:
+    scores: Scores
+    router_loss: Tensor | None
+    num_computed: int  # token positions that went through the model
+
+
+class Policy:
+    def __init__(self, model: Any, dtype: torch.dtype, *, layout: Layout | None = None) -> None:
+        self.model = model
+        self.dtype = dtype
+        self.device: torch.device = model.device
+        self.version = 0
+        self.weights = Weights(model, dtype)
+        self.layers = decoder_layers(base_model(model))
+        self.max_positions = _position_limit(model)
+        with self.running(stock=True):
+            self.backbone = Backbone(model)
+            verdict = choose_layout(self.backbone, layout)
+        self.layout, self.sites = verdict.layout, verdict.sites
+        self.vocab_size = self.backbone.vocab_size
+        self.chunk_rows = max(1, _CHUNK_LOGITS[self.device.type] // self.vocab_size)
+        because = f", because {verdict.reason}" if verdict.reason else ""
+        precision = "fp32" if dtype == torch.float32 else "bf16 with fp32 masters"
+        log.info(f"Computing on {self.device} in {precision}. Layout: {_LAYOUT_NOTES[self.layout]}{because}.")
+        if not self.backbone.splits:
+            log.info("This model's head cannot be run apart from it, so the full logits are built.")
+
+    @contextmanager
+    def running(self, weights: str = "policy", *, dropout: bool = False, stock: bool = False) -> Iterator[None]:
+        """Ready the model for forward and backward passes. `stock` leaves its attention alone."""
+        was_training = self.model.training
+        self.model.train(dropout)
+        try:
+            with self.weights.using(weights), nullcontext() if stock or self.layout == "rows" else routed(self.model):
+                yield
+        finally:
+            self.model.train(was_training)
+
+    def score(self, sequences: list[Sequence], head: Head, *, recompute: int = 0, router_loss: bool = False) -> Scored:
+        """One forward pass inside `running`, with the first `recompute` layers keeping no activations."""
+        needed = [sequence.tokens if router_loss else context(sequence) for sequence in sequences]
+        if self.layout == "rows":
+            inputs, paths = row_inputs(needed, self.device)
+        else:
+            tree = build_tree(needed, share=self.layout == "tree")
+            inputs, paths = tree_inputs(tree, self.device), tree.paths
+        with attached("forward", recomputed(self.layers[:recompute])):
+            hidden, router = self.backbone(inputs, router_loss=router_loss)
+        # Sequences that share a token and its target share the head's work too.
+        pairs = np.concatenate(
+            [path[s.at] * self.vocab_size + s.targets for s, path in zip(sequences, paths, strict=True)]
+        )
+        distinct, inverse = np.unique(pairs, return_inverse=True)
+        nodes, targets = upload(np.stack(np.divmod(distinct, self.vocab_size)), self.device)
+        hidden = hidden.index_select(0, nodes)
+        scores = score_in_chunks(self.backbone.project, hidden, targets, head, rows=self.chunk_rows)
+        spread = upload(inverse, self.device)
+        return Scored(scores.map(lambda values: values.index_select(0, spread)), router, inputs.tokens.numel())
+
+    def check_tokens(self, tokens: IntArray, what: str) -> None:
+        """Refuse ids that the model has no row for; on a GPU they would end in a device-side assert."""
+        if len(tokens) and not 0 <= tokens.min() <= tokens.max() < self.vocab_size:
+            wrong = tokens[(tokens < 0) | (tokens >= self.vocab_size)][0]
+            raise InputError(
+                f"{what} holds the token id {wrong}, but the model's ids end at {self.vocab_size - 1}. "
+                "Use the model's own tokenizer."
+            )
+
+    def check_length(self, length: int, what: str) -> None:
+        if self.max_positions is not None and length > self.max_positions:
+            raise InputError(
+                f"{what} has {length} tokens, but the model has {self.max_positions} positions. Shorten it."
+            )
+
+
+def context(sequence: Sequence) -> IntArray:
+    """The tokens that some scored position depends on. Those after it, such as a final stop, need no computing."""
+    return sequence.tokens[: sequence.at.max(initial=0) + 1]
+
+
+def _position_limit(model: Any) -> int | None:
+    """The context length of a model that looks positions up in a table. Others can run past theirs."""
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    words = model.get_input_embeddings()
+    tables = [m for m in base_model(model).get_decoder().modules() if isinstance(m, nn.Embedding) and m is not words]
+    return limit if limit and any(limit <= table.num_embeddings <= limit + 2 for table in tables) else None

@@ -1,0 +1,91 @@
+"""fp32 masters, the working copies that the model computes with, and frozen snapshots.
+
+Between calls the model holds its masters, so optimizers, callbacks and `save_pretrained` see an ordinary fp32
+model. For the length of a call its parameters are swapped for the working copies or for a snapshot.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from burnish.errors import InputError
+from burnish.model.load import has_adapter
+
+_Swaps = dict[nn.Parameter, nn.Parameter]
+
+
+class Weights:
+    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+        strict = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+        keep_frozen = has_adapter(model) and dtype != torch.float32
+        self._working: _Swaps = {}
+        for name, parameter in model.named_parameters():
+            if parameter.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+                continue
+            # At a learning rate of 1e-6 an update is far below the spacing of bf16 numbers, and would be lost.
+            if parameter.requires_grad or not keep_frozen:
+                parameter.data = parameter.data.float()
+            wanted = torch.float32 if any(re.search(pattern, name) for pattern in strict) else dtype
+            if parameter.requires_grad or parameter.dtype != wanted:
+                self._working[parameter] = nn.Parameter(parameter.detach().to(wanted), parameter.requires_grad)
+        self.masters = [parameter for parameter in self._working if parameter.requires_grad]
+        self._sets = {"policy": self._working}
+        self._slots = [
+            (module._parameters, name, parameter)
+            for module in model.modules()
+            for name, parameter in module._parameters.items()
+            if parameter in self._working
+        ]
+
+    @contextmanager
+    def using(self, name: str) -> Iterator[None]:
+        """Let the model compute with the working copies ("policy") or with a snapshot."""
+        if name not in self._sets:
+            raise InputError(f"There are no weights called {name!r}: take them first with snapshot({name!r}).")
+        swaps = self._sets[name]
+        for owner, key, master in self._slots:
+            owner[key] = swaps[master]
+        try:
+            yield
+        finally:
+            for owner, key, master in self._slots:
+                owner[key] = master
+
+    def snapshot(self, name: str) -> None:
+        """Freeze a copy of what is trainable. Under an adapter that is the adapter alone."""
+        if name == "policy":
+            raise InputError("'policy' names the live weights: give the snapshot another name.")
+        frozen = {master: nn.Parameter(self._working[master].detach().clone()) for master in self.masters}
+        self._sets[name] = self._working | frozen
+
+    def commit_gradients(self) -> None:
+        """Add a finished micro-batch's gradients to the masters', in fp32."""
+        totals, parts = [], []
+        for master in self.masters:
+            if (gradient := self._working[master].grad) is None:
+                continue
+            if master.grad is None:
+                master.grad = gradient.float()
+            else:
+                totals.append(master.grad)
+                parts.append(gradient)
+        if totals:
+            torch._foreach_add_(totals, parts)
+        self.discard_gradients()
+
+    def discard_gradients(self) -> None:
+        """Forget an unfinished micro-batch. The masters never saw it, so it can simply be run again."""
+        for master in self.masters:
+            self._working[master].grad = None
+
+    @torch.no_grad()
+    def refresh(self, *, frozen: bool = False) -> None:
+        """Bring the working copies up to date in place. Those in fp32 share their master's memory already."""
+        masters = self._working if frozen else self.masters
+        stale = [master for master in masters if master.data_ptr() != self._working[master].data_ptr()]
+        if stale:
+            torch._foreach_copy_([self._working[master] for master in stale], list(stale))

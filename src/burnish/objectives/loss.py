@@ -1,0 +1,102 @@
+"""What a loss is given and what it returns. No loss sees a model, a layout or padding."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from burnish.errors import InputError
+from burnish.objectives.metrics import Metrics
+from burnish.sequence import Sequence
+
+
+@dataclass(frozen=True)
+class Head:
+    """What the forward pass must supply beside each target's logprob."""
+
+    temperature: float = 1.0  # divides the logits before every statistic
+    entropy: bool = False
+    correct: bool = False
+    mean_logit: bool = False
+    reference: bool = False  # from the column `reference_logprobs`, or else from the weights named "reference"
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The model's output at N scored positions, in fp32. Only `logprobs` has a gradient."""
+
+    logprobs: Tensor  # [N]
+    entropy: Tensor | None = None  # [N]
+    correct: Tensor | None = None  # [N], 1 where the target is the likeliest token
+    mean_logit: Tensor | None = None  # [N], over the vocabulary
+    reference: Tensor | None = None  # [N], the reference model's logprobs
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Scores":
+        return Scores(**{name: change(values) for name, values in vars(self).items() if values is not None})
+
+    @staticmethod
+    def concatenate(parts: "list[Scores]") -> "Scores":
+        names = [name for name, values in vars(parts[0]).items() if values is not None]
+        return Scores(**{name: torch.cat([getattr(part, name) for part in parts]) for name in names})
+
+
+def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
+    """Copy an array to the device. A blocking copy would wait for all the work queued there."""
+    return torch.tensor(array).to(device, non_blocking=True)
+
+
+class Batch:
+    """The B sequences of a micro-batch, unit after unit, with their N targets in the order of `Scores`."""
+
+    def __init__(self, sequences: list[Sequence], device: torch.device) -> None:
+        self._sequences = sequences
+        self._device = device
+        self._lengths = np.array([len(sequence.at) for sequence in sequences])
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        """[B], the number of targets in each sequence."""
+        return upload(self._lengths, self._device)
+
+    @cached_property
+    def owner(self) -> Tensor:
+        """[N], the sequence that each target belongs to."""
+        return upload(np.repeat(np.arange(len(self._lengths)), self._lengths), self._device)
+
+    def __contains__(self, name: str) -> bool:
+        return all(name in sequence.columns for sequence in self._sequences)
+
+    def __getitem__(self, name: str) -> Tensor:
+        """[N], a column. A sequence's single number is repeated for each of its targets."""
+        columns = map(np.broadcast_to, self._columns(name), self._lengths)
+        return upload(np.concatenate(list(columns)), self._device)
+
+    def per_sequence(self, name: str) -> Tensor:
+        """[B], a column that holds one number for each sequence."""
+        return upload(np.array([column.item() for column in self._columns(name)], np.float32), self._device)
+
+    def sum(self, values: Tensor) -> Tensor:
+        """[N] -> [B], added up within each sequence."""
+        return values.new_zeros(len(self._lengths)).index_add(0, self.owner, values)
+
+    def _columns(self, name: str) -> list[NDArray[np.float32]]:
+        if name not in self:
+            raise InputError(f"The loss reads a column {name!r}: add it with Sequence.with_columns({name}=...).")
+        return [sequence.columns[name] for sequence in self._sequences]
+
+
+class Loss(Protocol):
+    """A pure function that returns a *sum* over the units it is given.
+
+    Normalisation lives in a `weights` column, so that any split of a step gives the same gradient.
+    """
+
+    @property
+    def head(self) -> Head: ...
+
+    def __call__(self, scores: Scores, batch: Batch) -> tuple[Tensor, Metrics]: ...

@@ -1,0 +1,62 @@
+"""A completion in the making, and what a way of decoding must offer."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from burnish.sampling.params import SamplingParams
+from burnish.sequence import Completion, FinishReason, IntArray
+
+
+@dataclass(eq=False)
+class Draft:
+    """Each draft has its own random stream, so that its tokens do not depend on what it is batched with."""
+
+    prompt: IntArray
+    params: SamplingParams
+    limit: int  # tokens
+    rng: np.random.Generator
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    version: int = 0
+
+    @property
+    def done(self) -> bool:
+        return self.finish_reason is not None
+
+    def add(self, token: int, logprob: float, version: int) -> None:
+        """Take the next token. Those decoded past the end, while the rest of a batch went on, are ignored."""
+        if self.done:
+            return
+        if not self.tokens:
+            self.version = version
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        if token in self.params.stop_tokens:
+            self.finish_reason = "stop"
+        elif len(self.tokens) == self.limit:
+            self.finish_reason = "length"
+
+    def abandon(self) -> None:
+        self.finish_reason = self.finish_reason or "length"
+
+    def completion(self) -> Completion:
+        assert self.finish_reason is not None
+        tokens, logprobs = np.array(self.tokens, dtype=np.int64), np.array(self.logprobs, dtype=np.float32)
+        return Completion(tokens, logprobs, self.finish_reason, self.version)
+
+
+Group = list[Draft]
+"""Drafts with one prompt and one limit."""
+
+
+class Decoder(Protocol):
+    max_rows: int  # the most drafts that it decodes at once
+
+    def advance(self, waiting: list[Group]) -> None:
+        """Take on as many groups as fit from the front of `waiting`, and make some progress."""
+
+    def release(self) -> None:
+        """Nothing is left to decode: give back memory."""

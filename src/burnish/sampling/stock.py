@@ -1,0 +1,76 @@
+"""Batched decoding through the model's own `generate` and cache: for any model, and the engine's plain twin."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from burnish.model.layers import attached
+from burnish.model.load import base_model
+from burnish.model.policy import Policy
+from burnish.objectives.loss import upload
+from burnish.sampling.choice import Rules, choose, draw_uniforms
+from burnish.sampling.draft import Draft, Group
+from burnish.sampling.params import SamplingParams
+
+
+class StockLoop:
+    max_rows = 64
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._pads = self._ignores_padding()
+
+    def advance(self, waiting: list[Group]) -> None:
+        drafts: list[Draft] = []
+        while waiting and (not drafts or self._fit_together(drafts + waiting[0])):
+            drafts += waiting.pop(0)
+        if drafts:
+            self._generate(drafts)
+
+    def release(self) -> None:
+        """Each batch frees its own cache."""
+
+    def _fit_together(self, drafts: list[Draft]) -> bool:
+        lengths = {len(draft.prompt) for draft in drafts}
+        # Finished rows are carried along to the end, and must stay within the table of positions.
+        reach, limit = max(lengths) + max(draft.limit for draft in drafts), self._policy.max_positions
+        return len(drafts) <= self.max_rows and (self._pads or len(lengths) == 1) and reach <= (limit or reach)
+
+    def _ignores_padding(self) -> bool:
+        """Whether a prompt's tokens are the same whichever ids pad it. Some recurrent layers read the padding."""
+        found = []
+        for pad in (0, 1):
+            params = SamplingParams(temperature=0)
+            drafts = [Draft(np.arange(2, 2 + length), params, 2, np.random.default_rng(0)) for length in (2, 5)]
+            self._generate(drafts, pad)
+            found.append(drafts[0].logprobs)
+        return found[0] == found[1]
+
+    def _generate(self, drafts: list[Draft], pad: int = 0) -> None:
+        policy = self._policy
+        width = max(len(draft.prompt) for draft in drafts)
+        tokens, mask = np.full((len(drafts), width), pad), np.zeros((len(drafts), width), dtype=np.int64)
+        for row, draft in enumerate(drafts):
+            tokens[row, -len(draft.prompt) :], mask[row, -len(draft.prompt) :] = draft.prompt, 1
+        rules = Rules.of(drafts, policy.vocab_size, policy.device)
+
+        def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
+            chosen, logprobs = choose(logits.float(), rules, draw_uniforms(drafts, 1, policy.device))
+            for draft, (token,), (logprob,) in zip(drafts, chosen.tolist(), logprobs.tolist(), strict=True):
+                draft.add(token, logprob, policy.version)
+            return torch.full_like(logits, -torch.inf).scatter_(-1, chosen, 0.0)
+
+        def finished(*_: object, **__: object) -> Tensor:
+            return torch.tensor([draft.done for draft in drafts], device=policy.device)
+
+        # `generate` fills whatever is not set from the model's own generation config, so that is set aside.
+        blank = {base_model(policy.model): GenerationConfig(), policy.model: GenerationConfig()}
+        with policy.running(stock=True), attached("generation_config", blank):
+            policy.model.generate(
+                input_ids=upload(tokens, policy.device),
+                attention_mask=upload(mask, policy.device),
+                generation_config=GenerationConfig(max_new_tokens=max(draft.limit for draft in drafts), use_cache=True),
+                logits_processor=[force_our_choice],
+                stopping_criteria=[finished],
+            )
