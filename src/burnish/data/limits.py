@@ -1,6 +1,6 @@
 """Fitting sequences into `max_length`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from burnish.errors import InputError
 from burnish.sequence import Sequence
@@ -10,7 +10,7 @@ from burnish.sequence import Sequence
 class Limits:
     max_length: int | None = 1024
     truncation_mode: str = "keep_start"
-    max_positions: int | None = None  # the model's hard context limit, if it has one
+    max_positions: int | None = field(default=None, kw_only=True)  # the model's hard context limit, if it has one
 
     def __post_init__(self) -> None:
         if self.max_length is not None and self.max_length < 2:
