@@ -52,7 +52,7 @@ def choose_layout(backbone: Backbone, asked: Layout | None) -> Verdict:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a model that was not written for this may fail in any way
-            why = str(error) if isinstance(error, Unsupported) else f"it raised {type(error).__name__}: {error}"
+            why = str(error) if isinstance(error, Unsupported) else f"it rejects our attention ({error})"
             if asked:
                 raise InputError(f"This model cannot use layout={asked!r}, as {why}. Leave layout unset.") from error
             reason = reason or why

@@ -14,6 +14,7 @@ _MOST_PARAMETERS = 50_000_000
 _LIMITS = {
     "vocab_size": VOCABULARY,
     "vocab_size_per_layer_input": VOCABULARY,
+    "pad_token_id": 0,
     "sliding_window": WINDOW,
     "attention_chunk_size": WINDOW,
 }
@@ -38,24 +39,24 @@ def miniature(model: Any) -> Any:
 def _shrink(original: Any, shallow: bool, narrow: bool) -> Any:
     config = copy.deepcopy(original)
     text = config.get_text_config()
-    for name, value in list(vars(text).items()):
-        if not isinstance(value, int) or isinstance(value, bool):
-            continue
-        if name in _LIMITS or name.endswith(_WIDTHS):
-            setattr(text, name, min(value, _LIMITS.get(name, 32)))
-        elif name == "pad_token_id":
-            text.pad_token_id = 0
+    _limit(text, _LIMITS)
     if shallow:
         _keep_each_kind_of_layer(text)
     if narrow:
         _keep_two_heads(text)
     for name in config.sub_configs:  # towers that text never reaches
         if (tower := getattr(config, name, None)) is not None and tower is not text:
-            for depth in ("num_hidden_layers", "depth"):
-                if hasattr(tower, depth):
-                    setattr(tower, depth, 1)
+            _limit(tower, {"num_hidden_layers": 1, "depth": 1})
+            if narrow:
+                _keep_two_heads(tower)
     config._attn_implementation = "eager"
     return config
+
+
+def _limit(config: Any, limits: dict[str, int]) -> None:
+    for name, value in list(vars(config).items()):
+        if type(value) is int and (name in limits or name.endswith(_WIDTHS)):
+            setattr(config, name, min(value, limits.get(name, 32)))
 
 
 def _keep_each_kind_of_layer(config: Any) -> None:
@@ -69,11 +70,14 @@ def _keep_each_kind_of_layer(config: Any) -> None:
 
 
 def _keep_two_heads(config: Any) -> None:
-    heads = config.num_attention_heads
-    config.hidden_size = 2 * (getattr(config, "head_dim", None) or config.hidden_size // heads)
-    config.num_attention_heads = 2
-    if getattr(config, "num_key_value_heads", None):
-        config.num_key_value_heads = 2 if config.num_key_value_heads == heads else 1
+    name = next((name for name in ("num_attention_heads", "num_heads") if hasattr(config, name)), None)
+    if name is None:
+        return
+    heads, settings = getattr(config, name), vars(config)
+    config.hidden_size = 2 * (settings.get("head_dim") or config.hidden_size // heads)
+    setattr(config, name, 2)
+    if settings.get("num_key_value_heads"):
+        config.num_key_value_heads = 2 if settings["num_key_value_heads"] == heads else 1
 
 
 @torch.no_grad()
