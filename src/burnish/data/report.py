@@ -14,6 +14,8 @@ class Finding(Enum):
     ANSWER_CUT = "of those lost trained tokens in the cut"
     CUT_AWAY = "dropped, since the cut to {max_length} tokens leaves nothing to train"
     NO_TARGET = "dropped for having no token to train"
+    IDENTICAL = "with identical sides, which show no preference"
+    IDENTICAL_AFTER_CUT = "with sides that are identical after the cut"
 
 
 @dataclass
