@@ -197,3 +197,19 @@ def test_rewards_see_the_trainers_state_and_the_sampling_options(grpo):
     grpo({"reward_funcs": reward}, generation_kwargs={"top_k": 1, "max_new_tokens": 2}).train()
     assert [(step, max_steps) for step, max_steps, _ in seen] == [(0, 2), (1, 2)]
     assert all(list(first) == list(second) and len(first) == 2 for *_, (first, second) in seen)
+
+
+def test_a_short_run_that_learned_nothing_ends_with_a_warning(grpo, caplog):
+    trainer = grpo({"reward_funcs": lambda completions: [0.35] * len(completions)})
+    caplog.clear()
+    trainer.train()
+    assert any(record.levelname == "WARNING" and "reward" in record.message for record in caplog.records)
+
+
+def test_a_callback_cannot_silently_fail_to_end_an_epoch(sft):
+    class EndEpoch(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            control.should_epoch_stop = True
+
+    with pytest.raises(InputError, match="should_epoch_stop"):
+        sft({"callbacks": [EndEpoch]}).train()

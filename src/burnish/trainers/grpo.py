@@ -1,13 +1,14 @@
 """Group relative policy optimization under TRL's name."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from transformers import TrainingArguments
 
 from burnish.algorithms.grpo import GRPO, GRPOSettings
 from burnish.data import Rows, encode_prompts
 from burnish.errors import InputError
+from burnish.objectives.advantages import Scale
 from burnish.rollouts.rewards import Rewards
 from burnish.sampling import Sampler, SamplingParams
 from burnish.sequence import IntArray
@@ -84,7 +85,7 @@ class GRPOTrainer(BaseTrainer[GRPOConfig]):
             epsilon_high=args.epsilon_high,
             delta=args.delta,
             use_bias_correction_kl=args.use_bias_correction_kl,
-            scale_rewards=args.scale_rewards,
+            scale_rewards=cast(Scale, args.scale_rewards),
             mask_truncated_completions=args.mask_truncated_completions,
             shuffle=bool(args.shuffle_dataset) and args.train_sampling_strategy == "random",
             seed=args._order_seed,

@@ -1,13 +1,14 @@
 """Translates a config into the loads of a `Chat` and a `Learner`."""
 
 import os
-from typing import Any
+from typing import Any, cast
 
 import transformers
 
 from burnish.chat import Chat
 from burnish.errors import InputError
 from burnish.learner import Learner
+from burnish.model.layouts import Layout
 from burnish.notices import warn_once
 from burnish.trainers.config import BaseConfig
 from burnish.trainers.unserved import refuse_arguments
@@ -56,7 +57,7 @@ def load_learner(model: Any, args: BaseConfig, peft_config: Any, *, dropout: boo
         device="cpu" if args.use_cpu else None,
         bf16=args.bf16,
         dropout=dropout,
-        layout=args.layout,
+        layout=cast(Layout | None, args.layout),
         micro_batch_tokens=args.micro_batch_tokens,
         activation_checkpointing=args.activation_checkpointing,
         router_aux_loss_coef=args.router_aux_loss_coef,

@@ -43,6 +43,7 @@ class Loop:
                 self._epoch(meter, progress)
                 if callbacks.should_stop:
                     break
+        self.algorithm.finish()
         summary = meter.summary(num_samples=callbacks.state.epoch * settings.num_rows)
         summary = callbacks.log(summary | {"total_flos": callbacks.state.total_flos})
         progress.show_log(meter.num_steps, summary)
