@@ -152,6 +152,7 @@ def test_rewards_come_from_stock_files_and_modules(built):
         (SFT + "--lora_r 4", "--lora_r has no effect without --use_peft"),
         (SFT + "--lora_r 16", "--lora_r has no effect without --use_peft"),
         (SFT + "--use_peft --lora_r 0", "--lora_r is 0"),
+        (SFT + "--use_peft --lora_target_modules (q", "nor a regular expression"),
         (SFT + "--load_in_4bit", "Remove --load_in_4bit"),
         (SFT + "--dataset_streaming", "Remove --dataset_streaming"),
         (SFT + "--push_to_hub", "push_to_hub=True is not supported"),

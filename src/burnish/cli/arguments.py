@@ -104,20 +104,27 @@ class ModelConfig:
             return None
         from peft import LoraConfig
 
-        targets = self.lora_target_modules
-        # peft matches a list by names' endings, and takes a lone string as "all-linear" or a regular expression.
-        is_pattern = targets is not None and len(targets) == 1 and not re.fullmatch(r"[\w.]+", targets[0])
         return LoraConfig(
             task_type=self.lora_task_type,
             r=self.lora_r,
             lora_alpha=self.lora_alpha,
             lora_dropout=self.lora_dropout,
-            target_modules=targets[0] if targets and is_pattern else targets,
+            target_modules=_targets(self.lora_target_modules),
             target_parameters=self.lora_target_parameters,
             modules_to_save=self.lora_modules_to_save,
             use_rslora=self.use_rslora,
             use_dora=self.use_dora,
         )
+
+
+def _targets(names: list[str] | None) -> list[str] | str | None:
+    """peft matches a list by the endings of names, and takes a lone string as "all-linear" or a regular expression."""
+    if names is None or len(names) != 1 or re.fullmatch(r"[\w.]+", names[0]):
+        return names
+    try:
+        return re.compile(names[0]).pattern
+    except re.error as error:
+        raise InputError(f"--lora_target_modules is neither a name nor a regular expression: {error}.") from error
 
 
 def is_lora(name: str) -> bool:
