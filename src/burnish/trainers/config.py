@@ -1,5 +1,4 @@
 """The options that every trainer shares. A config checks itself against its ledger, and loads nothing."""
-# ruff: noqa: RUF009 (`option` returns a dataclass field)
 
 import json
 import os

@@ -1,5 +1,4 @@
 """The options of group relative policy optimization."""
-# ruff: noqa: RUF009 (`option` returns a dataclass field)
 
 from dataclasses import dataclass
 from typing import ClassVar

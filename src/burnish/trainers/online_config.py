@@ -1,5 +1,4 @@
 """The options shared by methods that train on their own samples: how to sample, and how many at a time."""
-# ruff: noqa: RUF009 (`option` returns a dataclass field)
 
 import math
 from dataclasses import dataclass

@@ -1,5 +1,4 @@
 """The options of supervised fine-tuning."""
-# ruff: noqa: RUF009 (`option` returns a dataclass field)
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
