@@ -1,0 +1,5 @@
+"""The one owner of the tokenizer or processor: text and conversations in, token ids and targets out."""
+
+from burnish.chat.chat import Chat, Prompt
+
+__all__ = ["Chat", "Prompt"]

@@ -1,0 +1,254 @@
+"""`Chat`: the only holder of a tokenizer or processor, and of the pad, eos and stop ids. It knows no model's name."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from transformers import PreTrainedTokenizerBase
+
+from burnish.chat import loading, probes
+from burnish.chat.dialect import Renderer
+from burnish.chat.grammar import Grammar, trained_turns
+from burnish.chat.messages import Message, Tools, escape_all, read_messages, read_tools
+from burnish.chat.template import Template
+from burnish.chat.turns import merge
+from burnish.chat.vocabulary import Vocabulary
+from burnish.errors import InputError
+from burnish.notices import log
+from burnish.sequence import IntArray, Sequence
+
+Messages = list[dict[str, Any]]
+Variables = Mapping[str, Any] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """What a model is given to continue."""
+
+    tokens: IntArray  # [P]
+
+
+class Chat:
+    """Turns text and conversations into the ids that a model is served, and says which of them are trained.
+
+    `model`, a name, folder or object, is consulted only for its name and its eos ids. The tokenizer is changed only
+    by the overrides `eos_token` and `chat_template`. A template that cannot serve a conversation raises an
+    `InputError` when it meets one, so it never stands in the way of those that it can serve, or of plain text.
+    """
+
+    def __init__(
+        self,
+        processing_class: Any,
+        *,
+        model: Any = None,
+        eos_token: str | None = None,
+        chat_template: str | dict[str, str] | None = None,
+        chat_template_kwargs: Variables = None,
+        trust_remote_code: bool = False,
+        hub_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._is_processor = not isinstance(processing_class, PreTrainedTokenizerBase)
+        tokenizer = getattr(processing_class, "tokenizer", None) if self._is_processor else processing_class
+        if not isinstance(tokenizer, PreTrainedTokenizerBase):
+            kind = type(processing_class).__name__
+            raise InputError(f"processing_class must be a tokenizer or a processor that has one, not a {kind}.")
+        self.processing_class, self._tokenizer = processing_class, tokenizer
+        self._name = loading.name_of(model) or tokenizer.name_or_path or "The model"
+        if eos_token is not None:
+            if eos_token not in tokenizer.get_vocab():
+                raise InputError(f"eos_token {eos_token!r} is not in the vocabulary. Give a token that is.")
+            tokenizer.eos_token = eos_token
+        if chat_template is not None:
+            processing_class.chat_template = tokenizer.chat_template = chat_template
+
+        model_eos = loading.model_eos_ids(model, **loading.pick_hub_options(hub_options))
+        eos_ids = loading.as_ids(tokenizer.eos_token_id) + model_eos
+        if not eos_ids:
+            raise InputError(
+                f"{self._name} has no end-of-sequence token in its tokenizer, config or generation config. "
+                "Set eos_token to the token that should end a text."
+            )
+        self.eos_token_id: int = eos_ids[0]
+        self.pad_token_id: int = self.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+        self.vocab_size: int = len(tokenizer)
+        self.has_template: bool = bool(processing_class.chat_template)
+        self._vocabulary = Vocabulary(tokenizer)
+        self._grammar = self._probe(eos_ids, chat_template_kwargs)
+        stops = self._grammar.stops if isinstance(self._grammar, Grammar) else set()
+        self.stop_tokens: frozenset[int] = frozenset([*eos_ids, *(self._vocabulary.markers[stop] for stop in stops)])
+        if model_eos and (unlisted := sorted(s for s in stops if self._vocabulary.markers[s] not in model_eos)):
+            log.info("Turns end with %s, which the model's config does not stop on. Adding it.", " or ".join(unlisted))
+
+    @classmethod
+    def load(
+        cls,
+        model: Any,
+        *,
+        processing_class: Any = None,
+        chat_template_path: str | os.PathLike[str] | None = None,
+        eos_token: str | None = None,
+        chat_template_kwargs: Variables = None,
+        trust_remote_code: bool = False,
+        hub_options: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """The `Chat` of a model, given as a name, a folder or an object.
+
+        `chat_template_path` is a Jinja file, or a model to take the template from. Of `hub_options` only those that
+        locate files are used, so it can be all of a model's loading options.
+        """
+        hub = loading.pick_hub_options(hub_options)
+        if processing_class is None:
+            processing_class = loading.load_processing_class(model, trust_remote_code=trust_remote_code, **hub)
+        template = None
+        if chat_template_path is not None:
+            template = loading.load_template(chat_template_path, trust_remote_code=trust_remote_code, **hub)
+        return cls(
+            processing_class,
+            model=model,
+            eos_token=eos_token,
+            chat_template=template,
+            chat_template_kwargs=chat_template_kwargs,
+            trust_remote_code=trust_remote_code,
+            hub_options=hub,
+        )
+
+    def prompt(self, messages: Messages | str, *, tools: Any = None, template_kwargs: Variables = None) -> Prompt:
+        """The ids to sample after: plain text as it is, or a conversation with its generation prompt."""
+        if isinstance(messages, str):
+            ids = self._vocabulary.encode_plain(messages)
+        else:
+            grammar, read, schemas, variables = self._read(messages, tools, template_kwargs)
+            ids = self._encode(grammar.for_prompt(read, bool(schemas), variables)(read, schemas, prompt=True))
+        if not ids:
+            raise InputError("The prompt is empty, so the model has nothing to continue.")
+        return Prompt(np.asarray(ids, dtype=np.int64))
+
+    def sequences(
+        self, messages: Messages, *, tools: Any = None, template_kwargs: Variables = None, start: int = 0
+    ) -> list[Sequence]:
+        """Each assistant turn from message `start` on, through its stop, after the prompt it would be sampled from.
+
+        There are several sequences if the template rewrites history, and none if no turn is to be trained.
+        """
+        grammar, read, schemas, variables = self._read(messages, tools, template_kwargs)
+        read[:start] = [replace(message, trained=False) for message in read[:start]]
+        cutter, vocabulary = grammar.for_turns(read, bool(schemas), variables), self._vocabulary
+        turns = []
+        for index in trained_turns(read):
+            turn = cutter.cut(read, index, schemas)
+            prompt = vocabulary.encode(turn.prompt)
+            completion = vocabulary.encode_after(turn.prompt, prompt, turn.completion)
+            if not completion or completion[-1] not in self.stop_tokens:
+                raise InputError(
+                    f"Message {index} is not encoded with a stop token at its end: {turn.completion[-80:]!r}."
+                )
+            turns.append((self._as_served(prompt), completion))
+        return merge(turns, [vocabulary.markers[stop] for stop in grammar.history_stops])
+
+    def transcript(self, messages: Messages, *, tools: Any = None, template_kwargs: Variables = None) -> Sequence:
+        """The template's whole render. Every token but the first is a target, except in turns of weight 0."""
+        grammar, read, schemas, variables = self._read(messages, tools, template_kwargs)
+        render = grammar.for_transcript(read, bool(schemas), variables)
+        text = render(read, schemas)
+        if read[-1].role == "assistant" and (ending := grammar.call if read[-1].calls else grammar.text):
+            text = ending.close(text)
+        ids = self._encode(text)
+        trained = np.ones(len(ids), dtype=bool)
+        for index, message in enumerate(read):
+            if message.role == "assistant" and not message.trained:
+                trained[self._span_in_transcript(ids, grammar, render, read, index, schemas)] = False
+        return Sequence.from_mask(ids, trained)
+
+    def text(self, text: str) -> Sequence:
+        """Plain text and one eos. Every token but the first is a target."""
+        ids = self._vocabulary.encode_plain(text)
+        return Sequence.from_completion([], ids if ids[-1:] == [self.eos_token_id] else [*ids, self.eos_token_id])
+
+    def continuation(self, prompt: str, completion: str) -> Sequence:
+        """Plain text, of which `completion` and one eos are the targets, as is a token that straddles the boundary."""
+        head, ids = self._vocabulary.encode_plain(prompt), self._vocabulary.encode_plain(prompt + completion)
+        start = _shared_length(head, ids)
+        rest = ids[start:]
+        return Sequence.from_completion(
+            ids[:start], rest if rest[-1:] == [self.eos_token_id] else [*rest, self.eos_token_id]
+        )
+
+    def decode(self, tokens: ArrayLike) -> str:
+        """The text of `tokens`, without special tokens or a closing stop."""
+        ids = np.asarray(tokens, dtype=np.int64).tolist()
+        if ids and ids[-1] in self.stop_tokens:
+            ids.pop()
+        return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Save the tokenizer or processor with its template, and add the stops to the folder's generation config."""
+        self.processing_class.save_pretrained(folder)
+        file = Path(folder) / "generation_config.json"
+        config = json.loads(file.read_bytes()) if file.exists() else {}
+        stops = list(dict.fromkeys([*loading.as_ids(config.get("eos_token_id")), *sorted(self.stop_tokens)]))
+        config |= {"eos_token_id": stops if len(stops) > 1 else stops[0], "pad_token_id": self.pad_token_id}
+        config.pop("_from_model_config", None)  # It invites transformers to derive these ids from the config again.
+        file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+    def _probe(self, eos_ids: list[int], variables: Variables) -> Grammar | str:
+        """The template's grammar, or the reason why conversations are refused."""
+        source = self.processing_class.chat_template
+        if not source:
+            return (
+                f"{self._name} has no chat template, but the data is a conversation. "
+                "Set chat_template_path to a .jinja file, or to a model whose template it should use."
+            )
+        special = {"eos_token": self._tokenizer.convert_ids_to_tokens(eos_ids[0]), **self._tokenizer.special_tokens_map}
+        template = Template(source if isinstance(source, dict) else {"default": source}, special)
+        try:
+            grammar = Grammar(Renderer(template, variables=dict(variables or {})), self._vocabulary, eos_ids)
+        except InputError as error:
+            return f"{error} Set chat_template_path to a template that works."
+        if not grammar.structural <= self._vocabulary.control.keys():
+            self._vocabulary = Vocabulary(self._tokenizer, grammar.structural)
+        return grammar
+
+    def _read(
+        self, messages: Messages, tools: Any, variables: Variables
+    ) -> tuple[Grammar, list[Message], Tools, dict[str, Any]]:
+        grammar, escape = self._grammar, self._vocabulary.escape
+        if isinstance(grammar, str):
+            raise InputError(grammar)
+        read = read_messages(messages, escape)
+        if grammar.channel:
+            read = [grammar.channel.lift(message, escape) for message in read]
+        # A table gives every row every key, with None where the row set nothing.
+        given = {key: escape_all(value, escape) for key, value in (variables or {}).items() if value is not None}
+        return grammar, read, read_tools(tools, escape), given
+
+    def _encode(self, render: str) -> list[int]:
+        return self._as_served(self._vocabulary.encode(render))
+
+    def _as_served(self, ids: list[int]) -> list[int]:
+        """A tokenizer adds nothing to a render. A processor adds BOS, if its tokenizer does and the template did not."""
+        return self._vocabulary.with_leading(ids) if self._is_processor else ids
+
+    def _span_in_transcript(
+        self, ids: list[int], grammar: Grammar, render: Renderer, messages: list[Message], index: int, tools: Tools
+    ) -> slice:
+        """From where a render with another turn in this one's place first differs, through the turn's terminator."""
+        message = messages[index]
+        other = probes.conversation(
+            [probes.shape_of(message)._replace(content=bool(message.content or not message.calls))]
+        )[0]
+        start = _shared_length(ids, self._encode(render([*messages[:index], other, *messages[index + 1 :]], tools)))
+        ends = set(self.stop_tokens)
+        if not message.calls and index < len(messages) - 1 and grammar.text and grammar.text.history:
+            ends.add(self._vocabulary.markers[grammar.text.history])
+        return slice(start, next((i + 1 for i in range(start, len(ids)) if ids[i] in ends), len(ids)))
+
+
+def _shared_length(first: list[int], second: list[int]) -> int:
+    return next(
+        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
+    )

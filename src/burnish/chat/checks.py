@@ -1,0 +1,82 @@
+"""Runs a conversation of sentinels through the template, and refuses it unless every field lands where it should.
+
+Real text cannot be followed through a template, which may trim or quote it. Its sentinel twin can, and one twin speaks
+for every conversation of the same shape.
+"""
+
+from collections.abc import Iterator
+
+from burnish.chat.dialect import Renderer
+from burnish.chat.messages import Message, Tools
+from burnish.chat.probes import excerpt, sentinel
+from burnish.chat.turns import Cutter, Turn
+from burnish.errors import InputError
+from burnish.notices import warn_once
+
+
+def check_prompt(render: Renderer, messages: list[Message], tools: Tools) -> None:
+    _require(render(messages, tools, prompt=True), _context(messages, tools))
+
+
+def check_transcript(render: Renderer, messages: list[Message], tools: Tools) -> None:
+    text = render(messages, tools)
+    _require(text, _context(messages, tools))
+    for index, message in enumerate(messages):
+        may_forget = index < len(messages) - 1 and render.dialect.reasoning is not None
+        if may_forget and message.reasoning and message.reasoning not in text:
+            warn_once(
+                "The chat template leaves the reasoning of earlier turns out of a conversation, so it is not trained. "
+                "Set assistant_only_loss=True to train every turn with its reasoning."
+            )
+        _require(text, _fields(message, index, whole=True, reasoning=not may_forget))
+
+
+def check_turn(cutter: Cutter, messages: list[Message], index: int, tools: Tools) -> Turn:
+    """The turn, if its completion holds all of this message and nothing of another, and ends with a stop."""
+    turn, message = cutter.cut(messages, index, tools), messages[index]
+    _require(turn.prompt, _context(messages[:index], tools))
+    _require(turn.completion, _fields(message, index, whole=True, reasoning=True))
+    others = (mark for i in range(index) for mark, _ in _fields(messages[i], i, whole=True, reasoning=True))
+    fault = None
+    if not turn.prompt:
+        fault = "has an empty prompt"
+    elif not cutter.stop.search(turn.completion) or (message.calls and cutter.call is None):
+        fault = "does not end with a stop token"
+    elif any(mark in turn.completion for mark in others):
+        fault = "holds part of another message"
+    elif cutter.header.strip() and turn.completion.lstrip().startswith(cutter.header.strip()):
+        fault = "starts with a role header that its prompt lacks"
+    if fault:
+        raise InputError(
+            f"Under this chat template the turn of message {index} {fault}. The prompt ends {excerpt(turn.prompt)}, "
+            f"and the turn is {excerpt(turn.completion)}. Set chat_template_path to another template."
+        )
+    return turn
+
+
+def _context(messages: list[Message], tools: Tools) -> Iterator[tuple[str, str]]:
+    """What must survive as history. Old reasoning need not, nor the text beside a call, which may be taken for it."""
+    for index, message in enumerate(messages):
+        yield from _fields(message, index, whole=False, reasoning=False)
+    if tools:
+        yield sentinel("tool", 0), "the list of tools"
+
+
+def _fields(message: Message, index: int, *, whole: bool, reasoning: bool) -> Iterator[tuple[str, str]]:
+    """Each sentinel of a message, and what it stands for."""
+    for n, call in enumerate(message.calls):
+        what = f"tool call {n + 1}" if len(message.calls) > 1 else "the tool call"
+        for mark in (call.name, *call.arguments.values()):
+            yield mark, f"{what} of message {index}"
+    if message.content and (whole or not message.calls):
+        yield message.content, f"the text of message {index} ({message.role})"
+    if message.reasoning and reasoning:
+        yield message.reasoning, f"the reasoning of message {index}"
+
+
+def _require(text: str, fields: Iterator[tuple[str, str]]) -> None:
+    if vanished := list(dict.fromkeys(what for mark, what in fields if mark not in text)):
+        raise InputError(
+            f"The chat template drops {' and '.join(vanished[:3])}: it writes {excerpt(text)}. "
+            "Remove that from the data, or set chat_template_path to a template that renders it."
+        )

@@ -1,0 +1,148 @@
+"""Finds the spelling of messages that a template understands, by trying each until its sentinels come through."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import Any, Literal
+
+from burnish.chat import probes
+from burnish.chat.messages import REASONING_KEYS, Message, Tools
+from burnish.chat.probes import ANSWER, CALL, RESULT, SYSTEM, THOUGHT, USER, Shape, sentinel
+from burnish.chat.template import Template
+from burnish.errors import InputError
+
+
+@dataclass(frozen=True)
+class Dialect:
+    parts: frozenset[str] = frozenset()  # the roles whose content must be a list of parts
+    system: bool = True  # without the role, a system message is folded into the first user message
+    reasoning: str | None = None  # its key, "part", or None if the template never renders it
+    json_arguments: bool = False
+    empty: Literal["string", "null", "absent"] = "string"  # the content of a turn that only calls tools
+
+    def folds(self, messages: list[Message]) -> bool:
+        return not self.system and [message.role for message in messages[:2]] == ["system", "user"]
+
+    def spell(self, messages: list[Message]) -> list[dict[str, Any]]:
+        if self.folds(messages):
+            system, user, *rest = messages
+            messages = [replace(user, content="\n\n".join(filter(None, (system.content, user.content)))), *rest]
+        return [self._spell(message) for message in messages]
+
+    def _spell(self, message: Message) -> dict[str, Any]:
+        text = message.content if self.reasoning else message.inline + message.content
+        content: Any = [{"type": "text", "text": text}] if message.role in self.parts else text
+        spelt = {**message.extra, "role": message.role, "content": content}
+        if message.calls:
+            write = (lambda value: json.dumps(value, ensure_ascii=False)) if self.json_arguments else dict
+            spelt["tool_calls"] = [
+                {"type": "function", "id": call.id, "function": {"name": call.name, "arguments": write(call.arguments)}}
+                for call in message.calls
+            ]
+            if not text and self.empty == "null":
+                spelt["content"] = None
+            elif not text and self.empty == "absent":
+                del spelt["content"]
+        if message.reasoning and self.reasoning == "part":
+            thought = {"type": "thinking", "thinking": message.reasoning}
+            spelt["content"] = [thought, {"type": "text", "text": text}] if text else [thought]
+        elif message.reasoning and self.reasoning:
+            spelt[self.reasoning] = message.reasoning
+        if message.name is not None:
+            spelt["name"] = message.name
+        if message.call_id is not None:
+            spelt["tool_call_id"] = message.call_id
+        return spelt
+
+
+@dataclass(frozen=True)
+class Renderer:
+    """A template, with the dialect and the variables that it is run with."""
+
+    template: Template
+    dialect: Dialect = Dialect()
+    variables: Mapping[str, Any] = field(default_factory=dict)
+
+    def __call__(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
+        return self.template.render(self.dialect.spell(messages), tools, prompt, self.variables)
+
+    def probe(self, *shapes: Shape, prompt: bool = False) -> str:
+        """The render of a sentinel conversation, or nothing if the template refuses it."""
+        tools = probes.tools() if any(shape.calls for shape in shapes) else None
+        try:
+            return self(probes.conversation(shapes), tools, prompt=prompt)
+        except InputError:
+            return ""
+
+    def speaking(self, **changes: Any) -> "Renderer":
+        return replace(self, dialect=replace(self.dialect, **changes))
+
+    def given(self, variables: Mapping[str, Any]) -> "Renderer":
+        return replace(self, variables={**self.variables, **variables})
+
+    def modes(self) -> Iterator[dict[str, bool]]:
+        """No change, then each flip of one thinking switch."""
+        yield {}
+        for value, name in product((True, False), self.template.thinking_switches()):
+            yield {name: value}
+
+
+def find_dialect(render: Renderer) -> Renderer:
+    """`render` with the dialect of its template. What no spelling brings through is left for the checks to refuse."""
+    for find in (_find_content, _find_system, _find_calls, _find_results, _find_reasoning):
+        render = find(render)
+    return render
+
+
+def _find_content(render: Renderer) -> Renderer:
+    for roles in ((), ("system", "user", "assistant", "tool"), ("user",)):
+        trial = render.speaking(parts=frozenset(roles))
+        if _shows(trial.probe(USER, ANSWER), sentinel("text", 0), sentinel("text", 1)):
+            return trial
+    render(probes.conversation([USER, ANSWER]))  # The template's own complaint, if it has one, says the most.
+    raise InputError(
+        "The chat template does not write the text of a user message and its answer, as a string or as parts: "
+        f"{probes.excerpt(render.probe(USER, ANSWER))}."
+    )
+
+
+def _either_form(render: Renderer, role: str) -> tuple[Renderer, Renderer]:
+    return render, render.speaking(parts=render.dialect.parts ^ {role})
+
+
+def _find_system(render: Renderer) -> Renderer:
+    for trial in _either_form(render, "system"):
+        if _shows(trial.probe(SYSTEM, USER, prompt=True), sentinel("text", 0), sentinel("text", 1)):
+            return trial
+    return render.speaking(system=False)
+
+
+def _find_calls(render: Renderer) -> Renderer:
+    key = sentinel("key", 1)
+    for empty, json_arguments in product(("string", "null", "absent"), (False, True)):
+        trial = render.speaking(empty=empty, json_arguments=json_arguments)
+        text = trial.probe(USER, CALL)
+        python_literal, escaped_twice = f"{{'{key}':" in text, f'\\"{key}' in text
+        if _shows(text, sentinel("name", 1), key, sentinel("value", 1)) and not (python_literal or escaped_twice):
+            return trial
+    return render
+
+
+def _find_results(render: Renderer) -> Renderer:
+    trials = _either_form(render, "tool")
+    return next((t for t in trials if _shows(t.probe(USER, CALL, RESULT, prompt=True), sentinel("text", 2))), render)
+
+
+def _find_reasoning(render: Renderer) -> Renderer:
+    for turn, mode, key in product((THOUGHT, CALL._replace(reasoning=True)), render.modes(), (*REASONING_KEYS, "part")):
+        trial = render.speaking(reasoning=key)
+        if _shows(trial.given(mode).probe(USER, turn), sentinel("thought", 1)):
+            return trial
+    return render
+
+
+def _shows(text: str, *sentinels: str) -> bool:
+    """Whether each sentinel appears, and not merely because a list of parts was printed as a literal."""
+    leaks = (f"{q}{key}{q}: {q}{mark}" for mark in sentinels for key in ("text", "thinking") for q in "'\"")
+    return all(mark in text for mark in sentinels) and not any(leak in text for leak in leaks)

@@ -1,0 +1,54 @@
+"""Runs a chat template as transformers does, on a day that never changes. It does not know what messages mean."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import lru_cache
+from typing import Any
+
+import jinja2
+from jinja2 import meta
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
+from burnish.errors import InputError
+
+THINKING = re.compile("think|thought|reason", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Template:
+    """`sources` holds the Jinja text under "default", and under "tool_use" any variant for chats with tools."""
+
+    sources: Mapping[str, str]
+    special_tokens: Mapping[str, str]
+    now: datetime = field(default_factory=datetime.now)
+
+    def render(self, messages: list[dict[str, Any]], tools: Any, prompt: bool, variables: Mapping[str, Any]) -> str:
+        name = "tool_use" if tools and "tool_use" in self.sources else "default"
+        if name not in self.sources:
+            raise InputError(f"None of the chat templates {sorted(self.sources)} is a default. Set chat_template_path.")
+        context = {**self.special_tokens, "documents": None, "strftime_now": self.now.strftime, "tools": tools}
+        context |= {**variables, "messages": messages, "add_generation_prompt": prompt}
+        try:
+            return _compiled(self.sources[name]).render(context)
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise InputError(f"The chat template fails on this conversation: {error}") from error
+
+    def thinking_switches(self) -> list[str]:
+        """The template's variables whose names suggest that they turn reasoning on or off."""
+        return sorted({name for text in self.sources.values() for name in _variables(text) if THINKING.search(name)})
+
+
+@lru_cache(maxsize=16)
+def _compiled(source: str) -> jinja2.Template:
+    # The public entry points give no way to freeze the date, and copy every message on every render.
+    return _compile_jinja_template(source)
+
+
+@lru_cache(maxsize=16)
+def _variables(source: str) -> set[str]:
+    try:
+        return meta.find_undeclared_variables(_compiled(source).environment.parse(source))
+    except jinja2.TemplateError:
+        return set()

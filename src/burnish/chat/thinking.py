@@ -1,0 +1,73 @@
+"""Finds how a template marks reasoning, and the setting of its variables under which a model writes some."""
+
+from dataclasses import dataclass, replace
+
+from burnish.chat.dialect import Renderer
+from burnish.chat.messages import Escape, Message
+from burnish.chat.probes import ANSWER, CALL, TAG, THOUGHT, USER, between, sentinel
+from burnish.chat.template import THINKING
+
+
+@dataclass(frozen=True)
+class Channel:
+    """A reasoning block is `opening`, the reasoning, then `closing`. Each holds a marker and the text around it."""
+
+    opening: str
+    closing: str
+    assumed: bool = False  # the prompt opens a block, but the template never shows how one ends
+
+    @property
+    def closer(self) -> str:
+        return self.closing.strip()
+
+    def is_open(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.opening.rstrip())
+
+    def lift(self, message: Message, escape: Escape) -> Message:
+        """Move reasoning typed at the start of an answer to its own field, since templates cut at the closer."""
+        if message.role != "assistant" or message.reasoning or not THINKING.search(self.opening):
+            return message
+        opener, closer = self.opening.strip(), escape(self.closer)
+        head, found, rest = message.content.partition(closer)
+        opened = head.lstrip().startswith(escape(opener))
+        # An escaped closer means nothing to the template, so without its opener it is just text.
+        if not found or not (opened or closer == self.closer):
+            return message
+        reasoning, content = head.lstrip().removeprefix(escape(opener)), rest.lstrip()
+        inline = (opener if opened else "") + reasoning + self.closer + rest.removesuffix(content)
+        return replace(message, content=content, reasoning=reasoning.strip(), inline=inline)
+
+
+def find_channel(render: Renderer) -> Channel | None:
+    """The markers on either side of a reasoning sentinel, or else the block that the prompt opens."""
+    user, thought = sentinel("text", 0), sentinel("thought", 1)
+    for turn in (THOUGHT, CALL._replace(reasoning=True)):
+        for mode in render.modes():
+            text = render.given(mode).probe(USER, turn)
+            if thought not in text:
+                continue
+            before, after = between(text, user, thought), between(text, thought, sentinel("text", 1))
+            openers, closer = list(TAG.finditer(before)), TAG.search(after)
+            if not openers or not closer:
+                return None
+            opening = before[openers[-1].start() :]
+            if opening + sentinel("text", 1) in render.probe(USER, ANSWER) and not THINKING.search(opening):
+                return None  # That is the role's header, not a block.
+            return Channel(opening, after.removesuffix(after[closer.end() :].lstrip()))
+    for mode in render.modes():
+        tail = between(render.given(mode).probe(USER, prompt=True), user)
+        *_, last = None, *TAG.finditer(tail)
+        if last and THINKING.search(last[0]) and "/" not in last[0] and not (space := tail[last.end() :]).strip():
+            return Channel(last[0] + space, f"{space}{last[0][0]}/{last[0][1:]}{space}", assumed=True)
+    return None
+
+
+def find_mode(render: Renderer, channel: Channel | None) -> dict[str, bool]:
+    """The flip, if one is needed, after which reasoning can follow the prompt. A variable that was set stays set."""
+    modes = [mode for mode in render.modes() if not mode.keys() & render.variables.keys()]
+    prompts = [render.given(mode).probe(USER, prompt=True) for mode in modes]
+    for mode, prompt in zip(modes, prompts, strict=True):
+        finished = render.given(mode).probe(USER, THOUGHT)
+        if prompt and finished.startswith(prompt) and sentinel("thought", 1) in finished:
+            return mode
+    return next((mode for mode, prompt in zip(modes, prompts, strict=True) if channel and channel.is_open(prompt)), {})

@@ -1,0 +1,138 @@
+"""Cuts an assistant turn out of a render, and merges turns into as few sequences as their prompts allow.
+
+A turn's prompt is the render of the earlier messages with the generation prompt on. Its completion is what the model
+must write after that, through its stop. Neither is ever found by searching for the turn's text.
+"""
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from burnish.chat import probes
+from burnish.chat.dialect import Renderer
+from burnish.chat.messages import Message, Tools
+from burnish.chat.probes import ANSWER, USER, excerpt, shared_start
+from burnish.chat.stops import Ending
+from burnish.chat.template import THINKING
+from burnish.chat.thinking import Channel
+from burnish.errors import InputError
+from burnish.sequence import Sequence
+
+
+@dataclass(frozen=True)
+class Turn:
+    prompt: str
+    completion: str
+    spliced: bool  # the completion was put together, since no render of the conversation continues this prompt
+
+
+@dataclass(frozen=True)
+class Cutter:
+    render: Renderer
+    channel: Channel | None
+    text: Ending
+    call: Ending | None
+    stop: re.Pattern[str]  # matches any stop
+
+    def cut(self, messages: list[Message], index: int, tools: Tools) -> Turn:
+        message, channel = messages[index], self.channel
+        prompt = self.render(messages[:index], tools, prompt=True)
+        finished = self.render(messages[: index + 1], tools)
+        body = self._continuation(prompt, finished, message)
+        spliced = body is None
+        if body is None:
+            body = self._splice(prompt, finished, message)
+        if stop := self.stop.search(body):
+            body = body[: stop.end()]
+        elif (ending := self.call if message.calls else self.text) and ending.unwritten:
+            body = ending.close(body)
+        if channel and channel.closer in message.content and message.content.strip() not in body:
+            raise InputError(
+                f"The chat template cuts message {index} at {channel.closer!r}. Remove that from its text."
+            )
+        return Turn(prompt, body, spliced)
+
+    @cached_property
+    def header(self) -> str:
+        """The part of the generation prompt that names the role."""
+        return self._shared[len(shared_start(self._shared, self.render.probe(USER))) :]
+
+    def _opens(self, prompt: str) -> bool:
+        return self.channel is not None and self.channel.is_open(prompt)
+
+    def _continuation(self, prompt: str, finished: str, message: Message) -> str | None:
+        """What `finished` adds to `prompt`, if it continues it and closes any block that it opened."""
+        if not finished.startswith(prompt):
+            return None
+        rest = finished[len(prompt) :]
+        if self.channel and self.channel.is_open(prompt):
+            reasoning, closed, _ = rest.partition(self.channel.closer)
+            if not closed or (message.reasoning.strip() and not reasoning.strip()):
+                return None
+        return rest
+
+    def _splice(self, prompt: str, finished: str, message: Message) -> str:
+        """The turn as it is rendered after one fixed user message, fitted to the real prompt."""
+        history, opens = probes.conversation([USER]), self._opens(prompt)
+        if opens == self._opens(self._prompt) and not self._prefills_closed_block(prompt):
+            body = self._continuation(self._prompt, self.render([*history, message]), message)
+            if body is not None:
+                return body
+        bare = self.render([*history, replace(message, reasoning="", inline="")])
+        prefill = self._prompt[len(self._shared) :]
+        scaffolding = not prefill.strip() or THINKING.search(prefill) or self._prefills_closed_block(self._prompt)
+        if not bare.startswith(self._shared) or not (scaffolding or self._opens(self._prompt)):
+            raise InputError(
+                "The chat template's prompt for a turn is not how it starts that turn. "
+                f"The prompt ends {excerpt(prompt)}, and the finished turn {excerpt(finished)}. "
+                "Set chat_template_path to a template in which they agree."
+            )
+        body = bare[len(self._shared) :].removeprefix(self._empty_block)
+        return message.reasoning.strip() + self.channel.closing + body if self.channel and opens else body
+
+    def _prefills_closed_block(self, prompt: str) -> bool:
+        return self.channel is not None and prompt.rstrip().endswith(self.channel.closer)
+
+    @cached_property
+    def _prompt(self) -> str:
+        return self.render.probe(USER, prompt=True)
+
+    @cached_property
+    def _shared(self) -> str:
+        """What the prompt and a finished answer have in common, after the fixed user message."""
+        return shared_start(self._prompt, self.render.probe(USER, ANSWER))
+
+    @cached_property
+    def _empty_block(self) -> str:
+        """What an answer without reasoning has in its place, beyond the shared part."""
+        lead = self.render.probe(USER, ANSWER)[len(self._shared) :].partition(probes.sentinel("text", 1))[0]
+        if self.channel is None or self.channel.closer not in lead:
+            return ""
+        return lead.removesuffix(lead.partition(self.channel.closer)[2].lstrip())
+
+
+def merge(turns: Iterable[tuple[list[int], list[int]]], history_stops: Collection[int]) -> list[Sequence]:
+    """Sequences from each turn's prompt and completion ids, such that every turn follows exactly its own prompt.
+
+    A turn joins the sequence before it if its prompt starts with that sequence, whose last token may have been
+    respelt as one of `history_stops`. Otherwise it starts a new one, in which the earlier turns are only context.
+    """
+    branches: list[tuple[list[int], list[slice]]] = []
+    for prompt, completion in turns:
+        spans = []
+        if branches:
+            tokens, last = branches[-1][0], len(branches[-1][0]) - 1
+            same_stop = last < len(prompt) and (prompt[last] == tokens[last] or prompt[last] in history_stops)
+            if same_stop and prompt[:last] == tokens[:last]:
+                spans = branches.pop()[1]
+        branches.append((prompt + completion, [*spans, slice(len(prompt), len(prompt) + len(completion))]))
+    sequences = []
+    for tokens, spans in branches:
+        trained = np.zeros(len(tokens), dtype=bool)
+        for span in spans:
+            trained[span] = True
+        sequences.append(Sequence.from_mask(tokens, trained))
+    return sequences

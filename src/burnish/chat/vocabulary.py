@@ -1,0 +1,154 @@
+"""Turns rendered text into ids, keeping what a user typed apart from what the template wrote.
+
+A *marker* is any token added to the vocabulary. A *control token* is a marker that gives a conversation its structure.
+`escape` hides control-token strings before rendering, and `encode` spells them out as ordinary text afterwards.
+Nothing here knows about messages or templates.
+"""
+
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import groupby, pairwise
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+from burnish.errors import InputError
+
+# Letters and digits survive any trimming and quoting that a template applies.
+_ESCAPE = "x7kq9esc"
+_ESCAPED = re.compile(rf"{_ESCAPE}(\d*)x")
+_CACHED_CHARACTERS = 1 << 20
+
+
+class Vocabulary:
+    """A tokenizer, read but never changed. `structural` names markers to treat as control tokens though not special."""
+
+    def __init__(self, tokenizer: Any, structural: Iterable[str] = ()) -> None:
+        self.tokenizer = tokenizer
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        self._added = {i: token for i, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+        self.markers = {token.content: i for i, token in self._added.items()}
+        named = {*tokenizer.all_special_tokens, *structural}
+        self.control = {t.content: i for i, t in self._added.items() if t.special or t.content in named}
+        self._marker = re.compile(_longest_of(self.markers))
+        self._control = re.compile(f"({_longest_of(self.control)})")
+        self._typed = re.compile(_longest_of([*self.control, _ESCAPE]))
+        # The tokenizer itself cuts the text before these, whatever surrounds them, so the pieces encode independently.
+        self._seams = {
+            token.content
+            for token in self._added.values()
+            if self._backend is not None and not (token.lstrip or token.normalized or token.single_word)
+        }
+        self._cache: dict[str, list[int]] = {}
+        self._cached = 0
+
+    def find_markers(self, text: str) -> list[re.Match[str]]:
+        return list(self._marker.finditer(text))
+
+    def escape(self, text: str) -> str:
+        return self._typed.sub(lambda match: f"{_ESCAPE}{self.control.get(match[0], '')}x", text)
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a render, with nothing added. Headers, system prompts and earlier turns come from a cache."""
+        cuts = [match.start() for match in self._marker.finditer(text) if match[0] in self._seams]
+        ids: list[int] = []
+        for start, end in pairwise([0, *cuts, len(text)]):
+            piece = text[start:end]
+            if (known := self._cache.get(piece)) is None:
+                if self._cached > _CACHED_CHARACTERS:
+                    self._cache, self._cached = {}, 0
+                self._cached += len(piece) + 32
+                known = self._cache[piece] = self._spell_out(piece) if _ESCAPE in piece else self._ids(piece)
+            ids += known
+        return ids
+
+    def encode_after(self, prompt: str, prompt_ids: list[int], completion: str) -> list[int]:
+        """The ids that a model writes for `completion` once it has been given `prompt_ids`."""
+        joint = self.encode(prompt + completion)
+        if joint[: len(prompt_ids)] == prompt_ids:
+            return joint[len(prompt_ids) :]
+        # The boundary merged, which sampling cannot do. An anchor absorbs the space that some tokenizers put first.
+        for anchor in ("\n", "0"):
+            head, ids = self.encode(anchor), self.encode(anchor + completion)
+            if ids[: len(head)] == head:
+                return ids[len(head) :]
+        return self.encode(completion)
+
+    def encode_plain(self, text: str) -> list[int]:
+        """The ids of text that no template has seen, in which control-token strings are meant as such."""
+        return self.with_leading(self._ids(text))
+
+    def with_leading(self, ids: list[int]) -> list[int]:
+        """Put first what the tokenizer puts first, usually BOS or nothing, unless it is there already."""
+        return ids if ids[: len(self._leading)] == self._leading else self._leading + ids
+
+    @cached_property
+    def _leading(self) -> list[int]:
+        encoding = self.tokenizer("a", return_special_tokens_mask=True)
+        return list(encoding["input_ids"][: [*encoding["special_tokens_mask"], 0].index(0)])
+
+    def _ids(self, text: str) -> list[int]:
+        backend = self._backend
+        try:
+            if backend is None or backend.truncation or backend.padding or backend.encode_special_tokens:
+                return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False, verbose=False)
+            return backend.encode(text, add_special_tokens=False).ids
+        except (TypeError, UnicodeError) as error:
+            raise InputError("The text is not valid Unicode. Remove its unpaired surrogates.") from error
+
+    def _spell_out(self, text: str) -> list[int]:
+        """Encode text that holds escapes: only the control tokens outside them become ids of their own."""
+        pieces = self._control.split(text)  # text, token, text, ...
+        pieces[::2] = [_ESCAPED.sub(self._unescape, piece) for piece in pieces[::2]]
+        written = [self.control[token] for token in pieces[1::2]]
+        if self._backend is None:
+            ids = []
+            for piece, token in zip(pieces[::2], [*written, None], strict=True):
+                ids += self.tokenizer.encode(piece, add_special_tokens=False, split_special_tokens=True)
+                ids += [] if token is None else [token]
+        else:
+            literal, real = self._literal
+            pieces[1::2] = map(_alias, written)
+            ids = [real.get(i, i) for i in literal.encode("".join(pieces), add_special_tokens=False).ids]
+        control, unknown = set(self.control.values()), self.tokenizer.unk_token_id
+        if [i for i in ids if i in control and i != unknown] != [i for i in written if i != unknown]:
+            raise InputError("A message spells a control token that this tokenizer cannot encode as text. Remove it.")
+        return ids
+
+    def _unescape(self, match: re.Match[str]) -> str:
+        return self._added[int(match[1])].content if match[1] else _ESCAPE
+
+    @cached_property
+    def _literal(self) -> tuple[Tokenizer, dict[int, int]]:
+        """A copy of the tokenizer that knows control tokens only by an alias, and the real id of each alias."""
+        literal = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
+        literal.no_truncation()
+        literal.no_padding()
+        literal.add_special_tokens(list(self.control))
+        literal.encode_special_tokens = True
+        tokens = {i: self._added[i] for i in self.control.values()}
+        literal.add_tokens(
+            [AddedToken(_alias(i), lstrip=t.lstrip, rstrip=t.rstrip, normalized=False) for i, t in tokens.items()]
+        )
+        return literal, {literal.token_to_id(_alias(i)): i for i in tokens}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A pickled backend forgets `encode_special_tokens`, so each process makes its own literal copy.
+        return {key: value for key, value in vars(self).items() if key != "_literal"} | {"_cache": {}, "_cached": 0}
+
+
+def _alias(token: int) -> str:
+    return f"\U0010fffd{_ESCAPE}{token}\U0010fffd"
+
+
+def _longest_of(words: Iterable[str]) -> str:
+    """A pattern for the longest of `words`, shaped as a trie since a vocabulary can have thousands of markers."""
+    ordered = sorted(set(words))
+    if len(ordered) < 2:
+        return re.escape(ordered[0]) if ordered else "(?!)"
+    branches = [
+        re.escape(first) + _longest_of(word[1:] for word in group)
+        for first, group in groupby(filter(None, ordered), key=lambda word: word[0])
+    ]
+    return f"(?:{'|'.join(branches)}){'' if ordered[0] else '?'}"
