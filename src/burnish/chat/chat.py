@@ -166,17 +166,13 @@ class Chat:
 
     def text(self, text: str) -> Sequence:
         """Plain text and one eos. Every token but the first is a target."""
-        ids = self._vocabulary.encode_plain(text)
-        return Sequence.from_completion([], ids if ids[-1:] == [self.eos_token_id] else [*ids, self.eos_token_id])
+        return Sequence.from_completion([], self._with_eos(self._vocabulary.encode_plain(text)))
 
     def continuation(self, prompt: str, completion: str) -> Sequence:
         """Plain text, of which `completion` and one eos are the targets, as is a token that straddles the boundary."""
         head, ids = self._vocabulary.encode_plain(prompt), self._vocabulary.encode_plain(prompt + completion)
-        start = _shared_length(head, ids)
-        rest = ids[start:]
-        return Sequence.from_completion(
-            ids[:start], rest if rest[-1:] == [self.eos_token_id] else [*rest, self.eos_token_id]
-        )
+        start = probes.shared_length(head, ids)
+        return Sequence.from_completion(ids[:start], self._with_eos(ids[start:]))
 
     def decode(self, tokens: ArrayLike) -> str:
         """The text of `tokens`, without special tokens or a closing stop."""
@@ -226,11 +222,14 @@ class Chat:
         given = {key: escape_all(value, escape) for key, value in (variables or {}).items() if value is not None}
         return grammar, read, read_tools(tools, escape), given
 
+    def _with_eos(self, ids: list[int]) -> list[int]:
+        return ids if ids[-1:] == [self.eos_token_id] else [*ids, self.eos_token_id]
+
     def _encode(self, render: str) -> list[int]:
         return self._as_served(self._vocabulary.encode(render))
 
     def _as_served(self, ids: list[int]) -> list[int]:
-        """A tokenizer adds nothing to a render. A processor adds BOS, if its tokenizer does and the template did not."""
+        """A tokenizer adds nothing to a render. A processor adds its tokenizer's BOS, unless the template did."""
         return self._vocabulary.with_leading(ids) if self._is_processor else ids
 
     def _span_in_transcript(
@@ -238,17 +237,12 @@ class Chat:
     ) -> slice:
         """From where a render with another turn in this one's place first differs, through the turn's terminator."""
         message = messages[index]
-        other = probes.conversation(
-            [probes.shape_of(message)._replace(content=bool(message.content or not message.calls))]
-        )[0]
-        start = _shared_length(ids, self._encode(render([*messages[:index], other, *messages[index + 1 :]], tools)))
+        shape = probes.shape_of(message)._replace(content=bool(message.content) or not message.calls)
+        (other,) = probes.conversation([shape])
+        start = probes.shared_length(
+            ids, self._encode(render([*messages[:index], other, *messages[index + 1 :]], tools))
+        )
         ends = set(self.stop_tokens)
         if not message.calls and index < len(messages) - 1 and grammar.text and grammar.text.history:
             ends.add(self._vocabulary.markers[grammar.text.history])
         return slice(start, next((i + 1 for i in range(start, len(ids)) if ids[i] in ends), len(ids)))
-
-
-def _shared_length(first: list[int], second: list[int]) -> int:
-    return next(
-        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
-    )

@@ -34,8 +34,8 @@ def check_transcript(render: Renderer, messages: list[Message], tools: Tools) ->
 def check_turn(cutter: Cutter, messages: list[Message], index: int, tools: Tools) -> Turn:
     """The turn, if its completion holds all of this message and nothing of another, and ends with a stop."""
     turn, message = cutter.cut(messages, index, tools), messages[index]
-    _require(turn.prompt, _context(messages[:index], tools))
     _require(turn.completion, _fields(message, index, whole=True, reasoning=True))
+    _require(turn.prompt, _context(messages[:index], tools))
     others = (mark for i in range(index) for mark, _ in _fields(messages[i], i, whole=True, reasoning=True))
     fault = None
     if not turn.prompt:

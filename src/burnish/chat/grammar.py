@@ -51,9 +51,8 @@ class Grammar:
             self.call = find_call_ending(self.render, vocabulary, self._eos, self.text)
             self._find_stops()
             self._check_capabilities()
-        self.structural = self.stops | {
-            marker[0] for marker in vocabulary.find_markers(text_between_turns(self.render))
-        }
+        roles = {marker[0] for marker in vocabulary.find_markers(text_between_turns(self.render))}
+        self.structural = self.stops | self._eos | roles  # what message text must never turn into
 
     @property
     def history_stops(self) -> set[str]:

@@ -77,9 +77,14 @@ def _load(name: str, *, trust_remote_code: bool, **hub: Any) -> Any:
         raise ValueError("trust_remote_code is needed.")
     auto = transformers.AutoProcessor if processor else transformers.AutoTokenizer
     try:
-        return auto.from_pretrained(name, trust_remote_code=trust_remote_code, **hub)
+        loaded = auto.from_pretrained(name, trust_remote_code=trust_remote_code, **hub)
     except ImportError as error:
         raise ValueError(" ".join(str(error).split())) from error
+    # Given only a config, transformers returns a tokenizer with no vocabulary, which encodes all text as nothing.
+    inner = getattr(loaded, "tokenizer", loaded)
+    if isinstance(inner, transformers.PreTrainedTokenizerBase) and len(inner) - len(inner.added_tokens_decoder) < 2:
+        raise ValueError("it has no tokenizer files.")
+    return loaded
 
 
 def _names_custom_class(config: dict[str, Any]) -> bool:

@@ -49,7 +49,7 @@ def read_messages(messages: Any, escape: Escape) -> list[Message]:
         try:
             message = _read_message(raw, index, escape)
         except InputError as error:
-            raise InputError(f"Message {index} {error}") from None
+            raise InputError(f"Message {index}: {error}") from None
         if message.role == "assistant":
             waiting = list(message.calls)
         elif message.role == "tool" and waiting:
@@ -82,7 +82,7 @@ def escape_all(value: Any, escape: Escape) -> Any:
         return [escape_all(item, escape) for item in value]
     if value is None or isinstance(value, int | float):
         return value
-    raise InputError(f"holds a {type(value).__name__}, but a chat template takes only JSON data.")
+    raise InputError(f"A chat template takes only JSON data, not a {type(value).__name__}.")
 
 
 def call_id(message: int, call: int) -> str:
@@ -92,7 +92,7 @@ def call_id(message: int, call: int) -> str:
 
 def _read_message(raw: Any, index: int, escape: Escape) -> Message:
     if not isinstance(raw, Mapping) or not isinstance(raw.get("role"), str):
-        raise InputError('must be a mapping with a "role" and "content".')
+        raise InputError('It must be a mapping with a "role" and "content".')
     given = {key: value for key, value in raw.items() if value is not None}
     role = given["role"].strip().lower()
     role = _ROLES.get(role, role)
@@ -103,13 +103,13 @@ def _read_message(raw: Any, index: int, escape: Escape) -> Message:
     calls = given.get("tool_calls") or ()
     calls = _from_json(calls) if isinstance(calls, str) else calls
     if not isinstance(reasoning, str) or not isinstance(calls, list | tuple):
-        raise InputError("needs its reasoning as a string, and its tool_calls as a list.")
+        raise InputError("It needs its reasoning as a string, and its tool_calls as a list.")
     if (reasoning or calls) and role != "assistant":
-        raise InputError(f"has reasoning or tool calls, but its role is {role!r}. Only the assistant may have them.")
+        raise InputError(f"It has reasoning or tool calls, but its role is {role!r}. Only the assistant may have them.")
     if "content" not in raw and not (calls or reasoning):
-        raise InputError(f'has no "content", only {sorted(map(str, raw))}.')
+        raise InputError(f'It has no "content", only {sorted(map(str, raw))}.')
     if given.get("weight", 1) not in (0, 1):
-        raise InputError(f"has weight {given['weight']!r}. Use 1 to train on a turn and 0 to leave it out.")
+        raise InputError(f"It has weight {given['weight']!r}. Use 1 to train on a turn and 0 to leave it out.")
     return Message(
         role=escape(role),
         content=escape(content),
@@ -127,12 +127,12 @@ def _read_content(content: Any) -> tuple[str, str]:
     if isinstance(content, str):
         return content, ""
     if not isinstance(content, list | tuple):
-        raise InputError(f"has content of type {type(content).__name__}. Give a string or a list of text parts.")
+        raise InputError(f"It has content of type {type(content).__name__}. Give a string or a list of text parts.")
     texts: dict[str, list[str]] = {"text": [], "thinking": []}
     for part in content:
         kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
         if kind not in ("text", "thinking") or not isinstance(part.get(kind), str):
-            raise InputError(f'has a part of type {kind!r}. Only {{"type": "text", "text": ...}} parts are supported.')
+            raise InputError(f'It has a part of type {kind!r}. Only {{"type": "text", "text": ...}} is supported.')
         texts[kind].append(part[kind])
     return "".join(texts["text"]), "".join(texts["thinking"])
 
@@ -140,11 +140,11 @@ def _read_content(content: Any) -> tuple[str, str]:
 def _read_call(raw: Any, default_id: str, escape: Escape) -> Call:
     function = (raw.get("function") or raw) if isinstance(raw, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise InputError('has a tool call that is not {"function": {"name": ..., "arguments": ...}}.')
+        raise InputError('It has a tool call that is not {"function": {"name": ..., "arguments": ...}}.')
     arguments = function.get("arguments") or {}
     arguments = _from_json(arguments) if isinstance(arguments, str) else arguments
     if not isinstance(arguments, Mapping):
-        raise InputError(f"calls {function['name']} with arguments that are not a JSON object.")
+        raise InputError(f"It calls {function['name']} with arguments that are not a JSON object.")
     return Call(escape(function["name"]), escape_all(arguments, escape), escape(str(raw.get("id") or default_id)))
 
 

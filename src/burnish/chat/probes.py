@@ -4,8 +4,7 @@ A sentinel is a short run of letters and digits, which survives trimming and quo
 """
 
 import re
-from collections.abc import Iterable
-from os.path import commonprefix
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from burnish.chat.messages import Call, Message, Tools, call_id
@@ -71,9 +70,14 @@ def between(text: str, first: str, second: str | None = None) -> str:
     return "" if not found else rest.partition(second)[0] if second else rest
 
 
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
 def shared_start(first: str, second: str) -> str:
     """The longest start that two renders share, short of cutting a tag in two."""
-    end = len(commonprefix([first, second]))
+    end = shared_length(first, second)
     cut = [tag.start() for text in (first, second) for tag in TAG.finditer(text) if tag.start() < end < tag.end()]
     return first[: min(cut, default=end)]
 

@@ -131,7 +131,8 @@ class Vocabulary:
         literal.add_tokens(
             [AddedToken(_alias(i), lstrip=t.lstrip, rstrip=t.rstrip, normalized=False) for i, t in tokens.items()]
         )
-        return literal, {literal.token_to_id(_alias(i)): i for i in tokens}
+        aliases = {token.content: i for i, token in literal.get_added_tokens_decoder().items()}
+        return literal, {aliases[_alias(i)]: i for i in tokens}
 
     def __getstate__(self) -> dict[str, Any]:
         # A pickled backend forgets `encode_special_tokens`, so each process makes its own literal copy.
