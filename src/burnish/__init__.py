@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from burnish.sampling import SamplingParams as SamplingParams
     from burnish.sequence import Completion as Completion
     from burnish.sequence import Sequence as Sequence
+    from burnish.trainers.dpo import DPOTrainer as DPOTrainer
+    from burnish.trainers.dpo_config import DPOConfig as DPOConfig
     from burnish.trainers.grpo import GRPOTrainer as GRPOTrainer
     from burnish.trainers.grpo_config import GRPOConfig as GRPOConfig
     from burnish.trainers.sft import SFTTrainer as SFTTrainer
@@ -29,6 +31,8 @@ _HOMES = {
     "Batch": "objectives",
     "Chat": "chat",
     "Completion": "sequence",
+    "DPOConfig": "trainers.dpo_config",
+    "DPOTrainer": "trainers.dpo",
     "GRPOConfig": "trainers.grpo_config",
     "GRPOTrainer": "trainers.grpo",
     "Head": "objectives",

@@ -1,6 +1,7 @@
 """The one path by which anything is loaded from a model folder or the hub, and `trust_remote_code` with it."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 from burnish.errors import InputError
@@ -13,8 +14,13 @@ def load_pretrained(loader: Callable[..., T], name: str, *, trust_remote_code: b
     """Call a transformers `from_pretrained`, turning its complaints about `name` into short errors."""
     if trust_remote_code:
         warn_once("trust_remote_code is on: Python code that ships with a model will run on this machine.")
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise InputError(f"Cannot load {name}: there is no such folder.")
     try:
         return loader(name, trust_remote_code=trust_remote_code, **options)
+    except (ImportError, TypeError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"Cannot load {name} with these options: {reason}") from error
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error) and not trust_remote_code:
             raise InputError(

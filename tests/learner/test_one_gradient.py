@@ -85,7 +85,7 @@ def test_the_router_loss_counts_a_shared_token_once_for_each_sequence(layout, de
 def test_a_shared_prompt_is_computed_once():
     group = [Sequence.from_completion(range(40), [40 + i] * 6).with_columns(weights=1) for i in range(8)]
     metrics = make_learner("llama", "cpu").forward_backward(group, CrossEntropy()).metrics
-    assert (metrics["tokens/total"], metrics["tokens/computed"]) == (8 * 46, 40 + 8 * 5)
+    assert (metrics["tokens/total"], metrics["tokens/computed"]) == (8 * 45, 40 + 8 * 5)
 
 
 def test_idle_units_are_measured_but_not_differentiated(device):

@@ -12,7 +12,7 @@ import burnish
 from burnish import GRPOConfig, InputError, SFTConfig
 from burnish.trainers import config
 
-METHODS = ["SFT", "GRPO"]
+METHODS = ["SFT", "DPO", "GRPO"]
 
 
 def defaults(config_class):

@@ -19,7 +19,7 @@ from burnish.objectives.reductions import Reduction, token_weights
 from burnish.rollouts.episodes import Collector
 from burnish.rollouts.rewards import Rewards
 from burnish.sampling import Sampler, SamplingParams
-from burnish.sequence import Episode, Sequence
+from burnish.sequence import Episode, Sequence, Unit
 
 REDUCTIONS: dict[str, Reduction] = {"dapo": "token", "grpo": "sequence", "dr_grpo": "constant"}
 _PATIENCE = 32  # groups in a row without a learning signal, before a warning
@@ -46,6 +46,8 @@ class GRPOSettings:
 
 
 class GRPO:
+    """With a KL term, the learner must hold weights named "reference"."""
+
     headline = "reward"
 
     def __init__(
@@ -77,8 +79,6 @@ class GRPO:
 
     def step(self, number: int) -> Step:
         settings = self._settings
-        if number == 0 and settings.beta:
-            self._learner.snapshot("reference")
         sequences, lengths, fresh, seconds = list[Sequence](), list[int](), list[dict[str, float]](), Counter[str]()
         num_tokens, mean_tokens = 0, list[float]()
         for share in self._cadence.shares(number):
@@ -95,10 +95,12 @@ class GRPO:
         weights = token_weights(
             np.array(lengths, dtype=np.int64),
             REDUCTIONS[settings.loss_type],
-            num_tokens=sum(mean_tokens),
+            num_tokens=np.array(mean_tokens) * len(sequences),
             max_length=settings.sampling.max_tokens or 1,
         )
-        units = [(s.with_columns(weights=w),) for s, w, n in zip(sequences, weights, lengths, strict=True) if n]
+        units: list[Unit] = [
+            (s.with_columns(weights=w),) for s, w, n in zip(sequences, weights, lengths, strict=True) if n
+        ]
         return Step(
             units=units or [(self._batch[0].with_columns(weights=0),)],  # the optimizer still takes its step
             loss=self._loss,

@@ -16,6 +16,12 @@ COMMANDS = {
             "chat_template_path",
         ),
     ),
+    "dpo": Method(
+        summary="Teach a model to prefer chosen completions to rejected ones.",
+        trainer="burnish:DPOTrainer",
+        config="burnish:DPOConfig",
+        highlights=("beta", "max_length"),
+    ),
     "grpo": Method(
         summary="Improve a model on prompts by sampling answers and rewarding the better ones.",
         trainer="burnish:GRPOTrainer",

@@ -3,13 +3,11 @@
 import os
 import pkgutil
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from burnish.cli.arguments import ModelConfig, ScriptArguments
 from burnish.cli.help import method_help
 from burnish.cli.parser import fill, read_command_line
-from burnish.errors import InputError
 from burnish.notices import log
 
 
@@ -30,7 +28,6 @@ class Method:
         classes = (ScriptArguments, ModelConfig, *self.extras, pkgutil.resolve_name(self.config))
         script, model, *extras, config = fill(classes, settings)
         model.check_intent([setting.name.removeprefix("no_") for setting in settings])
-        _require_writable(config.output_dir)
         config.model_init_kwargs = model.init_kwargs(config.model_init_kwargs)
         arguments = {key: value for extra in extras for key, value in extra.trainer_arguments().items()}
         rows = script.train_rows()
@@ -46,14 +43,6 @@ class Method:
         trainer.train(resume_from_checkpoint=config.resume_from_checkpoint)
         trainer.save_model(config.output_dir)
         log.info("Saved the %s to %s", "adapter" if model.use_peft else "model", config.output_dir)
-
-
-def _require_writable(output_dir: str) -> None:
-    """A run must not find out at its end that it has nowhere to save."""
-    path = Path(output_dir).absolute()
-    nearest = next(folder for folder in (path, *path.parents) if os.access(folder, os.F_OK))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        raise InputError(f"Cannot save to {output_dir}: {nearest} is not a writable folder. Give another --output_dir.")
 
 
 def _hide_loading_bars() -> None:

@@ -13,16 +13,17 @@ import torch
 from torch import nn
 
 from burnish.errors import InputError
+from burnish.learner.compiling import compile_if_sound
 from burnish.learner.memory import Memory
 from burnish.learner.plan import plan
-from burnish.model.hardware import choose_device, choose_dtype
+from burnish.model.hardware import choose_device, choose_dtype, keep_freed_memory
 from burnish.model.layouts import Layout
 from burnish.model.load import ModelSource, load_model
 from burnish.model.policy import Policy, context
 from burnish.notices import log, warn_once
 from burnish.objectives.loss import Batch, Head, Loss, Scores
 from burnish.objectives.metrics import Metrics, Sum, combine, detach
-from burnish.sequence import Sequence, Unit
+from burnish.sequence import IntArray, Sequence, Unit
 
 
 class Result:
@@ -64,6 +65,8 @@ class Learner:
             raise InputError(f"micro_batch_tokens={micro_batch_tokens} must be positive, or unset to choose itself.")
         place = choose_device(device)
         dtype = choose_dtype(place, bf16)
+        if place.type == "cpu":
+            keep_freed_memory()
         self.model = load_model(
             model,
             place,
@@ -82,6 +85,8 @@ class Learner:
         self._router_weight = _router_weight(self.model, router_aux_loss_coef)
         self._routes = bool(self._router_weight)
         self._dropout = dropout
+        self._attached: dict[str, Policy] = {}
+        compile_if_sound(self.policy, compile, dropout=dropout)
         if not dropout and any(isinstance(m, nn.Dropout) and m.p for m in self.model.modules()):
             log.info("Dropout is off, so that the same weights always give the same logprobs.")
 
@@ -97,8 +102,7 @@ class Learner:
         def run(indices: list[int], _: int) -> None:
             batch = [units[index][0] for index in indices]
             reference = self._reference_logprobs(batch, wanted)
-            with self.policy.running(weights):
-                batches.append((indices, replace(self.policy.score(batch, wanted).scores, reference=reference)))
+            batches.append((indices, replace(self._score(batch, wanted, weights), reference=reference)))
 
         self._in_micro_batches(units, list(range(len(units))), run)
         found: dict[int, Scores] = {}
@@ -114,7 +118,7 @@ class Learner:
         A unit whose sequences all have the column `idle` set is known to have no gradient: it is only measured.
         """
         checked = self._checked((unit,) if isinstance(unit, Sequence) else tuple(unit) for unit in units)
-        total = sum(len(sequence.tokens) for unit in checked for sequence in unit)
+        total = sum(len(self._needed(sequence)) for unit in checked for sequence in unit)
         counts = {"tokens/total": float(total), "tokens/computed": 0.0}
         parts: list[Metrics] = []
 
@@ -164,7 +168,21 @@ class Learner:
 
     def snapshot(self, name: str) -> None:
         """Keep the present weights under `name`, for `forward(..., weights=name)`."""
+        self._attached.pop(_unreserved(name), None)
         self.policy.weights.snapshot(name)
+
+    def attach(self, name: str, model: ModelSource, *, trust_remote_code: bool = False) -> None:
+        """Keep another model, frozen, under `name`. It must have the same vocabulary."""
+        device, dtype = self.policy.device, self.policy.dtype
+        if isinstance(model, nn.Module) and not set(model.parameters()).isdisjoint(self.policy.weights.masters):
+            raise InputError(f"The {name} model is the one being trained. Leave it out to use a frozen copy.")
+        other = Policy(load_model(model, device, dtype, trust_remote_code=trust_remote_code), dtype, frozen=True)
+        if other.vocab_size != self.policy.vocab_size:
+            raise InputError(
+                f"The {name} model has {other.vocab_size} tokens and the trained one {self.policy.vocab_size}. "
+                "Use two models with the same tokenizer."
+            )
+        self._attached[_unreserved(name)] = other
 
     def refresh(self) -> None:
         """Pick up changes that were made to `model`'s weights from outside."""
@@ -181,8 +199,17 @@ class Learner:
             return None
         if "reference_logprobs" in (batch := Batch(sequences, self.policy.device)):
             return batch["reference_logprobs"]
-        with self.policy.running("reference"):
-            return self.policy.score(sequences, Head(head.temperature), router_loss=self._routes).scores.logprobs
+        return self._score(sequences, Head(head.temperature), "reference").logprobs
+
+    def _score(self, sequences: list[Sequence], head: Head, weights: str) -> Scores:
+        if other := self._attached.get(weights):
+            with other.running():
+                return other.score(sequences, head).scores
+        with self.policy.running(weights):
+            return self.policy.score(sequences, head, router_loss=self._routes).scores
+
+    def _needed(self, sequence: Sequence) -> IntArray:
+        return context(sequence, whole=self._routes)
 
     def _checked(self, units: Iterable[Unit]) -> list[Unit]:
         checked = list(units)
@@ -206,7 +233,7 @@ class Learner:
     def _in_micro_batches(self, units: list[Unit], indices: list[int], run: Callable[[list[int], int], None]) -> None:
         """Call `run(indices, layers to recompute)` over all of `indices`, planning afresh when memory runs out."""
         while indices:
-            tokens = [[sequence.tokens for sequence in units[index]] for index in indices]
+            tokens = [list(map(self._needed, units[index])) for index in indices]
             done: set[int] = set()
             for places, size in plan(tokens, self.policy.layout, self._memory.budget):
                 try:
@@ -222,6 +249,12 @@ class Learner:
                     break
                 done.update(places)
             indices = [index for place, index in enumerate(indices) if place not in done]
+
+
+def _unreserved(name: str) -> str:
+    if name == "policy":
+        raise InputError("'policy' names the live weights: choose another name.")
+    return name
 
 
 def _router_weight(model: Any, asked: float | None) -> float:

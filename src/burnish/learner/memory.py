@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.model.hardware import free_memory
 from burnish.model.policy import Policy
 from burnish.objectives.loss import Head
 from burnish.sequence import Sequence
@@ -14,8 +13,7 @@ from burnish.sequence import Sequence
 # Enough tokens for matrix products to reach full speed. More would only take memory.
 _ENOUGH = {"cpu": 1024, "cuda": 8192}
 _FEWEST = 256
-_STATE_BYTES = 16  # for each trained number: two gradients and two moments, not yet allocated at load
-_ACTIVATION_SHARE = 0.6  # of what is left; the rest is for the head, the sampler and fragmentation
+_ACTIVATION_SHARE = 0.6  # of the spare memory; the rest is for the head, the sampler and fragmentation
 _PROBE_TOKENS = 64
 
 
@@ -23,8 +21,7 @@ class Memory:
     def __init__(self, policy: Policy, budget: int | None, checkpointing: bool | None) -> None:
         self._layers = len(policy.layers)
         self._checkpointing = checkpointing
-        state = _STATE_BYTES * sum(master.numel() for master in policy.weights.masters)
-        room = _ACTIVATION_SHARE * (free_memory(policy.device) - state) / _bytes_per_token(policy)
+        room = _ACTIVATION_SHARE * policy.spare_memory / _bytes_per_token(policy)
         # A power of two, so that small changes in free memory do not change the order of summation.
         self._capacity = 2 ** int(math.log2(max(room, 1)))  # tokens whose activations fit at once
         enough = _ENOUGH[policy.device.type]

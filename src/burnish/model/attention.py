@@ -93,16 +93,12 @@ def attending(factory: AttentionFactory | None) -> Iterator[None]:
             _factory.reset(token)
 
 
-def _mask(
-    mask_function: Callable[..., Tensor], local_size: int | None = None, use_vmap: bool = False, **_: Any
-) -> Attention:
+def _mask(config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Attention:
+    """The model's own mask function counts places in the row. A window restates it in positions within a sequence."""
     if use_vmap:
         raise Unsupported("it adds rules of its own to the causal mask")
-    if local_size is None:
-        return _factory.get()(Window())
-    # The first token of a second chunk cannot see the token before it; in a sliding window it can.
-    sees_previous = mask_function(*torch.tensor([0, 0, local_size, local_size - 1]))
-    return _factory.get()(Window(local_size, chunked=not sees_previous))
+    chunked = local_size is not None and local_size == getattr(config, "attention_chunk_size", None)
+    return _factory.get()(Window(local_size, chunked))
 
 
 def _attend(

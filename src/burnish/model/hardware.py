@@ -1,5 +1,8 @@
 """What the machine at hand is good at."""
 
+import ctypes
+import platform
+
 import psutil
 import torch
 
@@ -25,6 +28,16 @@ def choose_dtype(device: torch.device, bf16: bool | None) -> torch.dtype:
     if bf16 and not fast:
         warn_once("This hardware only emulates bf16, which is very slow. Leave bf16 unset to compute in fp32.")
     return torch.bfloat16 if (fast if bf16 is None else bf16) else torch.float32
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. By default it hands each back to the kernel, and every step then pays a page
+    fault for each 4 KiB of its activations. The process keeps its peak memory until it exits."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, -1)
+        mallopt(mmap_max, 0)
 
 
 def free_memory(device: torch.device) -> int:

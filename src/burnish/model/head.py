@@ -31,7 +31,8 @@ def score_in_chunks(
     project: Projection, hidden: Tensor, targets: Tensor, head: Head, *, rows: int, scorer: Scorer = score
 ) -> Scores:
     """`score`, at most `rows` at a time. The backward pass starts at the last chunk, and recomputes the others."""
-    *earlier, last = zip(hidden.split(rows), targets.split(rows), strict=True)
+    cuts = list(range(len(targets) % rows or rows, len(targets), rows))
+    *earlier, last = zip(hidden.tensor_split(cuts), targets.tensor_split(cuts), strict=True)
     if torch.is_grad_enabled():
         parts = [checkpoint(scorer, project, *chunk, head, use_reentrant=False) for chunk in earlier]
     else:

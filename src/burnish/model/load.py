@@ -87,6 +87,9 @@ def _add_adapter(model: Any, peft_config: Any) -> Any:
 
     if has_adapter(model):
         raise InputError("The model already has an adapter: drop peft_config to go on training it, or merge it first.")
+    for name in getattr(peft_config, "modules_to_save", None) or ():
+        if not any(path.endswith(name) for path, _ in model.named_modules()):
+            raise InputError(f"modules_to_save names {name!r}, but the model has no such module. Check its spelling.")
     try:
         return peft.get_peft_model(model, peft_config)
     except ValueError as error:

@@ -13,7 +13,9 @@ from burnish.errors import InputError
 from burnish.model.attention import routed
 from burnish.model.backbone import Backbone
 from burnish.model.checks import choose_layout
+from burnish.model.hardware import free_memory
 from burnish.model.head import score_in_chunks
+from burnish.model.kernels import PLAIN
 from burnish.model.layers import attached, decoder_layers, recomputed
 from burnish.model.layouts import Layout, row_inputs, tree_inputs
 from burnish.model.load import base_model
@@ -24,6 +26,7 @@ from burnish.objectives.loss import Head, Scores, upload
 from burnish.sequence import IntArray, Sequence
 
 _CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
+_STATE_BYTES = 16  # for each trained number: two gradients and two moments, not yet allocated at load
 _LAYOUT_NOTES = {
     "tree": "one prefix tree, without padding",
     "packed": "one pack, without padding",
@@ -39,12 +42,15 @@ class Scored:
 
 
 class Policy:
-    def __init__(self, model: Any, dtype: torch.dtype, *, layout: Layout | None = None) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, *, layout: Layout | None = None, frozen: bool = False) -> None:
         self.model = model
         self.dtype = dtype
         self.device: torch.device = model.device
         self.version = 0
-        self.weights = Weights(model, dtype)
+        self.weights = Weights(model, dtype, frozen=frozen)
+        self.kernels = PLAIN
+        state = _STATE_BYTES * sum(master.numel() for master in self.weights.masters)
+        self.spare_memory = free_memory(self.device) - state  # for activations and the sampler's cache
         self.layers = decoder_layers(base_model(model))
         self.max_positions = _position_limit(model)
         with self.running(stock=True):
@@ -65,20 +71,25 @@ class Policy:
         was_training = self.model.training
         self.model.train(dropout)
         try:
-            with self.weights.using(weights), nullcontext() if stock or self.layout == "rows" else routed(self.model):
+            attention = nullcontext() if stock or self.layout == "rows" else routed(self.model)
+            with self.weights.using(weights), attention, self.kernels.compiler_settings():
                 yield
         finally:
             self.model.train(was_training)
 
     def score(self, sequences: list[Sequence], head: Head, *, recompute: int = 0, router_loss: bool = False) -> Scored:
         """One forward pass inside `running`, with the first `recompute` layers keeping no activations."""
-        needed = [sequence.tokens if router_loss else context(sequence) for sequence in sequences]
+        needed = [context(sequence, whole=router_loss) for sequence in sequences]
+        kernels = self.kernels
         if self.layout == "rows":
             inputs, paths = row_inputs(needed, self.device)
         else:
             tree = build_tree(needed, share=self.layout == "tree")
-            inputs, paths = tree_inputs(tree, self.device), tree.paths
-        with attached("forward", recomputed(self.layers[:recompute])):
+            inputs, paths = (
+                tree_inputs(tree.padded(kernels.length(len(tree))), self.device, kernels.attention),
+                tree.paths,
+            )
+        with attached("forward", kernels.forwards), attached("forward", recomputed(self.layers[:recompute])):
             hidden, router = self.backbone(inputs, router_loss=router_loss)
         # Sequences that share a token and its target share the head's work too.
         pairs = np.concatenate(
@@ -87,7 +98,9 @@ class Policy:
         distinct, inverse = np.unique(pairs, return_inverse=True)
         nodes, targets = upload(np.stack(np.divmod(distinct, self.vocab_size)), self.device)
         hidden = hidden.index_select(0, nodes)
-        scores = score_in_chunks(self.backbone.project, hidden, targets, head, rows=self.chunk_rows)
+        scores = score_in_chunks(
+            self.backbone.project, hidden, targets, head, rows=self.chunk_rows, scorer=kernels.scorer
+        )
         spread = upload(inverse, self.device)
         return Scored(scores.map(lambda values: values.index_select(0, spread)), router, inputs.tokens.numel())
 
@@ -107,9 +120,9 @@ class Policy:
             )
 
 
-def context(sequence: Sequence) -> IntArray:
+def context(sequence: Sequence, *, whole: bool = False) -> IntArray:
     """The tokens that some scored position depends on. Those after it, such as a final stop, need no computing."""
-    return sequence.tokens[: sequence.at.max(initial=0) + 1]
+    return sequence.tokens if whole else sequence.tokens[: sequence.at.max(initial=0) + 1]
 
 
 def _position_limit(model: Any) -> int | None:

@@ -19,20 +19,21 @@ _Swaps = dict[nn.Parameter, nn.Parameter]
 
 
 class Weights:
-    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, *, frozen: bool = False) -> None:
         strict = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
-        keep_frozen = has_adapter(model) and dtype != torch.float32
+        keep_frozen = frozen or (has_adapter(model) and dtype != torch.float32)
         self._working: _Swaps = {}
         for name, parameter in model.named_parameters():
             if parameter.dtype not in (torch.float32, torch.bfloat16, torch.float16):
                 continue
+            trained = parameter.requires_grad and not frozen
             # At a learning rate of 1e-6 an update is far below the spacing of bf16 numbers, and would be lost.
-            if parameter.requires_grad or not keep_frozen:
+            if trained or not keep_frozen:
                 parameter.data = parameter.data.float()
             wanted = torch.float32 if any(re.search(pattern, name) for pattern in strict) else dtype
-            if parameter.requires_grad or parameter.dtype != wanted:
-                self._working[parameter] = nn.Parameter(parameter.detach().to(wanted), parameter.requires_grad)
-        self.masters = [parameter for parameter in self._working if parameter.requires_grad]
+            if trained or parameter.dtype != wanted:
+                self._working[parameter] = nn.Parameter(parameter.detach().to(wanted), trained)
+        self.masters = [master for master, working in self._working.items() if working.requires_grad]
         self._sets = {"policy": self._working}
         self._slots = [
             (module._parameters, name, parameter)
@@ -57,8 +58,6 @@ class Weights:
 
     def snapshot(self, name: str) -> None:
         """Freeze a copy of what is trainable. Under an adapter that is the adapter alone."""
-        if name == "policy":
-            raise InputError("'policy' names the live weights: give the snapshot another name.")
         frozen = {master: nn.Parameter(self._working[master].detach().clone()) for master in self.masters}
         self._sets[name] = self._working | frozen
 

@@ -4,5 +4,18 @@ from burnish.objectives.likelihood import CrossEntropy
 from burnish.objectives.loss import Batch, Head, Loss, Scores
 from burnish.objectives.metrics import Max, Mean, Min, Sum
 from burnish.objectives.policy_gradient import ClippedPolicyLoss
+from burnish.objectives.preference import PreferenceLoss
 
-__all__ = ["Batch", "ClippedPolicyLoss", "CrossEntropy", "Head", "Loss", "Max", "Mean", "Min", "Scores", "Sum"]
+__all__ = [
+    "Batch",
+    "ClippedPolicyLoss",
+    "CrossEntropy",
+    "Head",
+    "Loss",
+    "Max",
+    "Mean",
+    "Min",
+    "PreferenceLoss",
+    "Scores",
+    "Sum",
+]

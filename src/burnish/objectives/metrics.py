@@ -8,41 +8,39 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Mean:
-    """The mean of `values` over a whole step, however that was split. It is 0 when there are none."""
+class Statistic:
+    """Values to be reduced over a whole step, however that was split. With none at all, the result is 0."""
 
     values: Tensor
+    where: Tensor | None = None  # which values count. Selecting them at once would wait for the device.
 
     @staticmethod
     def reduce(values: Tensor) -> Tensor:
-        return values.sum() / max(len(values), 1)
+        raise NotImplementedError
 
 
-@dataclass(frozen=True)
-class Sum:
-    values: Tensor
+class Mean(Statistic):
+    reduce = staticmethod(torch.mean)
+
+
+class Sum(Statistic):
     reduce = staticmethod(torch.sum)
 
 
-@dataclass(frozen=True)
-class Min:
-    values: Tensor
-    reduce = staticmethod(torch.min)
+class Min(Statistic):
+    reduce = staticmethod(torch.amin)
 
 
-@dataclass(frozen=True)
-class Max:
-    values: Tensor
-    reduce = staticmethod(torch.max)
+class Max(Statistic):
+    reduce = staticmethod(torch.amax)
 
 
-Statistic = Mean | Sum | Min | Max
 Metrics = Mapping[str, Statistic]
 
 
 def detach(metrics: Metrics) -> Metrics:
-    """The same statistics as flat fp32 values that keep no graph alive."""
-    return {name: type(statistic)(statistic.values.detach().float().flatten()) for name, statistic in metrics.items()}
+    """The same statistics in fp32, keeping no graph alive."""
+    return {name: type(s)(s.values.detach().float(), s.where) for name, s in metrics.items()}
 
 
 def combine(parts: Iterable[Metrics]) -> dict[str, float]:
@@ -51,4 +49,9 @@ def combine(parts: Iterable[Metrics]) -> dict[str, float]:
     for part in parts:
         for name, statistic in part.items():
             found.setdefault(name, []).append(statistic)
-    return {name: float(same[0].reduce(torch.cat([s.values for s in same]))) for name, same in found.items()}
+    return {name: _reduce(same) for name, same in found.items()}
+
+
+def _reduce(same: list[Statistic]) -> float:
+    values = torch.cat([s.values.flatten() if s.where is None else s.values[s.where] for s in same])
+    return float(same[0].reduce(values)) if len(values) else 0.0

@@ -18,6 +18,7 @@ class Extent:
     prompt_length: int = 0
     rows: int = 0
     own_length: int = 0
+    lanes: int = 0  # the widest group, which takes no memory
 
     def __or__(self, other: "Extent") -> "Extent":
         return Extent(*map(max, astuple(self), astuple(other)))
@@ -53,7 +54,7 @@ class Cache:
     def reserve(self, needed: Extent) -> bool:
         """Grow to hold `needed`, a layer at a time. True if the tensors moved."""
         extent = self.extent | needed
-        if extent == self.extent:
+        if extent.num_tokens == self.extent.num_tokens:
             return False
         for site in self._sites:
             self.layers[site.module] = LayerCache(site, extent, self._device, self.layers.get(site.module))

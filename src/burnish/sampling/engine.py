@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from burnish.model.hardware import free_memory
 from burnish.model.layers import attached
 from burnish.model.layouts import tree_inputs
 from burnish.model.policy import Policy
@@ -13,12 +12,15 @@ from burnish.model.tree import build_tree
 from burnish.objectives.loss import upload
 from burnish.sampling.cache import ATTRIBUTE, Cache, Extent, Prefill
 from burnish.sampling.draft import Group
+from burnish.sampling.graphs import CudaRecorder, Graphs
 from burnish.sampling.scheduler import Scheduler, Seat
-from burnish.sampling.step import Burst, decode_step
+from burnish.sampling.skinny import skinny_linears
+from burnish.sampling.step import Burst
 
 _STEPS_PER_ADVANCE = 16
 _PREFILL_TOKENS = 8192
-_MEMORY_SHARE = 0.4
+_MEMORY_SHARE = 0.3  # of the spare memory, at most
+_KEPT_SHARE = 0.1  # a cache up to this size stays between steps, so that its graphs do too
 _GROWTH = 64  # tokens; the cache's lengths are multiples of this
 
 
@@ -26,7 +28,11 @@ _GROWTH = 64  # tokens; the cache's lengths are multiples of this
 class Pace:
     max_rows: int
     burst: int  # steps between two looks at the tokens
-    bucket: int  # lengths are rounded up to this, and rows to a power of two unless it is 1
+    bucket: int  # lengths are rounded up to this, so that few shapes occur
+
+    def count(self, exact: int) -> int:
+        """Where lengths are rounded, so are counts: to a power of two, and past 1, which compiles as a special case."""
+        return exact if self.bucket == 1 else max(2, _power_of_two(exact))
 
 
 PACES = {"cpu": Pace(max_rows=128, burst=1, bucket=1), "cuda": Pace(max_rows=256, burst=16, bucket=128)}
@@ -38,12 +44,17 @@ class Engine:
         self._pace = pace or PACES[policy.device.type]
         self.max_rows = self._pace.max_rows
         self._cache = Cache(policy.sites, policy.device)
-        room = _MEMORY_SHARE * free_memory(policy.device) / self._cache.bytes_per_token
+        self._graphs = Graphs(policy, CudaRecorder if policy.device.type == "cuda" else None)
+        room = _MEMORY_SHARE * policy.spare_memory / self._cache.bytes_per_token
         self._scheduler = Scheduler(self.max_rows, max_tokens=2 ** int(np.log2(max(room, 1))))
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def advance(self, waiting: list[Group]) -> None:
-        with self._policy.running():
+        policy = self._policy
+        with policy.running():
+            skinny = (
+                skinny_linears(policy.model) if (policy.device.type, policy.dtype) == ("cpu", torch.float32) else {}
+            )
             for _ in range(max(1, _STEPS_PER_ADVANCE // self._pace.burst)):
                 self._retire()
                 admitted = self._scheduler.admit(waiting, self._cache.extent)
@@ -52,11 +63,15 @@ class Engine:
                 extent = self._reserve()
                 with attached(ATTRIBUTE, self._cache.layers):
                     self._prefill(admitted)
-                    self._decode(extent)
+                    with attached("forward", skinny):
+                        self._decode(extent)
 
     def release(self) -> None:
         self._scheduler.rows.clear()
-        self._cache = Cache(self._policy.sites, self._policy.device)
+        size = self._cache.extent.num_tokens * self._cache.bytes_per_token
+        if not self._graphs.active or size > _KEPT_SHARE * self._policy.spare_memory:
+            self._cache = Cache(self._policy.sites, self._policy.device)
+            self._graphs.forget()
 
     def _retire(self) -> None:
         if moves := self._scheduler.retire():
@@ -68,17 +83,20 @@ class Engine:
         """The part of the cache that the next burst reads, after making sure that it exists."""
         seats, pace = self._scheduler.rows, self._pace
         extent = Extent(
-            groups=max(seat.slot for seat in seats) + 1,
+            groups=pace.count(max(seat.slot for seat in seats) + 1),
             prompt_length=_round_up(max(len(seat.draft.prompt) for seat in seats), pace.bucket),
-            rows=len(seats) if pace.bucket == 1 else max(8, 1 << (len(seats) - 1).bit_length()),
+            rows=pace.count(len(seats)),
             own_length=_round_up(max(len(seat.draft.tokens) for seat in seats) + pace.burst, pace.bucket),
+            lanes=pace.count(max(seat.lane for seat in seats) + 1),
         )
         # Doubling keeps the copying linear in a completion's length.
-        doubled = min(1 << (extent.own_length - 1).bit_length(), max(seat.draft.limit for seat in seats))
-        own_length = _round_up(max(extent.own_length, doubled), _GROWTH)
-        self._cache.reserve(
-            replace(extent, prompt_length=_round_up(extent.prompt_length, _GROWTH), own_length=own_length)
+        doubled = min(_power_of_two(extent.own_length), max(seat.draft.limit for seat in seats))
+        growth = max(_GROWTH, 2 * pace.bucket)
+        prompt_length, own_length = (
+            _round_up(n, growth) for n in (extent.prompt_length, max(extent.own_length, doubled))
         )
+        if self._cache.reserve(replace(extent, prompt_length=prompt_length, own_length=own_length)):
+            self._graphs.forget()
         return extent
 
     def _prefill(self, seats: list[Seat]) -> None:
@@ -101,8 +119,7 @@ class Engine:
         # No row may run past its limit: it could leave the model's table of positions.
         steps = min(self._pace.burst, *(seat.draft.limit - len(seat.draft.tokens) for seat in seats))
         burst = Burst.of(seats, extent, steps, self._pace.burst, policy.vocab_size, policy.device)
-        for _ in range(steps):
-            decode_step(policy.backbone, burst)
+        burst = self._graphs.run(burst, steps)
         for seat, tokens, logprobs in zip(seats, burst.tokens.tolist(), burst.logprobs.tolist(), strict=False):
             for token, logprob in zip(tokens[:steps], logprobs, strict=False):
                 seat.draft.add(token, logprob, policy.version)
@@ -110,3 +127,7 @@ class Engine:
 
 def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

@@ -39,7 +39,7 @@ class Burst:
             for seat, d in zip(seats, drafts, strict=True)
         ]
         columns = np.array(table + [(0,) * 6] * spare, dtype=np.int64).T.copy()
-        occupant = np.zeros((extent.groups, columns[1].max() + 1), dtype=np.int64)
+        occupant = np.zeros((extent.groups, extent.lanes), dtype=np.int64)
         occupant[columns[0, : len(seats)], columns[1, : len(seats)]] = np.arange(len(seats))
         slot, lane, prompt_length, written, last, step = upload(columns, device)
         return Burst(
@@ -54,7 +54,8 @@ class Burst:
         )
 
 
-def decode_step(backbone: Backbone, burst: Burst) -> None:
+def decode_step(backbone: Backbone, burst: Burst) -> Tensor:
+    """Returns the [R, H] hidden states that the tokens were drawn from."""
     seating = burst.seating
     positions = (seating.prompt_length + seating.written)[:, None]
     inputs = Inputs(burst.last, torch.ones_like(burst.last), positions, partial(Decode, seating, burst.extent))
@@ -65,3 +66,4 @@ def decode_step(backbone: Backbone, burst: Burst) -> None:
     burst.last.copy_(tokens)
     burst.step.add_(1)
     seating.written.add_(1)
+    return hidden

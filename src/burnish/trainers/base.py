@@ -18,7 +18,7 @@ from transformers.trainer_utils import TrainOutput
 
 from burnish.algorithms.step import Algorithm
 from burnish.chat import Chat
-from burnish.data import Rows, as_rows
+from burnish.data import Order, Rows, as_rows
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.notices import log, warn_once
@@ -108,6 +108,19 @@ class BaseTrainer(ABC, Generic[Config]):
         check_vocabulary(self.chat, policy.vocab_size, highest)
         if policy.max_positions is not None and longest >= policy.max_positions:
             self._encode(rows, policy.max_positions)  # again, now that the limit is known, to name the row
+
+    def _order(self, num_rows: int, *, dataset_seed: int | None = None) -> Order:
+        """The batches of a method that trains on the dataset's own completions."""
+        args = self.args
+        return Order(
+            num_rows,
+            args.per_device_train_batch_size * args.gradient_accumulation_steps,
+            seed=args._order_seed,
+            shuffle=args.train_sampling_strategy == "random",
+            drop_last=args.dataloader_drop_last,
+            micro_batch_size=args.per_device_train_batch_size,
+            dataset_seed=dataset_seed,
+        )
 
     @property
     def model(self) -> Any:

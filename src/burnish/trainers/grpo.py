@@ -14,6 +14,7 @@ from burnish.sampling import Sampler, SamplingParams
 from burnish.sequence import IntArray
 from burnish.trainers.base import BaseTrainer, Optimizers
 from burnish.trainers.grpo_config import GRPOConfig
+from burnish.trainers.loading import load_reference
 
 
 class GRPOTrainer(BaseTrainer[GRPOConfig]):
@@ -60,6 +61,8 @@ class GRPOTrainer(BaseTrainer[GRPOConfig]):
             peft_config=peft_config,
             dropout=False,
         )
+        if self.args.beta:
+            load_reference(self.learner, None, self.args)
         self._sampler = Sampler(self.learner.policy, seed=self.args.seed)
 
     def _encode(self, rows: Rows, max_positions: int | None) -> Iterable[IntArray]:

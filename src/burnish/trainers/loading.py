@@ -65,6 +65,14 @@ def load_learner(model: Any, args: BaseConfig, peft_config: Any, *, dropout: boo
     )
 
 
+def load_reference(learner: Learner, ref_model: Any, args: BaseConfig) -> None:
+    """Give the learner its "reference": `ref_model`, or else its own weights as they are now."""
+    if ref_model is None:
+        learner.snapshot("reference")
+    else:
+        learner.attach("reference", _source(ref_model), trust_remote_code=_load_options(args)[1])
+
+
 def check_vocabulary(chat: Chat, model_size: int, highest_in_data: int) -> None:
     """Refuse ids that the model has no embedding for.
 

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import TrainingArguments
 
 from burnish.algorithms.sft import SFT
-from burnish.data import Order, Rows, SupervisedFormat, encode_supervised
+from burnish.data import Rows, SupervisedFormat, encode_supervised
 from burnish.sequence import IntArray
 from burnish.trainers.base import BaseTrainer, Optimizers
 from burnish.trainers.optimizers import Recipe
@@ -74,13 +74,5 @@ class SFTTrainer(BaseTrainer[SFTConfig]):
 
     def _algorithm(self) -> SFT:
         args = self.args
-        order = Order(
-            len(self._examples),
-            args.per_device_train_batch_size * args.gradient_accumulation_steps,
-            seed=args._order_seed,
-            shuffle=args.train_sampling_strategy == "random",
-            drop_last=args.dataloader_drop_last,
-            micro_batch_size=args.per_device_train_batch_size,
-            dataset_seed=args.seed if args.shuffle_dataset else None,
-        )
+        order = self._order(len(self._examples), dataset_seed=args.seed if args.shuffle_dataset else None)
         return SFT(self._examples, order)

@@ -1,0 +1,46 @@
+"""The least time that a step could take on this hardware: its matrix products, and decoding's reads of memory."""
+
+import time
+from statistics import fmean
+
+import torch
+
+
+def _seconds(work, device):
+    """The best of several tries."""
+    times = []
+    for _ in range(6):
+        start = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def rates(device, dtype):
+    """Operations per second in a large matrix product, and bytes per second in a large read."""
+    side = 8192 if device.type == "cuda" else 2048
+    matrix, block = torch.randn(side, side, device=device, dtype=dtype), torch.ones(2**27, device=device)
+    return 2 * side**3 / _seconds(lambda: matrix @ matrix, device), block.nbytes / _seconds(block.sum, device)
+
+
+def decode_floor(policy, work, bandwidth):
+    """Seconds to read the weights and the live cache once for each new token, a group's prompt counted once."""
+    weights = sum(parameter.numel() for parameter in policy.model.parameters()) * policy.dtype.itemsize
+    per_token = sum(site.heads * (site.key_size + site.value_size) for site in policy.sites) * policy.dtype.itemsize
+    return work["longest"] * (weights + per_token * (work["computed"] - work["targets"] / 2)) / bandwidth
+
+
+def step_floor(method, policy, work):
+    """`work` has each step's distinct tokens, targets and longest completion. Attention is left out."""
+    flops, bandwidth = rates(policy.device, policy.dtype)
+    head = policy.model.get_output_embeddings().weight.numel()
+    body = sum(parameter.numel() for layer in policy.layers for parameter in layer.parameters())
+    mean = {name: fmean(step[name] for step in work) for name in work[0]}
+    forward = 2 * (body * mean["computed"] + head * mean["targets"]) / flops
+    found = {"gflops": flops / 1e9, "floor_s": forward * (4 if method == "DPO" else 3)}
+    if method == "GRPO":
+        found["decode_floor_s"] = decode_floor(policy, mean, bandwidth)
+        found["floor_s"] += max(forward, found["decode_floor_s"])
+    return found

@@ -1,0 +1,70 @@
+"""The benchmark's data and options. Words are common ones of one token each, so lengths are known in advance."""
+
+import random
+from dataclasses import dataclass, field
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCABULARY = "the of and to in is that for it with as on be at by this from or have one"
+GROUP = 8
+
+
+@dataclass(frozen=True)
+class Size:
+    rows: int  # sequences in an SFT or DPO step
+    prompt: int  # median tokens
+    answer: int
+    groups: int  # prompts in a GRPO step
+    new_tokens: int
+    warmup: int
+    steps: int
+
+
+SIZES = {"cpu": Size(8, 160, 48, 2, 48, warmup=1, steps=4), "gpu": Size(16, 400, 200, 8, 256, warmup=3, steps=8)}
+
+
+@dataclass(frozen=True)
+class Workload:
+    method: str
+    rows: list
+    options: dict
+    arguments: dict = field(default_factory=dict)
+
+
+def arbitrary_reward(completions, **_):
+    """Varies within a group, so that no group can be skipped."""
+    return [sum(ord(letter) for letter in reply["content"]) % 7 / 7 for [reply] in completions]
+
+
+def build(name, size, steps):
+    rng = random.Random(0)
+
+    def words(count):
+        return " ".join(rng.choices(VOCABULARY.split(), k=count))
+
+    def row(*columns):
+        """Lengths are log-normal, up to three times the median."""
+        made = {}
+        for column in columns:
+            role, median = ("user", size.prompt) if column == "prompt" else ("assistant", size.answer)
+            length = 1 + int(min(median * rng.lognormvariate(0, 0.6), 3 * median))
+            made[column] = [{"role": role, "content": words(length)}]
+        return made
+
+    def offline(method, per_step, make_row):
+        options = {"per_device_train_batch_size": per_step, "max_length": 2048}
+        return Workload(method, [make_row() for _ in range(per_step * steps)], options)
+
+    if name == "sft":
+        return offline("SFT", size.rows, lambda: row("prompt", "completion"))
+    if name == "sft-equal":  # no padding to remove, no prefix to share, and every token a target
+        return offline("SFT", size.rows, lambda: {"text": words(size.prompt + size.answer)})
+    if name == "dpo":
+        return offline("DPO", size.rows // 2, lambda: row("prompt", "chosen", "rejected"))
+    options = {
+        "num_generations": GROUP,
+        "per_device_train_batch_size": GROUP,
+        "gradient_accumulation_steps": size.groups,
+        "max_completion_length": size.new_tokens,
+    }
+    rows = [row("prompt") for _ in range(size.groups * steps)]
+    return Workload("GRPO", rows, options, {"reward_funcs": arbitrary_reward})

@@ -1,0 +1,52 @@
+"""The plain and the compiled way to run a model's layers, attention and head."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from burnish.model.blocks import BlockAttention
+from burnish.model.head import Scorer, score
+from burnish.model.layers import Forwards
+from burnish.model.layouts import TreeAttention
+
+
+@dataclass(frozen=True)
+class Kernels:
+    attention: TreeAttention = BlockAttention
+    length: Callable[[int], int] = int  # what a tree of this many tokens is padded to
+    forwards: Forwards = field(default_factory=dict)
+    scorer: Scorer = score
+
+    def compiler_settings(self) -> AbstractContextManager[Any]:
+        """One layer's code serves training, scoring and decoding, each compiled as a variant of its own."""
+        if self is PLAIN:
+            return nullcontext()
+        # FlexAttention cannot take a soft cap that is traced as a variable.
+        return torch._dynamo.config.patch(recompile_limit=64, specialize_float=True)
+
+
+PLAIN = Kernels()
+
+
+def compiled_kernels(layers: list[nn.Module], device: torch.device) -> Kernels:
+    """Layers are compiled one by one, for any length. Those of one class share their code, so it is built once."""
+    forwards = {layer: torch.compile(layer.forward, dynamic=True) for layer in layers}
+    scorer = torch.compile(score, dynamic=True)
+    if device.type == "cpu":  # where FlexAttention has no backward pass
+        return Kernels(forwards=forwards, scorer=scorer)
+    from burnish.model import flex  # slow to import
+
+    return Kernels(flex.FlexAttention, flex.padded_length, forwards, scorer)
+
+
+def disagreement(found: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30))
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """How far a fast path may be from its twin, as a share of the norm. Rounding alone gives about 2% in bf16."""
+    return 2e-3 if dtype == torch.float32 else 0.1

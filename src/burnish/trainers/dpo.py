@@ -1,0 +1,65 @@
+"""Direct preference optimization under TRL's name."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from transformers import TrainingArguments
+
+from burnish.algorithms.dpo import DPO
+from burnish.data import PreferenceFormat, Rows, encode_preferences
+from burnish.objectives import PreferenceLoss
+from burnish.sequence import IntArray
+from burnish.trainers.base import BaseTrainer, Optimizers
+from burnish.trainers.dpo_config import DPOConfig
+from burnish.trainers.loading import load_reference
+
+
+class DPOTrainer(BaseTrainer[DPOConfig]):
+    """Moves `model` towards each row's chosen completion and away from its rejected one.
+
+    The reference is `ref_model`, or else `model` as it is now.
+    """
+
+    _config_class = DPOConfig
+
+    def __init__(
+        self,
+        model: Any,
+        ref_model: Any = None,
+        args: DPOConfig | TrainingArguments | None = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        compute_metrics: Any = None,
+        callbacks: list[Any] | None = None,
+        optimizers: Optimizers = (None, None),
+        quantization_config: Any = None,
+        peft_config: Any = None,
+    ) -> None:
+        self._configure(
+            model,
+            args,
+            data_collator=data_collator,
+            compute_metrics=compute_metrics,
+            quantization_config=quantization_config,
+        )
+        self._load(
+            model,
+            train_dataset=train_dataset,
+            eval_dataset=eval_dataset,
+            processing_class=processing_class,
+            callbacks=callbacks,
+            optimizers=optimizers,
+            peft_config=peft_config,
+            dropout=not self.args.disable_dropout,
+        )
+        load_reference(self.learner, ref_model, self.args)
+
+    def _encode(self, rows: Rows, max_positions: int | None) -> Iterable[IntArray]:
+        format = PreferenceFormat(self.args.max_length, self.args.truncation_mode, max_positions=max_positions)
+        self._pairs = encode_preferences(rows, self.chat, format)
+        return (side.tokens for pair in self._pairs for side in pair)
+
+    def _algorithm(self) -> DPO:
+        return DPO(self._pairs, self._order(len(self._pairs)), PreferenceLoss(self.args.beta))
