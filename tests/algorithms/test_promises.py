@@ -141,6 +141,23 @@ def test_a_reference_that_cannot_serve_is_refused(folder):
             DPOTrainer(model, reference, DPOConfig(folder), train_dataset=rows, processing_class=tokenizer_of(GPT2))
 
 
+def test_an_interrupted_step_leaves_nothing_for_the_next_run(folder):
+    class InterruptOnce(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *_, **__):
+            trainer.remove_callback(self)
+            raise KeyboardInterrupt
+
+    config, rows = SFTConfig(folder, max_steps=1, learning_rate=0, **QUIET), [{"text": "One two"}]
+    trainer = SFTTrainer(tiny_model(vocab_size=50257), config, train_dataset=rows, processing_class=tokenizer_of(GPT2))
+    trainer.train()
+    expected = trainer.state.log_history[0]["grad_norm"]
+    trainer.add_callback(InterruptOnce)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.train()
+    assert trainer.state.log_history[0]["grad_norm"] == expected
+
+
 def test_every_completion_cut_off_and_masked_changes_nothing(folder, caplog):
     trainer = grpo(folder, ["One", "And two"], mask_truncated_completions=True, beta=0.1)
     before = flat_weights(trainer.model)

@@ -156,7 +156,7 @@ def test_rewards_come_from_stock_files_and_modules(built):
         (SFT + "--load_in_4bit", "Remove --load_in_4bit"),
         (SFT + "--dataset_streaming", "Remove --dataset_streaming"),
         (SFT + "--push_to_hub", "push_to_hub=True is not supported"),
-        (SFT + "--output_dir rows.jsonl/out", "rows.jsonl is not a writable folder"),
+        (SFT + "--output_dir rows.jsonl/out", "Cannot write to output_dir rows.jsonl/out"),
         (SFT + "--dataset_name absent.jsonl", "absent.jsonl"),
         (SFT + "--config absent.yaml", "Cannot read --config absent.yaml"),
         (GRPO, "--reward_funcs is missing"),

@@ -9,6 +9,7 @@ from plain import distance, forest, plain_gradient, plain_logprobs, take_gradien
 from tiny import tiny_model
 from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.utils import is_kernels_available
 
 from burnish import Head, Learner
 from burnish.learner import compiling
@@ -17,7 +18,7 @@ from burnish.model.kernels import PLAIN
 from burnish.objectives import ClippedPolicyLoss, CrossEntropy, PreferenceLoss
 
 pytestmark = pytest.mark.device
-SHAPE = {"hidden_size": 96, "head_dim": 64, "num_hidden_layers": 3, "initializer_range": 0.05}
+SHAPE = {"hidden_size": 96, "head_dim": 64, "num_hidden_layers": 2, "initializer_range": 0.05}
 
 
 @pytest.fixture(autouse=True)
@@ -40,9 +41,20 @@ def test_compiled_layers_and_head_give_the_plain_gradient(recompute, device):
     assert distance(take_gradient(learner.model), plain_gradient(learner.model, sequences)) < 1e-4
 
 
+def test_a_compiled_mixture_of_experts_keeps_its_router_loss(device):
+    found = []
+    for compile in (True, False):
+        model = tiny_model("qwen3_moe", **SHAPE, router_aux_loss_coef=1.0)
+        learner = Learner(model, device=device, bf16=False, compile=compile)
+        assert (learner.policy.kernels is not PLAIN) == compile
+        found.append((learner.forward_backward(forest(0), CrossEntropy()).metrics["aux_loss"], take_gradient(model)))
+    assert found[0][0] == pytest.approx(found[1][0], rel=1e-4)
+    assert distance(found[0][1], found[1][1]) < 1e-4
+
+
 @pytest.mark.parametrize("architecture", ["qwen3", "gemma2"])
 def test_layers_with_flex_attention_compile_whole_and_once_for_all_lengths(architecture, device):
-    learner = Learner(tiny_model(architecture, **SHAPE), device=device, bf16=False, compile=False)
+    learner = Learner(tiny_model(architecture, **SHAPE | {"num_hidden_layers": 8}), device=device, bf16=False)
     kernels = compiling.compiled_kernels(learner.policy.layers, learner.policy.device)
     learner.policy.kernels = replace(kernels, attention=flex.FlexAttention, length=flex.padded_length)
     counters.clear()
@@ -56,7 +68,9 @@ def test_layers_with_flex_attention_compile_whole_and_once_for_all_lengths(archi
         lengths.add(flex.padded_length(sum(len(sequence.tokens) for sequence in sequences)))
     kinds_of_layer = 2 if architecture == "gemma2" else 1
     assert len(lengths) > 2
-    assert num_graphs == [kinds_of_layer + 1] * 4  # and one for the head
+    assert num_graphs == num_graphs[:1] * 4
+    # One more for the head, and another if the `kernels` package is installed: its first call changes a global.
+    assert num_graphs[0] == kinds_of_layer + 1 + is_kernels_available()
     assert not counters["graph_break"]
 
 

@@ -97,6 +97,14 @@ def test_what_is_saved_reloads_and_trains_on(adapter, tmp_path):
     assert len(again.policy.weights.masters) == len(learner.policy.weights.masters)
 
 
+def test_an_adapter_that_does_not_fit_its_base_is_not_replaced_by_a_fresh_one(tmp_path):
+    tiny_model().save_pretrained(tmp_path / "base")
+    Learner(tmp_path / "base", peft_config=LoraConfig(r=2)).save(tmp_path / "adapter")
+    tiny_model(num_hidden_layers=3).save_pretrained(tmp_path / "base")
+    with pytest.raises(InputError, match="does not fit LlamaForCausalLM"):
+        Learner(tmp_path / "adapter")
+
+
 def run_out_of_memory_above(model, tokens):
     """Fail late in the backward pass, when most of the micro-batch's gradient exists already."""
 

@@ -6,7 +6,7 @@ import transformers
 from plain import distance, forest, plain_gradient, take_gradient
 from tiny import tiny_model
 
-from burnish import InputError, Learner
+from burnish import InputError, Learner, Sequence
 from burnish.model.miniature import miniature
 from burnish.objectives import CrossEntropy
 
@@ -30,7 +30,7 @@ def assert_plain_gradient(learner):
     ],
 )
 def test_a_model_that_fails_a_check_falls_back_and_says_why(architecture, options, reason, caplog):
-    learner = Learner(tiny_model(architecture, **options), bf16=False, router_aux_loss_coef=0)
+    learner = Learner(tiny_model(architecture, **options), bf16=False)
     assert learner.policy.layout == "rows"
     assert caplog.text.count(reason) == 1
     assert_plain_gradient(learner)
@@ -48,9 +48,18 @@ def test_a_model_that_fails_a_check_falls_back_and_says_why(architecture, option
     ],
 )
 def test_chunks_windows_and_logit_scales_stay_on_the_fast_path(architecture, options):
-    learner = Learner(tiny_model(architecture, **options), bf16=False, router_aux_loss_coef=0)
+    learner = Learner(tiny_model(architecture, **options), bf16=False)
     assert (learner.policy.layout, learner.policy.backbone.splits) == ("tree", True)
     assert_plain_gradient(learner)
+
+
+def test_positions_that_stretch_with_the_batch_get_a_warning(caplog):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    learner = Learner(tiny_model(rope_parameters=rope, max_position_embeddings=100))
+    learner.forward([Sequence.from_completion([1] * 100, [2])])
+    assert "rescales its positions" not in caplog.text
+    learner.forward([Sequence.from_completion([1] * 101, [2])])
+    assert "Past 100 tokens this model rescales its positions" in caplog.text
 
 
 def test_an_unknown_change_to_the_logits_is_left_to_the_model(caplog):

@@ -8,8 +8,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from burnish import Learner, Sampler, SamplingParams
 from burnish.objectives import CrossEntropy
-from burnish.sampling.engine import Engine, Pace
+from burnish.sampling.engine import Engine
 from burnish.sampling.graphs import CudaRecorder, Graphs
+from burnish.sampling.scheduler import Pace
 from burnish.sampling.stock import StockLoop
 
 pytestmark = pytest.mark.device
@@ -23,7 +24,7 @@ def record(device):
 def samplers(policy, record):
     replayed, plain = Sampler(policy), Sampler(policy)
     replayed._decoder, plain._decoder = Engine(policy, Pace(max_rows=8, burst=4, bucket=32)), StockLoop(policy)
-    replayed._decoder._graphs = Graphs(policy, lambda: record)
+    replayed._decoder._graphs = Graphs(policy, replayed._decoder._cache, lambda: record)
     return replayed, plain
 
 

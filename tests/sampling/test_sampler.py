@@ -12,7 +12,8 @@ from tiny import ARCHITECTURES, tiny_model
 
 from burnish import InputError, Learner, Sampler, SamplingParams, Sequence
 from burnish.objectives import CrossEntropy
-from burnish.sampling.engine import PACES, Engine, Pace
+from burnish.sampling.engine import Engine
+from burnish.sampling.scheduler import PACES, Pace
 from burnish.sampling.stock import StockLoop
 
 pytestmark = pytest.mark.device
@@ -76,6 +77,16 @@ def test_concurrent_requests_get_what_they_get_alone(architecture, device):
 
     alone = [sampler.generate([prompt], params, n)[0] for prompt, params, n in requests]
     assert tokens_of(asyncio.run(together())) == tokens_of(alone)
+
+
+def test_groups_wait_their_turn_when_the_cache_would_outgrow_memory(device, caplog):
+    policy = Learner(tiny_model(), device=device, bf16=False).policy
+    prompts, params = [range(n, 30) for n in range(6)], SamplingParams(20, stop_tokens=STOPS, seed=0)
+    expected = tokens_of(Sampler(policy).generate(prompts, params, 3))
+    assert "Memory limits" not in caplog.text
+    policy.spare_memory = 500_000
+    assert tokens_of(Sampler(policy).generate(prompts, params, 3)) == expected
+    assert "Memory limits" in caplog.text
 
 
 def test_a_cancelled_request_leaves_the_others_whole(device):

@@ -32,7 +32,7 @@ def test_every_field_is_classified(method):
 @pytest.mark.parametrize("method", METHODS)
 def test_fields_and_defaults_are_trls(method):
     ours, theirs = (defaults(getattr(library, f"{method}Config")) for library in (burnish, trl))
-    assert ours == theirs | {"layout": None, "micro_batch_tokens": None}
+    assert ours == theirs | {"layout": None, "micro_batch_tokens": None, "torch_compile": None}
     assert next(iter(ours)) == "output_dir"
 
 
@@ -51,6 +51,11 @@ def test_precision_and_checkpointing_choose_themselves_unless_set():
     assert (unset.bf16, unset.activation_checkpointing, unset.gradient_checkpointing) == (None, None, None)
     assert (chosen.bf16, chosen.activation_checkpointing) == (True, True)
     assert dataclasses.replace(GRPOConfig(), beta=0.1).activation_checkpointing is None
+
+
+def test_dr_grpo_needs_the_length_that_it_divides_by():
+    with pytest.raises(InputError, match="max_completion_length"):
+        GRPOConfig(loss_type="dr_grpo", max_completion_length=None)
 
 
 def test_hf_argument_parser_fills_a_config():

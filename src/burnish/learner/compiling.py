@@ -14,17 +14,17 @@ from burnish.sequence import Sequence
 _WORTH_COMPILING = 50_000_000  # parameters
 
 
-def compile_if_sound(policy: Policy, asked: bool | None, *, dropout: bool) -> None:
+def compile_if_sound(policy: Policy, asked: bool | None, *, dropout: bool, router_loss: bool) -> None:
     large = sum(parameter.numel() for parameter in policy.model.parameters()) >= _WORTH_COMPILING
     if not (policy.device.type == "cuda" and large if asked is None else asked):
         return
     log.info("Compiling, which takes about a minute the first time.")
-    expected, again = (_probe(policy, dropout) for _ in range(2))
+    expected, again = (_probe(policy, dropout, router_loss) for _ in range(2))
     # In rows, a model's own token mixing may loop over lengths in Python, and would compile anew for each.
     policy.kernels = compiled_kernels([] if policy.layout == "rows" else policy.layers, policy.device)
     try:
         for what, found, plain, other in zip(
-            ("logprobs", "gradients"), _probe(policy, dropout), expected, again, strict=True
+            ("logprobs", "gradients"), _probe(policy, dropout, router_loss), expected, again, strict=True
         ):
             error = disagreement(found, plain)
             if not error <= tolerance(policy.dtype) + 2 * disagreement(other, plain):  # the second term is dropout
@@ -37,7 +37,7 @@ def compile_if_sound(policy: Policy, asked: bool | None, *, dropout: bool) -> No
 
 
 @torch.enable_grad()
-def _probe(policy: Policy, dropout: bool) -> tuple[Tensor, Tensor]:
+def _probe(policy: Policy, dropout: bool, router_loss: bool) -> tuple[Tensor, Tensor]:
     """The logprobs of a small tree that spans several attention blocks, and a sample of their gradient."""
     rng = np.random.default_rng(0)
     length = min(300, (policy.max_positions or 600) // 2)
@@ -45,10 +45,13 @@ def _probe(policy: Policy, dropout: bool) -> tuple[Tensor, Tensor]:
     sequences = [Sequence.from_completion(stem, branch[: length // 4 + 1]) for branch in branches[:2]]
     sequences.append(Sequence.from_completion(branches[2][:1], stem[: length // 2]))
     with policy.running(dropout=dropout):
-        logprobs = policy.score(sequences, Head(entropy=True)).scores.logprobs
-        logprobs.sum().backward()
+        scored = policy.score(sequences, Head(entropy=True), router_loss=router_loss)
+        logprobs = scored.scores.logprobs
+        (logprobs.mean() + (0 if scored.router_loss is None else scored.router_loss)).backward()
         gradients = [p.grad.flatten()[:4096].float() for p in policy.model.parameters() if p.grad is not None]
     policy.weights.discard_gradients()
     with policy.running(), torch.no_grad():  # as a reference runs, which is compiled apart
-        logprobs = torch.cat([logprobs.detach(), policy.score(sequences, Head()).scores.logprobs])
+        logprobs = torch.cat(
+            [logprobs.detach(), policy.score(sequences, Head(), router_loss=router_loss).scores.logprobs]
+        )
     return logprobs - logprobs.mean(), torch.cat(gradients)

@@ -82,11 +82,11 @@ class Learner:
             self.policy.weights.masters, weight_decay=0, fused=True
         )
         self._memory = Memory(self.policy, micro_batch_tokens, activation_checkpointing)
-        self._router_weight = _router_weight(self.model, router_aux_loss_coef)
+        self._router_weight = _router_weight(self.policy, router_aux_loss_coef)
         self._routes = bool(self._router_weight)
         self._dropout = dropout
         self._attached: dict[str, Policy] = {}
-        compile_if_sound(self.policy, compile, dropout=dropout)
+        compile_if_sound(self.policy, compile, dropout=dropout, router_loss=self._routes)
         if not dropout and any(isinstance(m, nn.Dropout) and m.p for m in self.model.modules()):
             log.info("Dropout is off, so that the same weights always give the same logprobs.")
 
@@ -162,9 +162,14 @@ class Learner:
             self.policy.version += 1
         else:
             log.warning(f"The gradient norm is {size}, so this step is skipped. If it recurs, lower the learning rate.")
-        for master in masters:
-            master.grad = None
+        self.zero_grad()
         return {"grad_norm": size}
+
+    def zero_grad(self) -> None:
+        """Forget the accumulated gradient, such as what an interrupted step left behind."""
+        self.policy.weights.discard_gradients()
+        for master in self.policy.weights.masters:
+            master.grad = None
 
     def snapshot(self, name: str) -> None:
         """Keep the present weights under `name`, for `forward(..., weights=name)`."""
@@ -257,10 +262,10 @@ def _unreserved(name: str) -> str:
     return name
 
 
-def _router_weight(model: Any, asked: float | None) -> float:
+def _router_weight(policy: Policy, asked: float | None) -> float:
     """The coefficient of a mixture of experts' load-balancing loss, and 0 for any other model."""
-    config = model.config.get_text_config()
-    if not hasattr(config, "output_router_logits"):
+    config = policy.model.config.get_text_config()
+    if not policy.backbone.has_router_loss:
         if asked:
             log.warning("router_aux_loss_coef has no effect: this model has no router loss.")
         return 0.0

@@ -19,6 +19,7 @@ _PROBE_TOKENS = 64
 
 class Memory:
     def __init__(self, policy: Policy, budget: int | None, checkpointing: bool | None) -> None:
+        self._policy = policy
         self._layers = len(policy.layers)
         self._checkpointing = checkpointing
         room = _ACTIVATION_SHARE * policy.spare_memory / _bytes_per_token(policy)
@@ -36,9 +37,12 @@ class Memory:
         """Plan for less after `tokens` did not fit. False when there is nothing left to give up."""
         recomputed = self.layers_to_recompute(tokens)
         self._capacity = min(self._capacity, tokens) // 2
+        chunk_rows = self._policy.chunk_rows
+        self._policy.chunk_rows = max(chunk_rows // 2, min(chunk_rows, _FEWEST))
         if divisible:
             self.budget = max(1, min(self.budget, tokens) // 2)
-        return divisible or (self._checkpointing is None and recomputed < self._layers)
+        can_recompute = self._checkpointing is None and recomputed < self._layers
+        return divisible or can_recompute or self._policy.chunk_rows < chunk_rows
 
 
 def _bytes_per_token(policy: Policy) -> float:

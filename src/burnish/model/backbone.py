@@ -37,6 +37,9 @@ class Backbone:
         self.model = model
         self._head = model.get_output_embeddings()
         projection, self.vocab_size = _probe_head(model, self._head)
+        self.has_router_loss = hasattr(model.config.get_text_config(), "output_router_logits") and (
+            _run(model, output_router_logits=True).get("aux_loss") is not None
+        )
         self.splits = projection is not None
         self.project = projection or Projection(nn.Identity())
 
@@ -65,6 +68,11 @@ class Backbone:
 
 
 @torch.no_grad()
+def _run(model: Any, **options: Any) -> Any:
+    tokens = torch.ones(1, 2, dtype=torch.long, device=model.device)
+    return model(input_ids=tokens, attention_mask=tokens, use_cache=False, **options)
+
+
 def _probe_head(model: Any, head: nn.Module | None) -> tuple[Projection | None, int]:
     """Swap the head's output for a known ramp, and see what the model makes of it. Config names are unreliable."""
     ramps: list[Tensor] = []
@@ -77,8 +85,7 @@ def _probe_head(model: Any, head: nn.Module | None) -> tuple[Projection | None, 
 
     hook = head.register_forward_hook(swap) if head is not None else None
     try:
-        tokens = torch.ones(1, 2, dtype=torch.long, device=model.device)
-        logits = model(input_ids=tokens, attention_mask=tokens, use_cache=False).logits[0, -1].float()
+        logits = _run(model).logits[0, -1].float()
     finally:
         if hook:
             hook.remove()

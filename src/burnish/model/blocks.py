@@ -1,4 +1,4 @@
-"""Attention over a tree, one branch at a time with SDPA. It runs anywhere, and never builds a [T, T] mask."""
+"""Attention over a tree, one branch at a time. It runs anywhere, and never builds a [T, T] mask."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from burnish.model import tiles
 from burnish.model.attention import Attention, Scoring, Window
 from burnish.model.tree import Tree
 from burnish.objectives.loss import upload
@@ -21,7 +22,7 @@ class _Block:
 
     size: int
     keys: IntArray
-    bias: Tensor | None  # [size, keys]; None where the keys are one plain causal sequence
+    bias: Tensor | None  # [size, keys]; None where the keys are one long causal sequence
 
 
 class BlockAttention(Attention):
@@ -30,6 +31,7 @@ class BlockAttention(Attention):
         self._blocks = [_block(tree, first, start, stop, device) for start, stop in pairwise(_boundaries(tree))]
         self._keys = upload(np.concatenate([block.keys for block in self._blocks]), device)
 
+    @torch.compiler.disable  # the blocks differ with every batch
     def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         # One gather and one split for all blocks: the backward pass of a slice each would fill [T, H, D] each time.
         sizes = [len(block.keys) for block in self._blocks]
@@ -54,11 +56,17 @@ def _block(tree: Tree, first: IntArray, start: int, stop: int, device: torch.dev
     queries = np.arange(start, stop)
     keys = np.concatenate([ancestors, queries])
     # A causal kernel skips half of its square, which pays for some idle queries in place of the ancestors.
-    if len(ancestors) <= len(queries) and tree.end[keys].min() >= stop and earliest.max() <= 0:
+    causal = tree.end[keys].min() >= stop and earliest.max() <= 0
+    if causal and len(keys) > tiles.MOST_KEYS and len(ancestors) <= len(queries):
         return _Block(len(queries), keys, None)
     rows = queries[:, None]
     visible = (keys <= rows) & (rows < tree.end[keys]) & (tree.positions[keys] >= earliest[:, None])
     return _Block(len(queries), keys, torch.where(upload(visible, device), 0.0, -torch.inf))
+
+
+def _suits_tiles(query: Tensor, key: Tensor, scoring: Scoring) -> bool:
+    cpu_fp32 = query.device.type == "cpu" and query.dtype == torch.float32
+    return cpu_fp32 and key.shape[1] <= tiles.MOST_KEYS and not scoring.dropout
 
 
 def _attend(bias: Tensor | None, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
@@ -69,6 +77,8 @@ def _attend(bias: Tensor | None, query: Tensor, key: Tensor, value: Tensor, scor
             bias = torch.full((query.shape[1], key.shape[1]), -torch.inf, device=query.device).triu(idle + 1)
         products = torch.einsum("bqgrd,bkgd->bgrqk", query.unflatten(2, (key.shape[2], -1)), key)
         return torch.einsum("bgrqk,bkgd->bqgrd", scoring.weights(products, bias), value).flatten(2, 3)
+    if bias is not None and _suits_tiles(query, key, scoring):
+        return tiles.tiled_attention(query.squeeze(0), key.squeeze(0), value.squeeze(0), bias, scoring.scale)[None]
     padded = bias is None and idle > 0
     if padded:
         query = nn.functional.pad(query, (0, 0, 0, 0, idle, 0))

@@ -1,7 +1,10 @@
 """What the machine at hand is good at."""
 
 import ctypes
+import mmap
 import platform
+from functools import cache
+from pathlib import Path
 
 import psutil
 import torch
@@ -30,20 +33,31 @@ def choose_dtype(device: torch.device, bf16: bool | None) -> torch.dtype:
     return torch.bfloat16 if (fast if bf16 is None else bf16) else torch.float32
 
 
+@cache
 def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. By default it hands each back to the kernel, and every step then pays a page
-    fault for each 4 KiB of its activations. The process keeps its peak memory until it exits."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, -1)
-        mallopt(mmap_max, 0)
+    """Have glibc reuse large blocks, and back them with huge pages. The process keeps its peak memory until it exits.
+
+    By default glibc hands each block back to the kernel, and a step pays a page fault for every 4 KiB of activations.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc, trim_threshold, mmap_max = ctypes.CDLL(None), -1, -4
+    libc.mallopt(trim_threshold, -1)
+    libc.mallopt(mmap_max, 0)
+    # Grow the heap once, without touching it, so that the advice covers all that is allocated later.
+    size = free_memory(torch.device("cpu")) // 2
+    libc.malloc.restype = ctypes.c_void_p
+    if start := libc.malloc(ctypes.c_size_t(size)):
+        libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))
 
 
 def free_memory(device: torch.device) -> int:
     """Bytes that this process could still allocate on the device."""
     if device.type == "cpu":
-        return psutil.virtual_memory().available
+        available, container = psutil.virtual_memory().available, Path("/sys/fs/cgroup/memory.max")
+        limit = container.read_text().strip() if container.exists() else "max"
+        return available if limit == "max" else max(0, min(available, int(limit) - psutil.Process().memory_info().rss))
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
     return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)

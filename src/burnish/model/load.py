@@ -1,6 +1,7 @@
 """From a name, a folder or an object to a model on its device, with an adapter if one is asked for."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,15 @@ def _load_named(name: str, dtype: torch.dtype, gets_adapter: bool, options: dict
         base_name = peft.PeftConfig.from_pretrained(Path(adapter).parent).base_model_name_or_path
         base_options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
         base = _load_weights(base_name, dtype, base_options)
-        return peft.PeftModel.from_pretrained(base, name, is_trainable=True, **hub)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "(?s).*missing adapter keys")  # peft would go on with a fresh adapter
+            try:
+                return peft.PeftModel.from_pretrained(base, name, is_trainable=True, **hub)
+            except UserWarning as error:
+                raise InputError(
+                    f"The adapter in {name} does not fit {type(base).__name__}. Load the model that it was trained "
+                    "on, add it with PeftModel.from_pretrained(..., is_trainable=True), and pass that object."
+                ) from error
     return _load_weights(name, dtype if gets_adapter else torch.float32, options)
 
 

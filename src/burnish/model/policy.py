@@ -1,5 +1,6 @@
 """A loaded and checked model: what a learner trains and a sampler reads. It knows only token ids."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -21,12 +22,12 @@ from burnish.model.layouts import Layout, row_inputs, tree_inputs
 from burnish.model.load import base_model
 from burnish.model.tree import build_tree
 from burnish.model.weights import Weights
-from burnish.notices import log
+from burnish.notices import log, warn_once
 from burnish.objectives.loss import Head, Scores, upload
 from burnish.sequence import IntArray, Sequence
 
 _CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
-_STATE_BYTES = 16  # for each trained number: two gradients and two moments, not yet allocated at load
+_STATE_BYTES = 18  # for each trained number: two gradients, two moments and a reference, not yet allocated at load
 _LAYOUT_NOTES = {
     "tree": "one prefix tree, without padding",
     "packed": "one pack, without padding",
@@ -53,6 +54,7 @@ class Policy:
         self.spare_memory = free_memory(self.device) - state  # for activations and the sampler's cache
         self.layers = decoder_layers(base_model(model))
         self.max_positions = _position_limit(model)
+        self._stretches_past = _stretch_limit(model)
         with self.running(stock=True):
             self.backbone = Backbone(model)
             verdict = choose_layout(self.backbone, layout)
@@ -72,7 +74,8 @@ class Policy:
         self.model.train(dropout)
         try:
             attention = nullcontext() if stock or self.layout == "rows" else routed(self.model)
-            with self.weights.using(weights), attention, self.kernels.compiler_settings():
+            place = torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+            with place, self.weights.using(weights), attention, self.kernels.compiler_settings():
                 yield
         finally:
             self.model.train(was_training)
@@ -114,6 +117,11 @@ class Policy:
             )
 
     def check_length(self, length: int, what: str) -> None:
+        if length > self._stretches_past:
+            warn_once(
+                f"Past {self._stretches_past} tokens this model rescales its positions by the longest sequence in a "
+                "forward pass, so results depend on how sequences are batched. Keep them shorter to avoid that."
+            )
         if self.max_positions is not None and length > self.max_positions:
             raise InputError(
                 f"{what} has {length} tokens, but the model has {self.max_positions} positions. Shorten it."
@@ -123,6 +131,15 @@ class Policy:
 def context(sequence: Sequence, *, whole: bool = False) -> IntArray:
     """The tokens that some scored position depends on. Those after it, such as a final stop, need no computing."""
     return sequence.tokens if whole else sequence.tokens[: sequence.at.max(initial=0) + 1]
+
+
+def _stretch_limit(model: Any) -> float:
+    """The length beyond which dynamic and long RoPE choose other frequencies."""
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") not in ("dynamic", "longrope"):
+        return math.inf
+    return rope.get("original_max_position_embeddings") or config.max_position_embeddings
 
 
 def _position_limit(model: Any) -> int | None:

@@ -63,17 +63,13 @@ class Weights:
 
     def commit_gradients(self) -> None:
         """Add a finished micro-batch's gradients to the masters', in fp32."""
-        totals, parts = [], []
-        for master in self.masters:
-            if (gradient := self._working[master].grad) is None:
-                continue
-            if master.grad is None:
-                master.grad = gradient.float()
-            else:
-                totals.append(master.grad)
-                parts.append(gradient)
-        if totals:
-            torch._foreach_add_(totals, parts)
+        parts = {master: part for master in self.masters if (part := self._working[master].grad) is not None}
+        # Allocate before changing anything: running out of memory here must leave the masters as they were.
+        firsts = {master: part.float() for master, part in parts.items() if master.grad is None}
+        if totals := [master.grad for master in parts if master.grad is not None]:
+            torch._foreach_add_(totals, [part for master, part in parts.items() if master not in firsts])
+        for master, first in firsts.items():
+            master.grad = first
         self.discard_gradients()
 
     def discard_gradients(self) -> None:

@@ -1,7 +1,8 @@
 """Statistics that can be taken per micro-batch and combined afterwards, without waiting for the device."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -13,10 +14,7 @@ class Statistic:
 
     values: Tensor
     where: Tensor | None = None  # which values count. Selecting them at once would wait for the device.
-
-    @staticmethod
-    def reduce(values: Tensor) -> Tensor:
-        raise NotImplementedError
+    reduce: ClassVar[Callable[..., Tensor]]
 
 
 class Mean(Statistic):
@@ -54,4 +52,4 @@ def combine(parts: Iterable[Metrics]) -> dict[str, float]:
 
 def _reduce(same: list[Statistic]) -> float:
     values = torch.cat([s.values.flatten() if s.where is None else s.values[s.where] for s in same])
-    return float(same[0].reduce(values)) if len(values) else 0.0
+    return float(type(same[0]).reduce(values)) if len(values) else 0.0

@@ -48,6 +48,10 @@ class Cache:
     def __init__(self, sites: list[Site], device: torch.device) -> None:
         self._sites, self._device = sites, device
         self.bytes_per_token = sum(s.heads * (s.key_size + s.value_size) * s.dtype.itemsize for s in sites)
+        self.head_counts = {site.heads for site in sites}
+        self.clear()
+
+    def clear(self) -> None:
         self.extent = Extent()
         self.layers: dict[nn.Module, LayerCache] = {}
 
@@ -91,40 +95,61 @@ class Seating:
     written: Tensor  # [R], own tokens in the cache
 
 
+@dataclass(frozen=True)
+class _Places:
+    """Row numbers in tensors whose leading dimensions are flattened together with the KV heads."""
+
+    new: Tensor  # [R * heads], where this step's key goes in the cache
+    to_groups: Tensor  # [groups * heads * lanes] into [R * heads]
+    to_rows: Tensor  # [R * heads] into [groups * heads * lanes]
+
+    @staticmethod
+    def of(seating: Seating, heads: int, capacity: int) -> "_Places":
+        rows, lanes = len(seating.slot), seating.occupant.shape[1]
+        own = torch.arange(rows * heads, device=seating.slot.device).view(rows, heads)
+        return _Places(
+            new=(own * capacity + seating.written[:, None]).flatten(),
+            to_groups=own[seating.occupant].transpose(1, 2).flatten(),
+            to_rows=((seating.slot[:, None] * heads + own[0]) * lanes + seating.lane[:, None]).flatten(),
+        )
+
+
 class Decode(Attention):
     """One new token for each row: two matrix products under one softmax, so that a group reads its prompt once."""
 
-    def __init__(self, seating: Seating, extent: Extent, window: Window) -> None:
-        self._seating = seating
+    def __init__(self, cache: Cache, seating: Seating, extent: Extent, window: Window) -> None:
         device, prompt_length = seating.slot.device, seating.prompt_length[:, None]
         position = prompt_length + seating.written[:, None]
         in_prompt = torch.arange(extent.prompt_length, device=device)
         own = prompt_length + torch.arange(extent.own_length, device=device)
         first = window.first(position)
-        self._prompt_bias = _bias((first <= in_prompt) & (in_prompt < prompt_length))
-        self._own_bias = _bias((first <= own) & (own <= position))
-        self._bias = torch.cat([self._prompt_bias, self._own_bias], -1)
-        self._rows = torch.arange(extent.rows, device=device)
+        visible = [(first <= in_prompt) & (in_prompt < prompt_length), (first <= own) & (own <= position)]
+        self._bias = torch.where(torch.cat(visible, -1), 0.0, -torch.inf)[:, None, None]
+        # Sizes are read off tensors, so that compiled code does not take them for constants.
+        self._in_prompt, self._occupant = in_prompt, seating.occupant
+        self._places = {heads: _Places.of(seating, heads, cache.extent.own_length) for heads in cache.head_counts}
 
     def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        cache, seating = cast(LayerCache, getattr(module, ATTRIBUTE)), self._seating
-        rows, groups = query.shape[0], seating.occupant.shape[0]
-        lengths = prompt_length, own_length = self._prompt_bias.shape[-1], self._own_bias.shape[-1]
-        cache.keys[self._rows, :, seating.written] = key[:, :, 0].to(cache.keys.dtype)
-        cache.values[self._rows, :, seating.written] = value[:, :, 0]
-        query = query.reshape(rows, key.shape[1], -1, query.shape[-1]).to(cache.keys.dtype)
-        on_prompt = self._by_group(query, cache.prompt_keys[:groups, :, :prompt_length].mT)
-        on_own = query @ cache.keys[:rows, :, :own_length].mT
-        to_prompt, to_own = scoring.weights(torch.cat([on_prompt, on_own], -1), self._bias).split(lengths, -1)
-        output = self._by_group(to_prompt, cache.prompt_values[:groups, :, :prompt_length])
-        return (output + to_own @ cache.values[:rows, :, :own_length]).reshape(rows, 1, -1, value.shape[-1])
+        cache = cast(LayerCache, getattr(module, ATTRIBUTE))
+        rows, heads, dtype = key.shape[0], key.shape[1], value.dtype
+        places = self._places[heads]
+        prompt_length = self._in_prompt.shape[0]
+        own_length = self._bias.shape[-1] - prompt_length
 
-    def _by_group(self, left: Tensor, right: Tensor) -> Tensor:
-        """[R, heads, n, a] @ its group's [groups, heads, a, b] -> [R, heads, n, b]."""
-        seating = self._seating
-        product = left[seating.occupant].transpose(1, 2).flatten(2, 3) @ right
-        return product.unflatten(2, (-1, left.shape[2]))[seating.slot, :, seating.lane]
+        def on_prompts(left: Tensor, right: Tensor) -> Tensor:
+            """[R * heads, n, a] @ its group's [groups * heads, a, b] -> [R * heads, n, b]."""
+            grouped = left.index_select(0, places.to_groups).view(right.shape[0], -1, left.shape[2])
+            return torch.bmm(grouped, right).view(-1, left.shape[1], right.shape[2]).index_select(0, places.to_rows)
 
-
-def _bias(visible: Tensor) -> Tensor:
-    return torch.where(visible, 0.0, -torch.inf)[:, None, None]
+        for stored, new in ((cache.keys, key), (cache.values, value)):
+            stored.flatten(0, 2).index_copy_(0, places.new, new.reshape(rows * heads, -1).to(dtype))
+        own_keys, own_values = (x.flatten(0, 1)[: rows * heads, :own_length] for x in (cache.keys, cache.values))
+        prompt_keys, prompt_values = (
+            x.flatten(0, 1)[: self._occupant.shape[0] * heads, :prompt_length]
+            for x in (cache.prompt_keys, cache.prompt_values)
+        )
+        query = query.reshape(rows * heads, -1, query.shape[-1]).to(dtype)
+        products = torch.cat([on_prompts(query, prompt_keys.mT), torch.bmm(query, own_keys.mT)], -1)
+        weights = scoring.weights(products.unflatten(0, (rows, heads)), self._bias).flatten(0, 1)
+        output = on_prompts(weights[..., :prompt_length], prompt_values)
+        return (output + torch.bmm(weights[..., prompt_length:], own_values)).view(rows, 1, -1, value.shape[-1])

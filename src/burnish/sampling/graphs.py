@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,16 +13,23 @@ from burnish.model.kernels import disagreement, tolerance
 from burnish.model.layers import attached
 from burnish.model.policy import Policy
 from burnish.notices import log
+from burnish.sampling.cache import Cache
 from burnish.sampling.step import Burst, decode_step
 
 Recorder = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
 """Freezes the kernels that a function launches, and the addresses they use, into a function that repeats them."""
 
 
+@cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
 class CudaRecorder:
     def __init__(self) -> None:
+        torch.cuda.empty_cache()  # a capture can neither use nor release cached blocks, nor the pools of dead graphs
         self._pool = torch.cuda.graph_pool_handle()  # graphs run one at a time, and can share their scratch memory
-        self._stream = torch.cuda.Stream()
+        self._stream = _side_stream(torch.cuda.current_device())
 
     def __call__(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         graph = torch.cuda.CUDAGraph()
@@ -47,8 +55,9 @@ class CudaRecorder:
 class Graphs:
     """One graph for each shape of burst. Without a recorder, or after one has failed, steps simply run."""
 
-    def __init__(self, policy: Policy, make_recorder: Callable[[], Recorder] | None) -> None:
+    def __init__(self, policy: Policy, kv_cache: Cache, make_recorder: Callable[[], Recorder] | None) -> None:
         self._policy, self._make_recorder = policy, make_recorder
+        self._step = partial(decode_step, policy.backbone, kv_cache)
         self._checked = False
         self.forget()
 
@@ -59,14 +68,14 @@ class Graphs:
     def forget(self) -> None:
         """The cache has moved, so every graph holds stale addresses."""
         self._graphs: dict[object, tuple[Burst, Callable[[], Tensor]]] = {}
-        self._recorder = self._make_recorder() if self._make_recorder else None
+        self._recorder: Recorder | None = None
 
     def run(self, burst: Burst, steps: int) -> Burst:
         """Decode `steps` tokens. They are in the burst that is returned."""
         graph = self._graph(burst)
         if graph is None:
             for _ in range(steps):
-                decode_step(self._policy.backbone, burst)
+                self._step(burst)
             return burst
         fixed, replay = graph
         _copy(burst, into=fixed)
@@ -75,14 +84,13 @@ class Graphs:
         return fixed
 
     def _graph(self, burst: Burst) -> tuple[Burst, Callable[[], Tensor]] | None:
-        if self._recorder is None:
+        if self._make_recorder is None:
             return None
         key = (burst.extent, *(tensor.shape for tensor in _tensors(burst)))
         if key not in self._graphs:
             try:
+                self._recorder = self._recorder or self._make_recorder()
                 self._graphs[key] = self._record(self._recorder, burst)
-            except torch.OutOfMemoryError:
-                raise
             except Exception as error:  # such as a model that reads a tensor on the host
                 reason = str(error).strip().partition("\n")[0]
                 log.warning(f"Decoding cannot be replayed as a graph, so sampling is slower: {reason}")
@@ -94,11 +102,11 @@ class Graphs:
         """Trial steps write only the cache entries that the first real step writes again."""
         policy, fixed = self._policy, _clone(burst)
         with attached("forward", policy.kernels.forwards):
-            replay = recorder(lambda: decode_step(policy.backbone, fixed))
+            replay = recorder(lambda: self._step(fixed))
         if not self._checked:
             _copy(burst, into=fixed)
             found = replay().clone()
-            error = disagreement(found, decode_step(policy.backbone, _clone(burst)))
+            error = disagreement(found, self._step(_clone(burst)))
             if not error <= tolerance(policy.dtype):
                 raise Unsupported(f"its hidden states are {error:.1%} off")
             self._checked = True

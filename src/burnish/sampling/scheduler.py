@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from itertools import count
 
+from burnish.notices import warn_once
 from burnish.sampling.cache import Extent
 from burnish.sampling.draft import Draft, Group
 
@@ -14,24 +15,60 @@ class Seat:
     lane: int
 
 
+@dataclass(frozen=True)
+class Pace:
+    max_rows: int
+    burst: int  # steps between two looks at the tokens
+    bucket: int  # lengths are rounded up to this, so that few shapes occur
+
+    def count(self, exact: int) -> int:
+        """Where lengths are rounded, so are counts: to a power of two, and past 1, which compiles as a special case."""
+        return exact if self.bucket == 1 else max(2, _power_of_two(exact))
+
+    def extent(self, seats: list[Seat], own_length: int, multiple: int) -> Extent:
+        return Extent(
+            groups=self.count(max(seat.slot for seat in seats) + 1),
+            prompt_length=_round_up(max(len(seat.draft.prompt) for seat in seats), multiple),
+            rows=self.count(len(seats)),
+            own_length=_round_up(own_length, multiple),
+            lanes=self.count(max(seat.lane for seat in seats) + 1),
+        )
+
+
+PACES = {"cpu": Pace(max_rows=128, burst=1, bucket=1), "cuda": Pace(max_rows=256, burst=16, bucket=128)}
+
+
 class Scheduler:
-    def __init__(self, max_rows: int, max_tokens: int) -> None:
+    def __init__(self, pace: Pace, max_tokens: int) -> None:
         self.rows: list[Seat] = []
-        self._max_rows, self._max_tokens = max_rows, max_tokens
+        self._pace, self._max_tokens = pace, max_tokens
+        self._growth = max(64, 2 * pace.bucket)  # the cache's lengths are multiples of this
+
+    def extent(self) -> Extent:
+        """The part of the cache that the next burst reads."""
+        return self._pace.extent(self.rows, self._reach(), self._pace.bucket)
+
+    def capacity(self) -> Extent:
+        """What to allocate for it. Doubling keeps the copying linear in a completion's length."""
+        doubled = min(_power_of_two(self._reach()), max(seat.draft.limit for seat in self.rows))
+        return self._pace.extent(self.rows, doubled, self._growth)
+
+    def _reach(self) -> int:
+        return max(min(len(seat.draft.tokens) + self._pace.burst, seat.draft.limit) for seat in self.rows)
 
     def admit(self, waiting: list[Group], allocated: Extent) -> list[Seat]:
         """Seat groups from the front of `waiting` while they fit at their full length. Returns one seat of each."""
         admitted = []
-        while waiting:
+        while waiting and len(self.rows) + len(waiting[0]) <= self._pace.max_rows:
             taken = {seat.slot for seat in self.rows}
             slot = next(slot for slot in count() if slot not in taken)
             seats = [Seat(draft, slot, lane) for lane, draft in enumerate(waiting[0])]
             rows = self.rows + seats
-            longest = max(len(seat.draft.prompt) for seat in rows), max(seat.draft.limit for seat in rows)
-            worst = allocated | Extent(max({*taken, slot}) + 1, longest[0], len(rows), longest[1])
-            fits = len(rows) <= self._max_rows and worst.num_tokens <= max(self._max_tokens, allocated.num_tokens)
-            if self.rows and not fits:
-                break
+            worst = allocated | self._pace.extent(rows, max(seat.draft.limit for seat in rows), self._growth)
+            if worst.num_tokens > max(self._max_tokens, allocated.num_tokens):
+                warn_once("Memory limits how many completions are sampled at once. A lower length limit helps.")
+                if self.rows:
+                    break
             self.rows = rows
             admitted.append(seats[0])
             del waiting[0]
@@ -46,3 +83,11 @@ class Scheduler:
             self.rows[target] = self.rows[source]
         del self.rows[len(live) :]
         return moves
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

@@ -10,7 +10,7 @@ from torch import Tensor
 from burnish.model.backbone import Backbone
 from burnish.model.layouts import Inputs
 from burnish.objectives.loss import upload
-from burnish.sampling.cache import Decode, Extent, Seating
+from burnish.sampling.cache import Cache, Decode, Extent, Seating
 from burnish.sampling.choice import Rules, choose, draw_uniforms
 from burnish.sampling.scheduler import Seat
 
@@ -54,11 +54,11 @@ class Burst:
         )
 
 
-def decode_step(backbone: Backbone, burst: Burst) -> Tensor:
+def decode_step(backbone: Backbone, cache: Cache, burst: Burst) -> Tensor:
     """Returns the [R, H] hidden states that the tokens were drawn from."""
     seating = burst.seating
     positions = (seating.prompt_length + seating.written)[:, None]
-    inputs = Inputs(burst.last, torch.ones_like(burst.last), positions, partial(Decode, seating, burst.extent))
+    inputs = Inputs(burst.last, torch.ones_like(burst.last), positions, partial(Decode, cache, seating, burst.extent))
     hidden, _ = backbone(inputs)
     tokens, logprobs = choose(backbone.project(hidden), burst.rules, burst.uniforms.gather(1, burst.step))
     burst.tokens.scatter_(1, burst.step, tokens)

@@ -44,6 +44,7 @@ class BaseConfig(TrainingArguments):
     bf16: bool | None = switch("Compute in bfloat16. Unset: wherever the hardware is fast at it.")
     activation_checkpointing: bool | None = switch("Recompute activations to save memory. Unset: when needed.")
     gradient_checkpointing: bool | None = switch("Another name for activation_checkpointing.")
+    torch_compile: bool | None = switch("Compile the layers and the head. Unset: on a GPU, for all but tiny models.")
     model_init_kwargs: dict[str, Any] | str | None = option(None, "Keyword arguments for from_pretrained.")
     trust_remote_code: bool = option(False, "Run Python code that ships with the model or its tokenizer.")
     router_aux_loss_coef: float | None = option(None, "Weight of the expert balancing loss. Unset: the model's own.")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from burnish.errors import InputError
 from burnish.trainers.config import option
 from burnish.trainers.ledger import (
     NON_NEGATIVE,
@@ -101,3 +102,5 @@ class GRPOConfig(OnlineConfig):
         spelt = str(self.scale_rewards).lower()
         self.scale_rewards = {"true": "group", "false": "none"}.get(spelt, self.scale_rewards)
         super().validate()
+        if self.loss_type == "dr_grpo" and self._sampling()["max_tokens"] is None:
+            raise InputError('loss_type="dr_grpo" divides by max_completion_length. Set it to a number.')

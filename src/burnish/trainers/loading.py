@@ -61,7 +61,7 @@ def load_learner(model: Any, args: BaseConfig, peft_config: Any, *, dropout: boo
         micro_batch_tokens=args.micro_batch_tokens,
         activation_checkpointing=args.activation_checkpointing,
         router_aux_loss_coef=args.router_aux_loss_coef,
-        compile=args.torch_compile or None,
+        compile=args.torch_compile,
     )
 
 

@@ -36,6 +36,7 @@ class Loop:
         callbacks, settings = self.callbacks, self.settings
         num_epochs = math.ceil(settings.max_steps / self.algorithm.steps_per_epoch)
         self.learner.refresh()
+        self.learner.zero_grad()
         meter = Meter()
         callbacks.begin(settings.max_steps, num_epochs)
         with Progress(settings.max_steps, self.algorithm.headline, show_bar=settings.show_bar) as progress:

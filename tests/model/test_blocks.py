@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+import torch
+from plain import forest
+
+from burnish.model import tiles
+from burnish.model.attention import Scoring, Window
+from burnish.model.blocks import BlockAttention
+from burnish.model.tree import build_tree
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("most_keys", [tiles.MOST_KEYS, 0], ids=["tiles", "sdpa"])
+@pytest.mark.parametrize("window", [Window(), Window(70), Window(90, chunked=True)], ids=str)
+@pytest.mark.parametrize("seed", range(3))
+def test_blocks_give_the_values_and_gradients_of_one_dense_mask(most_keys, window, seed, device, monkeypatch):
+    monkeypatch.setattr(tiles, "MOST_KEYS", most_keys)
+    torch.manual_seed(seed)
+    tree = build_tree([sequence.tokens for sequence in forest(seed, longest=160)])
+    inputs = [
+        torch.randn(1, heads, len(tree), size, device=device, requires_grad=True)
+        for heads, size in ((6, 8), (2, 8), (2, 4))
+    ]
+    found = BlockAttention(tree, torch.device(device), window)(None, *inputs, Scoring(0.3))
+
+    keys = np.arange(len(tree))
+    visible = (
+        (keys <= keys[:, None]) & (keys[:, None] < tree.end) & (tree.positions >= window.first(tree.positions)[:, None])
+    )
+    mask = torch.tensor(visible, device=device)
+    expected = torch.nn.functional.scaled_dot_product_attention(*inputs, mask, scale=0.3, enable_gqa=True).transpose(
+        1, 2
+    )
+    torch.testing.assert_close(found, expected)
+    gradients = [torch.autograd.grad(output.sin().sum(), inputs) for output in (found, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
