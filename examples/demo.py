@@ -64,7 +64,7 @@ def main():
             per_device_train_batch_size=64,
             num_generations=8,
             max_completion_length=8,
-            logging_steps=2,
+            logging_strategy="no",
             save_strategy="no",
             seed=seed,
         )

@@ -1,6 +1,7 @@
 """Exact tokens, and on-policy means on-policy: what reaches the learner in GRPO."""
 
 import functools
+import json
 import math
 
 import numpy as np
@@ -10,7 +11,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
-from plain import flat_weights, seeds
+from plain import flat_weights, plain_logprobs, seeds
 from tiny import GPT2, INST, tiny_model
 
 from burnish import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, Head, InputError, SFTConfig, SFTTrainer
@@ -139,6 +140,44 @@ def test_a_reference_that_cannot_serve_is_refused(folder):
     for reference, message in [(model, "the one being trained"), (tiny_model(), "64 tokens and the trained one 50257")]:
         with pytest.raises(InputError, match=message):
             DPOTrainer(model, reference, DPOConfig(folder), train_dataset=rows, processing_class=tokenizer_of(GPT2))
+
+
+def test_a_reference_with_code_of_its_own_needs_consent(folder, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    reference = tmp_path / "reference"
+    tiny_model(vocab_size=50257).save_pretrained(reference)
+    (reference / "own.py").write_text(
+        "import transformers\n"
+        "class Config(transformers.LlamaConfig):\n    model_type = 'own'\n"
+        "class Model(transformers.LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    (reference / "config.json").write_text(json.dumps(json.loads((reference / "config.json").read_text()) | own))
+
+    def build(**options):
+        rows, config = [{"prompt": "2+2=", "chosen": "4", "rejected": "5"}], DPOConfig(folder, **QUIET, **options)
+        model = tiny_model(vocab_size=50257)
+        return DPOTrainer(model, str(reference), config, train_dataset=rows, processing_class=tokenizer_of(GPT2))
+
+    with pytest.raises(InputError, match="trust_remote_code"):
+        build()
+    assert build(trust_remote_code=True, max_steps=1).train().training_loss == pytest.approx(math.log(2))
+    assert caplog.text.count("trust_remote_code is on") == 1
+
+
+def test_a_chat_batched_with_a_shorter_one_trains_every_stop_though_pad_is_eos(folder):
+    chat = [
+        {"role": r, "content": c} for r, c in zip(["user", "assistant"] * 2, ["2+2?", "4", "3+3?", "6"], strict=True)
+    ]
+    tokenizer, rows = tokenizer_of(INST), [{"messages": chat}, {"messages": chat[:2]}]
+    model = tiny_model(vocab_size=len(tokenizer))
+    config = SFTConfig(folder, max_steps=1, assistant_only_loss=True, layout="rows", learning_rate=0, **QUIET)
+    trainer = SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer)
+    seen = train(trainer)
+    assert sorted(tokenizer.decode(s.targets) for s in seen) == ["4<|im_end|>", "4<|im_end|>6<|im_end|>"]
+    alone = -torch.cat([plain_logprobs(model, sequence) for sequence in seen]).mean().item()
+    assert trainer.state.log_history[0]["loss"] == pytest.approx(alone, rel=1e-5)
 
 
 def test_an_interrupted_step_leaves_nothing_for_the_next_run(folder):

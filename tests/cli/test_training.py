@@ -53,6 +53,13 @@ def test_sft_with_lora_saves_a_trained_adapter(flags):
     assert adapter.lora_B["default"].weight.any()
 
 
+def test_dpo_trains_on_pairs_of_messages(model, flags):
+    sides = {side: [{"role": "assistant", "content": text}] for side, text in (("chosen", "4"), ("rejected", "5"))}
+    Path("rows.jsonl").write_text(json.dumps({"prompt": [{"role": "user", "content": "2+2?"}], **sides}))
+    assert main(["dpo", *flags, "--beta", "0.2", "--loss_type", "sigmoid"]) == 0
+    assert moved(model, "out")
+
+
 def test_grpo_trains_on_a_reward_from_a_file(model, flags):
     Path("by_length.py").write_text(
         "def reward(completions, solution):\n"

@@ -97,6 +97,16 @@ def test_what_is_saved_reloads_and_trains_on(adapter, tmp_path):
     assert len(again.policy.weights.masters) == len(learner.policy.weights.masters)
 
 
+def test_refresh_picks_up_new_values_and_refuses_new_parameters():
+    learner = Learner(tiny_model(), bf16=True)
+    learner.model.load_state_dict(tiny_model(seed=1).state_dict())
+    learner.refresh()
+    assert torch.equal(logprobs(learner), logprobs(Learner(tiny_model(seed=1), bf16=True)))
+    learner.model.lm_head.requires_grad_(False)
+    with pytest.raises(InputError, match="before building the trainer"):
+        learner.refresh()
+
+
 def test_an_adapter_that_does_not_fit_its_base_is_not_replaced_by_a_fresh_one(tmp_path):
     tiny_model().save_pretrained(tmp_path / "base")
     Learner(tmp_path / "base", peft_config=LoraConfig(r=2)).save(tmp_path / "adapter")

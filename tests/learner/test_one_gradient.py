@@ -82,10 +82,11 @@ def test_the_router_loss_counts_a_shared_token_once_for_each_sequence(layout, de
     assert distance(gradient, take_gradient(learner.model)) < 1e-4
 
 
-def test_a_shared_prompt_is_computed_once():
+@pytest.mark.parametrize(("layout", "computed"), [("tree", 40 + 8 * 5), ("packed", 8 * 45), ("rows", 8 * 45)])
+def test_only_a_tree_computes_a_shared_prompt_once(layout, computed):
     group = [Sequence.from_completion(range(40), [40 + i] * 6).with_columns(weights=1) for i in range(8)]
-    metrics = make_learner("llama", "cpu").forward_backward(group, CrossEntropy()).metrics
-    assert (metrics["tokens/total"], metrics["tokens/computed"]) == (8 * 45, 40 + 8 * 5)
+    metrics = make_learner("llama", "cpu", layout=layout).forward_backward(group, CrossEntropy()).metrics
+    assert (metrics["tokens/total"], metrics["tokens/computed"]) == (8 * 45, computed)
 
 
 def test_idle_units_are_measured_but_not_differentiated(device):

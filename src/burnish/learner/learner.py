@@ -191,6 +191,11 @@ class Learner:
 
     def refresh(self) -> None:
         """Pick up changes that were made to `model`'s weights from outside."""
+        if {p for p in self.model.parameters() if p.requires_grad} != set(self.policy.weights.masters):
+            raise InputError(
+                "The model's trainable parameters have changed since it was handed over. "
+                "Freeze, unfreeze or resize it before building the trainer."
+            )
         self.policy.weights.refresh(frozen=True)
 
     def save(self, folder: str | os.PathLike[str]) -> None:

@@ -26,7 +26,7 @@ from burnish.notices import log, warn_once
 from burnish.objectives.loss import Head, Scores, upload
 from burnish.sequence import IntArray, Sequence
 
-_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
+_CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
 _STATE_BYTES = 18  # for each trained number: two gradients, two moments and a reference, not yet allocated at load
 _LAYOUT_NOTES = {
     "tree": "one prefix tree, without padding",
@@ -39,7 +39,7 @@ _LAYOUT_NOTES = {
 class Scored:
     scores: Scores
     router_loss: Tensor | None
-    num_computed: int  # token positions that went through the model
+    num_computed: int  # tokens that went through the model, padding aside
 
 
 class Policy:
@@ -86,8 +86,10 @@ class Policy:
         kernels = self.kernels
         if self.layout == "rows":
             inputs, paths = row_inputs(needed, self.device)
+            num_computed = sum(map(len, needed))
         else:
             tree = build_tree(needed, share=self.layout == "tree")
+            num_computed = len(tree)
             inputs, paths = (
                 tree_inputs(tree.padded(kernels.length(len(tree))), self.device, kernels.attention),
                 tree.paths,
@@ -105,7 +107,7 @@ class Policy:
             self.backbone.project, hidden, targets, head, rows=self.chunk_rows, scorer=kernels.scorer
         )
         spread = upload(inverse, self.device)
-        return Scored(scores.map(lambda values: values.index_select(0, spread)), router, inputs.tokens.numel())
+        return Scored(scores.map(lambda values: values.index_select(0, spread)), router, num_computed)
 
     def check_tokens(self, tokens: IntArray, what: str) -> None:
         """Refuse ids that the model has no row for; on a GPU they would end in a device-side assert."""
