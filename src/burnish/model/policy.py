@@ -26,7 +26,7 @@ from burnish.notices import log, warn_once
 from burnish.objectives.loss import Head, Scores, upload
 from burnish.sequence import IntArray, Sequence
 
-_CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
+_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
 _STATE_BYTES = 18  # for each trained number: two gradients, two moments and a reference, not yet allocated at load
 _LAYOUT_NOTES = {
     "tree": "one prefix tree, without padding",
