@@ -154,5 +154,6 @@ def _remember(sequence: Sequence, scores: Scores) -> Sequence:
 def _warn_of_no_signal() -> None:
     warn_once(
         "Nothing is being learned from the rewards: every recent group was flat (all its rewards equal) or wholly "
-        "masked. Check the reward function, or raise num_generations, temperature or max_completion_length."
+        "masked. Unless the task is solved, check the reward function, or raise num_generations, temperature or "
+        "max_completion_length."
     )

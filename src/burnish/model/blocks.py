@@ -67,7 +67,8 @@ def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, scoring: S
         return torch.einsum("bgrqk,bkgd->bqgrd", scoring.weights(products, block.bias), value).flatten(2, 3)
     cpu_fp32 = query.device.type == "cpu" and query.dtype == torch.float32
     if cpu_fp32 and len(block.keys) <= tiles.MOST_KEYS and not scoring.dropout:
-        return tiles.tiled_attention(*(x.squeeze(0) for x in (query, key, value)), block.bias, scoring.scale)[None]
+        query, key, value = query.squeeze(0), key.squeeze(0), value.squeeze(0)
+        return tiles.tiled_attention(query, key, value, block.bias, scoring.scale)[None]
     # A causal kernel skips half of its square, which pays for some idle queries in place of the ancestors.
     ancestors = len(block.keys) - block.size
     causal = bool(block.causal and ancestors <= block.size)
