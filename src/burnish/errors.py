@@ -6,3 +6,8 @@ class InputError(ValueError):
 
     The command line prints it without a traceback and exits with status 2.
     """
+
+
+def first_line(error: BaseException) -> str:
+    """What another library's error says, short enough to quote."""
+    return str(error).strip().partition("\n")[0]

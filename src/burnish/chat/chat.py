@@ -20,6 +20,7 @@ from burnish.chat.turns import merge
 from burnish.chat.vocabulary import Vocabulary
 from burnish.errors import InputError
 from burnish.notices import log
+from burnish.remote_code import pick_hub_options
 from burnish.sequence import IntArray, Sequence
 
 Messages = list[dict[str, Any]]
@@ -66,7 +67,7 @@ class Chat:
         if chat_template is not None:
             processing_class.chat_template = tokenizer.chat_template = chat_template
 
-        model_eos = loading.model_eos_ids(model, **loading.pick_hub_options(hub_options))
+        model_eos = loading.model_eos_ids(model, **pick_hub_options(hub_options))
         eos_ids = loading.as_ids(tokenizer.eos_token_id) + model_eos
         if not eos_ids:
             raise InputError(
@@ -101,7 +102,7 @@ class Chat:
         `chat_template_path` is a Jinja file, or a model to take the template from. Of `hub_options` only those that
         locate files are used, so it can be all of a model's loading options.
         """
-        hub = loading.pick_hub_options(hub_options)
+        hub = pick_hub_options(hub_options)
         if processing_class is None:
             processing_class = loading.load_processing_class(model, trust_remote_code=trust_remote_code, **hub)
         template = None

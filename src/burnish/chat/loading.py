@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +11,7 @@ from transformers.utils import cached_file
 from burnish.errors import InputError
 from burnish.remote_code import load_pretrained
 
-_HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
-
-
-def pick_hub_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Those of a model's loading options that say where its files are."""
-    return {key: value for key, value in (options or {}).items() if key in _HUB_OPTIONS and value is not None}
 
 
 def name_of(model: Any) -> str:
