@@ -66,11 +66,11 @@ def markers(name, vocabulary):
     calls = answer | {"content": "", "tool_calls": [_CALL, _CALL]}
     result = {"role": "tool", "content": "Result", "name": "f", "tool_call_id": _CALL["id"]}
     chats = [[{"role": "system", "content": "Words"}, question], [question, answer], [question, answer, question]]
-    plain = set(_MARKER.findall("".join(_render(name, chat, prompt=chat[-1] is question) for chat in chats)))
+    plain = set(_MARKER.findall("".join(_render(name, chat) for chat in chats)))
     turn = _after_call(name, [question, calls]) or _after_call(name, [question, calls | {"tool_calls": [_CALL]}])
     followed = _after_call(name, [question, calls | {"tool_calls": [_CALL]}, result]).rpartition("Result")[0]
     if vocabulary == "all":
-        return plain | set(_MARKER.findall(source(name) + turn + followed))
+        return plain | set(_MARKER.findall(source(name) + _render(name, [question], prompt=True) + turn + followed))
     in_turn = _MARKER.findall(turn)
     end_of_turn = [marker for marker in in_turn[-1:] if in_turn.count(marker) == 1]
     role_of_result = [marker for marker in _MARKER.findall(followed) if marker not in in_turn][:1]

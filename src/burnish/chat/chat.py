@@ -1,9 +1,11 @@
 """`Chat`: the only holder of a tokenizer or processor, and of the pad, eos and stop ids. It knows no model's name."""
 
+import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,12 +13,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from transformers import PreTrainedTokenizerBase
 
-from burnish.chat import loading, probes
+from burnish.chat import loading, probes, summary
 from burnish.chat.dialect import Renderer
-from burnish.chat.grammar import Grammar, trained_turns
+from burnish.chat.grammar import CAPABILITIES, Grammar, trained_turns
 from burnish.chat.messages import Message, Tools, escape_all, read_messages, read_tools
 from burnish.chat.template import Template
-from burnish.chat.turns import merge
+from burnish.chat.turns import Cutter, merge
 from burnish.chat.vocabulary import Vocabulary
 from burnish.errors import InputError
 from burnish.notices import log
@@ -38,8 +40,9 @@ class Chat:
     """Turns text and conversations into the ids that a model is served, and says which of them are trained.
 
     `model`, a name, folder or object, is consulted only for its name and its eos ids. The tokenizer is changed only
-    by the overrides `eos_token` and `chat_template`. A template that cannot serve a conversation raises an
-    `InputError` when it meets one, so it never stands in the way of those that it can serve, or of plain text.
+    by the overrides `eos_token` and `chat_template`. `stop_tokens` and `reasoning_markers`, an opener and a closer,
+    are for what probing gets wrong or cannot see. A template that cannot serve a conversation raises an `InputError`
+    when it meets one, so it never stands in the way of those that it can serve, or of plain text.
     """
 
     def __init__(
@@ -50,6 +53,8 @@ class Chat:
         eos_token: str | None = None,
         chat_template: str | dict[str, str] | None = None,
         chat_template_kwargs: Variables = None,
+        stop_tokens: Collection[str] = (),
+        reasoning_markers: tuple[str, str] | None = None,
         trust_remote_code: bool = False,
         hub_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -79,7 +84,8 @@ class Chat:
         self.vocab_size: int = len(tokenizer)
         self.has_template: bool = bool(processing_class.chat_template)
         self._vocabulary = Vocabulary(tokenizer)
-        self._grammar = self._probe(eos_ids, chat_template_kwargs)
+        _check_overrides(self._vocabulary, stop_tokens, reasoning_markers)
+        self._grammar = self._probe(eos_ids, chat_template_kwargs, stop_tokens, reasoning_markers)
         stops = self._grammar.stops if isinstance(self._grammar, Grammar) else set()
         self.stop_tokens: frozenset[int] = frozenset([*eos_ids, *(self._vocabulary.markers[stop] for stop in stops)])
         if model_eos and (unlisted := sorted(s for s in stops if self._vocabulary.markers[s] not in model_eos)):
@@ -94,6 +100,8 @@ class Chat:
         chat_template_path: str | os.PathLike[str] | None = None,
         eos_token: str | None = None,
         chat_template_kwargs: Variables = None,
+        stop_tokens: Collection[str] = (),
+        reasoning_markers: tuple[str, str] | None = None,
         trust_remote_code: bool = False,
         hub_options: Mapping[str, Any] | None = None,
     ) -> Self:
@@ -114,9 +122,34 @@ class Chat:
             eos_token=eos_token,
             chat_template=template,
             chat_template_kwargs=chat_template_kwargs,
+            stop_tokens=stop_tokens,
+            reasoning_markers=reasoning_markers,
             trust_remote_code=trust_remote_code,
             hub_options=hub,
         )
+
+    @property
+    def refusals(self) -> dict[str, str]:
+        """The reason for each capability that the template cannot serve. Those not named are served."""
+        if isinstance(self._grammar, str):
+            return dict.fromkeys(CAPABILITIES, self._grammar)
+        return dict(self._grammar.refusals)
+
+    def describe(self) -> dict[str, str]:
+        """What was derived from the template, in words: its spelling of messages, its thinking mode and its stops."""
+        return summary.describe(self._grammar) if isinstance(self._grammar, Grammar) else {}
+
+    @cached_property
+    def fingerprint(self) -> str | None:
+        """Equal for two `Chat`s only if they give the same ids. None if Python code has a say in those."""
+        if (vocabulary := self._vocabulary.fingerprint()) is None:
+            return None
+        facts: list[Any] = [vocabulary, self._is_processor, self.eos_token_id, sorted(self.stop_tokens)]
+        if isinstance(grammar := self._grammar, Grammar):
+            template = grammar.render.template
+            facts += [template.sources, template.special_tokens, template.dates(), grammar.render.variables]
+            facts += [grammar.channel, grammar.text, grammar.call]
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     def prompt(self, messages: Messages | str, *, tools: Any = None, template_kwargs: Variables = None) -> Prompt:
         """The ids to sample after: plain text as it is, or a conversation with its generation prompt."""
@@ -130,26 +163,54 @@ class Chat:
         return Prompt(np.asarray(ids, dtype=np.int64))
 
     def sequences(
-        self, messages: Messages, *, tools: Any = None, template_kwargs: Variables = None, start: int = 0
+        self,
+        messages: Messages,
+        *,
+        tools: Any = None,
+        template_kwargs: Variables = None,
+        start: int = 0,
+        append_only: bool = False,
     ) -> list[Sequence]:
         """Each assistant turn from message `start` on, through its stop, after the prompt it would be sampled from.
 
-        There are several sequences if the template rewrites history, and none if no turn is to be trained.
+        There are several sequences if the template rewrites history, and none if no turn is to be trained. With
+        `append_only` history is never rewritten, as in an episode: the first prompt, then turns and bridges.
         """
         grammar, read, schemas, variables = self._read(messages, tools, template_kwargs)
         read[:start] = [replace(message, trained=False) for message in read[:start]]
-        cutter, vocabulary = grammar.for_turns(read, bool(schemas), variables), self._vocabulary
-        turns = []
-        for index in trained_turns(read):
-            turn = cutter.cut(read, index, schemas)
-            prompt = vocabulary.encode(turn.prompt)
-            completion = vocabulary.encode_after(turn.prompt, prompt, turn.completion)
-            if not completion or completion[-1] not in self.stop_tokens:
-                raise InputError(
-                    f"Message {index} is not encoded with a stop token at its end: {turn.completion[-80:]!r}."
-                )
-            turns.append((self._as_served(prompt), completion))
-        return merge(turns, [vocabulary.markers[stop] for stop in grammar.history_stops])
+        cutter, indices = grammar.for_turns(read, bool(schemas), variables), trained_turns(read)
+        turns = [self._turn(cutter, read, index, schemas) for index in indices]
+        for n in range(1, len(turns) if append_only else 0):
+            (prompt, completion), mode = turns[n - 1], cutter.render.variables
+            bridge = self._bridge(grammar, read[: indices[n]], indices[n - 1], schemas, mode, completion)
+            turns[n] = (prompt + completion + bridge, turns[n][1])
+        return merge(turns, [self._vocabulary.markers[stop] for stop in grammar.history_stops])
+
+    def bridge(
+        self,
+        history: Messages,
+        new_messages: Messages,
+        *,
+        tools: Any = None,
+        template_kwargs: Variables = None,
+        sampled: ArrayLike | None = None,
+    ) -> Prompt:
+        """The ids to append to a sampled turn so that the model can answer `new_messages`. None of them is trained.
+
+        `history` ends with that turn, of which only the names and ids of its calls are read. Give its ids as `sampled`
+        unless it is known to end with the right stop: one that was cut off, or stopped on another, is then closed.
+        """
+        if not isinstance(history, list | tuple) or not isinstance(new_messages, list | tuple):
+            raise InputError("`history` and `new_messages` must each be a list of messages.")
+        grammar, read, schemas, variables = self._read([*history, *new_messages], tools, template_kwargs)
+        index = len(history) - 1
+        if not history or read[index].role != "assistant":
+            raise InputError("`history` must end with the assistant turn that was sampled.")
+        if sampled is None:
+            ending = (read[index].calls and grammar.call) or grammar.text
+            sampled = [self._vocabulary.markers[ending.stop]] if ending else []
+        ids = self._bridge(grammar, read, index, schemas, variables, np.asarray(sampled, dtype=np.int64).tolist())
+        return Prompt(np.asarray(ids, dtype=np.int64))
 
     def transcript(self, messages: Messages, *, tools: Any = None, template_kwargs: Variables = None) -> Sequence:
         """The template's whole render. Every token but the first is a target, except in turns of weight 0."""
@@ -175,12 +236,12 @@ class Chat:
         start = probes.shared_length(head, ids)
         return Sequence.from_completion(ids[:start], self._with_eos(ids[start:]))
 
-    def decode(self, tokens: ArrayLike) -> str:
-        """The text of `tokens`, without special tokens or a closing stop."""
+    def decode(self, tokens: ArrayLike, *, verbatim: bool = False) -> str:
+        """The text of `tokens`. Unless `verbatim`, special tokens and a closing stop are left out."""
         ids = np.asarray(tokens, dtype=np.int64).tolist()
-        if ids and ids[-1] in self.stop_tokens:
+        if not verbatim and ids and ids[-1] in self.stop_tokens:
             ids.pop()
-        return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return self._tokenizer.decode(ids, skip_special_tokens=not verbatim, clean_up_tokenization_spaces=False)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Save the tokenizer or processor with its template, and add the stops to the folder's generation config."""
@@ -192,7 +253,9 @@ class Chat:
         config.pop("_from_model_config", None)  # It invites transformers to derive these ids from the config again.
         file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
-    def _probe(self, eos_ids: list[int], variables: Variables) -> Grammar | str:
+    def _probe(
+        self, eos_ids: list[int], variables: Variables, stops: Collection[str], markers: tuple[str, str] | None
+    ) -> Grammar | str:
         """The template's grammar, or the reason why conversations are refused."""
         source = self.processing_class.chat_template
         if not source:
@@ -202,8 +265,9 @@ class Chat:
             )
         special = {"eos_token": self._tokenizer.convert_ids_to_tokens(eos_ids[0]), **self._tokenizer.special_tokens_map}
         template = Template(source if isinstance(source, dict) else {"default": source}, special)
+        render = Renderer(template, variables=dict(variables or {}))
         try:
-            grammar = Grammar(Renderer(template, variables=dict(variables or {})), self._vocabulary, eos_ids)
+            grammar = Grammar(render, self._vocabulary, eos_ids, stops, markers)
         except InputError as error:
             return f"{error} Set chat_template_path to a template that works."
         if not grammar.structural <= self._vocabulary.control.keys():
@@ -222,6 +286,27 @@ class Chat:
         # A table gives every row every key, with None where the row set nothing.
         given = {key: escape_all(value, escape) for key, value in (variables or {}).items() if value is not None}
         return grammar, read, read_tools(tools, escape), given
+
+    def _turn(self, cutter: Cutter, messages: list[Message], index: int, tools: Tools) -> tuple[list[int], list[int]]:
+        """The ids of a turn's prompt and of its completion."""
+        turn = cutter.cut(messages, index, tools)
+        prompt = self._vocabulary.encode(turn.prompt)
+        completion = self._vocabulary.encode_after(turn.prompt, prompt, turn.completion)
+        if not completion or completion[-1] not in self.stop_tokens:
+            raise InputError(f"Message {index} is not encoded with a stop token at its end: {turn.completion[-80:]!r}.")
+        return self._as_served(prompt), completion
+
+    def _bridge(
+        self,
+        grammar: Grammar,
+        messages: list[Message],
+        index: int,
+        tools: Tools,
+        variables: Mapping[str, Any],
+        sampled: list[int],
+    ) -> list[int]:
+        bridge = grammar.for_bridge(messages, index, bool(tools), variables).bridge(messages, index, tools)
+        return bridge.encode(self._vocabulary, sampled, cut_off=not sampled or sampled[-1] not in self.stop_tokens)
 
     def _with_eos(self, ids: list[int]) -> list[int]:
         return ids if ids[-1:] == [self.eos_token_id] else [*ids, self.eos_token_id]
@@ -247,3 +332,11 @@ class Chat:
         if not message.calls and index < len(messages) - 1 and grammar.text and grammar.text.history:
             ends.add(self._vocabulary.markers[grammar.text.history])
         return slice(start, next((i + 1 for i in range(start, len(ids)) if ids[i] in ends), len(ids)))
+
+
+def _check_overrides(vocabulary: Vocabulary, stops: Collection[str], markers: tuple[str, str] | None) -> None:
+    if isinstance(stops, str) or not all(stop in vocabulary.markers for stop in stops):
+        raise InputError(f"stop_tokens must be a list of the tokenizer's added tokens, spelt out, not {stops!r}.")
+    is_pair = isinstance(markers, list | tuple) and len(markers) == 2
+    if markers is not None and not (is_pair and all(isinstance(text, str) and text.strip() for text in markers)):
+        raise InputError(f"reasoning_markers must be the texts that open and close reasoning, not {markers!r}.")

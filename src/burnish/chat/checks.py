@@ -4,37 +4,42 @@ Real text cannot be followed through a template, which may trim or quote it. Its
 for every conversation of the same shape.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from burnish.chat.bridges import Bridger
 from burnish.chat.dialect import Renderer
 from burnish.chat.messages import Message, Tools
-from burnish.chat.probes import excerpt, sentinel
+from burnish.chat.probes import ANSWER, CALL, USER, excerpt, sentinel
 from burnish.chat.turns import Cutter, Turn
 from burnish.errors import InputError
-from burnish.notices import warn_once
+
+Warn = Callable[[str], None]
+_CALL_TEXT_DROPPED = "The chat template leaves out the text of a turn that calls a tool, so that text is not trained."
 
 
 def check_prompt(render: Renderer, messages: list[Message], tools: Tools) -> None:
     _require(render(messages, tools, prompt=True), _context(messages, tools))
 
 
-def check_transcript(render: Renderer, messages: list[Message], tools: Tools) -> None:
+def check_transcript(render: Renderer, messages: list[Message], tools: Tools, warn: Warn) -> None:
     text = render(messages, tools)
     _require(text, _context(messages, tools))
     for index, message in enumerate(messages):
         may_forget = index < len(messages) - 1 and render.dialect.reasoning is not None
         if may_forget and message.reasoning and message.reasoning not in text:
-            warn_once(
+            warn(
                 "The chat template leaves the reasoning of earlier turns out of a conversation, so it is not trained. "
                 "Set assistant_only_loss=True to train every turn with its reasoning."
             )
-        _require(text, _fields(message, index, whole=True, reasoning=not may_forget))
+        if message.calls and message.content not in text:
+            warn(_CALL_TEXT_DROPPED)
+        _require(text, _fields(message, index, whole=False, reasoning=not may_forget))
 
 
-def check_turn(cutter: Cutter, messages: list[Message], index: int, tools: Tools) -> Turn:
+def check_turn(cutter: Cutter, messages: list[Message], index: int, tools: Tools, warn: Warn) -> Turn:
     """The turn, if its completion holds all of this message and nothing of another, and ends with a stop."""
     turn, message = cutter.cut(messages, index, tools), messages[index]
-    _require(turn.completion, _fields(message, index, whole=True, reasoning=True))
+    _require(turn.completion, _fields(message, index, whole=False, reasoning=True), after=turn.prompt)
     _require(turn.prompt, _context(messages[:index], tools))
     others = (mark for i in range(index) for mark, _ in _fields(messages[i], i, whole=True, reasoning=True))
     fault = None
@@ -51,7 +56,23 @@ def check_turn(cutter: Cutter, messages: list[Message], index: int, tools: Tools
             f"Under this chat template the turn of message {index} {fault}. The prompt ends {excerpt(turn.prompt)}, "
             f"and the turn is {excerpt(turn.completion)}. Set chat_template_path to another template."
         )
+    if message.content not in turn.completion:
+        warn(_CALL_TEXT_DROPPED)
     return turn
+
+
+def check_bridge(bridger: Bridger, messages: list[Message], index: int, tools: Tools) -> None:
+    """Refuse unless each message after the turn at `index` comes once, and after that turn's terminator."""
+    bridge = bridger.bridge(messages, index, tools)
+    turn = bridger.render.probe(USER, CALL if messages[index].calls else ANSWER)
+    for i in range(index + 1, len(messages)):
+        if messages[i].content and not messages[i].calls and (count := bridge.text.count(messages[i].content)) != 1:
+            raise InputError(
+                f"The chat template {'repeats' if count else 'drops'} the text of message {i} ({messages[i].role}) "
+                f"after the turn of message {index}. It ends such a turn {excerpt(turn)}, and goes on "
+                f"{excerpt(bridge.terminator + bridge.text)}. Set chat_template_path to another template."
+            )
+        _require(bridge.text, _fields(messages[i], i, whole=False, reasoning=False), after=turn)
 
 
 def _context(messages: list[Message], tools: Tools) -> Iterator[tuple[str, str]]:
@@ -74,9 +95,10 @@ def _fields(message: Message, index: int, *, whole: bool, reasoning: bool) -> It
         yield message.reasoning, f"the reasoning of message {index}"
 
 
-def _require(text: str, fields: Iterator[tuple[str, str]]) -> None:
+def _require(text: str, fields: Iterator[tuple[str, str]], after: str = "") -> None:
     if vanished := list(dict.fromkeys(what for mark, what in fields if mark not in text)):
+        where = f"after {excerpt(after)} " if after else ""
         raise InputError(
-            f"The chat template drops {' and '.join(vanished[:3])}: it writes {excerpt(text)}. "
+            f"The chat template drops {' and '.join(vanished[:3])}: {where}it writes {excerpt(text)}. "
             "Remove that from the data, or set chat_template_path to a template that renders it."
         )

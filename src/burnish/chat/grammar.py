@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from burnish.chat import probes
-from burnish.chat.checks import check_prompt, check_transcript, check_turn
+from burnish.chat.bridges import Bridger
+from burnish.chat.checks import Warn, check_bridge, check_prompt, check_transcript, check_turn
 from burnish.chat.dialect import Renderer, find_dialect
 from burnish.chat.messages import Message
 from burnish.chat.probes import ANSWER, CALL, RESULT, THOUGHT, USER, Shape
 from burnish.chat.stops import Ending, can_stop_on, find_call_ending, find_text_ending, text_between_turns
-from burnish.chat.thinking import find_channel, find_mode
+from burnish.chat.thinking import find_channel, find_mode, given_channel
 from burnish.chat.turns import Cutter
 from burnish.chat.vocabulary import Vocabulary
 from burnish.errors import InputError
@@ -19,36 +20,51 @@ from burnish.notices import warn_once
 
 T = TypeVar("T")
 
-_CAPABILITIES = {
-    "chat": (USER, ANSWER, USER, ANSWER),
+# A conversation that uses each capability. Tools go first: a wrong guess at their stop must not cut other turns short.
+_TURNS = {
     "tools": (USER, CALL, RESULT, ANSWER),
+    "chat": (USER, ANSWER, USER, ANSWER),
     "reasoning": (USER, THOUGHT, USER, THOUGHT),
+    "parallel calls": (USER, CALL._replace(calls=2), RESULT, RESULT, ANSWER),
 }
+_BRIDGES = {"bridge to user": (USER, ANSWER, USER), "bridge to tools": (USER, CALL, RESULT)}
+CAPABILITIES = ("chat", "reasoning", "tools", "parallel calls", *_BRIDGES)
 _REMEMBERED_SHAPES = 4096
 
 
 class Grammar:
     """Probes a template once. It raises only if the template cannot render even a plain exchange.
 
-    `refusals` says why a capability (chat, tools or reasoning) failed its check. The same check is run on each shape
-    of conversation when it first comes up, so a fault is raised only at those who meet it.
+    `refusals` says why one of the `CAPABILITIES` failed its check. The same check is run on each shape of conversation
+    when it first comes up, so a fault is raised only at those who meet it. The user's `stops` and `reasoning_markers`
+    take the place of what probing would find, and pass those checks too.
     """
 
-    def __init__(self, render: Renderer, vocabulary: Vocabulary, eos_ids: Collection[int]) -> None:
+    def __init__(
+        self,
+        render: Renderer,
+        vocabulary: Vocabulary,
+        eos_ids: Collection[int],
+        stops: Collection[str] = (),
+        reasoning_markers: tuple[str, str] | None = None,
+    ) -> None:
         self.render = find_dialect(render)
-        self.channel = find_channel(self.render)
+        self.channel = (
+            given_channel(self.render, *reasoning_markers) if reasoning_markers else find_channel(self.render)
+        )
         self.text: Ending | None = None
         self.call: Ending | None = None
         self.stops: set[str] = set()
         self.refusals: dict[str, str] = {}
         self._eos = {marker for marker, token in vocabulary.markers.items() if token in eos_ids}
+        self._given_stops = set(stops)
         self._checked: dict[Any, Any] = {}
         try:
-            self.text = find_text_ending(self.render, vocabulary, self._eos)
+            self.text = find_text_ending(self.render, vocabulary, self._eos, stops)
         except InputError as error:
-            self.refusals = dict.fromkeys(_CAPABILITIES, str(error))
+            self.refusals = dict.fromkeys(CAPABILITIES, str(error))
         else:
-            self.call = find_call_ending(self.render, vocabulary, self._eos, self.text)
+            self.call = find_call_ending(self.render, vocabulary, self._eos, stops, self.text)
             self._find_stops()
             self._check_capabilities()
         roles = {marker[0] for marker in vocabulary.find_markers(text_between_turns(self.render))}
@@ -71,18 +87,36 @@ class Grammar:
         """The cutter for the trained turns of a conversation of this shape."""
         return self._once(self._check_turns, messages, has_tools, variables)
 
-    def _once(self, check: Callable[..., T], messages: list[Message], tools: bool, variables: Mapping[str, Any]) -> T:
+    def for_bridge(self, messages: list[Message], index: int, has_tools: bool, variables: Mapping[str, Any]) -> Bridger:
+        """The bridger from the turn at `index` to the end of a conversation of this shape."""
+        return self._once(self._check_bridge, messages, has_tools, variables, index)
+
+    def cutter(self, render: Renderer) -> Cutter:
+        """A cutter that has not been checked on any conversation."""
+        if self.text is None:
+            raise InputError(self.refusals["chat"])
+        return Cutter(render, self.channel, self.text, self.call, _any_of(self.stops | self._eos))
+
+    def _once(
+        self, check: Callable[..., T], messages: list[Message], tools: bool, variables: Mapping[str, Any], *more: int
+    ) -> T:
+        """Run `check` on the twin of `messages`, or recall it. Its warnings are raised for every such conversation."""
         shapes = tuple(map(probes.shape_of, messages))
-        key = (check.__name__, shapes, tools, repr(variables))
-        if key not in self._checked:
+        key = (check.__name__, shapes, tools, repr(variables), more)
+        if (known := self._checked.get(key)) is None:
             if len(self._checked) >= _REMEMBERED_SHAPES:
                 self._checked.clear()
-            self._checked[key] = check(
-                self.render.given(variables), self._twin(shapes), probes.tools() if tools else None
-            )
+            warnings: list[str] = []
+            render, twin = self.render.given(variables), self._twin(shapes)
+            result = check(render, twin, probes.tools() if tools else None, warnings.append, *more)
             if self.render.dialect.folds(messages):
-                warn_once("The chat template has no system role, so that text goes before the first user message.")
-        return self._checked[key]
+                warnings.append(
+                    "The chat template has no system role, so that text goes before the first user message."
+                )
+            known = self._checked[key] = result, tuple(dict.fromkeys(warnings))
+        for warning in known[1]:
+            warn_once(warning)
+        return known[0]
 
     def _twin(self, shapes: tuple[Shape, ...]) -> list[Message]:
         twin = probes.conversation(shapes)
@@ -92,79 +126,88 @@ class Grammar:
                 twin[index] = replace(twin[index], inline=inline)
         return twin
 
-    def _check_prompt(self, render: Renderer, twin: list[Message], tools: Any) -> Renderer:
+    def _check_prompt(self, render: Renderer, twin: list[Message], tools: Any, warn: Warn) -> Renderer:
         check_prompt(render, twin, tools)
         if self.text is None:
-            warn_once(f"Sampling will stop only on eos. {self.refusals['chat']}")
+            warn(f"Sampling will stop only on eos. {self.refusals['chat']}")
         return render
 
-    def _check_transcript(self, render: Renderer, twin: list[Message], tools: Any) -> Renderer:
+    def _check_transcript(self, render: Renderer, twin: list[Message], tools: Any, warn: Warn) -> Renderer:
         if self.text is None:
             raise InputError(self.refusals["chat"])
-        render = self._thinking(render, twin)
-        check_transcript(render, twin, tools)
+        render = self._thinking(render, twin, warn)
+        check_transcript(render, twin, tools, warn)
         return render
 
-    def _check_turns(self, render: Renderer, twin: list[Message], tools: Any) -> Cutter:
-        cutter = self._cutter(self._thinking(render, twin))
+    def _check_turns(self, render: Renderer, twin: list[Message], tools: Any, warn: Warn) -> Cutter:
+        cutter = self.cutter(self._thinking(render, twin, warn))
         for index in trained_turns(twin):
-            turn = check_turn(cutter, twin, index, tools)
+            turn = check_turn(cutter, twin, index, tools, warn)
             if turn.spliced:
-                warn_once(
+                warn(
                     "The chat template writes some turns differently from the prompt that precedes them. Those are "
                     "trained after their real prompt, in the form that the template gives a first answer."
                 )
             if not self.channel or not self.channel.is_open(turn.prompt):
                 continue
             if self.channel.assumed:
-                warn_once(f"The chat template never closes its reasoning block. Assuming {self.channel.closer!r}.")
+                warn(f"The chat template never closes its reasoning block. Assuming {self.channel.closer!r}.")
             if not twin[index].reasoning:
-                warn_once(
+                warn(
                     "The chat template opens a reasoning block, and some answers have no reasoning. They are trained "
                     "with an empty block, which teaches the model to skip thinking."
                 )
         return cutter
 
-    def _thinking(self, render: Renderer, twin: list[Message]) -> Renderer:
+    def _check_bridge(self, render: Renderer, twin: list[Message], tools: Any, warn: Warn, index: int) -> Bridger:
+        if self.text is None:
+            raise InputError(self.refusals["chat"])
+        history = {ending.history for ending in (self.text, self.call) if ending and ending.history}
+        bridger = Bridger(render, self.text, self.call, _any_of(self.stops | self._eos | history))
+        check_bridge(bridger, twin, index, tools)
+        return bridger
+
+    def _thinking(self, render: Renderer, twin: list[Message], warn: Warn) -> Renderer:
         """`render` in the mode that this conversation needs."""
         if not any(twin[index].reasoning for index in trained_turns(twin)):
             return render
         mode = find_mode(render, self.channel)
         for name, value in mode.items():
-            warn_once(f"Conversations with reasoning are rendered with {name}={value}. Serve the model the same way.")
+            warn(f"Conversations with reasoning are rendered with {name}={value}. Serve the model the same way.")
         return render.given(mode)
-
-    def _cutter(self, render: Renderer) -> Cutter:
-        if self.text is None:
-            raise InputError(self.refusals["chat"])
-        stop = re.compile("|".join(map(re.escape, sorted(self.stops | self._eos, key=len, reverse=True))))
-        return Cutter(render, self.channel, self.text, self.call, stop)
 
     def _find_stops(self) -> None:
         endings = [ending for ending in (self.text, self.call) if ending]
-        stops = {ending.stop for ending in endings}
+        stops = {ending.stop for ending in endings} | self._given_stops
         self.stops = stops | {e.history for e in endings if e.history and can_stop_on(e.history, self.render, stops)}
 
     def _check_capabilities(self) -> None:
-        # Tools go first: a wrong guess at their stop must not stay to cut other turns short.
-        for name in ("tools", "chat", "reasoning"):
-            twin = probes.conversation(_CAPABILITIES[name])
-            mode = find_mode(self.render, self.channel) if name == "reasoning" else {}
-            cutter, tools = self._cutter(self.render.given(mode)), probes.tools() if name == "tools" else None
+        for name, shapes in (_TURNS | _BRIDGES).items():
+            twin, tools = probes.conversation(shapes), probes.tools() if RESULT in shapes else None
             try:
-                for index in trained_turns(twin):
-                    check_turn(cutter, twin, index, tools)
+                if name in _BRIDGES:
+                    self._check_bridge(self.render, twin, tools, _ignore, 1)
+                else:
+                    self._check_turns(self.render, twin, tools, _ignore)
             except InputError as error:
                 self.refusals[name] = str(error)
                 if name == "tools" and self.call and self.text and self.call.stop != self.text.stop:
-                    self._keep_call_stop_if_sound(cutter, twin)
+                    self._keep_call_stop_if_sound(twin)
 
-    def _keep_call_stop_if_sound(self, cutter: Cutter, twin: list[Message]) -> None:
+    def _keep_call_stop_if_sound(self, twin: list[Message]) -> None:
         try:
-            check_turn(cutter, twin, 1, None)
+            check_turn(self.cutter(self.render), twin, 1, None, _ignore)
         except InputError:
             self.call = None
             self._find_stops()
+
+
+def _any_of(markers: Collection[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))))
+
+
+def _ignore(warning: str) -> None:
+    """Nobody is warned about a conversation that is only a probe."""
 
 
 def trained_turns(messages: list[Message]) -> list[int]:

@@ -11,6 +11,7 @@ from burnish.errors import InputError
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "name", "weight", *REASONING_KEYS}
+_PLAIN_ROLES = ("user", "assistant", "system")
 _ROLES = {"human": "user", "gpt": "assistant"}
 
 Escape = Callable[[str], str]
@@ -43,13 +44,20 @@ def read_messages(messages: Any, escape: Escape) -> list[Message]:
     """Check and escape a conversation, and pair its tool results with their calls."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError("A conversation must be a list of one or more messages, each with a role and content.")
-    result: list[Message] = []
-    waiting: list[Call] = []
+    read = []
     for index, raw in enumerate(messages):
         try:
-            message = _read_message(raw, index, escape)
+            read.append(_read_message(raw, index, escape))
         except InputError as error:
             raise InputError(f"Message {index}: {error}") from None
+    return pair_results(read)
+
+
+def pair_results(messages: list[Message]) -> list[Message]:
+    """Give each tool result the name and id of the call that it answers."""
+    result: list[Message] = []
+    waiting: list[Call] = []
+    for message in messages:
         if message.role == "assistant":
             waiting = list(message.calls)
         elif message.role == "tool" and waiting:
@@ -91,14 +99,14 @@ def call_id(message: int, call: int) -> str:
 
 
 def _read_message(raw: Any, index: int, escape: Escape) -> Message:
+    if type(raw) is dict and len(raw) == 2 and type(raw.get("content")) is str and raw.get("role") in _PLAIN_ROLES:
+        return Message(raw["role"], escape(raw["content"]))  # Nearly every message, and worth a short cut.
     if not isinstance(raw, Mapping) or not isinstance(raw.get("role"), str):
         raise InputError('It must be a mapping with a "role" and "content".')
     given = {key: value for key, value in raw.items() if value is not None}
     role = given["role"].strip().lower()
     role = _ROLES.get(role, role)
     content, thought = _read_content(given.get("content", ""))
-    if len(given) == 2 and "content" in given and not thought:
-        return Message(escape(role), escape(content))
     reasoning = next((given[key] for key in REASONING_KEYS if given.get(key)), thought)
     calls = given.get("tool_calls") or ()
     calls = _from_json(calls) if isinstance(calls, str) else calls

@@ -24,26 +24,35 @@ class Ending:
         return turn.removesuffix(self.surplus) + self.unwritten
 
 
-def find_text_ending(render: Renderer, vocabulary: Vocabulary, eos: Collection[str]) -> Ending:
-    """How an answer ends. `eos` holds the markers on which generation stops anyway."""
+def find_text_ending(render: Renderer, vocabulary: Vocabulary, eos: Collection[str], given: Collection[str]) -> Ending:
+    """How an answer ends. `eos` holds the markers on which generation stops anyway, and `given` the user's stops."""
     final = _without_unasked_prompt(render, vocabulary, between(render.probe(USER, ANSWER), sentinel("text", 1)))
     followed = text_between_turns(render)
+    renders = f"After the last answer it writes {excerpt(final)}, and after an earlier one {excerpt(followed)}."
+    if given:
+        if ending := _given(final, followed, vocabulary, given):
+            return ending
+        raise InputError(f"The chat template ends an answer with none of stop_tokens. {renders} Name one that it does.")
     if ending := _written(final, followed, vocabulary, eos) or _unwritten(final, followed, vocabulary):
         return ending
     raise InputError(
         "The chat template ends an answer with no token of this vocabulary, so the model could not learn to stop. "
-        f"After the last answer it writes {excerpt(final)}, and after an earlier one {excerpt(followed)}. "
+        f"{renders} "
         "Set chat_template_path to a template made for this tokenizer, or to one that ends answers with eos_token."
     )
 
 
-def find_call_ending(render: Renderer, vocabulary: Vocabulary, eos: Collection[str], text: Ending) -> Ending | None:
+def find_call_ending(
+    render: Renderer, vocabulary: Vocabulary, eos: Collection[str], given: Collection[str], text: Ending
+) -> Ending | None:
     """How a turn that calls a tool ends, or None if the template does not show it."""
     value = sentinel("value", 1)
     final = _without_unasked_prompt(render, vocabulary, between(render.probe(USER, CALL), value))
     followed = between(render.probe(USER, CALL, RESULT, prompt=True), value, sentinel("text", 2))
     if text.stop in final:
         return Ending(text.stop, text.history)
+    if given and (ending := _given(final, followed, vocabulary, given)):
+        return ending
     # The markers that close a call are not a stop when the template leaves it to the next message to end the turn.
     late = _unwritten(final, followed, vocabulary)
     ending = late if late and (text.unwritten or late.stop == text.stop) else _written(final, followed, vocabulary, eos)
@@ -69,6 +78,12 @@ def text_between_turns(render: Renderer) -> str:
     return between(render.probe(USER, ANSWER, USER, prompt=True), sentinel("text", 1), sentinel("text", 2))
 
 
+def _given(final: str, followed: str, vocabulary: Vocabulary, stops: Collection[str]) -> Ending | None:
+    """The ending of a turn at the first of `stops` that follows it."""
+    ending = _written(final, followed, vocabulary, stops)
+    return ending if ending and ending.stop in stops else _unwritten(final, followed, vocabulary, stops)
+
+
 def _written(final: str, followed: str, vocabulary: Vocabulary, eos: Collection[str]) -> Ending | None:
     """The ending of a turn whose last render holds its terminator."""
     last, later = vocabulary.find_markers(final), vocabulary.find_markers(followed)
@@ -86,10 +101,10 @@ def _written(final: str, followed: str, vocabulary: Vocabulary, eos: Collection[
     return Ending(stop, later[common][0] if closes else None)
 
 
-def _unwritten(final: str, followed: str, vocabulary: Vocabulary) -> Ending | None:
+def _unwritten(final: str, followed: str, vocabulary: Vocabulary, among: Collection[str] = ()) -> Ending | None:
     """The ending of a turn that only the next message closes: the first marker which that message brings."""
     start = len(shared_start(final, followed))
-    markers = [marker for marker in vocabulary.find_markers(followed) if marker.end() > start]
+    markers = [m for m in vocabulary.find_markers(followed) if m.end() > start and (not among or m[0] in among)]
     if not markers or final[start:].strip():
         return None
     return Ending(markers[0][0], surplus=final[start:], unwritten=followed[start : markers[0].end()])

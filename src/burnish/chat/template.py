@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import jinja2
@@ -14,6 +14,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 from burnish.errors import InputError
 
 THINKING = re.compile("think|thought|reason", re.IGNORECASE)
+_DATE = re.compile(r"""strftime_now\b(?!\s+is\b)(?:\(\s*(?:"([^"\\]+)"|'([^'\\]+)')\s*\))?""")
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,13 @@ class Template:
         name = "tool_use" if tools and "tool_use" in self.sources else "default"
         if name not in self.sources:
             raise InputError(f"None of the chat templates {sorted(self.sources)} is a default. Set chat_template_path.")
-        context = {**self.special_tokens, "documents": None, "strftime_now": self.now.strftime, "tools": tools}
-        context |= {**variables, "messages": messages, "add_generation_prompt": prompt}
+        context = {**self._constants, "tools": tools, **variables, "messages": messages}
+        context["add_generation_prompt"] = prompt
         try:
-            return _compiled(self.sources[name]).render(context)
+            template, builtins = _compiled(self.sources[name])
+            # `render` would spend longer on merging the globals than a short conversation takes to write.
+            shared = template.environment.context_class(template.environment, builtins | context, None, template.blocks)
+            return "".join(template.root_render_func(shared))
         except Exception as error:  # A template is a program, and can fail in any way.
             raise InputError(f"The chat template fails on this conversation: {error}") from error
 
@@ -39,16 +43,26 @@ class Template:
         """The template's variables whose names suggest that they turn reasoning on or off."""
         return sorted({name for text in self.sources.values() for name in _variables(text) if THINKING.search(name)})
 
+    def dates(self) -> list[str]:
+        """The date in each format that the template can print. A format that it computes could show any of it."""
+        formats = {a or b or "%c %f" for text in self.sources.values() for a, b in _DATE.findall(text)}
+        return sorted(map(self.now.strftime, formats))
+
+    @cached_property
+    def _constants(self) -> dict[str, Any]:
+        return {**self.special_tokens, "documents": None, "strftime_now": self.now.strftime}
+
 
 @lru_cache(maxsize=16)
-def _compiled(source: str) -> jinja2.Template:
+def _compiled(source: str) -> tuple[jinja2.Template, dict[str, Any]]:
     # The public entry points give no way to freeze the date, and copy every message on every render.
-    return _compile_jinja_template(source)
+    template = _compile_jinja_template(source)
+    return template, dict(template.globals)
 
 
 @lru_cache(maxsize=16)
 def _variables(source: str) -> set[str]:
     try:
-        return meta.find_undeclared_variables(_compiled(source).environment.parse(source))
+        return meta.find_undeclared_variables(_compiled(source)[0].environment.parse(source))
     except jinja2.TemplateError:
         return set()

@@ -1,11 +1,13 @@
 """Finds how a template marks reasoning, and the setting of its variables under which a model writes some."""
 
+import re
 from dataclasses import dataclass, replace
 
 from burnish.chat.dialect import Renderer
 from burnish.chat.messages import Escape, Message
-from burnish.chat.probes import ANSWER, CALL, TAG, THOUGHT, USER, between, sentinel
+from burnish.chat.probes import ANSWER, CALL, TAG, THOUGHT, USER, between, excerpt, sentinel
 from burnish.chat.template import THINKING
+from burnish.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,7 @@ class Channel:
     opening: str
     closing: str
     assumed: bool = False  # the prompt opens a block, but the template never shows how one ends
+    given: bool = False  # the user named the markers
 
     @property
     def closer(self) -> str:
@@ -25,7 +28,7 @@ class Channel:
 
     def lift(self, message: Message, escape: Escape) -> Message:
         """Move reasoning typed at the start of an answer to its own field, since templates cut at the closer."""
-        if message.role != "assistant" or message.reasoning or not THINKING.search(self.opening):
+        if message.role != "assistant" or message.reasoning or not (self.given or THINKING.search(self.opening)):
             return message
         opener, closer = self.opening.strip(), escape(self.closer)
         head, found, rest = message.content.partition(closer)
@@ -60,6 +63,22 @@ def find_channel(render: Renderer) -> Channel | None:
         if last and THINKING.search(last[0]) and "/" not in last[0] and not (space := tail[last.end() :]).strip():
             return Channel(last[0] + space, f"{space}{last[0][0]}/{last[0][1:]}{space}", assumed=True)
     return None
+
+
+def given_channel(render: Renderer, opener: str, closer: str) -> Channel:
+    """The block between the user's markers, spaced as the template spaces it if it writes reasoning at all."""
+    thought = sentinel("thought", 1)
+    turns = (THOUGHT, CALL._replace(reasoning=True))
+    renders = (render.given(mode).probe(USER, turn) for turn in turns for mode in render.modes())
+    if not (text := next((text for text in renders if thought in text), "")):
+        return Channel(opener, closer, given=True)
+    opener, closer = opener.strip(), closer.strip()
+    if not (block := re.search(rf"({re.escape(opener)}\s*){thought}(\s*{re.escape(closer)}\s*)", text)):
+        raise InputError(
+            f"reasoning_markers say that reasoning is written {excerpt(opener + thought + closer)}, but the chat "
+            f"template writes {excerpt(text)}. Correct them or leave them unset."
+        )
+    return Channel(block[1], block[2], given=True)
 
 
 def find_mode(render: Renderer, channel: Channel | None) -> dict[str, bool]:

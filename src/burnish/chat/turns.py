@@ -40,6 +40,17 @@ class Cutter:
     def cut(self, messages: list[Message], index: int, tools: Tools) -> Turn:
         message, channel = messages[index], self.channel
         prompt = self.render(messages[:index], tools, prompt=True)
+        if (
+            message.reasoning
+            and channel
+            and channel.given
+            and not (self.render.dialect.reasoning or self._opens(prompt))
+        ):
+            # The template knows nothing of this block, so the model writes all of it before its answer.
+            bare = self.cut([*messages[:index], replace(message, reasoning="", inline="")], index, tools)
+            typed = message.inline.startswith(channel.opening.strip())
+            block = message.inline if typed else channel.opening + message.reasoning + channel.closing
+            return replace(bare, completion=block + bare.completion)
         finished = self.render(messages[: index + 1], tools)
         body = self._continuation(prompt, finished, message)
         spliced = body is None

@@ -5,6 +5,7 @@ A *marker* is any token added to the vocabulary. A *control token* is a marker t
 Nothing here knows about messages or templates.
 """
 
+import hashlib
 import re
 from collections.abc import Iterable
 from functools import cached_property
@@ -46,7 +47,17 @@ class Vocabulary:
     def find_markers(self, text: str) -> list[re.Match[str]]:
         return list(self._marker.finditer(text))
 
+    def fingerprint(self) -> str | None:
+        """A hash of all that decides the ids of a text, or None if Python code has a say in them."""
+        try:
+            definition = self.tokenizer.backend_tokenizer.to_str()
+        except Exception:  # There is no backend, or it has a custom part. tokenizers raises no narrower class.
+            return None
+        return hashlib.sha256(repr((definition, sorted(self.control), self._leading)).encode()).hexdigest()
+
     def escape(self, text: str) -> str:
+        if not self._typed.search(text):
+            return text
         return self._typed.sub(lambda match: f"{_ESCAPE}{self.control.get(match[0], '')}x", text)
 
     def encode(self, text: str) -> list[int]:
