@@ -1,22 +1,80 @@
-"""Linear layers for a handful of rows on a CPU."""
+"""Linear layers for a handful of rows on a CPU, where BLAS spends longer repacking the weights than multiplying."""
 
-from functools import partial
+import ctypes
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from burnish.model.attention import Unsupported
+from burnish.model.kernels import disagreement, tolerance
 from burnish.model.layers import Forwards
+from burnish.notices import log
+
+Product = Callable[[Tensor, Tensor], Tensor]  # [R, K] inputs and [N, K] weights, both contiguous -> [R, N]
+_STREAMED_FROM = 2**16  # numbers in a weight; a smaller one stays in the cache, and is not worth a compiler's time
+_LANES = 16
 
 
 def skinny_linears(model: nn.Module) -> Forwards:
-    """Forwards that compute (W x')' rather than x W'. BLAS repacks its second operand on every call, and at
-    decoding sizes repacking the weights takes longer than multiplying by them."""
+    """Forwards for the fp32 linear layers of `model`, with the weights that it holds now."""
     plain = [m for m in model.modules() if type(m) is nn.Linear and "forward" not in vars(m)]
-    return {module: partial(_linear, module.weight, module.bias) for module in plain}
+    return {module: partial(_linear, _product_for(module.weight), module.weight, module.bias) for module in plain}
 
 
-def _linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    outputs = torch.mm(weight, inputs.reshape(-1, weight.shape[1]).t()).t().contiguous()
+def _linear(product: Product, weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    outputs = product(inputs.reshape(-1, weight.shape[1]).contiguous(), weight)
     if bias is not None:
         outputs += bias
-    return outputs.view(*inputs.shape[:-1], len(weight))
+    return outputs.view(*inputs.shape[:-1], weight.shape[0])
+
+
+def _product_for(weight: Tensor) -> Product:
+    fits = weight.dtype == torch.float32 and weight.is_contiguous() and weight.shape[1] % 8 == 0
+    return streaming_product() if fits and weight.numel() >= _STREAMED_FROM else transposed_product
+
+
+def transposed_product(inputs: Tensor, weight: Tensor) -> Tensor:
+    """(W x')' rather than x W', since BLAS spends most on repacking its second operand."""
+    return torch.mm(weight, inputs.t()).t().contiguous()
+
+
+@cache
+def streaming_product() -> Product:
+    """The kernel in skinny.c, compiled on first use, if this machine can build it and it matches its twin."""
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return transposed_product
+    try:
+        product = partial(_stream, _build())
+        inputs, weight = torch.randn(72, 40, generator=torch.Generator().manual_seed(0)).split([19, 53])
+        if not disagreement(product(inputs, weight), transposed_product(inputs, weight)) < tolerance(torch.float32):
+            raise Unsupported
+    except (OSError, subprocess.CalledProcessError, Unsupported):
+        log.info("Sampling is slower, since its CPU kernel could not be built. It needs a C compiler with OpenMP.")
+        return transposed_product
+    return product
+
+
+def _build() -> Callable[..., None]:
+    flags = ["-O3", "-mavx2", "-mfma", "-fopenmp", "-shared", "-fPIC"]
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_suffix(".c"), f"{folder}/skinny.so"
+        subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True, capture_output=True)
+        kernel = ctypes.CDLL(library).linear
+    kernel.argtypes, kernel.restype = [*[ctypes.c_void_p] * 4, *[ctypes.c_long] * 3, ctypes.c_int], None
+    return kernel
+
+
+def _stream(kernel: Callable[..., None], inputs: Tensor, weight: Tensor) -> Tensor:
+    if inputs.dtype != torch.float32 or not inputs.numel():  # the kernel trusts its pointers
+        return transposed_product(inputs, weight)
+    (rows, depth), size = inputs.shape, weight.shape[0]
+    outputs, panels = inputs.new_empty(rows, size), inputs.new_empty(rows + _LANES, depth)
+    pointers = inputs.data_ptr(), weight.data_ptr(), outputs.data_ptr(), panels.data_ptr()
+    kernel(*pointers, rows, size, depth, torch.get_num_threads())
+    return outputs
