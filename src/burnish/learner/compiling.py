@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from burnish.errors import first_line
 from burnish.model.attention import Unsupported
 from burnish.model.kernels import PLAIN, compiled_kernels, disagreement, tolerance
 from burnish.model.policy import Policy
@@ -32,8 +33,7 @@ def compile_if_sound(policy: Policy, asked: bool | None, *, dropout: bool, route
     except Exception as error:  # compilers fail in many ways, and none of them should end a run
         policy.kernels = PLAIN
         policy.weights.discard_gradients()
-        reason = str(error).strip().partition("\n")[0]
-        log.warning(f"The compiled path is not used, so training is slower: {reason}")
+        log.warning(f"The compiled path is not used, so training is slower: {first_line(error)}")
 
 
 @torch.enable_grad()

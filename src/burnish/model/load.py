@@ -12,10 +12,9 @@ from torch import nn
 from transformers.utils import find_adapter_config_file
 
 from burnish.errors import InputError
-from burnish.remote_code import load_pretrained
+from burnish.remote_code import load_pretrained, pick_hub_options
 
 ModelSource = str | os.PathLike[str] | nn.Module
-_HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
 
 
 def load_model(
@@ -56,7 +55,7 @@ def base_model(model: Any) -> Any:
 
 
 def _load_named(name: str, dtype: torch.dtype, gets_adapter: bool, options: dict[str, Any]) -> Any:
-    hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    hub = pick_hub_options(options)
     trust = options["trust_remote_code"]
     if adapter := load_pretrained(_adapter_config, name, trust_remote_code=trust, **hub):
         import peft  # slow to import, and needed only with adapters
@@ -81,7 +80,7 @@ def _adapter_config(name: str, trust_remote_code: bool, **hub: Any) -> str | Non
 
 
 def _load_weights(name: str, dtype: torch.dtype, options: dict[str, Any]) -> Any:
-    known = {key: options[key] for key in (*_HUB_OPTIONS, "trust_remote_code") if key in options}
+    known = pick_hub_options(options) | {"trust_remote_code": options["trust_remote_code"]}
     config = load_pretrained(transformers.AutoConfig.from_pretrained, name, **known)
     # A vision-language checkpoint keeps its own class, so that what is saved still has its vision tower.
     sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING

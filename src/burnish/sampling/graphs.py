@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from burnish.errors import first_line
 from burnish.model.attention import Unsupported
 from burnish.model.kernels import disagreement, tolerance
 from burnish.model.layers import attached
@@ -92,8 +93,7 @@ class Graphs:
                 self._recorder = self._recorder or self._make_recorder()
                 self._graphs[key] = self._record(self._recorder, burst)
             except Exception as error:  # such as a model that reads a tensor on the host
-                reason = str(error).strip().partition("\n")[0]
-                log.warning(f"Decoding cannot be replayed as a graph, so sampling is slower: {reason}")
+                log.warning(f"Decoding cannot be replayed as a graph, so sampling is slower: {first_line(error)}")
                 self._make_recorder = None
                 self.forget()
         return self._graphs.get(key)
