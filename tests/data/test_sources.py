@@ -1,10 +1,12 @@
+import itertools
 import json
+import pickle
 import tracemalloc
 
 import datasets
 import pytest
 
-from burnish.data import as_rows, load_rows
+from burnish.data import as_rows, json_files, load_rows
 from burnish.errors import InputError
 
 ROWS = [{"text": "é\u2028a"}, {"text": "b 😀", "n": [1, {"x": None}]}]
@@ -33,7 +35,9 @@ def call(arguments):
 
 @pytest.mark.parametrize("name", ["a.json", "a.JSONL"])
 @pytest.mark.parametrize("content", [lines(ROWS), lines(ROWS).rstrip("\n"), json.dumps(ROWS, indent=1)])
-@pytest.mark.parametrize("respell", [str, lambda text: "\ufeff\r\n" + text.replace("\n", "\r\n \r\n")])
+@pytest.mark.parametrize(
+    "respell", [str, lambda text: "\ufeff\r\n" + text.replace("\n", "\r\n \r\n"), lambda text: text.replace("\n", "\r")]
+)
 def test_every_spelling_of_a_file_gives_the_same_rows(tmp_path, name, content, respell):
     rows = load_rows(write(tmp_path / name, respell(content)))
     assert list(rows) == [rows[0], rows[1]] == ROWS
@@ -42,7 +46,77 @@ def test_every_spelling_of_a_file_gives_the_same_rows(tmp_path, name, content, r
 def test_labels_name_the_line_in_the_file(tmp_path):
     assert load_rows(write(tmp_path / "a.jsonl", '\n{"a": 1}\n\n{"a": 2}\n')).label(1) == "line 4 of a.jsonl"
     assert load_rows(write(tmp_path / "a.json", json.dumps(ROWS))).label(1) == "row 1 of a.json"
+    assert load_rows(write(tmp_path / "a.json", json.dumps(ROWS, indent=1))).label(1) == "row 1 of a.json (line 5)"
     assert as_rows(ROWS).label(1) == "row 1"
+
+
+@pytest.mark.parametrize("block_size", range(1, 24))
+def test_an_array_reads_the_same_wherever_its_blocks_end(tmp_path, monkeypatch, block_size):
+    monkeypatch.setattr(json_files, "_BLOCK_SIZE", block_size)
+    rows = [*ROWS, {"a": [-1.5e-30, True, None, float("-inf")], "b": '"]}, \\'}, {}] * 2
+    loaded = load_rows(write(tmp_path / "a.json", "\n[" + " ,\n".join(map(json.dumps, rows)) + "]\n"))
+    assert list(loaded) == rows
+    assert loaded.label(7) == "row 7 of a.json (line 9)"
+
+
+def every_source(folder, rows):
+    dataset = datasets.Dataset.from_list(rows)
+    dataset.to_parquet(folder / "a.parquet")
+    (folder / "a.parquet").rename(folder / "a [1].PARQUET")
+    for number, part in enumerate([rows[:3], rows[3:]]):
+        write(folder / "parts [1]" / f"{number}.jsonl", lines(part))
+    return {
+        "row 4": rows,
+        "row 4 ": dataset,
+        "row 4  ": dataset.to_iterable_dataset(),
+        "row 4 of a [1].PARQUET": folder / "a [1].PARQUET",
+        "line 5 of a.jsonl": write(folder / "a.jsonl", lines(rows)),
+        "row 4 of a.json": write(folder / "a.json", json.dumps(rows)),
+        "line 6 of a.csv": write(folder / "a.csv", "text\n" + "".join(row["text"] + "\n" for row in rows)),
+        "line 2 of 1.jsonl": folder / "parts [1]",
+    }
+
+
+def test_chunks_carry_rows_numbers_and_labels_to_another_process(tmp_path):
+    rows = [{"text": text} for text in "abcde"]
+    for label, source in every_source(tmp_path, rows).items():
+        chunks = pickle.loads(pickle.dumps(list(as_rows(source).chunks(2))))
+        assert max(map(len, chunks)) == 2
+        assert [pair for chunk in chunks for pair in enumerate(chunk, chunk.start)] == list(enumerate(rows))
+        assert chunks[-1].label(4) == as_rows(source).label(4) == label.strip()
+
+
+def test_a_fingerprint_follows_the_content(tmp_path):
+    def fingerprints(name, texts):
+        (tmp_path / name).mkdir()
+        sources = every_source(tmp_path / name, [{"text": text} for text in texts]).values()
+        return [rows.fingerprint() for rows in map(as_rows, sources) if not rows.is_stream]
+
+    first, again, other = fingerprints("1", "abcde"), fingerprints("2", "abcde"), fingerprints("3", "abcdf")
+    assert first == again
+    assert len({*first, *other} - {None}) == 14
+
+
+def test_a_dataset_s_fingerprint_sees_its_order_and_a_map_that_gives_other_results(tmp_path):
+    dataset, path = datasets.Dataset.from_list([{"text": text} for text in "abc"]), tmp_path / "suffix"
+    views = [dataset.select(indices) for indices in ([0, 1], [1, 2], [2, 0], [2, 1])]
+    for suffix in "xy":
+        path.write_text(suffix)
+        views.append(dataset.map(lambda row: {"text": row["text"] + path.read_text()}))
+    assert len({as_rows(view).fingerprint() for view in views}) == 6
+    assert as_rows(dataset.with_transform(dict)).fingerprint() is None
+    assert as_rows([{"text": object()}]).fingerprint() is None
+
+
+def test_an_endless_stream_is_read_only_as_far_as_asked():
+    def endless():
+        for number in itertools.count():
+            assert number < 6
+            yield {"n": number}
+
+    rows = as_rows(datasets.IterableDataset.from_generator(endless))
+    assert (rows.is_stream, rows.length, rows.fingerprint(), rows.first()) == (True, None, None, {"n": 0})
+    assert [[row["n"] for row in chunk] for chunk in itertools.islice(rows.chunks(3), 2)] == [[0, 1, 2], [3, 4, 5]]
 
 
 def test_nested_json_survives_however_late_it_starts(tmp_path):
@@ -52,7 +126,8 @@ def test_nested_json_survives_however_late_it_starts(tmp_path):
         assert lines(loaded) == lines(rows)
 
 
-def test_what_arrow_filled_in_is_undone_with_a_warning(caplog):
+@pytest.mark.parametrize("form", ["dataset", "stream", "parquet"])
+def test_what_arrow_filled_in_is_undone_with_a_warning(caplog, tmp_path, form):
     def tools(name, kind):
         parameters = {"type": "object", "properties": {name: {"type": kind}}, "required": [name]}
         return [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
@@ -61,18 +136,26 @@ def test_what_arrow_filled_in_is_undone_with_a_warning(caplog):
     rows = [{"messages": call(a), "tools": schema} for a, schema in zip(ARGUMENTS, schemas, strict=True)]
     dataset = datasets.Dataset.from_list(rows)
     assert repr(dataset[0]["messages"][1]["tool_calls"][0]["function"]["arguments"]) == "{'a': 1.0, 'b': None}"
-    assert json.dumps(list(as_rows(dataset)), sort_keys=True) == json.dumps(rows, sort_keys=True)
+    dataset.to_parquet(tmp_path / "a.parquet")
+    source = {"dataset": dataset, "stream": dataset.to_iterable_dataset(), "parquet": tmp_path / "a.parquet"}[form]
+    assert json.dumps(list(as_rows(source)), sort_keys=True) == json.dumps(rows, sort_keys=True)
     assert caplog.text.count("restored from the tools' schemas") == 1
 
 
-def test_big_rows_load_and_are_not_held_in_memory(tmp_path):
-    path = write(tmp_path / "a.jsonl", lines([{"text": "x" * 5_000_000}] * 2))
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet"])
+def test_a_file_is_not_held_in_memory(tmp_path, name):
+    rows = [{"text": "x" * 5_000}] * 6_000
+    if name == "a.parquet":
+        datasets.Dataset.from_list(rows).to_parquet(tmp_path / name)
+    else:
+        spell = {"a.jsonl": lines, "a.json": json.dumps, "a.csv": lambda _: "text\n" + ("x" * 5_000 + "\n") * 6_000}
+        write(tmp_path / name, spell[name](rows))
     tracemalloc.start()
-    rows = load_rows(path)
-    held, _ = tracemalloc.get_traced_memory()
+    size = sum(len(row["text"]) for row in load_rows(tmp_path / name))
+    _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert held < 100_000
-    assert len(rows[1]["text"]) == 5_000_000
+    assert size == 30_000_000
+    assert peak < size / 3
 
 
 @pytest.mark.parametrize(
@@ -83,17 +166,27 @@ def test_big_rows_load_and_are_not_held_in_memory(tmp_path):
         ('{"a": 1}\n"text"\n', r"line 2 of a.jsonl: a row must be an object"),
         ('[{"a": 1}, 2]', r"row 1 of a.jsonl: a row must be an object"),
         (b'{"a": 1}\n{"a": "\xe9"}\n', r"line 2 of a.jsonl: the text is not UTF-8"),
-        ('[{"a": "\\ud83d\\ude00"},\n{"a": "\\ud83d"}]', r"line 2 of a.jsonl: \\ud83d is half of a character"),
-        ('{"a": ' + "[" * 100_000, r"line 1 of a.jsonl: the JSON is nested too deeply"),
+        (
+            '[{"a": "\\ud83d\\ude00"},\n{"a": "\\ud83d"}]',
+            r"row 1 of a.jsonl \(line 2\): \\ud83d is half of a character",
+        ),
+        ('{"a": ' + "[" * 100_000, r"line 1 of a.jsonl: the row is nested too deeply"),
+        ('{"a": 1' + "0" * 5000 + "}", r"line 1 of a.jsonl: a number has too many digits"),
+        ('[\n{"a": 1}\n{"a": 2}\n]', r"line 3 of a.jsonl: broken JSON: a comma is missing"),
+        ('[\n{"a": 1},\n{"a": 2}', r"line 3 of a.jsonl: broken JSON: the file ends before"),
+        ('[{"a": 1}]\n[{"a": 2}]', r"line 2 of a.jsonl: there is more after the array's end"),
+        ('{"a": 1} {"a": 2}', r"line 1 of a.jsonl: broken JSON at column 9"),
+        (b'[{"a": 1},\n{"a":\n"\xe9"}]', r"line 3 of a.jsonl: the text is not UTF-8"),
+        ('[{"a": 1}]'.encode("utf-16"), r"line 1 of a.jsonl: the text is not UTF-8"),
         ("", r"a.jsonl is empty"),
         ("\ufeff\n \n", r"a.jsonl is empty"),
         ("[]", r"a.jsonl is empty"),
     ],
-    ids=range(10),
+    ids=range(17),
 )
 def test_a_bad_file_is_refused_with_the_place(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
-        load_rows(write(tmp_path / "a.jsonl", content))
+        list(load_rows(write(tmp_path / "a.jsonl", content)))
 
 
 def test_a_file_that_changes_in_use_is_an_error(tmp_path):
@@ -161,15 +254,18 @@ def test_what_a_source_lacks_is_refused(tmp_path):
         load_rows(path, split="test")
     with pytest.raises(InputError, match="dataset_config='main' cannot apply"):
         load_rows(path, config="main")
-    with pytest.raises(InputError, match=r"must end in \.json or \.jsonl"):
-        load_rows(write(tmp_path / "a.csv", "text\na\n"))
+    with pytest.raises(InputError, match=r"must end in \.json, .*\.parquet"):
+        load_rows(write(tmp_path / "a.xlsx", "text\na\n"))
+    with pytest.raises(InputError, match=r"Cannot read a\.parquet as Parquet"):
+        load_rows(write(tmp_path / "a.parquet", "text\na\n"))
+    with pytest.raises(InputError, match=r"both a\.jsonl and a\.parquet, which may be the same rows"):
+        load_rows(tmp_path)
 
 
-def test_objects_that_are_not_one_sized_dataset_are_refused():
+def test_objects_that_are_not_one_dataset_are_refused():
     dataset = datasets.Dataset.from_list([{"text": "a"}])
     for given, message in [
         (datasets.DatasetDict(train=dataset), r"splits \(train\)"),
-        (dataset.to_iterable_dataset(), "IterableDataset is not supported"),
         (None, "not NoneType"),
         ([], "empty"),
     ]:

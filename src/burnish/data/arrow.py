@@ -1,82 +1,106 @@
-"""Rows of a `datasets.Dataset`, with the damage of Arrow's type inference undone where a template would see it.
+"""Rows that `datasets` and Arrow hold: a `Dataset`, an `IterableDataset` or a Parquet file."""
 
-Arrow gives all objects in a column the same keys, filling the gaps with null, and turns 1 into 1.0 if another row
-has 2.5 there. A chat template would print both.
-"""
-
-import json
+import mmap
+import tempfile
 from collections.abc import Iterator
+from functools import partial
+from itertools import count, islice
+from pathlib import Path
 from typing import Any
 
-from burnish.data.rows import Row, Rows
-from burnish.notices import warn_once
+import datasets
+import pyarrow
+import pyarrow.parquet
 
-_RENDERED = {"messages", "prompt", "completion", "chosen", "rejected", "tools", "chat_template_kwargs"}
+from burnish.data.arrow_nulls import rendered_features, restore
+from burnish.data.rows import Chunk, Origin, Row, Rows, digest, fresh_row
+from burnish.errors import InputError
+
+_BATCH_SIZE = 1024
 
 
 class ArrowRows(Rows):
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, name: str | None = None) -> None:
         # A transform defines the rows; a tensor or dataframe format only respells them.
-        is_plain = dataset.format["type"] in (None, "custom")
-        self._dataset = dataset if is_plain else dataset.with_format(None)
-        self._features = {name: feature for name, feature in dataset.features.items() if name.lower() in _RENDERED}
+        self._is_transformed = dataset.format["type"] == "custom"
+        self._dataset = dataset if self._is_transformed or dataset.format["type"] is None else dataset.with_format(None)
+        self._parse = partial(_parse_row, rendered_features(dataset.features))
+        self.origin = Origin(name)
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def __getitem__(self, index: int) -> Row:
-        return self._restored(self._dataset[int(index)])
+        row = self._dataset[int(index)]
+        with self.blame(index):
+            return self._parse(row)
 
-    def __iter__(self) -> Iterator[Row]:
-        return map(self._restored, self._dataset)
+    def chunks(self, size: int) -> Iterator[Chunk]:
+        for start in range(0, len(self), size):
+            stop = min(start + size, len(self))
+            yield Chunk(start, self._read(start, stop), self._parse, self.origin, progress=stop / len(self))
 
-    def _restored(self, row: Row) -> Row:
-        tools = _parameters_by_tool(row)
-        return row | {name: _restore(row[name], kind, tools) for name, kind in self._features.items() if name in row}
+    def fingerprint(self) -> str | None:
+        """Of the stored bytes. A Dataset's own fingerprint stays the same if a mapped function's results change."""
+        if self._is_transformed:
+            return None
+        tables = [table.table for table in (self._dataset.data, self._dataset._indices) if table is not None]
+        if any("dictionary<" in str(field.type) for field in tables[0].schema):  # their values lie outside the batches
+            return None
+        described = repr((self.origin, self._dataset.features, self._dataset.format["columns"])).encode()
+        batches = (batch.serialize() for table in tables for batch in table.to_batches(_BATCH_SIZE))
+        return digest([described, digest(batches).encode()])
 
-
-def _restore(value: Any, feature: Any, tools: dict[str, Any]) -> Any:
-    """Drop the nulls of Arrow structs. Values stored as JSON have no such feature, and are left alone."""
-    if isinstance(value, list):
-        return [_restore(item, getattr(feature, "feature", None), tools) for item in value]
-    if not (isinstance(value, dict) and isinstance(feature, dict)):
-        return value
-    restored = {
-        key: _restore(item, feature.get(key), tools)
-        for key, item in value.items()
-        if item is not None or (key == "content" and "role" in value)
-    }
-    if isinstance(feature.get("arguments"), dict) and value.get("arguments") is not None:
-        restored["arguments"] = _fit(value["arguments"], tools.get(value.get("name", "")))
-        if repr(restored["arguments"]) != repr(value["arguments"]):
-            warn_once(
-                "This Dataset stores tool arguments in one Arrow type, which adds nulls and turns integers into "
-                "floats. They were restored from the tools' schemas, keeping a null only where it is required. "
-                "To train on the exact JSON, pass a JSON file or a list of dicts."
-            )
-    return restored
+    def _read(self, start: int, stop: int) -> list[Row]:
+        if self._is_transformed:
+            return [self._dataset[index] for index in range(start, stop)]
+        columns = self._dataset[start:stop]
+        return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
 
-def _fit(value: Any, schema: Any) -> Any:
-    """Tool arguments as their JSON schema describes them."""
-    schema = schema if isinstance(schema, dict) else {}
-    if isinstance(value, dict):
-        properties, required = schema.get("properties") or {}, schema.get("required") or ()
-        kept = (key for key, item in value.items() if item is not None or key in required)
-        return {key: _fit(value[key], properties.get(key)) for key in kept}
-    if isinstance(value, list):
-        return [_fit(item, schema.get("items")) for item in value]
-    if isinstance(value, float) and value.is_integer() and schema.get("type") == "integer":
-        return int(value)
-    return value
+class StreamRows(Rows):
+    """An `IterableDataset`. Each pass starts it again, and reads no further than it is asked to."""
+
+    is_stream = True
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset.with_format(None)
+        self._parse = partial(_parse_row, rendered_features(dataset.features))
+
+    @property
+    def length(self) -> None:
+        return None
+
+    def __len__(self) -> int:
+        raise TypeError("A stream has no length.")
+
+    def __getitem__(self, index: int) -> Row:
+        raise TypeError("A stream cannot be indexed.")
+
+    def chunks(self, size: int) -> Iterator[Chunk]:
+        rows = iter(self._dataset)
+        for start in count(0, size):
+            if not (records := list(islice(rows, size))):
+                return
+            yield Chunk(start, records, self._parse)
 
 
-def _parameters_by_tool(row: Row) -> dict[str, Any]:
-    """Faults in the column are left for the layout to report, with the row's label."""
-    tools = next((value for name, value in row.items() if name.lower() == "tools"), None) or []
+def read_parquet(path: Path, name: str) -> Rows:
+    """Unpacked a batch at a time into a temporary file, which is mapped into memory as a `Dataset`'s files are."""
     try:
-        tools = json.loads(tools) if isinstance(tools, str) else tools
-        functions = [tool.get("function") or tool for tool in tools]
-        return {function.get("name"): function.get("parameters") for function in functions}
-    except (AttributeError, TypeError, ValueError):
-        return {}
+        with path.open("rb") as packed, tempfile.TemporaryFile() as file:
+            source = pyarrow.parquet.ParquetFile(packed)
+            with pyarrow.ipc.new_stream(file, source.schema_arrow) as writer:
+                for batch in source.iter_batches(_BATCH_SIZE):
+                    writer.write_batch(batch)
+            file.flush()
+            data = pyarrow.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        # Without a fingerprint, `datasets` would make one by copying the whole table.
+        dataset = datasets.Dataset(pyarrow.ipc.open_stream(data).read_all(), fingerprint="parquet")
+    except (pyarrow.ArrowException, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {name} as Parquet: {' '.join(str(error).split())}") from error
+    return ArrowRows(dataset, name)
+
+
+def _parse_row(features: dict[str, Any], row: Any) -> Row:
+    return restore(fresh_row(row), features)

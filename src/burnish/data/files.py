@@ -1,126 +1,114 @@
-"""Reading one data file. JSON never passes through Arrow, whose type inference would change nested values."""
+"""What the text formats share: streaming, labels, a fingerprint and random access. No format is known here."""
 
-import codecs
 import json
-import re
+import mmap
+import tempfile
+from abc import abstractmethod
 from array import array
 from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, TextIO
 
-from burnish.data.rows import ListRows, Row, Rows, require_object
+from burnish.data.bounds import MAX_CHARACTERS, TOO_BIG
+from burnish.data.rows import Chunk, Origin, Row, Rows, digest
 from burnish.errors import InputError
 
-_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+Record = tuple[int, int, Any]  # its first line, its size in characters, and what `parse` makes a row of
+_CHUNK_CHARACTERS = 4_000_000
 
 
-class JsonLines(Rows):
-    """A file with one object on each line. Only the lines' offsets are held in memory."""
+class TextFile(Rows):
+    """Rows in a UTF-8 file, read from the disk at every pass."""
 
-    def __init__(self, path: Path, name: str) -> None:
-        self._path, self._name = path.absolute(), name
+    parse: Callable[[Any], Row]
+
+    def __init__(self, path: Path, origin: Origin) -> None:
+        self.origin, self._path = origin, path.absolute()
         self._stamp = self._read_stamp()
-        self._offsets, self._line_numbers = array("q"), array("q")
-        with path.open("rb") as file:
-            offset = _skip_bom(file)
-            for number, line in enumerate(file, 1):
-                if line.strip():
-                    self._offsets.append(offset)
-                    self._line_numbers.append(number)
-                    require_object(_parse(line.rstrip(), name, number), self.label(-1))
-                offset += len(line)
+
+    @abstractmethod
+    def records(self, file: TextIO) -> Iterator[Record]: ...
+
+    def chunks(self, size: int) -> Iterator[Chunk]:
+        with self.open() as file:
+            start, num_characters, lines, records = 0, 0, [], []
+            for line, length, record in self.records(file):
+                if length > MAX_CHARACTERS:
+                    raise self.fault(line, TOO_BIG)
+                lines.append(line)
+                records.append(record)
+                num_characters += length
+                if len(records) == size or num_characters > _CHUNK_CHARACTERS:
+                    yield Chunk(start, records, self.parse, self.origin, lines, file.buffer.tell() / self._stamp[0])
+                    start, num_characters, lines, records = start + len(records), 0, [], []
+            if records:
+                yield Chunk(start, records, self.parse, self.origin, lines, 1.0)
+
+    def fingerprint(self) -> str:
+        with self.open() as file:
+            return digest(chain([repr(self.origin).encode()], iter(partial(file.buffer.read, 1 << 20), b"")))
+
+    @property
+    def length(self) -> int | None:
+        return len(self) if "_index" in vars(self) else None
 
     def __len__(self) -> int:
-        return len(self._offsets)
+        return len(self._index.lines)
 
     def __getitem__(self, index: int) -> Row:
-        with self._open() as file:
-            return _read_at(file, self._offsets[index])
-
-    def __iter__(self) -> Iterator[Row]:
-        with self._open() as file:
-            yield from (_read_at(file, offset) for offset in self._offsets)
+        return self._index.read(range(len(self))[index])
 
     def label(self, index: int) -> str:
-        return f"line {self._line_numbers[index]} of {self._name}"
+        return self.origin.label(index, self._index.lines[index])
 
-    def _open(self) -> BinaryIO:
+    def open(self) -> TextIO:
+        """Every kind of line end reads as \\n. Bytes that are not UTF-8 are left for `check_text` to place."""
         if not self._path.exists() or self._read_stamp() != self._stamp:
-            raise InputError(f"{self._name} changed while it was in use. Train on a copy that nothing writes to.")
-        return self._path.open("rb")
+            raise InputError(f"{self.origin.name} changed while it was in use. Train on a copy that nothing writes to.")
+        return self._path.open(encoding="utf-8-sig", errors="surrogateescape")
+
+    def read_lines(self, file: TextIO) -> Iterator[str]:
+        """The file's lines, none of which is read beyond the size limit."""
+        for number, line in enumerate(iter(partial(file.readline, MAX_CHARACTERS + 1), ""), 1):
+            if not line.isascii():
+                self.check_text(line, number)
+            if len(line) > MAX_CHARACTERS:
+                raise self.fault(number, TOO_BIG)
+            yield line
+
+    def check_text(self, text: str, first_line: int) -> None:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            line = first_line + text.count("\n", 0, error.start)
+            raise self.fault(line, "the text is not UTF-8. Save the file as UTF-8.") from None
+
+    def fault(self, line: int, message: str) -> InputError:
+        return InputError(f"In line {line} of {self.origin.name}: {message}")
+
+    @cached_property
+    def _index(self) -> "_Index":
+        return _Index(self.chunks(1024))
 
     def _read_stamp(self) -> tuple[int, int]:
         status = self._path.stat()
         return status.st_size, status.st_mtime_ns
 
 
-def read_json(path: Path, name: str) -> Rows:
-    """An array of objects, or JSON lines. The content decides, since either suffix is used for both."""
-    with path.open("rb") as file:
-        start = _skip_bom(file)
-        while (first := file.read(1)).isspace():
-            pass
-        if first != b"[":
-            return JsonLines(path, name)
-        file.seek(start)
-        return ListRows(_parse(file.read(), name, 1), name)
+class _Index:
+    """Rows copied to a temporary file, so that any one can be read at once, whatever its format was."""
 
+    def __init__(self, chunks: Iterator[Chunk]) -> None:
+        self.lines, self._offsets = array("q"), array("q", [0])
+        with tempfile.TemporaryFile() as file:
+            for chunk in chunks:
+                self.lines.extend(chunk.lines)
+                for row in chunk:
+                    self._offsets.append(self._offsets[-1] + file.write(json.dumps(row).encode()))
+            file.flush()
+            self._data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
-READERS: dict[str, Callable[[Path, str], Rows]] = {".json": read_json, ".jsonl": read_json}
-
-
-def read_file(path: Path, name: str) -> Rows:
-    """The rows of a file, which messages call `name`."""
-    reader = READERS.get(path.suffix.lower())
-    if reader is None:
-        raise InputError(
-            f"Cannot read {name}: a data file must end in {' or '.join(READERS)}. Convert it, or name its folder."
-        )
-    try:
-        rows = reader(path, name)
-    except OSError as error:
-        raise InputError(f"Cannot read {name}: {error.strerror}.") from error
-    if not len(rows):
-        raise InputError(f"{name} is empty: it holds no rows.")
-    return rows
-
-
-def _skip_bom(file: BinaryIO) -> int:
-    has_bom = file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
-    return file.seek(len(codecs.BOM_UTF8) if has_bom else 0)
-
-
-def _read_at(file: BinaryIO, offset: int) -> Row:
-    file.seek(offset)
-    return json.loads(file.readline())
-
-
-def _parse(data: bytes, name: str, first_line: int) -> Any:
-    """Parse JSON that starts on line `first_line` of its file."""
-    try:
-        text = data.decode()
-        value = json.loads(text)
-        if _SURROGATE_ESCAPE.search(text):  # half of a pair is valid JSON, but no tokenizer takes it
-            json.dumps(value, ensure_ascii=False).encode()
-        return value
-    except UnicodeDecodeError as error:
-        line, fault = data.count(b"\n", 0, error.start), "the text is not UTF-8. Save the file as UTF-8."
-    except UnicodeEncodeError as error:
-        escape = f"\\u{ord(error.object[error.start]):04x}"
-        line = text.count("\n", 0, _find_unpaired(text, escape))
-        fault = f"{escape} is half of a character. Remove it."
-    except json.JSONDecodeError as error:
-        line = error.lineno - 1
-        fault = (
-            f"broken JSON at column {error.colno} ({error.msg}). "
-            "The file must hold one object on each line, or one array of objects."
-        )
-    except (RecursionError, ValueError):
-        line, fault = 0, "the JSON is nested too deeply, or holds a number that is too long."
-    raise InputError(f"In line {first_line + line} of {name}: {fault}")
-
-
-def _find_unpaired(text: str, escape: str) -> int:
-    pair = r"\\ud[89ab]..\\ud[c-f].."
-    matches = re.finditer(f"{pair}|({re.escape(escape)})", text, re.IGNORECASE)
-    return next((match.start() for match in matches if match[1]), 0)
+    def read(self, index: int) -> Row:
+        return json.loads(self._data[self._offsets[index] : self._offsets[index + 1]])

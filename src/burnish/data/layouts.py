@@ -111,3 +111,6 @@ def _json_column(row: Row, name: str, kind: type) -> Any:
     if value is not None and not isinstance(value, kind):
         raise InputError(f"{name!r} must be a {kind.__name__}, or one as a JSON string, not {type(value).__name__}.")
     return value
+
+
+COLUMN_NAMES = frozenset(("text", "messages", "prompt"))

@@ -1,19 +1,94 @@
 """Rows: numbered dicts that can say where they came from. Nothing here knows what their columns mean."""
 
+import json
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
+import xxhash
+
+from burnish.data.bounds import check_bounds
 from burnish.errors import InputError
 
 Row = dict[str, Any]
+_CHUNK_SIZE = 256
 
 
-class Rows(ABC):
+class _Labelled(ABC):
+    @abstractmethod
+    def label(self, index: int) -> str:
+        """How a message names this row."""
+
+    def blame(self, index: int) -> AbstractContextManager[None]:
+        """Put this row's label on any `InputError` raised inside."""
+        return _Blame(self, index)
+
+
+@dataclass(slots=True)
+class _Blame:
+    rows: _Labelled
+    index: int
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, InputError):
+            raise InputError(f"In {self.rows.label(self.index)}: {error}") from error
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where rows come from, as messages spell it."""
+
+    name: str | None = None  # of the file
+    by_line: bool = False  # whether a line's number is enough to find a row
+
+    def label(self, row: int, line: int = 0) -> str:
+        if self.by_line:
+            return f"line {line} of {self.name}"
+        return f"row {row}" + (f" of {self.name}" if self.name else "") + (f" (line {line})" if line > 1 else "")
+
+
+@dataclass(frozen=True)
+class Chunk(_Labelled):
+    """Consecutive rows as they are stored. They are parsed and checked by whichever process iterates over them."""
+
+    start: int  # the number of the first row in the dataset
+    records: Sequence[Any]
+    parse: Callable[[Any], Row]
+    origin: Origin = Origin()
+    lines: Sequence[int] = ()
+    progress: float | None = None  # the share of the source that has been read, this chunk included
+    num_before: int = 0  # rows of the dataset in earlier files
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __iter__(self) -> Iterator[Row]:
+        for index, record in enumerate(self.records, self.start):
+            with _Blame(self, index):
+                row = self.parse(record)
+            yield row
+
+    def label(self, index: int) -> str:
+        return self.origin.label(index - self.num_before, self.lines[index - self.start] if self.lines else 0)
+
+
+class Rows(_Labelled):
     """A dataset. Every read gives fresh dicts and lists, so no reader can change the user's data."""
+
+    origin = Origin()
+    is_stream = False  # if so it may be endless, and has no length or indexing
+
+    @abstractmethod
+    def chunks(self, size: int) -> Iterator[Chunk]:
+        """All rows in order, lazily, at most `size` at a time."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -21,46 +96,61 @@ class Rows(ABC):
     @abstractmethod
     def __getitem__(self, index: int) -> Row: ...
 
+    @property
+    def length(self) -> int | None:
+        """The number of rows, if it is known without reading them."""
+        return len(self)
+
+    def fingerprint(self) -> str | None:
+        """A hash of all that the rows and their labels depend on, or None where that cannot be known."""
+        return None
+
     def __iter__(self) -> Iterator[Row]:
-        return (self[index] for index in range(len(self)))
+        return (row for chunk in self.chunks(_CHUNK_SIZE) for row in chunk)
+
+    def first(self) -> Row:
+        [row] = self.first_chunk
+        return row
+
+    @cached_property
+    def first_chunk(self) -> Chunk:
+        """The first row alone, with its label."""
+        for chunk in self.chunks(1):
+            return chunk
+        raise InputError(f"{self.origin.name or 'The dataset'} is empty: it holds no rows.")
 
     def label(self, index: int) -> str:
-        """How a message names this row."""
-        return f"row {index}"
-
-    @contextmanager
-    def blame(self, index: int) -> Iterator[None]:
-        """Put this row's label on any `InputError` raised inside."""
-        try:
-            yield
-        except InputError as error:
-            raise InputError(f"In {self.label(index)}: {error}") from error
+        return self.origin.label(index)
 
 
 class ListRows(Rows):
-    """Rows held in memory. `name` is the file that they were read from, if any."""
-
-    def __init__(self, rows: Sequence[Any], name: str | None = None) -> None:
-        self._rows, self._name = rows, name
-        for index, row in enumerate(rows):
-            require_object(row, self.label(index))
+    def __init__(self, rows: Sequence[Any]) -> None:
+        self._rows = rows
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Row:
-        return fresh(dict(self._rows[index]))
+        row = self._rows[index]
+        with self.blame(index):
+            return fresh_row(row)
 
-    def label(self, index: int) -> str:
-        return f"row {index} of {self._name}" if self._name else f"row {index}"
+    def chunks(self, size: int) -> Iterator[Chunk]:
+        for start in range(0, len(self), size):
+            yield Chunk(start, self._rows[start : start + size], fresh_row, progress=min((start + size) / len(self), 1))
+
+    def fingerprint(self) -> str | None:
+        try:
+            return digest(json.dumps(chunk.records).encode() for chunk in self.chunks(_CHUNK_SIZE))
+        except (TypeError, ValueError, RecursionError):
+            return None
 
 
 class JoinedRows(Rows):
-    """Several datasets end to end. Each row keeps its own label."""
+    """Several files end to end. Each row keeps its own label."""
 
     def __init__(self, parts: Sequence[Rows]) -> None:
         self._parts = parts
-        self._starts = [0, *accumulate(map(len, parts))]
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -69,12 +159,30 @@ class JoinedRows(Rows):
         part, offset = self._locate(index)
         return part[offset]
 
-    def __iter__(self) -> Iterator[Row]:
-        return (row for part in self._parts for row in part)
+    @property
+    def length(self) -> int | None:
+        return None if any(part.length is None for part in self._parts) else len(self)
+
+    def chunks(self, size: int) -> Iterator[Chunk]:
+        start = 0
+        for number, part in enumerate(self._parts):
+            num_before = start
+            for chunk in part.chunks(size):
+                progress = (number + (chunk.progress or 0)) / len(self._parts)
+                yield replace(chunk, start=start, num_before=num_before, progress=progress)
+                start += len(chunk)
+
+    def fingerprint(self) -> str | None:
+        parts = [part.fingerprint() for part in self._parts]
+        return None if None in parts else digest([repr(parts).encode()])
 
     def label(self, index: int) -> str:
         part, offset = self._locate(index)
         return part.label(offset)
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [0, *accumulate(map(len, self._parts))]
 
     def _locate(self, index: int) -> tuple[Rows, int]:
         index = range(len(self))[index]
@@ -82,9 +190,24 @@ class JoinedRows(Rows):
         return self._parts[number], index - self._starts[number]
 
 
-def require_object(row: Any, label: str) -> None:
-    if not isinstance(row, Mapping):
-        raise InputError(f'In {label}: a row must be an object such as {{"text": "..."}}, not {type(row).__name__}.')
+def digest(blocks: Iterable[bytes]) -> str:
+    state = xxhash.xxh3_128()
+    for block in blocks:
+        state.update(block)
+    return state.hexdigest()
+
+
+def require_object(row: Any) -> None:
+    if not isinstance(row, dict | Mapping):
+        raise InputError(f'a row must be an object such as {{"text": "..."}}, not {type(row).__name__}.')
+
+
+def fresh_row(row: Any) -> Row:
+    """A checked copy of a row that the user holds."""
+    require_object(row)
+    row = dict(row)
+    check_bounds(row)
+    return fresh(row)
 
 
 def fresh(value: Any) -> Any:

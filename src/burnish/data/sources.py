@@ -1,6 +1,9 @@
 """Finding the rows that the user means: a hub name, a folder, a file, or an object."""
 
+import glob
+import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,34 +11,50 @@ import datasets
 from datasets.data_files import DataFilesDict, get_data_patterns
 from datasets.exceptions import DatasetsError
 
-from burnish.data.arrow import ArrowRows
-from burnish.data.files import READERS, read_file
+from burnish.data.arrow import ArrowRows, StreamRows, read_parquet
+from burnish.data.json_files import read_json
+from burnish.data.layouts import COLUMN_NAMES
 from burnish.data.rows import JoinedRows, ListRows, Rows
+from burnish.data.tables import Table
 from burnish.errors import InputError
 from burnish.notices import log
 
-_FILE_SUFFIXES = {*READERS, ".arrow", ".csv", ".gz", ".parquet", ".tsv", ".txt", ".xlsx", ".zip"}
+_read_table = partial(Table, known=COLUMN_NAMES)
+_READERS: dict[str, Callable[[Path, str], Rows]] = {
+    ".json": read_json,
+    ".jsonl": read_json,
+    ".ndjson": read_json,
+    ".csv": _read_table,
+    ".tsv": _read_table,
+    ".parquet": read_parquet,
+}
+_OTHER_SUFFIXES = {".arrow", ".gz", ".txt", ".xls", ".xlsx", ".zip", ".zst"}
 
 
-def load_rows(source: str, *, config: str | None = None, split: str = "train") -> Rows:
+def load_rows(source: str | os.PathLike[str], *, config: str | None = None, split: str = "train") -> Rows:
     """One split of a hub dataset, a folder or a file. A file, or a folder without splits, is the split "train"."""
-    source = str(source)
+    source = os.fspath(source)
     path = Path(source).expanduser()
     if not source.strip():
         raise InputError("The dataset's name is empty. Give a hub name, a folder or a file.")
     if path.is_file():
         _refuse_config(config, source)
-        return read_file(_pick_split({"train": path}, split, source), path.name)
+        return _read_file(_pick_split({"train": path}, split, source), path.name)
     if path.is_dir():
         return as_rows(_load_folder(path.absolute(), config, split, source))
-    if path.suffix.lower() in _FILE_SUFFIXES or source.startswith((".", "/", "~")) or source.count("/") > 1:
+    is_file_name = path.suffix.lower() in {*_READERS, *_OTHER_SUFFIXES}
+    if is_file_name or source.startswith((".", "/", "~")) or source.count("/") > 1:
         raise InputError(f"There is no file or folder {source}. Check the path.")
     subject = f"{source}, which is no local file or folder, from the hub"
     return as_rows(_load(subject, lambda: datasets.load_dataset(source, config, split=split)))
 
 
 def as_rows(dataset: Any) -> Rows:
-    """`Rows` from a `datasets.Dataset` or a list of dicts."""
+    """`Rows` from a `Dataset`, an `IterableDataset`, a list of dicts, or a source that `load_rows` takes."""
+    if isinstance(dataset, str | os.PathLike):
+        return load_rows(dataset)
+    if isinstance(dataset, datasets.IterableDataset):
+        return StreamRows(dataset)
     if isinstance(dataset, Rows):
         rows = dataset
     elif isinstance(dataset, datasets.Dataset):
@@ -45,14 +64,26 @@ def as_rows(dataset: Any) -> Rows:
     elif isinstance(dataset, datasets.DatasetDict | datasets.IterableDatasetDict):
         splits = ", ".join(map(str, dataset))
         raise InputError(f'The dataset holds splits ({splits}). Pass one of them, as in dataset["train"].')
-    elif isinstance(dataset, datasets.IterableDataset):
-        raise InputError(
-            "An IterableDataset is not supported yet. Load it without streaming, or pass list(dataset.take(n))."
-        )
     else:
-        raise InputError(f"The dataset must be a datasets.Dataset or a list of dicts, not {type(dataset).__name__}.")
-    if not len(rows):
+        raise InputError(
+            "The dataset must be a Dataset or IterableDataset of `datasets`, a list of dicts or a path, "
+            f"not {type(dataset).__name__}."
+        )
+    if rows.length == 0:
         raise InputError("The dataset is empty: it holds no rows.")
+    return rows
+
+
+def _read_file(path: Path, name: str) -> Rows:
+    """The rows of a file, which messages call `name`. Only the first is checked here."""
+    reader = _READERS.get(path.suffix.lower())
+    if reader is None:
+        raise InputError(f"Cannot read {name}: a data file must end in {', '.join(_READERS)}. Convert or unpack it.")
+    try:
+        rows = reader(path, name)
+        rows.first()
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror or error}.") from error
     return rows
 
 
@@ -63,13 +94,14 @@ def _load_folder(folder: Path, config: str | None, split: str, source: str) -> A
         return _pick_split(saved if isinstance(saved, Mapping) else {"train": saved}, split, source)
     splits = _load(source, lambda: _files_by_split(folder, config))
     files = [Path(file) for file in _pick_split(splits, split, source)]
-    readable = [file for file in files if file.suffix.lower() in READERS]
+    readable = [file for file in files if file.suffix.lower() in _READERS]
     if not readable:
         return _load(source, lambda: datasets.load_dataset(str(folder), config, split=split))
-    if others := [file.name for file in files if file.suffix.lower() in _FILE_SUFFIXES - READERS.keys()]:
-        log.warning("Only the JSON files of %s are read, not %s.", source, ", ".join(others))
+    if others := [file.name for file in files if file.suffix.lower() in _OTHER_SUFFIXES]:
+        log.warning("Only the JSON, CSV, TSV and Parquet files of %s are read, not %s.", source, ", ".join(others))
     names = [str(file.relative_to(folder)) if file.is_relative_to(folder) else file.name for file in readable]
-    return JoinedRows([read_file(file, name) for file, name in zip(readable, names, strict=True)])
+    _refuse_copies(names, source)
+    return JoinedRows([_read_file(file, name) for file, name in zip(readable, names, strict=True)])
 
 
 def _files_by_split(folder: Path, config: str | None) -> Mapping[str, list[str]]:
@@ -77,7 +109,16 @@ def _files_by_split(folder: Path, config: str | None) -> Mapping[str, list[str]]
     card = folder / "README.md"
     if config is not None or (card.is_file() and b"\nconfigs:" in card.read_bytes()):
         return datasets.load_dataset_builder(str(folder), config).config.data_files
-    return DataFilesDict.from_patterns(get_data_patterns(str(folder)), base_path=str(folder))
+    pattern = glob.escape(str(folder))
+    return DataFilesDict.from_patterns(get_data_patterns(pattern), base_path=pattern)
+
+
+def _refuse_copies(names: list[str], source: str) -> None:
+    """train.csv beside train.jsonl is more likely a conversion than more data."""
+    seen: dict[Path, str] = {}
+    for name in names:
+        if (other := seen.setdefault(Path(name).with_suffix(""), name)) != name:
+            raise InputError(f"{source} holds both {other} and {name}, which may be the same rows. Name one file.")
 
 
 def _load(subject: str, loader: Callable[[], Any]) -> Any:

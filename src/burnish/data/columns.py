@@ -1,0 +1,90 @@
+"""Reading a row's values, whatever the letter case of their names, and whether or not they are JSON in a string."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from burnish.data.json_files import parse_json
+from burnish.errors import InputError
+
+Messages = list[dict[str, Any]]
+_LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
+
+class Columns(dict[str, Any]):
+    """A row's values that are not null, by name in lower case. Names that then clash are an error once asked for."""
+
+    def __init__(self, row: Mapping[Any, Any]) -> None:
+        self.clashes: set[str] = set()
+        for key, value in row.items():
+            if value is not None and self.setdefault(name := fold(key), value) is not value:
+                self.clashes.add(name)
+        self.row = row
+
+    def read(self, name: str) -> Any:
+        if name in self.clashes:
+            spellings = " and ".join(repr(key) for key in self.row if fold(key) == name)
+            raise InputError(f"the columns {spellings} differ only in case or spacing. Remove or rename one.")
+        return self.get(name)
+
+
+def fold(name: Any) -> str:
+    return str(name).strip().lower()
+
+
+def column(row: Mapping[str, Any], name: str) -> Any:
+    """The value under `name` in any letter case, or None."""
+    return Columns(row).read(fold(name))
+
+
+def json_column(row: Mapping[str, Any], name: str) -> Any:
+    """The same for a column that is never plain text."""
+    return from_json(column(row, name), name)
+
+
+def from_json(value: Any, name: str) -> Any:
+    """What a string spells in JSON, and None for a blank one. Other values are returned as they are."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return parse_json(value) if value.strip() else None
+    except json.JSONDecodeError as error:
+        remedy = " Write it with json.dumps, not as Python prints it." if error.doc[error.pos :][:1] == "'" else ""
+        raise InputError(f"{name!r} is a string that is not JSON ({error.msg}).{remedy}") from None
+
+
+def as_json(value: Any, name: str, kind: type) -> Any:
+    value = from_json(value, name)
+    if value is not None and not isinstance(value, kind):
+        raise InputError(f"{name!r} must be a {kind.__name__}, or one as a JSON string, not {type(value).__name__}.")
+    return value
+
+
+def as_text(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"{name!r} must be a string, not {type(value).__name__}.")
+    return value
+
+
+def as_answer(value: Any, name: str) -> str:
+    return str(value) if isinstance(value, int | float) else as_text(value, name)
+
+
+def is_label(value: Any) -> bool:
+    return fold(value) in _LABELS
+
+
+def as_label(value: Any) -> bool:
+    if not is_label(value):
+        raise InputError(f"'label' must be true, false, 1 or 0, not {value!r:.40}.")
+    return _LABELS[fold(value)]
+
+
+def as_margin(value: Any) -> float:
+    try:
+        if math.isfinite(margin := float(value)):
+            return margin
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InputError(f"'margin' must be a number such as 0.5, not {value!r:.40}.")
