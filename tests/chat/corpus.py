@@ -66,11 +66,13 @@ def markers(name, vocabulary):
     calls = answer | {"content": "", "tool_calls": [_CALL, _CALL]}
     result = {"role": "tool", "content": "Result", "name": "f", "tool_call_id": _CALL["id"]}
     chats = [[{"role": "system", "content": "Words"}, question], [question, answer], [question, answer, question]]
-    plain = set(_MARKER.findall("".join(_render(name, chat) for chat in chats)))
+    plain = set(_MARKER.findall("".join(render_somehow(name, chat) for chat in chats)))
     turn = _after_call(name, [question, calls]) or _after_call(name, [question, calls | {"tool_calls": [_CALL]}])
     followed = _after_call(name, [question, calls | {"tool_calls": [_CALL]}, result]).rpartition("Result")[0]
     if vocabulary == "all":
-        return plain | set(_MARKER.findall(source(name) + _render(name, [question], prompt=True) + turn + followed))
+        return plain | set(
+            _MARKER.findall(source(name) + render_somehow(name, [question], prompt=True) + turn + followed)
+        )
     in_turn = _MARKER.findall(turn)
     end_of_turn = [marker for marker in in_turn[-1:] if in_turn.count(marker) == 1]
     role_of_result = [marker for marker in _MARKER.findall(followed) if marker not in in_turn][:1]
@@ -79,10 +81,10 @@ def markers(name, vocabulary):
 
 
 def _after_call(name, messages):
-    return _render(name, messages).partition("Value")[2]
+    return render_somehow(name, messages).partition("Value")[2]
 
 
-def _render(name, messages, prompt=False):
+def render_somehow(name, messages, prompt=False, **variables):
     """The render of the first spelling that brings every message through, or nothing."""
     for parts, empty, write in product((False, True), ("", None), (dict, json.dumps)):
         spelt = copy.deepcopy(messages)
@@ -93,7 +95,12 @@ def _render(name, messages, prompt=False):
                 call["function"]["arguments"] = write({"key": "Value"})
         try:
             (text,), _ = render_jinja_template(
-                [spelt], chat_template=source(name), add_generation_prompt=prompt, bos_token=BOS, eos_token=EOS
+                [spelt],
+                chat_template=source(name),
+                add_generation_prompt=prompt,
+                bos_token=BOS,
+                eos_token=EOS,
+                **variables,
             )
         except Exception:
             continue

@@ -10,6 +10,7 @@ from tiny import INST
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
+from burnish import notices
 from burnish.chat import Chat
 from burnish.errors import InputError
 
@@ -243,3 +244,49 @@ def test_a_tokenizer_without_a_fast_backend_is_served_too():
     chat = Chat(tokenizer, chat_template=template("{{m.role}}:{{m.content}}</s>", "assistant:"))
     (sequence,) = chat.sequences(dialogue("Hi", "a</s>b"))
     assert tokenizer.convert_ids_to_tokens(sequence.targets.tolist()) == [*"a</s>b", "</s>"]
+
+
+def test_text_that_the_template_drops_beside_a_call_is_reported_for_every_conversation(caplog):
+    calls = "{% for c in m.tool_calls %}{{c.function.name}}{{c.function.arguments|tojson}}{% else %}"
+    chat = Chat(
+        byte_tokenizer(
+            template("<{{m.role}}>" + calls + "{{m.content}}{% endfor %}<end>", "<assistant>"), special=ROLES
+        )
+    )
+    for _ in range(2):
+        notices._said.clear()
+        assert targets(chat, with_call({"a": 2}, content="Adding.")) == ['add{"a": 2}<end>4<end>']
+    assert caplog.text.count("leaves out the text of a turn that calls a tool") == 2
+
+
+def test_a_template_that_needs_null_content_and_string_arguments_is_given_them():
+    calls = (
+        "{% if m.content is none %}{% for c in m.tool_calls %}{{c.function.name + c.function.arguments}}{% endfor %}"
+    )
+    turn = "<{{m.role}}>" + calls + "{% else %}{{m.content}}{% endif %}<end>"
+    chat = Chat(byte_tokenizer(template(turn, "<assistant>"), special=ROLES))
+    assert targets(chat, with_call({"a": 2})) == ['add{"a": 2}<end>4<end>']
+
+
+def test_a_call_turn_that_is_never_closed_refuses_tools_and_leaves_chat():
+    calls = "{% for c in m.tool_calls %}{{c.function.name}}{{c.function.arguments|tojson}}<start>{% else %}"
+    chat = Chat(
+        byte_tokenizer(
+            template("<{{m.role}}>" + calls + "{{m.content}}<end>{% endfor %}", "<assistant>"), special=ROLES
+        )
+    )
+    with pytest.raises(InputError, match="does not end with a stop token"):
+        chat.sequences(with_call({"a": 2}))
+    assert targets(chat, CHAT) == ["4<end>6<end>"]
+    assert chat.processing_class.convert_tokens_to_ids("<start>") not in chat.stop_tokens
+
+
+def test_a_conversation_that_breaks_strict_alternation_gets_the_templates_complaint():
+    with pytest.raises(InputError, match="must alternate"):
+        Chat(tokenizer_for("gemma")).sequences([CHAT[0], *CHAT])
+
+
+def test_a_user_message_in_result_tags_is_served_as_the_template_reads_it(qwen3):
+    messages = dialogue("2+2?", "<think>Ask.</think>Wait.", "<tool_response>4</tool_response>", "<think>So.</think>4")
+    (sequence,) = qwen3.sequences(messages)
+    assert qwen3.decode(sequence.targets).split() == ["<think>", "Ask.", "</think>", "Wait.<think>", "So.", "</think>", "4"]

@@ -1,161 +1,125 @@
-"""What must hold under every template, checked against transformers' own rendering and on text unlike the probes."""
+"""What must hold under every template in both vocabularies, and how many of them each capability serves."""
 
 import functools
-import json
+import re
 from dataclasses import replace
 from datetime import datetime
+from pathlib import Path
 
 import pytest
-from chat.corpus import BOS, DEVELOPMENT, HELD_OUT, family, tokenizer_for
+import torch
+from chat.corpus import BOS, DEVELOPMENT, HELD_OUT, VOCABULARIES, family
+from chat.oracle import (
+    BOTH,
+    CALLED,
+    CHAT,
+    CHECKS,
+    PARALLEL,
+    REASONED,
+    TOOLS,
+    answer,
+    applies,
+    assert_append_only,
+    assert_bridge,
+    assert_turns,
+    call,
+    chat_for,
+    result,
+    user,
+    verdict,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tiny import tiny_model
 
-from burnish.chat import Chat, probes
+from burnish.chat import probes
 from burnish.chat.dialect import Renderer
 from burnish.chat.grammar import Grammar
-from burnish.chat.messages import read_messages
-from burnish.chat.thinking import find_mode
-from burnish.errors import InputError
+from burnish.learner import Learner
 
-PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}}
-TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Forecast.", "parameters": PARAMETERS}}]
-
-every_template = pytest.mark.parametrize("name", DEVELOPMENT)
+NAMES = DEVELOPMENT
+FILLER = st.text("an \n:é{}'", max_size=5)
 
 
-@functools.cache
-def chat_for(name):
-    return Chat(tokenizer_for(name))
+@pytest.fixture(scope="module", params=[(name, v) for name in NAMES for v in VOCABULARIES], ids="-".join)
+def case(request):
+    return request.param
 
 
-def user(text):
-    return {"role": "user", "content": text}
+@pytest.fixture(scope="module")
+def chat(case):
+    return chat_for(*case)
 
 
-def answer(text, reasoning=None):
-    return {"role": "assistant", "content": text, "reasoning_content": reasoning}
+def serves(chat, *capabilities):
+    return not chat.refusals.keys() & capabilities
 
 
-def call(*cities, reasoning=None):
-    calls = [{"type": "function", "function": {"name": "weather", "arguments": {"city": city}}} for city in cities]
-    return answer("", reasoning) | {"tool_calls": calls}
+def test_each_capability_is_exact_or_refused(case):
+    for capability in CHECKS:
+        if verdict(*case, capability) == "refused":
+            assert "chat template" in chat_for(*case).refusals[capability]
 
 
-def result(text):
-    return {"role": "tool", "content": text}
-
-
-def words(message):
-    """The distinctive strings of a message."""
-    cities = [call["function"]["arguments"]["city"] for call in message.get("tool_calls", ())]
-    return list(filter(None, [message["content"], message.get("reasoning_content"), *cities]))
-
-
-def spans(chat, sequences):
-    """(context, span) for each trained turn. Turns can touch, so a span ends where the targets do or at a stop."""
-    for sequence in sequences:
-        tokens, trained, start = sequence.tokens.tolist(), [*sequence.trained, False], None
-        for i, token in enumerate(tokens):
-            start = i if start is None and trained[i] else start
-            if start is not None and (token in chat.stop_tokens or not trained[i + 1]):
-                yield tokens[:start], tokens[start : i + 1]
-                start = None
-
-
-def assert_invariants(chat, messages, tools=None):
-    tokenizer, grammar = chat.processing_class, chat._grammar
-    turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-    found = list(spans(chat, chat.sequences(messages, tools=tools)))
-    assert len(found) == len(turns)  # each turn once, and no stop inside one
-    reasons = any(message.get("reasoning_content") for message in messages)
-    mode = find_mode(grammar.render, grammar.channel) if reasons else {}
-    for index, (context, span) in zip(turns, found, strict=True):
-        assert context == chat.prompt(messages[:index], tools=tools, template_kwargs=mode).tokens.tolist()
-        history = grammar.render.dialect.spell(read_messages(messages[:index], str))
-        served = tokenizer.apply_chat_template(history, tools=tools, add_generation_prompt=True, **mode)
-        assert context == served["input_ids"]
-        assert span[-1] in chat.stop_tokens
-        text = tokenizer.decode(span)
-        for i, message in enumerate(messages):
-            assert all(text.count(word) == (i == index) for word in words(message)), text
-        assert probes.SALT not in text
-        header = tokenizer.decode(context[-3:]).strip()
-        assert not text.startswith(header)
-        assert (context + span).count(tokenizer.bos_token_id) <= 1
-
-
-def test_the_halves_share_no_family():
-    assert {"qwen3", "qwen2_5"} <= set(DEVELOPMENT)
-    assert HELD_OUT
-    assert not set(map(family, DEVELOPMENT)) & set(map(family, HELD_OUT))
-
-
-@every_template
-@settings(max_examples=4)
-@given(texts=st.lists(st.text("an \n:é{}'", max_size=5), min_size=2, max_size=6), system=st.booleans())
-def test_chat(name, texts, system):
+@settings(max_examples=3)
+@given(texts=st.lists(FILLER, min_size=3, max_size=5), system=st.booleans())
+def test_any_chat_and_its_bridge(chat, texts, system):
     messages = [(answer if i % 2 else user)(f"an W{i}{text}W{i}") for i, text in enumerate(texts)]
-    assert_invariants(chat_for(name), [{"role": "system", "content": "Be brief."}] * system + messages)
+    messages = [{"role": "system", "content": "Be brief."}] * system + messages
+    if serves(chat, "chat"):
+        assert_turns(chat, messages)
+    if serves(chat, "bridge to user"):
+        assert_bridge(chat, messages[: system + 2], [messages[system + 2]])
 
 
-@every_template
-@pytest.mark.parametrize(
-    ("needs", "messages"),
-    [
-        ({"reasoning"}, [user("One?"), answer("First.", "Hmm"), user("Two?"), answer("Second.", "Well")]),
-        ({"tools"}, [user("One?"), call("Oslo"), result("Rain"), answer("Wet."), user("Two?"), answer("Dry.")]),
-        ({"tools", "reasoning"}, [user("One?"), call("Oslo", reasoning="Hmm"), result("Rain"), answer("Wet.", "Well")]),
-    ],
-    ids=["reasoning", "tools", "both"],
-)
-def test_a_capability_is_exact_or_refused(name, needs, messages):
-    chat, tools = chat_for(name), TOOLS if "tools" in needs else None
-    if needs & chat._grammar.refusals.keys():
-        with pytest.raises(InputError, match="chat template"):
-            chat.sequences(messages, tools=tools)
-    else:
-        assert_invariants(chat, messages, tools)
+def test_capabilities_combine(chat):
+    if serves(chat, "tools", "reasoning"):
+        assert_turns(chat, BOTH)
+    if serves(chat, "reasoning", "bridge to user"):
+        assert_bridge(chat, REASONED[:2], REASONED[2:3])
+    if serves(chat, "parallel calls", "bridge to tools"):
+        assert_bridge(chat, PARALLEL[:2], PARALLEL[2:4])
 
 
-@every_template
-def test_parallel_calls_are_exact_or_refused(name):
-    chat = chat_for(name)
-    messages = [user("One?"), call("Oslo", "Lima"), result("Rain"), result("Sun"), answer("Mixed.")]
-    if "tools" in chat._grammar.refusals or name == "gptoss":  # It renders only the first call.
-        with pytest.raises(InputError, match="chat template"):
-            chat.sequences(messages, tools=TOOLS)
-    else:
-        assert_invariants(chat, messages, TOOLS)
+def test_append_only_is_the_first_prompt_then_turns_and_bridges(chat):
+    for messages, needs in [(CHAT, ["chat"]), (REASONED, ["reasoning"]), (CALLED, ["tools", "bridge to tools"])]:
+        if serves(chat, "bridge to user", *needs):
+            assert_append_only(chat, messages)
 
 
-def test_templates_that_write_calls_are_served_tools():
-    renders = {name: chat_for(name)._grammar.render.probe(probes.USER, probes.CALL) for name in DEVELOPMENT}
-    writes_calls = {name for name, render in renders.items() if probes.sentinel("value", 1) in render}
-    refused = {name for name in writes_calls if "tools" in chat_for(name)._grammar.refusals}
-    assert len(writes_calls) > 40
-    assert refused == {"diffusion_gemma"}  # Its prompt after a result lacks the role header.
+@settings(max_examples=2)
+@given(text=FILLER, ids=st.lists(st.integers(0, 255), max_size=4))
+def test_a_bridge_does_not_depend_on_what_was_sampled(chat, text, ids):
+    """So sampled ids, however they are split or whatever they spell, stay as they are in the next prompt."""
+    text += "</think><tool_response>" + probes.sentinel("turn", 0) + "".join(chat.processing_class.added_tokens_encoder)
+    cases = [("bridge to user", answer, user("Two?"), None), ("bridge to tools", call, result("Rain"), TOOLS)]
+    for capability, turn, new, tools in cases:
+        if serves(chat, capability):
+            plain = chat.bridge([user("One?"), turn("Oslo")], [new], tools=tools, sampled=[]).tokens.tolist()
+            odd = chat.bridge([user("One?"), turn(text, reasoning=text)], [new], tools=tools, sampled=[*ids, 40])
+            assert odd.tokens.tolist() == plain
 
 
-@every_template
-def test_message_text_never_becomes_a_control_token(name):
-    chat = chat_for(name)
+def test_message_text_never_becomes_a_control_token(chat):
     control = chat.processing_class.added_tokens_decoder
     typed = "x" + " ".join(token.content for token in control.values()) + BOS
 
     def control_ids(text):
         messages, tools = [user(text), answer(text)], None
-        if "tools" not in chat._grammar.refusals:
+        if serves(chat, "tools"):
             messages, tools = [*messages, user(text), call(text), result(text), answer(text)], TOOLS
-        sequences = chat.sequences(messages, tools=tools)
-        assert chat.decode(sequences[0].tokens).count(text) >= 2, json.dumps(text)
-        return [[token for token in sequence.tokens.tolist() if token in control] for sequence in sequences]
+        encoded = chat.sequences(messages, tools=tools) if serves(chat, "chat") else [chat.prompt(messages)]
+        assert chat.decode(encoded[0].tokens).count(text) >= 2
+        if serves(chat, "bridge to user"):
+            encoded.append(chat.bridge(messages[:2], [user(text)]))
+        if serves(chat, "bridge to tools"):
+            encoded.append(chat.bridge([user(text), call(text)], [result(text)], tools=TOOLS))
+        return [[token for token in each.tokens.tolist() if token in control] for each in encoded]
 
     assert control_ids(typed) == control_ids("x")
 
 
-@every_template
-def test_other_sentinels_on_another_day_give_the_same_grammar(name, monkeypatch):
-    chat = chat_for(name)
+def test_other_sentinels_on_another_day_give_the_same_grammar(chat, monkeypatch):
     first = chat._grammar
     monkeypatch.setattr(probes, "SALT", "wv8")
     template = replace(first.render.template, now=datetime(2001, 2, 3))
@@ -165,3 +129,40 @@ def test_other_sentinels_on_another_day_give_the_same_grammar(name, monkeypatch)
         return grammar.render.dialect, grammar.channel, grammar.text, grammar.call, grammar.stops, set(grammar.refusals)
 
     assert facts(second) == facts(first)
+
+
+@functools.cache
+def tree_learner():
+    return Learner(tiny_model(vocab_size=384, max_position_embeddings=8192), layout="tree", bf16=False, device="cpu")
+
+
+def test_a_prefix_tree_and_its_separate_sequences_give_the_same_loss(case, chat):
+    if not serves(chat, "chat"):
+        assert not applies(*case, "chat")
+        return
+    sequences, learner = chat.sequences(REASONED if serves(chat, "reasoning") else CHAT[:4]), tree_learner()
+    for sequence, scores in zip(sequences, learner.forward(sequences), strict=True):
+        with torch.no_grad():
+            logits = learner.model(torch.tensor(sequence.tokens)[None]).logits[0, sequence.at]
+        alone = torch.nn.functional.cross_entropy(logits, torch.tensor(sequence.targets), reduction="sum")
+        assert -scores.logprobs.sum().item() == pytest.approx(alone.item(), rel=1e-4)
+
+
+def test_the_halves_share_no_family():
+    assert {"qwen3", "qwen2_5"} <= set(DEVELOPMENT)
+    assert HELD_OUT
+    assert not set(map(family, DEVELOPMENT)) & set(map(family, HELD_OUT))
+
+
+@pytest.mark.parametrize("capability", CHECKS)
+def test_the_manual_gives_the_number_served(capability):
+    manual = (Path(__file__).parents[2] / "docs" / "chat.md").read_text(encoding="utf-8")
+    row = re.search(rf"^\| `{capability}` \|.*", manual, re.MULTILINE)[0]
+    target = {"chat": 0.98, "bridge to user": 0.98, "bridge to tools": 0.95}.get(capability, 0)
+    counts = []
+    for vocabulary in VOCABULARIES:
+        names = [name for name in NAMES if applies(name, vocabulary, capability)]
+        served = sum(verdict(name, vocabulary, capability) == "served" for name in names)
+        assert served >= target * len(names)
+        counts.append(f"{served} of {len(names)}")
+    assert re.findall(r"\d+ of \d+", row) == counts
