@@ -1,6 +1,7 @@
 import os
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["BURNISH_CACHE"] = "off"  # for fixtures that outlive a test; each test gets a cache of its own
 
 import pytest
 from hypothesis import settings
@@ -14,6 +15,11 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _forget_warnings():
     notices._said.clear()
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("BURNISH_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
 def pytest_addoption(parser):

@@ -13,7 +13,7 @@ import trl
 import burnish
 from burnish.cli import main
 from burnish.cli.arguments import ModelConfig, ScriptArguments
-from burnish.cli.commands import COMMANDS
+from burnish.cli.commands import METHODS
 from burnish.cli.parser import fill, read_command_line
 
 SFT = "sft --model_name_or_path some/model --dataset_name rows.jsonl "
@@ -215,7 +215,7 @@ def test_ctrl_c_exits_quietly(capsys):
     assert capsys.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("name", METHODS)
 def test_help_leads_with_the_common_flags_and_leaves_out_refused_ones(name, capsys):
     assert main([name, "--help"]) == 0
     text = capsys.readouterr().out

@@ -1,6 +1,14 @@
-import pytest
+import copy
+import json
+from importlib.util import find_spec
+from pathlib import Path
 
-from burnish.data import PreferenceFormat, as_rows, encode_preferences
+import pytest
+import transformers
+from tiny import INST
+
+from burnish.chat import Chat
+from burnish.data import PreferenceFormat, UnpairedFormat, as_rows, encode_rows
 from burnish.errors import InputError
 
 ASK = [{"role": "user", "content": "2+2?"}]
@@ -11,7 +19,7 @@ def say(content):
 
 
 def encode(rows, chat, **options):
-    return encode_preferences(as_rows(rows), chat, PreferenceFormat(**options))
+    return encode_rows(as_rows(rows), chat, PreferenceFormat(**options))
 
 
 def scored(chat, pair):
@@ -55,7 +63,52 @@ def test_shared_assistant_turns_belong_to_the_implicit_prompt(inst):
     assert scored(inst, pair) == ["4<|im_end|>", "5<|im_end|>"]
 
 
-def test_dropped_and_identical_pairs_are_counted(gpt2, caplog):
+@pytest.fixture(scope="module")
+def qwen3():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(INST)
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    template = Path(find_spec("trl").origin).with_name("chat_templates") / "qwen3.jinja"
+    return Chat(tokenizer, chat_template=template.read_text(encoding="utf-8"))
+
+
+def test_both_sides_are_whole_when_only_one_starts_with_what_the_prompt_opens(qwen3):
+    template = qwen3.processing_class.chat_template + "{% if add_generation_prompt %}{{ '<think>\\n' }}{% endif %}"
+    chat = Chat(copy.deepcopy(qwen3.processing_class), chat_template=template)
+    thought, blunt = say("<think>\nAdd.\n</think>\n\n4"), say("5")
+    pair, swapped = encode(
+        [{"prompt": ASK, "chosen": a, "rejected": b} for a, b in [(thought, blunt), (blunt, thought)]], chat
+    )
+    assert scored(chat, pair) == ["Add.\n</think>\n\n4<|im_end|>", "\n</think>\n\n5<|im_end|>"]
+    assert [(s.tokens.tolist(), s.at.tolist()) for s in pair] == [(s.tokens.tolist(), s.at.tolist()) for s in swapped][
+        ::-1
+    ]
+
+
+def test_arguments_as_json_and_a_null_content_give_the_same_pair(qwen3):
+    def row(content, respell):
+        call = {"type": "function", "function": {"name": "add", "arguments": respell({"a": 2})}}
+        return {"prompt": ASK, "chosen": [say(content)[0] | {"tool_calls": [call]}], "rejected": say("5")}
+
+    clean, other = encode([row("", dict), row(None, json.dumps)], qwen3)
+    assert clean[0].tokens.tolist() == other[0].tokens.tolist()
+    assert '{"name": "add", "arguments": {"a": 2}}' in scored(qwen3, clean)[0]
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ([{"prompt": "2+2=", "completion": c, "label": c == "4"} for c in "54"], [[("5", 0)], [("4", 1)]]),
+        ([{"messages": ASK + say("Hm.") + ASK + say("5"), "label": False}], [[("5", 0)]]),
+        ([{"prompt": ASK, "chosen": say("4"), "rejected": say("5")}], [[("4", 1), ("5", 0)]]),
+    ],
+)
+def test_unpaired_completions_keep_their_labels_through_the_cut_and_the_cache(inst, rows, expected):
+    for _ in range(2):
+        examples = encode_rows(as_rows(rows), inst, UnpairedFormat(4, "keep_end"))
+        assert [[(inst.decode(s.targets), s.columns["label"]) for s in unit] for unit in examples] == expected
+
+
+def test_dropped_and_identical_pairs_are_counted(gpt2):
     rows = [
         {"prompt": "a b c d", "chosen": " e", "rejected": " f"},
         {"prompt": "a", "chosen": " b", "rejected": " b"},
@@ -65,7 +118,7 @@ def test_dropped_and_identical_pairs_are_counted(gpt2, caplog):
     pairs = encode(rows, gpt2, max_length=4)
     assert len(pairs) == 3
     assert scored(gpt2, pairs[1]) == [" c d", " c d"]
-    assert caplog.records[0].getMessage().splitlines() == [
+    assert str(pairs.report).splitlines()[:7] == [
         "Kept 3 of 4 rows (prompt + chosen + rejected).",
         "  1 cut to 4 tokens: row 2",
         "  1 of those lost trained tokens in the cut: row 2",

@@ -8,8 +8,8 @@ from burnish.errors import InputError
 ASK = [{"role": "user", "content": "2+2?"}]
 
 
-def encode(rows, chat, **options):
-    return encode_prompts(as_rows(rows), chat, **options)
+def encode(rows, chat):
+    return encode_prompts(as_rows(rows), chat)
 
 
 def test_every_other_column_reaches_rewards_except_completion(gpt2):
@@ -68,12 +68,11 @@ def test_a_row_s_template_arguments_apply(templated):
         ({"prompt": []}, "'prompt' must be a list of one or more messages"),
         ({"prompt": None}, "'prompt' is missing"),
         ({"prompt": "a", "image": "a.png"}, "the column 'image' holds images"),
-        ({"prompt": "a b c"}, "the prompt has 3 tokens, and the model has room for 2"),
     ],
 )
 def test_a_bad_prompt_is_refused_by_row(inst, row, message):
     with pytest.raises(InputError, match=f"row 1: {message}"):
-        encode([{"prompt": "a b"}, row], inst, max_tokens=2)
+        encode([{"prompt": "a b"}, row], inst)
 
 
 def test_unknown_columns_are_listed_with_the_layouts(gpt2):

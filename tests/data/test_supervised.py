@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from burnish.data import SupervisedFormat, as_rows, encode_supervised, load_rows
+from burnish.data import SupervisedFormat, as_rows, encode_rows, load_rows
 from burnish.errors import InputError
 
 EOS = 50256
@@ -16,7 +16,7 @@ SUM = {"prompt": "2+2=", "completion": "4"}
 
 
 def encode(rows, chat, **options):
-    return encode_supervised(as_rows(rows), chat, SupervisedFormat(**options))
+    return encode_rows(as_rows(rows), chat, SupervisedFormat(**options))
 
 
 def only(row, chat, **options):
@@ -124,10 +124,11 @@ def test_cuts_and_drops_are_counted_and_shown(gpt2, caplog):
     long = {"prompt": "a b c d e f", "completion": " g"}
     examples = encode([long] * 18 + [SUM, {"prompt": "2+2=", "completion": "4 or 5"}], gpt2, max_length=6)
     assert [sequence.targets.tolist() for [sequence] in examples] == [[19, EOS], [19, 393]]
-    assert [examples.row_number(index) for index in range(2)] == [18, 19]
+    assert examples.row_numbers.tolist() == [18, 19]
+    examples.report.show()
     [record] = caplog.records
     assert record.levelname == "WARNING"
-    assert record.getMessage().splitlines() == [
+    assert record.getMessage().splitlines()[:5] == [
         "Kept 2 of 20 rows (prompt + completion).",
         "  1 cut to 6 tokens: row 19",
         "  1 of those lost trained tokens in the cut: row 19",
@@ -138,16 +139,35 @@ def test_cuts_and_drops_are_counted_and_shown(gpt2, caplog):
         encode([long], gpt2, max_length=6)
 
 
-def test_keeping_the_end_cuts_the_prompt_and_not_the_answer(gpt2, caplog):
-    sequence = only(SUM, gpt2, max_length=3, truncation_mode="keep_end")
+def test_keeping_the_end_cuts_the_prompt_and_not_the_answer(gpt2):
+    [[sequence]] = examples = encode([SUM], gpt2, max_length=3, truncation_mode="keep_end")
     assert (sequence.tokens.tolist(), sequence.targets.tolist()) == ([28, 19, EOS], [19, EOS])
-    assert "1 cut to 3 tokens" in caplog.text
-    assert "lost trained tokens" not in caplog.text
+    assert examples.report.counts == {"cut": 1}
 
 
-def test_a_row_without_a_target_is_dropped_and_counted(gpt2, caplog):
-    assert len(encode([{"input_ids": [1, 2], "labels": [1, -100]}, {"input_ids": [1, 2]}], gpt2)) == 1
-    assert "1 dropped for having no token to train: row 0" in caplog.text
+def test_a_row_without_a_target_is_dropped_and_counted(gpt2):
+    examples = encode([{"input_ids": [1, 2], "labels": [1, -100]}, {"input_ids": [1, 2]}], gpt2)
+    assert len(examples) == 1
+    assert "1 dropped for having no token to train: row 0" in str(examples.report)
+
+
+@pytest.mark.parametrize("assistant_only_loss", [False, True])
+def test_a_turn_of_weight_0_is_read_and_not_trained(inst, assistant_only_loss):
+    messages = [CHAT[0], CHAT[1] | {"weight": 0}, *CHAT[2:]]
+    plain, weighted = (only({"messages": m}, inst, assistant_only_loss=assistant_only_loss) for m in (CHAT, messages))
+    assert weighted.tokens.tolist() == plain.tokens.tolist()
+    assert spelled(inst, plain.tokens[plain.trained & ~weighted.trained]) == "4<|im_end|>"
+
+
+def test_a_tool_call_that_the_template_drops_is_an_error_with_its_row(inst):
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "add", "arguments": {}}}]}
+    with pytest.raises(InputError, match=r"row 1: .*tool call"):
+        encode([{"messages": CHAT}, {"messages": [CHAT[0], call]}], inst)
+
+
+def test_a_row_of_5_mb_is_cut_and_counted(gpt2):
+    [[sequence]] = examples = encode([{"input_ids": [50000] * 750_000}], gpt2)
+    assert (len(sequence.tokens), examples.report.counts) == (1024, {"cut": 1, "answer_cut": 1})
 
 
 @pytest.mark.parametrize(
@@ -157,7 +177,7 @@ def test_a_row_without_a_target_is_dropped_and_counted(gpt2, caplog):
         ([{"text": "a"}], {"text_field": "body"}, r"\[text\].*dataset_text_field"),
         ([SUM, {"prompt": "a", "text": "b"}], {}, "row 1: 'completion' is missing"),
         ([{"text": "a"}, {"text": 3}], {}, "row 1: 'text' must be a string"),
-        ([{"messages": [{"from": "human"}]}], {}, "message 0 of 'messages' has no role"),
+        ([{"messages": [{"content": "a"}]}], {}, "message 0 of 'messages' has no role"),
         ([{"messages": CHAT, "tools": "{"}], {}, "'tools' is a string that is not JSON"),
         ([{"prompt": "a", "completion": CHAT[1:2]}], {}, "both be strings"),
         ([{"messages": CHAT, "images": []}, {"messages": CHAT, "Images": ["a.png"]}], {}, "row 1: .*images"),
@@ -176,7 +196,6 @@ def test_a_row_without_a_target_is_dropped_and_counted(gpt2, caplog):
         ([{"input_ids": [1, 2], "labels": [1, -1]}], {}, "'labels' holds -1"),
         ([{"input_ids": [1, 2], "labels": [1]}], {}, "'labels' has 1 entries"),
         ([{"input_ids": [1, 2.5]}], {}, "flat list of integers"),
-        ([{"input_ids": [1] * 9}], {"max_positions": 8}, "row 0: its 9 tokens exceed the model's 8 positions"),
         ([SUM], {"max_length": 0}, "max_length must be at least 2"),
         ([SUM], {"truncation_mode": "middle"}, "truncation_mode must be"),
     ],

@@ -32,7 +32,8 @@ def test_every_field_is_classified(method):
 @pytest.mark.parametrize("method", METHODS)
 def test_fields_and_defaults_are_trls(method):
     ours, theirs = (defaults(getattr(library, f"{method}Config")) for library in (burnish, trl))
-    assert ours == theirs | {"layout": None, "micro_batch_tokens": None, "torch_compile": None}
+    shared = dict.fromkeys(["chat_template_path", "chat_template_kwargs", "eos_token", "dataset_num_proc"])
+    assert ours == shared | theirs | {"layout": None, "micro_batch_tokens": None, "torch_compile": None}
     assert next(iter(ours)) == "output_dir"
 
 

@@ -36,18 +36,20 @@ def _changed(arguments: Any) -> list[dataclasses.Field[Any]]:
 
 @dataclass
 class ScriptArguments:
-    dataset_name: str | None = option(None, "A hub name, a folder, or a JSON or JSONL file.")
+    dataset_name: str | None = option(None, "A hub name, a folder, or a JSON, JSONL, CSV, TSV or Parquet file.")
     dataset_config: str | None = option(None, "Which of a dataset's configurations to load.")
     dataset_train_split: str = option("train", "The split to train on.")
     dataset_test_split: str = refused("test", "Evaluation during training is not supported, so no test split is read.")
-    dataset_streaming: bool = refused(False, "Streaming is not supported; the dataset is loaded whole.")
+    dataset_streaming: bool = refused(
+        False, "Files are never held in memory; to stream, give a trainer an IterableDataset."
+    )
     ignore_bias_buffers: bool = refused(False, "It works around DistributedDataParallel, which is not used.")
     datasets: list[dict] | None = refused(None, "Mixtures are not supported; join the datasets and use --dataset_name.")
 
     def __post_init__(self) -> None:
         check_refused(self)
         if not self.dataset_name:
-            raise InputError("--dataset_name is missing. Give a hub name, a folder, or a JSON or JSONL file.")
+            raise InputError("--dataset_name is missing. Give a hub name, a folder or a data file.")
 
     def train_rows(self) -> "Rows":
         from burnish.data import load_rows

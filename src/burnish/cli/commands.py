@@ -1,9 +1,12 @@
 """The table of commands. A training method is one entry."""
 
+from dataclasses import replace
+
+from burnish.cli.inspect import Inspect
 from burnish.cli.method import Method
 from burnish.cli.reward_arguments import RewardArguments
 
-COMMANDS = {
+METHODS = {
     "sft": Method(
         summary="Fine-tune a model on conversations, prompts with completions, or plain text.",
         trainer="burnish:SFTTrainer",
@@ -21,6 +24,7 @@ COMMANDS = {
         trainer="burnish:DPOTrainer",
         config="burnish:DPOConfig",
         highlights=("beta", "max_length"),
+        sides=("chosen", "rejected"),
     ),
     "grpo": Method(
         summary="Improve a model on prompts by sampling answers and rewarding the better ones.",
@@ -30,3 +34,8 @@ COMMANDS = {
         highlights=("reward_weights", "num_generations", "max_completion_length", "temperature", "beta", "loss_type"),
     ),
 }
+
+# KTO's data can be inspected, though no command trains on it.
+_KTO = replace(METHODS["dpo"], config="burnish.trainers.unpaired_config:UnpairedConfig", sides=())
+
+COMMANDS: dict[str, Method | Inspect] = {**METHODS, "inspect": Inspect(METHODS | {"kto": _KTO})}

@@ -1,4 +1,4 @@
-"""A training command's --help: the flags that most runs need, explained, and then the rest by name."""
+"""A command's --help: the flags that most runs need, explained, and then the rest by name."""
 
 import dataclasses
 import shutil
@@ -56,6 +56,19 @@ def method_help(name: str, summary: str, extras: Sequence[type], config: Any, hi
             *(f"{title}:\n{_explain(fields[option] for option in options)}" for title, options in sections.items()),
             "Less common:\n" + _wrap(" ".join(f"--{option}" for option in others), first="  ", rest="  "),
             _wrap("TRL's other flags are accepted where they cannot change the result, and otherwise refused by name."),
+        ]
+    )
+
+
+def inspect_help(name: str, summary: str, own: type) -> str:
+    fields = {field.name: field for cls in (ModelConfig, ScriptArguments) for field in dataclasses.fields(cls)}
+    return "\n\n".join(
+        [
+            f"usage: burnish {name} [--config FILE.yaml] [training flags] [flags]",
+            _wrap(f"{summary} It prints the data report and some rows, with their trained spans, stops and bridges."),
+            f"Required:\n{_explain(fields[option] for option in ('model_name_or_path', 'dataset_name'))}",
+            f"Inspect:\n{_explain(dataclasses.fields(own))}",
+            _wrap("It also takes the flags of any method, such as --assistant_only_loss: see `burnish sft --help`."),
         ]
     )
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from burnish.cli.arguments import ModelConfig, ScriptArguments
 from burnish.cli.help import method_help
-from burnish.cli.parser import fill, read_command_line
+from burnish.cli.parser import Setting, fill, read_command_line
 from burnish.notices import log
 
 
@@ -18,17 +18,13 @@ class Method:
     config: str
     extras: tuple[type, ...] = ()  # dataclasses of further flags, each with a `trainer_arguments()`
     highlights: tuple[str, ...] = ()  # the config's fields that --help explains
+    sides: tuple[str, ...] = ()  # what `burnish inspect` calls the sequences of a row, if they have names
 
     def run(self, name: str, words: list[str]) -> None:
         if "--help" in words or "-h" in words:
             print(method_help(name, self.summary, self.extras, pkgutil.resolve_name(self.config), self.highlights))
             return
-        settings, environment = read_command_line(words)
-        os.environ.update(environment)  # before torch and transformers are imported, which is when they read it
-        classes = (ScriptArguments, ModelConfig, *self.extras, pkgutil.resolve_name(self.config))
-        script, model, *extras, config = fill(classes, settings)
-        model.check_intent([setting.name.removeprefix("no_") for setting in settings])
-        config.model_init_kwargs = model.init_kwargs(config.model_init_kwargs)
+        script, model, config, extras = self.configure(read_settings(words))
         arguments = {key: value for extra in extras for key, value in extra.trainer_arguments().items()}
         rows = script.train_rows()
 
@@ -43,6 +39,22 @@ class Method:
         trainer.train(resume_from_checkpoint=config.resume_from_checkpoint)
         trainer.save_model(config.output_dir)
         log.info("Saved the %s to %s", "adapter" if model.use_peft else "model", config.output_dir)
+
+    def classes(self) -> tuple[type, ...]:
+        """The dataclasses whose fields are this command's flags."""
+        return (ScriptArguments, ModelConfig, *self.extras, pkgutil.resolve_name(self.config))
+
+    def configure(self, settings: list[Setting]) -> tuple[ScriptArguments, ModelConfig, Any, list[Any]]:
+        script, model, *extras, config = fill(self.classes(), settings)
+        model.check_intent([setting.name.removeprefix("no_") for setting in settings])
+        config.model_init_kwargs = model.init_kwargs(config.model_init_kwargs)
+        return script, model, config, extras
+
+
+def read_settings(words: list[str]) -> list[Setting]:
+    settings, environment = read_command_line(words)
+    os.environ.update(environment)  # before torch and transformers are imported, which is when they read it
+    return settings
 
 
 def _hide_loading_bars() -> None:

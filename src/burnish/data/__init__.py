@@ -1,24 +1,29 @@
 """Files and datasets, to rows, to token sequences, and the order in which training visits them."""
 
+from burnish.data.encoding import Effort, encode_rows
+from burnish.data.formats import Format
 from burnish.data.order import Order
-from burnish.data.preferences import PreferenceFormat, encode_preferences
-from burnish.data.prompts import PromptRow, Prompts, encode_prompts
+from burnish.data.preferences import PreferenceFormat, UnpairedFormat
+from burnish.data.prompts import PromptFormat, PromptRow, Prompts, encode_prompts
 from burnish.data.rows import Rows
 from burnish.data.sources import as_rows, load_rows
 from burnish.data.store import Examples
-from burnish.data.supervised import SupervisedFormat, encode_supervised
+from burnish.data.supervised import SupervisedFormat
 
 __all__ = [
+    "Effort",
     "Examples",
+    "Format",
     "Order",
     "PreferenceFormat",
+    "PromptFormat",
     "PromptRow",
     "Prompts",
     "Rows",
     "SupervisedFormat",
+    "UnpairedFormat",
     "as_rows",
-    "encode_preferences",
     "encode_prompts",
-    "encode_supervised",
+    "encode_rows",
     "load_rows",
 ]

@@ -1,44 +1,159 @@
-"""The one pass from rows to stored examples. An encoder says what a single row becomes, and keeps no state."""
+"""The one pass from rows to stored examples, for every format: cached if it can be, and parallel once that pays."""
 
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO
 
+from burnish.chat import Chat
+from burnish.data import cache
+from burnish.data.formats import Format
+from burnish.data.layouts import Layout
+from burnish.data.progress import Progress
+from burnish.data.recording import recording, replay
 from burnish.data.report import Finding, Report
-from burnish.data.rows import Row, Rows
-from burnish.data.store import Examples
+from burnish.data.rows import Chunk, Rows
+from burnish.data.store import Block, Examples, Writer
+from burnish.data.workers import Workers, can_fork, num_cores
 from burnish.errors import InputError
-from burnish.sequence import Unit
+from burnish.notices import log, warn_once
+
+_CHUNK_ROWS = 256
+_ALONE_SECONDS = 0.5  # a pass that is half done by then gains nothing from workers
+_MOST_WORKERS = 16  # about as many as one process can feed
+_PATIENCE = 10_000  # rows that a stream may have dropped in a row, since an endless one might never give another
+
+OnChunk = Callable[[Chunk], None] | None
 
 
 @dataclass(frozen=True)
-class Encoded:
-    sequences: Unit  # empty if the row is dropped
-    findings: tuple[Finding, ...] = ()
+class Effort:
+    """How to go about a pass."""
 
-    @classmethod
-    def compare(cls, whole: Unit, kept: Unit) -> "Encoded":
-        """`kept`, with a finding for whatever it has lost of `whole`."""
-        if not kept:
-            return cls((), (Finding.CUT_AWAY if any(len(sequence.at) for sequence in whole) else Finding.NO_TARGET,))
-        if sum(len(sequence.at) for sequence in kept) < sum(len(sequence.at) for sequence in whole):
-            return cls(kept, (Finding.CUT, Finding.ANSWER_CUT))
-        if sum(len(sequence.tokens) for sequence in kept) < sum(len(sequence.tokens) for sequence in whole):
-            return cls(kept, (Finding.CUT,))
-        return cls(kept)
+    num_proc: int | None = None  # None: one, and then every core if the pass proves long
+    show_bar: bool = True
+    stream_rows: int | None = None  # a stream is read until this many rows are kept; None reads it to its end
 
 
-def encode_rows(rows: Rows, encode: Callable[[Row], Encoded], report: Report) -> Examples:
-    """Encode every row, fill in `report` and show it."""
-    examples = Examples(report)
-    for index, row in enumerate(rows):
-        with rows.blame(index):
-            encoded = encode(row)
-        for finding in encoded.findings:
-            report.note(finding, rows.label(index))
-        if encoded.sequences:
-            examples.append(index, encoded.sequences)
-    report.num_rows, report.num_kept = len(rows), len(examples)
-    if not len(examples):
+@dataclass(frozen=True)
+class _Done:
+    """What became of a chunk."""
+
+    block: Block
+    findings: list[tuple[Finding, str]]
+    columns: dict[str, None]
+    num_rows: int
+    num_kept: int
+    progress: float | None
+
+
+def encode_rows(
+    rows: Rows, chat: Chat, format: Format, effort: Effort | None = None, *, on_chunk: OnChunk = None
+) -> Examples:
+    """The sequences of every row that is kept. Their `report`, for the caller to show, says what became of the rest.
+
+    `on_chunk` is given each chunk as it is read, in this process.
+    """
+    effort, layout = effort or Effort(), format.layout(rows, chat)
+    if rows.is_stream and effort.stream_rows is None:
+        log.info("Without max_steps the whole stream is read before training. If it is endless, set max_steps.")
+    path = _cache_entry(rows, chat, format, layout)
+    if path and (examples := cache.load(path)):
+        log.info("These rows were prepared before, and are read from %s.", path.parent)
+        replay(examples.notices)
+        return examples
+    with tempfile.TemporaryFile() as file:
+        _fill(file, rows, chat, format, layout, effort, on_chunk)
+        if path and path == _cache_entry(rows, chat, format, layout):  # unless something changed during the pass
+            cache.save(path, file)
+        return Examples(file)
+
+
+def _cache_entry(rows: Rows, chat: Chat, format: Format, layout: Layout) -> Path | None:
+    folder = cache.cache_folder()
+    if folder is None or format.runs_user_code or not (ours := chat.fingerprint) or not (theirs := rows.fingerprint()):
+        return None
+    return cache.entry(folder, theirs, ours, repr(format), repr(layout))
+
+
+def _fill(
+    file: IO[bytes], rows: Rows, chat: Chat, format: Format, layout: Layout, effort: Effort, on_chunk: OnChunk
+) -> None:
+    stops = {chat.decode([token], verbatim=True): token for token in sorted(chat.stop_tokens)}
+    report, writer, columns = Report(layout.name, format.max_length, stops), Writer(file, format.numbers), {}
+    size = _num_processes(effort.num_proc, format)
+    workers = Workers(partial(_encode_chunk, chat=chat, format=format, layout=layout))
+    try:
+        with recording() as notices, workers, Progress(show_bar=effort.show_bar) as progress:
+            wanted = effort.stream_rows if rows.is_stream else None
+            for done in _results(partial(_read, rows, on_chunk), workers, wanted):
+                writer.append(done.block)
+                columns |= done.columns
+                report.num_rows += done.num_rows
+                report.num_kept += done.num_kept
+                for finding, label in done.findings:
+                    report.note(finding, label)
+                share = min(report.num_kept / wanted, 1) if wanted else done.progress
+                progress.update(report.num_rows, share)
+                # Only after a chunk, so that workers inherit what the chat layer has worked out by then.
+                if share != 1 and (effort.num_proc or (progress.seconds > _ALONE_SECONDS and (share or 0) < 0.5)):
+                    workers.grow(size)
+    finally:
+        replay(notices)
+    if not report.num_kept:
         raise InputError(f"No row is left to train on. {report}")
-    report.show()
-    return examples
+    writer.finish(report, list(columns), list(notices))
+
+
+def _num_processes(num_proc: int | None, format: Format) -> int:
+    if not can_fork():
+        if num_proc and num_proc > 1:
+            warn_once("dataset_num_proc has no effect, since this process cannot fork.")
+        return 1
+    # The user's code may keep state, so it is spread over processes only on request.
+    return num_proc or (1 if format.runs_user_code else min(num_cores(), _MOST_WORKERS))
+
+
+def _read(rows: Rows, on_chunk: OnChunk, size: int) -> Iterator[Chunk]:
+    for chunk in rows.chunks(size):
+        if on_chunk:
+            on_chunk(chunk)
+        yield chunk
+
+
+def _results(
+    read: Callable[[int], Iterator[Chunk]], workers: Workers[Chunk, _Done], wanted: int | None
+) -> Iterator[_Done]:
+    """Every chunk, or as few as it takes to keep `wanted` rows."""
+    if wanted is None:
+        yield from workers.map(read(_CHUNK_ROWS))
+        return
+    size = next(size for size in range(_CHUNK_ROWS, 0, -1) if wanted % size == 0)
+    chunks, num_dropped, has_more = read(size), 0, True
+    while wanted > 0 and has_more and num_dropped < _PATIENCE:
+        has_more = False
+        for done in workers.map(_take(chunks, wanted)):
+            wanted, has_more = wanted - done.num_kept, True
+            num_dropped = 0 if done.num_kept else num_dropped + done.num_rows
+            yield done
+
+
+def _take(chunks: Iterator[Chunk], num_rows: int) -> Iterator[Chunk]:
+    while num_rows > 0 and (chunk := next(chunks, None)) is not None:
+        num_rows -= len(chunk)
+        yield chunk
+
+
+def _encode_chunk(chunk: Chunk, *, chat: Chat, format: Format, layout: Layout) -> _Done:
+    numbers, sequences, findings, columns = [], [], [], {}
+    for number, row in enumerate(chunk, chunk.start):
+        with chunk.blame(number):
+            encoded = format.encode(row, layout, chat)
+        sequences += encoded.sequences
+        numbers += [number] * len(encoded.sequences)
+        findings += [(finding, chunk.label(number)) for finding in encoded.findings]
+        columns |= dict.fromkeys(encoded.columns)
+    block = Block.pack(numbers, sequences, format.numbers)
+    return _Done(block, findings, columns, len(chunk), len(set(numbers)), chunk.progress)

@@ -1,95 +1,80 @@
-"""Rows for preference methods: a chosen and a rejected completion of one prompt."""
+"""Rows for preference methods: a chosen and a rejected completion of one prompt, or one completion and a verdict."""
 
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 
 from burnish.chat import Chat
-from burnish.data.encoding import Encoded, encode_rows
-from burnish.data.layouts import Layout, Messages, as_text_or_messages, recognise, template_options
-from burnish.data.limits import Limits
-from burnish.data.report import Finding, Report
-from burnish.data.rows import Row, Rows
-from burnish.data.store import Examples
+from burnish.data.columns import Messages
+from burnish.data.formats import Encoded, Format
+from burnish.data.layouts import Layout, Use
+from burnish.data.report import Finding
+from burnish.data.rows import Row
 from burnish.errors import InputError
 from burnish.sequence import Sequence, Unit
 
 _SIDES = ("chosen", "rejected")
-_LAYOUTS = (Layout(("prompt", *_SIDES)), Layout(_SIDES))
 
 
 @dataclass(frozen=True)
-class PreferenceFormat(Limits):
-    """Each side, with its prompt, is cut to `max_length`."""
+class PreferenceFormat(Format):
+    """A (chosen, rejected) pair. Each side is cut with its prompt, and both must keep a token to score."""
+
+    use: ClassVar[Use] = Use.PREFERENCE
+
+    def encode(self, row: Row, layout: Layout, chat: Chat) -> Encoded:
+        values = layout.read(row)
+        whole = tuple(_scored(values, name, values[name], chat) for name in _SIDES)
+        if isinstance(values["prompt"], str):
+            whole = _from_one_boundary(whole)
+        kept = tuple(map(self.cut, whole))
+        if not all(len(sequence.at) for sequence in kept):
+            return Encoded.compare(whole, ())
+        encoded = Encoded.compare(whole, kept)
+        if not _identical(kept):
+            return encoded
+        finding = Finding.IDENTICAL if _identical(whole) else Finding.IDENTICAL_AFTER_CUT
+        return Encoded(kept, (*encoded.findings, finding))
 
 
-def encode_preferences(rows: Rows, chat: Chat, format: PreferenceFormat) -> Examples:
-    """A (chosen, rejected) pair for every row that has a token to score on both sides. The counts are logged."""
-    layout = recognise(rows, _LAYOUTS)
-    encode = partial(_encode, layout=layout, chat=chat, format=format)
-    return encode_rows(rows, encode, Report(layout.name, format.max_length))
+@dataclass(frozen=True)
+class UnpairedFormat(Format):
+    """A completion whose `label` is 1 if it is desirable and 0 if not. A pair gives one of each."""
+
+    use: ClassVar[Use] = Use.UNPAIRED
+    numbers: ClassVar[tuple[str, ...]] = ("label",)
+
+    def encode(self, row: Row, layout: Layout, chat: Chat) -> Encoded:
+        values = layout.read(row)
+        return self.cut_each(
+            tuple(
+                _scored(values, "completion", completion, chat).with_columns(label=label)
+                for completion, label in values["completions"]
+            )
+        )
 
 
-def _encode(row: Row, *, layout: Layout, chat: Chat, format: PreferenceFormat) -> Encoded:
-    prompt, sides = _prompt_and_sides(layout.read(row))
-    if isinstance(prompt, str):
-        whole = _text_pair(prompt, sides, chat)
-    else:
-        whole = tuple(_one_sequence(name, prompt, side, row, chat) for name, side in zip(_SIDES, sides, strict=True))
-    kept = tuple(map(format.cut, whole))
-    if not all(len(sequence.at) for sequence in kept):
-        return Encoded.compare(whole, ())
-    encoded = Encoded.compare(whole, kept)
-    if not _identical(kept):
-        return encoded
-    return Encoded(kept, (*encoded.findings, Finding.IDENTICAL if _identical(whole) else Finding.IDENTICAL_AFTER_CUT))
-
-
-def _prompt_and_sides(values: Row) -> tuple[Any, list[Any]]:
-    """All three as strings, or all three as messages."""
-    values = {name: as_text_or_messages(value, name) for name, value in values.items()}
-    prompt, sides = values.get("prompt"), [values[name] for name in _SIDES]
-    if isinstance(prompt, str) and all(isinstance(side, list) for side in sides):
-        # Many datasets keep a plain copy of the question beside two whole conversations.
-        are_answers = all(side[0]["role"] == "assistant" for side in sides)
-        prompt = [{"role": "user", "content": prompt}] if are_answers else None
-    if len({type(value) for value in (prompt, *sides) if value is not None}) > 1:
-        raise InputError("the prompt, `chosen` and `rejected` must all be strings, or all be lists of messages.")
-    if prompt is None:
-        length = _prompt_length(*sides)
-        prompt, sides = sides[0][:length], [side[length:] for side in sides]
-    if not prompt:
-        raise InputError("the prompt is empty. Give a `prompt`, or start `chosen` and `rejected` with the same one.")
-    return prompt, sides
-
-
-def _prompt_length(chosen: str | Messages, rejected: str | Messages) -> int:
-    """How many characters or messages the sides share, leaving each at least one of its own."""
-    for index, (ours, theirs) in enumerate(zip(chosen, rejected, strict=False)):
-        if ours != theirs:
-            return index - 1 if index and chosen[index - 1] == " " else index  # a space starts the next word's token
-    return max(min(len(chosen), len(rejected)) - 1, 0)
-
-
-def _text_pair(prompt: str, sides: list[str], chat: Chat) -> Unit:
-    """The prompt's last token may merge into one side alone. Both are then scored from there, to stay comparable."""
-    sequences = [chat.continuation(prompt, side) for side in sides]
-    start = min(sequence.at.min(initial=len(sequence.tokens)) for sequence in sequences) + 1
-    return tuple(Sequence.from_mask(side.tokens, np.arange(len(side.tokens)) >= start) for side in sequences)
-
-
-def _one_sequence(name: str, prompt: Messages, side: Messages, row: Row, chat: Chat) -> Sequence:
-    sequences = chat.sequences(prompt + side, start=len(prompt), **template_options(row))
+def _scored(values: Row, name: str, completion: str | Messages, chat: Chat) -> Sequence:
+    """The row's prompt and `completion`, as the one sequence that its likelihood is taken from."""
+    prompt = values["prompt"]
+    if isinstance(completion, str):
+        return chat.continuation(prompt, completion)
+    sequences = chat.sequences(prompt + completion, start=len(prompt), **values["options"])
     if not sequences:
         raise InputError(f"{name!r} has no assistant turn to score after the prompt. Add one, or remove the row.")
     if len(sequences) > 1:
         raise InputError(
-            f"the chat template rewrites earlier turns, so {name!r} makes {len(sequences)} sequences where a pair "
-            "needs one. Give each side a single assistant turn."
+            f"the chat template rewrites earlier turns, so {name!r} makes {len(sequences)} sequences where one is "
+            "needed. Give it a single assistant turn."
         )
     return sequences[0]
+
+
+def _from_one_boundary(pair: Unit) -> Unit:
+    """The prompt's last token may merge into one side alone. Both are then scored from there, to stay comparable."""
+    start = min(side.at.min(initial=len(side.tokens)) for side in pair) + 1
+    return tuple(Sequence.from_mask(side.tokens, np.arange(len(side.tokens)) >= start) for side in pair)
 
 
 def _identical(pair: Unit) -> bool:

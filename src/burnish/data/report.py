@@ -1,12 +1,16 @@
-"""What became of a dataset's rows, counted for the user."""
+"""What became of a dataset's rows, counted for the user. A report holds only what JSON can."""
 
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from enum import Enum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from burnish.notices import log
 
 _NUM_SHOWN = 3
+_PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
 
 
 class Finding(Enum):
@@ -17,29 +21,56 @@ class Finding(Enum):
     IDENTICAL = "with identical sides, which show no preference"
     IDENTICAL_AFTER_CUT = "with sides that are identical after the cut"
 
+    @property
+    def key(self) -> str:
+        return self.name.lower()
+
 
 @dataclass
 class Report:
     layout: str
     max_length: int | None
+    stop_tokens: dict[str, int]  # each spelling, with its id
     num_rows: int = 0
     num_kept: int = 0
-    counts: Counter[Finding] = field(default_factory=Counter)
-    first_labels: defaultdict[Finding, list[str]] = field(default_factory=lambda: defaultdict(list))
+    counts: dict[str, int] = field(default_factory=dict)  # by `Finding.key`
+    first_rows: dict[str, list[str]] = field(default_factory=dict)  # the same
+    num_sequences: int = 0
+    num_tokens: int = 0
+    num_trained: int = 0
+    lengths: dict[str, int] = field(default_factory=dict)  # percentiles over the sequences, after the cut
 
     def note(self, finding: Finding, label: str) -> None:
-        self.counts[finding] += 1
-        if self.counts[finding] <= _NUM_SHOWN:
-            self.first_labels[finding].append(label)
+        self.counts[finding.key] = self.counts.get(finding.key, 0) + 1
+        if self.counts[finding.key] <= _NUM_SHOWN:
+            self.first_rows.setdefault(finding.key, []).append(label)
+
+    def measure(self, lengths: NDArray[np.integer], num_targets: NDArray[np.integer]) -> None:
+        """Take the totals from every sequence's length and number of targets."""
+        self.num_sequences, self.num_tokens, self.num_trained = len(lengths), int(lengths.sum()), int(num_targets.sum())
+        values = np.percentile(lengths, list(_PERCENTILES.values()), method="inverted_cdf")
+        self.lengths = dict(zip(_PERCENTILES, map(int, values), strict=True))
+
+    def as_dict(self) -> dict[str, Any]:
+        """`Report(**report.as_dict())` equals `report`."""
+        return asdict(self)
 
     def __str__(self) -> str:
         lines = [f"Kept {self.num_kept:,} of {self.num_rows:,} rows ({self.layout})."]
         for finding in Finding:
-            if count := self.counts[finding]:
-                labels = ", ".join(self.first_labels[finding]) + (", ..." if count > _NUM_SHOWN else "")
+            if count := self.counts.get(finding.key):
+                labels = ", ".join(self.first_rows[finding.key]) + (", ..." if count > _NUM_SHOWN else "")
                 lines.append(f"  {count:,} {finding.value.format(max_length=self.max_length)}: {labels}")
-        if self.counts[Finding.CUT] or self.counts[Finding.CUT_AWAY]:
+        if self.counts.keys() & {Finding.CUT.key, Finding.CUT_AWAY.key}:
             lines.append("  Raise max_length to keep more.")
+        if self.num_sequences:
+            share = f", of which {self.num_trained:,} ({self.num_trained / self.num_tokens:.1%}) are trained"
+            lines += [
+                f"  Tokens: {self.num_tokens:,} in {self.num_sequences:,} "
+                + (f"sequences{share}" if self.num_trained else "prompts"),
+                "  Lengths: " + ", ".join(f"{name} {length:,}" for name, length in self.lengths.items()),
+                "  Stop tokens: " + ", ".join(f"{text!r} ({token})" for text, token in self.stop_tokens.items()),
+            ]
         return "\n".join(lines)
 
     def show(self) -> None:

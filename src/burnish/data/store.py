@@ -1,68 +1,146 @@
-"""Encoded rows in flat arrays: five bytes a token, where Python lists would take up to forty."""
+"""Encoded rows in one memory-mapped file, at four bytes a token. Nothing here knows what the rows were for.
 
-from array import array
+The file holds the values, a table with an entry for each sequence, a summary in JSON, and a footer that gives the
+format version, the sizes of the first two parts, and a checksum of all three. A value is a token id shifted left by
+one bit, in which it is marked as a target.
+"""
+
+import json
+import mmap
+import struct
+import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from burnish.data.report import Report
 from burnish.sequence import IntArray, Sequence, Unit
 
+FORMAT_VERSION = 1
+_FOOTER = struct.Struct("<IQQI")
+_VALUE = np.dtype("<u4")
+# `labels` is where the targets are among the values, or -1 in the usual case that they are the sequence's own tokens.
+_ENTRY = [("row", "<i8"), ("start", "<i8"), ("length", "<i4"), ("num_targets", "<i4"), ("labels", "<i8")]
 
-class Ragged:
-    """A list of one-dimensional arrays, end to end. `code` is a type code of the `array` module."""
 
-    def __init__(self, code: str) -> None:
-        self._values = array(code)
-        self._starts = array("q", [0])
+def _entry_type(numbers: tuple[str, ...]) -> np.dtype:
+    return np.dtype([*_ENTRY, ("numbers", "<f4", (len(numbers),))])
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Some sequences as they are stored, with offsets into their own values."""
+
+    values: NDArray[np.uint32]
+    table: np.ndarray
+
+    @classmethod
+    def pack(cls, rows: list[int], sequences: list[Sequence], numbers: tuple[str, ...]) -> "Block":
+        """`rows[i]` is the number of the row that gave `sequences[i]`."""
+        table = np.zeros(len(sequences), _entry_type(numbers))
+        if not sequences:
+            return cls(np.zeros(0, _VALUE), table)
+        lengths, counts = np.array([(len(sequence.tokens), len(sequence.at)) for sequence in sequences]).T
+        table["row"], table["length"], table["num_targets"], table["labels"] = rows, lengths, counts, -1
+        table["start"] = lengths.cumsum() - lengths
+        table["numbers"] = [[sequence.columns[name] for name in numbers] for sequence in sequences]
+        values = np.concatenate([sequence.tokens for sequence in sequences]) << 1
+        targets = np.concatenate([sequence.targets for sequence in sequences]) << 1
+        trained = np.concatenate([sequence.at for sequence in sequences]) + np.repeat(table["start"], counts) + 1
+        if not np.array_equal(values[trained], targets):
+            table["labels"] = len(values) + counts.cumsum() - counts
+            values = np.concatenate([values, targets])
+        values[trained] |= 1
+        return cls(values.astype(_VALUE), table)
+
+
+class Writer:
+    """Fills a file block by block. Only the table stays in memory, at 32 bytes a sequence."""
+
+    def __init__(self, file: IO[bytes], numbers: tuple[str, ...]) -> None:
+        self._file, self._numbers = file, numbers
+        self._table = bytearray()
+        self._num_values = self._checksum = self._highest = 0
+
+    def append(self, block: Block) -> None:
+        table = block.table.copy()
+        table["start"] += self._num_values
+        table["labels"][table["labels"] >= 0] += self._num_values
+        self._table += table.tobytes()
+        self._num_values += len(block.values)
+        self._highest = max(self._highest, int(block.values.max(initial=0)) >> 1)
+        self._write(block.values.tobytes())
+
+    def finish(self, report: Report, columns: list[str], notices: list[tuple[int, str]]) -> None:
+        table = np.frombuffer(self._table, _entry_type(self._numbers))
+        report.measure(table["length"], table["num_targets"])
+        summary = {"numbers": self._numbers, "highest": self._highest, "columns": columns, "notices": notices}
+        self._write(self._table)
+        self._write(json.dumps(summary | {"report": report.as_dict()}).encode())
+        sizes = self._num_values * _VALUE.itemsize, len(self._table)
+        self._file.write(_FOOTER.pack(FORMAT_VERSION, *sizes, self._checksum))
+        self._file.flush()
+
+    def _write(self, data: bytes | bytearray) -> None:
+        self._checksum = zlib.crc32(data, self._checksum)
+        self._file.write(data)
+
+
+def verify(file: IO[bytes]) -> None:
+    """Raise a `ValueError` unless the file is whole, and of this format."""
+    left = file.seek(0, 2) - _FOOTER.size
+    file.seek(0)
+    checksum = 0
+    while left > 0 and (piece := file.read(min(left, 1 << 20))):
+        checksum, left = zlib.crc32(piece, checksum), left - len(piece)
+    if left or _FOOTER.unpack(file.read())[::3] != (FORMAT_VERSION, checksum):
+        raise ValueError("it is damaged")
+
+
+class Examples:
+    """The sequences of each row that was kept. They stay readable once the file is closed, replaced or deleted."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        _, values_size, table_size, _ = _FOOTER.unpack(data[-_FOOTER.size :])
+        summary: dict[str, Any] = json.loads(bytes(data[values_size + table_size : -_FOOTER.size]))
+        self.report = Report(**summary["report"])
+        self.columns: tuple[str, ...] = tuple(summary["columns"])  # every name in any row's `Encoded.columns`
+        self.notices: list[tuple[int, str]] = summary["notices"]  # the level and text of what encoding logged
+        self.highest_token: int = summary["highest"]
+        self._numbers = tuple(summary["numbers"])
+        self._values = np.frombuffer(data[:values_size], _VALUE)
+        self._table = np.frombuffer(data[values_size : values_size + table_size], _entry_type(self._numbers))
+        self._starts = np.flatnonzero(np.diff(self._table["row"], prepend=-1, append=-1))
 
     def __len__(self) -> int:
         return len(self._starts) - 1
 
-    def __getitem__(self, index: int) -> IntArray:
-        index = range(len(self))[index]
-        return np.array(self._values[self._starts[index] : self._starts[index + 1]], dtype=np.int64)
-
-    def append(self, values: np.ndarray) -> None:
-        self._values.frombytes(values.astype(self._values.typecode).tobytes())
-        self._starts.append(len(self._values))
-
-
-class Examples:
-    """The sequences of each row that was kept, and the report of what happened to the rest."""
-
-    def __init__(self, report: Report) -> None:
-        self.report = report
-        self._tokens, self._trained = Ragged("i"), Ragged("b")
-        self._other_targets: dict[int, IntArray] = {}  # for the rare sequence whose labels are not its own tokens
-        self._starts = array("q", [0])
-        self._row_numbers = array("q")
-
-    def __len__(self) -> int:
-        return len(self._row_numbers)
-
     def __getitem__(self, index: int) -> Unit:
         index = range(len(self))[index]
-        return tuple(map(self._sequence, range(self._starts[index], self._starts[index + 1])))
+        return tuple(map(self._sequence, self._table[self._starts[index] : self._starts[index + 1]].tolist()))
 
     def __iter__(self) -> Iterator[Unit]:
         return (self[index] for index in range(len(self)))
 
-    def row_number(self, index: int) -> int:
-        """Which row of the dataset an example came from."""
-        return self._row_numbers[index]
+    @property
+    def row_numbers(self) -> IntArray:
+        """Which row of the dataset each example came from."""
+        return self._table["row"][self._starts[:-1]]
 
-    def append(self, row_number: int, sequences: Unit) -> None:
-        for sequence in sequences:
-            if not np.array_equal(sequence.targets, sequence.tokens[sequence.at + 1]):
-                self._other_targets[len(self._tokens)] = sequence.targets
-            self._tokens.append(sequence.tokens)
-            self._trained.append(sequence.trained)
-        self._starts.append(len(self._tokens))
-        self._row_numbers.append(row_number)
+    def longest(self) -> tuple[int, int]:
+        """The row number and the length of the longest sequence."""
+        entry = self._table[self._table["length"].argmax()]
+        return int(entry["row"]), int(entry["length"])
 
-    def _sequence(self, number: int) -> Sequence:
-        sequence = Sequence.from_mask(self._tokens[number], self._trained[number])
-        if number in self._other_targets:
-            return Sequence(sequence.tokens, sequence.at, self._other_targets[number])
-        return sequence
+    def _sequence(self, entry: tuple[Any, ...]) -> Sequence:
+        _, start, length, num_targets, labels, numbers = entry
+        values = self._values[start : start + length]
+        sequence = Sequence.from_mask(values >> 1, values & 1)
+        if labels >= 0:
+            targets = (self._values[labels : labels + num_targets] >> 1).astype(np.int64)
+            sequence = Sequence(sequence.tokens, sequence.at, targets)
+        return sequence.with_columns(**dict(zip(self._numbers, numbers, strict=True))) if self._numbers else sequence

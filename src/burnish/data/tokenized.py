@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from burnish.data.layouts import column
+from burnish.data.columns import column, json_column
 from burnish.data.rows import Row
 from burnish.errors import InputError
 from burnish.sequence import IntArray, Sequence
@@ -14,7 +14,7 @@ _IGNORED = -100
 
 def tokenized_sequence(row: Row, vocab_size: int, *, completion_only: bool | None, assistant_only: bool) -> Sequence:
     """A token is trained where `labels` and every mask agree. Padding, by `attention_mask`, is removed."""
-    tokens = _integers(column(row, "input_ids"), "input_ids")
+    tokens = _integers(json_column(row, "input_ids"), "input_ids")
     if column(row, "seq_lengths") is not None:
         raise InputError("`seq_lengths` marks a packed row, which is not supported. Give each document its own row.")
     labels, attended = _aligned(row, "labels", tokens), _mask(row, "attention_mask", tokens)
@@ -52,7 +52,7 @@ def _integers(value: Any, name: str) -> IntArray:
 
 
 def _aligned(row: Row, name: str, tokens: IntArray) -> IntArray | None:
-    if (value := column(row, name)) is None:
+    if (value := json_column(row, name)) is None:
         return None
     values = _integers(value, name)
     if len(values) != len(tokens):

@@ -1,6 +1,6 @@
 """What every trainer does: check the options, load, translate the config for the loop, train and save.
 
-A trainer adds a constructor with TRL's signature, `_encode` for its data and `_algorithm` for its method.
+A trainer adds a constructor with TRL's signature, and `_algorithm` for its method. Its config says how rows are read.
 """
 
 import math
@@ -18,14 +18,14 @@ from transformers.trainer_utils import TrainOutput
 
 from burnish.algorithms.step import Algorithm
 from burnish.chat import Chat
-from burnish.data import Order, Rows, as_rows
+from burnish.data import Effort, Examples, Order, as_rows, encode_rows
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.notices import log, warn_once
-from burnish.sequence import IntArray
 from burnish.trainers import optimizers as optimization
+from burnish.trainers.chat_loading import load_chat
 from burnish.trainers.config import BaseConfig
-from burnish.trainers.loading import check_vocabulary, load_chat, load_learner, model_name
+from burnish.trainers.loading import check_vocabulary, load_learner, model_name
 from burnish.trainers.unserved import refuse_arguments, refuse_overrides
 from burnish.training.callbacks import Callbacks
 from burnish.training.checkpoints import Checkpoints, require_writable
@@ -38,10 +38,6 @@ Optimizers = tuple[Optimizer | None, LRScheduler | None]
 class BaseTrainer(ABC, Generic[Config]):
     args: Config
     _config_class: type[Config]
-
-    @abstractmethod
-    def _encode(self, rows: Rows, max_positions: int | None) -> Iterable[IntArray]:
-        """Encode and keep the rows, refusing any too long for `max_positions`. Returns their token ids, lazily."""
 
     @abstractmethod
     def _algorithm(self) -> Algorithm:
@@ -88,35 +84,41 @@ class BaseTrainer(ABC, Generic[Config]):
         require_writable(Path(self.args.output_dir))
         self._callbacks = Callbacks(self.args, callbacks or ())
 
-        rows = as_rows(train_dataset)
-        self._num_rows = len(rows)
+        self._rows = as_rows(train_dataset)
         self.chat: Chat = load_chat(model, self.args, processing_class)
-        encoded = self._encode(rows, None)
+        self._prepare()
         self.learner: Learner = load_learner(model, self.args, peft_config, dropout=dropout)
-        self._fit_to_model(rows, encoded)
+        self._fit_to_model()
 
         self._callbacks.handler.model = self.model
         self._callbacks.handler.processing_class = self.processing_class
         self._callbacks.handler.optimizer, self._callbacks.handler.lr_scheduler = optimizers
         self._callbacks.fire("on_init_end")
 
-    def _fit_to_model(self, rows: Rows, encoded: Iterable[IntArray]) -> None:
-        policy = self.learner.policy
-        longest = highest = 0
-        for tokens in encoded:
-            longest, highest = max(longest, len(tokens)), max(highest, int(tokens.max()))
-        check_vocabulary(self.chat, policy.vocab_size, highest)
-        if policy.max_positions is not None and longest >= policy.max_positions:
-            self._encode(rows, policy.max_positions)  # again, now that the limit is known, to name the row
+    def _prepare(self) -> None:
+        self._effort = self.args._effort()
+        self._examples = self._encode(self._effort)
+        self._examples.report.show()
 
-    def _order(self, num_rows: int, *, dataset_seed: int | None = None) -> Order:
-        """The batches of a method that trains on the dataset's own completions."""
+    def _encode(self, effort: Effort) -> Examples:
+        return encode_rows(self._rows, self.chat, self.args._format(), effort)
+
+    def _fit_to_model(self) -> None:
+        policy = self.learner.policy
+        check_vocabulary(self.chat, policy.vocab_size, self._examples.highest_token)
+        if policy.max_positions is not None:
+            row, length = self._examples.longest()
+            with self._rows.blame(row):
+                self.args._format().check_length(length, policy.max_positions)
+
+    def _order(self, *, dataset_seed: int | None = None) -> Order:
+        """The batches of a method that trains on the dataset's own completions. A stream keeps its order."""
         args = self.args
         return Order(
-            num_rows,
+            len(self._examples),
             args.per_device_train_batch_size * args.gradient_accumulation_steps,
             seed=args._order_seed,
-            shuffle=args.train_sampling_strategy == "random",
+            shuffle=args.train_sampling_strategy == "random" and not self._rows.is_stream,
             drop_last=args.dataloader_drop_last,
             micro_batch_size=args.per_device_train_batch_size,
             dataset_seed=dataset_seed,
@@ -166,6 +168,9 @@ class BaseTrainer(ABC, Generic[Config]):
         args = self._callbacks.args = self.args
         args.validate()
         require_writable(Path(args.output_dir))
+        if self._rows.is_stream and args._effort().stream_rows != self._effort.stream_rows:
+            self._prepare()  # the run's length was changed after the stream was read
+            self._fit_to_model()
         self._callbacks.reset()
         algorithm = self._algorithm()
         max_steps = args.max_steps
@@ -175,7 +180,8 @@ class BaseTrainer(ABC, Generic[Config]):
             raise InputError(f"num_train_epochs={args.num_train_epochs} makes 0 steps. Raise it, or set max_steps.")
         scheduler = self._prepare_optimizer(max_steps)
         checkpoints = Checkpoints(Path(args.output_dir), self._write, limit=args.save_total_limit)
-        settings = LoopSettings(max_steps, args.max_grad_norm or None, self._num_rows, show_bar=not args.disable_tqdm)
+        num_rows = self._examples.report.num_rows
+        settings = LoopSettings(max_steps, args.max_grad_norm or None, num_rows, show_bar=not args.disable_tqdm)
         summary = Loop(algorithm, self.learner, scheduler, self._callbacks, checkpoints.save, settings).run()
         return TrainOutput(self.state.global_step, summary["train_loss"], summary)
 

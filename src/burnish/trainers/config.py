@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from transformers import TrainingArguments
 
+from burnish.data import Effort, Format
 from burnish.errors import InputError
 from burnish.trainers.ledger import (
     MAPPING,
@@ -14,6 +15,7 @@ from burnish.trainers.ledger import (
     SWITCH,
     UNKNOWN,
     Ledger,
+    Values,
     at_least,
     check,
     honoured,
@@ -24,6 +26,8 @@ from burnish.trainers.ledger import (
 from burnish.trainers.training_arguments import INHERITED, ONE_PROCESS
 
 T = TypeVar("T")
+_TEXT = Values(lambda value: isinstance(value, str), "a string").or_none()
+_PATH = Values(lambda value: isinstance(value, str | os.PathLike), "a path or a model's name").or_none()
 
 
 def option(default: T, meaning: str, **parsing: Any) -> T:
@@ -38,7 +42,7 @@ def switch(meaning: str) -> bool | None:
 
 @dataclass
 class BaseConfig(TrainingArguments):
-    """transformers' `TrainingArguments` with TRL's defaults, and the options that say how to load and run a model."""
+    """transformers' `TrainingArguments` with TRL's defaults, and the options that say how to load and feed a model."""
 
     logging_steps: float = option(10, "Log every this many steps. Below 1, a share of the whole run.")
     bf16: bool | None = switch("Compute in bfloat16. Unset: wherever the hardware is fast at it.")
@@ -47,18 +51,25 @@ class BaseConfig(TrainingArguments):
     torch_compile: bool | None = switch("Compile the layers and the head. Unset: on a GPU, for all but tiny models.")
     model_init_kwargs: dict[str, Any] | str | None = option(None, "Keyword arguments for from_pretrained.")
     trust_remote_code: bool = option(False, "Run Python code that ships with the model or its tokenizer.")
+    chat_template_path: str | None = option(None, "A Jinja file, or a model whose chat template to use.")
+    chat_template_kwargs: dict[str, Any] | str | None = option(None, "Variables for the chat template.")
+    eos_token: str | None = option(None, "The token that ends a sequence. Unset: the tokenizer's.")
+    dataset_num_proc: int | None = option(None, "Processes that encode rows. Unset: every core, if that pays.")
     router_aux_loss_coef: float | None = option(None, "Weight of the expert balancing loss. Unset: the model's own.")
     pad_to_multiple_of: int | str | None = option("auto", "No effect: padding never reaches the loss.")
     layout: str | None = option(None, "tree, packed or rows. Unset: the fastest that is exact for the model.")
     micro_batch_tokens: int | None = option(None, "Tokens in one forward pass. Changes memory, not the update.")
 
+    _format_class: ClassVar[type[Format]]
     _ledger: ClassVar[Ledger] = (
         INHERITED
-        | honoured("model_init_kwargs", MAPPING)
+        | honoured("model_init_kwargs chat_template_kwargs", MAPPING)
+        | honoured("chat_template_path", _PATH)
+        | honoured("eos_token", _TEXT)
         | honoured("trust_remote_code", SWITCH)
         | honoured("router_aux_loss_coef", NON_NEGATIVE.or_none())
         | honoured("layout", one_of("tree", "packed", "rows").or_none())
-        | honoured("micro_batch_tokens", at_least(1).or_none())
+        | honoured("micro_batch_tokens dataset_num_proc", at_least(1).or_none())
         | without_effect("pad_to_multiple_of")
     )
 
@@ -102,6 +113,17 @@ class BaseConfig(TrainingArguments):
     @property
     def _order_seed(self) -> int:
         return self.seed if self.data_seed is None else self.data_seed
+
+    def _format(self) -> Format:
+        """How rows become sequences, for the trainer and for `burnish inspect` alike."""
+        return self._format_class()
+
+    def _effort(self) -> Effort:
+        stream_rows = self._rows_for(self.max_steps) if self.max_steps > 0 else None
+        return Effort(self.dataset_num_proc, show_bar=not self.disable_tqdm, stream_rows=stream_rows)
+
+    def _rows_for(self, num_steps: int) -> int:
+        return num_steps * self.per_device_train_batch_size * self.gradient_accumulation_steps
 
     @classmethod
     def _from_arguments(cls, args: Any) -> Self:

@@ -1,14 +1,11 @@
 """Direct preference optimization under TRL's name."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from transformers import TrainingArguments
 
 from burnish.algorithms.dpo import DPO
-from burnish.data import PreferenceFormat, Rows, encode_preferences
 from burnish.objectives import PreferenceLoss
-from burnish.sequence import IntArray
 from burnish.trainers.base import BaseTrainer, Optimizers
 from burnish.trainers.dpo_config import DPOConfig
 from burnish.trainers.loading import load_reference
@@ -56,10 +53,5 @@ class DPOTrainer(BaseTrainer[DPOConfig]):
         )
         load_reference(self.learner, ref_model, self.args)
 
-    def _encode(self, rows: Rows, max_positions: int | None) -> Iterable[IntArray]:
-        format = PreferenceFormat(self.args.max_length, self.args.truncation_mode, max_positions=max_positions)
-        self._pairs = encode_preferences(rows, self.chat, format)
-        return (side.tokens for pair in self._pairs for side in pair)
-
     def _algorithm(self) -> DPO:
-        return DPO(self._pairs, self._order(len(self._pairs)), PreferenceLoss(self.args.beta))
+        return DPO(self._examples, self._order(), PreferenceLoss(self.args.beta))

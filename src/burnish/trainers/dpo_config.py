@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from burnish.data import Format, PreferenceFormat
 from burnish.trainers.config import BaseConfig, option
 from burnish.trainers.ledger import POSITIVE, SWITCH, Ledger, at_least, honoured, one_of, refused, without_effect
 
@@ -32,8 +33,8 @@ class DPOConfig(BaseConfig):
     padding_free: bool = option(False, "No effect: the layout decides how rows are joined.")
     pad_token: str | None = option(None, "No effect: padding never reaches the loss.")
     activation_offloading: bool = option(False, "No effect: lower micro_batch_tokens to save memory.")
-    dataset_num_proc: int | None = option(None, "No effect: rows are prepared in this process.")
 
+    _format_class: ClassVar[type[Format]] = PreferenceFormat
     _ledger: ClassVar[Ledger] = (
         BaseConfig._ledger
         | honoured("beta", POSITIVE)
@@ -47,7 +48,7 @@ class DPOConfig(BaseConfig):
         | without_effect("precompute_ref_log_probs", "The reference stays in memory and is run at each step.")
         | without_effect(
             """f_alpha_divergence_coef discopop_tau ref_model_mixup_alpha ref_model_sync_steps
-            precompute_ref_batch_size padding_free pad_token activation_offloading dataset_num_proc"""
+            precompute_ref_batch_size padding_free pad_token activation_offloading"""
         )
     )
 
@@ -55,3 +56,6 @@ class DPOConfig(BaseConfig):
         if isinstance(self.loss_type, str):
             self.loss_type = [self.loss_type]
         super().__post_init__()
+
+    def _format(self) -> Format:
+        return self._format_class(self.max_length, self.truncation_mode)

@@ -1,17 +1,15 @@
 """Group relative policy optimization under TRL's name."""
 
-from collections.abc import Iterable
 from typing import Any, cast
 
 from transformers import TrainingArguments
 
 from burnish.algorithms.grpo import GRPO, GRPOSettings
-from burnish.data import Rows, encode_prompts
+from burnish.data import Effort, Examples, encode_prompts
 from burnish.errors import InputError
 from burnish.objectives.advantages import Scale
 from burnish.rollouts.rewards import Rewards
 from burnish.sampling import Sampler, SamplingParams
-from burnish.sequence import IntArray
 from burnish.trainers.base import BaseTrainer, Optimizers
 from burnish.trainers.grpo_config import GRPOConfig
 from burnish.trainers.loading import load_reference
@@ -65,11 +63,10 @@ class GRPOTrainer(BaseTrainer[GRPOConfig]):
             load_reference(self.learner, None, self.args)
         self._sampler = Sampler(self.learner.policy, seed=self.args.seed)
 
-    def _encode(self, rows: Rows, max_positions: int | None) -> Iterable[IntArray]:
-        # A prompt must leave room for one sampled token.
-        self._prompts = encode_prompts(rows, self.chat, max_tokens=max_positions and max_positions - 1)
+    def _encode(self, effort: Effort) -> Examples:
+        self._prompts = encode_prompts(self._rows, self.chat, effort)
         self._rewards.check(self._prompts.columns)
-        return (prompt.tokens for prompt in self._prompts)
+        return self._prompts.examples
 
     def _algorithm(self) -> GRPO:
         args = self.args

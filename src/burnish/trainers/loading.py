@@ -1,4 +1,4 @@
-"""Translates a config into the loads of a `Chat` and a `Learner`."""
+"""Translates a config into the load of a `Learner`."""
 
 import os
 from typing import Any, cast
@@ -10,47 +10,23 @@ from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.model.layouts import Layout
 from burnish.notices import warn_once
+from burnish.trainers.chat_loading import load_options, model_source
 from burnish.trainers.config import BaseConfig
-from burnish.trainers.unserved import refuse_arguments
 
 
 def model_name(model: Any) -> str:
     return os.fspath(model) if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", "")
 
 
-def _source(model: Any) -> Any:
-    return os.fspath(model) if isinstance(model, os.PathLike) else model
-
-
-def _load_options(args: BaseConfig) -> tuple[dict[str, Any], bool]:
-    """`model_init_kwargs`, and apart from them `trust_remote_code`, which may be given in either place."""
-    assert not isinstance(args.model_init_kwargs, str)
-    options = dict(args.model_init_kwargs or {})
-    refuse_arguments({"quantization_config": options.pop("quantization_config", None)})
-    return options, options.pop("trust_remote_code", False) is True or bool(args.trust_remote_code)
-
-
-def load_chat(model: Any, args: BaseConfig, processing_class: Any) -> Chat:
-    options, trust_remote_code = _load_options(args)
-    chat_options = ("chat_template_path", "eos_token", "chat_template_kwargs")  # each config has those that TRL's has
-    return Chat.load(
-        _source(model),
-        processing_class=processing_class,
-        trust_remote_code=trust_remote_code,
-        hub_options=options,
-        **{name: getattr(args, name, None) for name in chat_options},
-    )
-
-
 def load_learner(model: Any, args: BaseConfig, peft_config: Any, *, dropout: bool) -> Learner:
-    options, trust_remote_code = _load_options(args)
+    options, trust_remote_code = load_options(args)
     if options and not isinstance(model, str | os.PathLike):
         warn_once("model_init_kwargs do not apply to a model that is already loaded.")
         options = {}
     # Before the load, because a new adapter starts from random weights.
     (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
     return Learner(
-        _source(model),
+        model_source(model),
         peft_config=peft_config,
         model_init_kwargs=options or None,
         trust_remote_code=trust_remote_code,
@@ -70,7 +46,7 @@ def load_reference(learner: Learner, ref_model: Any, args: BaseConfig) -> None:
     if ref_model is None:
         learner.snapshot("reference")
     else:
-        learner.attach("reference", _source(ref_model), trust_remote_code=_load_options(args)[1])
+        learner.attach("reference", model_source(ref_model), trust_remote_code=load_options(args)[1])
 
 
 def check_vocabulary(chat: Chat, model_size: int, highest_in_data: int) -> None:

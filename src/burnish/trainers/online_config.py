@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from burnish.data import Format, PromptFormat
 from burnish.errors import InputError
 from burnish.trainers.config import BaseConfig, option
 from burnish.trainers.ledger import (
@@ -36,7 +37,6 @@ class OnlineConfig(BaseConfig):
     remove_unused_columns: bool | None = option(False, "No effect: reward functions can read every column.")
     shuffle_dataset: bool | None = option(True, "Visit the prompts in a new random order each epoch.")
     disable_dropout: bool = option(False, "No effect: dropout is always off, so that an on-policy ratio is 1.")
-    chat_template_kwargs: dict[str, Any] | str | None = option(None, "Variables for the chat template.")
 
     num_generations: int = option(8, "Completions sampled for each prompt.")
     num_generations_eval: int | None = option(None, "No effect without evaluation.")
@@ -77,10 +77,11 @@ class OnlineConfig(BaseConfig):
     vllm_max_model_length: int | None = option(None, _NO_VLLM)
     vllm_tensor_parallel_size: int = option(1, _NO_VLLM)
 
+    _format_class: ClassVar[type[Format]] = PromptFormat
     _ledger: ClassVar[Ledger] = (
         BaseConfig._ledger
         | honoured("shuffle_dataset", SWITCH)
-        | honoured("chat_template_kwargs generation_kwargs", MAPPING)
+        | honoured("generation_kwargs", MAPPING)
         | honoured("num_generations", at_least(2))
         | honoured("num_iterations", at_least(1))
         | honoured("generation_batch_size steps_per_generation max_completion_length", at_least(1).or_none())
@@ -105,6 +106,12 @@ class OnlineConfig(BaseConfig):
         super().validate()
         self._sampling()
         self._settle_generation_batch()
+
+    def _rows_for(self, num_steps: int) -> int:
+        assert self.generation_batch_size and self.steps_per_generation
+        uses = self.steps_per_generation * self.num_iterations
+        num_batches = math.ceil(num_steps * self.gradient_accumulation_steps / uses)
+        return num_batches * self.generation_batch_size // self.num_generations
 
     def _sampling(self) -> dict[str, Any]:
         """The arguments of `SamplingParams`, with `generation_kwargs` applied."""

@@ -1,13 +1,13 @@
 """Supervised fine-tuning under TRL's name."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from transformers import TrainingArguments
 
 from burnish.algorithms.sft import SFT
-from burnish.data import Rows, SupervisedFormat, encode_supervised
-from burnish.sequence import IntArray
+from burnish.data import Effort, Examples, encode_rows
 from burnish.trainers.base import BaseTrainer, Optimizers
 from burnish.trainers.optimizers import Recipe
 from burnish.trainers.sft_config import SFTConfig
@@ -58,21 +58,9 @@ class SFTTrainer(BaseTrainer[SFTConfig]):
             dropout=True,
         )
 
-    def _encode(self, rows: Rows, max_positions: int | None) -> Iterable[IntArray]:
-        args = self.args
-        format = SupervisedFormat(
-            max_length=args.max_length,
-            truncation_mode=args.truncation_mode,
-            max_positions=max_positions,
-            completion_only_loss=args.completion_only_loss,
-            assistant_only_loss=args.assistant_only_loss,
-            text_field=args.dataset_text_field,
-            formatting_func=self._formatting_func,
-        )
-        self._examples = encode_supervised(rows, self.chat, format)
-        return (sequence.tokens for unit in self._examples for sequence in unit)
+    def _encode(self, effort: Effort) -> Examples:
+        format = replace(self.args._format(), formatting_func=self._formatting_func)
+        return encode_rows(self._rows, self.chat, format, effort)
 
     def _algorithm(self) -> SFT:
-        args = self.args
-        order = self._order(len(self._examples), dataset_seed=args.seed if args.shuffle_dataset else None)
-        return SFT(self._examples, order)
+        return SFT(self._examples, self._order(dataset_seed=self.args.seed if self.args.shuffle_dataset else None))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from burnish.data import Format, SupervisedFormat
 from burnish.trainers.config import BaseConfig, option, switch
 from burnish.trainers.ledger import SWITCH, Ledger, at_least, honoured, one_of, refused, without_effect
 
@@ -12,8 +13,6 @@ class SFTConfig(BaseConfig):
     """Options for `SFTTrainer`, with the names and defaults of TRL's."""
 
     learning_rate: float = option(2e-5, "The peak learning rate.")
-    chat_template_path: str | None = option(None, "A Jinja file, or a model whose chat template to use.")
-    eos_token: str | None = option(None, "The token that ends a sequence. Unset: the tokenizer's.")
     dataset_text_field: str = option("text", "The column that holds plain text.")
     max_length: int | None = option(1024, "Cut longer rows to this many tokens. None: never cut.")
     truncation_mode: str = option("keep_start", "Which end of a long row stays: keep_start or keep_end.")
@@ -28,11 +27,11 @@ class SFTConfig(BaseConfig):
     pad_token: str | None = option(None, "No effect: padding never reaches the loss.")
     activation_offloading: bool = option(False, "No effect: lower micro_batch_tokens to save memory.")
     dataset_kwargs: dict[str, Any] | str | None = option(None, "Not supported: skip the preparation of rows.")
-    dataset_num_proc: int | None = option(None, "No effect: rows are prepared in this process.")
 
+    _format_class: ClassVar[type[Format]] = SupervisedFormat
     _ledger: ClassVar[Ledger] = (
         BaseConfig._ledger
-        | honoured("chat_template_path eos_token dataset_text_field")
+        | honoured("dataset_text_field")
         | honoured("max_length", at_least(2).or_none())
         | honoured("truncation_mode", one_of("keep_start", "keep_end"))
         | honoured("shuffle_dataset completion_only_loss assistant_only_loss", SWITCH)
@@ -47,5 +46,14 @@ class SFTConfig(BaseConfig):
             "burnish always prepares the rows itself. Leave it out, and give text, messages, or prompt and completion.",
             unless=lambda value: value in (None, {}, {"skip_prepare_dataset": False}),
         )
-        | without_effect("packing_strategy eval_packing padding_free pad_token activation_offloading dataset_num_proc")
+        | without_effect("packing_strategy eval_packing padding_free pad_token activation_offloading")
     )
+
+    def _format(self) -> SupervisedFormat:
+        return SupervisedFormat(
+            max_length=self.max_length,
+            truncation_mode=self.truncation_mode,
+            completion_only_loss=self.completion_only_loss,
+            assistant_only_loss=self.assistant_only_loss,
+            text_field=self.dataset_text_field,
+        )

@@ -1,0 +1,82 @@
+"""A format says what one row becomes. It keeps no state, and knows nothing of files, workers or the cache."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from burnish.chat import Chat
+from burnish.data.layouts import Layout, Use, recognise
+from burnish.data.report import Finding
+from burnish.data.rows import Row, Rows
+from burnish.errors import InputError
+from burnish.sequence import Sequence, Unit
+
+
+@dataclass(frozen=True)
+class Encoded:
+    sequences: Unit  # empty if the row is dropped
+    findings: tuple[Finding, ...] = ()
+    columns: tuple[str, ...] = ()  # the names of what stays in the row, to be read at training time
+
+    @classmethod
+    def compare(cls, whole: Unit, kept: Unit) -> "Encoded":
+        """`kept`, with a finding for whatever it has lost of `whole`."""
+        if not kept:
+            return cls((), (Finding.CUT_AWAY if any(len(sequence.at) for sequence in whole) else Finding.NO_TARGET,))
+        if kept == whole:  # the same objects
+            return cls(kept)
+        if sum(len(sequence.at) for sequence in kept) < sum(len(sequence.at) for sequence in whole):
+            return cls(kept, (Finding.CUT, Finding.ANSWER_CUT))
+        if sum(len(sequence.tokens) for sequence in kept) < sum(len(sequence.tokens) for sequence in whole):
+            return cls(kept, (Finding.CUT,))
+        return cls(kept)
+
+
+@dataclass(frozen=True)
+class Format(ABC):
+    """Every option that changes the result must be a field, since the cache knows a format by its `repr`."""
+
+    max_length: int | None = 1024
+    truncation_mode: str = "keep_start"
+
+    use: ClassVar[Use]
+    numbers: ClassVar[tuple[str, ...]] = ()  # the columns, of one number each, that every sequence carries
+
+    def __post_init__(self) -> None:
+        if self.max_length is not None and self.max_length < 2:
+            raise InputError(f"max_length must be at least 2, or None for no limit, not {self.max_length}.")
+        if self.truncation_mode not in ("keep_start", "keep_end"):
+            raise InputError(f"truncation_mode must be 'keep_start' or 'keep_end', not {self.truncation_mode!r}.")
+
+    @abstractmethod
+    def encode(self, row: Row, layout: Layout, chat: Chat) -> Encoded: ...
+
+    @property
+    def runs_user_code(self) -> bool:
+        """Such code may read files, count its calls or draw random numbers, so nothing can vouch for a rerun."""
+        return False
+
+    def layout(self, rows: Rows, chat: Chat) -> Layout:
+        return recognise(rows, self.use, as_chat=chat.has_template)
+
+    def check_length(self, length: int, max_positions: int) -> None:
+        """Refuse a sequence that is too long for a model with a hard context limit."""
+        if length > max_positions:
+            raise InputError(
+                f"its {length} tokens exceed the model's {max_positions} positions. "
+                f"Set max_length to {max_positions} or less."
+            )
+
+    def cut(self, sequence: Sequence) -> Sequence:
+        """At most `max_length` tokens, and the targets among them that still follow a token."""
+        length = self.max_length
+        if length is None or len(sequence.tokens) <= length:
+            return sequence
+        start = 0 if self.truncation_mode == "keep_start" else len(sequence.tokens) - length
+        at = sequence.at - start
+        kept = (at >= 0) & (at < length - 1)
+        return Sequence(sequence.tokens[start : start + length], at[kept], sequence.targets[kept], sequence.columns)
+
+    def cut_each(self, whole: Unit) -> Encoded:
+        """Cut sequences that are trained apart, keeping those that still have a target."""
+        return Encoded.compare(whole, tuple(sequence for sequence in map(self.cut, whole) if len(sequence.at)))
