@@ -37,6 +37,21 @@ def failure(func, **options):
     return str(caught.value)
 
 
+def test_a_column_in_another_case_reaches_the_parameter_that_asks_for_it():
+    def named(level):
+        return level
+
+    def optional(level=None, **kwargs):
+        return [a + b for a, b in zip(level, kwargs["Level"], strict=True)]
+
+    assert Rewards([named, optional]).score(**batch(Level=[1, 2, 3, 4])).values.T.tolist() == [
+        [1, 2, 3, 4],
+        [2, 4, 6, 8],
+    ]
+    assert Rewards(named).score(**batch(Level=[0] * 4, level=[5] * 4)).values.T.tolist() == [[5] * 4]
+    assert "requires 'level'" in failure(named, Level=[0] * 4, LEVEL=[5] * 4)
+
+
 def test_a_function_gets_every_argument_by_keyword():
     seen = {}
 

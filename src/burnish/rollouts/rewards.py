@@ -68,7 +68,7 @@ class Rewards:
                         f"Reward function {name} takes {parameter.name!r} by position only, but rewards are called "
                         "by keyword. Remove the / from its signature."
                     )
-                if parameter.name not in offered:
+                if _spelling(parameter.name, offered) is None:
                     raise InputError(
                         f"Reward function {name} requires {parameter.name!r}, but it can only be given "
                         f"{', '.join(offered)}. Rename the parameter, or add that column to the dataset."
@@ -200,9 +200,17 @@ def _parameters(func: RewardFunc) -> list[inspect.Parameter]:
 
 
 def _wanted(arguments: dict[str, Any], parameters: list[inspect.Parameter]) -> dict[str, Any]:
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        return arguments
-    return {parameter.name: arguments[parameter.name] for parameter in parameters if parameter.name in arguments}
+    names = [parameter.name for parameter in parameters if not _is_variadic(parameter)]
+    named = {name: arguments[key] for name in names if (key := _spelling(name, arguments)) is not None}
+    return arguments | named if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters) else named
+
+
+def _spelling(name: str, offered: Collection[str]) -> str | None:
+    """How the dataset spells a parameter's name: exactly, or else as the one column that differs in case alone."""
+    if name in offered:
+        return name
+    matches = [key for key in offered if str(key).strip().lower() == name.lower()]
+    return matches[0] if len(matches) == 1 else None
 
 
 def _copy(value: Any) -> Any:
