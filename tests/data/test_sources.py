@@ -119,6 +119,13 @@ def test_an_endless_stream_is_read_only_as_far_as_asked():
     assert [[row["n"] for row in chunk] for chunk in itertools.islice(rows.chunks(3), 2)] == [[0, 1, 2], [3, 4, 5]]
 
 
+def test_a_look_at_a_stream_s_first_row_loses_nothing():
+    queue = [{"n": 0}, {"n": 1}]
+    rows = as_rows(datasets.IterableDataset.from_generator(lambda: (queue.pop(0) for _ in range(len(queue)))))
+    assert rows.first() == {"n": 0}
+    assert list(rows) == [{"n": 0}, {"n": 1}]
+
+
 def test_nested_json_survives_however_late_it_starts(tmp_path):
     rows = [{"messages": [{"role": "user", "content": "hi"}]}] * 3000 + [{"messages": call(a)} for a in ARGUMENTS]
     write(tmp_path / "train.jsonl", lines(rows))

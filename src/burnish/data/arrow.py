@@ -3,8 +3,8 @@
 import mmap
 import tempfile
 from collections.abc import Iterator
-from functools import partial
-from itertools import count, islice
+from functools import cached_property, partial
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +66,7 @@ class StreamRows(Rows):
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset.with_format(None)
         self._parse = partial(_parse_row, rendered_features(dataset.features))
+        self._begun: Iterator[Any] | None = None
 
     @property
     def length(self) -> None:
@@ -77,8 +78,17 @@ class StreamRows(Rows):
     def __getitem__(self, index: int) -> Row:
         raise TypeError("A stream cannot be indexed.")
 
-    def chunks(self, size: int) -> Iterator[Chunk]:
+    @cached_property
+    def first_chunk(self) -> Chunk:
+        """The next pass goes on from this look, since a source such as a queue gives each row only once."""
         rows = iter(self._dataset)
+        if not (records := list(islice(rows, 1))):
+            raise InputError("The dataset is empty: it holds no rows.")
+        self._begun = chain(records, rows)
+        return Chunk(0, records, self._parse)
+
+    def chunks(self, size: int) -> Iterator[Chunk]:
+        rows, self._begun = self._begun or iter(self._dataset), None
         for start in count(0, size):
             if not (records := list(islice(rows, size))):
                 return

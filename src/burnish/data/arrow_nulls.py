@@ -16,8 +16,9 @@ _RENDERED |= {"preferred_output", "non_preferred_output", "tools", "functions", 
 
 
 def rendered_features(features: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The features of the columns that a template may see. Warns if they hold tool arguments."""
+    """The features that a template may see and Arrow may have filled. Warns if they hold tool arguments."""
     rendered = {name: kind for name, kind in (features or {}).items() if name.strip().lower() in _RENDERED}
+    rendered = {name: kind for name, kind in rendered.items() if _may_be_filled(kind)}
     if any(map(_has_arguments, rendered.values())):
         warn_once(
             "This dataset stores tool arguments in one Arrow type, which adds nulls and turns integers into "
@@ -28,8 +29,14 @@ def rendered_features(features: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def restore(row: Row, features: dict[str, Any]) -> Row:
-    tools = _parameters_by_tool(row)
+    tools = _parameters_by_tool(row) if features else {}
     return row | {name: _restore(row[name], kind, tools) for name, kind in features.items() if name in row}
+
+
+def _may_be_filled(feature: Any) -> bool:
+    if isinstance(feature, dict):
+        return feature.keys() != {"role", "content"} or _may_be_filled(feature["content"])
+    return hasattr(feature, "feature") and _may_be_filled(feature.feature)
 
 
 def _has_arguments(feature: Any) -> bool:

@@ -1,116 +1,185 @@
-"""What a row's columns mean. Nothing here knows about files or tokens.
+"""Which layout a dataset has, told by its columns. Nothing here knows about files or tokens.
 
-A layout is a set of columns, and a function that respells them as the columns that the encoders read. The first row
-chooses the layout for the whole dataset, so a later row that lacks a column is an error and never something else.
+The first row chooses the layout for the whole dataset, so a later row that lacks a column is an error and never
+something else.
 """
 
-import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum
 
+from burnish.data import canonical
+from burnish.data.columns import Columns, fold, from_json, is_label
+from burnish.data.conversations import as_messages, spells_messages
 from burnish.data.rows import Row, Rows
 from burnish.errors import InputError
+from burnish.notices import warn_once
 
-Messages = list[dict[str, Any]]
+
+class Use(Enum):
+    """What rows are wanted for, with the command that trains on them."""
+
+    SUPERVISED = "burnish sft"
+    PREFERENCE = "burnish dpo"
+    UNPAIRED = "burnish kto"
+    PROMPTS = "burnish grpo"
 
 
 @dataclass(frozen=True)
 class Layout:
     columns: tuple[str, ...]
-    convert: Callable[[Row], Row] | None = None  # None where the columns are already those that an encoder reads
+    convert: Callable[[Columns, tuple[str, ...], bool], Row] = field(repr=False)
+    title: str = ""  # of a format that is not TRL's
+    as_chat: bool = True  # whether a question becomes a user's turn, or a line of text
+    encoded: tuple[str, ...] = ()  # columns that could be plain text, and hold messages as JSON in this dataset
 
     @property
     def name(self) -> str:
-        return " + ".join(self.columns)
+        return ": ".join(filter(None, (self.title, " + ".join(self.columns))))
 
     def read(self, row: Row) -> Row:
-        """This layout's columns of `row`, in their canonical spelling."""
+        """The row in the canonical form of this layout's use, with its `options` for the chat template."""
+        columns = Columns(row)
         for name in ("image", "images"):
-            if (images := column(row, name)) is not None and (not isinstance(images, list) or images):
+            if name in columns and columns[name] not in ([], "", "[]"):
                 raise InputError(f"the column {name!r} holds images, which are not supported yet. Remove it.")
-        values = {name: column(row, name) for name in self.columns}
-        for name, value in values.items():
-            if value is None:
+        for name in self.columns:
+            if columns.read(name) is None:
                 raise InputError(f"{name!r} is missing or null. Every row needs the first row's layout, {self.name}.")
-        return self.convert(values) if self.convert else values
+        for name in self.encoded:
+            columns[name] = from_json(columns[name], name)
+        values = self.convert(columns, self.columns, self.as_chat)
+        if not isinstance(values.get("prompt", values.get("messages", "")), str):
+            return values | {"options": canonical.template_options(columns, self.columns[0])}
+        return values | {"options": {}}
 
 
-def recognise(rows: Rows, layouts: Sequence[Layout], remedy: str = "Rename the columns.") -> Layout:
-    """The first of `layouts` whose columns the first row has."""
-    first = rows[0]
-    for layout in layouts:
-        if all(column(first, name) is not None for name in layout.columns):
-            return layout
-    found = ", ".join(f"{name} (null)" if value is None else str(name) for name, value in first.items())
-    known = "; ".join(layout.name for layout in layouts)
-    raise InputError(f"In {rows.label(0)}: found the columns [{found}]. The layouts known are: {known}. {remedy}")
+_SIDES = ("chosen", "rejected")
+_TEXT_OR_MESSAGES = {"prompt", "completion", *_SIDES, "preferred_output", "non_preferred_output"}
+_PAIRS = (
+    Layout(("prompt", *_SIDES), canonical.pair),
+    Layout(_SIDES, canonical.pair),
+    Layout(("messages", *_SIDES), canonical.pair),
+    Layout(("question", *_SIDES), canonical.pair),
+    Layout(("conversations", *_SIDES), canonical.pair, "ShareGPT"),
+    Layout(("instruction", *_SIDES), canonical.pair, "Alpaca"),
+    Layout(("input", "preferred_output", "non_preferred_output"), canonical.pair, "OpenAI"),
+)
+_LAYOUTS = {
+    Use.SUPERVISED: (
+        Layout(("input_ids",), canonical.tokenized),
+        Layout(("prompt", "completion"), canonical.completion),
+        Layout(("messages",), canonical.conversation),
+        Layout(("text",), canonical.text),
+        Layout(("question", "answer"), canonical.completion),
+        Layout(("conversations",), canonical.conversation, "ShareGPT"),
+        Layout(("instruction", "output"), canonical.completion, "Alpaca"),
+    ),
+    Use.PREFERENCE: _PAIRS,
+    Use.UNPAIRED: (
+        Layout(("prompt", "completion", "label"), canonical.labelled),
+        Layout(("messages", "label"), canonical.labelled),
+        Layout(("question", "answer", "label"), canonical.labelled),
+        Layout(("conversations", "label"), canonical.labelled, "ShareGPT"),
+        Layout(("instruction", "output", "label"), canonical.labelled, "Alpaca"),
+        *(replace(layout, convert=canonical.split_pair) for layout in _PAIRS),
+    ),
+    Use.PROMPTS: (
+        Layout(("prompt",), canonical.prompt),
+        Layout(("question",), canonical.prompt),
+        Layout(("messages",), canonical.prompt),
+        Layout(("conversations",), canonical.prompt, "ShareGPT"),
+        Layout(("instruction",), canonical.prompt, "Alpaca"),
+    ),
+}
+# `Dataset.map` leaves the columns that it started from beside the one that it makes for TRL, so these come first.
+_PREFERRED = {"input_ids", "prompt", "messages", "text", "chosen"}
+COLUMN_NAMES = frozenset(name for layouts in _LAYOUTS.values() for layout in layouts for name in layout.columns)
 
 
-def column(row: Mapping[str, Any], name: str) -> Any:
-    """The value under `name` in any letter case, or None. The exact spelling comes first."""
-    if row.get(name) is not None:
-        return row[name]
-    name = name.lower()
-    return next((value for key, value in row.items() if str(key).lower() == name and value is not None), None)
+def recognise(rows: Rows, use: Use, *, as_chat: bool = True, text_field: str = "text") -> Layout:
+    """The layout in which `rows` serve `use`. Data of another shape is refused, naming the command that takes it."""
+    first = Columns(rows.first())
+    with rows.first_chunk.blame(0):
+        if use is Use.SUPERVISED and text_field != "text":
+            layout = Layout((fold(text_field),), canonical.named_text)
+            if layout.columns[0] not in first:
+                raise InputError(f"{_survey(first, [layout])} Set dataset_text_field to one of the columns found.")
+        else:
+            layout = _choose(first, use)
+            layout = replace(layout, encoded=_encoded(first, layout.columns))
+    _warn_of_ignored(first, layout, use)
+    return replace(layout, as_chat=as_chat)
 
 
-def as_text(value: Any, name: str) -> str:
-    if not isinstance(value, str):
-        raise InputError(f"{name!r} must be a string, not {type(value).__name__}.")
-    return value
+def natural_use(rows: Rows) -> Use:
+    """What the data was made for. If it has no known layout, `recognise` says so for the use returned."""
+    first = Columns(rows.first())
+    with rows.first_chunk.blame(0):
+        return _natural_use(first) or Use.SUPERVISED
 
 
-def as_messages(value: Any, name: str) -> Messages:
-    """Messages with `role` and `content` under those names, and roles in lower case."""
-    if not isinstance(value, list | tuple) or not value:
-        raise InputError(f'{name!r} must be a list of one or more messages, each {{"role": ..., "content": ...}}.')
-    messages = []
-    for number, message in enumerate(value):
-        keys = {str(key).lower(): item for key, item in message.items()} if isinstance(message, Mapping) else {}
-        if not isinstance(keys.get("role"), str):
-            raise InputError(f'message {number} of {name!r} has no role. Write {{"role": ..., "content": ...}}.')
-        others = {key: item for key, item in message.items() if str(key).lower() not in ("role", "content")}
-        content = {"content": keys["content"]} if "content" in keys else {}
-        messages.append({"role": keys["role"].lower(), **content, **others})
-    return messages
+def _natural_use(first: Columns) -> Use | None:
+    uses = [Use.PREFERENCE, *[Use.UNPAIRED] * is_label(first.get("label")), Use.SUPERVISED, Use.PROMPTS]
+    return next((use for use in uses if _fitting(first, use)), None)
 
 
-def as_text_or_messages(value: Any, name: str) -> str | Messages:
-    if not isinstance(value, str | list | tuple):
-        raise InputError(f"{name!r} must be a string or a list of messages, not {type(value).__name__}.")
-    return value if isinstance(value, str) else as_messages(value, name)
+def _choose(first: Columns, use: Use) -> Layout:
+    survey = _survey(first, _LAYOUTS[use])
+    if not (fitting := _fitting(first, use)):
+        if other := _natural_use(first):
+            raise InputError(f"{survey} This data ({_fitting(first, other)[0].name}) is for `{other.value}`.")
+        options = ", or set dataset_text_field or formatting_func" if use is Use.SUPERVISED else ""
+        raise InputError(f"{survey} Rename the columns{options}.")
+    layout, names = fitting[0], "; ".join(layout.name for layout in fitting)
+    if clashes := first.clashes.intersection(layout.columns):
+        raise InputError(f"{survey} Two columns spell {min(clashes)!r}. Remove or rename one.")
+    if len(fitting) > 1 and layout.columns[0] not in _PREFERRED:
+        raise InputError(f"{survey} More than one fits ({names}). Remove or rename the columns not to be used.")
+    if len(fitting) > 1 and use is not Use.PROMPTS and layout.columns[0] != "input_ids":
+        warn_once(f"In the data, {survey} More than one fits ({names}), and the first is used.")
+    return layout
 
 
-def template_options(row: Row) -> dict[str, Any]:
-    """A row's `tools` and `chat_template_kwargs`, as keywords of `Chat`'s methods."""
-    return {
-        "tools": _json_column(row, "tools", list) or None,
-        "template_kwargs": _json_column(row, "chat_template_kwargs", dict) or None,
-    }
+def _fitting(first: Columns, use: Use) -> list[Layout]:
+    """The layouts that fit, without those that only use fewer of another's columns."""
+    fitting = [layout for layout in _LAYOUTS[use] if all(name in first for name in layout.columns)]
+    fitting = [layout for layout in fitting if _has_right_shape(first, layout.columns, use)]
+    return [layout for layout in fitting if not any({*layout.columns} < {*other.columns} for other in fitting)]
 
 
-def question_prompt(question: Any, *, as_chat: bool) -> str | Messages:
-    """A question as a user's turn, or as a line of its own for a model without a chat template."""
-    if not as_text(question, "question").strip():
-        raise InputError("the question is empty. Fill it in or remove the row.")
-    return [{"role": "user", "content": question}] if as_chat else question.removesuffix("\n") + "\n"
+def _has_right_shape(first: Columns, names: tuple[str, ...], use: Use) -> bool:
+    """The same columns may hold a prompt or a whole conversation, and two answers or two conversations."""
+    name, has_sides = names[0], all(side in first for side in _SIDES)
+    if name in ("messages", "conversations") and (use is Use.PROMPTS or has_sides):
+        is_prompt = canonical.awaits_answer(canonical.opening(first, name, as_chat=True))
+        return is_prompt == (use is Use.PROMPTS or names[1:] == _SIDES)
+    if name in ("question", "instruction") and names[1:] == _SIDES:
+        if isinstance(first["chosen"], str) and not _encoded(first, _SIDES):
+            return not all(str(first[name]) in str(first[side]) for side in _SIDES)
+        return as_messages(first["chosen"], "chosen")[0]["role"] == "assistant"
+    return True
 
 
-def answer_text(answer: Any) -> str:
-    return str(answer) if isinstance(answer, int | float) else as_text(answer, "answer")
+def _encoded(first: Columns, names: tuple[str, ...]) -> tuple[str, ...]:
+    """The columns that hold messages as JSON. One that spells some beside plain text is text that quotes JSON."""
+    parts = [name for name in names if name in _TEXT_OR_MESSAGES and isinstance(first[name], str)]
+    plain = [name for name in parts if not spells_messages(first[name])]
+    if not plain or (plain == ["prompt"] and "chosen" in names):
+        return tuple(name for name in parts if name not in plain)
+    if "prompt" in parts and "prompt" not in plain:
+        warn_once(f"'prompt' looks like messages, but {plain[0]!r} is plain text, so both are read as plain text.")
+    return ()
 
 
-def _json_column(row: Row, name: str, kind: type) -> Any:
-    value = column(row, name)
-    if isinstance(value, str):
-        try:
-            value = json.loads(value) if value.strip() else None
-        except json.JSONDecodeError as error:
-            raise InputError(f"{name!r} is a string that is not JSON ({error.msg}).") from error
-    if value is not None and not isinstance(value, kind):
-        raise InputError(f"{name!r} must be a {kind.__name__}, or one as a JSON string, not {type(value).__name__}.")
-    return value
+def _warn_of_ignored(first: Columns, layout: Layout, use: Use) -> None:
+    if use is Use.SUPERVISED and is_label(first.get("label")) and _natural_use(first) is Use.UNPAIRED:
+        warn_once("Supervised training ignores the column 'label': rows labelled false are trained on as well.")
+    reads_system = layout.columns[0] in ("conversations", "instruction", "input_ids", "text")
+    if use is not Use.PROMPTS and "system" in first and not reads_system:
+        warn_once(f"The layout {layout.name} ignores the column 'system'. A system prompt goes in the first message.")
 
 
-COLUMN_NAMES = frozenset(("text", "messages", "prompt"))
+def _survey(first: Columns, layouts: Sequence[Layout]) -> str:
+    found = ", ".join(f"{name} (null)" if value is None else f"{name!s:.60}" for name, value in first.row.items())
+    return f"found the columns [{found}]. The layouts known are: {'; '.join(layout.name for layout in layouts)}."
