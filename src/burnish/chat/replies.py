@@ -1,0 +1,88 @@
+"""What a model wrote: as text in which only a marker's own id reads as that marker, and as a parsed message.
+
+It knows no template.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+from burnish.chat.messages import REASONING_KEYS, escape_all
+from burnish.chat.probes import TAG
+from burnish.chat.vocabulary import Vocabulary
+
+# A noncharacter, which Unicode reserves for internal use. Inside a spelt-out marker it keeps any pattern from matching.
+_DEFUSED = "\ufdd0"
+
+
+@dataclass(frozen=True)
+class Malformed:
+    """An attempt at a tool call that cannot be read."""
+
+    text: str
+    reason: str
+
+
+@dataclass
+class Reply:
+    content: str = ""
+    reasoning: str = ""
+    calls: list[dict[str, Any]] = field(default_factory=list)  # in transformers' form
+    malformed: list[Malformed] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply in transformers' form, without the fields that are empty, except its content."""
+        invalid = [{"text": call.text, "error": call.reason} for call in self.malformed]
+        optional = {REASONING_KEYS[0]: self.reasoning, "tool_calls": self.calls, "invalid_tool_calls": invalid}
+        return {"role": "assistant", "content": self.content} | {key: v for key, v in optional.items() if v}
+
+    def add_call(self, name: str, arguments: dict[str, Any], identity: str | None = None) -> None:
+        call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+        self.calls.append(call if identity is None else call | {"id": identity})
+
+    def restored(self) -> "Reply":
+        """The reply with the markers that the model spelt out made whole again."""
+        malformed = [Malformed(_restore(call.text), _restore(call.reason)) for call in self.malformed]
+        return Reply(_restore(self.content), _restore(self.reasoning), escape_all(self.calls, _restore), malformed)
+
+
+class Decoder:
+    """Turns ids into text for matching. Tags that the vocabulary has a token for count only as that token."""
+
+    def __init__(self, vocabulary: Vocabulary, stops: Collection[int]) -> None:
+        self._vocabulary, self._stops = vocabulary, stops
+        self._markers = {i: m for m, i in vocabulary.markers.items() if m in vocabulary.control or TAG.fullmatch(m)}
+        self._control = set(vocabulary.control.values())
+
+    def turn(self, ids: list[int]) -> tuple[str, str]:
+        """The text before the first stop, and that stop, which is empty if the turn is cut off."""
+        end = next((i for i, token in enumerate(ids) if token in self._stops), len(ids))
+        return self.text(ids[:end]), self.text(ids[end : end + 1])
+
+    def tail(self, ids: list[int]) -> str:
+        """The text from the last control token on, which no message of the history can reach into."""
+        return self.text(ids[next((i for i in reversed(range(len(ids))) if ids[i] in self._control), 0) :])
+
+    def text(self, ids: list[int]) -> str:
+        pieces = []
+        for start, end in pairwise([0, *(i for i, token in enumerate(ids) if token in self._markers), len(ids)]):
+            if start < end:
+                # Decoded behind its marker, a run keeps the leading space that some tokenizers would drop.
+                marker, run = self._markers.get(ids[start], ""), ids[start:end]
+                text = self._vocabulary.tokenizer.decode(run, clean_up_tokenization_spaces=False)
+                pieces += [marker, self._defuse(text.removeprefix(marker))]
+        return "".join(pieces)
+
+    def control_in(self, text: str) -> str | None:
+        """The first control token of a decoded text that was written as its id."""
+        return next((m[0] for m in self._vocabulary.find_markers(text) if m[0] in self._vocabulary.control), None)
+
+    def _defuse(self, text: str) -> str:
+        spelt = [m for m in self._vocabulary.find_markers(text) if self._vocabulary.markers[m[0]] in self._markers]
+        return _DEFUSED.join(text[a:b] for a, b in pairwise([0, *(m.start() + 1 for m in spelt), len(text)]))
+
+
+def _restore(text: str) -> str:
+    return text.replace(_DEFUSED, "")
