@@ -203,8 +203,9 @@ def applies(name, vocabulary, capability):
         return any(marker in tail for marker in markers(name, vocabulary))
     if capability == "reasoning":
         keys = dict.fromkeys(("reasoning_content", "thinking", "reasoning"), "Hmm")
-        turn = render_somehow(name, [CHAT[0], CHAT[1] | keys], enable_thinking=True)
-        prompt = render_somehow(name, CHAT[:1], prompt=True, enable_thinking=True)
+        switches = {"enable_thinking": True, "thinking": True}
+        turn = render_somehow(name, [CHAT[0], CHAT[1] | keys], **switches)
+        prompt = render_somehow(name, CHAT[:1], prompt=True, **switches)
         return "Hmm" in turn or prompt.rstrip().endswith("<think>")
     calls = call("Oslo")
     calls["tool_calls"][0]["id"] = "abcdefghi"

@@ -289,4 +289,4 @@ def test_a_conversation_that_breaks_strict_alternation_gets_the_templates_compla
 def test_a_user_message_in_result_tags_is_served_as_the_template_reads_it(qwen3):
     messages = dialogue("2+2?", "<think>Ask.</think>Wait.", "<tool_response>4</tool_response>", "<think>So.</think>4")
     (sequence,) = qwen3.sequences(messages)
-    assert qwen3.decode(sequence.targets).split() == ["<think>", "Ask.", "</think>", "Wait.<think>", "So.", "</think>", "4"]
+    assert qwen3.decode(sequence.targets) == "<think>\nAsk.\n</think>\n\nWait.<think>\nSo.\n</think>\n\n4"

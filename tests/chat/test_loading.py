@@ -100,6 +100,8 @@ def test_a_processors_own_template_is_used_and_an_override_sets_both(tmp_path):
     served = processor.apply_chat_template(parts, add_generation_prompt=True, tokenize=True)
     assert chat.prompt(CHAT[:1]).tokens.tolist() == list(served[0])
     assert processor.decode(chat.sequences(CHAT)[0].targets) == " 4<end_of_utterance>"
+    bridge = chat.bridge(CHAT, CHAT[:1]).tokens
+    assert chat.decode(bridge, verbatim=True) == "\nUser: 2+2?<end_of_utterance>\nAssistant:"
 
     override = processor.chat_template.replace("<|im_start|>", "<|im_start|>Welcome. ")
     (tmp_path / "other.jinja").write_text(override)

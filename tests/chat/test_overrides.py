@@ -43,6 +43,9 @@ def test_wrong_stops_fail_the_checks():
 def test_given_markers_train_reasoning_that_the_template_neither_opens_nor_renders():
     forgetful = tokenizer("<{{m.role}}>{{m.content.split('</think>')[-1]}}<end>")
     assert "drops the reasoning" in Chat(forgetful).refusals["reasoning"]
+    for encode in (Chat(forgetful).sequences, Chat(forgetful).transcript):
+        with pytest.raises(InputError, match=r"cuts message 1 at '</think>'.*reasoning_markers"):
+            encode([CHAT[0], answer("<think>Hmm</think>First.")])
     chat = Chat(forgetful, reasoning_markers=("<think>", "</think>"))
     expected = ["<think>Hmm</think>First.<end>", "<think>Well</think>Second.<end>"]
     assert targets(chat, REASONED) == expected
@@ -64,7 +67,7 @@ def test_what_was_derived_is_described():
     assert facts["thinking mode"].startswith("enable_thinking=True")
     assert Chat(tokenizer_for("gptoss")).describe()["an answer ends with"] == "<|return|> (<|end|> in history)"
     without = Chat(byte_tokenizer())
-    assert (without.describe(), list(without.refusals)) == ({}, list(CAPABILITIES))
+    assert (without.describe(), set(without.refusals)) == ({}, set(CAPABILITIES))
 
 
 def test_the_fingerprint_changes_with_whatever_changes_the_ids():
@@ -90,3 +93,10 @@ def test_the_fingerprint_holds_only_as_much_of_the_date_as_the_template_prints()
     assert dates("{{ strftime_now(format) }}")[0].endswith("000007")
     first, second = (Chat(tokenizer(start="{{ strftime_now('%S.%f') }}")).fingerprint for _ in range(2))
     assert first != second
+
+
+def test_a_chat_with_overrides_is_loaded_as_it_is():
+    chat = Chat(tokenizer(), stop_tokens=["<end>", "<other>"])
+    assert Chat.load("unread", processing_class=chat) is chat
+    with pytest.raises(InputError, match="a Chat already"):
+        Chat.load("unread", processing_class=chat, eos_token="<end>")

@@ -1,12 +1,10 @@
 """`Chat`: the only holder of a tokenizer or processor, and of the pad, eos and stop ids. It knows no model's name."""
 
 import hashlib
-import json
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -15,10 +13,11 @@ from transformers import PreTrainedTokenizerBase
 
 from burnish.chat import loading, probes, summary
 from burnish.chat.dialect import Renderer
-from burnish.chat.grammar import CAPABILITIES, Grammar, trained_turns
+from burnish.chat.grammar import TURN_CAPABILITIES, Grammar, trained_turns
 from burnish.chat.messages import Message, Tools, escape_all, read_messages, read_tools
+from burnish.chat.parser import PARSING, TOOL_PARSING, Parser
 from burnish.chat.template import Template
-from burnish.chat.turns import Cutter, merge
+from burnish.chat.turns import Cutter, merge, require_uncut
 from burnish.chat.vocabulary import Vocabulary
 from burnish.errors import InputError
 from burnish.notices import log
@@ -27,6 +26,8 @@ from burnish.sequence import IntArray, Sequence
 
 Messages = list[dict[str, Any]]
 Variables = Mapping[str, Any] | None
+
+CAPABILITIES = (*TURN_CAPABILITIES, PARSING, TOOL_PARSING)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,9 +41,9 @@ class Chat:
     """Turns text and conversations into the ids that a model is served, and says which of them are trained.
 
     `model`, a name, folder or object, is consulted only for its name and its eos ids. The tokenizer is changed only
-    by the overrides `eos_token` and `chat_template`. `stop_tokens` and `reasoning_markers`, an opener and a closer,
-    are for what probing gets wrong or cannot see. A template that cannot serve a conversation raises an `InputError`
-    when it meets one, so it never stands in the way of those that it can serve, or of plain text.
+    by the overrides `eos_token` and `chat_template`. `stop_tokens`, `reasoning_markers` (an opener and a closer) and
+    `response_template` are for what probing gets wrong or cannot see. A template that cannot serve a conversation
+    raises an `InputError` when it meets one, so it never stands in the way of those it can serve, or of plain text.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class Chat:
         chat_template_kwargs: Variables = None,
         stop_tokens: Collection[str] = (),
         reasoning_markers: tuple[str, str] | None = None,
+        response_template: Mapping[str, Any] | None = None,
         trust_remote_code: bool = False,
         hub_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -83,7 +85,7 @@ class Chat:
         self.pad_token_id: int = self.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         self.vocab_size: int = len(tokenizer)
         self.has_template: bool = bool(processing_class.chat_template)
-        self._vocabulary = Vocabulary(tokenizer)
+        self._vocabulary, self._response_template = Vocabulary(tokenizer), response_template
         _check_overrides(self._vocabulary, stop_tokens, reasoning_markers)
         self._grammar = self._probe(eos_ids, chat_template_kwargs, stop_tokens, reasoning_markers)
         stops = self._grammar.stops if isinstance(self._grammar, Grammar) else set()
@@ -102,14 +104,23 @@ class Chat:
         chat_template_kwargs: Variables = None,
         stop_tokens: Collection[str] = (),
         reasoning_markers: tuple[str, str] | None = None,
+        response_template: Mapping[str, Any] | None = None,
         trust_remote_code: bool = False,
         hub_options: Mapping[str, Any] | None = None,
     ) -> Self:
         """The `Chat` of a model, given as a name, a folder or an object.
 
         `chat_template_path` is a Jinja file, or a model to take the template from. Of `hub_options` only those that
-        locate files are used, so it can be all of a model's loading options.
+        locate files are used, so it can be all of a model's loading options. A `Chat` given as `processing_class` is
+        used as it is, which is how its overrides reach a trainer.
         """
+        if isinstance(processing_class, cls):
+            options = (chat_template_path, eos_token, chat_template_kwargs, stop_tokens, reasoning_markers)
+            if any(options) or response_template:
+                raise InputError(
+                    "processing_class is a Chat already. Give the template and token options to that Chat."
+                )
+            return processing_class
         hub = pick_hub_options(hub_options)
         if processing_class is None:
             processing_class = loading.load_processing_class(model, trust_remote_code=trust_remote_code, **hub)
@@ -124,6 +135,7 @@ class Chat:
             chat_template_kwargs=chat_template_kwargs,
             stop_tokens=stop_tokens,
             reasoning_markers=reasoning_markers,
+            response_template=response_template,
             trust_remote_code=trust_remote_code,
             hub_options=hub,
         )
@@ -133,7 +145,10 @@ class Chat:
         """The reason for each capability that the template cannot serve. Those not named are served."""
         if isinstance(self._grammar, str):
             return dict.fromkeys(CAPABILITIES, self._grammar)
-        return dict(self._grammar.refusals)
+        try:
+            return self._grammar.refusals | self._parser.refusals
+        except InputError as error:
+            return self._grammar.refusals | dict.fromkeys((PARSING, TOOL_PARSING), str(error))
 
     def describe(self) -> dict[str, str]:
         """What was derived from the template, in words: its spelling of messages, its thinking mode and its stops."""
@@ -222,7 +237,10 @@ class Chat:
         ids = self._encode(text)
         trained = np.ones(len(ids), dtype=bool)
         for index, message in enumerate(read):
-            if message.role == "assistant" and not message.trained:
+            if message.role != "assistant":
+                continue
+            require_uncut(render, grammar.channel, message, index, text)
+            if not message.trained:
                 trained[self._span_in_transcript(ids, grammar, render, read, index, schemas)] = False
         return Sequence.from_mask(ids, trained)
 
@@ -243,15 +261,26 @@ class Chat:
             ids.pop()
         return self._tokenizer.decode(ids, skip_special_tokens=not verbatim, clean_up_tokenization_spaces=False)
 
+    def parse(
+        self, tokens: ArrayLike, *, tools: Any = None, prompt: Prompt | ArrayLike | None = None
+    ) -> dict[str, Any]:
+        """The message that `tokens` spell after `prompt`, which by default is the template's generation prompt.
+
+        It has `content`, and any of `reasoning_content`, `tool_calls` and `invalid_tool_calls` that are not empty.
+        `tools` gives the types of arguments that the template writes without quotes.
+        """
+        return self._parser.parse(tokens, tools, prompt.tokens if isinstance(prompt, Prompt) else prompt).message
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Save the tokenizer or processor with its template, and add the stops to the folder's generation config."""
         self.processing_class.save_pretrained(folder)
-        file = Path(folder) / "generation_config.json"
-        config = json.loads(file.read_bytes()) if file.exists() else {}
-        stops = list(dict.fromkeys([*loading.as_ids(config.get("eos_token_id")), *sorted(self.stop_tokens)]))
-        config |= {"eos_token_id": stops if len(stops) > 1 else stops[0], "pad_token_id": self.pad_token_id}
-        config.pop("_from_model_config", None)  # It invites transformers to derive these ids from the config again.
-        file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+        loading.save_stops(folder, self.stop_tokens, self.pad_token_id)
+
+    @cached_property
+    def _parser(self) -> Parser:
+        if isinstance(self._grammar, str):
+            raise InputError(self._grammar)
+        return Parser(self._grammar, self._vocabulary, self.stop_tokens, self._response_template)
 
     def _probe(
         self, eos_ids: list[int], variables: Variables, stops: Collection[str], markers: tuple[str, str] | None

@@ -28,14 +28,14 @@ _TURNS = {
     "parallel calls": (USER, CALL._replace(calls=2), RESULT, RESULT, ANSWER),
 }
 _BRIDGES = {"bridge to user": (USER, ANSWER, USER), "bridge to tools": (USER, CALL, RESULT)}
-CAPABILITIES = ("chat", "reasoning", "tools", "parallel calls", *_BRIDGES)
+TURN_CAPABILITIES = ("chat", "reasoning", "tools", "parallel calls", *_BRIDGES)
 _REMEMBERED_SHAPES = 4096
 
 
 class Grammar:
     """Probes a template once. It raises only if the template cannot render even a plain exchange.
 
-    `refusals` says why one of the `CAPABILITIES` failed its check. The same check is run on each shape of conversation
+    `refusals` says why one of the capabilities failed its check. The same check is run on each shape of conversation
     when it first comes up, so a fault is raised only at those who meet it. The user's `stops` and `reasoning_markers`
     take the place of what probing would find, and pass those checks too.
     """
@@ -62,7 +62,7 @@ class Grammar:
         try:
             self.text = find_text_ending(self.render, vocabulary, self._eos, stops)
         except InputError as error:
-            self.refusals = dict.fromkeys(CAPABILITIES, str(error))
+            self.refusals = dict.fromkeys(TURN_CAPABILITIES, str(error))
         else:
             self.call = find_call_ending(self.render, vocabulary, self._eos, stops, self.text)
             self._find_stops()

@@ -1,7 +1,8 @@
-"""Finds a model's tokenizer or processor, its eos ids, and a template to lend it. No weights are read."""
+"""Finds a model's tokenizer, its eos ids and a template to lend it, and saves its stops. It reads no weights."""
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,16 @@ def model_eos_ids(model: Any, **hub: Any) -> list[int]:
         owners = (getattr(model, "generation_config", None), config, getattr(config, "text_config", None))
         values = [getattr(owner, "eos_token_id", None) for owner in owners]
     return list(dict.fromkeys(token for value in values for token in as_ids(value)))
+
+
+def save_stops(folder: str | os.PathLike[str], stop_tokens: Iterable[int], pad_token_id: int) -> None:
+    """Add the stops to those in the folder's generation config, and set its pad."""
+    file = Path(folder) / "generation_config.json"
+    config = json.loads(file.read_bytes()) if file.exists() else {}
+    stops = list(dict.fromkeys([*as_ids(config.get("eos_token_id")), *sorted(stop_tokens)]))
+    config |= {"eos_token_id": stops if len(stops) > 1 else stops[0], "pad_token_id": pad_token_id}
+    config.pop("_from_model_config", None)  # It invites transformers to derive these ids from the config again.
+    file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
 def as_ids(value: int | list[int] | None) -> list[int]:

@@ -43,6 +43,9 @@ class Template:
         """The template's variables whose names suggest that they turn reasoning on or off."""
         return sorted({name for text in self.sources.values() for name in _variables(text) if THINKING.search(name)})
 
+    def mentions(self, text: str) -> bool:
+        return any(text in source for source in self.sources.values())
+
     def dates(self) -> list[str]:
         """The date in each format that the template can print. A format that it computes could show any of it."""
         formats = {a or b or "%c %f" for text in self.sources.values() for a, b in _DATE.findall(text)}

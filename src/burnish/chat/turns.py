@@ -14,7 +14,7 @@ import numpy as np
 from burnish.chat import probes
 from burnish.chat.dialect import Renderer
 from burnish.chat.messages import Message, Tools
-from burnish.chat.probes import ANSWER, USER, excerpt, shared_start
+from burnish.chat.probes import ANSWER, TAG, USER, excerpt, shared_start
 from burnish.chat.stops import Ending
 from burnish.chat.template import THINKING
 from burnish.chat.thinking import Channel
@@ -60,10 +60,7 @@ class Cutter:
             body = body[: stop.end()]
         elif (ending := self.call if message.calls else self.text) and ending.unwritten:
             body = ending.close(body)
-        if channel and channel.closer in message.content and message.content.strip() not in body:
-            raise InputError(
-                f"The chat template cuts message {index} at {channel.closer!r}. Remove that from its text."
-            )
+        require_uncut(self.render, channel, message, index, body)
         return Turn(prompt, body, spliced)
 
     @cached_property
@@ -123,6 +120,20 @@ class Cutter:
         if self.channel is None or self.channel.closer not in lead:
             return ""
         return lead.removesuffix(lead.partition(self.channel.closer)[2].lstrip())
+
+
+def require_uncut(render: Renderer, channel: Channel | None, message: Message, index: int, text: str) -> None:
+    """Refuse an answer of which `text` lacks a part because the template acts on a tag in it, as no sentinel shows."""
+    if message.content.strip() in text:
+        return
+    known = [tag for tag in TAG.findall(message.content) if render.template.mentions(tag)]
+    if channel and channel.closer in message.content:
+        raise InputError(f"The chat template cuts message {index} at {channel.closer!r}. Remove that from its text.")
+    if known and not message.calls:
+        raise InputError(
+            f"The chat template cuts message {index} at {known[-1]!r}. Remove that from its text, or if it marks "
+            "reasoning, give Chat the reasoning_markers."
+        )
 
 
 def merge(turns: Iterable[tuple[list[int], list[int]]], history_stops: Collection[int]) -> list[Sequence]:
