@@ -147,7 +147,7 @@ def test_a_pair_is_two_unpaired_completions():
     ("row", "prompt"),
     [
         ({"Prompt": json.dumps(ASK)}, ASK),
-        ({"prompt": "a", "question": "b"}, "a"),
+        ({"prompt": "a", "question": "b", "messages": 3}, "a"),
         ({"instruction": "2+2?", "system": "Add."}, SYSTEM + ASK),
         ({"conversations": HUMAN}, ASK),
     ],

@@ -41,7 +41,7 @@ class Layout:
         """The row in the canonical form of this layout's use, with its `options` for the chat template."""
         columns = Columns(row)
         for name in ("image", "images"):
-            if name in columns and columns[name] not in ([], "", "[]"):
+            if name in columns and not (isinstance(columns[name], list | str) and columns[name] in ([], "", "[]")):
                 raise InputError(f"the column {name!r} holds images, which are not supported yet. Remove it.")
         for name in self.columns:
             if columns.read(name) is None:
@@ -152,7 +152,10 @@ def _has_right_shape(first: Columns, names: tuple[str, ...], use: Use) -> bool:
     """The same columns may hold a prompt or a whole conversation, and two answers or two conversations."""
     name, has_sides = names[0], all(side in first for side in _SIDES)
     if name in ("messages", "conversations") and (use is Use.PROMPTS or has_sides):
-        is_prompt = canonical.awaits_answer(canonical.opening(first, name, as_chat=True))
+        try:
+            is_prompt = canonical.awaits_answer(as_messages(first[name], name))
+        except InputError:  # reported when the row is read, if this layout is the one used
+            return True
         return is_prompt == (use is Use.PROMPTS or names[1:] == _SIDES)
     if name in ("question", "instruction") and names[1:] == _SIDES:
         if isinstance(first["chosen"], str) and not _encoded(first, _SIDES):
