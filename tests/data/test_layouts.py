@@ -184,7 +184,7 @@ def test_arrow_s_nulls_do_not_change_a_conversation():
     ("row", "use", "message"),
     [
         ({"foo": 1, "text": None}, SUPERVISED, r"\[foo, text \(null\)\]\. The layouts known are: .*ShareGPT.*Alpaca"),
-        ({"text": "a", "Text": "b"}, SUPERVISED, r"\[text, Text\]\. The layouts known are: .*Two columns spell 'text'"),
+        ({"TEXT": "a", "Text": "b"}, SUPERVISED, r"\[TEXT, Text\]\. The layouts known are: .*Two columns spell 'text'"),
         (
             {"conversations": HUMAN, "instruction": "a", "output": "b"},
             SUPERVISED,
@@ -223,6 +223,7 @@ def test_what_is_ambiguous_or_of_another_shape_is_refused(row, use, message):
     ("row", "warning"),
     [
         ({"question": "a", "answer": "b", "text": "c"}, "More than one fits (messages; text; question + answer)"),
+        ({"Messages": ASK}, "Two columns spell 'messages', and the one in lower case is used"),
         ({"label": False}, "rows labelled false are trained on as well"),
         ({"system": "Add."}, "ignores the column 'system'"),
     ],

@@ -13,13 +13,19 @@ _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.
 
 
 class Columns(dict[str, Any]):
-    """A row's values that are not null, by name in lower case. Names that then clash are an error once asked for."""
+    """A row's values that are not null, by name in lower case.
+
+    Of names that then clash, one that was in lower case already wins. Without one they are an error once asked for.
+    """
 
     def __init__(self, row: Mapping[Any, Any]) -> None:
         self.clashes: set[str] = set()
         for key, value in row.items():
             if value is not None and self.setdefault(name := fold(key), value) is not value:
                 self.clashes.add(name)
+        self.shadowing = {name for name in self.clashes if row.get(name) is not None}
+        self.update({name: row[name] for name in self.shadowing})
+        self.clashes -= self.shadowing
         self.row = row
 
     def read(self, name: str) -> Any:
