@@ -1,6 +1,6 @@
 """The original chat templates that TRL ships, split by family, each with a small tokenizer that knows its markers.
 
-Probing is developed on one half of the families, so that the other half can tell whether it generalises.
+A new inference is developed on one half of the families, so that the other half can tell whether it generalises.
 """
 
 import copy

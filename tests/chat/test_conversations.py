@@ -290,3 +290,15 @@ def test_a_user_message_in_result_tags_is_served_as_the_template_reads_it(qwen3)
     messages = dialogue("2+2?", "<think>Ask.</think>Wait.", "<tool_response>4</tool_response>", "<think>So.</think>4")
     (sequence,) = qwen3.sequences(messages)
     assert qwen3.decode(sequence.targets) == "<think>\nAsk.\n</think>\n\nWait.<think>\nSo.\n</think>\n\n4"
+
+
+def test_a_template_that_writes_calls_but_no_list_of_tools_is_served_with_a_warning(caplog):
+    chat, tools = Chat(tokenizer_for("deepseekv3_v2")), [{"type": "function", "function": {"name": "add"}}]
+    assert ids(chat, with_call({"a": 2}), tools=tools) == ids(chat, with_call({"a": 2}))
+    assert "never the list of tools" in caplog.text
+
+
+def test_thinking_is_switched_on_where_only_a_call_shows_reasoning():
+    question, turn, *_ = with_call({"a": 2})
+    (target,) = targets(Chat(tokenizer_for("gemma4_v7")), [question, turn | {"reasoning_content": "Easy."}])
+    assert target.startswith("<|channel>thought\nEasy.\n<channel|><|tool_call>")

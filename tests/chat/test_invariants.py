@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from chat.corpus import BOS, DEVELOPMENT, HELD_OUT, VOCABULARIES, family
+from chat.corpus import BOS, DEVELOPMENT, HELD_OUT, NAMES, VOCABULARIES, family
 from chat.oracle import (
     BOTH,
     CALLED,
@@ -35,9 +35,9 @@ from tiny import tiny_model
 from burnish.chat import probes
 from burnish.chat.dialect import Renderer
 from burnish.chat.grammar import Grammar
+from burnish.errors import InputError
 from burnish.learner import Learner
 
-NAMES = DEVELOPMENT
 FILLER = st.text("an \n:é{}'", max_size=5)
 
 
@@ -72,13 +72,27 @@ def test_any_chat_and_its_bridge(chat, texts, system):
         assert_bridge(chat, messages[: system + 2], [messages[system + 2]])
 
 
-def test_capabilities_combine(chat):
-    if serves(chat, "tools", "reasoning"):
+def test_capabilities_combine(case, chat):
+    if case[0] in ("deepseekv3", "deepseekv3_v5", "deepseekv3_v6"):  # They open no block after a result.
+        assert_turns(chat, BOTH[:2])
+        with pytest.raises(InputError, match="drops the reasoning of message 3"):
+            chat.sequences(BOTH, tools=TOOLS)
+    elif serves(chat, "tools", "reasoning"):
         assert_turns(chat, BOTH)
     if serves(chat, "reasoning", "bridge to user"):
         assert_bridge(chat, REASONED[:2], REASONED[2:3])
+    if serves(chat, "bridge to tools"):
+        assert (
+            chat.decode(chat.bridge([user("One?"), answer("{")], [result("Malformed")]).tokens).count("Malformed") == 1
+        )
     if serves(chat, "parallel calls", "bridge to tools"):
         assert_bridge(chat, PARALLEL[:2], PARALLEL[2:4])
+
+
+def test_text_beside_a_call_is_trained_or_reported(chat, caplog):
+    if serves(chat, "tools"):
+        (sequence,) = chat.sequences([user("One?"), call("Oslo") | {"content": "Looking."}], tools=TOOLS)
+        assert ("Looking." in chat.decode(sequence.targets)) != ("leaves out the text" in caplog.text)
 
 
 def test_append_only_is_the_first_prompt_then_turns_and_bridges(chat):

@@ -4,7 +4,7 @@ Real text cannot be followed through a template, which may trim or quote it. Its
 for every conversation of the same shape.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from burnish.chat.bridges import Bridger
 from burnish.chat.dialect import Renderer
@@ -17,13 +17,13 @@ Warn = Callable[[str], None]
 _CALL_TEXT_DROPPED = "The chat template leaves out the text of a turn that calls a tool, so that text is not trained."
 
 
-def check_prompt(render: Renderer, messages: list[Message], tools: Tools) -> None:
-    _require(render(messages, tools, prompt=True), _context(messages, tools))
+def check_prompt(render: Renderer, messages: list[Message], tools: Tools, warn: Warn) -> None:
+    _require_context(render, render(messages, tools, prompt=True), messages, tools, warn)
 
 
 def check_transcript(render: Renderer, messages: list[Message], tools: Tools, warn: Warn) -> None:
     text = render(messages, tools)
-    _require(text, _context(messages, tools))
+    _require_context(render, text, messages, tools, warn)
     for index, message in enumerate(messages):
         may_forget = index < len(messages) - 1 and render.dialect.reasoning is not None
         if may_forget and message.reasoning and message.reasoning not in text:
@@ -40,7 +40,7 @@ def check_turn(cutter: Cutter, messages: list[Message], index: int, tools: Tools
     """The turn, if its completion holds all of this message and nothing of another, and ends with a stop."""
     turn, message = cutter.cut(messages, index, tools), messages[index]
     _require(turn.completion, _fields(message, index, whole=False, reasoning=True), after=turn.prompt)
-    _require(turn.prompt, _context(messages[:index], tools))
+    _require_context(cutter.render, turn.prompt, messages[:index], tools, warn)
     others = (mark for i in range(index) for mark, _ in _fields(messages[i], i, whole=True, reasoning=True))
     fault = None
     if not turn.prompt:
@@ -75,12 +75,18 @@ def check_bridge(bridger: Bridger, messages: list[Message], index: int, tools: T
         _require(bridge.text, _fields(messages[i], i, whole=False, reasoning=False), after=turn)
 
 
-def _context(messages: list[Message], tools: Tools) -> Iterator[tuple[str, str]]:
+def _require_context(render: Renderer, text: str, messages: list[Message], tools: Tools, warn: Warn) -> None:
     """What must survive as history. Old reasoning need not, nor the text beside a call, which may be taken for it."""
-    for index, message in enumerate(messages):
-        yield from _fields(message, index, whole=False, reasoning=False)
-    if tools:
-        yield sentinel("tool", 0), "the list of tools"
+    fields = [
+        field for i, message in enumerate(messages) for field in _fields(message, i, whole=False, reasoning=False)
+    ]
+    if tools and (tool := sentinel("tool", 0)) not in text:
+        called = render.probe(USER, CALL)
+        if sentinel("value", 1) in called and tool not in called:
+            warn("The chat template writes tool calls but never the list of tools. Describe them in a system message.")
+        else:
+            fields.append((tool, "the list of tools"))
+    _require(text, fields)
 
 
 def _fields(message: Message, index: int, *, whole: bool, reasoning: bool) -> Iterator[tuple[str, str]]:
@@ -95,7 +101,7 @@ def _fields(message: Message, index: int, *, whole: bool, reasoning: bool) -> It
         yield message.reasoning, f"the reasoning of message {index}"
 
 
-def _require(text: str, fields: Iterator[tuple[str, str]], after: str = "") -> None:
+def _require(text: str, fields: Iterable[tuple[str, str]], after: str = "") -> None:
     if vanished := list(dict.fromkeys(what for mark, what in fields if mark not in text)):
         where = f"after {excerpt(after)} " if after else ""
         raise InputError(

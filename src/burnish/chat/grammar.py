@@ -127,7 +127,7 @@ class Grammar:
         return twin
 
     def _check_prompt(self, render: Renderer, twin: list[Message], tools: Any, warn: Warn) -> Renderer:
-        check_prompt(render, twin, tools)
+        check_prompt(render, twin, tools, warn)
         if self.text is None:
             warn(f"Sampling will stop only on eos. {self.refusals['chat']}")
         return render

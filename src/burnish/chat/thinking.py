@@ -1,13 +1,16 @@
 """Finds how a template marks reasoning, and the setting of its variables under which a model writes some."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from burnish.chat.dialect import Renderer
 from burnish.chat.messages import Escape, Message
-from burnish.chat.probes import ANSWER, CALL, TAG, THOUGHT, USER, between, excerpt, sentinel
+from burnish.chat.probes import ANSWER, CALL, TAG, THOUGHT, USER, between, conversation, excerpt, sentinel
 from burnish.chat.template import THINKING
 from burnish.errors import InputError
+
+_REASONED = (THOUGHT, CALL._replace(reasoning=True))  # Some templates write reasoning only before a call.
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Channel:
 def find_channel(render: Renderer) -> Channel | None:
     """The markers on either side of a reasoning sentinel, or else the block that the prompt opens."""
     user, thought = sentinel("text", 0), sentinel("thought", 1)
-    for turn in (THOUGHT, CALL._replace(reasoning=True)):
+    for turn in _REASONED:
         for mode in render.modes():
             text = render.given(mode).probe(USER, turn)
             if thought not in text:
@@ -68,8 +71,7 @@ def find_channel(render: Renderer) -> Channel | None:
 def given_channel(render: Renderer, opener: str, closer: str) -> Channel:
     """The block between the user's markers, spaced as the template spaces it if it writes reasoning at all."""
     thought = sentinel("thought", 1)
-    turns = (THOUGHT, CALL._replace(reasoning=True))
-    renders = (render.given(mode).probe(USER, turn) for turn in turns for mode in render.modes())
+    renders = (render.given(mode).probe(USER, turn) for turn in _REASONED for mode in render.modes())
     if not (text := next((text for text in renders if thought in text), "")):
         return Channel(opener, closer, given=True)
     opener, closer = opener.strip(), closer.strip()
@@ -85,8 +87,10 @@ def find_mode(render: Renderer, channel: Channel | None) -> dict[str, bool]:
     """The flip, if one is needed, after which reasoning can follow the prompt. A variable that was set stays set."""
     modes = [mode for mode in render.modes() if not mode.keys() & render.variables.keys()]
     prompts = [render.given(mode).probe(USER, prompt=True) for mode in modes]
-    for mode, prompt in zip(modes, prompts, strict=True):
-        finished = render.given(mode).probe(USER, THOUGHT)
-        if prompt and finished.startswith(prompt) and sentinel("thought", 1) in finished:
-            return mode
+    for turn in _REASONED:
+        for mode, prompt in zip(modes, prompts, strict=True):
+            with suppress(InputError):
+                finished = render.given(mode)(conversation([USER, turn]))
+                if prompt and finished.startswith(prompt) and sentinel("thought", 1) in finished:
+                    return mode
     return next((mode for mode, prompt in zip(modes, prompts, strict=True) if channel and channel.is_open(prompt)), {})
