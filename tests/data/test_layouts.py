@@ -206,7 +206,7 @@ def test_arrow_s_nulls_do_not_change_a_conversation():
         ({"messages": str(ASK)}, SUPERVISED, "'messages' is a string that is not JSON.*json.dumps"),
         ({"prompt": str(ASK), "completion": str(FOUR)}, SUPERVISED, "'prompt' is a string that is not JSON"),
         ({"messages": [ASK[0] | {"Content": "b"}]}, SUPERVISED, "has the key 'content' in two spellings"),
-        ({"messages": ASK, "tools": TOOLS, "Tools": []}, SUPERVISED, "'tools' and 'Tools' differ only in case"),
+        ({"messages": ASK, "TOOLS": TOOLS, "Tools": []}, SUPERVISED, "'TOOLS' and 'Tools' differ only in case"),
         ({"conversations": share("Ada", "a")}, SUPERVISED, "message 0 of 'conversations' is from 'ada'"),
         ({"conversations": share("function_call", "add(2)")}, SUPERVISED, "message 0 .*not JSON"),
         ({"conversations": share("system", "a"), "system": "b"}, SUPERVISED, "different system prompts"),

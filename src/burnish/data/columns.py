@@ -7,6 +7,7 @@ from typing import Any
 
 from burnish.data.json_files import parse_json
 from burnish.errors import InputError
+from burnish.notices import warn_once
 
 Messages = list[dict[str, Any]]
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
@@ -23,15 +24,17 @@ class Columns(dict[str, Any]):
         for key, value in row.items():
             if value is not None and self.setdefault(name := fold(key), value) is not value:
                 self.clashes.add(name)
-        self.shadowing = {name for name in self.clashes if row.get(name) is not None}
-        self.update({name: row[name] for name in self.shadowing})
-        self.clashes -= self.shadowing
+        self._shadowing = {name for name in self.clashes if row.get(name) is not None}
+        self.update({name: row[name] for name in self._shadowing})
+        self.clashes -= self._shadowing
         self.row = row
 
     def read(self, name: str) -> Any:
         if name in self.clashes:
             spellings = " and ".join(repr(key) for key in self.row if fold(key) == name)
             raise InputError(f"the columns {spellings} differ only in case or spacing. Remove or rename one.")
+        if name in self._shadowing:
+            warn_once(f"Two columns spell {name!r}, and the one in lower case is used.")
         return self.get(name)
 
 

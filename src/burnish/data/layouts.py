@@ -134,8 +134,6 @@ def _choose(first: Columns, use: Use) -> Layout:
     layout, names = fitting[0], "; ".join(layout.name for layout in fitting)
     if clashes := first.clashes.intersection(layout.columns):
         raise InputError(f"{survey} Two columns spell {min(clashes)!r}. Remove or rename one.")
-    if shadowing := first.shadowing.intersection(layout.columns):
-        warn_once(f"In the data, {survey} Two columns spell {min(shadowing)!r}, and the one in lower case is used.")
     if len(fitting) > 1 and layout.columns[0] not in _PREFERRED:
         raise InputError(f"{survey} More than one fits ({names}). Remove or rename the columns not to be used.")
     if len(fitting) > 1 and use is not Use.PROMPTS and layout.columns[0] != "input_ids":
