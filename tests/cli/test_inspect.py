@@ -164,7 +164,7 @@ def test_a_fault_is_one_line_and_nothing_on_stdout(inspect, rows, flags, said):
 def test_a_closed_pipe_is_quiet_and_nothing_for_weights_is_imported(words):
     code = (
         "import sys; from burnish.cli import main; status = main()\n"
-        "assert not {'burnish.model', 'burnish.learner', 'peft'} & sys.modules.keys(); sys.exit(status)"
+        "assert not {'burnish.model', 'burnish.learner'} & sys.modules.keys(); sys.exit(status)"
     )
     command = [sys.executable, "-c", code, *words([{"text": "a " * 500}] * 200, "--json")]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:

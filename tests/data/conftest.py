@@ -1,3 +1,7 @@
+import functools
+from importlib.util import find_spec
+from pathlib import Path
+
 import pytest
 import transformers
 from tiny import GPT2, INST
@@ -25,3 +29,17 @@ def templated():
         "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
     return Chat(transformers.AutoTokenizer.from_pretrained(INST), chat_template=template)
+
+
+@pytest.fixture(scope="session")
+def qwen():
+    """Makes a `Chat` with one of Qwen's templates, as TRL ships them."""
+
+    @functools.cache
+    def make(name):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(INST)
+        tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+        template = Path(find_spec("trl").origin).with_name("chat_templates") / f"{name}.jinja"
+        return Chat(tokenizer, chat_template=template.read_text(encoding="utf-8"))
+
+    return make

@@ -325,7 +325,8 @@ def test_an_endless_stream_is_read_until_enough_rows_are_kept(gpt2, num_proc):
     assert (examples.row_numbers.tolist(), len(read)) == ([0, 1, 2, 5, 6, 7, 10], 11)
 
 
-def test_an_endless_stream_with_nothing_to_train_ends_in_an_error(gpt2, monkeypatch):
+def test_an_endless_stream_with_nothing_to_train_ends_in_an_error(gpt2, monkeypatch, caplog):
     monkeypatch.setattr(encoding, "_PATIENCE", 20)
     with pytest.raises(InputError, match=r"No row is left.*Kept 0 of 20 rows"):
         encode(stream(lambda: itertools.repeat(SUMS[4]))[0], gpt2, stream_rows=2)
+    assert "read no further, since its last 20 rows" in caplog.text

@@ -1,11 +1,7 @@
 import copy
 import json
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
-import transformers
-from tiny import INST
 
 from burnish.chat import Chat
 from burnish.data import PreferenceFormat, UnpairedFormat, as_rows, encode_rows
@@ -63,12 +59,9 @@ def test_shared_assistant_turns_belong_to_the_implicit_prompt(inst):
     assert scored(inst, pair) == ["4<|im_end|>", "5<|im_end|>"]
 
 
-@pytest.fixture(scope="module")
-def qwen3():
-    tokenizer = transformers.AutoTokenizer.from_pretrained(INST)
-    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
-    template = Path(find_spec("trl").origin).with_name("chat_templates") / "qwen3.jinja"
-    return Chat(tokenizer, chat_template=template.read_text(encoding="utf-8"))
+@pytest.fixture
+def qwen3(qwen):
+    return qwen("qwen3")
 
 
 def test_both_sides_are_whole_when_only_one_starts_with_what_the_prompt_opens(qwen3):

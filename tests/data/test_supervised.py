@@ -165,6 +165,20 @@ def test_a_tool_call_that_the_template_drops_is_an_error_with_its_row(inst):
         encode([{"messages": CHAT}, {"messages": [CHAT[0], call]}], inst)
 
 
+def test_sharegpt_gives_the_ids_of_the_clean_form_and_a_typed_stop_stays_text(qwen):
+    function, result = {"name": "add", "arguments": {"a": 2}}, "4<|im_end|>"
+    call = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
+    turns = {"human": "2+2?", "function_call": json.dumps(function), "observation": result, "gpt": "4"}
+    rows = [
+        {"messages": [CHAT[0], call, {"role": "tool", "content": result}, CHAT[1]]},
+        {"conversations": [{"from": role, "value": value} for role, value in turns.items()]},
+    ]
+    clean, shared = (only(row, qwen("qwen2_5"), assistant_only_loss=True) for row in rows)
+    assert (shared.tokens.tolist(), shared.at.tolist()) == (clean.tokens.tolist(), clean.at.tolist())
+    assert (clean.tokens == 2).sum() == 5  # the system prompt and four messages
+    assert result in spelled(qwen("qwen2_5"), clean.tokens)
+
+
 def test_a_row_of_5_mb_is_cut_and_counted(gpt2):
     [[sequence]] = examples = encode([{"input_ids": [50000] * 750_000}], gpt2)
     assert (len(sequence.tokens), examples.report.counts) == (1024, {"cut": 1, "answer_cut": 1})

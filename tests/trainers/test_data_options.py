@@ -124,3 +124,11 @@ def test_formatting_func_makes_the_text_in_workers(sft):
     trainer = sft(given, dataset_num_proc=2, max_steps=1, train_sampling_strategy="sequential")
     assert trained_texts(trainer) == ["Row 0<|im_end|>", "Row 1<|im_end|>"]
     assert trainer.chat.decode(trainer._examples[300][0].tokens) == "Row 300"
+
+
+def test_fewer_prompts_than_a_generation_batch_are_trained_on(grpo, caplog):
+    trainer = grpo(
+        {"train_dataset": [{"prompt": "a"}]}, per_device_train_batch_size=8, max_steps=-1, num_train_epochs=2
+    )
+    assert len(trained_texts(trainer)) == 4  # two samples in each epoch
+    assert "takes 4 prompts, but there are 1" in caplog.text

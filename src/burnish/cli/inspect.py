@@ -121,7 +121,7 @@ def _chosen(examples: "Examples", rows: list[int] | None, limit: int | None) -> 
         if not 0 <= row < examples.report.num_rows:
             raise InputError(f"--rows has {row}, and the rows go from 0 to {examples.report.num_rows - 1}.")
         if index == len(numbers) or numbers[index] != row:
-            raise InputError(f"--rows has {row}, which was dropped. {examples.report}")
+            raise InputError(f"--rows has {row}, which was dropped. Without --rows, the report says why.")
     return indices
 
 

@@ -13,7 +13,12 @@ from burnish.data import Examples, Rows
 from burnish.sequence import Sequence
 
 _STYLES = {"prompt": "dim", "trained": "green", "stop": "bold red", "bridge": "yellow"}
-_LEGEND = {"prompt": "only read", "trained": "in the loss", "stop": "also ends a turn", "bridge": "read between turns"}
+_LEGEND = {
+    "prompt": "only read",
+    "trained": "in the loss",
+    "stop": "trained, ends a turn",
+    "bridge": "read, between turns",
+}
 _END_CHARACTERS = 300  # shown at each end of a long span
 
 
@@ -31,7 +36,7 @@ def show_samples(
 
     yield drawn(Text("\n".join(map(_visible, _header(examples, chat)))), wrap=False)
     legend = (Text.assemble((kind, _STYLES[kind]), f": {meaning}") for kind, meaning in _LEGEND.items())
-    yield "\n" + drawn(Text("; ").join(legend))
+    yield "\n" + drawn(Text("; ").join(legend), wrap=False)
     numbers = examples.row_numbers
     for index in chosen:
         unit = examples[index]
@@ -45,7 +50,8 @@ def show_samples(
 def _header(examples: Examples, chat: Chat) -> list[str]:
     lines = str(examples.report).split("\n")
     if facts := chat.describe():
-        facts |= {f"refuses {capability}": reason for capability, reason in chat.refusals.items()}
+        if refusals := chat.refusals:  # the reasons are long, and are given to whoever needs one of these
+            facts["cannot serve"] = ", ".join(refusals)
         lines += ["The chat template:", *(f"  {label}: {text}" for label, text in facts.items())]
     return lines
 

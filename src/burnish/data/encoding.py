@@ -19,11 +19,12 @@ from burnish.data.store import Block, Examples, Writer
 from burnish.data.workers import Workers, can_fork, num_cores
 from burnish.errors import InputError
 from burnish.notices import log, warn_once
+from burnish.sequence import Sequence
 
 _CHUNK_ROWS = 256
 _ALONE_SECONDS = 0.5  # a pass that is half done by then gains nothing from workers
 _MOST_WORKERS = 16  # about as many as one process can feed
-_PATIENCE = 10_000  # rows that a stream may have dropped in a row, since an endless one might never give another
+_PATIENCE = 10_000  # consecutive rows of a stream that may be dropped, since an endless one might never give another
 
 OnChunk = Callable[[Chunk], None] | None
 
@@ -82,7 +83,8 @@ def _fill(
     file: IO[bytes], rows: Rows, chat: Chat, format: Format, layout: Layout, effort: Effort, on_chunk: OnChunk
 ) -> None:
     stops = {chat.decode([token], verbatim=True): token for token in sorted(chat.stop_tokens)}
-    report, writer, columns = Report(layout.name, format.max_length, stops), Writer(file, format.numbers), {}
+    report, writer = Report(layout.name, format.max_length, stops), Writer(file, format.numbers)
+    columns: dict[str, None] = {}
     size = _num_processes(effort.num_proc, format)
     workers = Workers(partial(_encode_chunk, chat=chat, format=format, layout=layout))
     try:
@@ -138,6 +140,8 @@ def _results(
             wanted, has_more = wanted - done.num_kept, True
             num_dropped = 0 if done.num_kept else num_dropped + done.num_rows
             yield done
+    if num_dropped >= _PATIENCE:
+        log.warning("The stream was read no further, since its last %d rows were all dropped.", num_dropped)
 
 
 def _take(chunks: Iterator[Chunk], num_rows: int) -> Iterator[Chunk]:
@@ -147,13 +151,13 @@ def _take(chunks: Iterator[Chunk], num_rows: int) -> Iterator[Chunk]:
 
 
 def _encode_chunk(chunk: Chunk, *, chat: Chat, format: Format, layout: Layout) -> _Done:
-    numbers, sequences, findings, columns = [], [], [], {}
+    row_numbers, sequences, findings, columns = [], list[Sequence](), [], dict[str, None]()
     for number, row in enumerate(chunk, chunk.start):
         with chunk.blame(number):
             encoded = format.encode(row, layout, chat)
         sequences += encoded.sequences
-        numbers += [number] * len(encoded.sequences)
+        row_numbers += [number] * len(encoded.sequences)
         findings += [(finding, chunk.label(number)) for finding in encoded.findings]
         columns |= dict.fromkeys(encoded.columns)
-    block = Block.pack(numbers, sequences, format.numbers)
-    return _Done(block, findings, columns, len(chunk), len(set(numbers)), chunk.progress)
+    block = Block.pack(row_numbers, sequences, format.numbers)
+    return _Done(block, findings, columns, len(chunk), len(set(row_numbers)), chunk.progress)

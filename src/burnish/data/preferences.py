@@ -29,8 +29,8 @@ class PreferenceFormat(Format):
         if isinstance(values["prompt"], str):
             whole = _from_one_boundary(whole)
         kept = tuple(map(self.cut, whole))
-        if not all(len(sequence.at) for sequence in kept):
-            return Encoded.compare(whole, ())
+        if not all(len(side.at) for side in kept):
+            return Encoded((), (Finding.CUT_AWAY if all(len(side.at) for side in whole) else Finding.NO_TARGET,))
         encoded = Encoded.compare(whole, kept)
         if not _identical(kept):
             return encoded

@@ -42,7 +42,7 @@ class Progress:
         return time.monotonic() - self._start
 
     def update(self, num_rows: int, share: float | None) -> None:
-        if (seconds := self.seconds) < self._due:
+        if (seconds := self.seconds) < self._due or share == 1:
             return
         status = f"Preparing rows: {num_rows:,}" + ("" if share is None else f" ({share:.0%})")
         self._due = seconds + (0.2 if self._live else _QUIET_SECONDS)
