@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from burnish.chat import Chat as Chat
+    from burnish.chat.examples import apply_chat_template as apply_chat_template
+    from burnish.chat.examples import maybe_apply_chat_template as maybe_apply_chat_template
     from burnish.errors import InputError as InputError
     from burnish.learner import Learner as Learner
     from burnish.objectives import Batch as Batch
@@ -45,6 +47,8 @@ _HOMES = {
     "SamplingParams": "sampling",
     "Scores": "objectives",
     "Sequence": "sequence",
+    "apply_chat_template": "chat.examples",
+    "maybe_apply_chat_template": "chat.examples",
 }
 
 if not TYPE_CHECKING:  # hidden from type checkers, which would otherwise accept any misspelt name

@@ -94,6 +94,8 @@ def find_layout(grammar: Grammar) -> Layout:
     if grammar.channel:
         edges += _around_reasoning(edges, grammar.channel)
     edges += _around_calls(edges)
+    # Nothing tells where one free text ends and the next begins if no literal parts them, and a walk would not advance.
+    edges = [e for e in edges if e.atoms or not {e.source, e.target} <= {THOUGHT, TEXT}]
     distinct = {(e.source, e.target, e.atoms, e.begins_call): e for e in sorted(edges, key=lambda e: len(e.literal))}
     return Layout(tuple(distinct.values()), keys, _find_escaping(grammar.cutter(grammar.render)))
 

@@ -33,6 +33,7 @@ from burnish.chat.values import Mismatch, read_json, read_literal, skip_space, u
 MAX_MALFORMED = 16  # The last one takes the rest of the text, since each may cost a pass over it.
 
 _WORDS = {NAME: r"[\w.:/-]{1,128}", ID: r"[\w.:-]{1,128}", KEY: r"[\w$@][\w$@. -]{0,127}(?<! )"}
+_ON_A_TIE = {END: 1, TEXT: -1, START: -1}  # Anything can be text, so that is the last resort.
 _UNLIKE = "It is cut off, or is not written as the chat template writes a tool call."
 
 Step = tuple[Edge, int]
@@ -98,7 +99,7 @@ class Matcher:
         if came.target == START:
             return start, self._from_start(text, start)
         node, end = came.target, len(text)
-        step: Step | None = (Edge(node, END, ""), end)
+        step: Step | None = self._step(node, text, end) or (Edge(node, END, ""), end)
         for found in self._exits[node].finditer(text, start):
             taken = self._step(node, text, found.start()) or self._cut_off(node, text, found.start())
             if taken or node == THOUGHT or found[0] in self._signs or self._decoder.control_in(found[0]):
@@ -203,7 +204,7 @@ class Matcher:
         ]
         # An edge without text leaves the whitespace to the field that follows.
         steps = [(edge, end if end > start else at) for edge, end in fits]
-        return max(steps, key=lambda step: (step[1], step[0].target not in (TEXT, START)), default=None)
+        return max(steps, key=lambda step: (step[1], _ON_A_TIE.get(step[0].target, 0)), default=None)
 
     def _cut_off(self, node: str, text: str, at: int) -> Step | None:
         """A step to the end, if the text ends partway through a literal that does not lead to a call."""

@@ -33,13 +33,13 @@ _ARGUMENTS = {
     "zip": "10115",
 }
 _TYPES = {"code": "string", "count": "integer", "deep": "object", "on": "boolean", "zip": "string"}
-_PROPERTIES = {key: {"type": kind, "description": "A value."} for key, kind in _TYPES.items()}
-_TOOLS = [{"type": "function", "function": {"name": "run_it", "parameters": {"properties": _PROPERTIES}}}]
+_PROPERTIES = {key: {"type": kind} for key, kind in _TYPES.items()}
 _CALLS = (
     Call("run_it", _ARGUMENTS, call_id(7, 0)),
     Call("wait", {}, call_id(7, 1)),
-    Call("run_it", {"count": -1}, call_id(7, 2)),
+    Call("step_back", {"count": -1}, call_id(7, 2)),
 )
+_TOOLS = [{"function": {"name": call.name, "parameters": {"properties": _PROPERTIES}}} for call in _CALLS]
 
 
 class Parser:
@@ -100,7 +100,7 @@ class Parser:
         for message, prompt, completion in self._samples():
             ids = self._vocabulary.encode(prompt)
             reply = self._read(self._vocabulary.encode_after(prompt, ids, completion), _TOOLS, ids)
-            calls = [call for n, call in enumerate(message.calls) if _shown(call, message.calls[:n], completion)]
+            calls = [call for call in message.calls if call.name in completion]  # Some templates keep only the first.
             renders_calls |= bool(calls)
             if not _agrees(reply, message, calls, completion):
                 fault = f"{reader} reads {completion!r} as {reply.message}. {remedy}"
@@ -115,21 +115,16 @@ class Parser:
     def _samples(self) -> Iterator[tuple[Message, str, str]]:
         """Messages unlike the probes, each with the prompt and the completion that the template gives it."""
         for thinks, cutter in cutters(self._grammar).items():
-            for content, calls in ((_TEXT, ()), ("", _CALLS[:1]), (_TEXT, _CALLS[1:2]), ("", _CALLS)):
+            for content, calls in ((_TEXT, ()), ("", _CALLS[:1]), (_TEXT, _CALLS[1:2]), (_TEXT, _CALLS), ("", _CALLS)):
                 message = Message("assistant", content, _THOUGHT * thinks, calls)
                 if turn := cut(cutter, message):
                     yield message, turn.prompt, turn.completion
 
 
-def _shown(call: Call, earlier: Collection[Call], completion: str) -> bool:
-    """Whether the template wrote this call. Some keep only the first."""
-    return call.name in completion and (not earlier or _CALLS[1].name in completion)
-
-
 def _agrees(reply: Reply, message: Message, calls: list[Call], completion: str) -> bool:
     """Whether `reply` is all of `message` that the template wrote. Text beside a call may be written as reasoning."""
     content, reasoning = (text if text[:6] in completion else "" for text in (message.content, message.reasoning))
-    read = (reply.content.strip(), reply.reasoning.strip())
+    read = (reply.content, reply.reasoning)
     as_reasoning = bool(calls) and not reasoning and read == ("", content)
     functions = [{"name": call.name, "arguments": call.arguments} for call in calls]
     # As JSON, 1 differs from 1.0 and from true.

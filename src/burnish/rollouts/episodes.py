@@ -2,10 +2,12 @@
 
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from burnish.chat import Chat
+from burnish.chat.response_template import stored_template
 from burnish.data import PromptRow
 from burnish.rollouts.rewards import Rewards
 from burnish.sampling import Sampler, SamplingParams
@@ -34,7 +36,7 @@ class Collector:
         sampled_at = time.perf_counter()
         scored = self.rewards.score(
             prompts=[row.prompt for row in repeated],
-            completions=list(map(self._as_text, repeated, completions)),
+            completions=list(map(self._for_rewards, repeated, completions)),
             completion_ids=[completion.tokens.tolist() for completion in completions],
             columns={name: [row.columns[name] for row in repeated] for name in rows[0].columns},
             labels=[row.label for row in repeated],
@@ -46,9 +48,13 @@ class Collector:
             seconds={"sampling": sampled_at - started, "rewards": time.perf_counter() - sampled_at},
         )
 
-    def _as_text(self, row: PromptRow, completion: Completion) -> str | list[dict[str, str]]:
-        text = self.chat.decode(completion.tokens)
-        return text if isinstance(row.prompt, str) else [{"role": "assistant", "content": text}]
+    def _for_rewards(self, row: PromptRow, completion: Completion) -> str | list[dict[str, Any]]:
+        if isinstance(row.prompt, str):
+            return self.chat.decode(completion.tokens)
+        # Format rewards look for the reasoning tags in the content, so only `add_response_schema` moves them out.
+        if stored_template(self.chat.processing_class):
+            return [self.chat.parse(completion.tokens, prompt=row.tokens)]
+        return [{"role": "assistant", "content": self.chat.decode(completion.tokens)}]
 
 
 def _episode(row: PromptRow, completion: Completion, rewards: np.ndarray) -> Episode:

@@ -1,0 +1,72 @@
+"""Renders a dataset row of one of TRL's layouts as text, with the template just as transformers applies it.
+
+Trainers never go through text: it cannot tell a control token from a message that spells one.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from burnish.chat.probes import shared_length
+from burnish.errors import InputError
+
+_LAYOUTS = (
+    ("messages",),
+    ("prompt",),
+    ("prompt", "completion"),
+    ("prompt", "completion", "label"),
+    ("prompt", "chosen", "rejected"),
+    ("chosen", "rejected"),
+)
+_COLUMNS = dict.fromkeys(column for layout in _LAYOUTS for column in layout)
+
+
+def apply_chat_template(
+    example: Mapping[str, Any],
+    processing_class: Any,
+    tools: list[dict[str, Any] | Callable[..., Any]] | None = None,
+    **template_kwargs: Any,
+) -> dict[str, Any]:
+    """The row with each conversation as text: `messages` becomes `text`, and the other columns keep their names.
+
+    A prompt is cut to what it shares with every answer, so that prompt and answer always add up to the whole render.
+    """
+    found = [column for column in _COLUMNS if column in example]
+    if set(found) not in map(set, _LAYOUTS):
+        known = "; ".join(", ".join(layout) for layout in _LAYOUTS)
+        raise InputError(f"The row has the columns {sorted(example)}, but needs exactly one of these sets: {known}.")
+    conversations = {column: example[column] for column in found if column != "label"}
+    for column, messages in conversations.items():
+        if not _is_conversation(messages):
+            raise InputError(f"`{column}` must be a list of one or more messages, each with a role.")
+    variables = template_kwargs | (example.get("chat_template_kwargs") or {})
+
+    def render(messages: list[Any], **options: bool) -> str:
+        return processing_class.apply_chat_template(messages, tools=tools, tokenize=False, **options, **variables)
+
+    prompt = conversations.pop("prompt", [])
+    wholes = {column: render([*prompt, *messages]) for column, messages in conversations.items()}
+    if not prompt:
+        return {"text" if column == "messages" else column: text for column, text in wholes.items()}
+    role = prompt[-1]["role"]
+    if role not in ("user", "tool", "assistant"):
+        raise InputError(f"`prompt` must end with a user, tool or assistant message, not one with the role {role!r}.")
+    head = render(prompt, add_generation_prompt=role != "assistant", continue_final_message=role == "assistant")
+    head = head[: min((shared_length(head, whole) for whole in wholes.values()), default=len(head))]
+    label = {"label": example["label"]} if "label" in example else {}
+    return {"prompt": head} | {column: text[len(head) :] for column, text in wholes.items()} | label
+
+
+def maybe_apply_chat_template(
+    example: dict[str, Any],
+    processing_class: Any,
+    tools: list[dict[str, Any] | Callable[..., Any]] | None = None,
+    **template_kwargs: Any,
+) -> dict[str, Any]:
+    """`apply_chat_template` if the row holds a conversation, else the row itself."""
+    if any(_is_conversation(example.get(column)) for column in _COLUMNS):
+        return apply_chat_template(example, processing_class, tools, **template_kwargs)
+    return example
+
+
+def _is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(m, Mapping) and "role" in m for m in value)
