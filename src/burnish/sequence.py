@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,17 +15,27 @@ FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True, eq=False)
+class Teacher:
+    """Whose distribution a sequence is compared with, and what that model reads."""
+
+    weights: str = "teacher"  # the name of a snapshot or an attached model, or "policy"
+    view: "Sequence | None" = None  # the same targets after another prompt; None: the sequence itself
+
+
+@dataclass(frozen=True, eq=False)
 class Sequence:
     """Token ids, and which of the model's outputs are scored against which targets.
 
-    The output at position `at[i]` is scored against `targets[i]`. A column holds either one number for each
-    target or a single number for the whole sequence. Lists are accepted and stored as arrays.
+    The output at position `at[i]` is scored against `targets[i]`. A column holds a number for each target, one for
+    each of its candidates, or a single number for the whole sequence. Lists are accepted and stored as arrays.
     """
 
     tokens: IntArray  # [L]
     at: IntArray  # [S]
     targets: IntArray  # [S]
-    columns: Mapping[str, FloatArray] = field(default_factory=dict)  # each [S] or []
+    columns: Mapping[str, FloatArray] = field(default_factory=dict)  # each [S], [S, K] or []
+    candidates: IntArray | None = None  # [S, K], further tokens to score at each position
+    teacher: Teacher = Teacher()  # for a loss that asks for a divergence
 
     def __post_init__(self) -> None:
         for name in ("tokens", "at", "targets"):
@@ -36,8 +46,14 @@ class Sequence:
             raise InputError("A Sequence needs flat `tokens` and `at`, and one target for each entry of `at`.")
         if len(self.at) and not 0 <= self.at.min() <= self.at.max() < len(self.tokens):
             raise InputError(f"`at` must hold positions from 0 to {len(self.tokens) - 1}.")
+        if self.candidates is not None:
+            object.__setattr__(self, "candidates", np.asarray(self.candidates, dtype=np.int64))
+            if self.candidates.shape[:-1] != self.at.shape:
+                raise InputError(f"`candidates` needs a row of tokens for each of the {len(self.at)} targets.")
+        if self.teacher.view is not None and not np.array_equal(self.teacher.view.targets, self.targets):
+            raise InputError("A teacher's view needs the same targets as the sequence.")
         for name, column in columns.items():
-            if column.shape not in ((), self.at.shape):
+            if column.shape not in ((), self.at.shape, np.shape(self.candidates)):
                 raise InputError(f"Column {name!r} needs one number, or one for each of the {len(self.at)} targets.")
 
     @classmethod
@@ -87,3 +103,4 @@ class Episode:
     sequence: Sequence
     finish_reason: FinishReason
     rewards: NDArray[np.float64]  # [F], one for each reward function; NaN where it does not apply
+    completion: Any  # as reward functions see it: text, or a list of messages

@@ -1,14 +1,12 @@
 """Direct preference optimization (arXiv:2305.18290). A pair shares its prompt, which is computed once."""
 
-from burnish.algorithms.step import Step
+from burnish.algorithms.step import Algorithm, Step
 from burnish.data import Examples, Order
 from burnish.objectives import PreferenceLoss
 
 
-class DPO:
+class DPO(Algorithm):
     """The learner must hold weights named "reference"."""
-
-    headline = "loss"
 
     def __init__(self, pairs: Examples, order: Order, loss: PreferenceLoss) -> None:
         self._pairs, self._order, self._loss = pairs, order, loss
@@ -22,6 +20,3 @@ class DPO:
             epoch=self._order.epoch(number),
             num_tokens=sum(len(side.tokens) for pair in pairs for side in pair),
         )
-
-    def finish(self) -> None:
-        """There is nothing to report."""

@@ -1,13 +1,11 @@
 """Supervised fine-tuning: the mean cross-entropy over all of a step's targets."""
 
-from burnish.algorithms.step import Step
+from burnish.algorithms.step import Algorithm, Step
 from burnish.data import Examples, Order
 from burnish.objectives import CrossEntropy
 
 
-class SFT:
-    headline = "loss"
-
+class SFT(Algorithm):
     def __init__(self, examples: Examples, order: Order) -> None:
         self._examples, self._order = examples, order
         self.steps_per_epoch = order.batches_per_epoch
@@ -21,6 +19,3 @@ class SFT:
             epoch=self._order.epoch(number),
             num_tokens=sum(len(sequence.tokens) for sequence in sequences),
         )
-
-    def finish(self) -> None:
-        """There is nothing to report."""

@@ -1,8 +1,8 @@
 """What a training method hands to the loop."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from burnish.objectives.loss import Loss
 from burnish.sequence import Unit
@@ -20,13 +20,18 @@ class Step:
     seconds: Mapping[str, float] = field(default_factory=dict)  # spent on "sampling" and "rewards"
 
 
-class Algorithm(Protocol):
+class Algorithm(ABC):
     """A training method. The loop asks for steps 0, 1, 2, ... and applies each before it asks for the next."""
 
     steps_per_epoch: int
-    headline: str  # the metric that the progress bar shows
+    headline = "loss"  # the metric that the progress bar shows
 
+    @abstractmethod
     def step(self, number: int) -> Step: ...
 
-    def finish(self) -> None:
+    def after_step(self, metrics: Mapping[str, float]) -> Mapping[str, float]:
+        """Called with a step's metrics once the optimizer has applied it. Returns further ones."""
+        return {}
+
+    def finish(self) -> None:  # noqa: B027
         """Called after the last step."""

@@ -7,7 +7,7 @@ from torch import Tensor
 from burnish.errors import first_line
 from burnish.model.attention import Unsupported
 from burnish.model.kernels import PLAIN, compiled_kernels, disagreement, tolerance
-from burnish.model.policy import Policy
+from burnish.model.policy import Policy, Scored
 from burnish.notices import log
 from burnish.objectives.loss import Head
 from burnish.sequence import Sequence
@@ -46,12 +46,14 @@ def _probe(policy: Policy, dropout: bool, router_loss: bool) -> tuple[Tensor, Te
     sequences.append(Sequence.from_completion(branches[2][:1], stem[: length // 2]))
     with policy.running(dropout=dropout):
         scored = policy.score(sequences, Head(entropy=True), router_loss=router_loss)
-        logprobs = scored.scores.logprobs
+        logprobs = _output(scored)
         (logprobs.mean() + (0 if scored.router_loss is None else scored.router_loss)).backward()
         gradients = [p.grad.flatten()[:4096].float() for p in policy.model.parameters() if p.grad is not None]
     policy.weights.discard_gradients()
     with policy.running(), torch.no_grad():  # as a reference runs, which is compiled apart
-        logprobs = torch.cat(
-            [logprobs.detach(), policy.score(sequences, Head(), router_loss=router_loss).scores.logprobs]
-        )
+        logprobs = torch.cat([logprobs.detach(), _output(policy.score(sequences, Head(), router_loss=router_loss))])
     return logprobs - logprobs.mean(), torch.cat(gradients)
+
+
+def _output(scored: Scored) -> Tensor:
+    return scored.scores.logprobs if scored.scores.values is None else scored.scores.values

@@ -17,6 +17,7 @@ from burnish.learner.compiling import compile_if_sound
 from burnish.learner.memory import Memory
 from burnish.learner.plan import plan
 from burnish.model.hardware import choose_device, choose_dtype, keep_freed_memory
+from burnish.model.head import Teaching
 from burnish.model.layouts import Layout
 from burnish.model.load import ModelSource, load_model
 from burnish.model.policy import Policy, context
@@ -42,7 +43,8 @@ class Learner:
     """Trains a causal language model, given as a hub name, a folder or an object.
 
     Every option left at `None` chooses itself. `layout`, `micro_batch_tokens`, `activation_checkpointing` and
-    `compile` change speed and memory only. `dropout=False` turns all of the model's dropout off.
+    `compile` change speed and memory only. `dropout=False` turns all of the model's dropout off. With
+    `scalar_head`, the model is a classifier with one label, such as a reward model or a critic, and gives `values`.
     """
 
     def __init__(
@@ -60,6 +62,7 @@ class Learner:
         activation_checkpointing: bool | None = None,
         router_aux_loss_coef: float | None = None,
         compile: bool | None = None,
+        scalar_head: bool = False,
     ) -> None:
         if micro_batch_tokens is not None and micro_batch_tokens < 1:
             raise InputError(f"micro_batch_tokens={micro_batch_tokens} must be positive, or unset to choose itself.")
@@ -74,6 +77,7 @@ class Learner:
             peft_config=peft_config,
             init_kwargs=model_init_kwargs,
             trust_remote_code=trust_remote_code,
+            scalar_head=scalar_head,
         )
         self.policy = Policy(self.model, dtype, layout=layout)
         if not self.policy.weights.masters:
@@ -95,8 +99,8 @@ class Learner:
         self, sequences: Iterable[Sequence], head: Head | None = None, *, weights: str = "policy"
     ) -> list[Scores]:
         """Score each sequence without gradients, under the live weights or a snapshot. Results are on the CPU."""
-        units = self._checked((sequence,) for sequence in sequences)
         wanted = head or Head()
+        units = self._checked(((sequence,) for sequence in sequences), wanted, weights)
         batches: list[tuple[list[int], Scores]] = []
 
         def run(indices: list[int], _: int) -> None:
@@ -117,17 +121,21 @@ class Learner:
 
         A unit whose sequences all have the column `idle` set is known to have no gradient: it is only measured.
         """
-        checked = self._checked((unit,) if isinstance(unit, Sequence) else tuple(unit) for unit in units)
+        head = loss.head
+        checked = self._checked(((unit,) if isinstance(unit, Sequence) else tuple(unit) for unit in units), head)
         total = sum(len(self._needed(sequence)) for unit in checked for sequence in unit)
         counts = {"tokens/total": float(total), "tokens/computed": 0.0}
         parts: list[Metrics] = []
 
         def run(indices: list[int], recompute: int) -> None:
             sequences = [sequence for index in indices for sequence in checked[index]]
-            reference = self._reference_logprobs(sequences, loss.head)
+            batch = Batch(sequences, self.policy.device, [len(checked[index]) for index in indices])
+            reference, teaching = self._reference_logprobs(sequences, head), self._teaching(sequences, head)
             with self.policy.running(dropout=self._dropout):
-                scored = self.policy.score(sequences, loss.head, recompute=recompute, router_loss=self._routes)
-                value, metrics = loss(replace(scored.scores, reference=reference), Batch(sequences, self.policy.device))
+                scored = self.policy.score(
+                    sequences, head, recompute=recompute, router_loss=self._routes, teaching=teaching
+                )
+                value, metrics = loss(replace(scored.scores, reference=reference), batch)
                 if scored.router_loss is not None:
                     # Not a sum over tokens, so the one term that depends on how the step is split.
                     share = scored.router_loss * sum(len(sequence.tokens) for sequence in sequences) / total
@@ -171,17 +179,41 @@ class Learner:
         for master in self.policy.weights.masters:
             master.grad = None
 
-    def snapshot(self, name: str) -> None:
-        """Keep the present weights under `name`, for `forward(..., weights=name)`."""
-        self._attached.pop(_unreserved(name), None)
-        self.policy.weights.snapshot(name)
+    def snapshot(self, name: str, *, mix: float = 1.0) -> None:
+        """Keep the present weights under `name`, or move the weights of that name a share `mix` of the way to them."""
+        if not 0 <= mix <= 1:
+            raise InputError(f"mix={mix} is out of range: make it from 0 to 1.")
+        if mix == 1:
+            self.forget(name)
+            self.policy.weights.snapshot(name)
+        elif other := self._attached.get(name):
+            other.weights.mix_from(self.model, mix)
+        else:
+            self.policy.weights.mix_into(_unreserved(name), mix)
 
-    def attach(self, name: str, model: ModelSource, *, trust_remote_code: bool = False) -> None:
+    def forget(self, name: str) -> None:
+        """Free a snapshot or an attached model."""
+        self._attached.pop(_unreserved(name), None)
+        self.policy.weights.forget(name)
+
+    def policy_of(self, weights: str) -> Policy:
+        """A snapshot or an attached model, in the form that a `Sampler` takes."""
+        return self._attached.get(weights) or self.policy.under(weights)
+
+    def attach(
+        self,
+        name: str,
+        model: ModelSource,
+        *,
+        trust_remote_code: bool = False,
+        model_init_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
         """Keep another model, frozen, under `name`. It must have the same vocabulary."""
         device, dtype = self.policy.device, self.policy.dtype
         if isinstance(model, nn.Module) and not set(model.parameters()).isdisjoint(self.policy.weights.masters):
             raise InputError(f"The {name} model is the one being trained. Leave it out to use a frozen copy.")
-        other = Policy(load_model(model, device, dtype, trust_remote_code=trust_remote_code), dtype, frozen=True)
+        loaded = load_model(model, device, dtype, init_kwargs=model_init_kwargs, trust_remote_code=trust_remote_code)
+        other = Policy(loaded, dtype, frozen=True)
         if other.vocab_size != self.policy.vocab_size:
             raise InputError(
                 f"The {name} model has {other.vocab_size} tokens and the trained one {self.policy.vocab_size}. "
@@ -212,24 +244,29 @@ class Learner:
         return self._score(sequences, Head(head.temperature), "reference").logprobs
 
     def _score(self, sequences: list[Sequence], head: Head, weights: str) -> Scores:
-        if other := self._attached.get(weights):
-            with other.running():
-                return other.score(sequences, head).scores
-        with self.policy.running(weights):
-            return self.policy.score(sequences, head, router_loss=self._routes).scores
+        policy, teaching = self.policy_of(weights), self._teaching(sequences, head)
+        routes = self._routes and weights not in self._attached
+        with policy.running():
+            return policy.score(sequences, head, router_loss=routes, teaching=teaching).scores
+
+    def _teaching(self, sequences: list[Sequence], head: Head) -> Teaching | None:
+        if head.divergence is None:
+            return None
+        return self.policy_of(sequences[0].teacher.weights).teach([s.teacher.view or s for s in sequences])
 
     def _needed(self, sequence: Sequence) -> IntArray:
         return context(sequence, whole=self._routes)
 
-    def _checked(self, units: Iterable[Unit]) -> list[Unit]:
-        checked = list(units)
+    def _checked(self, units: Iterable[Unit], head: Head, weights: str = "policy") -> list[Unit]:
+        checked, policy = list(units), self.policy_of(weights)
         for index, unit in enumerate(checked):
             for sequence in unit:
-                if not len(sequence.tokens):
-                    raise InputError(f"Sequence {index} has no tokens. Leave it out.")
-                self.policy.check_tokens(sequence.tokens, f"Sequence {index}")
-                self.policy.check_tokens(sequence.targets, f"Sequence {index}")
-                self.policy.check_length(len(context(sequence)), f"Sequence {index}")
+                policy.check(sequence, f"Sequence {index}")
+                if head.divergence is not None:
+                    teacher = sequence.teacher
+                    if teacher.weights != unit[0].teacher.weights:
+                        raise InputError(f"The sequences of unit {index} have different teachers. Split the unit.")
+                    self.policy_of(teacher.weights).check(teacher.view or sequence, f"The teacher's sequence {index}")
         return checked
 
     def _split_idle(self, units: list[Unit]) -> tuple[list[int], list[int]]:
@@ -243,11 +280,15 @@ class Learner:
     def _in_micro_batches(self, units: list[Unit], indices: list[int], run: Callable[[list[int], int], None]) -> None:
         """Call `run(indices, layers to recompute)` over all of `indices`, planning afresh when memory runs out."""
         while indices:
-            tokens = [list(map(self._needed, units[index])) for index in indices]
+            # A micro-batch has one teacher, whose head is applied beside the model's own.
+            alike = [
+                index for index in indices if units[index][0].teacher.weights == units[indices[0]][0].teacher.weights
+            ]
+            tokens = [list(map(self._needed, units[index])) for index in alike]
             done: set[int] = set()
             for places, size in plan(tokens, self.policy.layout, self._memory.budget):
                 try:
-                    run([indices[p] for p in places], self._memory.layers_to_recompute(size) * torch.is_grad_enabled())
+                    run([alike[p] for p in places], self._memory.layers_to_recompute(size) * torch.is_grad_enabled())
                 except torch.OutOfMemoryError as error:
                     self.policy.weights.discard_gradients()
                     if not self._memory.shrink(size, divisible=len(places) > 1):
@@ -257,8 +298,8 @@ class Learner:
                         ) from error
                     warn_once("Memory ran out, so micro-batches are smaller from here on. Results do not change.")
                     break
-                done.update(places)
-            indices = [index for place, index in enumerate(indices) if place not in done]
+                done.update(alike[p] for p in places)
+            indices = [index for index in indices if index not in done]
 
 
 def _unreserved(name: str) -> str:

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from burnish.errors import InputError
 from burnish.model.attention import attending
 from burnish.model.layouts import Inputs
+from burnish.model.load import base_model, has_scalar_head
 
 _TINY, _HUGE = 2.0**-20, 2.0**20
 
@@ -33,6 +35,8 @@ class Projection:
 class Backbone:
     """A model split at its head. Where that cannot be done exactly, the "hidden states" are the full logits."""
 
+    scalar = False
+
     def __init__(self, model: Any) -> None:
         self.model = model
         self._head = model.get_output_embeddings()
@@ -46,8 +50,6 @@ class Backbone:
     def __call__(self, inputs: Inputs, *, router_loss: bool = False) -> tuple[Tensor, Tensor | None]:
         """[B * T, H] hidden states, and the router's load-balancing loss if it is asked for."""
         options: dict[str, Any] = {"output_router_logits": True} if router_loss else {}
-        if inputs.positions is not None:
-            options["position_ids"] = inputs.positions
         kept: list[Tensor] = []
 
         def keep(_: nn.Module, args: tuple[Tensor]) -> Tensor:
@@ -56,15 +58,60 @@ class Backbone:
 
         hook = self._head.register_forward_pre_hook(keep) if self.splits else None
         try:
-            with attending(inputs.attention):
-                # The router's loss weighs tokens by `attention_mask`, so a shared token counts once per sequence.
-                # With a cache, even models that honour the layout would attend across sequences.
-                output = self.model(input_ids=inputs.tokens, attention_mask=inputs.counts, use_cache=False, **options)
+            output = self._forward(inputs, **options)
         finally:
             if hook:
                 hook.remove()
         hidden = kept[0] if self.splits else output.logits
         return hidden.flatten(0, -2), output.aux_loss if router_loss else None
+
+    def _forward(self, inputs: Inputs, **options: Any) -> Any:
+        if inputs.positions is not None:
+            options["position_ids"] = inputs.positions
+        with attending(inputs.attention):
+            # The router's loss weighs tokens by `attention_mask`, so a shared token counts once per sequence.
+            # With a cache, even models that honour the layout would attend across sequences.
+            return self.model(input_ids=inputs.tokens, attention_mask=inputs.counts, use_cache=False, **options)
+
+    def plain(self, tokens: Tensor) -> Tensor:
+        """[B, T] ids -> [B * T, V], the model's own outputs."""
+        return self.model(input_ids=tokens, use_cache=False).logits.flatten(0, 1)
+
+
+class _Scored(Exception):
+    """Carries a scalar head's output past the pooling, which would look for a pad token."""
+
+
+class ScalarBackbone(Backbone):
+    """A classifier with one label, read at every position. Its "hidden states" are those numbers."""
+
+    scalar = True
+
+    def __init__(self, model: Any) -> None:
+        self.model, self._head = model, base_model(model).score
+        self.vocab_size = model.get_input_embeddings().weight.shape[0]
+        self.has_router_loss = self.splits = False
+        self.project = Projection(nn.Identity())
+
+    def __call__(self, inputs: Inputs, *, router_loss: bool = False) -> tuple[Tensor, Tensor | None]:
+        def leave(_: nn.Module, args: object, output: Tensor) -> None:
+            raise _Scored(output)
+
+        try:
+            with self._head.register_forward_hook(leave):
+                self._forward(inputs)
+        except _Scored as scored:
+            return scored.args[0].flatten(0, -2), None
+        raise InputError(
+            f"{type(self.model).__name__} does not score tokens with its `score` layer. Use another model."
+        )
+
+    def plain(self, tokens: Tensor) -> Tensor:
+        return self(Inputs(tokens, torch.ones_like(tokens)))[0]
+
+
+def backbone_of(model: Any) -> Backbone:
+    return ScalarBackbone(model) if has_scalar_head(model) else Backbone(model)
 
 
 @torch.no_grad()

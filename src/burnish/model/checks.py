@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from burnish.errors import InputError
 from burnish.model.attention import Attention, Scoring, Unsupported, routed
-from burnish.model.backbone import Backbone
+from burnish.model.backbone import Backbone, backbone_of
 from burnish.model.layouts import LAYOUTS, Layout, tree_inputs
 from burnish.model.load import base_model
 from burnish.model.miniature import VOCABULARY, WINDOW, miniature
@@ -107,10 +107,10 @@ def _compare_miniature(model: Any, layout: Layout) -> str | None:
     stem = np.full(WINDOW + 3, VOCABULARY - 1)  # the largest id sorts last
     probes = [np.concatenate([stem, branch]) for branch in rng.integers(1, VOCABULARY, (2, 2 * WINDOW + 1))]
     tree = build_tree(filler + probes, share=layout == "tree")
-    backbone = Backbone(model)
+    backbone = backbone_of(model)
     with routed(model):
         hidden, _ = backbone(tree_inputs(tree, _CPU))
     found = backbone.project(hidden[np.concatenate(tree.paths[-2:])])
-    expected = model(input_ids=torch.tensor(np.stack(probes)), use_cache=False).logits.flatten(0, 1)
+    expected = backbone.plain(torch.tensor(np.stack(probes)))
     error = float((found - expected).abs().max() / expected.abs().max())
     return None if error < 1e-4 else f"its logits change by {error:.2%} with a sequence's place in the row"

@@ -1,6 +1,9 @@
 """Scores targets a chunk at a time, so that only one chunk's logits ever exist."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise, starmap
 
 import torch
 from torch import Tensor
@@ -9,32 +12,75 @@ from torch.utils.checkpoint import checkpoint
 from burnish.model.backbone import Projection
 from burnish.objectives.loss import Head, Scores
 
-Scorer = Callable[[Projection, Tensor, Tensor, Head], Scores]
+Scorer = Callable[[Projection, Tensor, Tensor, Head, Tensor | None, Tensor | None], Scores]
 
 
-def score(project: Projection, hidden: Tensor, targets: Tensor, head: Head) -> Scores:
-    """[N, H] hidden states and [N] targets -> every statistic that `head` asks for, from one set of logits."""
-    logits = project(hidden)
-    if head.temperature != 1:
-        logits = logits / head.temperature
+@dataclass(frozen=True)
+class Teaching:
+    """A teacher's forward pass, stopped short of its head."""
+
+    hidden: Tensor  # [N, H]
+    project: Callable[[Tensor], Tensor]
+
+
+def score(
+    project: Projection, hidden: Tensor, targets: Tensor, head: Head, candidates: Tensor | None, taught: Tensor | None
+) -> Scores:
+    """[N, H] hidden states and [N] targets -> every statistic that `head` asks for, from one set of logits.
+
+    `candidates` are [N, K] ids, and `taught` the teacher's [N, V] logits.
+    """
+    logits = _tempered(project(hidden), head)
     logprobs = logits.log_softmax(-1)
-    everything = logprobs.detach()
+    fixed = logprobs.detach()
+    top_logprobs, top_tokens = fixed.topk(min(head.top_k, fixed.shape[-1])) if head.top_k else (None, None)
+    divergence = None
+    if head.divergence is not None and taught is not None:
+        divergence = head.divergence(logprobs, _tempered(taught, head).log_softmax(-1))
     return Scores(
         logprobs=logprobs.gather(-1, targets[:, None])[:, 0],
-        entropy=-everything.exp().mul_(everything).nansum(-1) if head.entropy else None,
+        entropy=_entropy(logprobs, head),
         correct=(logits.argmax(-1) == targets).float() if head.correct else None,
         mean_logit=logits.detach().mean(-1) if head.mean_logit else None,
+        collision=(2 * fixed).logsumexp(-1) if head.collision else None,
+        top_tokens=top_tokens,
+        top_logprobs=top_logprobs,
+        candidate_logprobs=None if candidates is None else logprobs.gather(-1, candidates),
+        divergence=divergence,
     )
 
 
+def _tempered(logits: Tensor, head: Head) -> Tensor:
+    return logits if head.temperature == 1 else logits / head.temperature
+
+
+def _entropy(logprobs: Tensor, head: Head) -> Tensor | None:
+    if head.entropy_gradient:
+        return -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)  # a token that is ruled out would give 0 * inf
+    fixed = logprobs.detach()
+    return -fixed.exp().mul_(fixed).nansum(-1) if head.entropy else None
+
+
 def score_in_chunks(
-    project: Projection, hidden: Tensor, targets: Tensor, head: Head, *, rows: int, scorer: Scorer = score
+    project: Projection,
+    hidden: Tensor,
+    targets: Tensor,
+    head: Head,
+    *,
+    rows: int,
+    scorer: Scorer = score,
+    candidates: Tensor | None = None,
+    teaching: Teaching | None = None,
 ) -> Scores:
     """`score`, at most `rows` at a time. The backward pass starts at the last chunk, and recomputes the others."""
+
+    def chunk(part: Tensor, span: slice) -> Scores:
+        with torch.no_grad():
+            taught = None if teaching is None else teaching.project(teaching.hidden[span])
+        return scorer(project, part, targets[span], head, None if candidates is None else candidates[span], taught)
+
     cuts = list(range(len(targets) % rows or rows, len(targets), rows))
-    *earlier, last = zip(hidden.tensor_split(cuts), targets.tensor_split(cuts), strict=True)
-    if torch.is_grad_enabled():
-        parts = [checkpoint(scorer, project, *chunk, head, use_reentrant=False) for chunk in earlier]
-    else:
-        parts = [scorer(project, *chunk, head) for chunk in earlier]
-    return Scores.concatenate([*parts, scorer(project, *last, head)])
+    spans = [slice(*ends) for ends in pairwise([0, *cuts, len(targets)])]
+    *earlier, last = zip(hidden.tensor_split(cuts), spans, strict=True)
+    run = partial(checkpoint, chunk, use_reentrant=False) if torch.is_grad_enabled() else chunk
+    return Scores.concatenate([*starmap(run, earlier), chunk(*last)])

@@ -1,10 +1,11 @@
 """A loaded and checked model: what a learner trains and a sampler reads. It knows only token ids."""
 
+import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,10 +13,10 @@ from torch import Tensor, nn
 
 from burnish.errors import InputError
 from burnish.model.attention import routed
-from burnish.model.backbone import Backbone
+from burnish.model.backbone import backbone_of
 from burnish.model.checks import choose_layout
 from burnish.model.hardware import free_memory
-from burnish.model.head import score_in_chunks
+from burnish.model.head import Teaching, score_in_chunks
 from burnish.model.kernels import PLAIN
 from burnish.model.layers import attached, decoder_layers, recomputed
 from burnish.model.layouts import Layout, row_inputs, tree_inputs
@@ -49,6 +50,7 @@ class Policy:
         self.device: torch.device = model.device
         self.version = 0
         self.weights = Weights(model, dtype, frozen=frozen)
+        self._selected = "policy"
         self.kernels = PLAIN
         state = _STATE_BYTES * sum(master.numel() for master in self.weights.masters)
         self.spare_memory = free_memory(self.device) - state  # for activations and the sampler's cache
@@ -56,7 +58,7 @@ class Policy:
         self.max_positions = _position_limit(model)
         self._stretches_past = _stretch_limit(model)
         with self.running(stock=True):
-            self.backbone = Backbone(model)
+            self.backbone = backbone_of(model)
             verdict = choose_layout(self.backbone, layout)
         self.layout, self.sites = verdict.layout, verdict.sites
         self.vocab_size = self.backbone.vocab_size
@@ -64,24 +66,80 @@ class Policy:
         because = f", because {verdict.reason}" if verdict.reason else ""
         precision = "fp32" if dtype == torch.float32 else "bf16 with fp32 masters"
         log.info(f"Computing on {self.device} in {precision}. Layout: {_LAYOUT_NOTES[self.layout]}{because}.")
-        if not self.backbone.splits:
+        if not (self.backbone.splits or self.backbone.scalar):
             log.info("This model's head cannot be run apart from it, so the full logits are built.")
 
+    def under(self, weights: str) -> Self:
+        """The same model, computing with a snapshot."""
+        view = copy.copy(self)
+        view._selected = weights
+        return view
+
     @contextmanager
-    def running(self, weights: str = "policy", *, dropout: bool = False, stock: bool = False) -> Iterator[None]:
+    def running(self, *, dropout: bool = False, stock: bool = False) -> Iterator[None]:
         """Ready the model for forward and backward passes. `stock` leaves its attention alone."""
         was_training = self.model.training
         self.model.train(dropout)
         try:
             attention = nullcontext() if stock or self.layout == "rows" else routed(self.model)
             place = torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
-            with place, self.weights.using(weights), attention, self.kernels.compiler_settings():
+            with place, self.weights.using(self._selected), attention, self.kernels.compiler_settings():
                 yield
         finally:
             self.model.train(was_training)
 
-    def score(self, sequences: list[Sequence], head: Head, *, recompute: int = 0, router_loss: bool = False) -> Scored:
+    def score(
+        self,
+        sequences: list[Sequence],
+        head: Head,
+        *,
+        recompute: int = 0,
+        router_loss: bool = False,
+        teaching: Teaching | None = None,
+    ) -> Scored:
         """One forward pass inside `running`, with the first `recompute` layers keeping no activations."""
+        hidden, nodes, router, num_computed = self._hidden(sequences, recompute, router_loss)
+        if self.backbone.scalar:
+            values = hidden.index_select(0, upload(nodes, self.device))[:, 0].float()
+            return Scored(Scores(torch.zeros_like(values), values=values), router, num_computed)
+        pairs = nodes * self.vocab_size + np.concatenate([sequence.targets for sequence in sequences])
+        inverse = None
+        if (
+            teaching is None and not head.candidates
+        ):  # sequences that share a token and its target share the head's work
+            pairs, inverse = np.unique(pairs, return_inverse=True)
+        rows, targets = upload(np.stack(np.divmod(pairs, self.vocab_size)), self.device)
+        scores = score_in_chunks(
+            self.backbone.project,
+            hidden.index_select(0, rows),
+            targets,
+            head,
+            rows=self.chunk_rows,
+            scorer=self.kernels.scorer,
+            candidates=upload(_candidates(sequences), self.device) if head.candidates else None,
+            teaching=teaching,
+        )
+        if inverse is not None:
+            spread = upload(inverse, self.device)
+            scores = scores.map(lambda values: values.index_select(0, spread))
+        return Scored(scores, router, num_computed)
+
+    @torch.no_grad()
+    def teach(self, sequences: list[Sequence]) -> Teaching:
+        """The hidden states at the scored positions, for another forward pass to compare itself with."""
+
+        def project(hidden: Tensor) -> Tensor:
+            with self.weights.using(self._selected):
+                return self.backbone.project(hidden)
+
+        with self.running():
+            hidden, nodes, _, _ = self._hidden(sequences, 0, False)
+        return Teaching(hidden.index_select(0, upload(nodes, self.device)), project)
+
+    def _hidden(
+        self, sequences: list[Sequence], recompute: int, router_loss: bool
+    ) -> tuple[Tensor, IntArray, Tensor | None, int]:
+        """[T, H] hidden states, the row of each scored position, the router's loss, and the tokens computed."""
         needed = [context(sequence, whole=router_loss) for sequence in sequences]
         kernels = self.kernels
         if self.layout == "rows":
@@ -89,25 +147,20 @@ class Policy:
             num_computed = sum(map(len, needed))
         else:
             tree = build_tree(needed, share=self.layout == "tree")
-            num_computed = len(tree)
-            inputs, paths = (
-                tree_inputs(tree.padded(kernels.length(len(tree))), self.device, kernels.attention),
-                tree.paths,
-            )
+            inputs = tree_inputs(tree.padded(kernels.length(len(tree))), self.device, kernels.attention)
+            paths, num_computed = tree.paths, len(tree)
         with attached("forward", kernels.forwards), attached("forward", recomputed(self.layers[:recompute])):
             hidden, router = self.backbone(inputs, router_loss=router_loss)
-        # Sequences that share a token and its target share the head's work too.
-        pairs = np.concatenate(
-            [path[s.at] * self.vocab_size + s.targets for s, path in zip(sequences, paths, strict=True)]
-        )
-        distinct, inverse = np.unique(pairs, return_inverse=True)
-        nodes, targets = upload(np.stack(np.divmod(distinct, self.vocab_size)), self.device)
-        hidden = hidden.index_select(0, nodes)
-        scores = score_in_chunks(
-            self.backbone.project, hidden, targets, head, rows=self.chunk_rows, scorer=kernels.scorer
-        )
-        spread = upload(inverse, self.device)
-        return Scored(scores.map(lambda values: values.index_select(0, spread)), router, num_computed)
+        nodes = np.concatenate([path[sequence.at] for sequence, path in zip(sequences, paths, strict=True)])
+        return hidden, nodes, router, num_computed
+
+    def check(self, sequence: Sequence, what: str) -> None:
+        if not len(sequence.tokens):
+            raise InputError(f"{what} has no tokens. Leave it out.")
+        for tokens in (sequence.tokens, sequence.targets, sequence.candidates):
+            if tokens is not None:
+                self.check_tokens(tokens, what)
+        self.check_length(len(context(sequence)), what)
 
     def check_tokens(self, tokens: IntArray, what: str) -> None:
         """Refuse ids that the model has no row for; on a GPU they would end in a device-side assert."""
@@ -133,6 +186,13 @@ class Policy:
 def context(sequence: Sequence, *, whole: bool = False) -> IntArray:
     """The tokens that some scored position depends on. Those after it, such as a final stop, need no computing."""
     return sequence.tokens if whole else sequence.tokens[: sequence.at.max(initial=0) + 1]
+
+
+def _candidates(sequences: list[Sequence]) -> IntArray:
+    found = [sequence.candidates for sequence in sequences if sequence.candidates is not None]
+    if len(found) < len(sequences) or len({ids.shape[1] for ids in found}) > 1:
+        raise InputError("The loss scores candidates: give every Sequence the same number of them for each target.")
+    return np.concatenate(found)
 
 
 def _stretch_limit(model: Any) -> float:

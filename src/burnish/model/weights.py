@@ -34,7 +34,9 @@ class Weights:
             if trained or parameter.dtype != wanted:
                 self._working[parameter] = nn.Parameter(parameter.detach().to(wanted), trained)
         self.masters = [master for master, working in self._working.items() if working.requires_grad]
+        self._parameters = list(model.parameters())
         self._sets = {"policy": self._working}
+        self._averages: dict[str, list[torch.Tensor]] = {}  # fp32, since a small share would be lost in bf16
         self._slots = [
             (module._parameters, name, parameter)
             for module in model.modules()
@@ -45,21 +47,50 @@ class Weights:
     @contextmanager
     def using(self, name: str) -> Iterator[None]:
         """Let the model compute with the working copies ("policy") or with a snapshot."""
-        if name not in self._sets:
-            raise InputError(f"There are no weights called {name!r}: take them first with snapshot({name!r}).")
-        swaps = self._sets[name]
+        swaps, before = self._named(name), [owner[key] for owner, key, _ in self._slots]
         for owner, key, master in self._slots:
             owner[key] = swaps[master]
         try:
             yield
         finally:
-            for owner, key, master in self._slots:
-                owner[key] = master
+            for (owner, key, _), parameter in zip(self._slots, before, strict=True):
+                owner[key] = parameter
 
     def snapshot(self, name: str) -> None:
         """Freeze a copy of what is trainable. Under an adapter that is the adapter alone."""
         frozen = {master: nn.Parameter(self._working[master].detach().clone()) for master in self.masters}
+        self.forget(name)
         self._sets[name] = self._working | frozen
+
+    @torch.no_grad()
+    def mix_into(self, name: str, share: float) -> None:
+        """Move a snapshot this share of the way to the masters, in place."""
+        kept = [self._named(name)[master].data for master in self.masters]
+        if name not in self._averages:
+            self._averages[name] = [tensor.float() for tensor in kept]
+        torch._foreach_lerp_(self._averages[name], list(self.masters), share)
+        torch._foreach_copy_(kept, self._averages[name])
+
+    @torch.no_grad()
+    def mix_from(self, model: nn.Module, share: float) -> None:
+        """Move a frozen model's own weights this share of the way to those of another with the same shape."""
+        ours, theirs = self._parameters, list(model.parameters())
+        if [p.shape for p in ours] != [p.shape for p in theirs]:
+            raise InputError("A model can follow only one of the same shape. Leave it out to use a frozen copy.")
+        if "policy" not in self._averages:
+            self._averages["policy"] = [parameter.data.float() for parameter in ours]
+        torch._foreach_lerp_(self._averages["policy"], [parameter.data.float() for parameter in theirs], share)
+        torch._foreach_copy_([parameter.data for parameter in ours], self._averages["policy"])
+        self.refresh(frozen=True)
+
+    def forget(self, name: str) -> None:
+        self._sets.pop(name, None)
+        self._averages.pop(name, None)
+
+    def _named(self, name: str) -> _Swaps:
+        if name not in self._sets:
+            raise InputError(f"There are no weights called {name!r}: take them first with snapshot({name!r}).")
+        return self._sets[name]
 
     def commit_gradients(self) -> None:
         """Add a finished micro-batch's gradients to the masters', in fp32."""

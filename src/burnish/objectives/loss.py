@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise, starmap
 from typing import Protocol
 
 import numpy as np
@@ -24,17 +25,32 @@ class Head:
     correct: bool = False
     mean_logit: bool = False
     reference: bool = False  # from the column `reference_logprobs`, or else from the weights named "reference"
+    entropy_gradient: bool = False  # `entropy`, with its gradient
+    collision: bool = False
+    top_k: int = 0  # how many of the likeliest tokens to name
+    candidates: bool = False  # score each sequence's `candidates`
+    # [n, V] logprobs of the model, and of each sequence's teacher without gradient -> [n]. It sees a chunk at a time.
+    divergence: Callable[[Tensor, Tensor], Tensor] | None = None
 
 
 @dataclass(frozen=True)
 class Scores:
-    """The model's output at N scored positions, in fp32. Only `logprobs` has a gradient."""
+    """The model's output at N scored positions, in fp32.
 
-    logprobs: Tensor  # [N]
+    `logprobs`, `candidate_logprobs`, `divergence` and `values` have gradients, and `entropy` if it is asked to.
+    """
+
+    logprobs: Tensor  # [N]; 0 under a scalar head
     entropy: Tensor | None = None  # [N]
     correct: Tensor | None = None  # [N], 1 where the target is the likeliest token
     mean_logit: Tensor | None = None  # [N], over the vocabulary
     reference: Tensor | None = None  # [N], the reference model's logprobs
+    collision: Tensor | None = None  # [N], the log of the sum of squared probabilities
+    top_tokens: Tensor | None = None  # [N, K] ids, the likeliest first
+    top_logprobs: Tensor | None = None  # [N, K]
+    candidate_logprobs: Tensor | None = None  # [N, K]
+    divergence: Tensor | None = None  # [N]
+    values: Tensor | None = None  # [N], a scalar head's output
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Scores":
         return Scores(**{name: change(values) for name, values in vars(self).items() if values is not None})
@@ -53,8 +69,9 @@ def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
 class Batch:
     """The B sequences of a micro-batch, unit after unit, with their N targets in the order of `Scores`."""
 
-    def __init__(self, sequences: list[Sequence], device: torch.device) -> None:
+    def __init__(self, sequences: list[Sequence], device: torch.device, unit_sizes: list[int] | None = None) -> None:
         self._sequences = sequences
+        self._unit_starts = np.cumsum([0, *(unit_sizes or [1] * len(sequences))])
         self._device = device
         self._lengths = np.array([len(sequence.at) for sequence in sequences])
 
@@ -68,13 +85,23 @@ class Batch:
         """[N], the sequence that each target belongs to."""
         return upload(np.repeat(np.arange(len(self._lengths)), self._lengths), self._device)
 
+    @property
+    def unit_sequences(self) -> list[slice]:
+        """Each unit's part of a [B] tensor."""
+        return list(starmap(slice, pairwise(self._unit_starts.tolist())))
+
+    @property
+    def unit_targets(self) -> list[slice]:
+        """Each unit's part of an [N] tensor."""
+        return list(starmap(slice, pairwise(np.cumsum([0, *self._lengths])[self._unit_starts].tolist())))
+
     def __contains__(self, name: str) -> bool:
         return all(name in sequence.columns for sequence in self._sequences)
 
     def __getitem__(self, name: str) -> Tensor:
-        """[N], a column. A sequence's single number is repeated for each of its targets."""
-        columns = map(np.broadcast_to, self._columns(name), self._lengths)
-        return upload(np.concatenate(list(columns)), self._device)
+        """[N] or [N, K], a column. A sequence's single number is repeated for each of its targets."""
+        sized = zip(self._columns(name), self._lengths, strict=True)
+        return upload(np.concatenate([c if c.ndim else np.full(length, c) for c, length in sized]), self._device)
 
     def per_sequence(self, name: str) -> Tensor:
         """[B], a column that holds one number for each sequence."""

@@ -9,7 +9,7 @@ import numpy as np
 from burnish.chat import Chat
 from burnish.chat.response_template import stored_template
 from burnish.data import PromptRow
-from burnish.rollouts.rewards import Rewards
+from burnish.rollouts.rewards import Rewards, Scored
 from burnish.sampling import Sampler, SamplingParams
 from burnish.sequence import Completion, Episode, Sequence
 
@@ -25,7 +25,7 @@ class Collected:
 class Collector:
     chat: Chat
     sampler: Sampler
-    rewards: Rewards
+    rewards: Rewards | None
     params: SamplingParams
 
     def __call__(self, rows: list[PromptRow], n: int) -> Collected:
@@ -34,18 +34,24 @@ class Collector:
         completions = [completion for group in sampled for completion in group]
         repeated = [row for row in rows for _ in range(n)]
         sampled_at = time.perf_counter()
-        scored = self.rewards.score(
-            prompts=[row.prompt for row in repeated],
-            completions=list(map(self._for_rewards, repeated, completions)),
-            completion_ids=[completion.tokens.tolist() for completion in completions],
-            columns={name: [row.columns[name] for row in repeated] for name in rows[0].columns},
-            labels=[row.label for row in repeated],
-        )
-        episodes = list(map(_episode, repeated, completions, scored.values))
+        texts = list(map(self._for_rewards, repeated, completions))
+        scored = self._score(repeated, completions, texts)
+        episodes = list(map(_episode, repeated, completions, scored.values, texts))
         return Collected(
             groups=[episodes[start : start + n] for start in range(0, len(episodes), n)],
             metrics=_length_metrics(episodes) | scored.metrics,
             seconds={"sampling": sampled_at - started, "rewards": time.perf_counter() - sampled_at},
+        )
+
+    def _score(self, rows: list[PromptRow], completions: list[Completion], texts: list[Any]) -> Scored:
+        if self.rewards is None:
+            return Scored(np.empty((len(rows), 0)), {}, {})
+        return self.rewards.score(
+            prompts=[row.prompt for row in rows],
+            completions=texts,
+            completion_ids=[completion.tokens.tolist() for completion in completions],
+            columns={name: [row.columns[name] for row in rows] for name in rows[0].columns},
+            labels=[row.label for row in rows],
         )
 
     def _for_rewards(self, row: PromptRow, completion: Completion) -> str | list[dict[str, Any]]:
@@ -57,9 +63,11 @@ class Collector:
         return [{"role": "assistant", "content": self.chat.decode(completion.tokens)}]
 
 
-def _episode(row: PromptRow, completion: Completion, rewards: np.ndarray) -> Episode:
-    sequence = Sequence.from_completion(row.tokens, completion.tokens)
-    return Episode(sequence.with_columns(sampler_logprobs=completion.logprobs), completion.finish_reason, rewards)
+def _episode(row: PromptRow, completion: Completion, rewards: np.ndarray, text: Any) -> Episode:
+    sequence = Sequence.from_completion(row.tokens, completion.tokens).with_columns(
+        sampler_logprobs=completion.logprobs
+    )
+    return Episode(sequence, completion.finish_reason, rewards, text)
 
 
 def _length_metrics(episodes: list[Episode]) -> dict[str, float]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from torch.optim.lr_scheduler import LRScheduler
 
+from burnish.algorithms.follower import Follower
 from burnish.algorithms.step import Algorithm
 from burnish.learner import Learner
 from burnish.training.callbacks import Callbacks
@@ -30,6 +31,7 @@ class Loop:
     callbacks: Callbacks
     save: Callable[[int], None]  # writes the checkpoint of a step
     settings: LoopSettings
+    followers: tuple[Follower, ...] = ()
 
     def run(self) -> dict[str, float]:
         """Train until the last step or a callback's request, and return the closing log entry."""
@@ -74,8 +76,11 @@ class Loop:
         update = self.learner.optim_step(max_grad_norm=self.settings.max_grad_norm)
         self.callbacks.fire("on_optimizer_step")
         self.scheduler.step()
+        for follower in self.followers:
+            follower.follow(self.learner, number + 1)
         # Reading the metrics waits for the device, so it comes after all of the step's work has been queued.
         metrics = {**result.metrics, **step.metrics}
+        metrics |= self.algorithm.after_step(metrics)
         return Outcome(
             loss=metrics.pop("loss"),
             grad_norm=update["grad_norm"],

@@ -1,0 +1,53 @@
+"""The rewards of a generation batch: as a tensor, as metrics, and as a warning when they teach nothing."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from burnish.notices import warn_once
+from burnish.objectives.advantages import deviation, flat_groups
+from burnish.sequence import Episode
+
+_PATIENCE = 32  # groups in a row without a learning signal, before a warning
+
+
+def scores_of(groups: list[list[Episode]]) -> Tensor:
+    """[groups, G, F], NaN where a function does not apply."""
+    return torch.from_numpy(np.array([[episode.rewards for episode in group] for group in groups]))
+
+
+def reward_metrics(scores: Tensor, rewards: Tensor, names: list[str]) -> dict[str, float]:
+    """From [groups, G, F] scores and their [groups, G] weighted sums."""
+    metrics = {"reward": rewards.nanmean(), "reward_std": deviation(rewards.flatten())}
+    metrics["frac_reward_zero_std"] = flat_groups(rewards).double().mean()
+    for name, values in zip(names, scores.flatten(0, 1).T, strict=True):
+        metrics |= {f"rewards/{name}/mean": values.nanmean(), f"rewards/{name}/std": deviation(values)}
+    return {name: float(value) for name, value in metrics.items() if not value.isnan()}
+
+
+class SignalWatch:
+    """Warns after many groups in a row gave no gradient, or at the end of a run in which none did."""
+
+    def __init__(self) -> None:
+        self._num_groups = self._streak = 0
+
+    def see(self, silent: Iterable[bool]) -> None:
+        for is_silent in silent:
+            self._num_groups += 1
+            self._streak = self._streak + 1 if is_silent else 0
+            if self._streak == _PATIENCE:
+                _warn()
+
+    def finish(self) -> None:
+        if 0 < self._num_groups == self._streak < _PATIENCE:
+            _warn()
+
+
+def _warn() -> None:
+    warn_once(
+        "Nothing is being learned from the rewards: every recent group was flat (all its rewards equal) or wholly "
+        "masked. Unless the task is solved, check the reward function, or raise num_generations, temperature or "
+        "max_completion_length."
+    )

@@ -1,0 +1,84 @@
+"""What all methods that train on samples share: when to sample, how samples are dealt to steps, and the accounts."""
+
+from abc import abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from statistics import fmean
+
+from burnish.algorithms.cadence import Cadence
+from burnish.algorithms.parts import Part
+from burnish.algorithms.step import Algorithm, Step
+from burnish.data import PromptRow
+from burnish.objectives import Loss
+from burnish.rollouts.episodes import Collector
+from burnish.sequence import Episode, Sequence, Unit
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    num_generations: int
+    batch_size: int  # completions
+    accumulation_steps: int
+    steps_per_generation: int
+    num_iterations: int
+    shuffle: bool
+    seed: int
+
+
+class Online(Algorithm):
+    """A method says how to make a generation batch from some rows, and how to weigh a step's parts of it."""
+
+    loss: Loss
+
+    def __init__(self, num_rows: int, schedule: Schedule) -> None:
+        self._num_generations = schedule.num_generations
+        self.cadence = Cadence(
+            num_rows,
+            schedule.batch_size * schedule.steps_per_generation // schedule.num_generations,
+            parts=schedule.steps_per_generation,
+            iterations=schedule.num_iterations,
+            accumulation=schedule.accumulation_steps,
+            shuffle=schedule.shuffle,
+            seed=schedule.seed,
+        )
+        self.steps_per_epoch = self.cadence.steps_per_epoch
+        self._batch: list[Sequence] = []
+        self._reset_accounts()
+
+    @abstractmethod
+    def generate(self, rows: list[int]) -> list[Sequence]:
+        """A generation batch, with the columns that stay fixed however often it is used."""
+
+    @abstractmethod
+    def units(self, parts: list[Part]) -> list[Unit]:
+        """One step's work for `loss`, with its weights."""
+
+    def step(self, number: int) -> Step:
+        self._reset_accounts()
+        parts = []
+        for share in self.cadence.shares(number):
+            if share.prompts is not None:
+                self._batch = self.generate(share.prompts)
+            parts.append(Part(self._batch[share.cut(len(self._batch))], self._batch))
+        units = self.units(parts)
+        metrics = {name: fmean(values) for name, values in self._metrics.items()}
+        return Step(units, self.loss, self.cadence.epoch(number), self.num_tokens, metrics, self._seconds)
+
+    def sample(self, collect: Collector, prompts: list[PromptRow]) -> list[list[Episode]]:
+        """A group of episodes for each prompt."""
+        collected = collect(prompts, self._num_generations)
+        self.record(collected.metrics)
+        self._seconds.update(collected.seconds)
+        self.num_tokens += sum(len(episode.sequence.tokens) for group in collected.groups for episode in group)
+        return collected.groups
+
+    def record(self, metrics: Mapping[str, float]) -> None:
+        """Log these with the present step. A name given several times logs its mean."""
+        for name, value in metrics.items():
+            self._metrics[name].append(value)
+
+    def _reset_accounts(self) -> None:
+        self._metrics: dict[str, list[float]] = defaultdict(list)
+        self._seconds = Counter[str]()
+        self.num_tokens = 0

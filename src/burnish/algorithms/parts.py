@@ -1,0 +1,51 @@
+"""A step's share of the samples, and the weights that average a loss over it."""
+
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+import numpy as np
+
+from burnish.objectives.reductions import Reduction, token_weights
+from burnish.sequence import Sequence, Unit
+
+
+@dataclass(frozen=True)
+class Part:
+    """What TRL would put into one micro-batch."""
+
+    sequences: list[Sequence]
+    batch: list[Sequence]  # the generation batch that it was cut from
+
+
+def weigh(
+    parts: list[Part], reduction: Reduction, *, max_length: int = 1, mask: str = "mask", into: str = "weights"
+) -> list[Part]:
+    """Add the column `into`. Targets where the column `mask` is 0 get no weight and are not counted; their rows are."""
+
+    def length(sequence: Sequence) -> int:
+        return np.count_nonzero(np.broadcast_to(sequence.columns.get(mask, 1), len(sequence.at)))
+
+    flat = [sequence for part in parts for sequence in part.sequences]
+    means = [fmean(map(length, part.batch)) for part in parts]
+    weights = iter(
+        token_weights(
+            np.array([length(sequence) for sequence in flat], dtype=np.int64),
+            reduction,
+            mean_lengths=np.repeat(means, [len(part.sequences) for part in parts]),
+            groups=np.array([sequence.columns.get("group", 0) for sequence in flat], dtype=np.int64),
+            max_length=max_length,
+        )
+    )
+
+    def weighed(sequence: Sequence) -> Sequence:
+        return sequence.with_columns(**{into: next(weights) * sequence.columns.get(mask, np.float32(1))})
+
+    return [replace(part, sequences=list(map(weighed, part.sequences))) for part in parts]
+
+
+def as_units(parts: list[Part], *, whole: bool = False, weights: tuple[str, ...] = ("weights",)) -> list[Unit]:
+    """The sequences that have any weight: each alone, or a `whole` part at a time for a loss that compares them."""
+    kept = [[s for s in part.sequences if any(s.columns[name].any() for name in weights)] for part in parts]
+    units = [tuple(part) for part in kept if part] if whole else [(s,) for part in kept for s in part]
+    # With nothing to learn from, the optimizer still takes its step.
+    return units or [(parts[0].batch[0].with_columns(**dict.fromkeys(weights, 0)),)]
