@@ -1,6 +1,6 @@
 """burnish's defaults against TRL's fastest setting, each run in a process of its own. Prints a table.
 
-python benchmarks/compare.py [sft dpo grpo sft-equal]
+python benchmarks/compare.py [--steps N] [WORKLOAD ...]
 """
 
 import argparse
@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import torch
+from workloads import WORKLOADS
 
 from burnish.model.hardware import choose_device, choose_dtype
 
@@ -30,9 +31,10 @@ def trl_settings():
     return settings
 
 
-def measure(workload, library, options):
+def measure(workload, steps, library, options):
     script = Path(__file__).with_name("measure.py")
     command = [sys.executable, script, workload, library, "--options", json.dumps(options)]
+    command += ["--steps", str(steps)] if steps else []
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{workload} failed in {library} with {options}:\n{done.stderr[-2000:]}")
@@ -41,12 +43,12 @@ def measure(workload, library, options):
     return json.loads(line)
 
 
-def table_row(workload):
+def table_row(workload, steps):
     first, *others = trl_settings()
     # Ours runs between TRL's, so that a machine that drifts favours neither.
-    theirs = [measure(workload, "trl", first)]
-    ours = measure(workload, "burnish", {})
-    theirs += [measure(workload, "trl", options) for options in others]
+    theirs = [measure(workload, steps, "trl", first)]
+    ours = measure(workload, steps, "burnish", {})
+    theirs += [measure(workload, steps, "trl", options) for options in others]
     fastest = min(run["step_s"] for run in theirs)
     times = [f"{seconds:.3g} s" for seconds in (ours["floor_s"], ours["step_s"], fastest)]
     peaks = [f"{run['peak_gib']:.1f} GiB" for run in (ours, *theirs[:2])]
@@ -55,8 +57,10 @@ def table_row(workload):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["sft", "dpo", "grpo", "sft-equal"])
-    print(HEADER, *map(table_row, parser.parse_args().workloads), sep="\n")
+    parser.add_argument("workloads", nargs="*", default=WORKLOADS)
+    parser.add_argument("--steps", type=int, help="steps to time after the warm-up")
+    args = parser.parse_args()
+    print(HEADER, *(table_row(workload, args.steps) for workload in args.workloads), sep="\n")
 
 
 if __name__ == "__main__":

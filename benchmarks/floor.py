@@ -32,15 +32,15 @@ def decode_floor(policy, work, bandwidth):
     return work["longest"] * (weights + per_token * (work["computed"] - work["targets"] / 2)) / bandwidth
 
 
-def step_floor(method, policy, work):
+def step_floor(workload, policy, work):
     """`work` has each step's distinct tokens, targets and longest completion. Attention is left out."""
     flops, bandwidth = rates(policy.device, policy.dtype)
     head = policy.model.get_output_embeddings().weight.numel()
     body = sum(parameter.numel() for layer in policy.layers for parameter in layer.parameters())
     mean = {name: fmean(step[name] for step in work) for name in work[0]}
     forward = 2 * (body * mean["computed"] + head * mean["targets"]) / flops
-    found = {"gflops": flops / 1e9, "floor_s": forward * (4 if method == "DPO" else 3)}
-    if method == "GRPO":
+    found = {"gflops": flops / 1e9, "floor_s": forward * workload.passes}
+    if workload.samples:
         found["decode_floor_s"] = decode_floor(policy, mean, bandwidth)
         found["floor_s"] += max(forward, found["decode_floor_s"])
     return found

@@ -16,12 +16,13 @@ import tempfile
 import time
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["BURNISH_CACHE"] = "off"
 
 import torch
 import transformers
 from datasets import Dataset
 from floor import step_floor
-from workloads import SIZES, TOKENIZER, build
+from workloads import SIZES, TOKENIZER, WORKLOADS, build
 
 ON_GPU = torch.cuda.is_available()
 
@@ -74,7 +75,7 @@ def peak_bytes():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=["sft", "dpo", "grpo", "sft-equal"])
+    parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("library", choices=["burnish", "trl"])
     parser.add_argument("--options", type=json.loads, default={}, help="config options, as JSON")
     parser.add_argument("--scale", type=int, default=1, help="multiply the rows in a step")
@@ -85,12 +86,12 @@ def main():
     size = SIZES["gpu" if ON_GPU else "cpu"]
     size = dataclasses.replace(size, rows=size.rows * args.scale, groups=size.groups * args.scale)
     steps = size.warmup + (args.steps or size.steps)
-    workload, library = build(args.workload, size, steps), importlib.import_module(args.library)
+    library = importlib.import_module(args.library)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.tokenizer)
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": not ON_GPU, "seed": 0}
     with tempfile.TemporaryDirectory() as folder:
         model = random_model(f"{folder}/model", tokenizer) if ON_GPU else TOKENIZER
-        stopwatch = Stopwatch()
+        workload, stopwatch = build(args.workload, size, steps, teacher=model), Stopwatch()
         options = quiet | workload.options | args.options
         trainer = getattr(library, f"{workload.method}Trainer")(
             model=model,
@@ -107,7 +108,7 @@ def main():
     found = {"step_s": statistics.median(later[size.warmup - 1 :]), "first_s": first, "peak_gib": peak_bytes() / 2**30}
     if work:
         timed = work()[size.warmup :]
-        found |= step_floor(workload.method, trainer.learner.policy, timed)
+        found |= step_floor(workload, trainer.learner.policy, timed)
         found |= {"tokens": statistics.median(step["computed"] for step in timed), "sampling": summary["time/sampling"]}
     print(json.dumps({name: round(value, 3) for name, value in found.items()}))
 

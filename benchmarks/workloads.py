@@ -3,9 +3,12 @@
 import random
 from dataclasses import dataclass, field
 
+from peft import LoraConfig
+
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = "the of and to in is that for it with as on be at by this from or have one"
 GROUP = 8
+WORKLOADS = ("sft", "dpo", "grpo", "sft-equal", "sft-lora", "kto", "distillation")
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Workload:
     rows: list
     options: dict
     arguments: dict = field(default_factory=dict)
+    passes: int = 3  # forward passes' worth of products in training: a backward pass is two, or one under an adapter
+    samples: bool = False
 
 
 def arbitrary_reward(completions, **_):
@@ -35,7 +40,7 @@ def arbitrary_reward(completions, **_):
     return [sum(ord(letter) for letter in reply["content"]) % 7 / 7 for [reply] in completions]
 
 
-def build(name, size, steps):
+def build(name, size, steps, teacher):
     rng = random.Random(0)
 
     def words(count):
@@ -50,16 +55,25 @@ def build(name, size, steps):
             made[column] = [{"role": role, "content": words(length)}]
         return made
 
-    def offline(method, per_step, make_row):
+    def offline(method, per_step, make_row, **more):
         options = {"per_device_train_batch_size": per_step, "max_length": 2048}
-        return Workload(method, [make_row() for _ in range(per_step * steps)], options)
+        return Workload(method, [make_row() for _ in range(per_step * steps)], options, **more)
 
     if name == "sft":
         return offline("SFT", size.rows, lambda: row("prompt", "completion"))
     if name == "sft-equal":  # no padding to remove, no prefix to share, and every token a target
         return offline("SFT", size.rows, lambda: {"text": words(size.prompt + size.answer)})
+    if name == "sft-lora":
+        adapter = {"peft_config": LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")}
+        return offline("SFT", size.rows, lambda: row("prompt", "completion"), arguments=adapter, passes=2)
     if name == "dpo":
-        return offline("DPO", size.rows // 2, lambda: row("prompt", "chosen", "rejected"))
+        return offline("DPO", size.rows // 2, lambda: row("prompt", "chosen", "rejected"), passes=4)
+    if name == "kto":
+        return offline("KTO", size.rows, lambda: row("prompt", "completion") | {"label": rng.random() < 0.5}, passes=4)
+    if name == "distillation":
+        options = {"per_device_train_batch_size": size.rows, "max_completion_length": size.new_tokens}
+        rows = [row("prompt") for _ in range(size.rows * steps)]
+        return Workload("Distillation", rows, options, {"teacher_model": teacher}, passes=4, samples=True)
     options = {
         "num_generations": GROUP,
         "per_device_train_batch_size": GROUP,
@@ -67,4 +81,4 @@ def build(name, size, steps):
         "max_completion_length": size.new_tokens,
     }
     rows = [row("prompt") for _ in range(size.groups * steps)]
-    return Workload("GRPO", rows, options, {"reward_funcs": arbitrary_reward})
+    return Workload("GRPO", rows, options, {"reward_funcs": arbitrary_reward}, samples=True)
