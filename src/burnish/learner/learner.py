@@ -198,7 +198,7 @@ class Learner:
 
     def policy_of(self, weights: str) -> Policy:
         """A snapshot or an attached model, in the form that a `Sampler` takes."""
-        return self._attached.get(weights) or self.policy.under(weights)
+        return self.policy if weights == "policy" else self._attached.get(weights) or self.policy.under(weights)
 
     def attach(
         self,

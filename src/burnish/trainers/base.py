@@ -16,16 +16,19 @@ from torch.optim.lr_scheduler import LRScheduler
 from transformers import TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
+from burnish.algorithms.follower import Follower
 from burnish.algorithms.step import Algorithm
 from burnish.chat import Chat
 from burnish.data import Effort, Examples, Order, as_rows, encode_rows
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.notices import log, warn_once
+from burnish.sampling import Sampler
 from burnish.trainers import optimizers as optimization
-from burnish.trainers.chat_loading import load_chat
+from burnish.trainers.chat_loading import load_chat, load_options, model_source
 from burnish.trainers.config import BaseConfig
 from burnish.trainers.loading import check_vocabulary, load_learner, model_name
+from burnish.trainers.reference_config import ReferenceOptions
 from burnish.trainers.unserved import refuse_arguments, refuse_overrides
 from burnish.training.callbacks import Callbacks
 from burnish.training.checkpoints import Checkpoints, require_writable
@@ -38,6 +41,7 @@ Optimizers = tuple[Optimizer | None, LRScheduler | None]
 class BaseTrainer(ABC, Generic[Config]):
     args: Config
     _config_class: type[Config]
+    _scalar_head = _has_reference = False
 
     @abstractmethod
     def _algorithm(self) -> Algorithm:
@@ -87,7 +91,10 @@ class BaseTrainer(ABC, Generic[Config]):
         self._rows = as_rows(train_dataset)
         self.chat: Chat = load_chat(model, self.args, processing_class)
         self._prepare()
-        self.learner: Learner = load_learner(model, self.args, peft_config, dropout=dropout)
+        self.learner: Learner = load_learner(
+            model, self.args, peft_config, dropout=dropout, scalar_head=self._scalar_head
+        )
+        self._samplers: dict[str, Sampler] = {}
         self._fit_to_model()
 
         self._callbacks.handler.model = self.model
@@ -110,6 +117,28 @@ class BaseTrainer(ABC, Generic[Config]):
             row, length = self._examples.longest()
             with self._rows.blame(row):
                 self.args._format().check_length(length, policy.max_positions)
+
+    def _load_reference(self, ref_model: Any) -> None:
+        """Give the learner its "reference": `ref_model`, or else its own weights as they are now."""
+        if ref_model is None:
+            self.learner.snapshot("reference")
+        else:
+            self.learner.attach("reference", model_source(ref_model), trust_remote_code=load_options(self.args)[1])
+        self._has_reference = True
+
+    def _followers(self) -> tuple[Follower, ...]:
+        args = self.args
+        if self._has_reference and isinstance(args, ReferenceOptions) and args.sync_ref_model:
+            return (Follower("reference", args.ref_model_sync_steps, args.ref_model_mixup_alpha),)
+        return ()
+
+    def _sampler(self, weights: str = "policy") -> Sampler:
+        """Kept, so that a second run does not repeat the first one's random numbers."""
+        if weights not in self._samplers:
+            self._samplers[weights] = Sampler(
+                self.learner.policy_of(weights), seed=self.args.seed + len(self._samplers)
+            )
+        return self._samplers[weights]
 
     def _order(self, *, dataset_seed: int | None = None) -> Order:
         """The batches of a method that trains on the dataset's own completions. A stream keeps its order."""
@@ -182,7 +211,8 @@ class BaseTrainer(ABC, Generic[Config]):
         checkpoints = Checkpoints(Path(args.output_dir), self._write, limit=args.save_total_limit)
         num_rows = self._examples.report.num_rows
         settings = LoopSettings(max_steps, args.max_grad_norm or None, num_rows, show_bar=not args.disable_tqdm)
-        summary = Loop(algorithm, self.learner, scheduler, self._callbacks, checkpoints.save, settings).run()
+        loop = Loop(algorithm, self.learner, scheduler, self._callbacks, checkpoints.save, settings, self._followers())
+        summary = loop.run()
         return TrainOutput(self.state.global_step, summary["train_loss"], summary)
 
     def _prepare_optimizer(self, max_steps: int) -> LRScheduler:

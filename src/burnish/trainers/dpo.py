@@ -8,7 +8,6 @@ from burnish.algorithms.dpo import DPO
 from burnish.objectives import PreferenceLoss
 from burnish.trainers.base import BaseTrainer, Optimizers
 from burnish.trainers.dpo_config import DPOConfig
-from burnish.trainers.loading import load_reference
 
 
 class DPOTrainer(BaseTrainer[DPOConfig]):
@@ -51,7 +50,7 @@ class DPOTrainer(BaseTrainer[DPOConfig]):
             peft_config=peft_config,
             dropout=not self.args.disable_dropout,
         )
-        load_reference(self.learner, ref_model, self.args)
+        self._load_reference(ref_model)
 
     def _algorithm(self) -> DPO:
         return DPO(self._examples, self._order(), PreferenceLoss(self.args.beta))

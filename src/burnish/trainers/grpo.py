@@ -5,17 +5,17 @@ from typing import Any, cast
 from transformers import TrainingArguments
 
 from burnish.algorithms.grpo import GRPO, GRPOSettings
-from burnish.data import Effort, Examples, encode_prompts
-from burnish.errors import InputError
+from burnish.objectives import ClippedPolicyLoss
 from burnish.objectives.advantages import Scale
-from burnish.rollouts.rewards import Rewards
-from burnish.sampling import Sampler, SamplingParams
-from burnish.trainers.base import BaseTrainer, Optimizers
+from burnish.objectives.reductions import Reduction
+from burnish.trainers.base import Optimizers
 from burnish.trainers.grpo_config import GRPOConfig
-from burnish.trainers.loading import load_reference
+from burnish.trainers.online import OnlineTrainer
+
+_REDUCTIONS: dict[str, Reduction] = {"dapo": "generation", "grpo": "sequence", "dr_grpo": "constant"}
 
 
-class GRPOTrainer(BaseTrainer[GRPOConfig]):
+class GRPOTrainer(OnlineTrainer[GRPOConfig]):
     """Samples several completions of each prompt, and moves `model` towards those that `reward_funcs` prefer."""
 
     _config_class = GRPOConfig
@@ -40,15 +40,12 @@ class GRPOTrainer(BaseTrainer[GRPOConfig]):
         self._configure(
             model,
             args,
-            reward_processing_classes=reward_processing_classes,
             quantization_config=quantization_config,
             tools=tools,
             rollout_func=rollout_func,
             environment_factory=environment_factory,
         )
-        if reward_funcs is None:
-            raise InputError("reward_funcs is missing. Give a function that scores completions, or a list of them.")
-        self._rewards = Rewards(reward_funcs, self.args.reward_weights)
+        self._use_rewards(reward_funcs, reward_processing_classes, self.args.reward_weights)
         self._load(
             model,
             train_dataset=train_dataset,
@@ -60,34 +57,23 @@ class GRPOTrainer(BaseTrainer[GRPOConfig]):
             dropout=False,
         )
         if self.args.beta:
-            load_reference(self.learner, None, self.args)
-        self._sampler = Sampler(self.learner.policy, seed=self.args.seed)
-
-    def _encode(self, effort: Effort) -> Examples:
-        self._prompts = encode_prompts(self._rows, self.chat, effort)
-        self._rewards.check(self._prompts.columns)
-        return self._prompts.examples
+            self._load_reference(None)
 
     def _algorithm(self) -> GRPO:
-        args = self.args
-        assert args.steps_per_generation is not None
-        self._rewards.trainer_state = self.state
-        settings = GRPOSettings(
-            sampling=SamplingParams(**args._sampling(), stop_tokens=self.chat.stop_tokens),
-            num_generations=args.num_generations,
-            batch_size=args.per_device_train_batch_size,
-            accumulation_steps=args.gradient_accumulation_steps,
-            steps_per_generation=args.steps_per_generation,
-            num_iterations=args.num_iterations,
-            loss_type=args.loss_type,
-            beta=args.beta,
-            epsilon=args.epsilon,
-            epsilon_high=args.epsilon_high,
+        args, collect = self.args, self._collector()
+        loss = ClippedPolicyLoss(
+            epsilon_low=args.epsilon,
+            epsilon_high=args.epsilon if args.epsilon_high is None else args.epsilon_high,
             delta=args.delta,
-            use_bias_correction_kl=args.use_bias_correction_kl,
+            beta=args.beta,
+            bias_correction=args.use_bias_correction_kl,
+            temperature=collect.params.temperature,
+        )
+        settings = GRPOSettings(
+            schedule=self._schedule(),
+            loss=loss,
+            reduction=_REDUCTIONS[args.loss_type],
             scale_rewards=cast(Scale, args.scale_rewards),
             mask_truncated_completions=args.mask_truncated_completions,
-            shuffle=bool(args.shuffle_dataset) and args.train_sampling_strategy == "random",
-            seed=args._order_seed,
         )
-        return GRPO(self._prompts, self.chat, self.learner, self._sampler, self._rewards, settings)
+        return GRPO(self._prompts, self.learner, collect, settings)

@@ -18,7 +18,9 @@ def model_name(model: Any) -> str:
     return os.fspath(model) if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", "")
 
 
-def load_learner(model: Any, args: BaseConfig, peft_config: Any, *, dropout: bool) -> Learner:
+def load_learner(
+    model: Any, args: BaseConfig, peft_config: Any, *, dropout: bool, scalar_head: bool = False
+) -> Learner:
     options, trust_remote_code = load_options(args)
     if options and not isinstance(model, str | os.PathLike):
         warn_once("model_init_kwargs do not apply to a model that is already loaded.")
@@ -38,15 +40,8 @@ def load_learner(model: Any, args: BaseConfig, peft_config: Any, *, dropout: boo
         activation_checkpointing=args.activation_checkpointing,
         router_aux_loss_coef=args.router_aux_loss_coef,
         compile=args.torch_compile,
+        scalar_head=scalar_head,
     )
-
-
-def load_reference(learner: Learner, ref_model: Any, args: BaseConfig) -> None:
-    """Give the learner its "reference": `ref_model`, or else its own weights as they are now."""
-    if ref_model is None:
-        learner.snapshot("reference")
-    else:
-        learner.attach("reference", model_source(ref_model), trust_remote_code=load_options(args)[1])
 
 
 def check_vocabulary(chat: Chat, model_size: int, highest_in_data: int) -> None:
