@@ -8,13 +8,20 @@ TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench test-gpu test-install
+.PHONY: demo test test-oracles lint bench bench-prepare test-gpu test-install
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+
+# Methods that TRL has removed are compared with the last release that had them.
+test-oracles: $(READY)
+	for release in 1.7.1 1.8.0 1.15.0; do \
+		test -d .venv/oracles/$$release || $(PIP) install --quiet --no-deps --target .venv/oracles/$$release trl==$$release; \
+	done
+	$(BIN)/python -m pytest tests/oracles/check_*.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -24,6 +31,9 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/compare.py
+
+bench-prepare: $(READY)
+	$(BIN)/python benchmarks/prepare.py
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest tests --device cuda -m device

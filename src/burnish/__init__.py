@@ -20,12 +20,39 @@ if TYPE_CHECKING:
     from burnish.sampling import SamplingParams as SamplingParams
     from burnish.sequence import Completion as Completion
     from burnish.sequence import Sequence as Sequence
+    from burnish.sequence import Teacher as Teacher
+    from burnish.trainers.distillation import DistillationTrainer as DistillationTrainer
+    from burnish.trainers.distillation_config import DistillationConfig as DistillationConfig
     from burnish.trainers.dpo import DPOTrainer as DPOTrainer
     from burnish.trainers.dpo_config import DPOConfig as DPOConfig
+    from burnish.trainers.gkd import GKDTrainer as GKDTrainer
+    from burnish.trainers.gkd_config import GKDConfig as GKDConfig
     from burnish.trainers.grpo import GRPOTrainer as GRPOTrainer
     from burnish.trainers.grpo_config import GRPOConfig as GRPOConfig
+    from burnish.trainers.grpo_variants import DPPOConfig as DPPOConfig
+    from burnish.trainers.grpo_variants import DPPOTrainer as DPPOTrainer
+    from burnish.trainers.grpo_variants import GFPOConfig as GFPOConfig
+    from burnish.trainers.grpo_variants import GFPOTrainer as GFPOTrainer
+    from burnish.trainers.grpo_variants import GRPOWithReplayBufferConfig as GRPOWithReplayBufferConfig
+    from burnish.trainers.grpo_variants import GRPOWithReplayBufferTrainer as GRPOWithReplayBufferTrainer
+    from burnish.trainers.kto import KTOTrainer as KTOTrainer
+    from burnish.trainers.kto_config import KTOConfig as KTOConfig
+    from burnish.trainers.online_dpo import OnlineDPOTrainer as OnlineDPOTrainer
+    from burnish.trainers.online_dpo_config import OnlineDPOConfig as OnlineDPOConfig
+    from burnish.trainers.ppo import PPOTrainer as PPOTrainer
+    from burnish.trainers.ppo_config import PPOConfig as PPOConfig
+    from burnish.trainers.reward import RewardTrainer as RewardTrainer
+    from burnish.trainers.reward_config import RewardConfig as RewardConfig
+    from burnish.trainers.rloo import RLOOTrainer as RLOOTrainer
+    from burnish.trainers.rloo_config import RLOOConfig as RLOOConfig
+    from burnish.trainers.sdft import SDFTTrainer as SDFTTrainer
+    from burnish.trainers.sdft_config import SDFTConfig as SDFTConfig
+    from burnish.trainers.sdpo import SDPOTrainer as SDPOTrainer
+    from burnish.trainers.sdpo_config import SDPOConfig as SDPOConfig
     from burnish.trainers.sft import SFTTrainer as SFTTrainer
     from burnish.trainers.sft_config import SFTConfig as SFTConfig
+    from burnish.trainers.ssd import SSDTrainer as SSDTrainer
+    from burnish.trainers.ssd_config import SSDConfig as SSDConfig
 
     __version__: str
 
@@ -35,18 +62,45 @@ _HOMES = {
     "Completion": "sequence",
     "DPOConfig": "trainers.dpo_config",
     "DPOTrainer": "trainers.dpo",
+    "DPPOConfig": "trainers.grpo_variants",
+    "DPPOTrainer": "trainers.grpo_variants",
+    "DistillationConfig": "trainers.distillation_config",
+    "DistillationTrainer": "trainers.distillation",
+    "GFPOConfig": "trainers.grpo_variants",
+    "GFPOTrainer": "trainers.grpo_variants",
+    "GKDConfig": "trainers.gkd_config",
+    "GKDTrainer": "trainers.gkd",
     "GRPOConfig": "trainers.grpo_config",
     "GRPOTrainer": "trainers.grpo",
+    "GRPOWithReplayBufferConfig": "trainers.grpo_variants",
+    "GRPOWithReplayBufferTrainer": "trainers.grpo_variants",
     "Head": "objectives",
     "InputError": "errors",
+    "KTOConfig": "trainers.kto_config",
+    "KTOTrainer": "trainers.kto",
     "Learner": "learner",
     "Mean": "objectives",
+    "OnlineDPOConfig": "trainers.online_dpo_config",
+    "OnlineDPOTrainer": "trainers.online_dpo",
+    "PPOConfig": "trainers.ppo_config",
+    "PPOTrainer": "trainers.ppo",
+    "RLOOConfig": "trainers.rloo_config",
+    "RLOOTrainer": "trainers.rloo",
+    "RewardConfig": "trainers.reward_config",
+    "RewardTrainer": "trainers.reward",
+    "SDFTConfig": "trainers.sdft_config",
+    "SDFTTrainer": "trainers.sdft",
+    "SDPOConfig": "trainers.sdpo_config",
+    "SDPOTrainer": "trainers.sdpo",
     "SFTConfig": "trainers.sft_config",
     "SFTTrainer": "trainers.sft",
+    "SSDConfig": "trainers.ssd_config",
+    "SSDTrainer": "trainers.ssd",
     "Sampler": "sampling",
     "SamplingParams": "sampling",
     "Scores": "objectives",
     "Sequence": "sequence",
+    "Teacher": "sequence",
     "apply_chat_template": "chat.examples",
     "maybe_apply_chat_template": "chat.examples",
 }

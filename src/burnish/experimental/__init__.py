@@ -1,0 +1,1 @@
+"""The paths under which TRL keeps, or once kept, these methods. `burnish` itself exports them too."""

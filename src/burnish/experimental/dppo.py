@@ -1,0 +1,3 @@
+from burnish.trainers.grpo_variants import DPPOConfig, DPPOTrainer
+
+__all__ = ["DPPOConfig", "DPPOTrainer"]
