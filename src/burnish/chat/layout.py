@@ -95,7 +95,7 @@ def find_layout(grammar: Grammar) -> Layout:
         edges += _around_reasoning(edges, grammar.channel)
     edges += _around_calls(edges)
     # Nothing tells where one free text ends and the next begins if no literal parts them, and a walk would not advance.
-    edges = [e for e in edges if e.atoms or not {e.source, e.target} <= {THOUGHT, TEXT}]
+    edges = [e for e in edges if e.atoms or not {e.source, e.target} <= {THOUGHT, TEXT, STRING, LITERAL}]
     distinct = {(e.source, e.target, e.atoms, e.begins_call): e for e in sorted(edges, key=lambda e: len(e.literal))}
     return Layout(tuple(distinct.values()), keys, _find_escaping(grammar.cutter(grammar.render)))
 
