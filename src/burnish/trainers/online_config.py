@@ -142,7 +142,8 @@ class OnlineConfig(BaseConfig):
             name = "steps_per_generation" if steps else "gradient_accumulation_steps"
             name, scale = ("generation_batch_size", 1) if given else (name, batch)
             remedy = f"Set {name} to " + " or ".join(str(count // scale) for count in nearest)
-            groups = [str(count) for count in range(2, size + 1) if size % count == 0]
+            allowed = self._ledger["num_generations"].values
+            groups = [str(n) for n in range(1, size + 1) if size % n == 0 and allowed and allowed.contains(n)]
             if groups and size % batch == 0:
                 remedy += f", or num_generations to {' or '.join(groups)}"
             raise InputError(
