@@ -1,0 +1,64 @@
+"""The reference's logprobs for a whole dataset, taken once so that its weights can be freed. It knows no loss."""
+
+import mmap
+import tempfile
+from array import array
+from typing import Protocol
+
+import numpy as np
+
+from burnish.data.progress import Progress
+from burnish.errors import InputError
+from burnish.learner import Learner
+from burnish.notices import log
+from burnish.sequence import Unit
+
+_CHUNK = 256  # units in memory at a time
+
+
+class Units(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Unit: ...
+
+
+class Precomputed:
+    """`units`, each sequence with the column `reference_logprobs`. Building it frees the learner's "reference".
+
+    One number for each target is kept, in a temporary file, so that any loss gives what it gave without this.
+    """
+
+    def __init__(self, units: Units, learner: Learner, *, show_bar: bool = False) -> None:
+        log.info("Running the reference over all of the data, once.")
+        self._units, self._starts = units, array("q")
+        with tempfile.TemporaryFile() as file, Progress(show_bar=show_bar) as progress:
+            for start in range(0, len(units), _CHUNK):
+                chunk = [units[index] for index in range(start, min(start + _CHUNK, len(units)))]
+                scores = iter(learner.forward([sequence for unit in chunk for sequence in unit], weights="reference"))
+                for unit in chunk:
+                    self._starts.append(file.tell() // 4)
+                    file.writelines(next(scores).logprobs.numpy().tobytes() for _ in unit)
+                progress.update(len(self._starts), len(self._starts) / len(units))
+            file.flush()
+            self._logprobs = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.float32)
+        learner.forget("reference")
+
+    def __len__(self) -> int:
+        return len(self._units)
+
+    def __getitem__(self, index: int) -> Unit:
+        unit = self._units[index]
+        ends = self._starts[index] + np.cumsum([len(sequence.at) for sequence in unit])
+        return tuple(
+            sequence.with_columns(reference_logprobs=self._logprobs[end - len(sequence.at) : end])
+            for sequence, end in zip(unit, ends, strict=True)
+        )
+
+    def covering(self, units: Units) -> "Precomputed":
+        """For a later run, whose `units` may have been read further from a stream."""
+        if len(units) > len(self):
+            raise InputError(
+                "This run reads more rows than precompute_ref_log_probs covered, and the reference has been freed. "
+                "Set max_steps before the first run, or leave precompute_ref_log_probs out."
+            )
+        return self
