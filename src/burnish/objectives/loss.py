@@ -13,7 +13,7 @@ from torch import Tensor
 
 from burnish.errors import InputError
 from burnish.objectives.metrics import Metrics
-from burnish.sequence import Sequence
+from burnish.sequence import IntArray, Sequence
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,11 @@ class Batch:
     def owner(self) -> Tensor:
         """[N], the sequence that each target belongs to."""
         return upload(np.repeat(np.arange(len(self._lengths)), self._lengths), self._device)
+
+    @cached_property
+    def targets(self) -> IntArray:
+        """[N] token ids, on the host."""
+        return np.concatenate([sequence.targets for sequence in self._sequences])
 
     @property
     def unit_sequences(self) -> list[slice]:

@@ -1,23 +1,119 @@
-"""Policy-gradient losses on sampled tokens."""
+"""The one loss on sampled tokens, put together from a surrogate, masks, a KL term and an entropy bonus."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from burnish.objectives.kl import Estimator, kl_estimate
 from burnish.objectives.loss import Batch, Head, Scores
-from burnish.objectives.metrics import Max, Mean, Metrics, Min, Statistic
+from burnish.objectives.metrics import Max, Mean, Metrics, Sum
+from burnish.objectives.ratios import Level, Samples, Surrogate
+from burnish.objectives.surrogates import Clip
 
 
-def clipped_surrogate(ratio: Tensor, advantages: Tensor, low: float, high: float, cap: float | None) -> Tensor:
-    """[N], PPO's pessimistic bound (arXiv:1707.06347, eq. 7), with the ratio capped as in arXiv:2505.07291."""
-    capped = ratio if cap is None else ratio.clamp(max=cap)
-    return -torch.minimum(capped * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
+@dataclass(frozen=True)
+class PolicyLoss:
+    """sum(weights * (surrogate * masks + beta * KL)) - entropy_coef * sum(entropy_weights * entropy).
+
+    Reads the columns `weights` and `advantages`, `old_logprobs` if the weights have changed since sampling, and
+    `entropy_weights` for the bonus. `sampler_logprobs` is optional, unless the surrogate's ratios start from it.
+    """
+
+    surrogate: Surrogate = field(default_factory=Clip)
+    level: Level = "token"
+    beta: float = 0.0
+    kl_estimator: Estimator = "k3"
+    bias_correction: bool = True  # weigh the KL by the ratio, so that its gradient is the KL's (arXiv:2512.02556)
+    top_entropy_quantile: float = 1.0  # the share of each unit's tokens that the surrogate trains (arXiv:2506.01939)
+    off_policy_threshold: float | None = None  # drop losers that are this much less likely now (arXiv:2512.02556)
+    entropy_coef: float | None = None  # 0 logs the bonus's metrics without applying it
+    temperature: float = 1.0
+
+    @property
+    def head(self) -> Head:
+        return Head(
+            self.temperature,
+            entropy=True,
+            reference=bool(self.beta),
+            entropy_gradient=bool(self.entropy_coef),
+            candidates=bool(self.surrogate.num_candidates),
+        )
+
+    @property
+    def needs_whole_parts(self) -> bool:
+        """Whether it ranks tokens within a unit, which should then be a whole logical micro-batch."""
+        return self.surrogate.compares_tokens or self.top_entropy_quantile < 1
+
+    @property
+    def needs_old_logprobs(self) -> bool:
+        """Whether a sample that outlives its weights needs the column `old_logprobs`."""
+        reads_ratio = self.surrogate.reads_ratio or (bool(self.beta) and self.bias_correction)
+        return reads_ratio and not self.surrogate.from_sampler
+
+    @property
+    def idle_without_advantage(self) -> bool:
+        """Whether a sequence whose advantages are all 0 has no gradient."""
+        return self.surrogate.proportional and not self.beta and not self.entropy_coef
+
+    def __call__(self, scores: Scores, batch: Batch) -> tuple[Tensor, Metrics]:
+        assert scores.entropy is not None
+        weights = batch["weights"]
+        samples = Samples(scores, batch, self._old(scores, batch), batch["advantages"], weights != 0, self.level)
+        losses, own = self.surrogate(samples)
+        metrics = {"entropy": Mean(scores.entropy, samples.counted), **own, **self._sampler_gap(samples)}
+        uncertain = self._uncertain(scores.entropy, samples)
+        losses = losses.where(uncertain, 0)
+        if self.off_policy_threshold is not None:
+            losses = losses.where(~_stale(samples, self.off_policy_threshold), 0)
+        if self.beta:
+            kl = self._kl(samples)
+            losses, metrics["kl"] = losses + self.beta * kl, Mean(kl, samples.counted)
+        loss = (weights * losses).sum()
+        if self.entropy_coef is None:
+            return loss, metrics
+        metrics |= {"policy_loss": Sum(loss), "entropy_coef": Max(loss.new_full((), self.entropy_coef))}
+        return loss - self.entropy_coef * self._bonus(scores.entropy, uncertain, samples), metrics
+
+    def _old(self, scores: Scores, batch: Batch) -> Tensor:
+        if self.surrogate.from_sampler:
+            return batch["sampler_logprobs"]
+        return batch["old_logprobs"] if "old_logprobs" in batch else scores.logprobs.detach()
+
+    def _uncertain(self, entropy: Tensor, samples: Samples) -> Tensor:
+        """[N], the counted tokens that pass the entropy mask."""
+        if self.top_entropy_quantile == 1:
+            return samples.counted
+        threshold = samples.per_unit(lambda unit: unit.nanquantile(1 - self.top_entropy_quantile), entropy)
+        return samples.counted & (entropy >= threshold)
+
+    def _kl(self, samples: Samples) -> Tensor:
+        assert samples.scores.reference is not None
+        log_ratio = (samples.scores.logprobs - samples.scores.reference).where(samples.counted, 0)
+        kl = kl_estimate(log_ratio, self.kl_estimator)
+        return kl * samples.token_ratio if self.bias_correction else kl
+
+    def _bonus(self, entropy: Tensor, uncertain: Tensor, samples: Samples) -> Tensor:
+        """The mean entropy (arXiv:2505.22312). Tokens that pass the mask share the weight of their whole unit."""
+        if self.top_entropy_quantile < 1:
+            entropy = entropy / samples.per_unit(torch.nanmean, uncertain).where(uncertain, 1)
+        return (samples.batch["entropy_weights"] * entropy.where(uncertain, 0)).sum()
+
+    def _sampler_gap(self, samples: Samples) -> Metrics:
+        """How far the sampler's logprobs are from the trainer's, where both come from the same weights."""
+        if not self.needs_old_logprobs or "sampler_logprobs" not in samples.batch:
+            return {}
+        gap = (samples.old_logprobs - samples.batch["sampler_logprobs"]).abs()
+        name = "sampling/sampling_logp_difference"
+        return {f"{name}/mean": Mean(gap, samples.counted), f"{name}/max": Max(gap, samples.counted)}
 
 
-def kl_estimate(log_ratio: Tensor) -> Tensor:
-    """[N] reference minus policy logprobs -> [N] estimates of KL(policy, reference) (arXiv:2402.03300, eq. 4)."""
-    return log_ratio.expm1() - log_ratio
+def _stale(samples: Samples, threshold: float) -> Tensor:
+    """[N], true under a negative advantage in a sequence whose mean logprob has fallen by more than `threshold`."""
+    batch = samples.batch
+    sampled = batch["sampler_logprobs"] if "sampler_logprobs" in batch else samples.old_logprobs  # noqa: SIM401
+    fall = samples.sequence_mean(sampled - samples.scores.logprobs.detach())
+    return (samples.advantages < 0) & (fall[batch.owner] > threshold)
 
 
 @dataclass(frozen=True)
@@ -32,42 +128,17 @@ class ClippedPolicyLoss:
     epsilon_high: float = 0.2
     delta: float | None = None
     beta: float = 0.0
-    bias_correction: bool = True  # weigh the KL by the ratio, so that its gradient is the KL's (arXiv:2512.02556)
+    bias_correction: bool = True
     temperature: float = 1.0
 
     @property
     def head(self) -> Head:
-        return Head(self.temperature, entropy=True, reference=bool(self.beta))
+        return self._loss.head
 
     def __call__(self, scores: Scores, batch: Batch) -> tuple[Tensor, Metrics]:
-        assert scores.entropy is not None
-        logprobs, weights, advantages = scores.logprobs, batch["weights"], batch["advantages"]
-        old = batch["old_logprobs"] if "old_logprobs" in batch else logprobs.detach()
-        # Select before exp: a token without weight may overflow, and 0 * inf would poison the gradient.
-        ignored = weights == 0
-        ratio = (logprobs - old).masked_fill(ignored, 0).exp()
-        losses = clipped_surrogate(ratio, advantages, self.epsilon_low, self.epsilon_high, self.delta)
-        metrics = {"entropy": Mean(scores.entropy), **self._clipping(ratio, advantages, batch)}
-        if scores.reference is not None:
-            kl = kl_estimate((scores.reference - logprobs).masked_fill(ignored, 0))
-            if self.bias_correction:
-                kl = kl * ratio
-            losses = losses + self.beta * kl
-            metrics["kl"] = Mean(kl)
-        if "sampler_logprobs" in batch:
-            gap = (old - batch["sampler_logprobs"]).abs()
-            metrics["sampling/sampling_logp_difference/mean"] = Mean(gap)
-            metrics["sampling/sampling_logp_difference/max"] = Max(gap)
-        return (weights * losses).sum(), metrics
+        return self._loss(scores, batch)
 
-    def _clipping(self, ratio: Tensor, advantages: Tensor, batch: Batch) -> dict[str, Statistic]:
-        low = ((ratio < 1 - self.epsilon_low) & (advantages < 0)).float()
-        high = ((ratio > 1 + self.epsilon_high) & (advantages > 0)).float()
-        lengths = batch.lengths.clamp(min=1)
-        return {
-            "clip_ratio/low_mean": Mean(low),
-            "clip_ratio/low_min": Min(batch.sum(low) / lengths),
-            "clip_ratio/high_mean": Mean(high),
-            "clip_ratio/high_max": Max(batch.sum(high) / lengths),
-            "clip_ratio/region_mean": Mean(low + high),
-        }
+    @property
+    def _loss(self) -> PolicyLoss:
+        clip = Clip(self.epsilon_low, self.epsilon_high, self.delta)
+        return PolicyLoss(clip, beta=self.beta, bias_correction=self.bias_correction, temperature=self.temperature)
