@@ -3,7 +3,7 @@
 from burnish.data.encoding import Effort, encode_rows
 from burnish.data.formats import Format
 from burnish.data.order import Order
-from burnish.data.preferences import PreferenceFormat, UnpairedFormat
+from burnish.data.preferences import PreferenceFormat, RewardFormat, UnpairedFormat
 from burnish.data.prompts import PromptFormat, PromptRow, Prompts, encode_prompts
 from burnish.data.rows import Rows
 from burnish.data.sources import as_rows, load_rows
@@ -19,6 +19,7 @@ __all__ = [
     "PromptFormat",
     "PromptRow",
     "Prompts",
+    "RewardFormat",
     "Rows",
     "SupervisedFormat",
     "UnpairedFormat",

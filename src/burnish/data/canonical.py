@@ -88,14 +88,19 @@ def pair(row: Columns, names: Names, as_chat: bool) -> Row:
     if prompt is None:
         length = _shared_length(*sides)
         prompt, sides = sides[0][:length], [side[length:] for side in sides]
-    if not prompt:
-        raise InputError("the prompt is empty. Give a `prompt`, or start `chosen` and `rejected` with the same one.")
     margin = {} if row.read("margin") in (None, "") else {"margin": as_margin(row["margin"])}
     return {"prompt": prompt, "chosen": sides[0], "rejected": sides[1], **margin}
 
 
+def require_prompt(values: Row) -> Row:
+    """A pair needs a prompt wherever its sides are taken as completions. A reward model reads them whole."""
+    if not values["prompt"]:
+        raise InputError("the prompt is empty. Give a `prompt`, or start `chosen` and `rejected` with the same one.")
+    return values
+
+
 def split_pair(row: Columns, names: Names, as_chat: bool) -> Row:
-    values = pair(row, names, as_chat)
+    values = require_prompt(pair(row, names, as_chat))
     return {"prompt": values["prompt"], "completions": [(values["chosen"], True), (values["rejected"], False)]}
 
 

@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from burnish.chat import Chat
+from burnish.data.canonical import require_prompt
 from burnish.data.columns import Messages
 from burnish.data.formats import Encoded, Format
 from burnish.data.layouts import Layout, Use
@@ -24,7 +25,7 @@ class PreferenceFormat(Format):
     use: ClassVar[Use] = Use.PREFERENCE
 
     def encode(self, row: Row, layout: Layout, chat: Chat) -> Encoded:
-        values = layout.read(row)
+        values = require_prompt(layout.read(row))
         whole = tuple(_scored(values, name, values[name], chat) for name in _SIDES)
         if isinstance(values["prompt"], str):
             whole = _from_one_boundary(whole)
@@ -53,6 +54,30 @@ class UnpairedFormat(Format):
                 for completion, label in values["completions"]
             )
         )
+
+
+@dataclass(frozen=True)
+class RewardFormat(Format):
+    """A (chosen, rejected) pair of whole texts, with its `margin`. A cut text is another text, so none is cut."""
+
+    use: ClassVar[Use] = Use.PREFERENCE
+    numbers: ClassVar[tuple[str, ...]] = ("margin",)
+
+    def encode(self, row: Row, layout: Layout, chat: Chat) -> Encoded:
+        values = layout.read(row)
+        pair = tuple(
+            _whole(values["prompt"] + values[name], values["options"], chat).with_columns(
+                margin=values.get("margin", 0)
+            )
+            for name in _SIDES
+        )
+        if self.max_length is not None and any(len(side.tokens) > self.max_length for side in pair):
+            return Encoded((), (Finding.TOO_LONG,))
+        return Encoded(pair, (Finding.IDENTICAL,) if _identical(pair) else ())
+
+
+def _whole(text: str | Messages, options: Row, chat: Chat) -> Sequence:
+    return chat.text(text) if isinstance(text, str) else chat.transcript(text, **options)
 
 
 def _scored(values: Row, name: str, completion: str | Messages, chat: Chat) -> Sequence:

@@ -17,6 +17,7 @@ class Finding(Enum):
     CUT = "cut to {max_length} tokens"
     ANSWER_CUT = "of those lost trained tokens in the cut"
     CUT_AWAY = "dropped, since the cut to {max_length} tokens leaves nothing to train"
+    TOO_LONG = "dropped for having a side of more than {max_length} tokens"
     NO_TARGET = "dropped for having no token to train"
     IDENTICAL = "with identical sides, which show no preference"
     IDENTICAL_AFTER_CUT = "with sides that are identical after the cut"
@@ -61,7 +62,7 @@ class Report:
             if count := self.counts.get(finding.key):
                 labels = ", ".join(self.first_rows[finding.key]) + (", ..." if count > _NUM_SHOWN else "")
                 lines.append(f"  {count:,} {finding.value.format(max_length=self.max_length)}: {labels}")
-        if self.counts.keys() & {Finding.CUT.key, Finding.CUT_AWAY.key}:
+        if self.counts.keys() & {Finding.CUT.key, Finding.CUT_AWAY.key, Finding.TOO_LONG.key}:
             lines.append("  Raise max_length to keep more.")
         if self.num_sequences:
             share = f", of which {self.num_trained:,} ({self.num_trained / self.num_tokens:.1%}) are trained"

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from burnish.data.report import Report
-from burnish.sequence import IntArray, Sequence, Unit
+from burnish.sequence import FloatArray, IntArray, Sequence, Unit
 
 FORMAT_VERSION = 1
 _FOOTER = struct.Struct("<IQQI")
@@ -130,6 +130,19 @@ class Examples:
     def row_numbers(self) -> IntArray:
         """Which row of the dataset each example came from."""
         return self._table["row"][self._starts[:-1]]
+
+    def sequence(self, index: int) -> Sequence:
+        """One sequence, counting through those of all examples."""
+        return self._sequence(self._table[index].tolist())
+
+    def column(self, name: str) -> FloatArray:
+        """Every sequence's number of that name."""
+        return self._table["numbers"][:, self._numbers.index(name)]
+
+    @property
+    def owners(self) -> IntArray:
+        """Which row of the dataset each sequence came from."""
+        return self._table["row"]
 
     def longest(self) -> tuple[int, int]:
         """The row number and the length of the longest sequence."""
