@@ -1,0 +1,34 @@
+"""A second learner that values each token for GAE. It knows nothing of rewards: it is handed the returns to predict."""
+
+from dataclasses import dataclass
+
+from torch.optim.lr_scheduler import LRScheduler
+
+from burnish.algorithms.parts import Part, as_units, weigh
+from burnish.learner import Learner
+from burnish.objectives.reductions import Reduction
+from burnish.objectives.value import ValueLoss
+from burnish.sequence import FloatArray, Sequence
+
+
+@dataclass
+class Critic:
+    learner: Learner  # with a scalar head
+    loss: ValueLoss
+    reduction: Reduction
+    max_grad_norm: float | None = None
+    scheduler: LRScheduler | None = None
+
+    def values(self, sequences: list[Sequence]) -> list[FloatArray]:
+        """For each target, the value of the state in which it was chosen."""
+        scored = self.learner.forward(sequences)
+        return [scores.values.numpy() for scores in scored if scores.values is not None]
+
+    def learn(self, parts: list[Part]) -> dict[str, float]:
+        """One optimizer step towards the column `returns`, from `old_values`."""
+        result = self.learner.forward_backward(as_units(weigh(parts, self.reduction)), self.loss)
+        update = self.learner.optim_step(max_grad_norm=self.max_grad_norm)
+        if self.scheduler is not None:
+            self.scheduler.step()
+        own = {name: value for name, value in result.metrics.items() if name.startswith(("critic", "values"))}
+        return own | {"critic_grad_norm": update["grad_norm"]}

@@ -1,0 +1,92 @@
+"""What a trainer needs to keep a critic beside its model: loading it, its optimizer and schedule, and saving it."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from burnish.algorithms.critic import Critic
+from burnish.errors import InputError
+from burnish.model.load import has_scalar_head
+from burnish.objectives.reductions import Reduction
+from burnish.objectives.value import ValueLoss
+from burnish.trainers import optimizers as optimization
+from burnish.trainers.chat_loading import load_options
+from burnish.trainers.loading import load_learner
+from burnish.trainers.online import Config, OnlineTrainer
+
+
+class CriticTrainer(OnlineTrainer[Config]):
+    _critic: Critic | None = None
+
+    def _load_critic(self, source: Any, peft_config: Any, *, learning_rate: float | None) -> None:
+        """Call this after `_load`. Without a `source`, the critic is a copy of the model under a new head."""
+        args, policy = self.args, self.learner.policy
+        if isinstance(source, nn.Module):
+            peft_config = None  # an object is trained as it comes
+        source = self.model if source is None else source
+        if isinstance(source, nn.Module) and not has_scalar_head(source):
+            source = _under_new_head(source, load_options(args)[1])
+        if isinstance(source, nn.Module) and not set(source.parameters()).isdisjoint(self.model.parameters()):
+            raise InputError("The critic shares weights with the model. Give a model of its own, or leave it out.")
+        if getattr(peft_config, "modules_to_save", None):
+            peft_config = copy.deepcopy(peft_config)
+            peft_config.modules_to_save = None  # these name the model's own head and embeddings
+        # The model's revision and its other loading options say nothing about the critic.
+        own = copy.copy(args)
+        own.model_init_kwargs, own.trust_remote_code = None, load_options(args)[1]
+        learner = load_learner(source, own, peft_config, dropout=False, scalar_head=True)
+        if learner.policy.vocab_size != policy.vocab_size:
+            raise InputError(
+                f"The critic has {learner.policy.vocab_size} tokens and the model {policy.vocab_size}. "
+                "Give a critic with the model's tokenizer, or leave it out to start from a copy of the model."
+            )
+        optimizer_class, options = optimization.named_recipe(args)
+        options = options if learning_rate is None else options | {"lr": learning_rate}
+        learner.optimizer = optimization.build_optimizer(learner.model, (optimizer_class, options), args.weight_decay)
+        self._critic = Critic(learner, ValueLoss(), "sequence")
+
+    def _ready_critic(self, loss: ValueLoss, reduction: Reduction = "sequence") -> Critic:
+        """The critic, at step 0 of a new run."""
+        assert self._critic is not None
+        self._critic = Critic(self._critic.learner, loss, reduction, self.args.max_grad_norm or None)
+        self._critic.learner.refresh()
+        self._critic.learner.zero_grad()
+        return self._critic
+
+    def _prepare_optimizer(self, max_steps: int) -> LRScheduler:
+        if self._critic:
+            self._critic.scheduler = optimization.build_scheduler(self._critic.learner.optimizer, self.args, max_steps)
+        return super()._prepare_optimizer(max_steps)
+
+    def _write(self, folder: Path) -> None:
+        super()._write(folder)
+        if self._critic:
+            self._critic.learner.save(folder / "critic")
+            self.chat.save(folder / "critic")
+
+
+def _under_new_head(model: Any, trust_remote_code: bool) -> Any:
+    """A classifier on a copy of a language model's layers. Its head starts at 0, so that it adds no noise at first."""
+    model = copy.deepcopy(model)
+    if hasattr(model, "merge_and_unload"):
+        model = model.merge_and_unload()
+    model.config.num_labels = 1
+    try:
+        with torch.device("meta"):
+            critic = transformers.AutoModelForSequenceClassification.from_config(
+                model.config, trust_remote_code=trust_remote_code
+            )
+    except ValueError:
+        critic = None
+    if critic is None or not has_scalar_head(critic):
+        raise InputError(f"{type(model).__name__} has no form with one score. Give another model as the critic.")
+    setattr(critic, critic.base_model_prefix, model.base_model)
+    for parameter in critic.score.to_empty(device=model.device).parameters():
+        nn.init.zeros_(parameter)
+    critic.score.to(model.dtype)
+    return critic.requires_grad_(True)
