@@ -1,5 +1,8 @@
 """Tiny random models of real architectures, and the real tokenizers that tests pair them with."""
 
+import string
+
+import tokenizers
 import torch
 import transformers
 
@@ -44,5 +47,28 @@ def save_tiny(folder, tokenizer_name=INST, architecture="llama", **options):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_name)
     options = {"eos_token_id": tokenizer.eos_token_id, "tie_word_embeddings": True} | options
     tiny_model(architecture, vocab_size=len(tokenizer), **options).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def letter_tokenizer():
+    """One token for each letter, a ChatML template, and no pad token. Its models run many times faster than INST's."""
+    vocabulary = {token: index for index, token in enumerate(["<|im_end|>", "<|im_start|>", "¿", *string.printable])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="¿"))
+    backend.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|im_end|>", extra_special_tokens=["<|im_start|>"]
+    )
+    tokenizer.chat_template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    return tokenizer
+
+
+def save_lettered(folder, architecture="llama", **options):
+    """Save a tiny model with `letter_tokenizer`, and return the folder's name."""
+    tokenizer = letter_tokenizer()
+    tiny_model(architecture, vocab_size=len(tokenizer), eos_token_id=0, **options).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
