@@ -337,6 +337,12 @@ class Chat:
         bridge = grammar.for_bridge(messages, index, bool(tools), variables).bridge(messages, index, tools)
         return bridge.encode(self._vocabulary, sampled, cut_off=not sampled or sampled[-1] not in self.stop_tokens)
 
+    def _filled(self, template: str, prompt: str, quoted: Mapping[str, str]) -> IntArray:
+        """A plain prompt put into `template` beside `quoted` texts, in which control-token strings stay text."""
+        vocabulary = self._vocabulary
+        text = template.format(prompt=prompt, **escape_all(dict(quoted), vocabulary.escape))
+        return np.asarray(vocabulary.with_leading(vocabulary.encode(text)), dtype=np.int64)
+
     def _with_eos(self, ids: list[int]) -> list[int]:
         return ids if ids[-1:] == [self.eos_token_id] else [*ids, self.eos_token_id]
 

@@ -1,13 +1,15 @@
-"""Rows for online methods: a prompt to sample from, and the columns that rewards receive."""
+"""Rows for online methods: a prompt to sample from, the columns that rewards receive, and a teacher's prompt."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
 
 from burnish.chat import Chat
-from burnish.data.columns import Messages
+from burnish.chat.messages import read_messages
+from burnish.data.columns import Messages, column
+from burnish.data.conversations import as_text_or_messages
 from burnish.data.encoding import Effort, encode_rows
 from burnish.data.formats import Encoded, Format
 from burnish.data.layouts import Layout, Use
@@ -44,12 +46,85 @@ class PromptFormat(Format):
             )
 
 
+@dataclass(frozen=True, kw_only=True)
+class ContextFormat(PromptFormat):
+    """The student's prompt, then the teacher's: `template`, filled with the prompt and `privileged_context`."""
+
+    template: str
+    reserved: int | None  # tokens that a completion may have, which the teacher reads too
+
+    def encode(self, row: Row, layout: Layout, chat: Chat) -> Encoded:
+        encoded, values = super().encode(row, layout, chat), layout.read(row)
+        if (context := privileged_context(row)) is None:
+            raise InputError("'privileged_context' is missing or blank. Give what only the teacher is to see.")
+        tokens = reworded(chat, values["prompt"], values["options"], self.template, {"privileged_context": context})
+        return replace(encoded, sequences=(*encoded.sequences, Sequence(tokens, _NOTHING, _NOTHING)))
+
+    def check_length(self, length: int, max_positions: int) -> None:
+        super().check_length(length, max_positions)
+        if self.reserved is None or length + self.reserved > max_positions:
+            raise InputError(
+                f"the teacher's prompt has {length} tokens, and the model has {max_positions} positions. "
+                f"Shorten it, or set max_completion_length to {max_positions - length} or less."
+            )
+
+
+@dataclass(frozen=True)
+class AnsweredFormat(Format):
+    """A prompt that could be sampled after, and as targets the dataset's answer to it: of `messages`, the last."""
+
+    use: ClassVar[Use] = Use.SUPERVISED
+
+    def encode(self, row: Row, layout: Layout, chat: Chat) -> Encoded:
+        values = layout.read(row)
+        if "messages" in values:
+            prompt, completion = values["messages"][:-1], values["messages"][-1:]
+        elif "completion" in values:
+            prompt, completion = values["prompt"], values["completion"]
+        else:
+            raise InputError(f"the layout {layout.name} has no prompt. Give `messages`, or `prompt` and `completion`.")
+        if isinstance(prompt, str):
+            return self.cut_each((chat.continuation(prompt, completion),))
+        if not prompt or completion[0]["role"] != "assistant":
+            raise InputError("it must be a prompt and then the assistant's answer. Add what is missing, or remove it.")
+        return self.cut_each(tuple(chat.sequences(prompt + completion, start=len(prompt), **values["options"])))
+
+
+def privileged_context(columns: Mapping[str, Any]) -> str | None:
+    """That column as text, with a line for each message. None if it is missing or blank."""
+    if not (value := column(columns, "privileged_context")):
+        return None
+    value = as_text_or_messages(value, "privileged_context")
+    text = value if isinstance(value, str) else "\n".join(map(_text, value))
+    return text if text.strip() else None
+
+
+def reworded(chat: Chat, prompt: str | Messages, options: Row, template: str, fields: Mapping[str, str]) -> IntArray:
+    """The ids of a prompt whose text, or last user turn, is put into `template` as {prompt} beside `fields`."""
+    if isinstance(prompt, str):
+        return chat._filled(template, prompt, fields)
+    index = last_user_turn(prompt)
+    turn = prompt[index] | {"content": template.format(prompt=_text(prompt[index]), **fields)}
+    return chat.prompt([*prompt[:index], turn, *prompt[index + 1 :]], **options).tokens
+
+
+def last_user_turn(messages: Messages) -> int:
+    if not (turns := [index for index, message in enumerate(messages) if message["role"] == "user"]):
+        raise InputError("the prompt has no user turn, which is where the teacher is shown more. Add one.")
+    return turns[-1]
+
+
+def _text(message: Mapping[str, Any]) -> str:
+    return read_messages([message], escape=str)[0].content
+
+
 @dataclass(frozen=True, eq=False)
 class PromptRow:
     label: str
     prompt: str | Messages
     tokens: IntArray
     columns: dict[str, Any]
+    options: Row = field(default_factory=dict)  # for the chat template
 
 
 class Prompts:
@@ -64,17 +139,17 @@ class Prompts:
 
     def __getitem__(self, index: int) -> PromptRow:
         index = range(len(self))[index]
-        values, [sequence] = self._layout.read(self._rows[index]), self.examples[index]
+        values, sequence = self._layout.read(self._rows[index]), self.examples[index][0]
         columns = dict.fromkeys(self.columns) | values["columns"]
-        return PromptRow(self._rows.label(index), values["prompt"], sequence.tokens, columns)
+        return PromptRow(self._rows.label(index), values["prompt"], sequence.tokens, columns, values["options"])
 
     def __iter__(self) -> Iterator[PromptRow]:
         return (self[index] for index in range(len(self)))
 
 
-def encode_prompts(rows: Rows, chat: Chat, effort: Effort | None = None) -> Prompts:
+def encode_prompts(rows: Rows, chat: Chat, effort: Effort | None = None, format: PromptFormat | None = None) -> Prompts:
     """A stream cannot be read by row number, so the rows that were taken from one stay in memory."""
-    format, taken = PromptFormat(), list[Chunk]()
+    format, taken = format or PromptFormat(), list[Chunk]()
     layout = format.layout(rows, chat)
     examples = encode_rows(rows, chat, format, effort, on_chunk=taken.append if rows.is_stream else None)
     if rows.is_stream:

@@ -140,8 +140,9 @@ class BaseConfig(TrainingArguments):
         return cls(**{option.name: getattr(args, option.name) for option in fields(args) if option.name in ours})
 
     def to_dict(self) -> dict[str, Any]:
-        """The options as `report_to` integrations record them, without the hub token of `model_init_kwargs`."""
+        """The options as `report_to` integrations record them, without the hub token of any model's options."""
         options = super().to_dict()
-        if "token" in (options["model_init_kwargs"] or {}):
-            options["model_init_kwargs"] = options["model_init_kwargs"] | {"token": "<TOKEN>"}
+        for name, value in options.items():
+            if name.endswith("model_init_kwargs") and "token" in (value or {}):
+                options[name] = value | {"token": "<TOKEN>"}
         return options

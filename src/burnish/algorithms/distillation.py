@@ -1,0 +1,66 @@
+"""Distillation (GKD, arXiv:2306.13649): match a teacher at each token of completions from a chosen source."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from burnish.algorithms.parts import Part, as_units, weigh
+from burnish.algorithms.step import Algorithm, Step
+from burnish.data import Order, PromptRow
+from burnish.objectives.distillation import DistillationLoss
+from burnish.rollouts.episodes import Collector
+from burnish.sequence import Teacher, Unit
+
+
+@dataclass(frozen=True)
+class Lesson:
+    prompt: PromptRow
+    teacher: str  # the name of a model that is attached to the learner
+    given: Unit = ()  # the dataset's own completion
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Who writes a step's completions: the student with probability `student_share`, else `other` or the dataset."""
+
+    student: Collector
+    student_share: float = 1.0
+    other: Collector | None = None
+    seed: int = 0
+
+    def draw(self, step: int) -> Collector | None:
+        return self.student if np.random.default_rng([self.seed, step]).random() < self.student_share else self.other
+
+
+class Distillation(Algorithm):
+    def __init__(self, lesson: Callable[[int], Lesson], order: Order, sources: Sources, loss: DistillationLoss) -> None:
+        self._lesson, self._order, self._sources, self._loss = lesson, order, sources, loss
+        self.steps_per_epoch = order.batches_per_epoch
+
+    def step(self, number: int) -> Step:
+        lessons = list(map(self._lesson, self._order.batch(number)))
+        written, metrics, seconds = [lesson.given for lesson in lessons], dict[str, float](), dict[str, float]()
+        if collect := self._sources.draw(number):
+            collected = collect([lesson.prompt for lesson in lessons], 1)
+            written = [(episode.sequence,) for [episode] in collected.groups]
+            metrics, seconds = collected.metrics, collected.seconds
+        # A teacher that has no row in this step has no divergence either, rather than one of 0.
+        present = sorted({lesson.teacher for lesson in lessons})
+        sequences = [
+            replace(sequence, teacher=Teacher(lesson.teacher)).with_columns(teacher=present.index(lesson.teacher))
+            for lesson, unit in zip(lessons, written, strict=True)
+            for sequence in unit
+        ]
+        targets = Counter[str]()
+        for sequence in sequences:
+            targets[sequence.teacher.weights] += len(sequence.at)
+        return Step(
+            units=as_units(weigh([Part(sequences, sequences)], "token")),
+            loss=replace(self._loss, teachers=tuple(present)) if self._loss.teachers else self._loss,
+            epoch=self._order.epoch(number),
+            num_tokens=sum(len(sequence.tokens) for sequence in sequences),
+            metrics=metrics | {f"{name}/token_frac": targets[name] / targets.total() for name in self._loss.teachers},
+            seconds=seconds,
+        )

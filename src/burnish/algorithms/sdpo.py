@@ -1,0 +1,119 @@
+"""SDPO (arXiv:2601.20802): match what the model itself says once it has been shown a success, or feedback."""
+
+from dataclasses import dataclass
+from functools import cache, partial
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from burnish.algorithms.groups import scores_of
+from burnish.algorithms.parts import Part, weigh
+from burnish.algorithms.reprompting import Hint, Reprompter
+from burnish.algorithms.self_distillation import SelfDistillation, SelfTeaching
+from burnish.data import PromptRow
+from burnish.notices import warn_once
+from burnish.objectives.advantages import Scale, deviation, flat_groups, group_advantages, weighted_sum
+from burnish.objectives.reductions import Reduction
+from burnish.sequence import Episode, Sequence
+
+
+@dataclass(frozen=True, kw_only=True)
+class SDPOSettings:
+    reprompter: Reprompter
+    success_threshold: float
+    max_reprompt_length: int
+    reduction: Reduction  # of the policy loss
+    scale_rewards: Scale
+    mask_truncated_completions: bool
+    patience: int  # generation batches in a row with nothing to distil, before a warning. 0: never.
+
+
+class SDPO(SelfDistillation):
+    name, headline = "sdpo", "self_distillation/reward_mean"
+
+    def __init__(self, setup: SelfTeaching, settings: SDPOSettings) -> None:
+        super().__init__(setup)
+        self._settings = settings
+        self._num_batches = self._num_untaught = 0
+
+    def generate(self, rows: list[int]) -> list[Sequence]:
+        settings, functions = self._settings, self.setup.collect.rewards
+        assert functions is not None
+        prompts = [self.setup.prompts[row] for row in rows]
+        groups = self.sample(self.setup.collect, prompts)
+        scores = scores_of(groups)
+        rewards = weighted_sum(scores, torch.from_numpy(functions.weights))
+        succeeded = rewards >= settings.success_threshold
+        hints = list(map(settings.reprompter.hints, prompts, groups, succeeded.tolist()))
+        batch = [sequence for group in map(self._group, prompts, groups, hints) for sequence in group]
+        metrics = _reward_metrics(scores, rewards, functions.names) | _hint_metrics(hints, batch)
+        metrics["success_group_fraction"] = float(succeeded.any(-1).double().mean())
+        self.record({f"self_distillation/{name}": value for name, value in metrics.items()})
+        self._watch(any(sequence.columns["distillation_mask"] for sequence in batch))
+        advantages = group_advantages(rewards, settings.scale_rewards).flatten().tolist()
+        return self.with_old_logprobs([s.with_columns(advantages=a) for s, a in zip(batch, advantages, strict=True)])
+
+    def weighed(self, parts: list[Part]) -> list[Part]:
+        max_length = self.setup.collect.params.max_tokens or 1
+        return weigh(super().weighed(parts), self._settings.reduction, max_length=max_length)
+
+    def finish(self) -> None:
+        if 0 < self._num_batches == self._num_untaught:
+            self._warn()
+
+    def _group(self, row: PromptRow, group: list[Episode], hints: list[Hint]) -> list[Sequence]:
+        settings, positions = self._settings, self.setup.learner.policy.max_positions
+        reprompt, sequences = cache(partial(settings.reprompter.prompt, row)), []
+        for episode, hint in zip(group, hints, strict=True):
+            shown = reprompt(hint) if hint else None
+            room = positions - len(episode.sequence.at) if positions else settings.max_reprompt_length
+            if shown is not None and len(shown) > min(room, settings.max_reprompt_length):
+                shown = None
+                warn_once(
+                    "Some of the teacher's prompts exceed max_reprompt_len or the model's positions. Cutting would "
+                    "lose the question, so those samples are not distilled: see self_distillation/overlong_fraction."
+                )
+            kept = not (settings.mask_truncated_completions and episode.finish_reason == "length")
+            sequence = self.taught(episode.sequence, shown)
+            sequences.append(sequence.with_columns(mask=kept, distillation_mask=kept and shown is not None))
+        return sequences
+
+    def _watch(self, taught: bool) -> None:
+        self._num_batches += 1
+        self._num_untaught = 0 if taught else self._num_untaught + 1
+        if self._num_untaught == self._settings.patience:
+            self._warn()
+
+    def _warn(self) -> None:
+        if self._settings.patience and self.loss.share:
+            warn_once(
+                "Nothing is being distilled: no recent sample had a solution or feedback to show the teacher. Lower "
+                "success_reward_threshold, raise num_generations, or set include_environment_feedback."
+            )
+
+
+def _reward_metrics(scores: Tensor, rewards: Tensor, names: list[str]) -> dict[str, float]:
+    """From [groups, G, F] scores and their [groups, G] weighted sums."""
+    metrics = {
+        "reward_mean": rewards.nanmean(),
+        "reward_std": deviation(rewards.flatten()),
+        "reward_min": rewards.nanquantile(0),
+        "reward_max": rewards.nanquantile(1),
+        "group_reward_std_mean": deviation(rewards).mean(),
+        "flat_group_fraction": flat_groups(rewards).double().mean(),
+    }
+    metrics |= {f"rewards/{name}": mean for name, mean in zip(names, scores.nanmean((0, 1)), strict=True)}
+    return {name: float(value) for name, value in metrics.items() if not value.isnan()}
+
+
+def _hint_metrics(groups: list[list[Hint]], batch: list[Sequence]) -> dict[str, float]:
+    hints = [hint for group in groups for hint in group]
+    reprompted = fmean(sequence.teacher.view is not None for sequence in batch)
+    return {
+        "success_sample_fraction": fmean(hint.solution is not None for hint in hints),
+        "feedback_available_fraction": fmean(hint.had_feedback for hint in hints),
+        "feedback_used_fraction": fmean(hint.feedback is not None for hint in hints),
+        "reprompt_sample_fraction": reprompted,
+        "overlong_fraction": fmean(map(bool, hints)) - reprompted,
+    }

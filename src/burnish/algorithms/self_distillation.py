@@ -1,0 +1,72 @@
+"""What SDFT and SDPO share: the model is its own teacher, and as the teacher it reads a richer prompt."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+
+from burnish.algorithms.online import Online, Schedule
+from burnish.algorithms.parts import Part, as_units, weigh
+from burnish.data import Prompts
+from burnish.learner import Learner
+from burnish.objectives import Head
+from burnish.objectives.distillation import SelfDistillationLoss
+from burnish.rollouts.episodes import Collector
+from burnish.sequence import IntArray, Sequence, Teacher, Unit
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelfTeaching:
+    prompts: Prompts
+    learner: Learner
+    collect: Collector
+    schedule: Schedule
+    loss: SelfDistillationLoss
+    teacher: str  # "policy", or the name of one of the learner's snapshots
+
+
+class SelfDistillation(Online):
+    """`generate` gives each sequence a teacher, and the column `distillation_mask`."""
+
+    loss: SelfDistillationLoss
+    name: ClassVar[str]
+
+    def __init__(self, setup: SelfTeaching) -> None:
+        super().__init__(len(setup.prompts), setup.schedule)
+        self.setup, self.loss = setup, setup.loss
+
+    def taught(self, sequence: Sequence, teacher_prompt: IntArray | None) -> Sequence:
+        view = None if teacher_prompt is None else after(teacher_prompt, sequence)
+        return replace(sequence, teacher=Teacher(self.setup.teacher, view))
+
+    def with_old_logprobs(self, batch: list[Sequence]) -> list[Sequence]:
+        if self.cadence.on_policy or (self.loss.ratio_cap is None and self.loss.policy is None):
+            return batch
+        return self._with_logprobs("old_logprobs", batch, batch, "policy")
+
+    def weighed(self, parts: list[Part]) -> list[Part]:
+        return weigh(parts, "sequence", mask="distillation_mask", into="distillation_weights")
+
+    def units(self, parts: list[Part]) -> list[Unit]:
+        weights = ("distillation_weights", "weights") if self.loss.policy else ("distillation_weights",)
+        sequences = [sequence for (sequence,) in as_units(self.weighed(parts), weights=weights)]
+        if self.loss.divergence is None and self.loss.share:  # at every use, since the teacher may move
+            views = [sequence.teacher.view or sequence for sequence in sequences]
+            sequences = self._with_logprobs("teacher_logprobs", sequences, views, self.setup.teacher)
+        return [(sequence,) for sequence in sequences]
+
+    def after_step(self, metrics: Mapping[str, float]) -> Mapping[str, float]:
+        value = metrics.get("self_distillation/distillation_loss")
+        return {} if value is None else {f"{self.name}/distillation_loss": value}
+
+    def _with_logprobs(self, name: str, batch: list[Sequence], read: list[Sequence], weights: str) -> list[Sequence]:
+        scores = self.setup.learner.forward(read, Head(self.loss.temperature), weights=weights)
+        return [s.with_columns(**{name: found.logprobs.numpy()}) for s, found in zip(batch, scores, strict=True)]
+
+
+def after(prompt: IntArray, sequence: Sequence) -> Sequence:
+    """The same completion, id for id, after another prompt."""
+    start = sequence.at[0] + 1
+    tokens = np.concatenate([prompt, sequence.tokens[start:]])
+    return Sequence(tokens, sequence.at - start + len(prompt), sequence.targets)

@@ -1,0 +1,50 @@
+"""SSD (arXiv:2604.01193): fine-tune on the model's own samples, unverified."""
+
+from collections.abc import Mapping
+from statistics import fmean
+
+from burnish.algorithms.online import Online, Schedule
+from burnish.algorithms.parts import Part, as_units, weigh
+from burnish.data import Prompts
+from burnish.notices import warn_once
+from burnish.objectives import CrossEntropy
+from burnish.rollouts.episodes import Collector
+from burnish.sequence import Sequence, Unit
+
+_SHORTEST_LINE = 10  # characters
+
+
+class SSD(Online):
+    def __init__(self, prompts: Prompts, collect: Collector, schedule: Schedule, *, filter_empty: bool) -> None:
+        super().__init__(len(prompts), schedule)
+        self._prompts, self._collect, self._filter_empty = prompts, collect, filter_empty
+        self.loss = CrossEntropy()
+        params = collect.params
+        if params.temperature == params.repetition_penalty == 1 and not params.filters:
+            warn_once(
+                "SSD learns from the gap between how it samples and what the model predicts, and these options "
+                "leave none: the expected gradient is zero. Set temperature, top_k or top_p."
+            )
+
+    def generate(self, rows: list[int]) -> list[Sequence]:
+        groups = self.sample(self._collect, [self._prompts[row] for row in rows])
+        batch = [episode.sequence for group in groups for episode in group]
+        kept = [not (self._filter_empty and _is_stub(self._collect.chat.decode(s.targets))) for s in batch]
+        self.record({"ssd/active_sample_ratio": fmean(kept)})
+        if not any(kept):
+            warn_once(
+                f"A whole batch was left out, since every sample was empty or one line of under {_SHORTEST_LINE} "
+                "characters. If answers are meant to be that short, set filter_empty=False."
+            )
+        return [sequence.with_columns(mask=mask) for sequence, mask in zip(batch, kept, strict=True)]
+
+    def units(self, parts: list[Part]) -> list[Unit]:
+        return as_units(weigh(parts, "token"))
+
+    def after_step(self, metrics: Mapping[str, float]) -> Mapping[str, float]:
+        return {"ssd/cross_entropy_loss": metrics["loss"]}
+
+
+def _is_stub(text: str) -> bool:
+    text = text.strip()
+    return "\n" not in text and len(text) < _SHORTEST_LINE

@@ -1,0 +1,81 @@
+"""On-policy distillation under TRL's name."""
+
+from typing import Any
+
+from transformers import TrainingArguments
+
+from burnish.algorithms.distillation import Distillation, Lesson, Sources
+from burnish.data import Order
+from burnish.data.columns import column
+from burnish.errors import InputError
+from burnish.notices import log
+from burnish.objectives.distillation import DistillationLoss
+from burnish.objectives.divergences import Divergence
+from burnish.trainers.base import Optimizers
+from burnish.trainers.distillation_config import DistillationConfig
+from burnish.trainers.online import OnlineTrainer
+from burnish.trainers.teachers import ONLY, Teachers, name_for
+
+
+class DistillationTrainer(OnlineTrainer[DistillationConfig]):
+    """Trains `model` to match `teacher_model` on its own samples. A dict of teachers is routed by `teacher_id`."""
+
+    _config_class = DistillationConfig
+
+    def __init__(
+        self,
+        model: Any,
+        teacher_model: Any = None,
+        args: DistillationConfig | TrainingArguments | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        callbacks: list[Any] | None = None,
+        optimizers: Optimizers = (None, None),
+        quantization_config: Any = None,
+        peft_config: Any = None,
+        tools: Any = None,
+        environment_factory: Any = None,
+    ) -> None:
+        self._configure(
+            model, args, quantization_config=quantization_config, tools=tools, environment_factory=environment_factory
+        )
+        self._teachers = Teachers(teacher_model, self.args)
+        self._load(
+            model,
+            train_dataset=train_dataset,
+            eval_dataset=eval_dataset,
+            processing_class=processing_class,
+            callbacks=callbacks,
+            optimizers=optimizers,
+            peft_config=peft_config,
+            dropout=False,
+        )
+        self._teachers.attach(self.learner, self._examples.longest()[1])
+
+    def _prepare(self) -> None:
+        self._teachers.check_tokenizers(self.chat)
+        super()._prepare()
+        for row in range(len(self._prompts) if self._teachers.routed else 0):
+            self._lesson(row)
+
+    def _lesson(self, row: int) -> Lesson:
+        prompt = self._prompts[row]
+        if not self._teachers.routed:
+            return Lesson(prompt, ONLY)
+        teacher_id = column(prompt.columns, "teacher_id")
+        if teacher_id is None or name_for(teacher_id) not in self._teachers.models:
+            known = ", ".join(name.removeprefix(name_for("")) for name in self._teachers.models)
+            raise InputError(f"In {prompt.label}: 'teacher_id' is {teacher_id!r:.40}. Set it to one of: {known}.")
+        return Lesson(prompt, name_for(teacher_id))
+
+    def _algorithm(self) -> Distillation:
+        args, collect, num_rows = self.args, self._collector(), len(self._prompts)
+        size = min(args._rows_for(1), num_rows)
+        if left := num_rows % size:
+            log.info(f"Each epoch leaves out {left} of {num_rows} prompts, too few for a step of {size}.")
+        shuffle = bool(args.shuffle_dataset) and args.train_sampling_strategy == "random"
+        order = Order(num_rows, size, seed=args._order_seed, shuffle=shuffle, drop_last=True, reseed=False)
+        measured = tuple(self._teachers.models) if self._teachers.routed else ()
+        loss = DistillationLoss(Divergence(args.beta), collect.params.temperature, measured)
+        return Distillation(self._lesson, order, Sources(collect), loss)

@@ -1,0 +1,33 @@
+"""The options of on-policy distillation."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from burnish.trainers.config import option
+from burnish.trainers.ledger import Ledger, refused, without_effect
+from burnish.trainers.online_config import OnlineConfig
+from burnish.trainers.teacher_config import BETA, TEACHER_LEDGER, TeacherOptions
+
+_ONE_SAMPLE = "Distillation samples once for each prompt of a step. Set the step's size instead."
+
+
+@dataclass
+class DistillationConfig(TeacherOptions, OnlineConfig):
+    """Options for `DistillationTrainer`, with the names and defaults of TRL's."""
+
+    beta: float = option(1.0, BETA)
+    num_generations: int = option(1, "Always 1.")
+    max_tool_calling_iterations: int | None = option(None, "No effect without tools.")
+
+    _ledger: ClassVar[Ledger] = (
+        OnlineConfig._ledger
+        | TEACHER_LEDGER
+        | refused("num_generations num_iterations generation_batch_size steps_per_generation", _ONE_SAMPLE)
+        | without_effect("max_tool_calling_iterations")
+    )
+
+    def _settle_generation_batch(self) -> None:
+        """A generation batch is one step's rows."""
+
+    def _rows_for(self, num_steps: int) -> int:
+        return super(OnlineConfig, self)._rows_for(num_steps)

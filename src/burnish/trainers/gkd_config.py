@@ -1,0 +1,46 @@
+"""The options of generalised knowledge distillation."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from burnish.data.prompts import AnsweredFormat
+from burnish.errors import InputError
+from burnish.trainers.config import option
+from burnish.trainers.ledger import POSITIVE, SWITCH, Ledger, at_least, honoured, refused
+from burnish.trainers.reference_config import SHARE
+from burnish.trainers.sft_config import SFTConfig
+from burnish.trainers.teacher_config import BETA, TEACHER_LEDGER, TeacherOptions
+
+_LAST_ANSWER = "GKD trains on the answer that follows a prompt. Leave it out."
+
+
+@dataclass
+class GKDConfig(TeacherOptions, SFTConfig):
+    """Options for `GKDTrainer`, with the names and defaults of TRL's."""
+
+    lmbda: float = option(0.5, "The share of steps on which the student writes the completions.")
+    seq_kd: bool = option(False, "On the other steps the teacher writes them, in place of the dataset.")
+    beta: float = option(0.5, BETA)
+    temperature: float = option(0.9, "Divides the logits in sampling. The loss is at temperature 1.")
+    max_new_tokens: int = option(128, "The most tokens in a sampled completion.")
+    disable_dropout: bool = option(True, "Train the student without dropout.")
+
+    _ledger: ClassVar[Ledger] = (
+        SFTConfig._ledger
+        | TEACHER_LEDGER
+        | honoured("lmbda", SHARE)
+        | honoured("seq_kd disable_dropout", SWITCH)
+        | honoured("temperature", POSITIVE)
+        | honoured("max_new_tokens", at_least(1))
+        | refused("loss_type", "beta chooses GKD's loss.", unless=lambda value: value in ("nll", "chunked_nll"))
+        | refused("completion_only_loss", _LAST_ANSWER, unless=lambda value: value is not False)
+        | refused("assistant_only_loss dataset_text_field packing dataset_kwargs", _LAST_ANSWER)
+    )
+
+    def validate(self) -> None:
+        super().validate()
+        if self.seq_kd and self.lmbda == 1:
+            raise InputError("seq_kd=True has no effect at lmbda=1, where the student always writes. Lower lmbda.")
+
+    def _format(self) -> AnsweredFormat:
+        return AnsweredFormat(max_length=self.max_length, truncation_mode=self.truncation_mode)

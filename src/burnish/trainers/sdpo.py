@@ -1,0 +1,86 @@
+"""Self-distillation policy optimization under TRL's name."""
+
+from typing import Any, cast
+
+from transformers import TrainingArguments
+
+from burnish.algorithms.reprompting import Reprompter
+from burnish.algorithms.sdpo import SDPO, SDPOSettings
+from burnish.data.prompts import last_user_turn, privileged_context
+from burnish.errors import InputError
+from burnish.objectives.advantages import Scale
+from burnish.objectives.policy_gradient import PolicyLoss
+from burnish.objectives.ratios import Level
+from burnish.objectives.surrogates import Clip
+from burnish.trainers.base import Optimizers
+from burnish.trainers.sdpo_config import REDUCTIONS, SDPOConfig
+from burnish.trainers.self_distillation import SelfDistillationTrainer
+
+
+class SDPOTrainer(SelfDistillationTrainer[SDPOConfig]):
+    """Trains `model` to answer a prompt as it does when it is also shown a rewarded answer, or feedback."""
+
+    _config_class = SDPOConfig
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: SDPOConfig | TrainingArguments | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        callbacks: list[Any] | None = None,
+        optimizers: Optimizers = (None, None),
+        peft_config: Any = None,
+    ) -> None:
+        self._configure(model, args)
+        self._use_rewards(reward_funcs, reward_processing_classes, self.args.reward_weights)
+        super().__init__(
+            model, self.args, train_dataset, eval_dataset, processing_class, callbacks, optimizers, peft_config
+        )
+        if self.args.beta:
+            self._load_reference(None)
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        has_feedback = False
+        for index, row in enumerate(self._prompts):
+            with self._rows.blame(index):
+                has_feedback |= privileged_context(row.columns) is not None
+                if not isinstance(row.prompt, str):
+                    last_user_turn(row.prompt)
+        if self.args.include_environment_feedback and not has_feedback:
+            raise InputError("include_environment_feedback needs the column 'privileged_context', and no row has it.")
+
+    def _algorithm(self) -> SDPO:
+        args, policy = self.args, None
+        if args.distillation_weight < 1:
+            policy = PolicyLoss(
+                Clip(args.epsilon, args.epsilon if args.epsilon_high is None else args.epsilon_high),
+                level=cast(Level, args.importance_sampling_level),
+                beta=args.beta,
+                temperature=args._sampling()["temperature"],
+            )
+        reprompter = Reprompter(
+            chat=self.chat,
+            template=args.reprompt_template,
+            solution_template=args.solution_template,
+            feedback_template=args.feedback_template,
+            use_solutions=args.use_successful_as_teacher,
+            use_own_solution=not args.dont_reprompt_on_self_success,
+            remove_thinking=args.remove_thinking_from_demonstration,
+            use_feedback=args.include_environment_feedback,
+            feedback_beside_solution=not args.environment_feedback_only_without_solution,
+        )
+        settings = SDPOSettings(
+            reprompter=reprompter,
+            success_threshold=args.success_reward_threshold,
+            max_reprompt_length=args.max_reprompt_len,
+            reduction=REDUCTIONS[args.loss_type],
+            scale_rewards=cast(Scale, args.scale_rewards),
+            mask_truncated_completions=args.mask_truncated_completions,
+            patience=args.diagnostics_warning_interval,
+        )
+        return SDPO(self._self_teaching(policy, args.distillation_weight), settings)

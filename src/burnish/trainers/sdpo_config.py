@@ -1,0 +1,120 @@
+"""The options of self-distillation policy optimization."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from burnish.errors import InputError
+from burnish.objectives.reductions import Reduction
+from burnish.trainers.config import option
+from burnish.trainers.grpo_config import GRPOConfig
+from burnish.trainers.ledger import SWITCH, Ledger, at_least, honoured, number, one_of, without_effect
+from burnish.trainers.reference_config import SHARE
+from burnish.trainers.self_distillation_config import (
+    ALPHA,
+    MODE,
+    TEACHER_KIND,
+    TOP_K,
+    SelfDistillationConfig,
+    template_of,
+)
+
+REDUCTIONS: dict[str, Reduction] = {"dapo": "generation", "bnpo": "token", "grpo": "sequence", "dr_grpo": "constant"}
+_POLICY_OPTIONS = "loss_type beta epsilon epsilon_high importance_sampling_level scale_rewards"
+_SOLUTION_OPTIONS = "solution_template dont_reprompt_on_self_success remove_thinking_from_demonstration"
+_DISTILLATION_OPTIONS = """distillation_mode distillation_alpha distillation_is_clip teacher_model_kind
+    teacher_update_rate teacher_sync_steps reprompt_template include_environment_feedback max_reprompt_len"""
+
+
+@dataclass
+class SDPOConfig(SelfDistillationConfig):
+    """Options for `SDPOTrainer`, with the names and defaults of TRL's, except for the wording of the templates."""
+
+    distillation_mode: str = option("sampled_token", MODE)
+    distillation_alpha: float = option(1.0, ALPHA)
+    distillation_topk: int | None = option(None, TOP_K)
+    teacher_model_kind: str = option("ema", TEACHER_KIND)
+    distillation_weight: float = option(1.0, "The share of distillation in the loss. The rest is GRPO's clipped loss.")
+
+    reward_weights: list[float] | None = option(None, "One weight for each reward function. Unset: all 1.")
+    success_reward_threshold: float = option(1.0, "A sample with at least this reward counts as a solution.")
+    use_successful_as_teacher: bool = option(True, "Show the teacher a solution from the same group.")
+    dont_reprompt_on_self_success: bool = option(True, "Never show a sample as its own solution.")
+    remove_thinking_from_demonstration: bool = option(False, "Take <think> spans out of a solution.")
+    include_environment_feedback: bool = option(False, "Show the teacher the column privileged_context.")
+    environment_feedback_only_without_solution: bool = option(False, "Show it only where there is no solution.")
+    reprompt_template: str = option(
+        "{prompt}{solution}{feedback}\n\nWith that in mind, give a right answer to the task above.",
+        "What the teacher is asked.",
+    )
+    solution_template: str = option(
+        "\n\nThis answer was judged right:\n{successful_previous_attempt}", "Fills {solution}, if there is one."
+    )
+    feedback_template: str = option(
+        "\n\nAn attempt at this task drew these remarks:\n{feedback_raw}", "Fills {feedback}, if there is any."
+    )
+    max_reprompt_len: int = option(10240, "A sample whose teacher's prompt is longer is counted, and not distilled.")
+    mask_truncated_completions: bool = option(False, "Do not train on completions that the length limit cut off.")
+
+    loss_type: str = option("dapo", "How the clipped loss is averaged: dapo, bnpo, grpo or dr_grpo.")
+    beta: float = option(0.0, "Weight, within the clipped loss, of the KL divergence from the starting model.")
+    epsilon: float = option(0.2, "How far the policy ratio may move from 1 before it is clipped.")
+    epsilon_high: float | None = option(None, "The same, upwards. Unset: epsilon.")
+    importance_sampling_level: str = option("token", "Where the policy ratio is taken: token or sequence.")
+    scale_rewards: str = option("group", "Divide advantages by the deviation of the group or the batch, or none.")
+
+    diagnostics_warning_interval: int = option(10, "Warn after this many batches with nothing to distil. 0: never.")
+    diagnostics_flat_tolerance: float = option(1e-8, "No effect: a group is flat if its rewards are equal.")
+
+    _ledger: ClassVar[Ledger] = (
+        SelfDistillationConfig._ledger
+        | {name: GRPOConfig._ledger[name] for name in ("reward_weights", "beta", "epsilon", "epsilon_high")}
+        | honoured("loss_type", one_of(*REDUCTIONS))
+        | honoured("importance_sampling_level", one_of("token", "sequence"))
+        | honoured("scale_rewards", one_of("group", "batch", "none"))
+        | honoured("distillation_weight", SHARE)
+        | honoured("success_reward_threshold", number(lambda value: True, "a finite number"))
+        | honoured("reprompt_template", template_of("prompt", optional=("solution", "feedback")))
+        | honoured("solution_template", template_of("successful_previous_attempt"))
+        | honoured("feedback_template", template_of("feedback_raw"))
+        | honoured("max_reprompt_len", at_least(1))
+        | honoured("diagnostics_warning_interval", at_least(0))
+        | honoured(
+            """use_successful_as_teacher dont_reprompt_on_self_success remove_thinking_from_demonstration
+            include_environment_feedback environment_feedback_only_without_solution mask_truncated_completions""",
+            SWITCH,
+        )
+        | without_effect("diagnostics_flat_tolerance", "A group is flat if its rewards are equal.")
+    )
+
+    def validate(self) -> None:
+        spelt = str(self.scale_rewards).lower()
+        self.scale_rewards = {"true": "group", "false": "none"}.get(spelt, self.scale_rewards)
+        super().validate()
+        if self.distillation_weight == 1:
+            self._refuse_unread(_POLICY_OPTIONS, "a distillation_weight below 1")
+        elif self.num_generations < 2:
+            raise InputError("The clipped loss compares the samples of a group. Set num_generations to 2 or more.")
+        if self.loss_type == "dr_grpo" and self._sampling()["max_tokens"] is None:
+            raise InputError('loss_type="dr_grpo" divides by max_completion_length. Set it to a number.')
+        if self.distillation_weight:
+            self._validate_hints()
+        else:
+            self._refuse_unread(f"{_DISTILLATION_OPTIONS} {_SOLUTION_OPTIONS}", "a distillation_weight above 0")
+
+    def _validate_hints(self) -> None:
+        solutions = self.use_successful_as_teacher and (
+            self.num_generations > 1 or not self.dont_reprompt_on_self_success
+        )
+        if not solutions and not self.include_environment_feedback:
+            raise InputError(
+                "The teacher would never be shown anything. Set include_environment_feedback, or "
+                "use_successful_as_teacher with num_generations of 2 or more."
+            )
+        for field, shown in (("{solution}", solutions), ("{feedback}", self.include_environment_feedback)):
+            if shown and field not in self.reprompt_template:
+                raise InputError(f"reprompt_template has no {field}, so the teacher would not see it. Add it.")
+        if not self.use_successful_as_teacher:
+            self._refuse_unread(_SOLUTION_OPTIONS, "use_successful_as_teacher")
+        if not self.include_environment_feedback:
+            unread = "feedback_template environment_feedback_only_without_solution"
+            self._refuse_unread(unread, "include_environment_feedback")

@@ -1,0 +1,91 @@
+"""What the trainers share in which a model learns from itself."""
+
+from abc import abstractmethod
+from typing import Any, TypeVar
+
+from transformers import TrainingArguments
+
+from burnish.algorithms.follower import Follower
+from burnish.algorithms.self_distillation import SelfTeaching
+from burnish.notices import warn_once
+from burnish.objectives import Loss
+from burnish.objectives.distillation import SelfDistillationLoss
+from burnish.objectives.divergences import Divergence
+from burnish.trainers.base import Optimizers
+from burnish.trainers.online import OnlineTrainer
+from burnish.trainers.self_distillation_config import OwnSamplesConfig, SelfDistillationConfig
+
+Config = TypeVar("Config", bound=OwnSamplesConfig)
+TaughtConfig = TypeVar("TaughtConfig", bound=SelfDistillationConfig)
+
+
+class OwnSamplesTrainer(OnlineTrainer[Config]):
+    """The teacher is the live weights, or a snapshot that starts as the initial ones."""
+
+    def __init__(
+        self,
+        model: Any,
+        args: Config | TrainingArguments | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        callbacks: list[Any] | None = None,
+        optimizers: Optimizers = (None, None),
+        peft_config: Any = None,
+    ) -> None:
+        self._configure(model, args)
+        self._load(
+            model,
+            train_dataset=train_dataset,
+            eval_dataset=eval_dataset,
+            processing_class=processing_class,
+            callbacks=callbacks,
+            optimizers=optimizers,
+            peft_config=peft_config,
+            dropout=False,
+        )
+        self._keep_teacher()
+
+    @property
+    @abstractmethod
+    def _teacher(self) -> str:
+        """The name of its weights."""
+
+    def _keep_teacher(self) -> None:
+        if self._teacher != "policy":
+            self.learner.snapshot(self._teacher)
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        row, length = self._examples.longest()
+        if length > (limit := self.args.max_prompt_length or length):
+            warn_once(
+                f"Prompts have up to {length} tokens ({self._rows.label(row)}), more than max_prompt_length={limit}. "
+                "They are kept whole, since a cut would lose the question."
+            )
+
+
+class SelfDistillationTrainer(OwnSamplesTrainer[TaughtConfig]):
+    @property
+    def _teacher(self) -> str:
+        return "policy" if self.args.teacher_model_kind == "live" else "teacher"
+
+    def _followers(self) -> tuple[Follower, ...]:
+        args = self.args
+        if args.teacher_model_kind != "ema":
+            return ()
+        return (Follower(self._teacher, args.teacher_sync_steps, args.teacher_update_rate),)
+
+    def _self_teaching(self, policy: Loss | None = None, share: float = 1.0) -> SelfTeaching:
+        args, collect, divergence = self.args, self._collector(), None
+        if args.distillation_mode != "sampled_token":
+            top_k = args.distillation_topk if args.distillation_mode == "topk_logits" else None
+            divergence = Divergence(args.distillation_alpha, top_k, args.distillation_add_tail)
+        return SelfTeaching(
+            prompts=self._prompts,
+            learner=self.learner,
+            collect=collect,
+            schedule=self._schedule(),
+            loss=SelfDistillationLoss(divergence, collect.params.temperature, args.distillation_is_clip, policy, share),
+            teacher=self._teacher,
+        )

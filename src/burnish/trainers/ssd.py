@@ -1,0 +1,18 @@
+"""Simple self-distillation under TRL's name."""
+
+from burnish.algorithms.ssd import SSD
+from burnish.trainers.self_distillation import OwnSamplesTrainer
+from burnish.trainers.ssd_config import SSDConfig
+
+
+class SSDTrainer(OwnSamplesTrainer[SSDConfig]):
+    """Fine-tunes `model` on what its initial weights write under the chosen temperature, top_k and top_p."""
+
+    _config_class = SSDConfig
+
+    @property
+    def _teacher(self) -> str:
+        return "policy" if self.args.sample_from_live_model else "teacher"
+
+    def _algorithm(self) -> SSD:
+        return SSD(self._prompts, self._collector(self._teacher), self._schedule(), filter_empty=self.args.filter_empty)

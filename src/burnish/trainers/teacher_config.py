@@ -1,0 +1,24 @@
+"""The options that name a separate teacher model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from burnish.trainers.config import option
+from burnish.trainers.ledger import MAPPING, honoured
+from burnish.trainers.reference_config import SHARE
+
+BETA = "0: forward KL, which covers the teacher. 1: reverse KL, which seeks its modes. Between: Jensen-Shannon."
+TEACHER_LEDGER = (
+    honoured("teacher_model_name_or_path teacher_model_revision")
+    | honoured("teacher_model_init_kwargs", MAPPING)
+    | honoured("beta", SHARE)
+)
+
+
+@dataclass
+class TeacherOptions:
+    """Goes before the config among a class's bases, so that its fields come after `output_dir`."""
+
+    teacher_model_name_or_path: str | None = option(None, "The teacher, unless the trainer is given teacher_model.")
+    teacher_model_revision: str | None = option(None, "The teacher's branch, tag or commit.")
+    teacher_model_init_kwargs: dict[str, Any] | str | None = option(None, "The teacher's model_init_kwargs.")
