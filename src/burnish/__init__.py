@@ -10,6 +10,14 @@ if TYPE_CHECKING:
     from burnish.chat import Chat as Chat
     from burnish.chat.examples import apply_chat_template as apply_chat_template
     from burnish.chat.examples import maybe_apply_chat_template as maybe_apply_chat_template
+    from burnish.cli.arguments import ModelConfig as ModelConfig
+    from burnish.cli.arguments import ScriptArguments as ScriptArguments
+    from burnish.cli.arguments import get_peft_config as get_peft_config
+    from burnish.cli.arguments import get_quantization_config as get_quantization_config
+    from burnish.cli.mixture import DatasetConfig as DatasetConfig
+    from burnish.cli.mixture import DatasetMixtureConfig as DatasetMixtureConfig
+    from burnish.cli.mixture import get_dataset as get_dataset
+    from burnish.cli.script_parser import TrlParser as TrlParser
     from burnish.errors import InputError as InputError
     from burnish.learner import Learner as Learner
     from burnish.objectives import Batch as Batch
@@ -64,6 +72,8 @@ _HOMES = {
     "DPOTrainer": "trainers.dpo",
     "DPPOConfig": "trainers.grpo_variants",
     "DPPOTrainer": "trainers.grpo_variants",
+    "DatasetConfig": "cli.mixture",
+    "DatasetMixtureConfig": "cli.mixture",
     "DistillationConfig": "trainers.distillation_config",
     "DistillationTrainer": "trainers.distillation",
     "GFPOConfig": "trainers.grpo_variants",
@@ -80,6 +90,7 @@ _HOMES = {
     "KTOTrainer": "trainers.kto",
     "Learner": "learner",
     "Mean": "objectives",
+    "ModelConfig": "cli.arguments",
     "OnlineDPOConfig": "trainers.online_dpo_config",
     "OnlineDPOTrainer": "trainers.online_dpo",
     "PPOConfig": "trainers.ppo_config",
@@ -99,9 +110,14 @@ _HOMES = {
     "Sampler": "sampling",
     "SamplingParams": "sampling",
     "Scores": "objectives",
+    "ScriptArguments": "cli.arguments",
     "Sequence": "sequence",
     "Teacher": "sequence",
+    "TrlParser": "cli.script_parser",
     "apply_chat_template": "chat.examples",
+    "get_dataset": "cli.mixture",
+    "get_peft_config": "cli.arguments",
+    "get_quantization_config": "cli.arguments",
     "maybe_apply_chat_template": "chat.examples",
 }
 

@@ -12,6 +12,7 @@ from tiny import INST, tiny_model
 
 import burnish
 from burnish.cli import main
+from burnish.cli.commands import METHODS
 
 CHAT = [
     {"role": role, "content": content}
@@ -75,6 +76,35 @@ def test_the_method_comes_from_the_flag_or_else_the_layout_and_flags(inspect, to
     assert all(list(line) == ["row", "tokens", "trained"] for line in lines)
     targets = [[t for t, on in zip(line["tokens"], line["trained"], strict=True) if on] for line in lines]
     assert list(map(tokenizer.decode, targets)) == trained
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_can_be_inspected(inspect, tokenizer, method):
+    by_method = {"dpo": PAIR, "reward": PAIR, "kto": PAIR, "sft": QUESTION, "gkd": {"messages": CHAT}}
+    row = by_method.get(method, {"prompt": CHAT[:1], "privileged_context": "It is 4."})
+    lines = inspect([row], f"--json --method {method}")
+    assert len(lines) == (2 if row is PAIR else 1)
+    assert all("2+2?" in tokenizer.decode(line["tokens"]) for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "method"),
+    [
+        (PAIR, "", "DPO"),
+        (QUESTION, "", "SFT"),
+        ({"prompt": "2+2="}, "--temperature 0.5", "GRPO"),
+        (PAIR, "--center_rewards_coefficient 0.1", "REWARD"),
+    ],
+)
+def test_a_less_common_method_is_chosen_only_for_a_flag_of_its_own(inspect, caplog, row, flags, method):
+    inspect([row], f"--json {flags}")
+    assert f"shown as {method} takes them" in caplog.text
+
+
+def test_a_streamed_file_is_read_no_further_than_the_run_needs(inspect):
+    rows, flags = [{"text": "a b"}] * 3 + [{"text": 3}], "--max_steps 1 --per_device_train_batch_size 2 --json"
+    assert [line["row"] for line in inspect(rows, f"{flags} --dataset_streaming")] == [0, 1]
+    assert "line 4 of rows.jsonl" in inspect(rows, flags, status=2).err
 
 
 def test_a_flag_of_another_method_is_not_ignored_in_silence(inspect, caplog):
@@ -148,7 +178,7 @@ def test_sides_and_labels_are_named(inspect):
         ([{"text": "a"}, {"text": 3}], "", "line 2 of rows.jsonl"),
         ([QUESTION], "--learning_rte 1", "Did you mean --learning_rate?"),
         ([QUESTION], "--lora_r 4", "without --use_peft"),
-        ([QUESTION], "--packing", "packing=True is not supported"),
+        ([QUESTION], "--fp16", "fp16=True is not supported"),
         ([QUESTION], "--method stf", "Did you mean sft?"),
         ([PAIR], "--method dpo --assistant_only_loss", "Unknown option --assistant_only_loss"),
         ([QUESTION], "--rows 1", "from 0 to 0"),

@@ -111,6 +111,21 @@ def test_lora_flags_make_a_peft_config(built, targets, expected):
     assert config.target_modules == expected
 
 
+def test_quantization_flags_reach_the_loader_and_the_logs(built):
+    args = built(SFT + "--use_peft --load_in_4bit --bnb_4bit_quant_type fp4").args
+    assert args.model_init_kwargs["quantization_config"].bnb_4bit_quant_type == "fp4"
+    assert '"fp4"' in args.to_json_string()
+
+
+def test_a_config_files_mixture_replaces_the_dataset(built, caplog, monkeypatch, tmp_path):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    Path("more.csv").write_text("question,answer\n2+2?,four\n")
+    Path("run.yaml").write_text("datasets:\n- path: more.csv\n- path: rows.jsonl\n")
+    assert [row["answer"] for row in built(SFT + "--config run.yaml").train_dataset] == ["four", "2"]
+    assert "dataset_name had no effect" in caplog.text
+
+
 def test_rewards_come_from_stock_files_and_modules(built):
     Path("judges").mkdir()
     Path("judges/neighbour_of_judge.py").write_text("SCORE = 3")
@@ -153,14 +168,14 @@ def test_rewards_come_from_stock_files_and_modules(built):
         (SFT + "--lora_r 16", "--lora_r has no effect without --use_peft"),
         (SFT + "--use_peft --lora_r 0", "--lora_r is 0"),
         (SFT + "--use_peft --lora_target_modules (q", "nor a regular expression"),
-        (SFT + "--load_in_4bit", "Remove --load_in_4bit"),
-        (SFT + "--dataset_streaming", "Remove --dataset_streaming"),
+        (SFT + "--load_in_4bit --load_in_8bit", "Keep one"),
+        (SFT + "--bnb_4bit_quant_storage bfloat16", "takes one of uint8"),
+        (SFT + "--test_split_size 0.1", "apply only to datasets"),
         (SFT + "--push_to_hub", "push_to_hub=True is not supported"),
         (SFT + "--output_dir rows.jsonl/out", "Cannot write to output_dir rows.jsonl/out"),
         (SFT + "--dataset_name absent.jsonl", "absent.jsonl"),
         (SFT + "--config absent.yaml", "Cannot read --config absent.yaml"),
         (GRPO, "--reward_funcs is missing"),
-        (GRPO + "--reward_model_name_or_path org/judge", "Reward models are not supported"),
         (GRPO + "--reward_funcs accuracy", "Did you mean accuracy_reward?"),
         (GRPO + "--reward_funcs absent.py:f", "there is no file"),
         (GRPO + "--reward_funcs absent.py", "Write absent.py:function"),
@@ -186,7 +201,7 @@ def test_a_bad_command_line_gets_one_line(refusal, line, said):
         (b"- seed", "is not a mapping"),
         (b"\x80\x81", "not a YAML file"),
         (b"env: KEY=SECRET", "takes environment variables"),
-        (b"datasets:\n  - path: a", "Mixtures are not supported"),
+        (b"datasets:\n  - name: a", "Entry 1 of datasets needs a path"),
     ],
 )
 def test_a_bad_config_file_gets_one_line_without_secrets(refusal, text, said):
@@ -221,7 +236,7 @@ def test_help_leads_with_the_common_flags_and_leaves_out_refused_ones(name, caps
     text = capsys.readouterr().out
     places = [text.index(flag) for flag in ("--model_name_or_path", "--learning_rate", "--lora_r", "--adam_beta1")]
     assert places == sorted(places)
-    assert "--load_in_4bit" not in text
+    assert "--ignore_bias_buffers" not in text
     assert "--deepspeed" not in text
     assert text.count("\n") < 100
 

@@ -13,6 +13,7 @@ from tiny import save_tiny
 from transformers import AutoModelForCausalLM
 
 from burnish.cli import main
+from burnish.cli.commands import COMMANDS
 
 
 @pytest.fixture(scope="module")
@@ -89,5 +90,6 @@ def test_the_overview_and_version_import_nothing_heavy():
         "assert not {'torch', 'transformers', 'datasets'} & sys.modules.keys()"
     )
     output = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
-    assert "\n  grpo  " in output
+    assert all(f"\n  {name}  " in output for name in COMMANDS)
+    assert max(map(len, output.splitlines())) <= 100
     assert output.splitlines()[-1].startswith("burnish 0.")

@@ -102,8 +102,8 @@ def test_what_cannot_train_is_refused_by_train(sft):
     trainer.optimizer = torch.optim.SGD(tiny_model().parameters())
     with pytest.raises(InputError, match="none of the model's trainable parameters"):
         trainer.train()
-    trainer.args.packing = True
-    with pytest.raises(InputError, match="packing"):
+    trainer.args.fp16 = True
+    with pytest.raises(InputError, match="fp16"):
         trainer.train()
 
 
@@ -126,7 +126,6 @@ def test_args_may_be_missing_or_plain(folder, tmp_path, monkeypatch, caplog):
     [
         ({"data_collator": print}, {}, "data_collator"),
         ({"compute_loss_func": print}, {}, "compute_loss_func.*burnish.Learner"),
-        ({}, {"model_init_kwargs": {"quantization_config": {"load_in_4bit": True}}}, "quantization_config"),
         ({"train_dataset": None}, {}, "train_dataset"),
         ({"train_dataset": [{"words": "a"}]}, {}, "words"),
         ({}, {"optim_args": "amsgrad=True"}, "ignore amsgrad"),
@@ -146,7 +145,7 @@ def test_sft_mistakes_are_found_before_the_weights_load(sft, no_weights, given, 
         ({"rollout_func": print}, {}, "rollout_func"),
         ({"environment_factory": dict}, {}, "environment_factory"),
         ({"reward_funcs": None}, {}, "reward_funcs"),
-        ({"reward_funcs": "some/reward-model"}, {}, "(?i)reward model"),
+        ({"reward_funcs": "./absent-reward-model"}, {}, "absent-reward-model"),
         ({"reward_funcs": lambda completions, solution: 0}, {}, "solution"),
         ({}, {"reward_weights": [1.0, 2.0]}, "reward_weights"),
     ],
@@ -163,14 +162,22 @@ def test_an_override_that_would_never_run_is_refused(folder, name):
         subclass(folder)
 
 
-def test_every_method_of_trls_trainers_is_served_or_refused():
-    import trl
+def test_what_scripts_ask_of_a_trainer_is_answered_or_refused_by_name(sft, capsys):
+    trainer = sft()
+    accelerator = trainer.accelerator
+    with accelerator.main_process_first():
+        accelerator.print("[b]", 1, sep="-")
+    assert capsys.readouterr().out == "[b]-1\n"
+    assert (accelerator.is_main_process, accelerator.num_processes, trainer.hub_model_id) == (True, 1, None)
+    assert accelerator.unwrap_model(trainer.model).device == accelerator.device
+    for name in ("evaluate", "push_to_hub"):
+        with pytest.raises(InputError, match=name):
+            getattr(trainer, name)()
 
-    from burnish.trainers.unserved import _TRL_METHODS
 
-    for trainer in (trl.SFTTrainer, trl.GRPOTrainer):
-        methods = {name for name, value in vars(trainer).items() if callable(value)}
-        assert methods <= _TRL_METHODS | set(vars(transformers.Trainer))
+def test_an_adapter_for_a_classifier_is_refused_on_a_language_model(sft):
+    with pytest.raises(InputError, match="Make it CAUSAL_LM"):
+        sft({"peft_config": peft.LoraConfig(task_type="SEQ_CLS")})
 
 
 def test_the_data_must_fit_the_models_vocabulary_and_positions(sft, grpo, caplog):

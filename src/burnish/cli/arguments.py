@@ -1,18 +1,13 @@
-"""The flags that choose the data and the model, under the names of TRL's ScriptArguments and ModelConfig."""
+"""The flags that choose the data and the model, for the command and for scripts, under TRL's names."""
 
 import dataclasses
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from burnish.errors import InputError
 from burnish.notices import log
-
-if TYPE_CHECKING:
-    from burnish.data import Rows
-
-_NO_QUANTIZATION = "Quantized training is not supported; --use_peft is the way to save memory."
 
 
 def option(default: Any, help: str) -> Any:
@@ -25,41 +20,32 @@ def refused(default: Any, reason: str) -> Any:
 
 
 def check_refused(arguments: Any) -> None:
-    for field in _changed(arguments):
-        if "refused" in field.metadata:
+    for field in dataclasses.fields(arguments):
+        if "refused" in field.metadata and field.name in changed(arguments):
             raise InputError(f"Remove --{field.name}. {field.metadata['refused']}")
 
 
-def _changed(arguments: Any) -> list[dataclasses.Field[Any]]:
-    return [field for field in dataclasses.fields(arguments) if getattr(arguments, field.name) != field.default]
+def changed(arguments: Any) -> list[str]:
+    """The names of the fields that are not at their defaults."""
+    return [field.name for field in dataclasses.fields(arguments) if getattr(arguments, field.name) != field.default]
 
 
 @dataclass
 class ScriptArguments:
+    """Which dataset to load."""
+
     dataset_name: str | None = option(None, "A hub name, a folder, or a JSON, JSONL, CSV, TSV or Parquet file.")
     dataset_config: str | None = option(None, "Which of a dataset's configurations to load.")
     dataset_train_split: str = option("train", "The split to train on.")
-    dataset_test_split: str = refused("test", "Evaluation during training is not supported, so no test split is read.")
-    dataset_streaming: bool = refused(
-        False, "Files are never held in memory; to stream, give a trainer an IterableDataset."
-    )
-    ignore_bias_buffers: bool = refused(False, "It works around DistributedDataParallel, which is not used.")
-    datasets: list[dict] | None = refused(None, "Mixtures are not supported; join the datasets and use --dataset_name.")
-
-    def __post_init__(self) -> None:
-        check_refused(self)
-        if not self.dataset_name:
-            raise InputError("--dataset_name is missing. Give a hub name, a folder or a data file.")
-
-    def train_rows(self) -> "Rows":
-        from burnish.data import load_rows
-
-        assert self.dataset_name
-        return load_rows(self.dataset_name, config=self.dataset_config, split=self.dataset_train_split)
+    dataset_test_split: str = option("test", "No effect: training does not evaluate.")
+    dataset_streaming: bool = option(False, "Read the rows in order, and no more than max_steps needs.")
+    ignore_bias_buffers: bool = option(False, "No effect: it works around DistributedDataParallel.")
 
 
 @dataclass
 class ModelConfig:
+    """Which model to load, whether to quantize it, and which adapter to train on it."""
+
     model_name_or_path: str | None = option(None, "A hub name, or a folder saved by transformers.")
     model_revision: str | None = option(None, "A branch, tag or commit on the hub.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] | None = option(None, "The dtype to load weights in.")
@@ -71,57 +57,86 @@ class ModelConfig:
     lora_target_modules: list[str] | None = option(None, "Module names, one regular expression, or all-linear.")
     lora_target_parameters: list[str] | None = option(None, "Parameters to adapt directly, such as fused experts.")
     lora_modules_to_save: list[str] | None = option(None, "Modules to train whole and save with the adapter.")
-    lora_task_type: str = refused("CAUSAL_LM", "Every command trains a causal language model.")
+    lora_task_type: Literal["CAUSAL_LM", "SEQ_CLS"] = option("CAUSAL_LM", "A reward model always gets SEQ_CLS.")
     use_rslora: bool = option(False, "Scale by alpha / sqrt(r).")
     use_dora: bool = option(False, "Learn each weight's magnitude apart from its direction.")
-    load_in_8bit: bool = refused(False, _NO_QUANTIZATION)
-    load_in_4bit: bool = refused(False, _NO_QUANTIZATION)
-    bnb_4bit_quant_type: str = refused("nf4", _NO_QUANTIZATION)
-    use_bnb_nested_quant: bool = refused(False, _NO_QUANTIZATION)
-    bnb_4bit_quant_storage: str | None = refused(None, _NO_QUANTIZATION)
+    load_in_8bit: bool = option(False, "Hold the weights under the adapter in 8 bits, with bitsandbytes.")
+    load_in_4bit: bool = option(False, "Hold them in 4 bits, and multiply by them in --dtype.")
+    bnb_4bit_quant_type: Literal["fp4", "nf4"] = option("nf4", "The 4-bit number format: fp4 or nf4.")
+    use_bnb_nested_quant: bool = option(False, "Also quantize the scales of 4-bit weights.")
+    bnb_4bit_quant_storage: Literal["uint8"] | None = option(None, "No effect: 4-bit weights are kept in uint8.")
 
     def __post_init__(self) -> None:
-        check_refused(self)
-        if not self.model_name_or_path:
-            raise InputError("--model_name_or_path is missing. Give a hub name or a folder saved by transformers.")
         if self.lora_r < 1:
             raise InputError(f"--lora_r is {self.lora_r}. Give a rank of 1 or more.")
         if not 0 <= self.lora_dropout < 1:
             raise InputError(f"--lora_dropout is {self.lora_dropout}. Give a probability of at least 0 and below 1.")
-
-    def check_intent(self, given: Collection[str]) -> None:
-        """Refuse LoRA's flags, even at their defaults, unless the user has said whether to use LoRA."""
-        if "use_peft" not in given and (name := next(filter(is_lora, given), None)):
-            raise InputError(f"--{name} has no effect without --use_peft. Add --use_peft, or remove it.")
-        if not self.use_peft and (names := [field.name for field in _changed(self) if is_lora(field.name)]):
-            log.warning("use_peft is false, so the whole model is trained and %s had no effect.", ", ".join(names))
-
-    def init_kwargs(self, model_init_kwargs: dict[str, Any] | None) -> dict[str, Any] | None:
-        """`model_init_kwargs` with these flags laid over it."""
-        flags = {"revision": self.model_revision, "dtype": self.dtype, "attn_implementation": self.attn_implementation}
-        return (model_init_kwargs or {}) | {key: value for key, value in flags.items() if value is not None} or None
-
-    def peft_config(self) -> Any:
-        if not self.use_peft:
-            return None
-        from peft import LoraConfig
-
-        return LoraConfig(
-            task_type=self.lora_task_type,
-            r=self.lora_r,
-            lora_alpha=self.lora_alpha,
-            lora_dropout=self.lora_dropout,
-            target_modules=_targets(self.lora_target_modules),
-            target_parameters=self.lora_target_parameters,
-            modules_to_save=self.lora_modules_to_save,
-            use_rslora=self.use_rslora,
-            use_dora=self.use_dora,
-        )
+        if self.load_in_4bit and self.load_in_8bit:
+            raise InputError("--load_in_4bit and --load_in_8bit are both set. Keep one.")
 
 
-def _targets(names: list[str] | None) -> list[str] | str | None:
+def get_peft_config(model_args: ModelConfig) -> Any:
+    """The `peft.LoraConfig` that the flags ask for, or None without `use_peft`."""
+    if not model_args.use_peft:
+        if names := list(filter(is_lora, changed(model_args))):
+            log.warning("use_peft is false, so no adapter is added and %s had no effect.", ", ".join(names))
+        return None
+    from peft import LoraConfig
+
+    return LoraConfig(
+        task_type=model_args.lora_task_type,
+        r=model_args.lora_r,
+        lora_alpha=model_args.lora_alpha,
+        lora_dropout=model_args.lora_dropout,
+        target_modules=_targets(model_args.lora_target_modules),
+        target_parameters=model_args.lora_target_parameters,
+        modules_to_save=model_args.lora_modules_to_save,
+        use_rslora=model_args.use_rslora,
+        use_dora=model_args.use_dora,
+    )
+
+
+def get_quantization_config(model_args: ModelConfig) -> Any:
+    """The `transformers.BitsAndBytesConfig` that the flags ask for, or None if they ask for neither 4 nor 8 bits."""
+    if not model_args.load_in_4bit and (names := [name for name in changed(model_args) if "bnb_" in name]):
+        log.warning("load_in_4bit is false, so %s had no effect.", ", ".join(names))
+    if not (model_args.load_in_4bit or model_args.load_in_8bit):
+        return None
+    from transformers import BitsAndBytesConfig
+
+    if model_args.load_in_8bit:
+        return BitsAndBytesConfig(load_in_8bit=True)
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_compute_dtype=None if model_args.dtype == "auto" else model_args.dtype,
+        bnb_4bit_quant_type=model_args.bnb_4bit_quant_type,
+        bnb_4bit_use_double_quant=model_args.use_bnb_nested_quant,
+        bnb_4bit_quant_storage=model_args.bnb_4bit_quant_storage,
+    )
+
+
+def init_kwargs(model: ModelConfig, model_init_kwargs: dict[str, Any] | None) -> dict[str, Any] | None:
+    """`model_init_kwargs` with the model's flags laid over it."""
+    flags = {
+        "revision": model.model_revision,
+        "dtype": model.dtype,
+        "attn_implementation": model.attn_implementation,
+        "quantization_config": get_quantization_config(model),
+    }
+    return (model_init_kwargs or {}) | {key: value for key, value in flags.items() if value is not None} or None
+
+
+def check_model_flags(model: ModelConfig, given: Collection[str]) -> None:
+    """What the command insists on. A script may name its model itself, or put LoRA's flags to its own use."""
+    if not model.model_name_or_path:
+        raise InputError("--model_name_or_path is missing. Give a hub name or a folder saved by transformers.")
+    if "use_peft" not in given and (name := next(filter(is_lora, given), None)):
+        raise InputError(f"--{name} has no effect without --use_peft. Add --use_peft, or remove it.")
+
+
+def _targets(names: list[str] | str | None) -> list[str] | str | None:
     """peft matches a list by the endings of names, and takes a lone string as "all-linear" or a regular expression."""
-    if names is None or len(names) != 1 or re.fullmatch(r"[\w.]+", names[0]):
+    if not isinstance(names, list) or len(names) != 1 or re.fullmatch(r"[\w.]+", names[0]):
         return names
     try:
         return re.compile(names[0]).pattern

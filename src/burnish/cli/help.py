@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from burnish.cli.arguments import ModelConfig, ScriptArguments, is_lora
+from burnish.cli.mixture import DatasetMixtureConfig
 
 # transformers explains its own fields at too great a length for this list.
 _TRAINING = {
@@ -25,12 +26,16 @@ _TRAINING = {
 _COLUMN = 33
 
 
+def asks_for_help(words: Sequence[str]) -> bool:
+    return "--help" in words or "-h" in words
+
+
 def method_help(name: str, summary: str, extras: Sequence[type], config: Any, highlights: Sequence[str]) -> str:
     fields = {
         field.name: field
-        for cls in (ModelConfig, ScriptArguments, *extras, config)
+        for cls in (ModelConfig, ScriptArguments, DatasetMixtureConfig, *extras, config)
         for field in dataclasses.fields(cls)
-        if field.init and "refused" not in field.metadata
+        if field.init and not field.metadata.get("help", "").startswith("No effect")
     }
 
     def served(*classes: type) -> list[str]:
@@ -44,17 +49,15 @@ def method_help(name: str, summary: str, extras: Sequence[type], config: Any, hi
         "LoRA": ["use_peft", *filter(is_lora, served(ModelConfig))],
     }
     explained = {option for options in sections.values() for option in options}
-    loading = [*served(ModelConfig, ScriptArguments), "trust_remote_code"]
+    loading = [*served(ModelConfig, ScriptArguments, DatasetMixtureConfig), "trust_remote_code"]
     sections["Loading"] = [option for option in loading if option not in explained]
-    # An entry with `values` is served in part, as optim is.
-    honoured = {option for option, entry in config._ledger.items() if entry.status == "honoured" or entry.values}
-    others = sorted((honoured & fields.keys()) - explained - set(loading))
+    others = _honoured(config) - explained - set(loading)
     return "\n\n".join(
         [
             f"usage: burnish {name} [--config FILE.yaml] [flags]",
             _wrap(f"{summary} Any flag can also be a key in the YAML file, which flags override."),
             *(f"{title}:\n{_explain(fields[option] for option in options)}" for title, options in sections.items()),
-            "Less common:\n" + _wrap(" ".join(f"--{option}" for option in others), first="  ", rest="  "),
+            f"Less common:\n{_name(others)}",
             _wrap("TRL's other flags are accepted where they cannot change the result, and otherwise refused by name."),
         ]
     )
@@ -73,12 +76,33 @@ def inspect_help(name: str, summary: str, own: type) -> str:
     )
 
 
+def script_help(prog: str, description: str | None, classes: Sequence[Any]) -> str:
+    parts = [f"usage: {prog} [--config FILE.yaml] [flags]", *([_wrap(description)] if description else [])]
+    for cls in classes:
+        fields = [field for field in dataclasses.fields(cls) if field.init]
+        ledger = getattr(cls, "_ledger", {})  # a config has too many options to explain each
+        explained = _explain(field for field in fields if field.name not in ledger or field.name in _TRAINING)
+        named = _name(_honoured(cls) - _TRAINING.keys()) if ledger else ""
+        parts.append(f"{cls.__name__}:\n{explained}\n{named}".rstrip())
+    return "\n\n".join(parts)
+
+
+def _honoured(config: Any) -> set[str]:
+    """An entry with `values` is served in part, as optim is."""
+    return {option for option, entry in config._ledger.items() if entry.status == "honoured" or entry.values}
+
+
+def _name(options: Iterable[str]) -> str:
+    return _wrap(" ".join(f"--{option}" for option in sorted(options)), first="  ", rest="  ")
+
+
 def _explain(fields: Iterable[dataclasses.Field[Any]]) -> str:
     lines = []
     for field in fields:
-        meaning = _TRAINING.get(field.name) or field.metadata["help"]
-        default = "" if field.default is None or field.default is False else f" [{field.default}]"
-        lines.append(_wrap(meaning + default, first=f"  --{field.name} ".ljust(_COLUMN), rest=" " * _COLUMN))
+        meaning = _TRAINING.get(field.name) or field.metadata.get("help", "")
+        is_unset = any(field.default is unset for unset in (None, False, dataclasses.MISSING))
+        text, flag = meaning if is_unset else f"{meaning} [{field.default}]".lstrip(), f"  --{field.name}"
+        lines.append(_wrap(text, first=f"{flag} ".ljust(_COLUMN), rest=" " * _COLUMN) or flag)
     return "\n".join(lines)
 
 

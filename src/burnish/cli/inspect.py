@@ -11,22 +11,24 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from burnish.cli.arguments import ScriptArguments, option
-from burnish.cli.help import inspect_help
-from burnish.cli.method import Method, read_settings
-from burnish.cli.parser import Setting, fill
+from burnish.cli.help import asks_for_help, inspect_help
+from burnish.cli.method import Method
+from burnish.cli.mixture import DatasetMixtureConfig, train_rows
+from burnish.cli.parser import Setting, fill, read_settings, split_known
 from burnish.cli.values import did_you_mean
 from burnish.errors import InputError
-from burnish.notices import log
+from burnish.notices import log, recording
 
 if TYPE_CHECKING:
     from burnish.data import Examples, Rows
 
 _NUM_SAMPLES = 3
+_PLAIN = ("dpo", "grpo", "kto", "sft")  # one method for each use of a dataset
 
 
 @dataclass
 class InspectArguments:
-    method: str | None = option(None, "sft, dpo, kto or grpo. Unset: the one that the columns and the flags suit.")
+    method: str | None = option(None, "Any training command. Unset: the one that the columns and the flags suit.")
     rows: list[int] | None = option(None, "Which rows to show, counting from 0. Unset: three, or all with --json.")
     json: bool = option(False, "Print each sequence as a line of JSON, and the report on stderr.")
 
@@ -37,11 +39,11 @@ class Inspect:
     summary: str = "Show which tokens a method would train on, without loading the weights."
 
     def run(self, name: str, words: list[str]) -> None:
-        if "--help" in words or "-h" in words:
+        if asks_for_help(words):
             print(inspect_help(name, self.summary, InspectArguments))
             return
-        settings = read_settings(words)
-        [own] = fill([InspectArguments], _among(settings, _names([InspectArguments])))
+        taken, settings = split_known([InspectArguments], read_settings(words))
+        [own] = fill([InspectArguments], taken)
         if own.method is not None and own.method not in self.methods:
             advice = did_you_mean(own.method, self.methods)
             raise InputError(f"--method takes one of {', '.join(self.methods)}, not {own.method!r}.{advice}")
@@ -55,15 +57,15 @@ class Inspect:
 
     def _inspect(self, own: InspectArguments, settings: list[Setting]) -> Iterable[str]:
         """Everything that can fail is done at once. The text is made as it is read."""
-        [script] = fill([ScriptArguments], _among(settings, _names([ScriptArguments])))
-        rows = script.train_rows()
+        sources = (ScriptArguments, DatasetMixtureConfig)
+        rows = train_rows(*fill(sources, split_known(sources, settings)[0]))
         name = own.method or self._suited(rows, settings)
         method = self.methods[name]
         # Flags such as --reward_funcs change no token, and reading them would run the user's code.
-        unread = _names([InspectArguments, *method.extras])
+        read = split_known(method.extras, settings)[1]
         foreign = [] if own.method else self._foreign(method, settings)
-        read = [setting for setting in settings if setting not in _among(settings, unread) + foreign]
-        _, model, config, _ = dataclasses.replace(method, extras=()).configure(read)
+        read = [setting for setting in read if setting not in foreign]
+        _, _, model, config, _ = dataclasses.replace(method, extras=()).configure(read)
 
         from burnish.cli.samples import show_samples
         from burnish.data import encode_rows
@@ -84,31 +86,30 @@ class Inspect:
     def _suited(self, rows: "Rows", settings: list[Setting]) -> str:
         """Of the methods that can read the rows, the one that has most of the flags; or else the layout's own."""
         from burnish.data.layouts import natural_use, recognise
-        from burnish.data.recording import recording
 
         if any(setting.name == "dataset_text_field" and setting.value != "text" for setting in settings):
             return "sft"
         natural, ranked = natural_use(rows), []
-        for name, method in self.methods.items():
+        plain = [cls for name in _PLAIN for cls in self.methods[name].classes()]
+        # The other methods are imported only for a flag that the plain ones lack.
+        for name in self.methods if split_known(plain, settings)[1] else _PLAIN:
+            method = self.methods[name]
             use = pkgutil.resolve_name(method.config)._format_class.use
             with suppress(InputError), recording():  # only the method chosen has anything to say
                 if use is not natural:
                     recognise(rows, use)
-                ranked.append((len(self._foreign(method, settings)), use is not natural, name))
+                ranked.append((len(self._foreign(method, settings)), use is not natural, name not in _PLAIN, name))
         return min(ranked)[-1]
 
     def _foreign(self, method: Method, settings: list[Setting]) -> list[Setting]:
         """The settings that only other methods have."""
-        others = {name for other in self.methods.values() for name in _names(other.classes())}
-        return _among(settings, others - _names(method.classes()))
-
-
-def _names(classes: Iterable[type]) -> set[str]:
-    return {field.name for cls in classes for field in dataclasses.fields(cls)}
-
-
-def _among(settings: list[Setting], names: set[str]) -> list[Setting]:
-    return [setting for setting in settings if {setting.name, setting.name.removeprefix("no_")} & names]
+        unknown = split_known(method.classes(), settings)[1]
+        foreign: list[Setting] = []
+        for name in sorted(self.methods, key=lambda name: name not in _PLAIN):
+            if unknown:
+                taken, unknown = split_known(self.methods[name].classes(), unknown)
+                foreign += taken
+        return foreign
 
 
 def _chosen(examples: "Examples", rows: list[int] | None, limit: int | None) -> Sequence[int]:

@@ -1,13 +1,13 @@
 """A training command: flags in, a saved model out. It knows no method in particular."""
 
-import os
 import pkgutil
 from dataclasses import dataclass
 from typing import Any
 
-from burnish.cli.arguments import ModelConfig, ScriptArguments
-from burnish.cli.help import method_help
-from burnish.cli.parser import Setting, fill, read_command_line
+from burnish.cli.arguments import ModelConfig, ScriptArguments, check_model_flags, get_peft_config, init_kwargs
+from burnish.cli.help import asks_for_help, method_help
+from burnish.cli.mixture import DatasetMixtureConfig, train_rows
+from burnish.cli.parser import Setting, fill, read_settings
 from burnish.notices import log
 
 
@@ -21,19 +21,19 @@ class Method:
     sides: tuple[str, ...] = ()  # what `burnish inspect` calls the sequences of a row, if they have names
 
     def run(self, name: str, words: list[str]) -> None:
-        if "--help" in words or "-h" in words:
+        if asks_for_help(words):
             print(method_help(name, self.summary, self.extras, pkgutil.resolve_name(self.config), self.highlights))
             return
-        script, model, config, extras = self.configure(read_settings(words))
+        script, mixture, model, config, extras = self.configure(read_settings(words))
         arguments = {key: value for extra in extras for key, value in extra.trainer_arguments().items()}
-        rows = script.train_rows()
+        rows = train_rows(script, mixture)
 
         _hide_loading_bars()
         trainer = pkgutil.resolve_name(self.trainer)(
             model=model.model_name_or_path,
             args=config,
             train_dataset=rows,
-            peft_config=model.peft_config(),
+            peft_config=get_peft_config(model),
             **arguments,
         )
         trainer.train(resume_from_checkpoint=config.resume_from_checkpoint)
@@ -42,19 +42,15 @@ class Method:
 
     def classes(self) -> tuple[type, ...]:
         """The dataclasses whose fields are this command's flags."""
-        return (ScriptArguments, ModelConfig, *self.extras, pkgutil.resolve_name(self.config))
+        return (ScriptArguments, DatasetMixtureConfig, ModelConfig, *self.extras, pkgutil.resolve_name(self.config))
 
-    def configure(self, settings: list[Setting]) -> tuple[ScriptArguments, ModelConfig, Any, list[Any]]:
-        script, model, *extras, config = fill(self.classes(), settings)
-        model.check_intent([setting.name.removeprefix("no_") for setting in settings])
-        config.model_init_kwargs = model.init_kwargs(config.model_init_kwargs)
-        return script, model, config, extras
-
-
-def read_settings(words: list[str]) -> list[Setting]:
-    settings, environment = read_command_line(words)
-    os.environ.update(environment)  # before torch and transformers are imported, which is when they read it
-    return settings
+    def configure(
+        self, settings: list[Setting]
+    ) -> tuple[ScriptArguments, DatasetMixtureConfig, ModelConfig, Any, list[Any]]:
+        script, mixture, model, *extras, config = fill(self.classes(), settings)
+        check_model_flags(model, [setting.name.removeprefix("no_") for setting in settings])
+        config.model_init_kwargs = init_kwargs(model, config.model_init_kwargs)
+        return script, mixture, model, config, extras
 
 
 def _hide_loading_bars() -> None:

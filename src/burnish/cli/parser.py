@@ -4,10 +4,11 @@ Reading needs no dataclass, so the file's environment variables can be set befor
 spellings are HfArgumentParser's, but that class leaves a file's values unchecked and has no way to say None.
 """
 
-import dataclasses
+import os
 import typing
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import MISSING, Field, dataclass, fields
+from functools import cache
 from typing import Any
 
 from burnish.cli.config_file import read_config
@@ -30,10 +31,31 @@ class Setting:
     name: str
     value: Any  # as typed; see `convert`
     place: str = ""  # "line 3 of run.yaml", or nothing for a flag
+    words: tuple[str, ...] = ()  # as a command line would spell it
 
     @property
     def where(self) -> str:
         return f"{self.name} ({self.place})" if self.place else f"--{self.name}"
+
+
+@dataclass(frozen=True)
+class Option:
+    field: Field[Any]
+    hint: Any
+
+    def read(self, setting: Setting) -> Any:
+        value = convert(setting.value, self.hint, where=setting.where)
+        if choices := self.field.metadata.get("choices"):
+            for item in value if isinstance(value, list) else [value]:
+                if item is not None and item not in choices:
+                    raise InputError(f"{setting.where} takes one of {', '.join(map(str, choices))}, not {item!r}.")
+        return value
+
+
+def read_settings(words: Sequence[str]) -> list[Setting]:
+    settings, environment = read_command_line(words)
+    os.environ.update(environment)  # torch and transformers read it when they are imported
+    return settings
 
 
 def read_command_line(words: Sequence[str]) -> tuple[list[Setting], dict[str, str]]:
@@ -43,7 +65,7 @@ def read_command_line(words: Sequence[str]) -> tuple[list[Setting], dict[str, st
     environment: dict[str, str] = {}
     for path in [convert(flag.value, str, where=flag.where) for flag in flags if flag.name == "config"]:
         for name, (value, line) in read_config(path).items():
-            setting = Setting(name, value, f"line {line} of {path}")
+            setting = Setting(name, value, f"line {line} of {path}", (f"--{name}", str(value)))
             if name == "env":
                 environment |= _environment(setting)
             else:
@@ -51,32 +73,75 @@ def read_command_line(words: Sequence[str]) -> tuple[list[Setting], dict[str, st
     return settings + [flag for flag in flags if flag.name != "config"], environment
 
 
-def fill(classes: Sequence[type], settings: Sequence[Setting]) -> list[Any]:
+def fill(classes: Sequence[type], settings: Sequence[Setting], defaults: Mapping[str, Any] | None = None) -> list[Any]:
     """One instance of each dataclass. Of two settings of one name, the later wins."""
-    hints = [_field_types(cls) for cls in classes]
-    known = {name: hint for own in hints for name, hint in own.items()}
-    values = dict(_resolve(setting, known) for setting in settings)
+    known, values = known_options(classes), dict(defaults or {})
+    for setting in settings:
+        if (option := _option_for(setting, known)) is None:
+            raise InputError(unknown_option(setting, classes))
+        values[option.field.name] = option.read(setting) if setting.name in known else False
+    for name, option in known.items():
+        if option.field.name not in values and option.field.default is option.field.default_factory is MISSING:
+            raise InputError(f"--{name} is missing. {option.field.metadata.get('help', '')}".strip())
     return [
-        cls(**{name: values[name] for name in own if name in values}) for cls, own in zip(classes, hints, strict=True)
+        cls(**{field.name: values[field.name] for field in fields(cls) if field.init and field.name in values})
+        for cls in classes
     ]
 
 
-def _field_types(cls: type) -> dict[str, Any]:
-    hints = typing.get_type_hints(cls)
-    return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
+def known_options(classes: Sequence[type]) -> dict[str, Option]:
+    """Each field under its name, and under its aliases."""
+    return {name: option for cls in classes for name, option in _options_of(cls).items()}
+
+
+@cache
+def _options_of(cls: type) -> dict[str, Option]:
+    hints, known = typing.get_type_hints(cls), {}
+    for field in filter(lambda field: field.init, fields(cls)):
+        aliases = field.metadata.get("aliases") or ()
+        for name in [field.name, *([aliases] if isinstance(aliases, str) else aliases)]:
+            known[name.lstrip("-").replace("-", "_")] = Option(field, hints[field.name])
+    return known
+
+
+def split_known(classes: Sequence[type], settings: Sequence[Setting]) -> tuple[list[Setting], list[Setting]]:
+    """The settings that one of the classes takes, and the rest."""
+    known = known_options(classes)
+    taken = [setting for setting in settings if _option_for(setting, known)]
+    return taken, [setting for setting in settings if setting not in taken]
+
+
+def unknown_option(setting: Setting, classes: Sequence[type]) -> str:
+    special, prefix = ("env", "") if setting.place else ("config", "--")
+    known = [*known_options(classes), special]
+    habit = _HABITS.get(setting.name)
+    advice = did_you_mean(habit if habit and habit in known else setting.name, known, prefix=prefix)
+    return f"Unknown option {setting.where}.{advice or ' --help lists the options.'}"
+
+
+def _option_for(setting: Setting, known: Mapping[str, Option]) -> Option | None:
+    if setting.name in known:
+        return known[setting.name]
+    negated = known.get(setting.name.removeprefix("no_"))
+    return negated if negated and setting.value == () and accepts_boolean(negated.hint) else None
 
 
 def _flags(words: Sequence[str]) -> list[Setting]:
-    groups: list[tuple[str, list[str]]] = []
+    groups: list[list[str]] = []
     for word in words:
         if word.startswith("--"):
-            name, equals, value = word[2:].partition("=")
-            groups.append((name.replace("-", "_"), [value] if equals else []))
+            groups.append([word])
         elif groups:
-            groups[-1][1].append(word)
+            groups[-1].append(word)
         else:
             raise InputError(f"{word!r} follows no flag. Write flags as --name value, such as --config run.yaml.")
-    return [Setting(name, values[0] if len(values) == 1 else values or ()) for name, values in groups]
+    return list(map(_flag, groups))
+
+
+def _flag(words: list[str]) -> Setting:
+    name, equals, value = words[0][2:].partition("=")
+    values = [value, *words[1:]] if equals else words[1:]
+    return Setting(name.replace("-", "_"), values[0] if len(values) == 1 else values or (), words=tuple(words))
 
 
 def _environment(setting: Setting) -> dict[str, str]:
@@ -86,14 +151,3 @@ def _environment(setting: Setting) -> dict[str, str]:
         if all(name and "=" not in name and "\0" not in name + value for name, value in environment.items()):
             return environment
     raise InputError(f"{setting.where} takes environment variables, as indented lines of `NAME: value`.")
-
-
-def _resolve(setting: Setting, known: Mapping[str, Any]) -> tuple[str, Any]:
-    if setting.name in known:
-        return setting.name, convert(setting.value, known[setting.name], where=setting.where)
-    negated = setting.name.removeprefix("no_")
-    if setting.value == () and accepts_boolean(known.get(negated)):
-        return negated, False
-    special, prefix = ("env", "") if setting.place else ("config", "--")
-    advice = did_you_mean(_HABITS.get(setting.name, setting.name), [*known, special], prefix=prefix)
-    raise InputError(f"Unknown option {setting.where}.{advice or ' --help lists the options.'}")

@@ -1,13 +1,15 @@
 """Turns what the user typed into a value of a field's type. Flags and YAML files both come through here."""
 
+import dataclasses
 import difflib
 import json
 import math
 import reprlib
 import types
 import typing
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from enum import Enum
+from pathlib import Path
 from typing import Any, Literal
 
 from burnish.errors import InputError
@@ -52,29 +54,38 @@ def did_you_mean(word: str, known: Iterable[str], *, prefix: str = "") -> str:
 def _members(hint: Any) -> dict[Any, tuple[Any, ...]]:
     """The alternatives of a type, each with its arguments: `list[int] | None` gives {list: (int,), NoneType: ()}."""
     options = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
-    return {typing.get_origin(option) or option: typing.get_args(option) for option in options}
+    return {_kind(option): typing.get_args(option) for option in options}
 
 
-def _choices(members: dict[Any, tuple[Any, ...]]) -> Sequence[str]:
+def _kind(hint: Any) -> Any:
+    """A dataclass is written as a mapping, and left to its owner to build."""
+    return dict if dataclasses.is_dataclass(hint) else str if hint is Any else typing.get_origin(hint) or hint
+
+
+def _item(members: dict[Any, tuple[Any, ...]]) -> Any:
+    return members[list][0] if members[list] else str
+
+
+def _choices(members: dict[Any, tuple[Any, ...]]) -> dict[str, Any]:
     for member in members:
         if isinstance(member, type) and issubclass(member, Enum):
-            return [choice.value for choice in member]
-    return () if str in members else members.get(Literal, ())
+            return {str(choice.value): choice.value for choice in member}
+    return {} if str in members else {str(choice): choice for choice in members.get(Literal, ())}
 
 
 def _expected(members: dict[Any, tuple[Any, ...]]) -> str:
-    if choices := _choices(members):
+    if choices := list(_choices(members)):
         return f"one of {', '.join(choices)}" if len(choices) <= 12 else f"a name such as {', '.join(choices[:3])}"
     if dict in members:
         return _WORDING[dict]
     if list in members:
-        return f"one or more values, each {_WORDING.get(members[list][0], 'text')}"
+        return f"one or more values, each {_WORDING.get(_kind(_item(members)), 'text')}"
     return " or ".join(_WORDING[kind] for kind in _WORDING if kind in members) or "an object that only Python can give"
 
 
 def _convert(value: Any, members: dict[Any, tuple[Any, ...]]) -> Any:
     if isinstance(value, list) and list in members:
-        return [_convert(item, _members(members[list][0])) for item in value]
+        return [_convert(item, _members(_item(members))) for item in value]
     if (isinstance(value, dict) and dict in members) or (value is None and types.NoneType in members):
         return value
     if isinstance(value, str):
@@ -88,7 +99,9 @@ def _from_text(text: str, members: dict[Any, tuple[Any, ...]]) -> Any:
     if text.lower() in ("none", "null") and types.NoneType in members and not is_free_text:
         return None
     if choices := _choices(members):
-        return choices[choices.index(text)]
+        if text not in choices:
+            raise ValueError
+        return choices[text]
     if bool in members and text.lower() in _BOOLEANS:
         return _BOOLEANS[text.lower()]
     if dict in members and _is_object(text):
@@ -101,6 +114,8 @@ def _from_text(text: str, members: dict[Any, tuple[Any, ...]]) -> Any:
                 raise
     if str in members:
         return text
+    if Path in members:
+        return Path(text)
     return _convert([text], members)
 
 

@@ -12,13 +12,12 @@ from burnish.data import cache
 from burnish.data.formats import Format
 from burnish.data.layouts import Layout
 from burnish.data.progress import Progress
-from burnish.data.recording import recording, replay
 from burnish.data.report import Finding, Report
 from burnish.data.rows import Chunk, Rows
 from burnish.data.store import Block, Examples, Writer
 from burnish.data.workers import Workers, can_fork, num_cores
 from burnish.errors import InputError
-from burnish.notices import log, warn_once
+from burnish.notices import log, recording, replay, warn_once
 from burnish.sequence import Sequence
 
 _CHUNK_ROWS = 256

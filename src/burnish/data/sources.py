@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from datasets.exceptions import DatasetsError
 from burnish.data.arrow import ArrowRows, StreamRows, read_parquet
 from burnish.data.json_files import read_json
 from burnish.data.layouts import COLUMN_NAMES
-from burnish.data.rows import JoinedRows, ListRows, Rows
+from burnish.data.rows import Chunk, JoinedRows, ListRows, Row, Rows
 from burnish.data.tables import Table
 from burnish.errors import InputError
 from burnish.notices import log
@@ -31,22 +31,37 @@ _READERS: dict[str, Callable[[Path, str], Rows]] = {
 _OTHER_SUFFIXES = {".arrow", ".gz", ".txt", ".xls", ".xlsx", ".zip", ".zst"}
 
 
-def load_rows(source: str | os.PathLike[str], *, config: str | None = None, split: str = "train") -> Rows:
+def load_rows(
+    source: str | os.PathLike[str], *, config: str | None = None, split: str = "train", streaming: bool = False
+) -> Rows:
     """One split of a hub dataset, a folder or a file. A file, or a folder without splits, is the split "train"."""
     source = os.fspath(source)
     path = Path(source).expanduser()
     if not source.strip():
         raise InputError("The dataset's name is empty. Give a hub name, a folder or a file.")
+    if streaming and path.exists():
+        return _Streamed(load_rows(source, config=config, split=split))
     if path.is_file():
         _refuse_config(config, source)
         return _read_file(_pick_split({"train": path}, split, source), path.name)
     if path.is_dir():
         return as_rows(_load_folder(path.absolute(), config, split, source))
+    return as_rows(load_dataset(source, name=config, split=split, streaming=streaming))
+
+
+def load_dataset(source: str, **options: Any) -> Any:
+    """`datasets.load_dataset`, which here takes a file too, and whose complaints are short."""
+    path = Path(source).expanduser()
+    if path.is_file():
+        options["data_files"] = glob.escape(path.name)
+        return _load(source, lambda: datasets.load_dataset(str(path.absolute().parent), **options))
+    if path.is_dir():
+        return _load(source, lambda: datasets.load_dataset(str(path), **options))
     is_file_name = path.suffix.lower() in {*_READERS, *_OTHER_SUFFIXES}
     if is_file_name or source.startswith((".", "/", "~")) or source.count("/") > 1:
         raise InputError(f"There is no file or folder {source}. Check the path.")
     subject = f"{source}, which is no local file or folder, from the hub"
-    return as_rows(_load(subject, lambda: datasets.load_dataset(source, config, split=split)))
+    return _load(subject, lambda: datasets.load_dataset(source, **options))
 
 
 def as_rows(dataset: Any) -> Rows:
@@ -72,6 +87,31 @@ def as_rows(dataset: Any) -> Rows:
     if rows.length == 0:
         raise InputError("The dataset is empty: it holds no rows.")
     return rows
+
+
+class _Streamed(Rows):
+    """Local rows taken as a stream: in order, and no further than a run needs."""
+
+    is_stream = True
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows, self.origin = rows, rows.origin
+
+    @property
+    def length(self) -> None:
+        return None
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Row:
+        return self._rows[index]
+
+    def chunks(self, size: int) -> Iterator[Chunk]:
+        return self._rows.chunks(size)
+
+    def label(self, index: int) -> str:
+        return self._rows.label(index)
 
 
 def _read_file(path: Path, name: str) -> Rows:

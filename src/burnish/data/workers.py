@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Generic, Self, TypeVar
 
-from burnish.data.recording import recording, replay
+from burnish.notices import recording, replay
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")

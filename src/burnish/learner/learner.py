@@ -78,6 +78,7 @@ class Learner:
             init_kwargs=model_init_kwargs,
             trust_remote_code=trust_remote_code,
             scalar_head=scalar_head,
+            trained=True,
         )
         self.policy = Policy(self.model, dtype, layout=layout)
         if not self.policy.weights.masters:

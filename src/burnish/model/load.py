@@ -13,6 +13,7 @@ from torch import nn
 from transformers.utils import find_adapter_config_file
 
 from burnish.errors import InputError
+from burnish.model.quantized import NEEDS_ADAPTER, asks_to_quantize, keep_trainable
 from burnish.remote_code import load_pretrained, pick_hub_options
 
 ModelSource = str | os.PathLike[str] | nn.Module
@@ -27,6 +28,7 @@ def load_model(
     init_kwargs: Mapping[str, Any] | None = None,
     trust_remote_code: bool = False,
     scalar_head: bool = False,
+    trained: bool = False,
 ) -> Any:
     """Load or adopt a model. `dtype` is that of weights under an adapter; all others load in fp32."""
     if isinstance(source, nn.Module):
@@ -35,7 +37,15 @@ def load_model(
         model: Any = source
     else:
         options = {"trust_remote_code": trust_remote_code, **(init_kwargs or {})}
-        model = _load_named(os.fspath(source), dtype, peft_config is not None, scalar_head, options)
+        adapter = _find_adapter(os.fspath(source), options)
+        if asks_to_quantize(options):
+            if trained and peft_config is None and not adapter:
+                raise InputError(NEEDS_ADAPTER)
+            options["device_map"] = options.get("device_map") or {"": device}  # quantized as it is placed
+        if adapter:
+            model = _load_adapted(os.fspath(source), adapter, dtype, scalar_head, options)
+        else:
+            model = _load_weights(os.fspath(source), dtype if peft_config else torch.float32, scalar_head, options)
     if scalar_head:
         if not has_scalar_head(model):
             raise InputError(
@@ -50,6 +60,10 @@ def load_model(
         model = _add_adapter(model, peft_config)
     if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
         raise InputError("Adapters that insert virtual tokens are not supported: use LoraConfig.")
+    if getattr(model, "is_quantized", False):
+        if trained and not has_adapter(model):
+            raise InputError(NEEDS_ADAPTER)
+        keep_trainable(model)
     return model.to(device)
 
 
@@ -68,29 +82,30 @@ def base_model(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def _load_named(name: str, dtype: torch.dtype, gets_adapter: bool, scalar_head: bool, options: dict[str, Any]) -> Any:
-    hub = pick_hub_options(options)
-    trust = options["trust_remote_code"]
-    if adapter := load_pretrained(_adapter_config, name, trust_remote_code=trust, **hub):
-        import peft  # slow to import, and needed only with adapters
+def _find_adapter(name: str, options: dict[str, Any]) -> str | None:
+    """The path of the adapter's config, if `name` is an adapter."""
 
-        base_name = peft.PeftConfig.from_pretrained(Path(adapter).parent).base_model_name_or_path
-        base_options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
-        base = _load_weights(base_name, dtype, scalar_head, base_options)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "(?s).*missing adapter keys")  # peft would go on with a fresh adapter
-            try:
-                return peft.PeftModel.from_pretrained(base, name, is_trainable=True, **hub)
-            except UserWarning as error:
-                raise InputError(
-                    f"The adapter in {name} does not fit {type(base).__name__}. Load the model that it was trained "
-                    "on, add it with PeftModel.from_pretrained(..., is_trainable=True), and pass that object."
-                ) from error
-    return _load_weights(name, dtype if gets_adapter else torch.float32, scalar_head, options)
+    def find(name: str, trust_remote_code: bool, **hub: Any) -> str | None:
+        return find_adapter_config_file(name, **hub)
+
+    return load_pretrained(find, name, trust_remote_code=options["trust_remote_code"], **pick_hub_options(options))
 
 
-def _adapter_config(name: str, trust_remote_code: bool, **hub: Any) -> str | None:
-    return find_adapter_config_file(name, **hub)
+def _load_adapted(name: str, adapter: str, dtype: torch.dtype, scalar_head: bool, options: dict[str, Any]) -> Any:
+    import peft  # slow to import, and needed only with adapters
+
+    base_name = peft.PeftConfig.from_pretrained(Path(adapter).parent).base_model_name_or_path
+    base_options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
+    base = _load_weights(base_name, dtype, scalar_head, base_options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "(?s).*missing adapter keys")  # peft would go on with a fresh adapter
+        try:
+            return peft.PeftModel.from_pretrained(base, name, is_trainable=True, **pick_hub_options(options))
+        except UserWarning as error:
+            raise InputError(
+                f"The adapter in {name} does not fit {type(base).__name__}. Load the model that it was trained "
+                "on, add it with PeftModel.from_pretrained(..., is_trainable=True), and pass that object."
+            ) from error
 
 
 def _load_weights(name: str, dtype: torch.dtype, scalar_head: bool, options: dict[str, Any]) -> Any:
@@ -117,6 +132,8 @@ def _add_adapter(model: Any, peft_config: Any) -> Any:
     if has_scalar_head(model):  # under any other task the head would be neither trained nor saved
         peft_config = copy.deepcopy(peft_config)
         peft_config.task_type = peft.TaskType.SEQ_CLS
+    elif getattr(peft_config, "task_type", None) == peft.TaskType.SEQ_CLS:
+        raise InputError("The adapter's task type is SEQ_CLS, which is for reward models. Make it CAUSAL_LM.")
     try:
         return peft.get_peft_model(model, peft_config)
     except ValueError as error:

@@ -8,7 +8,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import transformers
 from torch.optim import Optimizer
@@ -25,10 +25,12 @@ from burnish.learner import Learner
 from burnish.notices import log, warn_once
 from burnish.sampling import Sampler
 from burnish.trainers import optimizers as optimization
+from burnish.trainers.accelerator import Accelerator
 from burnish.trainers.chat_loading import load_chat, load_options, model_source
 from burnish.trainers.config import BaseConfig
 from burnish.trainers.loading import check_vocabulary, load_learner, model_name
 from burnish.trainers.reference_config import ReferenceOptions
+from burnish.trainers.training_arguments import NO_EVALUATION, NO_PUSHING
 from burnish.trainers.unserved import refuse_arguments, refuse_overrides
 from burnish.training.callbacks import Callbacks
 from burnish.training.checkpoints import Checkpoints, require_writable
@@ -40,6 +42,7 @@ Optimizers = tuple[Optimizer | None, LRScheduler | None]
 
 class BaseTrainer(ABC, Generic[Config]):
     args: Config
+    hub_model_id: str | None = None  # as in transformers, unset while nothing has been pushed
     _config_class: type[Config]
     _scalar_head = _has_reference = False
 
@@ -47,10 +50,13 @@ class BaseTrainer(ABC, Generic[Config]):
     def _algorithm(self) -> Algorithm:
         """The method, at step 0 of a new run."""
 
-    def _configure(self, model: Any, args: TrainingArguments | None, **unserved: Any) -> None:
+    def _configure(
+        self, model: Any, args: TrainingArguments | None, quantization_config: Any = None, **unserved: Any
+    ) -> None:
         """The first half of a constructor, which loads nothing: refuse what is not served, and set `args`."""
-        refuse_overrides(type(self), BaseTrainer)
+        refuse_overrides(type(self))
         refuse_arguments(unserved)
+        self._quantization_config = quantization_config
         if args is None:
             method = self._config_class.__name__.removesuffix("Config")
             args = self._config_class(f"{Path(model_name(model)).name or 'model'}-{method}")
@@ -92,7 +98,7 @@ class BaseTrainer(ABC, Generic[Config]):
         self.chat: Chat = load_chat(model, self.args, processing_class)
         self._prepare()
         self.learner: Learner = load_learner(
-            model, self.args, peft_config, dropout=dropout, scalar_head=self._scalar_head
+            model, self.args, peft_config, self._quantization_config, dropout=dropout, scalar_head=self._scalar_head
         )
         self._samplers: dict[str, Sampler] = {}
         self._fit_to_model()
@@ -169,6 +175,13 @@ class BaseTrainer(ABC, Generic[Config]):
     def control(self) -> TrainerControl:
         return self._callbacks.control
 
+    @property
+    def accelerator(self) -> Accelerator:
+        return Accelerator(self.learner.policy.device)
+
+    def is_world_process_zero(self) -> bool:
+        return self.accelerator.is_main_process
+
     def add_callback(self, callback: Any) -> None:
         """Add a `TrainerCallback`, or an instance of a class of them."""
         self._callbacks.handler.add_callback(callback)
@@ -236,3 +249,12 @@ class BaseTrainer(ABC, Generic[Config]):
     def _write(self, folder: Path) -> None:
         self.learner.save(folder)
         self.chat.save(folder)
+
+    def end(self) -> None:
+        """A script's last call. One process has no group to leave, and `report_to` integrations close themselves."""
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise InputError(f"evaluate() is not supported. {NO_EVALUATION}")
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise InputError(f"push_to_hub() is not supported. {NO_PUSHING}")

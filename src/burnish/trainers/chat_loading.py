@@ -5,14 +5,12 @@ from typing import Any
 
 from burnish.chat import Chat
 from burnish.trainers.config import BaseConfig
-from burnish.trainers.unserved import refuse_arguments
 
 
 def load_options(args: BaseConfig) -> tuple[dict[str, Any], bool]:
     """`model_init_kwargs`, and apart from them `trust_remote_code`, which may be given in either place."""
     assert not isinstance(args.model_init_kwargs, str)
     options = dict(args.model_init_kwargs or {})
-    refuse_arguments({"quantization_config": options.pop("quantization_config", None)})
     return options, options.pop("trust_remote_code", False) is True or bool(args.trust_remote_code)
 
 

@@ -19,10 +19,22 @@ def model_name(model: Any) -> str:
 
 
 def load_learner(
-    model: Any, args: BaseConfig, peft_config: Any, *, dropout: bool, scalar_head: bool = False
+    model: Any,
+    args: BaseConfig,
+    peft_config: Any,
+    quantization_config: Any = None,
+    *,
+    dropout: bool,
+    scalar_head: bool = False,
 ) -> Learner:
     options, trust_remote_code = load_options(args)
+    if quantization_config is not None:
+        if options.get("quantization_config") is not None:
+            raise InputError("quantization_config is given both to the trainer and in model_init_kwargs. Keep one.")
+        options["quantization_config"] = quantization_config
     if options and not isinstance(model, str | os.PathLike):
+        if options.get("quantization_config") is not None:
+            raise InputError("quantization_config cannot apply to a model that is already loaded. Give its name.")
         warn_once("model_init_kwargs do not apply to a model that is already loaded.")
         options = {}
     # Before the load, because a new adapter starts from random weights.

@@ -21,6 +21,7 @@ NO_RESUME = (
     "Checkpoints hold weights only and cannot be resumed. To train on from one with a new optimizer and schedule, "
     "give its folder as the model."
 )
+NO_PUSHING = "Leave it out, and upload the saved folder with `hf upload`."
 ONE_PROCESS = "burnish trains in one process on one device."
 
 # These step inside the backward pass, are set up module by module, swap weights to evaluate, or drive other hardware.
@@ -113,7 +114,7 @@ _SAVING = (
     | honoured("save_total_limit", at_least(0).or_none())
     | refused("save_strategy", 'Use "steps", "epoch" or "no".', unless=lambda value: value in ("steps", "epoch", "no"))
     | refused("resume_from_checkpoint enable_jit_checkpoint", NO_RESUME)
-    | refused("push_to_hub", "Leave it out, and upload the saved folder with `hf upload`.")
+    | refused("push_to_hub", NO_PUSHING)
     | without_effect(
         """save_only_model save_on_each_node ignore_data_skip restore_callback_states_from_checkpoint hub_token
         hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision"""

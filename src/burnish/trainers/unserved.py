@@ -16,7 +16,6 @@ _REMEDIES = {
     "compute_metrics": NO_EVALUATION,
     "preprocess_logits_for_metrics": NO_EVALUATION,
     "ignore_keys_for_eval": NO_EVALUATION,
-    "quantization_config": "Leave it out; peft_config alone already saves most of the memory that training adds.",
     "reward_processing_classes": "Leave it out, and call the reward model inside a reward function.",
     "tools": _OWN_ROLLOUTS,
     "rollout_func": _OWN_ROLLOUTS,
@@ -44,6 +43,32 @@ _TRL_METHODS = {
     "get_high_entropy_mask",
     "get_off_policy_mask",
 }
+_SELF_DISTILLATION = """_compute_rollout_logps _compute_self_distillation_loss _compute_server_distillation_loss
+    _compute_teacher_student_logits _dispatch_self_distillation_callback _forward_logits _generate_transformers
+    _generate_vllm _get_completion_ids_list _get_teacher_context_for_self_distillation
+    _get_teacher_token_logprobs_from_server _log_self_distillation_metric _prepare_training_batch
+    _record_completion_metrics _setup_teacher_model _use_peft_ema_teacher_adapter sample_rollouts"""
+_OLDER_GRPO = "_get_last_hidden_state compute_liger_loss"
+# Kept apart, so that a subclass of another trainer is free to use these names.
+_OWN_METHODS = {
+    "DPOTrainer": "_precompute_ref_logps compute_ref_log_probs",
+    "KTOTrainer": "_compute_kl_logps _precompute_ref_logps compute_ref_log_probs",
+    "OnlineDPOTrainer": """_calculate_rewards_from_functions _enable_gradient_checkpointing _fix_param_name_to_vllm
+        _forward _generate_vllm _generate_vllm_colocate _generate_vllm_server _move_model_to_vllm
+        _move_model_to_vllm_inner _sync_fsdp1_params_to_vllm _sync_fsdp2_params_to_vllm tokenize_row""",
+    "DPPOTrainer": f"{_OLDER_GRPO} _compute_divergence_mask _get_per_token_logps_with_topk",
+    "GFPOTrainer": _OLDER_GRPO,
+    "GRPOWithReplayBufferTrainer": f"""{_OLDER_GRPO} sample_from_replay_buffer slice_group_data update_replay_buffer
+        update_with_replay_buffer""",
+    "PPOTrainer": "generate_completions null_ref_context",
+    "SSDTrainer": """_apply_prompt_template _build_buffered_batch _generate_completion_ids
+        _generate_completion_ids_transformers _generate_completion_ids_vllm""",
+    "DistillationTrainer": "_get_last_hidden_state",
+    "GKDTrainer": "_maybe_generate generalized_jsd_loss generate_on_policy_outputs",
+    "SDFTTrainer": _SELF_DISTILLATION,
+    "SDPOTrainer": f"""{_SELF_DISTILLATION} _compute_policy_loss _record_reward_diagnostics
+        _tokenize_prompts_untruncated _warn_on_degenerate_diagnostics _warn_on_inactive_self_distillation""",
+}
 
 
 def refuse_arguments(arguments: Mapping[str, Any]) -> None:
@@ -52,12 +77,18 @@ def refuse_arguments(arguments: Mapping[str, Any]) -> None:
             raise InputError(f"{name} is not supported. {_REMEDIES[name]}")
 
 
-def refuse_overrides(trainer_class: type, base: type) -> None:
-    """Refuse a subclass with a method that TRL would call and `base` never will."""
-    methods = _TRL_METHODS | {name for name, value in vars(transformers.Trainer).items() if callable(value)}
-    for name in sorted(methods):
-        if hasattr(trainer_class, name) and not hasattr(base, name):
+def refuse_overrides(trainer_class: type) -> None:
+    """Refuse a subclass with a method that TRL would call and burnish never will."""
+    ours = next(cls for cls in trainer_class.__mro__ if cls.__module__.startswith("burnish."))
+    for name in sorted(trl_methods(ours)):
+        if hasattr(trainer_class, name) and not hasattr(ours, name):
             raise InputError(
                 f"{trainer_class.__name__} overrides {name}, which burnish never calls. Write a change to the "
                 "training as a loss on burnish.Learner, and logging as a TrainerCallback."
             )
+
+
+def trl_methods(trainer_class: type) -> set[str]:
+    """The names of the methods that TRL's trainer of the same name has."""
+    inherited = {name for name, value in vars(transformers.Trainer).items() if callable(value)}
+    return inherited | _TRL_METHODS | set(_OWN_METHODS.get(trainer_class.__name__, "").split())

@@ -1,0 +1,41 @@
+"""Frozen quantized weights under an adapter. transformers and its backends do the quantizing."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from burnish.errors import InputError
+
+NEEDS_ADAPTER = (
+    "Quantized weights cannot be trained themselves. Add an adapter with peft_config (--use_peft), "
+    "or load the model without quantization_config."
+)
+
+
+def asks_to_quantize(init_kwargs: Mapping[str, Any]) -> bool:
+    """Some quantization configs do the opposite, and unpack a checkpoint into plain weights."""
+    config = init_kwargs.get("quantization_config")
+    return config is not None and not (config if isinstance(config, Mapping) else vars(config)).get("dequantize")
+
+
+def keep_trainable(model: nn.Module) -> None:
+    """See that the packed weights stay as they are, and that gradients pass through them."""
+    for module in model.modules():
+        # On some CPUs, bitsandbytes repacks a layer for good at its first pass without gradients, for a kernel
+        # that has no backward. Sampling and the reference make such passes.
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            vars(module)["support_avx512bf16_for_cpu"] = False
+    logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_news)
+    for parameter in model.parameters():
+        if getattr(parameter, "quant_state", None) is not None and parameter.is_floating_point():
+            raise InputError(
+                f"bnb_4bit_quant_storage={parameter.dtype} is not supported, since a change of precision would "
+                "spoil the packed weights. Leave it out."
+            )
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """In 8 bits, bitsandbytes reports at every product that it casts the inputs, as it always does."""
+    return "inputs will be cast" not in record.getMessage()
