@@ -46,6 +46,14 @@ def one_of(*choices: Any) -> Values:
     return Values(lambda value: value in choices, "one of " + ", ".join(map(repr, choices)))
 
 
+def list_of(values: Values) -> Values:
+    def contains(value: Any) -> bool:
+        return isinstance(value, list | tuple) and bool(value) and all(map(values.contains, value))
+
+    return Values(contains, f"a list of one or more, each {values.words}")
+
+
+FINITE = number(lambda _: True, "a finite number")
 POSITIVE = number(lambda value: value > 0, "a number above 0")
 NON_NEGATIVE = number(lambda value: value >= 0, "a number, 0 or more")
 SWITCH = one_of(True, False, None)
