@@ -18,7 +18,7 @@ test: $(READY)
 
 # Methods that TRL has removed are compared with the last release that had them.
 test-oracles: $(READY)
-	for release in 1.7.1 1.8.0 1.15.0; do \
+	for release in 1.7.1 1.8.0 1.12.0 1.15.0; do \
 		test -d .venv/oracles/$$release || $(PIP) install --quiet --no-deps --target .venv/oracles/$$release trl==$$release; \
 	done
 	$(BIN)/python -m pytest tests/oracles/check_*.py
