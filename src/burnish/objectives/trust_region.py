@@ -42,8 +42,8 @@ class TrustRegion(Surrogate):
             "prob_diff/min": Min(moved.abs(), counted),
             "prob_diff/max": Max(moved.abs(), counted),
             "mask_ratio/overall_mean": Mean(blocked, counted),
-            "mask_ratio/positive_adv_mean": Mean(blocked, counted & rising),
-            "mask_ratio/negative_adv_mean": Mean(blocked, counted & ~rising),
+            "mask_ratio/positive_adv_mean": Mean(blocked & rising, counted),
+            "mask_ratio/negative_adv_mean": Mean(blocked & ~rising, counted),
         }
 
     def _distance(self, samples: Samples) -> Tensor:

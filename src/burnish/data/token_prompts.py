@@ -1,0 +1,42 @@
+"""Prompts that may already hold token ids, as TRL's PPO takes them."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from burnish.chat import Chat
+from burnish.data.columns import Columns, fold
+from burnish.data.formats import Encoded
+from burnish.data.layouts import Layout
+from burnish.data.prompts import PromptFormat
+from burnish.data.rows import Row, Rows
+from burnish.data.tokenized import tokenized_sequence
+from burnish.errors import InputError
+
+
+@dataclass(frozen=True)
+class TokenPromptFormat(PromptFormat):
+    """`input_ids` are sampled from as they are, and rewards get their text. Other rows are read as any prompt is."""
+
+    def layout(self, rows: Rows, chat: Chat) -> Layout:
+        if "input_ids" in Columns(rows.first()):
+            return Layout(("input_ids",), partial(_read, chat))
+        return super().layout(rows, chat)
+
+    def encode(self, row: Row, layout: Layout, chat: Chat) -> Encoded:
+        if layout.columns != ("input_ids",):
+            return super().encode(row, layout, chat)
+        values = layout.read(row)
+        return Encoded(
+            (values["sequence"],), columns=tuple(name for name in values["columns"] if isinstance(name, str))
+        )
+
+
+def _read(chat: Chat, row: Columns, names: tuple[str, ...], as_chat: bool) -> Row:
+    whole = tokenized_sequence(row.row, chat.vocab_size, completion_only=False, assistant_only=False)
+    if not len(whole.tokens):
+        raise InputError("the prompt is empty. Fill it in or remove the row.")
+    return {
+        "sequence": replace(whole, at=whole.at[:0], targets=whole.targets[:0]),
+        "prompt": chat.decode(whole.tokens, verbatim=True),
+        "columns": {name: value for name, value in row.row.items() if fold(name) not in ("prompt", "completion")},
+    }
