@@ -40,6 +40,7 @@ class Cadence:
         self._order = Order(
             num_rows, min(num_prompts, num_rows), seed=seed, shuffle=shuffle, drop_last=True, reseed=False
         )
+        self._spares = Order(num_rows, self._order.batch_size, seed=seed + 1, drop_last=True, reseed=False)
         self._parts, self._uses, self._accumulation = parts, parts * iterations, accumulation
         self._shares_per_epoch = self._order.batches_per_epoch * self._uses
         self.steps_per_epoch = math.ceil(self._shares_per_epoch / accumulation)
@@ -50,6 +51,10 @@ class Cadence:
             Share(None if n % self._uses else self._order.batch(n // self._uses), n % self._parts, self._parts)
             for n in self._span(step)
         ]
+
+    def spare(self, number: int) -> list[int]:
+        """Rows for a method that needs more than planned. They have a random order of their own, and end no epoch."""
+        return self._spares.batch(number)
 
     def epoch(self, step: int) -> float:
         return self._span(step).stop / self._shares_per_epoch

@@ -1,6 +1,7 @@
 """The rewards of a generation batch: as a tensor, as metrics, and as a warning when they teach nothing."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -8,9 +9,21 @@ from torch import Tensor
 
 from burnish.notices import warn_once
 from burnish.objectives.advantages import deviation, flat_groups
-from burnish.sequence import Episode
+from burnish.sequence import Episode, Sequence
 
 _PATIENCE = 32  # groups in a row without a learning signal, before a warning
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """The episodes of one prompt."""
+
+    episodes: list[Episode]
+    rewards: Tensor  # [G], one number for each episode, NaN where no function scored it
+
+    @property
+    def flat(self) -> bool:
+        return bool(flat_groups(self.rewards))
 
 
 def scores_of(groups: list[list[Episode]]) -> Tensor:
@@ -25,6 +38,12 @@ def reward_metrics(scores: Tensor, rewards: Tensor, names: list[str]) -> dict[st
     for name, values in zip(names, scores.flatten(0, 1).T, strict=True):
         metrics |= {f"rewards/{name}/mean": values.nanmean(), f"rewards/{name}/std": deviation(values)}
     return {name: float(value) for name, value in metrics.items() if not value.isnan()}
+
+
+def advantage_metrics(groups: list[list[Sequence]]) -> dict[str, float]:
+    """Over sequences. One with an advantage for each target counts with their mean."""
+    values = torch.tensor([float(sequence.columns["advantages"].mean()) for group in groups for sequence in group])
+    return {"advantages/mean": float(values.mean()), "advantages/std": float(deviation(values))}
 
 
 class SignalWatch:

@@ -1,16 +1,29 @@
-"""GRPO (arXiv:2402.03300): sample a group for each prompt, and move towards those that beat their group."""
+"""The policy-gradient algorithm: sample a group for each prompt, and move towards the episodes that did better.
 
-from dataclasses import dataclass
+With no pieces and the default credit it is GRPO (arXiv:2402.03300). RLOO, DPPO, GFPO and PPO are other choices of them.
+"""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import chain
+
+import numpy as np
 import torch
 
-from burnish.algorithms.groups import SignalWatch, reward_metrics, scores_of
+from burnish.algorithms.anchors import anchor
+from burnish.algorithms.controllers import EntropyController, KLPenalty
+from burnish.algorithms.credit import Credit
+from burnish.algorithms.critic import Critic
+from burnish.algorithms.dynamic_sampling import DynamicSampling
+from burnish.algorithms.filtering import GroupFilter
+from burnish.algorithms.groups import Group, SignalWatch, advantage_metrics, reward_metrics, scores_of
 from burnish.algorithms.online import Online, Schedule
 from burnish.algorithms.parts import Part, as_units, weigh
+from burnish.algorithms.replay import ReplayBuffer
 from burnish.data import Prompts
 from burnish.learner import Learner
-from burnish.objectives import Head, Loss, Scores
-from burnish.objectives.advantages import Scale, flat_groups, group_advantages, weighted_sum
+from burnish.objectives.advantages import weighted_sum
+from burnish.objectives.policy_gradient import PolicyLoss
 from burnish.objectives.reductions import Reduction
 from burnish.rollouts.episodes import Collector
 from burnish.sequence import Sequence, Unit
@@ -19,51 +32,116 @@ from burnish.sequence import Sequence, Unit
 @dataclass(frozen=True, kw_only=True)
 class GRPOSettings:
     schedule: Schedule
-    loss: Loss
+    loss: PolicyLoss
     reduction: Reduction
-    scale_rewards: Scale
-    mask_truncated_completions: bool
+    credit: Credit = field(default_factory=Credit)
+    mask_truncated_completions: bool = False
+    mask_flat_groups: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pieces:
+    """What may be added, in the order in which it acts. Each piece keeps its own state."""
+
+    group_filter: GroupFilter | None = None
+    dynamic_sampling: DynamicSampling | None = None
+    kl_penalty: KLPenalty | None = None
+    critic: Critic | None = None
+    replay: ReplayBuffer | None = None
+    entropy: EntropyController | None = None
 
 
 class GRPO(Online):
-    """With a KL term, the learner must hold weights named "reference"."""
+    """With a KL term or penalty, the learner must hold weights named "reference"."""
 
     headline = "reward"
+    loss: PolicyLoss
 
-    def __init__(self, prompts: Prompts, learner: Learner, collect: Collector, settings: GRPOSettings) -> None:
+    def __init__(
+        self, prompts: Prompts, learner: Learner, collect: Collector, settings: GRPOSettings, pieces: Pieces
+    ) -> None:
         super().__init__(len(prompts), settings.schedule)
-        self._prompts, self._learner, self._collect, self._settings = prompts, learner, collect, settings
-        self.loss = settings.loss
+        self._prompts, self._learner, self._collect = prompts, learner, collect
+        self._settings, self._pieces, self.loss = settings, pieces, settings.loss
         self._watch = SignalWatch()
+        self._num_groups = 0
 
     def generate(self, rows: list[int]) -> list[Sequence]:
-        settings, head, functions = self._settings, self.loss.head, self._collect.rewards
-        assert functions is not None
-        groups = self.sample(self._collect, [self._prompts[row] for row in rows])
-        scores = scores_of(groups)
-        rewards = weighted_sum(scores, torch.from_numpy(functions.weights))
-        self.record(reward_metrics(scores, rewards, functions.names))
-        advantages, flat = group_advantages(rewards, settings.scale_rewards), flat_groups(rewards)
-        masks = [[not (settings.mask_truncated_completions and e.finish_reason == "length") for e in g] for g in groups]
-        self._watch.see(bool(is_flat) or not any(mask) for is_flat, mask in zip(flat, masks, strict=True))
-        batch = [
-            episode.sequence.with_columns(advantages=advantage, mask=kept, idle=is_flat and not head.reference)
-            for group, row, mask, is_flat in zip(groups, advantages.tolist(), masks, flat.tolist(), strict=True)
-            for episode, advantage, kept in zip(group, row, mask, strict=True)
-        ]
-        if self.cadence.on_policy:
-            return batch
-        return list(
-            map(_remember, batch, self._learner.forward(batch, Head(head.temperature, reference=head.reference)))
-        )
+        pieces, random = self._pieces, np.random.default_rng([self._settings.schedule.seed, self._num_groups])
+        groups = self._draw(rows)
+        if pieces.dynamic_sampling:
+            groups, metrics = pieces.dynamic_sampling.refill(
+                groups, lambda n: self._draw(self.cadence.spare(n)), random
+            )
+            self.record(metrics)
+        batch = self._remember([sequence for group in groups for sequence in self._masked(group)])
+        credited = self._settings.credit.assign(batch, torch.stack([group.rewards for group in groups]))
+        if pieces.replay:
+            credited, metrics = pieces.replay.swap(groups, credited, random)
+            self.record(metrics)
+        self.record(advantage_metrics(credited))
+        return list(chain.from_iterable(map(self._labelled, credited)))
 
     def units(self, parts: list[Part]) -> list[Unit]:
-        return as_units(weigh(parts, self._settings.reduction, max_length=self._collect.params.max_tokens or 1))
+        self._parts, whole = parts, self.loss.needs_whole_parts
+        parts = weigh(parts, self._settings.reduction, max_length=self._collect.params.max_tokens or 1)
+        if self.loss.entropy_coef is None:
+            return as_units(parts, whole=whole)
+        parts = weigh(parts, "token", into="entropy_weights")
+        return as_units(parts, whole=whole, weights=("weights", "entropy_weights"))
+
+    def after_step(self, metrics: Mapping[str, float]) -> Mapping[str, float]:
+        more = dict(self._pieces.critic.learn(self._parts)) if self._pieces.critic else {}
+        if controller := self._pieces.entropy:
+            self.loss = replace(self.loss, entropy_coef=controller.next_bonus(metrics["entropy"]))
+            more["entropy_coef"] = controller.coefficient
+        return more
 
     def finish(self) -> None:
         self._watch.finish()
 
+    def _draw(self, rows: list[int]) -> list[Group]:
+        """Sample, score and filter."""
+        functions, credit = self._collect.rewards, self._settings.credit
+        assert functions is not None
+        weights = torch.from_numpy(functions.weights)
+        episodes = self.sample(self._collect, [self._prompts[row] for row in rows])
+        if keep := self._pieces.group_filter:
+            episodes = keep(episodes, weighted_sum(scores_of(episodes), weights))
+        scores = scores_of(episodes)
+        self.record(reward_metrics(scores, weighted_sum(scores, weights), functions.names))
+        groups = list(map(Group, episodes, credit.rewards(episodes, weights)))
+        self._watch.see(
+            alike or not any(self._mask(group)) for group, alike in zip(groups, credit.tied(groups), strict=True)
+        )
+        return groups
 
-def _remember(sequence: Sequence, scores: Scores) -> Sequence:
-    sequence = sequence.with_columns(old_logprobs=scores.logprobs.numpy())
-    return sequence if scores.reference is None else sequence.with_columns(reference_logprobs=scores.reference.numpy())
+    def _mask(self, group: Group) -> list[bool]:
+        """Which episodes are trained on. One with no reward has no return, but it can sit out a comparison."""
+        settings = self._settings
+        dropped = settings.mask_flat_groups and group.flat
+        return [
+            not dropped
+            and not (settings.mask_truncated_completions and episode.finish_reason == "length")
+            and (settings.credit.by_group or not unscored)
+            for episode, unscored in zip(group.episodes, group.rewards.isnan().tolist(), strict=True)
+        ]
+
+    def _masked(self, group: Group) -> list[Sequence]:
+        return [e.sequence.with_columns(mask=kept) for e, kept in zip(group.episodes, self._mask(group), strict=True)]
+
+    def _remember(self, batch: list[Sequence]) -> list[Sequence]:
+        """Add the columns that only the present weights can give."""
+        pieces = self._pieces
+        if pieces.critic:
+            batch = [s.with_columns(old_values=v) for s, v in zip(batch, pieces.critic.values(batch), strict=True)]
+        outlives = not self.cadence.on_policy or pieces.replay is not None
+        batch, metrics = anchor(batch, self._learner, self.loss, pieces.kl_penalty, outlives=outlives)
+        self.record(metrics)
+        return batch
+
+    def _labelled(self, group: list[Sequence]) -> list[Sequence]:
+        self._num_groups += 1
+        can_idle = self.loss.idle_without_advantage and not (self._pieces.entropy or self._pieces.critic)
+        idle = can_idle and not any(sequence.columns["advantages"].any() for sequence in group)
+        return [sequence.with_columns(group=self._num_groups, idle=idle) for sequence in group]

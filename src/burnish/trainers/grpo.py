@@ -1,24 +1,25 @@
 """Group relative policy optimization under TRL's name."""
 
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any
 
 from transformers import TrainingArguments
 
+from burnish.algorithms.filtering import MEASURES, GroupFilter, users_measure
 from burnish.algorithms.grpo import GRPO, GRPOSettings
-from burnish.objectives import ClippedPolicyLoss
-from burnish.objectives.advantages import Scale
-from burnish.objectives.reductions import Reduction
+from burnish.errors import InputError
+from burnish.objectives.value import ValueLoss
+from burnish.trainers import grpo_choices as choices
 from burnish.trainers.base import Optimizers
+from burnish.trainers.critic import CriticTrainer
 from burnish.trainers.grpo_config import GRPOConfig
-from burnish.trainers.online import OnlineTrainer
-
-_REDUCTIONS: dict[str, Reduction] = {"dapo": "generation", "grpo": "sequence", "dr_grpo": "constant"}
 
 
-class GRPOTrainer(OnlineTrainer[GRPOConfig]):
+class GRPOTrainer(CriticTrainer[GRPOConfig]):
     """Samples several completions of each prompt, and moves `model` towards those that `reward_funcs` prefer."""
 
     _config_class = GRPOConfig
+    _group_filter_func: Callable[..., Any] | None = None
 
     def __init__(
         self,
@@ -45,6 +46,7 @@ class GRPOTrainer(OnlineTrainer[GRPOConfig]):
             rollout_func=rollout_func,
             environment_factory=environment_factory,
         )
+        self._group_filter()  # a mistake in it shows before anything is loaded
         self._use_rewards(reward_funcs, reward_processing_classes, self.args.reward_weights)
         self._load(
             model,
@@ -58,22 +60,37 @@ class GRPOTrainer(OnlineTrainer[GRPOConfig]):
         )
         if self.args.beta:
             self._load_reference(None)
+        if self.args.advantage_estimator == "gae":
+            source, learning_rate = self.args.critic_model_name_or_path, self.args.critic_learning_rate
+            self._load_critic(source, peft_config, learning_rate=learning_rate)
 
     def _algorithm(self) -> GRPO:
-        args, collect = self.args, self._collector()
-        loss = ClippedPolicyLoss(
-            epsilon_low=args.epsilon,
-            epsilon_high=args.epsilon if args.epsilon_high is None else args.epsilon_high,
-            delta=args.delta,
-            beta=args.beta,
-            bias_correction=args.use_bias_correction_kl,
-            temperature=collect.params.temperature,
-        )
+        args = self.args
+        if (args.advantage_estimator == "gae") != (self._critic is not None):
+            raise InputError("advantage_estimator decides whether there is a critic. Set it before making a trainer.")
         settings = GRPOSettings(
             schedule=self._schedule(),
-            loss=loss,
-            reduction=_REDUCTIONS[args.loss_type],
-            scale_rewards=cast(Scale, args.scale_rewards),
+            loss=choices.policy_loss(args),
+            reduction=choices.reduction(args),
+            credit=choices.credit(args),
             mask_truncated_completions=args.mask_truncated_completions,
+            mask_flat_groups=args.zero_variance_filter,
         )
-        return GRPO(self._prompts, self.learner, collect, settings)
+        critic = self._ready_critic(ValueLoss(args.value_clip)) if self._critic else None
+        pieces = choices.pieces(args, self._group_filter(), critic)
+        return GRPO(self._prompts, self.learner, self._collector(), settings, pieces)
+
+    def _group_filter(self) -> GroupFilter | None:
+        function, name, num_kept = self._group_filter_func, self.args.group_filter, self.args.num_remains_in_group
+        if function is not None and not (callable(function) and num_kept and name is None):
+            raise InputError("group_filter_func must be a function, with num_remains_in_group set and no group_filter.")
+        if num_kept is None:
+            return None
+        if function is not None:
+            return GroupFilter(users_measure(function), num_kept)
+        if name is None:
+            raise InputError(
+                f"num_remains_in_group needs a filter. Set group_filter to {' or '.join(MEASURES)}, or give "
+                "GFPOTrainer a group_filter_func."
+            )
+        return GroupFilter(MEASURES[name], num_kept)

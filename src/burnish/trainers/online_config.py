@@ -143,7 +143,7 @@ class OnlineConfig(BaseConfig):
             name, scale = ("generation_batch_size", 1) if given else (name, batch)
             remedy = f"Set {name} to " + " or ".join(str(count // scale) for count in nearest)
             allowed = self._ledger["num_generations"].values
-            groups = [str(n) for n in range(1, size + 1) if size % n == 0 and allowed and allowed.contains(n)]
+            groups = [str(n) for n in range(2, size + 1) if size % n == 0 and allowed and allowed.contains(n)]
             if groups and size % batch == 0:
                 remedy += f", or num_generations to {' or '.join(groups)}"
             raise InputError(

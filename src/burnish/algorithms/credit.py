@@ -1,0 +1,107 @@
+"""Credit assignment: from the scores of a generation batch to an advantage for every target. It runs no model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from burnish.algorithms.groups import Group, scores_of
+from burnish.errors import InputError
+from burnish.objectives.advantages import (
+    Scale,
+    discounted,
+    flat_groups,
+    generalized_advantages,
+    group_advantages,
+    leave_one_out,
+    normalized_sum,
+    relative_to_mean,
+    weighted_sum,
+    whiten,
+)
+from burnish.sequence import Episode, Sequence
+
+Estimator = Literal["grpo", "rloo", "maxrl", "reinforce++", "gae"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Credit:
+    estimator: Estimator = "grpo"
+    scale: Scale = "group"  # "rloo" has no "group" scale, and takes it as "none"
+    normalize_each_reward: bool = False
+    reward_range: tuple[float, float] | None = None
+    missing_eos_penalty: float = 0.0
+    gamma: float = 1.0
+    lambd: float = 1.0
+    whiten_rewards: bool = False  # before the recursion of "reinforce++" or "gae"
+    whiten_advantages: bool = False  # those two always do
+
+    @property
+    def by_group(self) -> bool:
+        """Whether an episode is judged against its group, rather than against the whole batch."""
+        return self.estimator not in ("reinforce++", "gae")
+
+    def rewards(self, groups: list[list[Episode]], weights: Tensor) -> Tensor:
+        """[groups, G], the one number that each episode is judged by."""
+        rewards = (normalized_sum if self.normalize_each_reward else weighted_sum)(scores_of(groups), weights)
+        cut_off = rewards.new_tensor([[episode.finish_reason == "length" for episode in group] for group in groups])
+        rewards = rewards - self.missing_eos_penalty * cut_off
+        if self.reward_range is not None:
+            rewards = rewards.clamp(*self.reward_range)
+        if self.estimator == "maxrl" and (rewards < 0).any():
+            raise InputError(
+                f'advantage_estimator="maxrl" divides by the mean reward, and one is {rewards[rewards < 0][0]:g}. '
+                "Give rewards of 0 or more, or choose another estimator."
+            )
+        return rewards
+
+    def tied(self, groups: list[Group]) -> list[bool]:
+        """For each group, whether it has the same reward as all that it is judged against."""
+        if self.by_group:
+            return [group.flat for group in groups]
+        rewards = torch.cat([group.rewards for group in groups])
+        return [len(rewards) > 1 and bool(flat_groups(rewards))] * len(groups)
+
+    def assign(self, batch: list[Sequence], rewards: Tensor) -> list[list[Sequence]]:
+        """The groups of `batch`, whose rewards are [groups, G], with the column `advantages` and for "gae" `returns`.
+
+        Reads the columns `mask`, `penalties` if each target has a cost, and for "gae" `old_values`.
+        """
+        masks = [_column(sequence, "mask") != 0 for sequence in batch]
+        costs = [_column(sequence, "penalties").where(mask, 0) for sequence, mask in zip(batch, masks, strict=True)]
+        if self.by_group:
+            outcomes = self._compare(rewards - torch.stack([cost.sum() for cost in costs]).view_as(rewards))
+            advantages = list(outcomes.flatten())
+        else:
+            batch, advantages = self._look_ahead(batch, rewards.flatten(), costs, masks)
+        if self.whiten_advantages or not self.by_group:
+            advantages = whiten([row.expand(len(mask)) for row, mask in zip(advantages, masks, strict=True)], masks)
+        batch = [sequence.with_columns(advantages=row.numpy()) for sequence, row in zip(batch, advantages, strict=True)]
+        return [batch[start : start + rewards.shape[1]] for start in range(0, len(batch), rewards.shape[1])]
+
+    def _compare(self, rewards: Tensor) -> Tensor:
+        if self.estimator == "rloo":
+            return leave_one_out(rewards, normalize=self.scale == "batch")
+        return relative_to_mean(rewards) if self.estimator == "maxrl" else group_advantages(rewards, self.scale)
+
+    def _look_ahead(
+        self, batch: list[Sequence], rewards: Tensor, costs: list[Tensor], masks: list[Tensor]
+    ) -> tuple[list[Sequence], list[Tensor]]:
+        """The recursions step from target to target, so text that the model did not write takes no time."""
+        earned = [-cost for cost in costs]
+        for row, reward in zip(earned, rewards.nan_to_num(), strict=True):
+            row[-1] += reward
+        if self.whiten_rewards:
+            earned = whiten(earned, masks, keep_mean=True)
+        if self.estimator == "reinforce++":
+            return batch, [discounted(row, self.gamma) for row in earned]
+        values = [_column(sequence, "old_values") for sequence in batch]
+        advantages = [generalized_advantages(r, v, self.gamma, self.lambd) for r, v in zip(earned, values, strict=True)]
+        returns = [(row + value).numpy() for row, value in zip(advantages, values, strict=True)]
+        return [sequence.with_columns(returns=row) for sequence, row in zip(batch, returns, strict=True)], advantages
+
+
+def _column(sequence: Sequence, name: str) -> Tensor:
+    """[S], and 0 if the sequence has no such column."""
+    return torch.tensor(sequence.columns.get(name, 0), dtype=torch.float64).expand(len(sequence.at))
