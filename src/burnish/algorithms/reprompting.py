@@ -9,7 +9,7 @@ from burnish.data.prompts import privileged_context, reworded
 from burnish.sequence import Episode, IntArray
 
 # The opener is missing where the prompt wrote it.
-_THINKING = re.compile(r"(?:^|<think>)(?:(?!<think>).)*?</think>\s*", re.DOTALL)
+_THINKING = re.compile(r"(?:^|<think>)(?:(?!<think>).)*?</think>", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Reprompter:
 
     def _solution(self, episode: Episode) -> str:
         text = self.chat.decode(episode.sequence.targets)
-        return _THINKING.sub("", text) if self.remove_thinking else text
+        return _THINKING.sub("", text).strip() if self.remove_thinking else text
 
 
 def feedback_on(row: PromptRow, episode: Episode) -> str | None:

@@ -40,8 +40,8 @@ class SDPO(SelfDistillation):
     def generate(self, rows: list[int]) -> list[Sequence]:
         settings, functions = self._settings, self.setup.collect.rewards
         assert functions is not None
-        prompts = [self.setup.prompts[row] for row in rows]
-        groups = self.sample(self.setup.collect, prompts)
+        groups = self.sample(self.setup.collect, [self.setup.prompts[row] for row in rows])
+        prompts = [self.setup.prompts[row] for row in rows]  # afresh, since a reward function may have edited its own
         scores = scores_of(groups)
         rewards = weighted_sum(scores, torch.from_numpy(functions.weights))
         succeeded = rewards >= settings.success_threshold

@@ -23,9 +23,10 @@ _NOTHING = np.zeros(0, dtype=np.int64)
 
 @dataclass(frozen=True)
 class PromptFormat(Format):
-    """One sequence without targets. A prompt is never cut or dropped, so examples are numbered as their rows are."""
+    """One sequence without targets. A prompt is never dropped, so examples are numbered as their rows are."""
 
-    max_length: int | None = field(default=None, init=False)
+    max_length: int | None = None
+    truncation_mode: str = "keep_end"
 
     use: ClassVar[Use] = Use.PROMPTS
 
@@ -36,7 +37,8 @@ class PromptFormat(Format):
             raise InputError("the prompt is empty. Fill it in or remove the row.")
         tokens = chat.prompt(prompt, **values["options"]).tokens
         names = tuple(name for name in values["columns"] if isinstance(name, str))
-        return Encoded((Sequence(tokens, _NOTHING, _NOTHING),), columns=names)
+        whole = Sequence(tokens, _NOTHING, _NOTHING)
+        return replace(Encoded.compare((whole,), (self.cut(whole),)), columns=names)
 
     def check_length(self, length: int, max_positions: int) -> None:
         if length >= max_positions:  # one position is for a sampled token

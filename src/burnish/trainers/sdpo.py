@@ -13,7 +13,8 @@ from burnish.objectives.policy_gradient import PolicyLoss
 from burnish.objectives.ratios import Level
 from burnish.objectives.surrogates import Clip
 from burnish.trainers.base import Optimizers
-from burnish.trainers.sdpo_config import REDUCTIONS, SDPOConfig
+from burnish.trainers.grpo_choices import LOSS_TYPES
+from burnish.trainers.sdpo_config import SDPOConfig
 from burnish.trainers.self_distillation import SelfDistillationTrainer
 
 
@@ -58,7 +59,7 @@ class SDPOTrainer(SelfDistillationTrainer[SDPOConfig]):
         args, policy = self.args, None
         if args.distillation_weight < 1:
             policy = PolicyLoss(
-                Clip(args.epsilon, args.epsilon if args.epsilon_high is None else args.epsilon_high),
+                Clip(*args._clip_range),
                 level=cast(Level, args.importance_sampling_level),
                 beta=args.beta,
                 temperature=args._sampling()["temperature"],
@@ -78,7 +79,7 @@ class SDPOTrainer(SelfDistillationTrainer[SDPOConfig]):
             reprompter=reprompter,
             success_threshold=args.success_reward_threshold,
             max_reprompt_length=args.max_reprompt_len,
-            reduction=REDUCTIONS[args.loss_type],
+            reduction=LOSS_TYPES[args.loss_type][1],
             scale_rewards=cast(Scale, args.scale_rewards),
             mask_truncated_completions=args.mask_truncated_completions,
             patience=args.diagnostics_warning_interval,

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from burnish.errors import InputError
-from burnish.objectives.reductions import Reduction
 from burnish.trainers.config import option
-from burnish.trainers.grpo_config import GRPOConfig
-from burnish.trainers.ledger import SWITCH, Ledger, at_least, honoured, number, one_of, without_effect
+from burnish.trainers.ledger import FINITE, SWITCH, Ledger, at_least, honoured, one_of, without_effect
+from burnish.trainers.policy_config import PolicyConfig
 from burnish.trainers.reference_config import SHARE
 from burnish.trainers.self_distillation_config import (
     ALPHA,
@@ -18,7 +17,6 @@ from burnish.trainers.self_distillation_config import (
     template_of,
 )
 
-REDUCTIONS: dict[str, Reduction] = {"dapo": "generation", "bnpo": "token", "grpo": "sequence", "dr_grpo": "constant"}
 _POLICY_OPTIONS = "loss_type beta epsilon epsilon_high importance_sampling_level scale_rewards"
 _SOLUTION_OPTIONS = "solution_template dont_reprompt_on_self_success remove_thinking_from_demonstration"
 _DISTILLATION_OPTIONS = """distillation_mode distillation_alpha distillation_is_clip teacher_model_kind
@@ -26,7 +24,7 @@ _DISTILLATION_OPTIONS = """distillation_mode distillation_alpha distillation_is_
 
 
 @dataclass
-class SDPOConfig(SelfDistillationConfig):
+class SDPOConfig(SelfDistillationConfig, PolicyConfig):
     """Options for `SDPOTrainer`, with the names and defaults of TRL's, except for the wording of the templates."""
 
     distillation_mode: str = option("sampled_token", MODE)
@@ -35,7 +33,6 @@ class SDPOConfig(SelfDistillationConfig):
     teacher_model_kind: str = option("ema", TEACHER_KIND)
     distillation_weight: float = option(1.0, "The share of distillation in the loss. The rest is GRPO's clipped loss.")
 
-    reward_weights: list[float] | None = option(None, "One weight for each reward function. Unset: all 1.")
     success_reward_threshold: float = option(1.0, "A sample with at least this reward counts as a solution.")
     use_successful_as_teacher: bool = option(True, "Show the teacher a solution from the same group.")
     dont_reprompt_on_self_success: bool = option(True, "Never show a sample as its own solution.")
@@ -53,12 +50,8 @@ class SDPOConfig(SelfDistillationConfig):
         "\n\nAn attempt at this task drew these remarks:\n{feedback_raw}", "Fills {feedback}, if there is any."
     )
     max_reprompt_len: int = option(10240, "A sample whose teacher's prompt is longer is counted, and not distilled.")
-    mask_truncated_completions: bool = option(False, "Do not train on completions that the length limit cut off.")
 
     loss_type: str = option("dapo", "How the clipped loss is averaged: dapo, bnpo, grpo or dr_grpo.")
-    beta: float = option(0.0, "Weight, within the clipped loss, of the KL divergence from the starting model.")
-    epsilon: float = option(0.2, "How far the policy ratio may move from 1 before it is clipped.")
-    epsilon_high: float | None = option(None, "The same, upwards. Unset: epsilon.")
     importance_sampling_level: str = option("token", "Where the policy ratio is taken: token or sequence.")
     scale_rewards: str = option("group", "Divide advantages by the deviation of the group or the batch, or none.")
 
@@ -66,13 +59,13 @@ class SDPOConfig(SelfDistillationConfig):
     diagnostics_flat_tolerance: float = option(1e-8, "No effect: a group is flat if its rewards are equal.")
 
     _ledger: ClassVar[Ledger] = (
-        SelfDistillationConfig._ledger
-        | {name: GRPOConfig._ledger[name] for name in ("reward_weights", "beta", "epsilon", "epsilon_high")}
-        | honoured("loss_type", one_of(*REDUCTIONS))
+        PolicyConfig._ledger
+        | SelfDistillationConfig._ledger
+        | honoured("loss_type", one_of("dapo", "bnpo", "grpo", "dr_grpo"))
         | honoured("importance_sampling_level", one_of("token", "sequence"))
         | honoured("scale_rewards", one_of("group", "batch", "none"))
         | honoured("distillation_weight", SHARE)
-        | honoured("success_reward_threshold", number(lambda value: True, "a finite number"))
+        | honoured("success_reward_threshold", FINITE)
         | honoured("reprompt_template", template_of("prompt", optional=("solution", "feedback")))
         | honoured("solution_template", template_of("successful_previous_attempt"))
         | honoured("feedback_template", template_of("feedback_raw"))
@@ -80,7 +73,7 @@ class SDPOConfig(SelfDistillationConfig):
         | honoured("diagnostics_warning_interval", at_least(0))
         | honoured(
             """use_successful_as_teacher dont_reprompt_on_self_success remove_thinking_from_demonstration
-            include_environment_feedback environment_feedback_only_without_solution mask_truncated_completions""",
+            include_environment_feedback environment_feedback_only_without_solution""",
             SWITCH,
         )
         | without_effect("diagnostics_flat_tolerance", "A group is flat if its rewards are equal.")

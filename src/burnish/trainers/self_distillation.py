@@ -44,16 +44,13 @@ class OwnSamplesTrainer(OnlineTrainer[Config]):
             peft_config=peft_config,
             dropout=False,
         )
-        self._keep_teacher()
+        if self._teacher != "policy":
+            self.learner.snapshot(self._teacher)
 
     @property
     @abstractmethod
     def _teacher(self) -> str:
         """The name of its weights."""
-
-    def _keep_teacher(self) -> None:
-        if self._teacher != "policy":
-            self.learner.snapshot(self._teacher)
 
     def _prepare(self) -> None:
         super()._prepare()
@@ -72,9 +69,8 @@ class SelfDistillationTrainer(OwnSamplesTrainer[TaughtConfig]):
 
     def _followers(self) -> tuple[Follower, ...]:
         args = self.args
-        if args.teacher_model_kind != "ema":
-            return ()
-        return (Follower(self._teacher, args.teacher_sync_steps, args.teacher_update_rate),)
+        average = Follower(self._teacher, args.teacher_sync_steps, args.teacher_update_rate)
+        return super()._followers() + ((average,) if args.teacher_model_kind == "ema" else ())
 
     def _self_teaching(self, policy: Loss | None = None, share: float = 1.0) -> SelfTeaching:
         args, collect, divergence = self.args, self._collector(), None
