@@ -1,5 +1,6 @@
 """Ready-made reward functions, with TRL's names and signatures. A completion is a string or a list of messages."""
 
+import math
 import threading
 from collections.abc import Callable
 from decimal import Decimal
@@ -8,7 +9,16 @@ from typing import Any
 
 from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse, verify
 
-__all__ = ["accuracy_reward", "think_format_reward"]
+from burnish.errors import InputError
+
+__all__ = [
+    "accuracy_reward",
+    "get_cosine_scaled_reward",
+    "get_repetition_penalty_reward",
+    "get_soft_overlong_punishment",
+    "reasoning_accuracy_reward",
+    "think_format_reward",
+]
 
 # A bare number somewhere in the working is not an answer: it has to be boxed, or announced and set as LaTeX.
 _ANSWER = LatexExtractionConfig(
@@ -29,18 +39,49 @@ def accuracy_reward(
 
     A solution is a number, or text that holds a number or LaTeX. One that cannot be parsed gives None.
     """
+    return _judge(list(map(_content, completions)), solution, log_extra)
+
+
+def reasoning_accuracy_reward(
+    completions: list[Any],
+    solution: list[Any],
+    reasoning_delimiters: list[str] | None = None,
+    log_extra: Callable[[str, list[Any]], None] | None = None,
+    **kwargs: Any,
+) -> list[float | None]:
+    """`accuracy_reward` on what follows the reasoning, which ends at `</think>` or at one of `reasoning_delimiters`.
+
+    A completion that never ends its reasoning gets 0.0.
+    """
+    given = ["</think>"] if reasoning_delimiters is None else reasoning_delimiters
+    delimiters = [given] if isinstance(given, str) else given
+    return _judge([_after(_content(completion), delimiters) for completion in completions], solution, log_extra)
+
+
+def _after(text: str, delimiters: list[str]) -> str | None:
+    return next((text.rpartition(delimiter)[2] for delimiter in delimiters if delimiter in text), None)
+
+
+def _judge(
+    texts: list[str | None], solution: list[Any], log_extra: Callable[[str, list[Any]], None] | None
+) -> list[float | None]:
     # math-verify times out by signal, which only the main thread may ask for.
     timeout = _TIMEOUT_SECONDS if threading.current_thread() is threading.main_thread() else None
     rewards: list[float | None] = []
     golds, answers = [], []
-    for completion, expected in zip(completions, solution, strict=True):
+    for text, expected in zip(texts, solution, strict=True):
+        if text is None:
+            golds.append("[incomplete reasoning]")
+            answers.append("[incomplete reasoning]")
+            rewards.append(0.0)
+            continue
         gold = parse(_solution_text(expected), parsing_timeout=timeout)
         golds.append(str(gold) if gold else "[unparseable]")
         if not gold:
             answers.append("[skipped]")
             rewards.append(None)
             continue
-        answer = parse(_content(completion), [_ANSWER], extraction_mode="first_match", parsing_timeout=timeout)
+        answer = parse(text, [_ANSWER], extraction_mode="first_match", parsing_timeout=timeout)
         answers.append(str(answer) if answer else "[unparseable]")
         rewards.append(float(verify(gold, answer, timeout_seconds=timeout)))
     if log_extra is not None:
@@ -54,6 +95,63 @@ def think_format_reward(completions: list[Any], **kwargs: Any) -> list[float]:
     """1.0 where the completion opens with `<think>`, closes it with `</think>`, and never opens it again."""
     texts = map(_content, completions)
     return [float(text.startswith("<think>") and text.count("<think>") == 1 and "</think>" in text) for text in texts]
+
+
+def get_soft_overlong_punishment(max_completion_len: int, soft_punish_cache: int) -> Callable[..., list[float]]:
+    """A reward that falls from 0 to -1 over the last `soft_punish_cache` allowed tokens (arXiv:2503.14476, eq. 13)."""
+    if max_completion_len < 1 or soft_punish_cache < 0:
+        raise InputError("max_completion_len must be 1 or more, and soft_punish_cache 0 or more.")
+
+    def soft_overlong_punishment_reward(completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
+        free = max_completion_len - soft_punish_cache
+        return [
+            0.0 if length <= free else -1.0 if length > max_completion_len else (free - length) / soft_punish_cache
+            for length in map(len, completion_ids)
+        ]
+
+    return soft_overlong_punishment_reward
+
+
+def get_cosine_scaled_reward(
+    max_len: int,
+    min_value_wrong: float = -1.0,
+    max_value_wrong: float = -0.5,
+    min_value_correct: float = 0.5,
+    max_value_correct: float = 1.0,
+) -> Callable[..., list[float | None]]:
+    """`accuracy_reward`, shaped to favour short right answers and long wrong ones (arXiv:2502.03373, C.1).
+
+    Over `max_len` tokens a right answer's reward follows a cosine from its max to its min, a wrong one's the reverse.
+    """
+    if max_len < 1:
+        raise InputError(f"max_len must be 1 or more, not {max_len}.")
+
+    def scaled(correct: float, length: int) -> float:
+        short, long = (max_value_correct, min_value_correct) if correct else (min_value_wrong, max_value_wrong)
+        return long + (short - long) * (1 + math.cos(math.pi * min(length / max_len, 1))) / 2
+
+    def cosine_scaled_reward(
+        completions: list[Any], solution: list[Any], completion_ids: list[list[int]], **kwargs: Any
+    ) -> list[float | None]:
+        judged = zip(accuracy_reward(completions, solution), completion_ids, strict=True)
+        return [None if correct is None else scaled(correct, len(ids)) for correct, ids in judged]
+
+    return cosine_scaled_reward
+
+
+def get_repetition_penalty_reward(ngram_size: int = 3, max_penalty: float = -1.0) -> Callable[..., list[float]]:
+    """A reward of `max_penalty` times the share of token n-grams that repeat an earlier one (arXiv:2502.03373, C.2)."""
+    if ngram_size < 1 or max_penalty > 0:
+        raise InputError("ngram_size must be 1 or more, and max_penalty 0 or less.")
+
+    def penalty(ids: list[int]) -> float:
+        ngrams = [tuple(ids[start : start + ngram_size]) for start in range(len(ids) - ngram_size + 1)]
+        return (1 - len(set(ngrams)) / len(ngrams)) * max_penalty if ngrams else 0.0
+
+    def repetition_penalty_reward(completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
+        return list(map(penalty, completion_ids))
+
+    return repetition_penalty_reward
 
 
 def _content(completion: Any) -> str:

@@ -276,6 +276,21 @@ class Chat:
         self.processing_class.save_pretrained(folder)
         loading.save_stops(folder, self.stop_tokens, self.pad_token_id)
 
+    def _as_written(
+        self, messages: Messages, *, tools: Any = None, template_kwargs: Variables = None, sampled: bool = False
+    ) -> IntArray:
+        """The ids of the template's whole render, with no stop added: what a reward model reads.
+
+        An answer that the template would cut is refused, unless it was `sampled`: a model may write anything.
+        """
+        grammar, read, schemas, variables = self._read(messages, tools, template_kwargs)
+        render = grammar.for_transcript(read, bool(schemas), variables)
+        text = render(read, schemas)
+        for index, message in enumerate(read):
+            if message.role == "assistant" and not sampled:
+                require_uncut(render, grammar.channel, message, index, text)
+        return np.asarray(self._encode(text), dtype=np.int64)
+
     @cached_property
     def _parser(self) -> Parser:
         if isinstance(self._grammar, str):

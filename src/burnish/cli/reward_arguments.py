@@ -1,14 +1,18 @@
 """`--reward_funcs`: from stock names, `file.py:function` and dotted paths to the functions themselves."""
 
+import ast
+import functools
 import importlib
 import importlib.util
+import inspect
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from burnish.cli.arguments import check_refused, option, refused
+from burnish.cli.arguments import option
 from burnish.cli.values import did_you_mean
 from burnish.errors import InputError
 from burnish.rollouts.blame import locate_exception
@@ -21,35 +25,59 @@ class RewardArguments:
     reward_funcs: list[str] | None = option(
         None, "Stock names such as accuracy_reward, file.py:function, or package.module.function."
     )
-    reward_model_name_or_path: str | None = refused(
-        None, "Reward models are not supported; call the model from a function given to --reward_funcs."
-    )
+    reward_model_name_or_path: str | None = option(None, "A reward model's name or folder. It is the first reward.")
 
     def __post_init__(self) -> None:
-        check_refused(self)
-        if not self.reward_funcs:
-            raise InputError(f"--reward_funcs is missing. {_FORMS}")
+        if not (self.reward_funcs or self.reward_model_name_or_path):
+            raise InputError(f"--reward_funcs is missing. {_FORMS} Or give --reward_model_name_or_path.")
 
     def trainer_arguments(self) -> dict[str, Any]:
-        return {"reward_funcs": [find_reward(spec) for spec in self.reward_funcs or ()]}
+        models = [self.reward_model_name_or_path] if self.reward_model_name_or_path else []
+        return {"reward_funcs": [*models, *map(find_reward, self.reward_funcs or ())]}
 
 
 def find_reward(spec: str) -> Any:
+    if re.match(r"\w+(\(|$)", spec):
+        return _stock(spec)
     if spec.endswith(".py"):
         raise InputError(f"--reward_funcs {spec} names no function. Write {spec}:function.")
     source, _, name = spec.rpartition(":" if ":" in spec else ".")
     if not source:
-        from burnish import rewards
-
-        if name not in rewards.__all__:
-            raise InputError(f"--reward_funcs {spec} is unknown.{did_you_mean(name, rewards.__all__)} {_FORMS}")
-        return getattr(rewards, name)
+        raise InputError(f"--reward_funcs {spec} is unknown. {_FORMS} A model goes in --reward_model_name_or_path.")
     module = _load(source, spec)
     if not callable(func := getattr(module, name, None)):
         functions = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         advice = did_you_mean(name, functions) or f" It has: {', '.join(functions[-8:]) or 'none'}."
         raise InputError(f"--reward_funcs {spec}: {source} has no function {name!r}.{advice}")
     return func
+
+
+def _stock(spec: str) -> Any:
+    """A stock reward, or the one that a stock factory makes. Literal arguments go in brackets, as in Python."""
+    from burnish import rewards
+
+    name = spec.partition("(")[0]
+    if name not in rewards.__all__:
+        raise InputError(f"--reward_funcs {spec} is unknown.{did_you_mean(name, rewards.__all__)} {_FORMS}")
+    func, is_factory = getattr(rewards, name), name.startswith("get_")
+    if spec == name and not is_factory:
+        return func
+    try:
+        call = ast.parse(f"{name}()" if spec == name else spec, mode="eval").body
+        if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
+            raise ValueError("it is not one call")
+        values = [ast.literal_eval(value) for value in call.args]
+        named = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
+        if is_factory:
+            return func(*values, **named)
+        if values or not named.keys() <= inspect.signature(func).parameters.keys():
+            raise TypeError("it takes only its own options, by name")
+        return functools.partial(func, **named)
+    except (SyntaxError, TypeError, ValueError) as error:
+        raise InputError(
+            f"--reward_funcs {spec}: {str(error).rstrip('.')}. Write its arguments as literals in brackets, "
+            "as in 'get_cosine_scaled_reward(max_len=512)'."
+        ) from error
 
 
 def _load(source: str, spec: str) -> ModuleType:

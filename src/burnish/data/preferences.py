@@ -77,7 +77,9 @@ class RewardFormat(Format):
 
 
 def _whole(text: str | Messages, options: Row, chat: Chat) -> Sequence:
-    return chat.text(text) if isinstance(text, str) else chat.transcript(text, **options)
+    if isinstance(text, str):
+        return chat.text(text)
+    return Sequence.from_completion([], chat._as_written(text, **options))
 
 
 def _scored(values: Row, name: str, completion: str | Messages, chat: Chat) -> Sequence:

@@ -11,7 +11,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from burnish.errors import InputError
+
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), str(Path(__file__).parents[1]), "<frozen")
+
+
+class SampleError(InputError):
+    """Raised by a reward of burnish's own, which knows which completion of the batch it cannot score, and why."""
+
+    def __init__(self, index: int, reason: str) -> None:
+        super().__init__(reason)
+        self.index = index
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,8 @@ def locate_exception(error: BaseException) -> str:
 
 def describe_exception(error: Exception, arguments: Mapping[str, Any], samples: Samples) -> str:
     """The rest of a sentence that starts with the name of the function that was given `arguments`."""
+    if isinstance(error, SampleError):
+        return f"cannot score {samples.describe([error.index])}. {error}"
     count = len(samples.labels)
     if suspects := _suspects(error, arguments, count):
         where = f"It was last working on {samples.describe(suspects)}"

@@ -14,12 +14,15 @@ import threading
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from burnish.errors import InputError
+from burnish.notices import log
+from burnish.rollouts import journal
 from burnish.rollouts.blame import Samples, describe_exception
 
 RewardFunc = Callable[..., Any]
@@ -44,11 +47,14 @@ class Rewards:
         if not self._funcs:
             raise InputError("reward_funcs is empty. Give at least one reward function.")
         for func in self._funcs:
-            _require_function(func)
+            if not callable(func):
+                raise InputError(f"reward_funcs has {reprlib.repr(func)}, which is not callable. Pass functions.")
         self._parameters = [_parameters(func) for func in self._funcs]
         self.names = _distinct([_name(func) for func in self._funcs])
         self.weights = _weights(weights, len(self._funcs))
         self.trainer_state: Any = None
+        self.journal: Path | None = None  # the file that keeps the completions
+        self._told_of_journal = False
 
     def check(self, columns: Collection[str]) -> None:
         """Refuse a dataset with these columns if it cannot supply what every function requires."""
@@ -96,6 +102,12 @@ class Rewards:
             "log_extra": lambda column, values: extra[column].extend(values),
         }
         values = self._call_all(arguments, Samples(labels, completions))
+        if self.journal is not None:
+            step, rewards = getattr(self.trainer_state, "global_step", None), zip(self.names, values.T, strict=True)
+            journal.append(self.journal, step, prompts, completions, dict(rewards), extra)
+        elif extra and not self._told_of_journal:
+            log.info("log_extra was given %s. Set log_completions=True to keep these.", ", ".join(map(str, extra)))
+            self._told_of_journal = True
         return Scored(values, {name: statistics.fmean(logged) for name, logged in metrics.items()}, dict(extra))
 
     def _call_all(self, arguments: dict[str, Any], samples: Samples) -> np.ndarray:
@@ -145,17 +157,6 @@ async def _wait_for(result: Awaitable[Any]) -> Any:
         raise RuntimeError(repr(error)).with_traceback(error.__traceback__) from error
 
 
-def _require_function(func: Any) -> None:
-    if isinstance(func, str | torch.nn.Module):
-        model = func if isinstance(func, str) else type(func).__name__
-        raise InputError(
-            f"reward_funcs has the reward model {model!r}, and reward models are not supported. "
-            "Pass a function that calls the model and returns its scores."
-        )
-    if not callable(func):
-        raise InputError(f"reward_funcs has {reprlib.repr(func)}, which is not callable. Pass functions.")
-
-
 def _name(func: Any) -> str:
     while isinstance(func, functools.partial) and not hasattr(func, "__name__"):
         func = func.func
@@ -190,6 +191,8 @@ def _is_variadic(parameter: inspect.Parameter) -> bool:
 
 def _parameters(func: RewardFunc) -> list[inspect.Parameter]:
     """A decorator's own parameters count, unless all it does with them is pass them on."""
+    if isinstance(func, torch.nn.Module):
+        func = func.forward
     try:
         parameters = inspect.signature(func, follow_wrapped=False).parameters.values()
     except ValueError:  # compiled callables may have no signature of their own

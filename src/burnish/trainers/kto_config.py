@@ -44,11 +44,6 @@ class KTOConfig(ReferenceOptions, BaseConfig):
             raise InputError("desirable_weight and undesirable_weight are both 0, so nothing is learnt. Raise one.")
         if self.precompute_ref_log_probs and self.sync_ref_model:
             raise InputError("sync_ref_model moves the reference, which precompute_ref_log_probs fixes. Set only one.")
-        if self.precompute_ref_log_probs and self.loss_type == "kto" and self.train_sampling_strategy == "random":
-            raise InputError(
-                "precompute_ref_log_probs needs the same mismatched rows in every epoch. "
-                'Set train_sampling_strategy="sequential".'
-            )
 
     def _format(self) -> Format:
         return self._format_class(self.max_length)

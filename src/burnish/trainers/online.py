@@ -1,39 +1,80 @@
 """What the trainers that sample share: prompts for data, reward functions, and a collector of episodes."""
 
+from itertools import zip_longest
+from pathlib import Path
 from typing import Any, TypeVar
 
 from burnish.algorithms.online import Schedule
 from burnish.data import Effort, Examples, encode_prompts
 from burnish.errors import InputError
+from burnish.model.hardware import choose_device, choose_dtype
+from burnish.remote_code import pick_hub_options
+from burnish.rollouts.blame import SampleError
 from burnish.rollouts.episodes import Collector
+from burnish.rollouts.reward_models import RewardModel, is_reward_model
 from burnish.rollouts.rewards import Rewards
 from burnish.sampling import SamplingParams
 from burnish.trainers.base import BaseTrainer
+from burnish.trainers.chat_loading import load_options
 from burnish.trainers.online_config import OnlineConfig
-from burnish.trainers.unserved import refuse_arguments
 
 Config = TypeVar("Config", bound=OnlineConfig)
 
 
 class OnlineTrainer(BaseTrainer[Config]):
     _rewards: Rewards | None = None
+    _reward_models: tuple[RewardModel, ...] = ()
 
     def _use_rewards(self, reward_funcs: Any, processing_classes: Any, weights: list[float] | None) -> None:
         """Call this between `_configure` and `_load`."""
-        refuse_arguments({"reward_processing_classes": processing_classes})
         if reward_funcs is None:
             raise InputError("reward_funcs is missing. Give a function that scores completions, or a list of them.")
-        self._rewards = Rewards(reward_funcs, weights)
+        funcs = _listed(reward_funcs)
+        tokenizers = [] if processing_classes is None else _listed(processing_classes)
+        if tokenizers and len(tokenizers) != len(funcs):
+            raise InputError(
+                f"reward_processing_classes has {len(tokenizers)} entries for {len(funcs)} rewards. "
+                "Give one for each, with None for a function or for a model's own tokenizer."
+            )
+        loaded = [self._reward(func, tokenizer) for func, tokenizer in zip_longest(funcs, tokenizers)]
+        self._reward_models = tuple(func for func in loaded if isinstance(func, RewardModel))
+        self._rewards = Rewards(loaded, weights)
+
+    def _reward(self, func: Any, tokenizer: Any) -> Any:
+        if not is_reward_model(func):
+            if tokenizer is not None:
+                raise InputError("reward_processing_classes has a tokenizer for a function. Put None in its place.")
+            return func
+        options, trust_remote_code = load_options(self.args)
+        # A revision or a subfolder is the policy's alone.
+        hub = {key: value for key, value in pick_hub_options(options).items() if key not in ("revision", "subfolder")}
+        device = choose_device("cpu" if self.args.use_cpu else None)
+        dtype = choose_dtype(device, self.args.bf16)
+        return RewardModel(
+            func, tokenizer, device=device, dtype=dtype, trust_remote_code=trust_remote_code, hub_options=hub
+        )
 
     def _encode(self, effort: Effort) -> Examples:
         self._prompts = encode_prompts(self._rows, self.chat, effort)
         if self._rewards:
             self._rewards.check(self._prompts.columns)
+        for model in self._reward_models:
+            self._rehearse(model, self._prompts.examples.longest()[0])
         return self._prompts.examples
+
+    def _rehearse(self, model: RewardModel, index: int) -> None:
+        """Score a made-up answer to a row, so that a model that cannot read the data fails before training."""
+        row = self._prompts[index]
+        try:
+            model([row.prompt], ["." if isinstance(row.prompt, str) else [{"role": "assistant", "content": "."}]])
+        except SampleError as error:
+            raise InputError(f"The reward model {model.__name__} cannot score {row.label}. {error}") from error
 
     def _collector(self, weights: str = "policy") -> Collector:
         if self._rewards:
             self._rewards.trainer_state = self.state
+            keeps = self.args.log_completions
+            self._rewards.journal = Path(self.args.output_dir, "completions.jsonl") if keeps else None
         params = SamplingParams(**self.args._sampling(), stop_tokens=self.chat.stop_tokens)
         return Collector(self.chat, self._sampler(weights), self._rewards, params)
 
@@ -49,3 +90,7 @@ class OnlineTrainer(BaseTrainer[Config]):
             shuffle=bool(args.shuffle_dataset) and args.train_sampling_strategy == "random",
             seed=args._order_seed,
         )
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]

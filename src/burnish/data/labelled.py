@@ -1,0 +1,42 @@
+"""Labelled completions one by one, in TRL's order, each with a mismatch if one is wanted. No loss is known here."""
+
+import numpy as np
+
+from burnish.data.preferences import UnpairedFormat
+from burnish.data.store import Examples
+from burnish.sequence import Sequence, Unit
+
+_SPLIT_ROWS = 1000  # TRL splits this many pairs at a time, and lists their chosen sides before their rejected ones
+
+
+class Labelled:
+    """The sequences of `examples`, shuffled once with `seed`, or in the order read if that is None.
+
+    With `block_size`, each comes with its mismatch: its own prompt and the completion of the one before it, going
+    round within each block. A mismatch is cut to `max_length`.
+    """
+
+    def __init__(
+        self, examples: Examples, *, seed: int | None, block_size: int | None = None, max_length: int | None = None
+    ) -> None:
+        self._examples, self._block_size, self._cut = examples, block_size, UnpairedFormat(max_length).cut
+        self._places = np.arange(examples.report.num_sequences)
+        if seed is not None:
+            if len(self._places) > len(examples):
+                self._places = np.lexsort((-examples.column("label"), examples.owners // _SPLIT_ROWS))
+            self._places = self._places[np.random.default_rng(seed).permutation(len(self._places))]
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, index: int) -> Unit:
+        row = self._examples.sequence(self._places[index])
+        if self._block_size is None:
+            return (row,)
+        before = index - 1 if index % self._block_size else min(index + self._block_size, len(self)) - 1
+        return row, self._cut(_mismatch(row, self._examples.sequence(self._places[before])))
+
+
+def _mismatch(row: Sequence, other: Sequence) -> Sequence:
+    prompt, start = row.tokens[: row.at[0] + 1], other.at[0] + 1
+    return Sequence(np.concatenate([prompt, other.tokens[start:]]), other.at - start + len(prompt), other.targets)

@@ -1,0 +1,212 @@
+"""A sequence classifier as a reward function. It reads text with its own tokenizer, and never sees the policy's ids."""
+
+import copy
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import nn
+from transformers.utils import find_adapter_config_file
+
+from burnish.chat import Chat
+from burnish.chat.loading import load_processing_class, name_of
+from burnish.chat.vocabulary import Vocabulary
+from burnish.data.canonical import template_options
+from burnish.data.columns import Columns
+from burnish.errors import InputError
+from burnish.learner.plan import plan
+from burnish.model.load import ModelSource, base_model
+from burnish.notices import warn_once
+from burnish.remote_code import load_pretrained
+from burnish.rollouts.blame import SampleError
+from burnish.sequence import IntArray
+
+# Set by the reward trainer, in the model's config and in the saved tokenizer's, since an adapter has no config.
+ENDS_WITH_EOS = "scores_text_with_eos"
+_BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
+_REMEDY = "Give a model that was trained with a score head, such as one from RewardTrainer."
+
+
+def is_reward_model(func: Any) -> bool:
+    """Any other module is a callable like the rest."""
+    is_model = isinstance(func, nn.Module) and isinstance(base_model(func), transformers.PreTrainedModel)
+    return is_model or isinstance(func, str | os.PathLike)
+
+
+class RewardModel:
+    """Gives each prompt with its completion the first logit that the model gives that text alone.
+
+    `dtype` is for a model given by name. `hub_options` must hold for any repository, as a token does.
+    """
+
+    def __init__(
+        self,
+        source: ModelSource,
+        processing_class: Any = None,
+        *,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+        trust_remote_code: bool = False,
+        hub_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        options = {"trust_remote_code": trust_remote_code, **(hub_options or {})}
+        self.__name__ = Path(name_of(source)).name or type(source).__name__
+        if isinstance(source, nn.Module) and base_model(source).can_generate():
+            raise InputError(f"The reward model {self.__name__} is a language model. {_REMEDY}")
+        if processing_class is None:
+            if not name_of(source):
+                raise InputError(f"The reward model {self.__name__} needs its tokenizer in reward_processing_classes.")
+            processing_class = load_processing_class(source, **options)
+        self._given = processing_class
+        own = processing_class.processing_class if isinstance(processing_class, Chat) else processing_class
+        self._tokenizer = getattr(own, "tokenizer", own)
+        if not isinstance(self._tokenizer, transformers.PreTrainedTokenizerBase):
+            raise InputError(f"reward_processing_classes has a {type(own).__name__}. Give tokenizers, or None.")
+        self._has_template = bool(own.chat_template)
+        model = source if isinstance(source, nn.Module) else _load(os.fspath(source), dtype, self._tokenizer, options)
+        self.model: Any = model.to(device)
+        self._config = self.model.config.get_text_config()
+        self._vocabulary = Vocabulary(self._tokenizer)
+        self._max_positions = _position_limit(self.model)
+        if self.model.config.num_labels > 1:
+            warn_once(f"{self.__name__} has {self.model.config.num_labels} labels. Its first logit is the reward.")
+
+    def __call__(
+        self, prompts: list[Any], completions: list[Any], tools: Any = None, chat_template_kwargs: Any = None
+    ) -> list[float]:
+        rows, nothing = [], [None] * len(prompts)
+        for index, row in enumerate(
+            zip(prompts, completions, tools or nothing, chat_template_kwargs or nothing, strict=True)
+        ):
+            try:
+                rows.append(self._checked(self._encode(*row)))
+            except InputError as error:
+                raise SampleError(index, str(error)) from error
+        rewards = np.empty(len(rows))
+        with self._scoring(rows) as pad:
+            for indices, _ in plan([[row] for row in rows], "rows", _BATCH_TOKENS[self.model.device.type]):
+                rewards[indices] = self._forward([rows[index] for index in indices], pad)
+        return rewards.tolist()
+
+    def _encode(self, prompt: Any, completion: Any, tools: Any, variables: Any) -> IntArray:
+        if isinstance(prompt, str):
+            ids = self._vocabulary.with_leading(self._vocabulary.encode(prompt + self._vocabulary.escape(completion)))
+            return np.array(ids + self._ending, dtype=np.int64)
+        if not self._has_template:
+            raise InputError(
+                "The prompt is a conversation, and the reward model has no chat template. Give it a tokenizer with "
+                "one in reward_processing_classes, or use plain-text prompts."
+            )
+        options = template_options(Columns({"tools": tools, "chat_template_kwargs": variables}), "prompt")
+        return self._chat._as_written(prompt + completion, **options, sampled=True)
+
+    @cached_property
+    def _ending(self) -> list[int]:
+        """What follows plain text: whatever the tokenizer adds, such as an encoder's separator, or else an eos."""
+        tokenizer = self._tokenizer
+        if getattr(self.model.config, ENDS_WITH_EOS, False) or tokenizer.init_kwargs.get(ENDS_WITH_EOS):
+            return [tokenizer.eos_token_id]
+        probe = tokenizer("a", return_special_tokens_mask=True)
+        return probe["input_ids"][np.flatnonzero(np.equal(probe["special_tokens_mask"], 0))[-1] + 1 :]
+
+    @cached_property
+    def _chat(self) -> Chat:
+        if isinstance(self._given, Chat):
+            return self._given
+        if self._tokenizer.eos_token is None and self._tokenizer.sep_token is not None:  # an encoder's
+            return Chat(copy.deepcopy(self._given), eos_token=self._tokenizer.sep_token)
+        return Chat(self._given)
+
+    def _checked(self, tokens: IntArray) -> IntArray:
+        size = self.model.get_input_embeddings().weight.shape[0]
+        trained = getattr(self._config, "max_position_embeddings", None)
+        if not len(tokens):
+            raise InputError("The reward model's tokenizer makes no token of it. Give the model's own tokenizer.")
+        if tokens.max() >= size:
+            raise InputError(f"The tokenizer gives id {tokens.max()}, but the model has {size} tokens. Use its own.")
+        if self._max_positions is not None and len(tokens) > self._max_positions:
+            raise InputError(
+                f"With its prompt it has {len(tokens)} tokens, and the reward model has {self._max_positions} "
+                "positions. Lower the maximum length of completions, or use a model with a longer context."
+            )
+        if trained and len(tokens) > trained:
+            warn_once(f"{self.__name__} is scoring texts longer than its context of {trained} tokens. None is cut.")
+        return tokens
+
+    @contextmanager
+    def _scoring(self, rows: list[IntArray]) -> Iterator[int]:
+        """Yields the id to pad with. A model without one is lent an id that ends no row, so it reads each row's end."""
+        config, was_training = self._config, self.model.training
+        own = getattr(config, "pad_token_id", None)
+        unused = min(set(range(len(rows) + 1)) - {int(row[-1]) for row in rows})
+        config.pad_token_id = unused if own is None or own < 0 else own
+        self.model.eval()
+        try:
+            with torch.no_grad():
+                yield config.pad_token_id
+        finally:
+            config.pad_token_id = own
+            self.model.train(was_training)
+
+    def _forward(self, rows: list[IntArray], pad: int) -> list[float]:
+        lengths = np.array([len(row) for row in rows])
+        mask = np.arange(lengths.max()) < lengths[:, None]
+        tokens = np.full(mask.shape, pad)
+        tokens[mask] = np.concatenate(rows)
+        input_ids, attention_mask = torch.tensor(np.stack([tokens, mask]), device=self.model.device)
+        no_cache = {"use_cache": False} if getattr(self._config, "use_cache", False) else {}
+        logits = self.model(input_ids=input_ids, attention_mask=attention_mask, **no_cache).logits
+        if logits.ndim != 2:
+            raise InputError(f"{type(self.model).__name__} gives no single score for a text. {_REMEDY}")
+        return logits[:, 0].tolist()
+
+
+def _load(name: str, dtype: torch.dtype, tokenizer: Any, options: dict[str, Any]) -> Any:
+    hub = {key: value for key, value in options.items() if key != "trust_remote_code"}
+    if not load_pretrained(lambda name, **_: find_adapter_config_file(name, **hub), name, **options):
+        return _load_classifier(name, dtype, options, needs_head=True)
+    import peft  # slow to import, and needed only with adapters
+
+    adapter = peft.PeftConfig.from_pretrained(name, **hub)
+    has_head = adapter.task_type == peft.TaskType.SEQ_CLS
+    base = _load_classifier(adapter.base_model_name_or_path, dtype, options, needs_head=not has_head)
+    if tokenizer.pad_token_id is not None:  # the base model's config knows nothing of how the adapter was trained
+        base.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    try:
+        return peft.PeftModel.from_pretrained(base, name, **hub)
+    except (KeyError, RuntimeError) as error:
+        raise InputError(
+            f"The adapter in {name} does not fit {type(base).__name__} with one label. Load it yourself, and give "
+            "that object."
+        ) from error
+
+
+def _load_classifier(name: str, dtype: torch.dtype, options: dict[str, Any], *, needs_head: bool) -> Any:
+    config = load_pretrained(transformers.AutoConfig.from_pretrained, name, **options)
+    if not needs_head and not any("Classification" in kind for kind in config.architectures or ()):
+        config.num_labels = 1
+    auto = transformers.AutoModelForSequenceClassification
+    model, report = load_pretrained(
+        auto.from_pretrained, name, config=config, dtype=dtype, output_loading_info=True, **options
+    )
+    if needs_head and report["missing_keys"]:
+        raise InputError(
+            f"The reward model {name} has no weights for {min(report['missing_keys'])}, so its rewards would be "
+            f"random. {_REMEDY}"
+        )
+    return model
+
+
+def _position_limit(model: Any) -> int | None:
+    """The context of a model that looks positions up in a table. Some tables start counting after their pad id."""
+    limit, words = getattr(model.config.get_text_config(), "max_position_embeddings", 0), model.get_input_embeddings()
+    for table in model.modules():
+        if isinstance(table, nn.Embedding) and table is not words and limit <= table.num_embeddings <= limit + 2:
+            return limit if table.padding_idx is None else limit - table.padding_idx - 1
+    return None
