@@ -83,7 +83,7 @@ def test_every_method_can_be_inspected(inspect, tokenizer, method):
     by_method = {"dpo": PAIR, "reward": PAIR, "kto": PAIR, "sft": QUESTION, "gkd": {"messages": CHAT}}
     row = by_method.get(method, {"prompt": CHAT[:1], "privileged_context": "It is 4."})
     lines = inspect([row], f"--json --method {method}")
-    assert len(lines) == (2 if row is PAIR else 1)
+    assert len(lines) == (2 if row is PAIR or method == "sdft" else 1)  # SDFT also shows the teacher's prompt
     assert all("2+2?" in tokenizer.decode(line["tokens"]) for line in lines)
 
 

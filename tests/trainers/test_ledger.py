@@ -1,5 +1,5 @@
 import dataclasses
-import inspect
+import importlib
 import math
 import subprocess
 import sys
@@ -7,44 +7,60 @@ import sys
 import pytest
 import transformers
 import trl
+from trl_surface import CURRENT, PATHS, assert_overrides_are_refused, defaults, differing, signature, surface
 
 import burnish
 from burnish import GRPOConfig, InputError, SFTConfig
+from burnish.cli.commands import METHODS
 from burnish.trainers import config
 
-METHODS = ["SFT", "DPO", "GRPO"]
+SDPO_WORDING = ("reprompt_template", "solution_template", "feedback_template")  # burnish has sentences of its own
 
 
-def defaults(config_class):
-    return {
-        field.name: field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        for field in dataclasses.fields(config_class)
-    }
-
-
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", PATHS)
 def test_every_field_is_classified(method):
     config_class = getattr(burnish, f"{method}Config")
     assert set(config_class._ledger) == set(defaults(config_class))
     assert all(entry.advice for entry in config_class._ledger.values() if entry.status == "refused")
+    assert next(iter(defaults(config_class))) == "output_dir"
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", PATHS)
+def test_a_config_works_at_its_defaults_and_with_hf_argument_parser(method):
+    config_class = getattr(burnish, f"{method}Config")
+    [args] = transformers.HfArgumentParser(config_class).parse_args_into_dataclasses(["--seed", "3"])
+    assert args.to_dict() == config_class(seed=3).to_dict() == dataclasses.replace(args).to_dict()
+
+
+def test_these_are_all_the_methods_and_each_has_a_command():
+    trainers = {f"{method}Trainer" for method in PATHS}
+    assert trainers == {name for name in burnish.__all__ if name.endswith("Trainer")}
+    assert trainers == {method.trainer.removeprefix("burnish:") for method in METHODS.values()}
+
+
+@pytest.mark.parametrize(
+    ("method", "path"), [*PATHS.items(), ("KTO", ".experimental.kto"), ("Distillation", ".experimental.distillation")]
+)
+def test_trls_import_path_works_with_the_name_swapped(method, path):
+    for name in (f"{method}Config", f"{method}Trainer"):
+        assert getattr(importlib.import_module(f"burnish{path}"), name) is getattr(burnish, name)
+
+
+@pytest.mark.parametrize("method", CURRENT)
 def test_fields_and_defaults_are_trls(method):
-    ours, theirs = (defaults(getattr(library, f"{method}Config")) for library in (burnish, trl))
-    shared = dict.fromkeys(["chat_template_path", "chat_template_kwargs", "eos_token", "dataset_num_proc"])
-    assert ours == shared | theirs | {"layout": None, "micro_batch_tokens": None, "torch_compile": None}
-    assert next(iter(ours)) == "output_dir"
+    ours, theirs = (surface(method, library)["defaults"] for library in ("burnish", "trl"))
+    assert differing(ours, theirs) <= {"torch_compile", *(SDPO_WORDING if method == "SDPO" else ())}
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("name", ["__init__", "train"])
-def test_signatures_are_trls(method, name):
-    def signature(library):
-        parameters = inspect.signature(getattr(getattr(library, f"{method}Trainer"), name)).parameters
-        return [(parameter.name, parameter.default, parameter.kind) for parameter in parameters.values()]
+@pytest.mark.parametrize("method", CURRENT)
+def test_signatures_are_trls(method):
+    assert surface(method, "burnish")["signature"] == surface(method)["signature"]
+    assert signature(getattr(burnish, f"{method}Trainer").train) == signature(trl.SFTTrainer.train)
 
-    assert signature(burnish) == signature(trl)
+
+@pytest.mark.parametrize("method", CURRENT)
+def test_an_override_of_any_of_trls_methods_is_refused(method):
+    assert_overrides_are_refused(method, surface(method)["methods"])
 
 
 def test_precision_and_checkpointing_choose_themselves_unless_set():
@@ -69,8 +85,7 @@ def test_hf_argument_parser_fills_a_config():
 @pytest.mark.parametrize(
     ("config_class", "name", "value", "remedy"),
     [
-        (SFTConfig, "packing", True, "never pads"),
-        (SFTConfig, "loss_type", "dft", "nll"),
+        (SFTConfig, "loss_type", "dtf", "nll"),
         (SFTConfig, "fp16", True, "bf16"),
         (SFTConfig, "deepspeed", "zero3.json", "one process"),
         (SFTConfig, "eval_strategy", "steps", "does not evaluate"),
@@ -86,9 +101,7 @@ def test_hf_argument_parser_fills_a_config():
         (SFTConfig, "layout", "trees", "'tree'"),
         (SFTConfig, "model_init_kwargs", "{dtype", "JSON"),
         (GRPOConfig, "use_vllm", True, "own engine"),
-        (GRPOConfig, "loss_type", "cispo", "dr_grpo"),
-        (GRPOConfig, "entropy_coef", 0.01, "Leave it out"),
-        (GRPOConfig, "off_policy_mask_threshold", 0.0, "Leave it out"),
+        (GRPOConfig, "loss_type", "cisco", "dr_grpo"),
         (GRPOConfig, "temperature", 0, "above 0"),
         (GRPOConfig, "num_generations", 1, "2 or more"),
         (GRPOConfig, "reward_weights", [1.0, math.inf], "finite"),

@@ -37,7 +37,8 @@ def logprobs(trainer):
 
 def plain_logprobs(model):
     tokens = torch.tensor(TOKENS)
-    logits = model.train()(tokens[None]).logits[0, :-1]  # in eval mode, bitsandbytes may switch to a bf16 kernel
+    # In eval mode, bitsandbytes may repack 4-bit layers for a bf16 kernel.
+    logits = model.train(getattr(model, "is_loaded_in_4bit", False))(tokens[None]).logits[0, :-1]
     return logits.float().log_softmax(-1).gather(1, tokens[1:, None])[:, 0].detach()
 
 
@@ -62,7 +63,8 @@ def test_the_adapter_trains_on_the_quantized_model_and_peft_reloads_it(sft, fold
 
 
 @pytest.mark.usefixtures("_bitsandbytes")
-def test_the_gradient_is_the_plain_models_even_after_a_pass_without_gradients(sft, folder):
+def test_the_gradient_is_the_plain_models_even_after_a_pass_without_gradients(sft, folder, monkeypatch):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)  # where it would repack the weights
     given = qlora(**BITS["4 bits"]) | {"train_dataset": [{"input_ids": TOKENS.tolist()}]}
     trainer = sft(given, max_steps=1, optim="sgd", learning_rate=1.0, max_grad_norm=0)
     base = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=given["quantization_config"])

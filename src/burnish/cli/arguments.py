@@ -60,8 +60,8 @@ class ModelConfig:
     lora_task_type: Literal["CAUSAL_LM", "SEQ_CLS"] = option("CAUSAL_LM", "A reward model always gets SEQ_CLS.")
     use_rslora: bool = option(False, "Scale by alpha / sqrt(r).")
     use_dora: bool = option(False, "Learn each weight's magnitude apart from its direction.")
-    load_in_8bit: bool = option(False, "Hold the weights under the adapter in 8 bits, with bitsandbytes.")
-    load_in_4bit: bool = option(False, "Hold them in 4 bits, and multiply by them in --dtype.")
+    load_in_8bit: bool = option(False, "Hold the frozen weights in 8 bits.")
+    load_in_4bit: bool = option(False, "Hold the frozen weights in 4 bits: QLoRA.")
     bnb_4bit_quant_type: Literal["fp4", "nf4"] = option("nf4", "The 4-bit number format: fp4 or nf4.")
     use_bnb_nested_quant: bool = option(False, "Also quantize the scales of 4-bit weights.")
     bnb_4bit_quant_storage: Literal["uint8"] | None = option(None, "No effect: 4-bit weights are kept in uint8.")
@@ -78,7 +78,7 @@ class ModelConfig:
 def get_peft_config(model_args: ModelConfig) -> Any:
     """The `peft.LoraConfig` that the flags ask for, or None without `use_peft`."""
     if not model_args.use_peft:
-        if names := list(filter(is_lora, changed(model_args))):
+        if names := list(filter(_is_lora, changed(model_args))):
             log.warning("use_peft is false, so no adapter is added and %s had no effect.", ", ".join(names))
         return None
     from peft import LoraConfig
@@ -130,7 +130,7 @@ def check_model_flags(model: ModelConfig, given: Collection[str]) -> None:
     """What the command insists on. A script may name its model itself, or put LoRA's flags to its own use."""
     if not model.model_name_or_path:
         raise InputError("--model_name_or_path is missing. Give a hub name or a folder saved by transformers.")
-    if "use_peft" not in given and (name := next(filter(is_lora, given), None)):
+    if "use_peft" not in given and (name := next(filter(_is_lora, given), None)):
         raise InputError(f"--{name} has no effect without --use_peft. Add --use_peft, or remove it.")
 
 
@@ -144,5 +144,5 @@ def _targets(names: list[str] | str | None) -> list[str] | str | None:
         raise InputError(f"--lora_target_modules is neither a name nor a regular expression: {error}.") from error
 
 
-def is_lora(name: str) -> bool:
+def _is_lora(name: str) -> bool:
     return name.startswith("lora_") or name in ("use_rslora", "use_dora")

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from burnish.cli.arguments import ModelConfig, ScriptArguments, is_lora
+from burnish.cli.arguments import ModelConfig, ScriptArguments
 from burnish.cli.mixture import DatasetMixtureConfig
 
 # transformers explains its own fields at too great a length for this list.
@@ -46,12 +46,11 @@ def method_help(name: str, summary: str, extras: Sequence[type], config: Any, hi
         "Required": required,
         name.upper(): highlights,
         "Training": list(_TRAINING),
-        "LoRA": ["use_peft", *filter(is_lora, served(ModelConfig))],
+        "LoRA": ["use_peft", "lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "load_in_4bit"],
+        "Loading": ["dataset_config", "dataset_train_split", "dataset_streaming", "dtype", "trust_remote_code"],
     }
     explained = {option for options in sections.values() for option in options}
-    loading = [*served(ModelConfig, ScriptArguments, DatasetMixtureConfig), "trust_remote_code"]
-    sections["Loading"] = [option for option in loading if option not in explained]
-    others = _honoured(config) - explained - set(loading)
+    others = (_honoured(config) | set(served(ModelConfig, ScriptArguments, DatasetMixtureConfig))) - explained
     return "\n\n".join(
         [
             f"usage: burnish {name} [--config FILE.yaml] [flags]",

@@ -116,13 +116,13 @@ def _chosen(examples: "Examples", rows: list[int] | None, limit: int | None) -> 
     """The indices of the examples to show."""
     if rows is None:
         return range(len(examples))[:limit]
-    numbers = examples.row_numbers
-    indices = numbers.searchsorted(rows).tolist()
-    for row, index in zip(rows, indices, strict=True):
+    indices: list[int] = []
+    for row in rows:
         if not 0 <= row < examples.report.num_rows:
             raise InputError(f"--rows has {row}, and the rows go from 0 to {examples.report.num_rows - 1}.")
-        if index == len(numbers) or numbers[index] != row:
+        if not (holding := examples.holding(row)):
             raise InputError(f"--rows has {row}, which was dropped. Without --rows, the report says why.")
+        indices += holding
     return indices
 
 

@@ -57,7 +57,7 @@ def get_dataset(mixture_config: DatasetMixtureConfig) -> Any:
         raise InputError("datasets is empty. List at least one, with its path.")
     parts = _in_proportion(mixture_config.datasets, [_load(part, mixture_config) for part in mixture_config.datasets])
     try:
-        joined = datasets.concatenate_datasets(parts)
+        joined = datasets.concatenate_datasets(_with_one_text_type(parts))
     except ValueError as error:
         raise InputError(f"Cannot join datasets: {first_line(error)} Keep the same columns of each.") from error
     if mixture_config.streaming:
@@ -117,6 +117,20 @@ def _load(part: DatasetConfig, mixture: DatasetMixtureConfig) -> Any:
         return dataset if part.columns is None else dataset.select_columns(part.columns)
     except ValueError as error:
         raise InputError(f"Cannot keep those columns of {part.path}: {first_line(error)}") from error
+
+
+def _with_one_text_type(loaded: list[Any]) -> list[Any]:
+    """Text from CSV has another Arrow type than text from JSON, and `datasets` will not join the two."""
+    import datasets
+
+    short, long = datasets.Value("string"), datasets.Value("large_string")
+    widened = {name for rows in loaded for name, kind in (rows.features or {}).items() if kind == long}
+    alike = []
+    for rows in loaded:
+        for name in widened:
+            rows = rows.cast_column(name, long) if (rows.features or {}).get(name) == short else rows
+        alike.append(rows)
+    return alike
 
 
 def _in_proportion(parts: list[DatasetConfig], loaded: list[Any]) -> list[Any]:

@@ -46,6 +46,7 @@ class _Done:
     columns: dict[str, None]
     num_rows: int
     num_kept: int
+    worth: float  # the places in a batch that the kept rows fill
     progress: float | None
 
 
@@ -63,12 +64,12 @@ def encode_rows(
     if path and (examples := cache.load(path)):
         log.info("These rows were prepared before, and are read from %s.", path.parent)
         replay(examples.notices)
-        return examples
+        return format.join(examples, rows)
     with tempfile.TemporaryFile() as file:
         _fill(file, rows, chat, format, layout, effort, on_chunk)
         if path and path == _cache_entry(rows, chat, format, layout):  # unless something changed during the pass
             cache.save(path, file)
-        return Examples(file)
+        return format.join(Examples(file), rows)
 
 
 def _cache_entry(rows: Rows, chat: Chat, format: Format, layout: Layout) -> Path | None:
@@ -84,6 +85,7 @@ def _fill(
     stops = {chat.decode([token], verbatim=True): token for token in sorted(chat.stop_tokens)}
     report, writer = Report(layout.name, format.max_length, stops), Writer(file, format.numbers)
     columns: dict[str, None] = {}
+    worth = 0.0
     size = _num_processes(effort.num_proc, format)
     workers = Workers(partial(_encode_chunk, chat=chat, format=format, layout=layout))
     try:
@@ -94,9 +96,10 @@ def _fill(
                 columns |= done.columns
                 report.num_rows += done.num_rows
                 report.num_kept += done.num_kept
+                worth += done.worth
                 for finding, label in done.findings:
                     report.note(finding, label)
-                share = min(report.num_kept / wanted, 1) if wanted else done.progress
+                share = min(worth / wanted, 1) if wanted else done.progress
                 progress.update(report.num_rows, share)
                 # Only after a chunk, so that workers inherit what the chat layer has worked out by then.
                 if share != 1 and (effort.num_proc or (progress.seconds > _ALONE_SECONDS and (share or 0) < 0.5)):
@@ -132,18 +135,18 @@ def _results(
         yield from workers.map(read(_CHUNK_ROWS))
         return
     size = next(size for size in range(_CHUNK_ROWS, 0, -1) if wanted % size == 0)
-    chunks, num_dropped, has_more = read(size), 0, True
-    while wanted > 0 and has_more and num_dropped < _PATIENCE:
+    chunks, num_dropped, has_more, left = read(size), 0, True, float(wanted)
+    while left > 0 and has_more and num_dropped < _PATIENCE:
         has_more = False
-        for done in workers.map(_take(chunks, wanted)):
-            wanted, has_more = wanted - done.num_kept, True
+        for done in workers.map(_take(chunks, left)):
+            left, has_more = left - done.worth, True
             num_dropped = 0 if done.num_kept else num_dropped + done.num_rows
             yield done
     if num_dropped >= _PATIENCE:
         log.warning("The stream was read no further, since its last %d rows were all dropped.", num_dropped)
 
 
-def _take(chunks: Iterator[Chunk], num_rows: int) -> Iterator[Chunk]:
+def _take(chunks: Iterator[Chunk], num_rows: float) -> Iterator[Chunk]:
     while num_rows > 0 and (chunk := next(chunks, None)) is not None:
         num_rows -= len(chunk)
         yield chunk
@@ -159,4 +162,6 @@ def _encode_chunk(chunk: Chunk, *, chat: Chat, format: Format, layout: Layout) -
         findings += [(finding, chunk.label(number)) for finding in encoded.findings]
         columns |= dict.fromkeys(encoded.columns)
     block = Block.pack(row_numbers, sequences, format.numbers)
-    return _Done(block, findings, columns, len(chunk), len(set(row_numbers)), chunk.progress)
+    num_kept = len(set(row_numbers))
+    worth = format.rows_worth(num_kept, int(block.table["length"].sum()))
+    return _Done(block, findings, columns, len(chunk), num_kept, worth, chunk.progress)
