@@ -1,22 +1,28 @@
 """Direct preference optimization (arXiv:2305.18290). A pair shares its prompt, which is computed once."""
 
+from statistics import fmean
+
+from burnish.algorithms.precomputed import Units
 from burnish.algorithms.step import Algorithm, Step
-from burnish.data import Examples, Order
+from burnish.data import Order
 from burnish.objectives import PreferenceLoss
 
 
 class DPO(Algorithm):
-    """The learner must hold weights named "reference"."""
+    """The learner must hold weights named "reference", unless the pairs carry their `reference_logprobs`."""
 
-    def __init__(self, pairs: Examples, order: Order, loss: PreferenceLoss) -> None:
+    def __init__(self, pairs: Units, order: Order, loss: PreferenceLoss) -> None:
         self._pairs, self._order, self._loss = pairs, order, loss
         self.steps_per_epoch = order.batches_per_epoch
 
     def step(self, number: int) -> Step:
         pairs = [self._pairs[row] for row in self._order.batch(number)]
+        columns = {"weights": 1 / len(pairs), "mean_chosen_length": fmean(len(chosen.at) for chosen, _ in pairs)}
+        sides = [side.with_columns(**columns) for pair in pairs for side in pair]
+        size = 2 * (self._order.micro_batch_size if self._loss.compares_pairs else 1)
         return Step(
-            units=[tuple(side.with_columns(weights=1 / len(pairs)) for side in pair) for pair in pairs],
+            units=[tuple(sides[start : start + size]) for start in range(0, len(sides), size)],
             loss=self._loss,
             epoch=self._order.epoch(number),
-            num_tokens=sum(len(side.tokens) for pair in pairs for side in pair),
+            num_tokens=sum(len(side.tokens) for side in sides),
         )

@@ -6,16 +6,18 @@ from burnish.objectives import CrossEntropy
 
 
 class SFT(Algorithm):
-    def __init__(self, examples: Examples, order: Order) -> None:
-        self._examples, self._order = examples, order
+    def __init__(self, examples: Examples, order: Order, loss: CrossEntropy) -> None:
+        self._examples, self._order, self._loss = examples, order, loss
         self.steps_per_epoch = order.batches_per_epoch
 
     def step(self, number: int) -> Step:
         sequences = [sequence for row in self._order.batch(number) for sequence in self._examples[row]]
-        weight = 1 / sum(len(sequence.at) for sequence in sequences)
+        # A piece of a split row can be all prompt. If a step has no other, the optimizer still takes its step.
+        trained = [sequence for sequence in sequences if len(sequence.at)] or sequences[:1]
+        weight = 1 / max(sum(len(sequence.at) for sequence in trained), 1)
         return Step(
-            units=[(sequence.with_columns(weights=weight),) for sequence in sequences],
-            loss=CrossEntropy(),
+            units=[(sequence.with_columns(weights=weight),) for sequence in trained],
+            loss=self._loss,
             epoch=self._order.epoch(number),
             num_tokens=sum(len(sequence.tokens) for sequence in sequences),
         )

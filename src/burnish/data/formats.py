@@ -8,6 +8,7 @@ from burnish.chat import Chat
 from burnish.data.layouts import Layout, Use, recognise
 from burnish.data.report import Finding
 from burnish.data.rows import Row, Rows
+from burnish.data.store import Examples
 from burnish.errors import InputError
 from burnish.sequence import Sequence, Unit
 
@@ -58,6 +59,14 @@ class Format(ABC):
 
     def layout(self, rows: Rows, chat: Chat) -> Layout:
         return recognise(rows, self.use, as_chat=chat.has_template)
+
+    def rows_worth(self, num_rows: int, num_tokens: int) -> float:
+        """At least how many places in a batch some kept rows fill, which says how far to read a stream."""
+        return num_rows
+
+    def join(self, examples: Examples, rows: Rows) -> Examples:
+        """The sequences that are trained, for a format whose sequences span rows."""
+        return examples
 
     def check_length(self, length: int, max_positions: int) -> None:
         """Refuse a sequence that is too long for a model with a hard context limit."""

@@ -38,9 +38,9 @@ class Order:
                 f"One batch needs {block} rows and the dataset has {num_rows}, so nothing would be trained. "
                 "Lower the batch size or add rows."
             )
-        self.num_rows, self.batch_size = num_rows, batch_size
+        self.num_rows, self.batch_size, self.micro_batch_size = num_rows, batch_size, block
         self.batches_per_epoch = math.ceil(self._num_used / batch_size)
-        self._block, self._seed, self._shuffle, self._reseed = block, seed, shuffle, reseed
+        self._seed, self._shuffle, self._reseed = seed, shuffle, reseed
         self._rows = np.arange(num_rows)
         if dataset_seed is not None:
             self._rows = np.random.default_rng(dataset_seed).permutation(num_rows)
@@ -57,7 +57,7 @@ class Order:
         """Passes over the data once this batch is done. Like transformers, it counts micro-batches."""
         epoch, index = divmod(number, self.batches_per_epoch)
         num_done = min((index + 1) * self.batch_size, self._num_used)
-        return epoch + math.ceil(num_done / self._block) / math.ceil(self._num_used / self._block)
+        return epoch + math.ceil(num_done / self.micro_batch_size) / math.ceil(self._num_used / self.micro_batch_size)
 
     def _permutation(self, epoch: int) -> IntArray:
         while self._shuffle and self._drawn_epoch != epoch:

@@ -15,6 +15,7 @@ from burnish.data.formats import Encoded, Format
 from burnish.data.layouts import Layout, Use
 from burnish.data.rows import Chunk, ListRows, Row, Rows
 from burnish.data.store import Examples
+from burnish.data.supervised import SupervisedFormat
 from burnish.errors import InputError
 from burnish.sequence import IntArray, Sequence
 
@@ -72,10 +73,8 @@ class ContextFormat(PromptFormat):
 
 
 @dataclass(frozen=True)
-class AnsweredFormat(Format):
+class AnsweredFormat(SupervisedFormat):
     """A prompt that could be sampled after, and as targets the dataset's answer to it: of `messages`, the last."""
-
-    use: ClassVar[Use] = Use.SUPERVISED
 
     def encode(self, row: Row, layout: Layout, chat: Chat) -> Encoded:
         values = layout.read(row)

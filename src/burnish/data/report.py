@@ -1,5 +1,6 @@
 """What became of a dataset's rows, counted for the user. A report holds only what JSON can."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from enum import Enum
 from typing import Any
@@ -18,6 +19,7 @@ class Finding(Enum):
     ANSWER_CUT = "of those lost trained tokens in the cut"
     CUT_AWAY = "dropped, since the cut to {max_length} tokens leaves nothing to train"
     TOO_LONG = "dropped for having a side of more than {max_length} tokens"
+    SPLIT = "split among sequences of up to {max_length} tokens, so that later parts do not see the start"
     NO_TARGET = "dropped for having no token to train"
     IDENTICAL = "with identical sides, which show no preference"
     IDENTICAL_AFTER_CUT = "with sides that are identical after the cut"
@@ -45,6 +47,11 @@ class Report:
         self.counts[finding.key] = self.counts.get(finding.key, 0) + 1
         if self.counts[finding.key] <= _NUM_SHOWN:
             self.first_rows.setdefault(finding.key, []).append(label)
+
+    def note_all(self, finding: Finding, rows: NDArray[np.integer], label: Callable[[int], str]) -> None:
+        if len(rows):
+            self.counts[finding.key] = len(rows)
+            self.first_rows[finding.key] = list(map(label, rows[:_NUM_SHOWN].tolist()))
 
     def measure(self, lengths: NDArray[np.integer], num_targets: NDArray[np.integer]) -> None:
         """Take the totals from every sequence's length and number of targets."""

@@ -144,6 +144,10 @@ class Examples:
         """Which row of the dataset each sequence came from."""
         return self._table["row"]
 
+    def holding(self, row: int) -> list[int]:
+        """The examples that have tokens of this row of the dataset."""
+        return np.flatnonzero(self.row_numbers == row).tolist()
+
     def longest(self) -> tuple[int, int]:
         """The row number and the length of the longest sequence."""
         entry = self._table[self._table["length"].argmax()]

@@ -12,7 +12,7 @@ from burnish.data.columns import Columns, Messages, column
 from burnish.data.formats import Encoded, Format
 from burnish.data.layouts import Layout, Use, recognise
 from burnish.data.rows import Row, Rows
-from burnish.data.tokenized import tokenized_sequence
+from burnish.data.tokenized import from_labels, tokenized_documents
 from burnish.errors import InputError
 from burnish.sequence import Sequence
 
@@ -25,6 +25,7 @@ class SupervisedFormat(Format):
     assistant_only_loss: bool = False
     text_field: str = "text"
     formatting_func: Callable[[Row], str] | None = None
+    prepared: bool = False  # whether the user says that the rows are tokenized
 
     use: ClassVar[Use] = Use.SUPERVISED
 
@@ -33,6 +34,8 @@ class SupervisedFormat(Format):
         return self.formatting_func is not None
 
     def layout(self, rows: Rows, chat: Chat) -> Layout:
+        if self.prepared and column(rows.first(), "input_ids") is None:
+            raise InputError("skip_prepare_dataset needs rows with `input_ids`. Leave it out to have them tokenized.")
         if self.formatting_func is None:
             return recognise(rows, self.use, as_chat=chat.has_template, text_field=self.text_field)
         if column(rows.first(), "input_ids") is not None:
@@ -40,13 +43,13 @@ class SupervisedFormat(Format):
         return Layout((), partial(_formatted, self.formatting_func), "formatting_func")
 
     def encode(self, row: Row, layout: Layout, chat: Chat) -> Encoded:
-        return self.cut_each(tuple(self._sequences(row, layout.read(row), chat)))
+        return self.cut_each(tuple(self._read(row, layout.read(row), chat)))
 
-    def _sequences(self, row: Row, values: Row, chat: Chat) -> list[Sequence]:
+    def _read(self, row: Row, values: Row, chat: Chat) -> list[Sequence]:
         completion_only, assistant_only = self.completion_only_loss, self.assistant_only_loss
         if "input_ids" in values:
-            size = chat.vocab_size
-            return [tokenized_sequence(row, size, completion_only=completion_only, assistant_only=assistant_only)]
+            documents = tokenized_documents(row, chat.vocab_size, completion_only, assistant_only)
+            return [from_labels(*document) for document in documents]
         if "completion" in values:
             return self._prompt_and_completion(values, chat)
         if completion_only:

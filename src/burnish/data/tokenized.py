@@ -4,19 +4,34 @@ from typing import Any
 
 import numpy as np
 
-from burnish.data.columns import column, json_column
+from burnish.data.columns import json_column
 from burnish.data.rows import Row
 from burnish.errors import InputError
 from burnish.sequence import IntArray, Sequence
 
-_IGNORED = -100
+IGNORED = -100
 
 
-def tokenized_sequence(row: Row, vocab_size: int, *, completion_only: bool | None, assistant_only: bool) -> Sequence:
-    """A token is trained where `labels` and every mask agree. Padding, by `attention_mask`, is removed."""
+def from_labels(tokens: IntArray, labels: IntArray) -> Sequence:
+    """Labels are in transformers' form: `labels[i]` is predicted from the tokens before `i`, unless it is -100."""
+    at = Sequence.from_mask(tokens, labels != IGNORED).at
+    return Sequence(tokens, at, labels[at + 1])
+
+
+def labels_of(sequence: Sequence) -> IntArray:
+    labels = np.full(len(sequence.tokens), IGNORED)
+    labels[sequence.trained] = sequence.targets
+    return labels
+
+
+def tokenized_documents(
+    row: Row, vocab_size: int, completion_only: bool | None, assistant_only: bool
+) -> list[tuple[IntArray, IntArray]]:
+    """The tokens and labels of a row, or of each document that its `seq_lengths` marks.
+
+    A token is trained where `labels` and every mask agree. Padding, by `attention_mask`, is removed.
+    """
     tokens = _integers(json_column(row, "input_ids"), "input_ids")
-    if column(row, "seq_lengths") is not None:
-        raise InputError("`seq_lengths` marks a packed row, which is not supported. Give each document its own row.")
     labels, attended = _aligned(row, "labels", tokens), _mask(row, "attention_mask", tokens)
     completion, assistant = _mask(row, "completion_mask", tokens), _mask(row, "assistant_masks", tokens)
     if labels is None and completion_only and completion is None:
@@ -25,7 +40,7 @@ def tokenized_sequence(row: Row, vocab_size: int, *, completion_only: bool | Non
         raise InputError("assistant_only_loss=True needs `assistant_masks` or `labels` beside `input_ids`.")
 
     labels = tokens if labels is None else labels
-    trained = labels != _IGNORED
+    trained = labels != IGNORED
     for mask in (assistant, None if completion_only is False else completion):
         if mask is not None:
             trained &= mask
@@ -37,8 +52,19 @@ def tokenized_sequence(row: Row, vocab_size: int, *, completion_only: bool | Non
                 f"{name!r} holds {outside[0]}, outside the vocabulary of {vocab_size} tokens. "
                 "Tokenize the data with this model's tokenizer."
             )
-    at = Sequence.from_mask(tokens, trained).at
-    return Sequence(tokens, at, labels[at + 1])
+    cuts = _boundaries(row, len(tokens))
+    return list(zip(np.split(tokens, cuts), np.split(np.where(trained, labels, IGNORED), cuts), strict=True))
+
+
+def _boundaries(row: Row, num_tokens: int) -> list[int]:
+    if (value := json_column(row, "seq_lengths")) is None:
+        return []
+    lengths = _integers(value, "seq_lengths")
+    if lengths.sum() != num_tokens or (lengths < 1).any():
+        raise InputError(
+            f"'seq_lengths' must be positive and add up to the row's {num_tokens} tokens, without padding."
+        )
+    return lengths.cumsum()[:-1].tolist()
 
 
 def _integers(value: Any, name: str) -> IntArray:

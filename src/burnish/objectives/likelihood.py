@@ -1,4 +1,4 @@
-"""The supervised loss."""
+"""The supervised losses."""
 
 from dataclasses import dataclass
 
@@ -8,13 +8,15 @@ from burnish.objectives.loss import Batch, Head, Scores
 from burnish.objectives.metrics import Mean, Metrics
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CrossEntropy:
-    """-sum(weights * logprobs)."""
+    """-sum(weights * logprobs). With `dynamic`, each token also weighs its own probability (DFT, arXiv:2508.05629)."""
 
+    dynamic: bool = False
     head = Head(entropy=True, correct=True)
 
     def __call__(self, scores: Scores, batch: Batch) -> tuple[Tensor, Metrics]:
         assert scores.entropy is not None and scores.correct is not None
-        loss = -(batch["weights"] * scores.logprobs).sum()
+        weights = batch["weights"] * scores.logprobs.detach().exp() if self.dynamic else batch["weights"]
+        loss = -(weights * scores.logprobs).sum()
         return loss, {"entropy": Mean(scores.entropy), "mean_token_accuracy": Mean(scores.correct)}

@@ -1,42 +1,174 @@
 """Losses on pairs of sequences: the chosen one, then the rejected one."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
 
+from burnish.errors import InputError
 from burnish.objectives.loss import Batch, Head, Scores
 from burnish.objectives.metrics import Mean, Metrics
+from burnish.objectives.pair_losses import F_DIVERGENCES, PAIR_LOSSES, PairLoss, Pairs
+
+LOSS_TYPES = (*PAIR_LOSSES, "sft")
 
 
 @dataclass(frozen=True)
 class PreferenceLoss:
-    """sum(weights * -log sigmoid(beta * margin)) over pairs (DPO, arXiv:2305.18290, eq. 7).
+    """sum(weights * loss) over pairs; by default the loss is -log sigmoid(beta * margin) (DPO, arXiv:2305.18290).
 
-    Both sequences of a pair hold its weight, as one number, in the column `weights`.
+    Both sequences of a pair hold its weight, as one number, in the column `weights`. The "sft" loss divides by a
+    further column, `mean_chosen_length`. The options are those of `DPOConfig`.
     """
 
     beta: float = 0.1
-    head = Head(entropy=True, correct=True, mean_logit=True, reference=True)
+    _: KW_ONLY
+    loss_type: tuple[str, ...] = ("sigmoid",)
+    loss_weights: tuple[float, ...] | None = None
+    label_smoothing: float = 0.0
+    discopop_tau: float = 0.05
+    f_divergence_type: str = "reverse_kl"
+    f_alpha_divergence_coef: float = 0.5
+    ld_alpha: float | None = None
+    use_weighting: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.loss_type, str):
+            object.__setattr__(self, "loss_type", (self.loss_type,))
+        if not self.loss_type or not all(name in LOSS_TYPES for name in self.loss_type):
+            raise InputError(f"loss_type={list(self.loss_type)} is not valid: choose from {', '.join(LOSS_TYPES)}.")
+        if self.loss_weights is not None and len(self.loss_weights) != len(self.loss_type):
+            raise InputError(f"loss_weights needs one number for each of the {len(self.loss_type)} in loss_type.")
+        losses = {name: PAIR_LOSSES[name] for name in self.loss_type if name != "sft"}
+        _check_divergence(self.f_divergence_type, losses)
+        _check_smoothing(self.label_smoothing, losses)
+        if self.ld_alpha is not None and not losses:
+            raise InputError("ld_alpha does not apply to the sft loss. Leave it out, or add another to loss_type.")
+
+    @property
+    def head(self) -> Head:
+        return Head(entropy=True, correct=True, mean_logit=True, reference=True, collision=self.use_weighting)
+
+    @property
+    def compares_pairs(self) -> bool:
+        """Whether a pair's loss depends on the other pairs of its unit."""
+        return any(self.use_weighting if name == "sft" else PAIR_LOSSES[name].compares_peers for name in self.loss_type)
 
     def __call__(self, scores: Scores, batch: Batch) -> tuple[Tensor, Metrics]:
         assert scores.reference is not None and scores.entropy is not None
         assert scores.correct is not None and scores.mean_logit is not None
+        emphasis = 1.0 if self.ld_alpha is None else _desensitised(batch, self.ld_alpha)
         # Subtract before adding up: a long sequence's two sums are large and nearly equal.
-        chosen, rejected = (self.beta * batch.sum(scores.logprobs - scores.reference)).view(-1, 2).T
-        losses = -torch.nn.functional.logsigmoid(chosen - rejected)
-
-        logprobs, is_chosen = batch.sum(scores.logprobs), batch.owner % 2 == 0
+        logratios = _sides(batch.sum(emphasis * (scores.logprobs - scores.reference)))
+        pairs = Pairs(
+            logratios,
+            reference=_sides(batch.sum(emphasis * scores.reference)),
+            scores=F_DIVERGENCES[self.f_divergence_type](logratios, self.f_alpha_divergence_coef),
+            lengths=_sides(batch.lengths),
+            peers=[(unit.stop - unit.start) // 2 for unit in batch.unit_sequences],
+            beta=self.beta,
+            smoothing=self.label_smoothing,
+            tau=self.discopop_tau,
+        )
+        is_chosen = batch.owner % 2 == 0
         metrics = {
             "entropy": Mean(scores.entropy),
             "mean_token_accuracy": Mean(scores.correct, is_chosen),
             "logits/chosen": Mean(scores.mean_logit, is_chosen),
             "logits/rejected": Mean(scores.mean_logit, ~is_chosen),
-            "logps/chosen": Mean(logprobs[0::2]),
-            "logps/rejected": Mean(logprobs[1::2]),
-            "rewards/chosen": Mean(chosen),
-            "rewards/rejected": Mean(rejected),
-            "rewards/margins": Mean(chosen - rejected),
-            "rewards/accuracies": Mean(chosen > rejected),
+            **_pair_metrics(pairs),
         }
-        return (batch.per_sequence("weights")[0::2] * losses).sum(), metrics
+        return (batch.per_sequence("weights")[0::2] * self._costs(pairs, scores, batch)).sum(), metrics
+
+    def _costs(self, pairs: Pairs, scores: Scores, batch: Batch) -> Tensor:
+        """[P], the weighted sum of the losses."""
+        weights = _on_policy_weights(scores, batch) if self.use_weighting else torch.ones_like(pairs.margin)
+        total = torch.zeros_like(weights)
+        for name, share in zip(self.loss_type, self.loss_weights or (1.0,) * len(self.loss_type), strict=True):
+            if name != "sft":
+                total = total + share * weights * PAIR_LOSSES[name].cost(pairs)
+                continue
+            costs = -(batch.sum(scores.logprobs) / batch.per_sequence("mean_chosen_length"))[0::2]
+            if self.use_weighting:  # a mean over tokens belongs to no one pair, so it takes its peers' mean weight
+                costs = costs * torch.cat([group.mean().expand_as(group) for group in weights.split(pairs.peers)])
+            total = total + share * costs
+        return total
+
+
+@dataclass(frozen=True)
+class SampledPreferenceLoss:
+    """The loss of Online DPO (arXiv:2402.04792). A pair of weight 0 shows no preference, and has no chosen side."""
+
+    beta: float
+    loss_type: str
+    head = Head(reference=True)
+
+    def __call__(self, scores: Scores, batch: Batch) -> tuple[Tensor, Metrics]:
+        assert scores.reference is not None
+        logratios = _sides(batch.sum(scores.logprobs - scores.reference))
+        weights, reference = batch.per_sequence("weights")[0::2], _sides(batch.sum(scores.reference))
+        # With lengths of 1, "ipo" is the paper's loss on whole sequences.
+        pairs = Pairs(logratios, reference, logratios, torch.ones_like(logratios), [len(weights)], self.beta)
+        metrics = {
+            "objective/kl": Mean(logratios),
+            "objective/entropy": Mean(-(reference + logratios)),
+            "objective/non_score_reward": Mean(-pairs.rewards),
+            **_pair_metrics(pairs, weights > 0),
+        }
+        return (weights * PAIR_LOSSES[self.loss_type].cost(pairs)).sum(), metrics
+
+
+def _sides(values: Tensor) -> Tensor:
+    """[B] -> [2, P]."""
+    return values.view(-1, 2).T
+
+
+def _pair_metrics(pairs: Pairs, where: Tensor | None = None) -> Metrics:
+    (chosen, rejected), logprobs = pairs.rewards, pairs.reference + pairs.logratios
+    values = {
+        "logps/chosen": logprobs[0],
+        "logps/rejected": logprobs[1],
+        "rewards/chosen": chosen,
+        "rewards/rejected": rejected,
+        "rewards/margins": chosen - rejected,
+        "rewards/accuracies": chosen > rejected,
+    }
+    return {name: Mean(value, where) for name, value in values.items()}
+
+
+def _desensitised(batch: Batch, alpha: float) -> Tensor:
+    """[N], `alpha` for targets past the length of their pair's shorter side, and else 1 (arXiv:2409.06411)."""
+    lengths, owner = batch.lengths, batch.owner
+    places = torch.arange(len(owner), device=owner.device) - (lengths.cumsum(0) - lengths)[owner]
+    return torch.where(places < _sides(lengths).amin(0)[owner // 2], 1.0, alpha)
+
+
+def _on_policy_weights(scores: Scores, batch: Batch) -> Tensor:
+    """[P], how much each pair resembles the model's own samples, without gradient (WPO, arXiv:2406.11827)."""
+    assert scores.collision is not None
+    aligned = batch.sum((scores.logprobs - scores.collision).detach()) / batch.lengths.clamp(min=1)
+    return _sides(aligned).sum(0).exp()
+
+
+def _check_divergence(divergence: str, losses: dict[str, PairLoss]) -> None:
+    if divergence not in F_DIVERGENCES:
+        raise InputError(f"f_divergence_type={divergence!r} is not valid: choose from {', '.join(F_DIVERGENCES)}.")
+    unfit = [name for name, loss in losses.items() if not loss.any_divergence] if losses else ["sft"]
+    if unfit and divergence != "reverse_kl":
+        fit = ", ".join(name for name, loss in PAIR_LOSSES.items() if loss.any_divergence)
+        raise InputError(
+            f"f_divergence_type={divergence!r} does not apply to the {unfit[0]} loss. "
+            f"Leave it out, or choose loss_type from {fit}."
+        )
+
+
+def _check_smoothing(smoothing: float, losses: dict[str, PairLoss]) -> None:
+    setting = f"label_smoothing={smoothing}"
+    if smoothing and all(loss.smoothing == "unused" for loss in losses.values()):
+        fit = ", ".join(name for name, loss in PAIR_LOSSES.items() if loss.smoothing != "unused")
+        raise InputError(f"{setting} is used by no loss in loss_type. Leave it out, or choose from {fit}.")
+    for name, loss in losses.items():
+        if loss.smoothing == "below half" and not 0 <= smoothing < 0.5:
+            raise InputError(f"{setting} does not suit the {name} loss. Make it 0 or more, and below 0.5.")
+        if loss.smoothing == "needed" and not 0 < smoothing < 1:
+            raise InputError(f"{setting} does not suit the {name} loss. Make it above 0 and below 1, such as 0.001.")

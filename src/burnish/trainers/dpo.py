@@ -5,7 +5,7 @@ from typing import Any
 from transformers import TrainingArguments
 
 from burnish.algorithms.dpo import DPO
-from burnish.objectives import PreferenceLoss
+from burnish.algorithms.precomputed import Precomputed
 from burnish.trainers.base import BaseTrainer, Optimizers
 from burnish.trainers.dpo_config import DPOConfig
 
@@ -17,6 +17,7 @@ class DPOTrainer(BaseTrainer[DPOConfig]):
     """
 
     _config_class = DPOConfig
+    _precomputed: Precomputed | None = None
 
     def __init__(
         self,
@@ -53,4 +54,7 @@ class DPOTrainer(BaseTrainer[DPOConfig]):
         self._load_reference(ref_model)
 
     def _algorithm(self) -> DPO:
-        return DPO(self._examples, self._order(), PreferenceLoss(self.args.beta))
+        args, examples = self.args, self._examples
+        if args.precompute_ref_log_probs and self._precomputed is None:
+            self._precomputed = Precomputed(examples, self.learner, show_bar=not args.disable_tqdm)
+        return DPO(self._precomputed.covering(examples) if self._precomputed else examples, self._order(), args._loss())

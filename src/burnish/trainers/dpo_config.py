@@ -4,32 +4,46 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from burnish.data import Format, PreferenceFormat
+from burnish.errors import InputError
+from burnish.notices import warn_once
+from burnish.objectives.pair_losses import F_DIVERGENCES, PAIR_LOSSES
+from burnish.objectives.preference import LOSS_TYPES, PreferenceLoss
 from burnish.trainers.config import BaseConfig, option
-from burnish.trainers.ledger import POSITIVE, SWITCH, Ledger, at_least, honoured, one_of, refused, without_effect
+from burnish.trainers.ledger import (
+    FINITE,
+    POSITIVE,
+    SWITCH,
+    Ledger,
+    at_least,
+    honoured,
+    list_of,
+    one_of,
+    without_effect,
+)
+from burnish.trainers.reference_config import REFERENCE_LEDGER, SHARE, ReferenceOptions
 
 
 @dataclass
-class DPOConfig(BaseConfig):
+class DPOConfig(ReferenceOptions, BaseConfig):
     """Options for `DPOTrainer`, with the names and defaults of TRL's."""
 
     learning_rate: float = option(1e-6, "The peak learning rate.")
     beta: float = option(0.1, "How closely to stay to the reference model: higher is closer.")
-    loss_type: list[str] = field(default_factory=lambda: ["sigmoid"], metadata={"help": "The loss: sigmoid."})
+    loss_type: list[str] = field(
+        default_factory=lambda: ["sigmoid"], metadata={"help": f"Losses to add up: {', '.join(LOSS_TYPES)}."}
+    )
     max_length: int | None = option(1024, "Cut a prompt with its completion to this many tokens. None: never cut.")
     truncation_mode: str = option("keep_start", "Which end of a long row stays: keep_start or keep_end.")
     disable_dropout: bool = option(True, "Turn the model's dropout off.")
-    loss_weights: list[float] | None = option(None, "Not supported: the weight of each of several losses.")
-    label_smoothing: float = option(0.0, "Not supported: the share of preferences assumed to be wrong.")
-    ld_alpha: float | None = option(None, "Not supported: the weight of tokens past the shorter side's length.")
-    use_weighting: bool = option(False, "Not supported: weigh pairs by their likelihood under the model.")
-    f_divergence_type: str = option("reverse_kl", "The divergence from the reference: reverse_kl.")
-    f_alpha_divergence_coef: float = option(0.5, "No effect with reverse_kl.")
-    discopop_tau: float = option(0.05, "No effect on the sigmoid loss.")
-    sync_ref_model: bool = option(False, "Not supported: move the reference towards the model now and then.")
-    ref_model_mixup_alpha: float = option(0.6, "No effect without sync_ref_model.")
-    ref_model_sync_steps: int = option(512, "No effect without sync_ref_model.")
-    precompute_ref_log_probs: bool = option(False, "No effect on results: the reference is run at each step.")
-    precompute_ref_batch_size: int | None = option(None, "No effect.")
+    loss_weights: list[float] | None = option(None, "The weight of each loss. Unset: 1 for all.")
+    label_smoothing: float = option(0.0, "The share of preferences assumed wrong: robust, udpo, exo_pair and aot.")
+    ld_alpha: float | None = option(None, "The weight of tokens past the shorter side's length. Unset: 1.")
+    use_weighting: bool = option(False, "Weigh pairs by their likelihood under the model.")
+    f_divergence_type: str = option("reverse_kl", f"The divergence from the reference: {', '.join(F_DIVERGENCES)}.")
+    f_alpha_divergence_coef: float = option(0.5, "For alpha_divergence: 1 gives reverse_kl, and 0 forward_kl.")
+    discopop_tau: float = option(0.05, "The width of the discopop loss's blend of its two parts.")
+    precompute_ref_log_probs: bool = option(False, "Run the reference over the data once, and then free it.")
+    precompute_ref_batch_size: int | None = option(None, "No effect: micro_batch_tokens sizes that pass too.")
     padding_free: bool = option(False, "No effect: the layout decides how rows are joined.")
     pad_token: str | None = option(None, "No effect: padding never reaches the loss.")
     activation_offloading: bool = option(False, "No effect: lower micro_batch_tokens to save memory.")
@@ -37,25 +51,51 @@ class DPOConfig(BaseConfig):
     _format_class: ClassVar[type[Format]] = PreferenceFormat
     _ledger: ClassVar[Ledger] = (
         BaseConfig._ledger
-        | honoured("beta", POSITIVE)
+        | REFERENCE_LEDGER
+        | honoured("beta discopop_tau", POSITIVE)
         | honoured("max_length", at_least(2).or_none())
         | honoured("truncation_mode", one_of("keep_start", "keep_end"))
-        | honoured("disable_dropout", SWITCH)
-        | refused("loss_type", 'Use "sigmoid".', unless=lambda value: value == ["sigmoid"])
-        | refused("loss_weights", "Leave it out.", unless=lambda value: value in (None, [1.0]))
-        | refused("label_smoothing", "The sigmoid loss does not use it. Leave it out.")
-        | refused("ld_alpha use_weighting f_divergence_type sync_ref_model", "Leave it out.")
-        | without_effect("precompute_ref_log_probs", "The reference stays in memory and is run at each step.")
-        | without_effect(
-            """f_alpha_divergence_coef discopop_tau ref_model_mixup_alpha ref_model_sync_steps
-            precompute_ref_batch_size padding_free pad_token activation_offloading"""
-        )
+        | honoured("disable_dropout use_weighting precompute_ref_log_probs", SWITCH)
+        | honoured("loss_type", list_of(one_of(*LOSS_TYPES)))
+        | honoured("loss_weights", list_of(FINITE).or_none())
+        | honoured("label_smoothing", SHARE)
+        | honoured("ld_alpha", SHARE.or_none())
+        | honoured("f_divergence_type", one_of(*F_DIVERGENCES))
+        | honoured("f_alpha_divergence_coef", FINITE)
+        | without_effect("precompute_ref_batch_size padding_free pad_token activation_offloading")
     )
 
-    def __post_init__(self) -> None:
+    def validate(self) -> None:
         if isinstance(self.loss_type, str):
             self.loss_type = [self.loss_type]
-        super().__post_init__()
+        super().validate()
+        self._loss()
+        for name in set(self.loss_type) & set(PAIR_LOSSES):
+            if PAIR_LOSSES[name].compares_peers and self.per_device_train_batch_size == 1:
+                raise InputError(f"The {name} loss compares a batch's pairs. Raise per_device_train_batch_size from 1.")
+        if self.precompute_ref_log_probs and self.sync_ref_model:
+            raise InputError("precompute_ref_log_probs fixes the reference, and sync_ref_model moves it. Choose one.")
+        for name, is_used, condition in (
+            ("discopop_tau", "discopop" in self.loss_type, "the discopop loss"),
+            ("f_alpha_divergence_coef", self.f_divergence_type == "alpha_divergence", "alpha_divergence"),
+            ("ref_model_mixup_alpha", self.sync_ref_model, "sync_ref_model"),
+            ("ref_model_sync_steps", self.sync_ref_model, "sync_ref_model"),
+        ):
+            if not is_used and getattr(self, name) != getattr(DPOConfig, name):
+                warn_once(f"{name}={getattr(self, name)} has no effect without {condition}.")
 
     def _format(self) -> Format:
         return self._format_class(self.max_length, self.truncation_mode)
+
+    def _loss(self) -> PreferenceLoss:
+        return PreferenceLoss(
+            self.beta,
+            loss_type=tuple(self.loss_type),
+            loss_weights=None if self.loss_weights is None else tuple(self.loss_weights),
+            label_smoothing=self.label_smoothing,
+            discopop_tau=self.discopop_tau,
+            f_divergence_type=self.f_divergence_type,
+            f_alpha_divergence_coef=self.f_alpha_divergence_coef,
+            ld_alpha=self.ld_alpha,
+            use_weighting=bool(self.use_weighting),
+        )

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from burnish.algorithms.online import Schedule
-from burnish.data import Effort, Examples, encode_prompts
+from burnish.data import Effort, Examples, PromptFormat, encode_prompts
 from burnish.errors import InputError
 from burnish.model.hardware import choose_device, choose_dtype
 from burnish.remote_code import pick_hub_options
@@ -55,7 +55,9 @@ class OnlineTrainer(BaseTrainer[Config]):
         )
 
     def _encode(self, effort: Effort) -> Examples:
-        self._prompts = encode_prompts(self._rows, self.chat, effort)
+        format = self.args._format()
+        assert isinstance(format, PromptFormat)
+        self._prompts = encode_prompts(self._rows, self.chat, effort, format)
         if self._rewards:
             self._rewards.check(self._prompts.columns)
         for model in self._reward_models:

@@ -8,6 +8,9 @@ from transformers import TrainingArguments
 
 from burnish.algorithms.sft import SFT
 from burnish.data import Effort, Examples, encode_rows
+from burnish.data.packing import PackedFormat
+from burnish.notices import log
+from burnish.objectives import CrossEntropy
 from burnish.trainers.base import BaseTrainer, Optimizers
 from burnish.trainers.optimizers import Recipe
 from burnish.trainers.sft_config import SFTConfig
@@ -60,7 +63,14 @@ class SFTTrainer(BaseTrainer[SFTConfig]):
 
     def _encode(self, effort: Effort) -> Examples:
         format = replace(self.args._format(), formatting_func=self._formatting_func)
-        return encode_rows(self._rows, self.chat, format, effort)
+        examples = encode_rows(self._rows, self.chat, format, effort)
+        if not isinstance(format, PackedFormat):
+            return examples
+        packs = format.pack(examples)
+        full = packs.report.num_tokens / (len(packs) * format.max_length)
+        log.info(f"The batch size counts packs: {len(packs):,} of {format.max_length} tokens, {full:.1%} full.")
+        return packs
 
     def _algorithm(self) -> SFT:
-        return SFT(self._examples, self._order(dataset_seed=self.args.seed if self.args.shuffle_dataset else None))
+        order = self._order(dataset_seed=self.args._dataset_seed)
+        return SFT(self._examples, order, CrossEntropy(dynamic=self.args.loss_type == "dft"))

@@ -4,8 +4,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from burnish.data import Format, SupervisedFormat
+from burnish.data.packing import STRATEGIES, PackedFormat
+from burnish.errors import InputError
+from burnish.notices import warn_once
 from burnish.trainers.config import BaseConfig, option, switch
 from burnish.trainers.ledger import SWITCH, Ledger, at_least, honoured, one_of, refused, without_effect
+
+_PREPARED = {"skip_prepare_dataset": True}
 
 
 @dataclass
@@ -19,14 +24,16 @@ class SFTConfig(BaseConfig):
     shuffle_dataset: bool = option(False, "Shuffle the rows even if train_sampling_strategy is sequential.")
     completion_only_loss: bool | None = switch("Train on the completion alone. Unset: if the rows have one.")
     assistant_only_loss: bool = option(False, "Train on the assistant's turns alone.")
-    loss_type: str = option("nll", "The loss: nll, which chunked_nll also names.")
-    packing: bool = option(False, "Not supported: count packs, not rows, towards the batch size.")
-    packing_strategy: str = option("bfd", "No effect without packing.")
+    loss_type: str = option("nll", "The loss: nll, which chunked_nll also names, or dft.")
+    packing: bool = option(False, "Count packs of max_length tokens, not rows, towards the batch size.")
+    packing_strategy: str = option("bfd", "bfd cuts long rows, bfd_split splits them, wrapped joins and slices all.")
     eval_packing: bool | None = switch("No effect without evaluation.")
     padding_free: bool = option(False, "No effect: the layout decides how rows are joined.")
     pad_token: str | None = option(None, "No effect: padding never reaches the loss.")
     activation_offloading: bool = option(False, "No effect: lower micro_batch_tokens to save memory.")
-    dataset_kwargs: dict[str, Any] | str | None = option(None, "Not supported: skip the preparation of rows.")
+    dataset_kwargs: dict[str, Any] | str | None = option(
+        None, '{"skip_prepare_dataset": true}: never cut tokenized rows.'
+    )
 
     _format_class: ClassVar[type[Format]] = SupervisedFormat
     _ledger: ClassVar[Ledger] = (
@@ -34,26 +41,48 @@ class SFTConfig(BaseConfig):
         | honoured("dataset_text_field")
         | honoured("max_length", at_least(2).or_none())
         | honoured("truncation_mode", one_of("keep_start", "keep_end"))
-        | honoured("shuffle_dataset completion_only_loss assistant_only_loss", SWITCH)
-        | refused("loss_type", 'Use "nll".', unless=lambda value: value in ("nll", "chunked_nll"))
-        | refused(
-            "packing",
-            "It changes how many rows make a step, and burnish never pads anyway. Leave it out, and raise "
-            "per_device_train_batch_size for larger steps.",
-        )
+        | honoured("packing shuffle_dataset completion_only_loss assistant_only_loss", SWITCH)
+        | honoured("loss_type", one_of("nll", "chunked_nll", "dft"))
+        | honoured("packing_strategy")
         | refused(
             "dataset_kwargs",
-            "burnish always prepares the rows itself. Leave it out, and give text, messages, or prompt and completion.",
-            unless=lambda value: value in (None, {}, {"skip_prepare_dataset": False}),
+            "Its one key is skip_prepare_dataset, which is true or false.",
+            unless=lambda value: value in (None, {}, {"skip_prepare_dataset": False}, _PREPARED),
         )
-        | without_effect("packing_strategy eval_packing padding_free pad_token activation_offloading")
+        | without_effect("eval_packing padding_free pad_token activation_offloading")
     )
 
+    def validate(self) -> None:
+        super().validate()
+        prepared, strategy = self.dataset_kwargs == _PREPARED, self.packing_strategy
+        if prepared and self.max_length not in (None, SFTConfig.max_length):
+            warn_once(f"max_length={self.max_length} has no effect: with skip_prepare_dataset, rows are never cut.")
+        if not self.packing:
+            if strategy != "bfd":
+                warn_once(f"packing_strategy={strategy!r} has no effect without packing.")
+        elif strategy not in STRATEGIES:
+            raise InputError(f"packing_strategy={strategy!r} is not valid: choose from {', '.join(STRATEGIES)}.")
+        elif prepared:
+            raise InputError("packing is part of the preparation that skip_prepare_dataset skips. Leave one out.")
+        elif self.max_length is None:
+            raise InputError("packing needs max_length, which is the size of a pack. Set it.")
+        elif strategy != "bfd" and self.truncation_mode != "keep_start":
+            raise InputError(f"truncation_mode does not apply, since {strategy} packing cuts nothing. Leave it out.")
+
+    @property
+    def _dataset_seed(self) -> int | None:
+        return self.seed if self.shuffle_dataset else None
+
     def _format(self) -> SupervisedFormat:
-        return SupervisedFormat(
-            max_length=self.max_length,
+        prepared = self.dataset_kwargs == _PREPARED
+        format = SupervisedFormat(
+            max_length=None if prepared else self.max_length,
             truncation_mode=self.truncation_mode,
             completion_only_loss=self.completion_only_loss,
             assistant_only_loss=self.assistant_only_loss,
             text_field=self.dataset_text_field,
+            prepared=prepared,
         )
+        if self.packing:
+            return PackedFormat(**vars(format), strategy=self.packing_strategy, seed=self._dataset_seed)
+        return format

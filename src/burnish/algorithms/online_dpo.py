@@ -1,0 +1,67 @@
+"""Online DPO (arXiv:2402.04792): sample two completions of each prompt, and prefer the one with more reward."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from burnish.algorithms.groups import SignalWatch, reward_metrics, scores_of
+from burnish.algorithms.step import Algorithm, Step
+from burnish.data import Order, Prompts
+from burnish.objectives.advantages import flat_groups, weighted_sum
+from burnish.objectives.preference import SampledPreferenceLoss
+from burnish.rollouts.episodes import Collector
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnlineDPOSettings:
+    betas: tuple[float, ...]  # one for each epoch; the last goes on
+    loss_type: str
+    missing_eos_penalty: float
+
+
+class OnlineDPO(Algorithm):
+    """A batch counts prompts, and each is sampled for one step. The learner must hold weights named "reference"."""
+
+    headline = "objective/scores"
+
+    def __init__(self, prompts: Prompts, order: Order, collect: Collector, settings: OnlineDPOSettings) -> None:
+        self._prompts, self._order, self._collect, self._settings = prompts, order, collect, settings
+        self.steps_per_epoch = order.batches_per_epoch
+        self._watch = SignalWatch()
+
+    def step(self, number: int) -> Step:
+        settings, functions = self._settings, self._collect.rewards
+        assert functions is not None
+        collected = self._collect([self._prompts[row] for row in self._order.batch(number)], 2)
+        groups = collected.groups
+        scores = scores_of(groups)
+        unfinished = torch.tensor([[episode.finish_reason == "length" for episode in pair] for pair in groups]).double()
+        rewards = weighted_sum(scores, torch.from_numpy(functions.weights)) - settings.missing_eos_penalty * unfinished
+        gaps, tied = rewards[:, 0] - rewards[:, 1], flat_groups(rewards).tolist()  # a side without a score ties
+        self._watch.see(tied)
+        units = [
+            tuple(
+                episode.sequence.with_columns(weights=0 if is_tied else 1 / len(groups), idle=is_tied)
+                for episode in (reversed(pair) if gap < 0 else pair)
+            )
+            for pair, gap, is_tied in zip(groups, gaps.tolist(), tied, strict=True)
+        ]
+        beta = settings.betas[min(number // self.steps_per_epoch, len(settings.betas) - 1)]
+        metrics = {
+            **collected.metrics,
+            **reward_metrics(scores, rewards, functions.names),
+            "objective/scores": float(rewards.nanmean()),
+            "objective/scores_margin": float(gaps.abs().nanmean()),
+            "val/contain_eos_token": 1 - float(unfinished.mean()),
+            "beta": beta,
+        }
+        num_tokens = sum(len(side.tokens) for unit in units for side in unit)
+        loss = SampledPreferenceLoss(beta, settings.loss_type)
+        return Step(units, loss, self._order.epoch(number), num_tokens, metrics, collected.seconds)
+
+    def after_step(self, metrics: Mapping[str, float]) -> Mapping[str, float]:
+        return {"objective/rlhf_reward": metrics["objective/scores"] + metrics["objective/non_score_reward"]}
+
+    def finish(self) -> None:
+        self._watch.finish()

@@ -1,0 +1,68 @@
+"""Online DPO under TRL's name."""
+
+from typing import Any
+
+from transformers import TrainingArguments
+
+from burnish.algorithms.online_dpo import OnlineDPO, OnlineDPOSettings
+from burnish.notices import warn_once
+from burnish.trainers.base import Optimizers
+from burnish.trainers.online import OnlineTrainer
+from burnish.trainers.online_dpo_config import OnlineDPOConfig
+
+
+class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig]):
+    """Samples two completions of each prompt, and moves `model` towards the one that `reward_funcs` prefer.
+
+    The reference is `ref_model`, or else `model` as it is now.
+    """
+
+    _config_class = OnlineDPOConfig
+
+    def __init__(
+        self,
+        model: Any,
+        ref_model: Any = None,
+        reward_funcs: Any = None,
+        args: OnlineDPOConfig | TrainingArguments | None = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        peft_config: Any = None,
+        compute_metrics: Any = None,
+        callbacks: list[Any] | None = None,
+        optimizers: Optimizers = (None, None),
+        preprocess_logits_for_metrics: Any = None,
+    ) -> None:
+        self._configure(
+            model,
+            args,
+            data_collator=data_collator,
+            compute_metrics=compute_metrics,
+            preprocess_logits_for_metrics=preprocess_logits_for_metrics,
+        )
+        if reward_funcs is None:
+            reward_funcs = self.args.reward_model_path
+        elif self.args.reward_model_path is not None:
+            warn_once("reward_model_path has no effect, since reward_funcs is given.")
+        self._use_rewards(reward_funcs, reward_processing_classes, self.args.reward_weights)
+        self._load(
+            model,
+            train_dataset=train_dataset,
+            eval_dataset=eval_dataset,
+            processing_class=processing_class,
+            callbacks=callbacks,
+            optimizers=optimizers,
+            peft_config=peft_config,
+            dropout=not self.args.disable_dropout,
+        )
+        self._load_reference(ref_model)
+
+    def _algorithm(self) -> OnlineDPO:
+        args = self.args
+        settings = OnlineDPOSettings(
+            betas=tuple(args.beta), loss_type=args.loss_type, missing_eos_penalty=args.missing_eos_penalty or 0.0
+        )
+        return OnlineDPO(self._prompts, self._order(), self._collector(), settings)
