@@ -9,7 +9,7 @@ from burnish.data.formats import Encoded
 from burnish.data.layouts import Layout
 from burnish.data.prompts import PromptFormat
 from burnish.data.rows import Row, Rows
-from burnish.data.tokenized import tokenized_sequence
+from burnish.data.tokenized import from_labels, tokenized_documents
 from burnish.errors import InputError
 
 
@@ -32,7 +32,10 @@ class TokenPromptFormat(PromptFormat):
 
 
 def _read(chat: Chat, row: Columns, names: tuple[str, ...], as_chat: bool) -> Row:
-    whole = tokenized_sequence(row.row, chat.vocab_size, completion_only=False, assistant_only=False)
+    first, *others = tokenized_documents(row.row, chat.vocab_size, completion_only=False, assistant_only=False)
+    if others:
+        raise InputError("`seq_lengths` marks a packed row. Give each prompt its own row.")
+    whole = from_labels(*first)
     if not len(whole.tokens):
         raise InputError("the prompt is empty. Fill it in or remove the row.")
     return {
