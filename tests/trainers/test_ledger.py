@@ -117,8 +117,8 @@ def test_a_refusal_names_the_option_and_the_remedy(config_class, name, value, re
 def test_options_without_effect_pass_and_the_surprising_ones_say_so(caplog):
     GRPOConfig(use_liger_kernel=True, vllm_server_port=1, dataloader_num_workers=2, per_device_eval_batch_size=1)
     assert not caplog.messages
-    GRPOConfig(log_completions=True)
-    assert "log_completions=True has no effect" in caplog.text
+    GRPOConfig(num_completions_to_print=2)
+    assert "num_completions_to_print=2 has no effect" in caplog.text
 
 
 def test_a_field_from_a_newer_transformers_is_refused_only_if_changed(monkeypatch):

@@ -40,9 +40,9 @@ def reward_metrics(scores: Tensor, rewards: Tensor, names: list[str]) -> dict[st
     return {name: float(value) for name, value in metrics.items() if not value.isnan()}
 
 
-def advantage_metrics(groups: list[list[Sequence]]) -> dict[str, float]:
+def advantage_metrics(sequences: list[Sequence]) -> dict[str, float]:
     """Over sequences. One with an advantage for each target counts with their mean."""
-    values = torch.tensor([float(sequence.columns["advantages"].mean()) for group in groups for sequence in group])
+    values = torch.tensor([float(sequence.columns["advantages"].mean()) for sequence in sequences])
     return {"advantages/mean": float(values.mean()), "advantages/std": float(deviation(values))}
 
 

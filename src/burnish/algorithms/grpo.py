@@ -64,7 +64,8 @@ class GRPO(Online):
         self._prompts, self._learner, self._collect = prompts, learner, collect
         self._settings, self._pieces, self.loss = settings, pieces, settings.loss
         self._watch = SignalWatch()
-        self._num_groups = 0
+        self._num_groups = 0  # made so far: it names the next one, and seeds its batch's draws
+        self._parts: list[Part] = []  # of the present step
 
     def generate(self, rows: list[int]) -> list[Sequence]:
         pieces, random = self._pieces, np.random.default_rng([self._settings.schedule.seed, self._num_groups])
@@ -79,10 +80,10 @@ class GRPO(Online):
         if pieces.replay:
             credited, metrics = pieces.replay.swap(groups, credited, random)
             self.record(metrics)
-        self.record(advantage_metrics(credited))
         return list(chain.from_iterable(map(self._labelled, credited)))
 
     def units(self, parts: list[Part]) -> list[Unit]:
+        self.record(advantage_metrics([sequence for part in parts for sequence in part.sequences]))
         self._parts, whole = parts, self.loss.needs_whole_parts
         parts = weigh(parts, self._settings.reduction, max_length=self._collect.params.max_tokens or 1)
         if self.loss.entropy_coef is None:

@@ -1,13 +1,18 @@
 """Group relative policy optimization under TRL's name."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from transformers import TrainingArguments
 
+from burnish.algorithms.controllers import EntropyController, KLPenalty
+from burnish.algorithms.critic import Critic
+from burnish.algorithms.dynamic_sampling import DynamicSampling
 from burnish.algorithms.filtering import MEASURES, GroupFilter, users_measure
-from burnish.algorithms.grpo import GRPO, GRPOSettings
+from burnish.algorithms.grpo import GRPO, GRPOSettings, Pieces
+from burnish.algorithms.replay import ReplayBuffer
 from burnish.errors import InputError
+from burnish.objectives import kl
 from burnish.objectives.value import ValueLoss
 from burnish.trainers import grpo_choices as choices
 from burnish.trainers.base import Optimizers
@@ -77,7 +82,7 @@ class GRPOTrainer(CriticTrainer[GRPOConfig]):
             mask_flat_groups=args.zero_variance_filter,
         )
         critic = self._ready_critic(ValueLoss(args.value_clip)) if self._critic else None
-        pieces = choices.pieces(args, self._group_filter(), critic)
+        pieces = _pieces(args, self._group_filter(), critic)
         return GRPO(self._prompts, self.learner, self._collector(), settings, pieces)
 
     def _group_filter(self) -> GroupFilter | None:
@@ -94,3 +99,20 @@ class GRPOTrainer(CriticTrainer[GRPOConfig]):
                 "GFPOTrainer a group_filter_func."
             )
         return GroupFilter(MEASURES[name], num_kept)
+
+
+def _pieces(args: GRPOConfig, group_filter: GroupFilter | None, critic: Critic | None) -> Pieces:
+    copy_above = args.min_replace_ratio if args.dynamic_sampling_type == "replace" else None
+    kl_target = args.kl_target if args.kl_ctrl_type == "adaptive" else None
+    penalty = KLPenalty(args.beta, cast(kl.Estimator, args.kl_estimator_type), kl_target, args.kl_horizon)
+    entropy = EntropyController(
+        args.entropy_coef, args.entropy_target, args.entropy_coef_delta, args.entropy_coef_min, args.entropy_coef_max
+    )
+    return Pieces(
+        group_filter=group_filter,
+        dynamic_sampling=DynamicSampling(args.max_sample_batches, copy_above) if args.dynamic_sampling_type else None,
+        kl_penalty=penalty if args.use_kl_in_reward else None,
+        critic=critic,
+        replay=ReplayBuffer(args.replay_buffer_size) if args.replay_buffer_size else None,
+        entropy=entropy if args.use_adaptive_entropy else None,
+    )

@@ -1,15 +1,9 @@
-"""From the names in a `GRPOConfig` to the loss, the credit and the pieces that they stand for."""
+"""From the names in a `GRPOConfig` to the loss and the credit that they stand for. It imports no learner."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
-from burnish.algorithms.controllers import EntropyController, KLPenalty
 from burnish.algorithms.credit import Credit, Estimator
-from burnish.algorithms.critic import Critic
-from burnish.algorithms.dynamic_sampling import DynamicSampling
-from burnish.algorithms.filtering import GroupFilter
-from burnish.algorithms.grpo import Pieces
-from burnish.algorithms.replay import ReplayBuffer
 from burnish.objectives import kl
 from burnish.objectives.advantages import Scale
 from burnish.objectives.covariance import ClipCov, KLCov
@@ -96,21 +90,4 @@ def credit(args: "GRPOConfig") -> Credit:
         gamma=args.gamma,
         lambd=args.lambd,
         whiten_advantages=args.advantage_batch_normalize,
-    )
-
-
-def pieces(args: "GRPOConfig", group_filter: GroupFilter | None, critic: Critic | None) -> Pieces:
-    copy_above = args.min_replace_ratio if args.dynamic_sampling_type == "replace" else None
-    kl_target = args.kl_target if args.kl_ctrl_type == "adaptive" else None
-    penalty = KLPenalty(args.beta, cast(kl.Estimator, args.kl_estimator_type), kl_target, args.kl_horizon)
-    entropy = EntropyController(
-        args.entropy_coef, args.entropy_target, args.entropy_coef_delta, args.entropy_coef_min, args.entropy_coef_max
-    )
-    return Pieces(
-        group_filter=group_filter,
-        dynamic_sampling=DynamicSampling(args.max_sample_batches, copy_above) if args.dynamic_sampling_type else None,
-        kl_penalty=penalty if args.use_kl_in_reward else None,
-        critic=critic,
-        replay=ReplayBuffer(args.replay_buffer_size) if args.replay_buffer_size else None,
-        entropy=entropy if args.use_adaptive_entropy else None,
     )

@@ -11,6 +11,7 @@ from burnish.objectives.trust_region import Divergence
 from burnish.trainers.config import option
 from burnish.trainers.grpo_choices import LOSS_TYPES, REDUCTIONS, SURROGATES, reduction, surrogate_name
 from burnish.trainers.ledger import (
+    FINITE,
     NON_NEGATIVE,
     POSITIVE,
     SWITCH,
@@ -22,7 +23,7 @@ from burnish.trainers.ledger import (
     refused,
     without_effect,
 )
-from burnish.trainers.policy_config import FINITE, Condition, PolicyConfig
+from burnish.trainers.policy_config import Condition, PolicyConfig
 from burnish.trainers.reference_config import SHARE
 
 _NO_VLLM = "No effect without use_vllm."

@@ -22,7 +22,7 @@ from burnish.trainers.ledger import (
 
 _NO_VLLM = "No effect without use_vllm."
 _ENGINE = "No effect: burnish samples with its own engine."
-_UNPRINTED = "No effect: completions are not logged."
+_UNPRINTED = "No effect: log_completions writes every completion, as text."
 # The keys that `generation_kwargs` may hold, and the option that each overrides.
 _GENERATION_KEYS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")} | {
     "max_new_tokens": "max_completion_length"
@@ -52,7 +52,7 @@ class OnlineConfig(BaseConfig):
     repetition_penalty: float = option(1.0, "Above 1, makes tokens that have appeared less likely.")
     generation_kwargs: dict[str, Any] | str | None = option(None, "Overrides for the sampling options above.")
 
-    log_completions: bool = option(False, _UNPRINTED)
+    log_completions: bool = option(False, "Write scored completions to completions.jsonl in output_dir.")
     log_multimodal: bool = option(True, _UNPRINTED)
     log_unique_prompts: bool = option(False, _UNPRINTED)
     num_completions_to_print: int | None = option(None, _UNPRINTED)
@@ -80,7 +80,7 @@ class OnlineConfig(BaseConfig):
     _format_class: ClassVar[type[Format]] = PromptFormat
     _ledger: ClassVar[Ledger] = (
         BaseConfig._ledger
-        | honoured("shuffle_dataset", SWITCH)
+        | honoured("shuffle_dataset log_completions", SWITCH)
         | honoured("generation_kwargs", MAPPING)
         | honoured("num_generations", at_least(2))
         | honoured("num_iterations", at_least(1))
@@ -90,11 +90,11 @@ class OnlineConfig(BaseConfig):
         | honoured("top_k", at_least(0).or_none())
         | honoured("min_p", number(lambda value: 0 <= value <= 1, "from 0 to 1").or_none())
         | refused("use_vllm", "Leave it out: burnish samples with its own engine, on the weights that it trains.")
-        | refused("log_completions_hub_repo", "Leave it out, and record completions in a reward function.")
-        | without_effect("log_completions", "To see completions, print them in a reward function.")
+        | refused("log_completions_hub_repo", "Leave it out; log_completions writes them to a file.")
+        | without_effect("num_completions_to_print", "log_completions writes them all to a file, and prints none.")
         | without_effect(
             """disable_dropout dataloader_drop_last num_generations_eval log_multimodal log_unique_prompts
-            num_completions_to_print cache_implementation ds3_gather_for_generation use_transformers_paged
+            cache_implementation ds3_gather_for_generation use_transformers_paged
             use_transformers_continuous_batching transformers_continuous_batching_config vllm_mode vllm_model_impl
             vllm_enable_sleep_mode vllm_structured_outputs_regex vllm_server_base_url vllm_server_host
             vllm_server_port vllm_server_timeout vllm_group_port vllm_gpu_memory_utilization vllm_max_model_length

@@ -7,11 +7,10 @@ from typing import ClassVar
 from burnish.errors import InputError
 from burnish.notices import warn_once
 from burnish.trainers.config import option
-from burnish.trainers.ledger import NON_NEGATIVE, SWITCH, Ledger, honoured, list_of, number
+from burnish.trainers.ledger import FINITE, NON_NEGATIVE, SWITCH, Ledger, honoured, list_of
 from burnish.trainers.online_config import OnlineConfig
 from burnish.trainers.reference_config import REFERENCE_LEDGER, ReferenceOptions
 
-FINITE = number(lambda _: True, "a finite number")
 Condition = tuple[str, object, str]
 """Options separated by spaces, whether they are read, and what they need if they are not."""
 
