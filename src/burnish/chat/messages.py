@@ -9,10 +9,12 @@ from transformers.utils import get_json_schema
 
 from burnish.errors import InputError
 
+MAX_DEPTH = 100
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "name", "weight", *REASONING_KEYS}
 _PLAIN_ROLES = ("user", "assistant", "system")
 _ROLES = {"human": "user", "gpt": "assistant"}
+_TOO_DEEP = f"A value is nested too deeply: the limit is {MAX_DEPTH} levels. Flatten it or remove it."
 
 Escape = Callable[[str], str]
 Tools = list[dict[str, Any]] | None
@@ -80,14 +82,16 @@ def read_tools(tools: Any, escape: Escape) -> Tools:
     return [escape_all(get_json_schema(tool) if callable(tool) else tool, escape) for tool in tools] or None
 
 
-def escape_all(value: Any, escape: Escape) -> Any:
+def escape_all(value: Any, escape: Escape, depth: int = 0) -> Any:
     """A copy of JSON data with every string escaped. Other objects are refused: templates could call their methods."""
     if isinstance(value, str):
         return escape(value)
+    if depth > MAX_DEPTH:
+        raise InputError(_TOO_DEEP)
     if isinstance(value, Mapping):
-        return {escape_all(key, escape): escape_all(item, escape) for key, item in value.items()}
+        return {escape_all(key, escape): escape_all(item, escape, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [escape_all(item, escape) for item in value]
+        return [escape_all(item, escape, depth + 1) for item in value]
     if value is None or isinstance(value, int | float):
         return value
     raise InputError(f"A chat template takes only JSON data, not a {type(value).__name__}.")
@@ -160,5 +164,7 @@ def _from_json(text: str) -> Any:
     """None if it is not JSON, which the caller refuses like any other wrong type."""
     try:
         return json.loads(text)
+    except RecursionError:
+        raise InputError(_TOO_DEEP) from None
     except ValueError:
         return None

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from burnish.chat.messages import MAX_DEPTH
 from burnish.errors import InputError
 
 MAX_CHARACTERS = 16_000_000
-MAX_DEPTH = 100
 TOO_BIG = f"the row is longer than the limit of {MAX_CHARACTERS:,} characters. Split it or remove it."
 TOO_DEEP = f"the row is nested too deeply: the limit is {MAX_DEPTH} levels. Flatten it or remove it."
 

@@ -14,7 +14,7 @@ _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.
 
 
 class Columns(dict[str, Any]):
-    """A row's values that are not null, by name in lower case.
+    """A row's values that are not null, by name in lower case. NaN is null: it is how pandas writes an empty cell.
 
     Of names that then clash, one that was in lower case already wins. Without one they are an error once asked for.
     """
@@ -22,9 +22,9 @@ class Columns(dict[str, Any]):
     def __init__(self, row: Mapping[Any, Any]) -> None:
         self.clashes: set[str] = set()
         for key, value in row.items():
-            if value is not None and self.setdefault(name := fold(key), value) is not value:
+            if not is_null(value) and self.setdefault(name := fold(key), value) is not value:
                 self.clashes.add(name)
-        self._shadowing = {name for name in self.clashes if row.get(name) is not None}
+        self._shadowing = {name for name in self.clashes if not is_null(row.get(name))}
         self.update({name: row[name] for name in self._shadowing})
         self.clashes -= self._shadowing
         self.row = row
@@ -36,6 +36,10 @@ class Columns(dict[str, Any]):
         if name in self._shadowing:
             warn_once(f"Two columns spell {name!r}, and the one in lower case is used.")
         return self.get(name)
+
+
+def is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def fold(name: Any) -> str:

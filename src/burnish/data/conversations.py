@@ -84,6 +84,8 @@ def _read_message(raw: Any) -> dict[str, Any]:
         role, calls = "assistant", message.pop("content", None) or []
     if calls is not None:
         message["tool_calls"] = _legacy_calls(calls)
+    elif isinstance(message.get("tool_calls"), str):
+        message["tool_calls"] = _from_json(message["tool_calls"], "tool_calls")
     for key in ("content", "tool_calls"):
         if isinstance(message.get(key), list):
             message[key] = list(map(_fold_keys, message[key]))
@@ -96,13 +98,16 @@ def _read_role(role: str) -> str:
 
 def _legacy_calls(value: Any) -> list[Any]:
     """ShareGPT's and OpenAI's `function_call`: {"name": ..., "arguments": ...}, or a list of those."""
-    try:
-        calls = from_json(value, "function_call")
-    except InputError as error:
-        raise InputError(f"cannot be read: {error}") from None
-    if not calls:
+    if not (calls := _from_json(value, "function_call")):
         raise InputError('has an empty function call. Write {"name": ..., "arguments": ...}.')
     return [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]
+
+
+def _from_json(value: Any, key: str) -> Any:
+    try:
+        return from_json(value, key)
+    except InputError as error:
+        raise InputError(f"cannot be read: {error}") from None
 
 
 def _fold_keys(item: Any) -> Any:

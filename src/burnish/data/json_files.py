@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from burnish.data.bounds import MAX_CHARACTERS, MAX_DEPTH, TOO_BIG, TOO_DEEP, check_bounds
+from burnish.chat.messages import MAX_DEPTH
+from burnish.data.bounds import MAX_CHARACTERS, TOO_BIG, TOO_DEEP, check_bounds
 from burnish.data.files import Record, TextFile
 from burnish.data.rows import Origin, Row, Rows, require_object
 from burnish.errors import InputError
@@ -54,7 +55,7 @@ def _decode(text: str, start: int) -> tuple[Any, int]:
 
 def _parse_row(text: str) -> Row:
     try:
-        row = parse_json(text)
+        row = parse_json(text.removeprefix("\ufeff"))  # Files that were joined each bring their byte-order mark.
     except json.JSONDecodeError as error:
         start = text[max(error.pos - 20, 0) : error.pos + 20].strip()
         raise InputError(f"broken JSON at column {error.pos + 1}, near {start!r} ({error.msg}). {_SHAPES}") from None

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from burnish.data import canonical
-from burnish.data.columns import Columns, fold, from_json, is_label
+from burnish.data.columns import Columns, fold, from_json, is_label, is_null
 from burnish.data.conversations import as_messages, spells_messages
 from burnish.data.rows import Row, Rows
 from burnish.errors import InputError
@@ -184,5 +184,5 @@ def _warn_of_ignored(first: Columns, layout: Layout, use: Use) -> None:
 
 
 def _survey(first: Columns, layouts: Sequence[Layout]) -> str:
-    found = ", ".join(f"{name} (null)" if value is None else f"{name!s:.60}" for name, value in first.row.items())
+    found = ", ".join(f"{name} (null)" if is_null(value) else f"{name!s:.60}" for name, value in first.row.items())
     return f"found the columns [{found}]. The layouts known are: {'; '.join(layout.name for layout in layouts)}."

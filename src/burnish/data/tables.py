@@ -89,6 +89,8 @@ class Table(TextFile):
 def _parse_row(names: list[str], cells: list[str]) -> Row:
     if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
         raise InputError(f"the header is [{', '.join(names)}], but the row's cells number {len(cells)}. {_QUOTING}")
+    if len(names) > 1 and all(cell.strip("\ufeff ") == name for name, cell in zip(names, cells, strict=False)):
+        raise InputError("the row repeats the header, as happens when files are joined. Remove it.")
     return dict(zip(names, cells, strict=False))
 
 
