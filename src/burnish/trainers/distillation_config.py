@@ -6,7 +6,7 @@ from typing import ClassVar
 from burnish.trainers.config import option
 from burnish.trainers.ledger import Ledger, refused, without_effect
 from burnish.trainers.online_config import OnlineConfig
-from burnish.trainers.teacher_config import BETA, TEACHER_LEDGER, TeacherOptions
+from burnish.trainers.teacher_config import BETA, TEACHER_LEDGER, UNSCORED_LEDGER, TeacherOptions
 
 _ONE_SAMPLE = "Distillation samples once for each prompt of a step. Set the step's size instead."
 
@@ -22,6 +22,7 @@ class DistillationConfig(TeacherOptions, OnlineConfig):
     _ledger: ClassVar[Ledger] = (
         OnlineConfig._ledger
         | TEACHER_LEDGER
+        | UNSCORED_LEDGER
         | refused("num_generations num_iterations generation_batch_size steps_per_generation", _ONE_SAMPLE)
         | without_effect("max_tool_calling_iterations")
     )

@@ -77,6 +77,6 @@ class GKDTrainer(BaseTrainer[GKDConfig]):
         params = SamplingParams(args.max_new_tokens, args.temperature, stop_tokens=self.chat.stop_tokens)
         student = Collector(self.chat, self._sampler(), None, params)
         teacher = Collector(self.chat, self._sampler(ONLY), None, params) if args.seq_kd else None
-        order = self._order(dataset_seed=args.seed if args.shuffle_dataset else None)
+        order = self._order(dataset_seed=args._dataset_seed)
         sources = Sources(student, args.lmbda, teacher, args.seed)
         return Distillation(self._lesson, order, sources, DistillationLoss(Divergence(args.beta)))

@@ -8,6 +8,7 @@ from burnish.errors import InputError
 from burnish.trainers.config import option
 from burnish.trainers.ledger import SWITCH, Ledger, at_least, honoured
 from burnish.trainers.self_distillation_config import SelfDistillationConfig, template_of
+from burnish.trainers.teacher_config import UNSCORED_LEDGER
 
 
 @dataclass
@@ -20,6 +21,7 @@ class SDFTConfig(SelfDistillationConfig):
 
     _ledger: ClassVar[Ledger] = (
         SelfDistillationConfig._ledger
+        | UNSCORED_LEDGER
         | honoured("teacher_prompt_template", template_of("privileged_context", optional=("prompt",)))
         | honoured("generate_from_teacher", SWITCH)
         | honoured("num_loss_tokens_to_skip", at_least(0))

@@ -6,6 +6,7 @@ from typing import ClassVar
 from burnish.trainers.config import option
 from burnish.trainers.ledger import SWITCH, Ledger, honoured
 from burnish.trainers.self_distillation_config import OwnSamplesConfig
+from burnish.trainers.teacher_config import UNSCORED_LEDGER
 
 
 @dataclass
@@ -17,4 +18,6 @@ class SSDConfig(OwnSamplesConfig):
     filter_empty: bool = option(True, "Skip samples that are empty, or one line of under 10 characters.")
     sample_from_live_model: bool = option(False, "Sample from the model being trained, not from its initial weights.")
 
-    _ledger: ClassVar[Ledger] = OwnSamplesConfig._ledger | honoured("filter_empty sample_from_live_model", SWITCH)
+    _ledger: ClassVar[Ledger] = (
+        OwnSamplesConfig._ledger | UNSCORED_LEDGER | honoured("filter_empty sample_from_live_model", SWITCH)
+    )

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from burnish.trainers.config import option
-from burnish.trainers.ledger import MAPPING, honoured
+from burnish.trainers.ledger import MAPPING, honoured, without_effect
 from burnish.trainers.reference_config import SHARE
 
 BETA = "0: forward KL, which covers the teacher. 1: reverse KL, which seeks its modes. Between: Jensen-Shannon."
+UNSCORED_LEDGER = without_effect("log_completions", "Only methods with rewards record their completions.")
 TEACHER_LEDGER = (
     honoured("teacher_model_name_or_path teacher_model_revision")
     | honoured("teacher_model_init_kwargs", MAPPING)
