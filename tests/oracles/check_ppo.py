@@ -31,8 +31,9 @@ def models():
 
 def surface(config_class, trainer_class):
     defaults = {field.name: field.default for field in dataclasses.fields(config_class)}
-    own = {name: value for name, value in defaults.items() if not hasattr(transformers.TrainingArguments, name)}
-    return own | {"learning_rate": defaults["learning_rate"]}, list(inspect.signature(trainer_class).parameters)
+    inherited = {field.name for field in dataclasses.fields(transformers.TrainingArguments)} - {"learning_rate"}
+    own = {name: value for name, value in defaults.items() if name not in inherited}
+    return own, list(inspect.signature(trainer_class).parameters)
 
 
 def trls_runs(folder):

@@ -82,6 +82,16 @@ def test_token_ids_are_sampled_from_as_they_are(build):
     assert seen == {index: row["prompt"] for index, row in enumerate(ROWS)}
 
 
+@pytest.mark.parametrize(("architecture", "bf16"), [("gpt2", False), ("qwen3_moe", False), ("gemma2", True)])
+def test_a_loaded_model_lends_its_layers_to_the_critic(architecture, bf16, build):
+    tokenizer = letter_tokenizer()
+    model = tiny_model(architecture, vocab_size=len(tokenizer))
+    trainer = build({"bf16": bf16}, model=model, processing_class=tokenizer)
+    assert torch.equal(flat_weights(trainer.value_model.base_model), flat_weights(model.base_model))
+    trainer.train()
+    assert trainer.value_model.score.weight.any() and model.config.num_labels != 1
+
+
 def test_a_further_stop_token_ends_completions(build):
     sampled = []
 

@@ -1,6 +1,6 @@
 """Prompts that may already hold token ids, as TRL's PPO takes them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from burnish.chat import Chat
@@ -9,8 +9,9 @@ from burnish.data.formats import Encoded
 from burnish.data.layouts import Layout
 from burnish.data.prompts import PromptFormat
 from burnish.data.rows import Row, Rows
-from burnish.data.tokenized import from_labels, tokenized_documents
+from burnish.data.tokenized import tokenized_documents
 from burnish.errors import InputError
+from burnish.sequence import Sequence
 
 
 @dataclass(frozen=True)
@@ -26,20 +27,18 @@ class TokenPromptFormat(PromptFormat):
         if layout.columns != ("input_ids",):
             return super().encode(row, layout, chat)
         values = layout.read(row)
-        return Encoded(
-            (values["sequence"],), columns=tuple(name for name in values["columns"] if isinstance(name, str))
-        )
+        names = tuple(name for name in values["columns"] if isinstance(name, str))
+        return Encoded((values["sequence"],), columns=names)
 
 
 def _read(chat: Chat, row: Columns, names: tuple[str, ...], as_chat: bool) -> Row:
-    first, *others = tokenized_documents(row.row, chat.vocab_size, completion_only=False, assistant_only=False)
+    (tokens, _), *others = tokenized_documents(row.row, chat.vocab_size, completion_only=False, assistant_only=False)
     if others:
         raise InputError("`seq_lengths` marks a packed row. Give each prompt its own row.")
-    whole = from_labels(*first)
-    if not len(whole.tokens):
+    if not len(tokens):
         raise InputError("the prompt is empty. Fill it in or remove the row.")
     return {
-        "sequence": replace(whole, at=whole.at[:0], targets=whole.targets[:0]),
-        "prompt": chat.decode(whole.tokens, verbatim=True),
+        "sequence": Sequence.from_completion(tokens, []),
+        "prompt": chat.decode(tokens, verbatim=True),
         "columns": {name: value for name, value in row.row.items() if fold(name) not in ("prompt", "completion")},
     }

@@ -43,7 +43,7 @@ class TrustRegion(Surrogate):
             "prob_diff/max": Max(moved.abs(), counted),
             "mask_ratio/overall_mean": Mean(blocked, counted),
             "mask_ratio/positive_adv_mean": Mean(blocked & rising, counted),
-            "mask_ratio/negative_adv_mean": Mean(blocked & ~rising, counted),
+            "mask_ratio/negative_adv_mean": Mean(blocked & (samples.advantages < 0), counted),
         }
 
     def _distance(self, samples: Samples) -> Tensor:

@@ -72,6 +72,8 @@ class CriticTrainer(OnlineTrainer[Config]):
 
 def _under_new_head(model: Any, trust_remote_code: bool) -> Any:
     """A classifier on a copy of a language model's layers. Its head starts at 0, so that it adds no noise at first."""
+    if getattr(model, "is_quantized", False):
+        raise InputError("A quantized model cannot be copied as the critic. Name one in critic_model_name_or_path.")
     model = copy.deepcopy(model)
     if hasattr(model, "merge_and_unload"):
         model = model.merge_and_unload()

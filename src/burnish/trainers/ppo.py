@@ -56,8 +56,8 @@ class PPOTrainer(CriticTrainer[PPOConfig]):
         if isinstance(value_model, nn.Module) and value_model is reward_model:
             raise InputError("value_model is reward_model, so training would change the rewards. Give it a copy.")
         if reward_model is not None:
-            if reward_funcs is None and reward_processing_classes is None and isinstance(reward_model, nn.Module):
-                reward_processing_classes = processing_class  # TRL's signature has one tokenizer for all models
+            if reward_funcs is None and reward_processing_classes is None and not model_name(reward_model):
+                reward_processing_classes = processing_class  # it has no folder to find its own tokenizer in
             given = list(reward_funcs) if isinstance(reward_funcs, list | tuple) else [reward_funcs]
             reward_funcs = [*(func for func in given if func is not None), reward_model]
         self._use_rewards(reward_funcs, reward_processing_classes, self.args.reward_weights)

@@ -61,7 +61,7 @@ class PPOConfig(OnlineConfig):
     model_adapter_name: str | None = option(None, "Not supported: the active adapter is trained.")
     ref_adapter_name: str | None = option(None, "Not supported: the reference is the model as training starts.")
     local_rollout_forward_batch_size: int = option(64, "No effect: micro_batch_tokens bounds every forward pass.")
-    num_sample_generations: int = option(10, "No effect: completions are not logged.")
+    num_sample_generations: int = option(10, "No effect: log_completions records every completion.")
     world_size: int | None = option(None, _DERIVED)  # type: ignore[assignment]
     num_total_batches: int | None = option(None, _DERIVED)
     micro_batch_size: int | None = option(None, _DERIVED)
@@ -93,7 +93,7 @@ class PPOConfig(OnlineConfig):
             "Set per_device_train_batch_size, gradient_accumulation_steps, num_mini_batches or total_episodes.",
         )
         | without_effect("local_rollout_forward_batch_size")
-        | without_effect("num_sample_generations", "To see completions, print them in a reward function.")
+        | without_effect("num_sample_generations", "To see completions, set log_completions.")
     )
 
     def validate(self) -> None:
