@@ -1,7 +1,6 @@
 """Self-distillation fine-tuning under TRL's name."""
 
 from burnish.algorithms.sdft import SDFT
-from burnish.data import Effort, Examples, encode_prompts
 from burnish.trainers.sdft_config import SDFTConfig
 from burnish.trainers.self_distillation import SelfDistillationTrainer
 
@@ -10,10 +9,6 @@ class SDFTTrainer(SelfDistillationTrainer[SDFTConfig]):
     """Trains `model` to answer a prompt as it does when it is also shown the row's `privileged_context`."""
 
     _config_class = SDFTConfig
-
-    def _encode(self, effort: Effort) -> Examples:
-        self._prompts = encode_prompts(self._rows, self.chat, effort, self.args._format())
-        return self._prompts.examples
 
     def _algorithm(self) -> SDFT:
         return SDFT(
