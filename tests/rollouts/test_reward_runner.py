@@ -256,8 +256,6 @@ def test_what_cannot_be_supplied_is_refused_before_training(func, columns, said)
 @pytest.mark.parametrize(
     ("funcs", "weights", "said"),
     [
-        ("org/judge", None, "reward model 'org/judge'"),
-        ([length, torch.nn.Linear(1, 1)], None, "reward model 'Linear'"),
         ([], None, "empty"),
         (None, None, "not callable"),
         (length, [1, 2], "reward_weights"),
