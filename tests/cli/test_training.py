@@ -1,6 +1,7 @@
 """Whole runs of the command on a tiny model."""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -90,6 +91,6 @@ def test_the_overview_and_version_import_nothing_heavy():
         "assert not {'torch', 'transformers', 'datasets'} & sys.modules.keys()"
     )
     output = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
-    assert all(f"\n  {name}  " in output for name in COMMANDS)
+    assert re.findall(r"^  (\w+)", output, re.MULTILINE) == 2 * list(COMMANDS)
     assert max(map(len, output.splitlines())) <= 100
     assert output.splitlines()[-1].startswith("burnish 0.")

@@ -9,6 +9,7 @@ from burnish.cli.values import did_you_mean
 from burnish.errors import InputError
 
 __all__ = ["main"]
+_COLUMN = 16
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,11 +36,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _overview() -> str:
-    width = max(map(len, COMMANDS))
-    commands = "\n".join(f"  {name:<{width}}  {command.summary}" for name, command in COMMANDS.items())
+    commands = "\n".join(f"{_label(name)}{command.summary}" for name, command in COMMANDS.items())
     return (
         "usage: burnish COMMAND [flags]\n\n"
         "Exact, fast post-training of language models, with TRL's flags.\n\n"
         f"Commands:\n{commands}\n\n"
         "`burnish COMMAND --help` lists a command's flags, and `burnish --version` prints the version."
     )
+
+
+def _label(name: str) -> str:
+    """A name too long for its column gets a line to itself."""
+    label = f"  {name}  "
+    return label.ljust(_COLUMN) if len(label) <= _COLUMN else f"{label.rstrip()}\n{' ' * _COLUMN}"

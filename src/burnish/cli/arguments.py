@@ -14,17 +14,6 @@ def option(default: Any, help: str) -> Any:
     return dataclasses.field(default=default, metadata={"help": help})
 
 
-def refused(default: Any, reason: str) -> Any:
-    """A flag that TRL has, and that is accepted only at its default."""
-    return dataclasses.field(default=default, metadata={"refused": reason})
-
-
-def check_refused(arguments: Any) -> None:
-    for field in dataclasses.fields(arguments):
-        if "refused" in field.metadata and field.name in changed(arguments):
-            raise InputError(f"Remove --{field.name}. {field.metadata['refused']}")
-
-
 def changed(arguments: Any) -> list[str]:
     """The names of the fields that are not at their defaults."""
     return [field.name for field in dataclasses.fields(arguments) if getattr(arguments, field.name) != field.default]

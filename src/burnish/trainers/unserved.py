@@ -16,7 +16,6 @@ _REMEDIES = {
     "compute_metrics": NO_EVALUATION,
     "preprocess_logits_for_metrics": NO_EVALUATION,
     "ignore_keys_for_eval": NO_EVALUATION,
-    "reward_processing_classes": "Leave it out, and call the reward model inside a reward function.",
     "tools": _OWN_ROLLOUTS,
     "rollout_func": _OWN_ROLLOUTS,
     "environment_factory": _OWN_ROLLOUTS,
