@@ -107,10 +107,10 @@ def replaying(sampled):
 
 
 def assert_same(ours, update, logs, unlike=()):
-    """The same update, and every number that TRL logs but for its timings and those named in `unlike`."""
+    """The same update, and every number that TRL logs but for its timings and those that start as in `unlike`."""
     assert distance(ours.update, update) < 1e-4, distance(ours.update, update)
-    ignored = {"step_time", *unlike}
+    ignored = ("step_time", *unlike)
     for found, expected in zip(ours.logs, logs, strict=True):
-        pairs = {name: (found.get(name), value) for name, value in expected.items() if name not in ignored}
+        pairs = {name: (found.get(name), value) for name, value in expected.items() if not name.startswith(ignored)}
         wrong = {name: (a, b) for name, (a, b) in pairs.items() if a != pytest.approx(b, rel=1e-3, abs=1e-5)}
         assert not wrong, (found["step"], wrong)

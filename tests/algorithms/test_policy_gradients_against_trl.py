@@ -52,8 +52,8 @@ def test_grpo_normalizes_each_reward_first(folder):
     [
         (SYNCED | {"reward_clip_range": (0.5, 3.0), "reward_weights": [2.0, 0.5]}, [varied, sometimes], []),
         (TIGHT | {"beta": 0.0}, [varied], []),
-        # TRL's loss keeps a constant for each masked completion.
-        (TIGHT | {"normalize_advantages": True, "mask_truncated_completions": True}, [varied], ["loss"]),
+        # TRL counts masked completions in its clip ratios, and keeps a constant for each in its loss.
+        (TIGHT | {"normalize_advantages": True, "mask_truncated_completions": True}, [varied], ["loss", "clip_ratio/"]),
         # TRL does not count a group with only one reward as flat.
         ({"normalize_advantages": True, "temperature": 0.7}, [sometimes], ["frac_reward_zero_std"]),
     ],

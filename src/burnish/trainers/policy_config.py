@@ -7,7 +7,7 @@ from typing import ClassVar
 from burnish.errors import InputError
 from burnish.notices import warn_once
 from burnish.trainers.config import option
-from burnish.trainers.ledger import FINITE, NON_NEGATIVE, SWITCH, Ledger, honoured, list_of
+from burnish.trainers.ledger import FINITE, NON_NEGATIVE, SWITCH, Ledger, honoured, is_default, list_of
 from burnish.trainers.online_config import OnlineConfig
 from burnish.trainers.reference_config import REFERENCE_LEDGER, ReferenceOptions
 
@@ -56,5 +56,5 @@ class PolicyConfig(ReferenceOptions, OnlineConfig):
     def _unread(self, conditions: list[Condition]) -> Iterator[tuple[str, str]]:
         for names, is_read, needs in conditions:
             for name in names.split():
-                if not is_read and getattr(self, name) != self.__dataclass_fields__[name].default:
+                if not is_read and not is_default(self.__dataclass_fields__[name], getattr(self, name)):
                     yield name, needs
