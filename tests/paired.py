@@ -52,5 +52,6 @@ def assert_same(ours, theirs, metrics=()):
     assert theirs[0].norm() > 0
     for found, expected in zip(ours[1], theirs[1], strict=True):
         names = (*metrics, "loss", "grad_norm", "epoch")
-        assert {n: found[n] for n in names} == pytest.approx({n: expected[n] for n in names}, rel=1e-3, abs=1e-4)
+        wrong = {n: (found[n], expected[n]) for n in names if found[n] != pytest.approx(expected[n], 1e-3, 1e-4)}
+        assert not wrong, wrong
     assert distance(ours[0], theirs[0]) < 2e-4

@@ -12,7 +12,7 @@ from trl.experimental import online_dpo
 import burnish
 from burnish import InputError, OnlineDPOConfig
 
-ROWS = [{"prompt": prompt} for prompt in ["ab?", "why", "2+2", "cat", "b b"]]
+ROWS = [{"prompt": prompt} for prompt in ["ab?", "why", "2+2", "cat", "b b", "zoo"]]
 METRICS = [
     *(f"{kind}/{side}" for kind in ("rewards", "logps") for side in ("chosen", "rejected")),
     *("rewards/margins", "rewards/accuracies", "objective/scores", "objective/scores_margin", "beta"),
@@ -51,7 +51,7 @@ def script(monkeypatch):
             completions = [torch.tensor(scripted(prompt, side, ragged)) for side in range(2) for prompt in ids]
             mask = pad_sequence([torch.ones_like(tokens) for tokens in completions], batch_first=True)
             prompt_ids = torch.tensor(ids * 2)
-            return prompt_ids, torch.ones_like(prompt_ids), pad_sequence(completions, True, 2), mask
+            return prompt_ids, torch.ones_like(prompt_ids), pad_sequence(completions, True, 2), mask, None
 
         monkeypatch.setattr(burnish.Sampler, "generate", ours)
         monkeypatch.setattr(online_dpo.OnlineDPOTrainer, "_generate", theirs)
@@ -85,8 +85,8 @@ def test_a_completion_without_a_stop_pays_the_penalty(script, tmp_path):
 
 def test_accumulation_takes_the_mean(script, tmp_path):
     script()
-    split = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 5}
-    whole = {"per_device_train_batch_size": 5}
+    split = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 6}
+    whole = {"per_device_train_batch_size": 6}
     assert_same(
         *(run(burnish, "OnlineDPO", ROWS, o, tmp_path, reward_funcs=total) for o in (split, whole)), METRICS[:4]
     )
@@ -113,7 +113,7 @@ def test_reward_rises_and_beta_follows_the_epochs(tmp_path):
         return [float(sum(map(str.islower, text))) for text in completions]
 
     options = {"optim": "adamw_torch", "learning_rate": 0.02, "beta": [0.2, 0.1], "max_new_tokens": 4}
-    options |= {"num_train_epochs": 8, "per_device_train_batch_size": 10}
+    options |= {"num_train_epochs": 8, "per_device_train_batch_size": 12}
     _, logs = run(burnish, "OnlineDPO", ROWS * 4, options, tmp_path, reward_funcs=letters)
     assert [entry["beta"] for entry in logs] == [0.2] * 2 + [0.1] * 14
     assert logs[0]["objective/kl"] == 0

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import trl
 from datasets import Dataset, IterableDataset
-from paired import assert_same, build, run, train
+from paired import assert_same, build, run
 from tiny import letter_tokenizer, save_lettered
 
 import burnish
@@ -43,9 +43,9 @@ PACKING = {"packing": True, "max_length": 8}
     ],
 )
 def test_steps_and_updates_are_trls(rows, options, tmp_path):
-    theirs = build(trl, "SFT", rows, options, tmp_path)
-    theirs.model.config.use_cache = False  # with a cache, transformers lets a pack's documents see each other
-    assert_same(run(burnish, "SFT", rows, options, tmp_path), train(theirs), METRICS)
+    padded = "packing" in options and options.get("packing_strategy") != "wrapped"  # TRL counts a pack's padding
+    metrics = METRICS[:2] if padded else METRICS
+    assert_same(*(run(library, "SFT", rows, options, tmp_path) for library in (burnish, trl)), metrics)
 
 
 def test_one_step_over_bfd_packs_is_one_step_over_their_rows(tmp_path):

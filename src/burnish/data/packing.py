@@ -85,7 +85,7 @@ def best_fit(lengths: list[int], size: int) -> list[list[int]]:
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
         place = bisect_left(rooms, lengths[index])
         if place == len(rooms):
-            room, pack = size, []
+            room, pack = size, list[int]()
             packs.append(pack)
         else:
             room = rooms[place]
