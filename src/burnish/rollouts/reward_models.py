@@ -69,8 +69,10 @@ class RewardModel:
         if not isinstance(self._tokenizer, transformers.PreTrainedTokenizerBase):
             raise InputError(f"reward_processing_classes has a {type(own).__name__}. Give tokenizers, or None.")
         self._has_template = bool(own.chat_template)
-        model = source if isinstance(source, nn.Module) else _load(os.fspath(source), dtype, self._tokenizer, options)
-        self.model: Any = model.to(device)
+        model: Any = source
+        if not isinstance(source, nn.Module):
+            model = _load(os.fspath(source), dtype, self._tokenizer, options)
+        self.model = model.to(device)
         self._config = self.model.config.get_text_config()
         self._vocabulary = Vocabulary(self._tokenizer)
         self._max_positions = _position_limit(self.model)

@@ -8,7 +8,6 @@ from burnish.algorithms.online import Schedule
 from burnish.data import Effort, Examples, PromptFormat, encode_prompts
 from burnish.errors import InputError
 from burnish.model.hardware import choose_device, choose_dtype
-from burnish.notices import warn_once
 from burnish.remote_code import pick_hub_options
 from burnish.rollouts.blame import SampleError
 from burnish.rollouts.episodes import Collector
@@ -74,8 +73,6 @@ class OnlineTrainer(BaseTrainer[Config]):
             raise InputError(f"The reward model {model.__name__} cannot score {row.label}. {error}") from error
 
     def _collector(self, weights: str = "policy") -> Collector:
-        if self.args.log_completions and not self._rewards:
-            warn_once("log_completions has no effect, since this method scores no completions.")
         if self._rewards:
             self._rewards.trainer_state = self.state
             keeps = self.args.log_completions
