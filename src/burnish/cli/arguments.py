@@ -27,7 +27,7 @@ class ScriptArguments:
     dataset_config: str | None = option(None, "Which of a dataset's configurations to load.")
     dataset_train_split: str = option("train", "The split to train on.")
     dataset_test_split: str = option("test", "No effect: training does not evaluate.")
-    dataset_streaming: bool = option(False, "Read the rows in order, and no more than max_steps needs.")
+    dataset_streaming: bool = option(False, "Read in order, only what max_steps needs.")
     ignore_bias_buffers: bool = option(False, "No effect: it works around DistributedDataParallel.")
 
 
@@ -39,9 +39,9 @@ class ModelConfig:
     model_revision: str | None = option(None, "A branch, tag or commit on the hub.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] | None = option(None, "The dtype to load weights in.")
     attn_implementation: str | None = option(None, "The attention implementation to ask transformers for.")
-    use_peft: bool = option(False, "Train a LoRA adapter in place of the whole model.")
+    use_peft: bool = option(False, "Train a LoRA adapter, not the whole model.")
     lora_r: int = option(16, "The adapter's rank.")
-    lora_alpha: int = option(32, "The adapter's output is scaled by alpha / r.")
+    lora_alpha: int = option(32, "Scales the adapter by alpha / r.")
     lora_dropout: float = option(0.05, "Dropout on the adapter's input.")
     lora_target_modules: list[str] | None = option(None, "Module names, one regular expression, or all-linear.")
     lora_target_parameters: list[str] | None = option(None, "Parameters to adapt directly, such as fused experts.")

@@ -11,17 +11,17 @@ from burnish.cli.mixture import DatasetMixtureConfig
 
 # transformers explains its own fields at too great a length for this list.
 _TRAINING = {
-    "output_dir": "Where the model is saved. Unset: trainer_output.",
+    "output_dir": "Where to save. Unset: trainer_output.",
     "learning_rate": "The peak learning rate.",
     "num_train_epochs": "Passes over the dataset.",
-    "max_steps": "Stop after this many updates; -1 counts epochs instead.",
+    "max_steps": "Updates to make; -1 counts epochs.",
     "per_device_train_batch_size": "Sequences in a batch.",
     "gradient_accumulation_steps": "Batches in an update.",
-    "lr_scheduler_type": "The schedule, such as linear, cosine or constant.",
-    "warmup_steps": "Steps of warm-up. Below 1, a share of the whole run.",
+    "lr_scheduler_type": "Such as linear, cosine or constant.",
+    "warmup_steps": "Steps, or below 1 a share of the run.",
     "logging_steps": "Log every this many steps.",
     "save_steps": "Save the weights every this many steps.",
-    "seed": "Seeds the order of rows, new weights and sampling.",
+    "seed": "Seeds row order, new weights and sampling.",
 }
 _COLUMN = 33
 
@@ -41,9 +41,9 @@ def method_help(name: str, summary: str, extras: Sequence[type], config: Any, hi
     def served(*classes: type) -> list[str]:
         return [field.name for cls in classes for field in dataclasses.fields(cls) if field.name in fields]
 
-    required = ["model_name_or_path", "dataset_name", *served(*extras)]
     sections = {
-        "Required": required,
+        "Required": ["model_name_or_path", "dataset_name"],
+        **{extra.__name__.removesuffix("Arguments"): served(extra) for extra in extras},
         name.upper(): highlights,
         "Training": list(_TRAINING),
         "LoRA": ["use_peft", "lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "load_in_4bit"],
