@@ -98,7 +98,7 @@ def find_dialect(render: Renderer) -> Renderer:
 def _find_content(render: Renderer) -> Renderer:
     for roles in ((), ("system", "user", "assistant", "tool"), ("user",)):
         trial = render.speaking(parts=frozenset(roles))
-        if _shows(trial.probe(USER, ANSWER), sentinel("text", 0), sentinel("text", 1)):
+        if shows(trial.probe(USER, ANSWER), sentinel("text", 0), sentinel("text", 1)):
             return trial
     render(probes.conversation([USER, ANSWER]))  # The template's own complaint, if it has one, says the most.
     raise InputError(
@@ -113,7 +113,7 @@ def _either_form(render: Renderer, role: str) -> tuple[Renderer, Renderer]:
 
 def _find_system(render: Renderer) -> Renderer:
     for trial in _either_form(render, "system"):
-        if _shows(trial.probe(SYSTEM, USER, prompt=True), sentinel("text", 0), sentinel("text", 1)):
+        if shows(trial.probe(SYSTEM, USER, prompt=True), sentinel("text", 0), sentinel("text", 1)):
             return trial
     return render.speaking(system=False)
 
@@ -124,25 +124,25 @@ def _find_calls(render: Renderer) -> Renderer:
         trial = render.speaking(empty=empty, json_arguments=json_arguments)
         text = trial.probe(USER, CALL)
         python_literal, escaped_twice = f"{{'{key}':" in text, f'\\"{key}' in text
-        if _shows(text, sentinel("name", 1), key, sentinel("value", 1)) and not (python_literal or escaped_twice):
+        if shows(text, sentinel("name", 1), key, sentinel("value", 1)) and not (python_literal or escaped_twice):
             return trial
     return render
 
 
 def _find_results(render: Renderer) -> Renderer:
     trials = _either_form(render, "tool")
-    return next((t for t in trials if _shows(t.probe(USER, CALL, RESULT, prompt=True), sentinel("text", 2))), render)
+    return next((t for t in trials if shows(t.probe(USER, CALL, RESULT, prompt=True), sentinel("text", 2))), render)
 
 
 def _find_reasoning(render: Renderer) -> Renderer:
     for turn, mode, key in product((THOUGHT, CALL._replace(reasoning=True)), render.modes(), (*REASONING_KEYS, "part")):
         trial = render.speaking(reasoning=key)
-        if _shows(trial.given(mode).probe(USER, turn), sentinel("thought", 1)):
+        if shows(trial.given(mode).probe(USER, turn), sentinel("thought", 1)):
             return trial
     return render
 
 
-def _shows(text: str, *sentinels: str) -> bool:
+def shows(text: str, *sentinels: str) -> bool:
     """Whether each sentinel appears, and not merely because a list of parts was printed as a literal."""
     leaks = (f"{q}{key}{q}: {q}{mark}" for mark in sentinels for key in ("text", "thinking") for q in "'\"")
     return all(mark in text for mark in sentinels) and not any(leak in text for leak in leaks)

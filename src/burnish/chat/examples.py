@@ -6,7 +6,8 @@ Trainers never go through text: it cannot tell a control token from a message th
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from burnish.chat.probes import shared_length
+from burnish.chat.dialect import shows
+from burnish.chat.probes import sentinel, shared_length
 from burnish.errors import InputError
 
 _LAYOUTS = (
@@ -43,6 +44,9 @@ def apply_chat_template(
     def render(messages: list[Any], **options: bool) -> str:
         return processing_class.apply_chat_template(messages, tools=tools, tokenize=False, **options, **variables)
 
+    if any(_has_only_text_parts(message) for messages in conversations.values() for message in messages):
+        spell = dict if _renders_parts(render) else _join_parts
+        conversations = {column: list(map(spell, messages)) for column, messages in conversations.items()}
     prompt = conversations.pop("prompt", [])
     wholes = {column: render([*prompt, *messages]) for column, messages in conversations.items()}
     if not prompt:
@@ -66,6 +70,26 @@ def maybe_apply_chat_template(
     if any(_is_conversation(example.get(column)) for column in _COLUMNS):
         return apply_chat_template(example, processing_class, tools, **template_kwargs)
     return example
+
+
+def _renders_parts(render: Callable[[list[Any]], str]) -> bool:
+    """Given a list of parts, a template made for strings may raise, print it as Python does, or print nothing."""
+    mark = sentinel("text", 0)
+    try:
+        return shows(render([{"role": "user", "content": [{"type": "text", "text": mark}]}]), mark)
+    except Exception:  # A template is a program, and can fail in any way.
+        return False
+
+
+def _has_only_text_parts(message: Mapping[str, Any]) -> bool:
+    parts = message.get("content")
+    return isinstance(parts, list) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in parts)
+
+
+def _join_parts(message: Mapping[str, Any]) -> dict[str, Any]:
+    if not _has_only_text_parts(message):
+        return dict(message)
+    return {**message, "content": "".join(part["text"] for part in message["content"])}
 
 
 def _is_conversation(value: Any) -> bool:

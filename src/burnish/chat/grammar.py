@@ -11,7 +11,8 @@ from burnish.chat.checks import Warn, check_bridge, check_prompt, check_transcri
 from burnish.chat.dialect import Renderer, find_dialect
 from burnish.chat.messages import Message
 from burnish.chat.probes import ANSWER, CALL, RESULT, THOUGHT, USER, Shape
-from burnish.chat.stops import Ending, can_stop_on, find_call_ending, find_text_ending, text_between_turns
+from burnish.chat.stops import Ending, can_stop_on, find_call_ending, find_text_ending, role_markers
+from burnish.chat.template import THINKING
 from burnish.chat.thinking import find_channel, find_mode, given_channel
 from burnish.chat.turns import Cutter
 from burnish.chat.vocabulary import Vocabulary
@@ -67,7 +68,8 @@ class Grammar:
             self.call = find_call_ending(self.render, vocabulary, self._eos, stops, self.text)
             self._find_stops()
             self._check_capabilities()
-        roles = {marker[0] for marker in vocabulary.find_markers(text_between_turns(self.render))}
+        block = self.channel.opening + self.channel.closing if self.channel else ""
+        roles = {m for m in role_markers(self.render, vocabulary, self.stops) if not (m in block or THINKING.search(m))}
         self.structural = self.stops | self._eos | roles  # what message text must never turn into
 
     @property

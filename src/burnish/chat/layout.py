@@ -93,7 +93,7 @@ def find_layout(grammar: Grammar) -> Layout:
     ]
     if grammar.channel:
         edges += _around_reasoning(edges, grammar.channel)
-    edges += _around_calls(edges)
+    edges += _around_calls(edges, grammar.channel)
     # Nothing tells where one free text ends and the next begins if no literal parts them, and a walk would not advance.
     edges = [e for e in edges if e.atoms or not {e.source, e.target} <= {THOUGHT, TEXT, STRING, LITERAL}]
     distinct = {(e.source, e.target, e.atoms, e.begins_call): e for e in sorted(edges, key=lambda e: len(e.literal))}
@@ -152,12 +152,12 @@ def _holds(value: Any, part: Any) -> bool:
 
 
 def _path(first: str, text: str, slots: list[_Slot]) -> list[Edge]:
-    """The edges between consecutive slots. A name that one call repeats is a node of its own."""
-    named = [slot.call for slot in slots if slot.node == NAME]
-    for i, slot in reversed(list(enumerate(slots))):
-        if slot.node == NAME:
-            named.pop()
-            slots[i] = slot._replace(node=NAME + "'" * named.count(slot.call))
+    """The edges between consecutive slots. A name or key that a closing tag repeats is a node of its own."""
+    words = [text[slot.start : slot.end] for slot in slots]
+    slots = [
+        slot._replace(node=slot.node + "'" * words[:i].count(words[i])) if slot.node in (NAME, KEY) else slot
+        for i, slot in enumerate(slots)
+    ]
     return [
         Edge(a.node, b.node, text[a.end : b.start], b.call not in (None, a.call))
         for a, b in pairwise([_Slot(first, 0, 0), *slots, _Slot(END, len(text), len(text))])
@@ -176,10 +176,11 @@ def _around_reasoning(edges: list[Edge], channel: Channel) -> list[Edge]:
     ]
 
 
-def _around_calls(edges: list[Edge]) -> list[Edge]:
+def _around_calls(edges: list[Edge], channel: Channel | None) -> list[Edge]:
     """A model may write text before a call that starts with a tag, and anything after one that ends with a tag."""
     unframed = any((e.source, e.target, e.atoms) == (START, TEXT, ()) for e in edges)
     before = [e for e in edges if unframed and e.source == START and e.begins_call and TAG.match(e.literal.lstrip())]
+    before = [edge for edge in before if not (channel and channel.closer in edge.literal)]  # Reasoning comes first.
     after = [e for e in edges if e.source not in OUTSIDE_CALLS and e.target == END and e.atoms]
     return [replace(edge, source=TEXT) for edge in before] + [
         replace(edge, target=START, literal=edge.literal + "\n") for edge in after if TAG.fullmatch(edge.atoms[-1])

@@ -33,6 +33,7 @@ from burnish.chat.values import Mismatch, read_json, read_literal, skip_space, u
 MAX_MALFORMED = 16  # The last one takes the rest of the text, since each may cost a pass over it.
 
 _WORDS = {NAME: r"[\w.:/-]{1,128}", ID: r"[\w.:-]{1,128}", KEY: r"[\w$@][\w$@. -]{0,127}(?<! )"}
+_CLOSING_KEY = f"{KEY}'"
 _ON_A_TIE = {END: 1, TEXT: -1, START: -1}  # Anything can be text, so that is the last resort.
 _UNLIKE = "It is cut off, or is not written as the chat template writes a tool call."
 
@@ -133,9 +134,8 @@ class Matcher:
             elif node == LITERAL and self._quoted:
                 draft.arguments[draft.words[KEY]], end = read_literal(text, at, self._quote)
             else:
-                node = STRING
-                value, end = self._read_string(text, came, at, schemas)
-                key = draft.words.get(KEY, "")
+                node, key = STRING, draft.words.get(KEY, "")
+                value, end = self._read_string(text, came, at, key, schemas)
                 draft.arguments[key] = value if self._quoted else typed(value, schemas.get(key))
             if (taken := self._step(node, text, end)) is None:
                 raise Mismatch(_UNLIKE, end)
@@ -155,9 +155,9 @@ class Matcher:
         if not (word := self._words[node].match(text, skip_space(text, at))):
             raise Mismatch(_UNLIKE, at)
         kind = node.rstrip("'")
-        if kind == KEY and word[0] in draft.arguments:
+        if node == KEY and word[0] in draft.arguments:
             raise Mismatch(f"It gives the argument {word[0]!r} twice.", at)
-        if kind != KEY and draft.words.get(kind, word[0]) != word[0]:
+        if node != KEY and draft.words.get(kind, word[0]) != word[0]:
             raise Mismatch(f"It names both {draft.words[kind]!r} and {word[0]!r}.", at)
         draft.words[kind] = word[0]
         return word.end()
@@ -182,9 +182,10 @@ class Matcher:
         draft.arguments = arguments
         return end
 
-    def _read_string(self, text: str, came: Edge, at: int, schemas: Any) -> tuple[str, int]:
+    def _read_string(self, text: str, came: Edge, at: int, key: str, schemas: Any) -> tuple[str, int]:
         escaping = self._layout.escaping
-        found = next((m for m in self._exits[STRING].finditer(text, at) if m.lastgroup != "escape"), None)
+        exits = (m for m in self._exits[STRING].finditer(text, at) if m.lastgroup != "escape")
+        found = next((m for m in exits if not self._closes_another(text, m.start(), key)), None)
         if found is None or (step := self._step(STRING, text, found.start())) is None:
             raise Mismatch("A value is cut off, or is not closed as the chat template closes one.", at)
         edge, value = step[0], _trim(text[at : found.start()], came, step[0])
@@ -196,6 +197,13 @@ class Matcher:
                 raise Mismatch(f"It is ambiguous: {following[0]!r} may be an argument, or part of the one before.", at)
         value = unescape(value) if escaping == "backslash" else html.unescape(value) if escaping else value
         return value, found.start()
+
+    def _closes_another(self, text: str, at: int, key: str) -> bool:
+        """Where a value's closing tag repeats its key, a tag with another word is part of the value."""
+        if _CLOSING_KEY not in self._words or not (step := self._step(STRING, text, at)):
+            return False
+        word = self._words[_CLOSING_KEY].match(text, skip_space(text, step[1]))
+        return step[0].target == _CLOSING_KEY and (word is None or word[0] != key)
 
     def _step(self, node: str, text: str, at: int) -> Step | None:
         start = skip_space(text, at)

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import pairwise
 
 from burnish.chat.dialect import Renderer
-from burnish.chat.probes import ANSWER, CALL, RESULT, THOUGHT, USER, between, excerpt, sentinel, shared_start
+from burnish.chat.probes import ANSWER, CALL, RESULT, SYSTEM, THOUGHT, USER, between, excerpt, sentinel, shared_start
 from burnish.chat.vocabulary import Vocabulary
 from burnish.errors import InputError
 
@@ -27,13 +28,13 @@ class Ending:
 def find_text_ending(render: Renderer, vocabulary: Vocabulary, eos: Collection[str], given: Collection[str]) -> Ending:
     """How an answer ends. `eos` holds the markers on which generation stops anyway, and `given` the user's stops."""
     final = _without_unasked_prompt(render, vocabulary, between(render.probe(USER, ANSWER), sentinel("text", 1)))
-    followed = text_between_turns(render)
+    followed = between(render.probe(USER, ANSWER, USER, prompt=True), sentinel("text", 1), sentinel("text", 2))
     renders = f"After the last answer it writes {excerpt(final)}, and after an earlier one {excerpt(followed)}."
     if given:
-        if ending := _given(final, followed, vocabulary, given):
+        if ending := _given(render, final, followed, vocabulary, given):
             return ending
         raise InputError(f"The chat template ends an answer with none of stop_tokens. {renders} Name one that it does.")
-    if ending := _written(final, followed, vocabulary, eos) or _unwritten(final, followed, vocabulary):
+    if ending := _written(render, final, followed, vocabulary, eos) or _unwritten(final, followed, vocabulary):
         return ending
     raise InputError(
         "The chat template ends an answer with no token of this vocabulary, so the model could not learn to stop. "
@@ -51,11 +52,12 @@ def find_call_ending(
     followed = between(render.probe(USER, CALL, RESULT, prompt=True), value, sentinel("text", 2))
     if text.stop in final:
         return Ending(text.stop, text.history)
-    if given and (ending := _given(final, followed, vocabulary, given)):
+    if given and (ending := _given(render, final, followed, vocabulary, given)):
         return ending
     # The markers that close a call are not a stop when the template leaves it to the next message to end the turn.
     late = _unwritten(final, followed, vocabulary)
-    ending = late if late and (text.unwritten or late.stop == text.stop) else _written(final, followed, vocabulary, eos)
+    is_late = late and (text.unwritten or late.stop == text.stop)
+    ending = late if is_late else _written(render, final, followed, vocabulary, eos)
     first_of_two = between(render.probe(USER, CALL._replace(calls=2)), value)
     if ending and ending.stop in first_of_two.rpartition(sentinel("value", 1, 1))[0]:
         return None  # It closes each call, not the turn.
@@ -73,18 +75,32 @@ def can_stop_on(marker: str, render: Renderer, stops: Collection[str]) -> bool:
     return not any(marker in stop.split(turn)[0] for turn in turns)
 
 
-def text_between_turns(render: Renderer) -> str:
-    """What separates an answer from the text of the next user message."""
-    return between(render.probe(USER, ANSWER, USER, prompt=True), sentinel("text", 1), sentinel("text", 2))
+def role_markers(render: Renderer, vocabulary: Vocabulary, stops: Collection[str]) -> set[str]:
+    """The markers that part one message from the next. They may include those of an empty reasoning block."""
+
+    def markers(text: str) -> list[str]:
+        return [match[0] for match in vocabulary.find_markers(text)]
+
+    first, third = sentinel("text", 0), sentinel("text", 2)
+    exchange = between(render.probe(USER, ANSWER, USER, prompt=True), first, third)
+    # A preamble may quote other markers, and a result may be framed by tags that users write too.
+    system = markers(render.probe(SYSTEM, USER).partition(first)[0])[-1:]
+    result = markers(between(render.probe(USER, CALL, RESULT, prompt=True), sentinel("value", 1), third))
+    tool = [header for stop, header in pairwise(result) if stop in stops][:1]
+    return {*markers(exchange), *system, *tool}
 
 
-def _given(final: str, followed: str, vocabulary: Vocabulary, stops: Collection[str]) -> Ending | None:
+def _given(
+    render: Renderer, final: str, followed: str, vocabulary: Vocabulary, stops: Collection[str]
+) -> Ending | None:
     """The ending of a turn at the first of `stops` that follows it."""
-    ending = _written(final, followed, vocabulary, stops)
+    ending = _written(render, final, followed, vocabulary, stops)
     return ending if ending and ending.stop in stops else _unwritten(final, followed, vocabulary, stops)
 
 
-def _written(final: str, followed: str, vocabulary: Vocabulary, eos: Collection[str]) -> Ending | None:
+def _written(
+    render: Renderer, final: str, followed: str, vocabulary: Vocabulary, eos: Collection[str]
+) -> Ending | None:
     """The ending of a turn whose last render holds its terminator."""
     last, later = vocabulary.find_markers(final), vocabulary.find_markers(followed)
     if not last:
@@ -93,12 +109,20 @@ def _written(final: str, followed: str, vocabulary: Vocabulary, eos: Collection[
     while common < min(len(last), len(later)) and last[common][0] == later[common][0]:
         common += 1
     shared, rest = [m[0] for m in last[:common]], [m[0] for m in last[common:]]
-    if shared and all(marker in eos for marker in rest):
+    ends_question = shared and between(render.probe(USER), sentinel("text", 0)).lstrip().startswith(shared[-1])
+    if shared and (ends_question or all(marker in eos for marker in rest)):
         return Ending(next((marker for marker in shared if marker in eos), shared[-1]))
     stop = next((marker for marker in shared + rest if marker in eos), rest[-1])
     # A marker that leads straight into the next message's text is that message's header, not a terminator.
     closes = stop == rest[0] and common < len(later) and followed[later[common].end() :].strip()
-    return Ending(stop, later[common][0] if closes else None)
+    return Ending(stop, later[common][0] if closes and not _opens_messages(render, later[common][0]) else None)
+
+
+def _opens_messages(render: Renderer, marker: str) -> bool:
+    """Whether `marker` starts the conversation or the generation prompt, where there is nothing for it to close."""
+    question, prompt = render.probe(USER, ANSWER).partition(sentinel("text", 0))[0], render.probe(USER, prompt=True)
+    header = prompt[len(shared_start(prompt, render.probe(USER))) :]
+    return any(text.lstrip().startswith(marker) for text in (question, header))
 
 
 def _unwritten(final: str, followed: str, vocabulary: Vocabulary, among: Collection[str] = ()) -> Ending | None:
