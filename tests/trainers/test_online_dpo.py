@@ -12,6 +12,7 @@ from trl.experimental import online_dpo
 import burnish
 from burnish import InputError, OnlineDPOConfig
 
+PAD = 2
 ROWS = [{"prompt": prompt} for prompt in ["ab?", "why", "2+2", "cat", "b b", "zoo"]]
 METRICS = [
     *(f"{kind}/{side}" for kind in ("rewards", "logps") for side in ("chosen", "rejected")),
@@ -21,7 +22,7 @@ KL_METRICS = [f"objective/{name}" for name in ("kl", "entropy", "non_score_rewar
 
 
 def total(completion_ids, **_):
-    return [sum(ids) / 100 for ids in completion_ids]
+    return [sum(token for token in ids if token != PAD) / 100 for ids in completion_ids]  # TRL leaves padding in
 
 
 def first(completion_ids, **_):
@@ -51,7 +52,7 @@ def script(monkeypatch):
             completions = [torch.tensor(scripted(prompt, side, ragged)) for side in range(2) for prompt in ids]
             mask = pad_sequence([torch.ones_like(tokens) for tokens in completions], batch_first=True)
             prompt_ids = torch.tensor(ids * 2)
-            return prompt_ids, torch.ones_like(prompt_ids), pad_sequence(completions, True, 2), mask, None
+            return prompt_ids, torch.ones_like(prompt_ids), pad_sequence(completions, True, PAD), mask, None
 
         monkeypatch.setattr(burnish.Sampler, "generate", ours)
         monkeypatch.setattr(online_dpo.OnlineDPOTrainer, "_generate", theirs)
