@@ -211,7 +211,7 @@ def test_a_missing_file_is_never_looked_up_on_the_hub(monkeypatch, source):
 
 
 def test_a_hub_name_goes_to_datasets(monkeypatch):
-    def load_dataset(name, config, split):
+    def load_dataset(name, config, split, streaming):
         if name != "org/known":
             raise datasets.exceptions.DatasetNotFoundError("No such dataset.")
         return datasets.Dataset.from_list([{"config": config, "split": split}])

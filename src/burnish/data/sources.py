@@ -46,22 +46,22 @@ def load_rows(
         return _read_file(_pick_split({"train": path}, split, source), path.name)
     if path.is_dir():
         return as_rows(_load_folder(path.absolute(), config, split, source))
-    return as_rows(load_dataset(source, name=config, split=split, streaming=streaming))
+    return as_rows(load_dataset(source, config, split=split, streaming=streaming))
 
 
-def load_dataset(source: str, **options: Any) -> Any:
+def load_dataset(source: str, name: str | None = None, **options: Any) -> Any:
     """`datasets.load_dataset`, which here takes a file too, and whose complaints are short."""
     path = Path(source).expanduser()
     if path.is_file():
         options["data_files"] = glob.escape(path.name)
-        return _load(source, lambda: datasets.load_dataset(str(path.absolute().parent), **options))
+        return _load(source, lambda: datasets.load_dataset(str(path.absolute().parent), name, **options))
     if path.is_dir():
-        return _load(source, lambda: datasets.load_dataset(str(path), **options))
+        return _load(source, lambda: datasets.load_dataset(str(path), name, **options))
     is_file_name = path.suffix.lower() in {*_READERS, *_OTHER_SUFFIXES}
     if is_file_name or source.startswith((".", "/", "~")) or source.count("/") > 1:
         raise InputError(f"There is no file or folder {source}. Check the path.")
     subject = f"{source}, which is no local file or folder, from the hub"
-    return _load(subject, lambda: datasets.load_dataset(source, **options))
+    return _load(subject, lambda: datasets.load_dataset(source, name, **options))
 
 
 def as_rows(dataset: Any) -> Rows:
