@@ -49,7 +49,9 @@ class KLCov(Surrogate):
 
     def __call__(self, samples: Samples) -> tuple[Tensor, Metrics]:
         tied = _highest(_covariance(samples), samples.counted, self.share, samples)
-        penalty = samples.log_ratio.abs() * tied
+        moved = samples.log_ratio.abs()
+        # Before any update the log ratio is rounding alone, whose sign would give a gradient of full size.
+        penalty = moved * (tied & (moved > 1e-4))
         losses = -samples.ratio * samples.advantages + self.coefficient * penalty
         return losses, {"kl_cov_penalty": Mean(penalty, samples.counted)}
 
