@@ -15,6 +15,43 @@ FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True, eq=False)
+class Media:
+    """Images or videos as a processor gives them, and the tokens `start:stop` that hold all their placeholders."""
+
+    start: int
+    stop: int
+    key: str  # a hash, equal only for equal `inputs`
+    inputs: Mapping[str, NDArray[Any]]  # for the model's forward. Those of several media are joined on the first axis
+    token_inputs: Mapping[str, IntArray] = field(default_factory=dict)  # each [stop - start], and 0 outside it
+
+    def moved(self, by: int) -> Self:
+        return replace(self, start=self.start + by, stop=self.stop + by)
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """What a model is given to continue."""
+
+    tokens: IntArray  # [P]
+    media: tuple[Media, ...] = ()  # in order
+
+    @staticmethod
+    def of(prompt: "Prompt | ArrayLike") -> "Prompt":
+        return prompt if isinstance(prompt, Prompt) else Prompt(np.asarray(prompt, dtype=np.int64))
+
+    def then(self, more: "Prompt | ArrayLike") -> "Prompt":
+        """This followed by `more`."""
+        more = Prompt.of(more)
+        media = (*self.media, *(media.moved(len(self.tokens)) for media in more.media))
+        return Prompt(np.concatenate([self.tokens, more.tokens]), media)
+
+    def first(self, length: int) -> "Prompt":
+        """The first `length` tokens, and more where they would end inside media."""
+        media = tuple(media for media in self.media if media.start < length)
+        return Prompt(self.tokens[: max(length, media[-1].stop) if media else length], media)
+
+
+@dataclass(frozen=True, eq=False)
 class Teacher:
     """Whose distribution a sequence is compared with, and what that model reads."""
 
@@ -36,6 +73,7 @@ class Sequence:
     columns: Mapping[str, FloatArray] = field(default_factory=dict)  # each [S], [S, K] or []
     candidates: IntArray | None = None  # [S, K], further tokens to score at each position
     teacher: Teacher = Teacher()  # for a loss that asks for a divergence
+    media: tuple[Media, ...] = ()
 
     def __post_init__(self) -> None:
         for name in ("tokens", "at", "targets"):
@@ -46,6 +84,8 @@ class Sequence:
             raise InputError("A Sequence needs flat `tokens` and `at`, and one target for each entry of `at`.")
         if len(self.at) and not 0 <= self.at.min() <= self.at.max() < len(self.tokens):
             raise InputError(f"`at` must hold positions from 0 to {len(self.tokens) - 1}.")
+        if self.media and not 0 <= self.media[0].start < self.media[-1].stop <= len(self.tokens):
+            raise InputError("A Sequence's media must lie within its tokens.")
         if self.candidates is not None:
             object.__setattr__(self, "candidates", np.asarray(self.candidates, dtype=np.int64))
             if self.candidates.shape[:-1] != self.at.shape:
@@ -57,17 +97,18 @@ class Sequence:
                 raise InputError(f"Column {name!r} needs one number, or one for each of the {len(self.at)} targets.")
 
     @classmethod
-    def from_mask(cls, tokens: ArrayLike, trained: ArrayLike) -> Self:
+    def from_mask(cls, tokens: ArrayLike, trained: ArrayLike, media: tuple[Media, ...] = ()) -> Self:
         """Predict each token marked in `trained` from those before it. This is the only shift in the library."""
         ids = np.asarray(tokens, dtype=np.int64)
         at = np.flatnonzero(np.asarray(trained)[1:])
-        return cls(ids, at, ids[at + 1])
+        return cls(ids, at, ids[at + 1], media=media)
 
     @classmethod
-    def from_completion(cls, prompt: ArrayLike, completion: ArrayLike) -> Self:
+    def from_completion(cls, prompt: Prompt | ArrayLike, completion: ArrayLike) -> Self:
         """Predict every token of `completion` after `prompt`."""
-        tokens = np.concatenate([np.asarray(prompt, dtype=np.int64), np.asarray(completion, dtype=np.int64)])
-        return cls.from_mask(tokens, np.arange(len(tokens)) >= np.size(prompt))
+        given = Prompt.of(prompt)
+        tokens = given.then(completion).tokens
+        return cls.from_mask(tokens, np.arange(len(tokens)) >= len(given.tokens), given.media)
 
     @property
     def trained(self) -> NDArray[np.bool_]:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -22,19 +22,12 @@ from burnish.chat.vocabulary import Vocabulary
 from burnish.errors import InputError
 from burnish.notices import log
 from burnish.remote_code import pick_hub_options
-from burnish.sequence import IntArray, Sequence
+from burnish.sequence import IntArray, Prompt, Sequence
 
 Messages = list[dict[str, Any]]
 Variables = Mapping[str, Any] | None
 
 CAPABILITIES = (*TURN_CAPABILITIES, PARSING, TOOL_PARSING)
-
-
-@dataclass(frozen=True, eq=False)
-class Prompt:
-    """What a model is given to continue."""
-
-    tokens: IntArray  # [P]
 
 
 class Chat:

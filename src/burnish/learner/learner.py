@@ -20,6 +20,7 @@ from burnish.model.hardware import choose_device, choose_dtype, keep_freed_memor
 from burnish.model.head import Teaching
 from burnish.model.layouts import Layout
 from burnish.model.load import ModelSource, load_model
+from burnish.model.media import footprint
 from burnish.model.policy import Policy, context
 from burnish.notices import log, warn_once
 from burnish.objectives.loss import Batch, Head, Loss, Scores
@@ -124,7 +125,7 @@ class Learner:
         """
         head = loss.head
         checked = self._checked(((unit,) if isinstance(unit, Sequence) else tuple(unit) for unit in units), head)
-        total = sum(len(self._needed(sequence)) for unit in checked for sequence in unit)
+        total = sum(len(context(sequence, whole=self._routes).tokens) for unit in checked for sequence in unit)
         counts = {"tokens/total": float(total), "tokens/computed": 0.0}
         parts: list[Metrics] = []
 
@@ -255,8 +256,8 @@ class Learner:
             return None
         return self.policy_of(sequences[0].teacher.weights).teach([s.teacher.view or s for s in sequences])
 
-    def _needed(self, sequence: Sequence) -> IntArray:
-        return context(sequence, whole=self._routes)
+    def _footprint(self, sequence: Sequence) -> IntArray:
+        return footprint(context(sequence, whole=self._routes))
 
     def _checked(self, units: Iterable[Unit], head: Head, weights: str = "policy") -> list[Unit]:
         checked, policy = list(units), self.policy_of(weights)
@@ -285,7 +286,7 @@ class Learner:
             alike = [
                 index for index in indices if units[index][0].teacher.weights == units[indices[0]][0].teacher.weights
             ]
-            tokens = [list(map(self._needed, units[index])) for index in alike]
+            tokens = [list(map(self._footprint, units[index])) for index in alike]
             done: set[int] = set()
             for places, size in plan(tokens, self.policy.layout, self._memory.budget):
                 try:

@@ -68,7 +68,8 @@ class Backbone:
     def _forward(self, inputs: Inputs, **options: Any) -> Any:
         if inputs.positions is not None:
             options["position_ids"] = inputs.positions
-        with attending(inputs.attention):
+        options |= inputs.extra
+        with attending(inputs.attention), inputs.embedded_by(self.model):
             # The router's loss weighs tokens by `attention_mask`, so a shared token counts once per sequence.
             # With a cache, even models that honour the layout would attend across sequences.
             return self.model(input_ids=inputs.tokens, attention_mask=inputs.counts, use_cache=False, **options)

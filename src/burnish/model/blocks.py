@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from burnish.model import tiles
 from burnish.model.attention import Attention, Scoring, Window
-from burnish.model.tree import Tree
+from burnish.model.tree import Tree, build_tree
 from burnish.objectives.loss import upload
 from burnish.sequence import IntArray
 
@@ -49,6 +49,18 @@ class BlockAttention(Attention):
         keys, values = (x.transpose(1, 2).index_select(1, self._keys).split(sizes, 1) for x in (key, value))
         parts = zip(self._blocks, queries, keys, values, strict=True)
         return torch.cat([_attend(block, q, k, v, scoring) for block, q, k, v in parts], 1)
+
+
+class SuffixAttention(Attention):
+    """Queries for the last `size` tokens of one sequence, and keys and values for all `length` of them."""
+
+    def __init__(self, length: int, size: int, device: torch.device, window: Window) -> None:
+        tree = build_tree([np.zeros(length, dtype=np.int64)])
+        self._block = _Block(tree, window.first(tree.positions), length - size, length, device)
+
+    def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        key, value = (x.transpose(1, 2)[:, -len(self._block.keys) :] for x in (key, value))
+        return _attend(self._block, query.transpose(1, 2), key, value, scoring)
 
 
 def _boundaries(tree: Tree) -> list[int]:

@@ -16,6 +16,12 @@ def decoder_layers(model: Any) -> list[nn.Module]:
     return [module for module in model.get_decoder().modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
+def tower_layers(model: Any) -> list[nn.Module]:
+    """The layers outside the language model, such as those of a vision tower."""
+    inside = set(decoder_layers(model))
+    return [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer) and m not in inside]
+
+
 def recomputed(layers: list[nn.Module]) -> Forwards:
     """Forwards that keep only their inputs, and run again in the backward pass."""
     return {layer: partial(checkpoint, layer.forward, use_reentrant=False) for layer in layers}

@@ -1,9 +1,10 @@
 """The three ways to hand a micro-batch to a model. All give the same numbers where the checks allow them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -26,8 +27,24 @@ class Inputs:
 
     tokens: Tensor  # [B, T]
     counts: Tensor  # [B, T], how many sequences each token stands for; 0 on padding
-    positions: Tensor | None = None  # [B, T]
+    positions: Tensor | None = None  # [B, T], or [3, B, T] under mRoPE
     attention: AttentionFactory | None = None  # None leaves attention to the model
+    extra: Mapping[str, Tensor] = field(default_factory=dict)  # images and videos
+    true_tokens: Tensor | None = None  # [B, T], where `tokens` hide a placeholder that has no image
+
+    @contextmanager
+    def embedded_by(self, model: Any) -> Iterator[None]:
+        """Let the embedding layer see through the disguise, which is only for the search for placeholders."""
+        true = self.true_tokens
+        if true is None:
+            yield
+            return
+
+        def reveal(_: object, args: tuple[Tensor, ...]) -> Tensor | None:
+            return torch.where(true == self.tokens, args[0], true) if args[0].shape == true.shape else None
+
+        with model.get_input_embeddings().register_forward_pre_hook(reveal):
+            yield
 
     def wrapped(self, wrap: Callable[[Attention], Attention]) -> "Inputs":
         """The same pass, with something that watches every attention call."""

@@ -17,15 +17,16 @@ from burnish.model.backbone import backbone_of
 from burnish.model.checks import choose_layout
 from burnish.model.hardware import free_memory
 from burnish.model.head import Teaching, score_in_chunks
-from burnish.model.kernels import PLAIN
-from burnish.model.layers import attached, decoder_layers, recomputed
-from burnish.model.layouts import Layout, row_inputs, tree_inputs
+from burnish.model.kernels import PLAIN, Kernels, disagreement, tolerance
+from burnish.model.layers import attached, decoder_layers, recomputed, tower_layers
+from burnish.model.layouts import Inputs, Layout, row_inputs, tree_inputs
 from burnish.model.load import base_model
+from burnish.model.media import Sight, identity
 from burnish.model.tree import build_tree
 from burnish.model.weights import Weights
 from burnish.notices import log, warn_once
 from burnish.objectives.loss import Head, Scores, upload
-from burnish.sequence import IntArray, Sequence
+from burnish.sequence import IntArray, Prompt, Sequence
 
 _CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
 _STATE_BYTES = 18  # for each trained number: two gradients, two moments and a reference, not yet allocated at load
@@ -55,12 +56,14 @@ class Policy:
         state = _STATE_BYTES * sum(master.numel() for master in self.weights.masters)
         self.spare_memory = free_memory(self.device) - state  # for activations and the sampler's cache
         self.layers = decoder_layers(base_model(model))
+        self._towers = tower_layers(base_model(model))
+        self.sight = Sight(model, dtype)
         self.max_positions = _position_limit(model)
         self._stretches_past = _stretch_limit(model)
         with self.running(stock=True):
             self.backbone = backbone_of(model)
             verdict = choose_layout(self.backbone, layout)
-        self.layout, self.sites = verdict.layout, verdict.sites
+        self._layout, self.sites = verdict.layout, verdict.sites
         self.vocab_size = self.backbone.vocab_size
         self.chunk_rows = max(1, _CHUNK_LOGITS[self.device.type] // self.vocab_size)
         because = f", because {verdict.reason}" if verdict.reason else ""
@@ -68,6 +71,10 @@ class Policy:
         log.info(f"Computing on {self.device} in {precision}. Layout: {_LAYOUT_NOTES[self.layout]}{because}.")
         if not (self.backbone.splits or self.backbone.scalar):
             log.info("This model's head cannot be run apart from it, so the full logits are built.")
+
+    @property
+    def layout(self) -> Layout:
+        return "rows" if self.sight.needs_rows else self._layout
 
     def under(self, weights: str) -> Self:
         """The same model, computing with a snapshot."""
@@ -140,19 +147,46 @@ class Policy:
         self, sequences: list[Sequence], recompute: int, router_loss: bool
     ) -> tuple[Tensor, IntArray, Tensor | None, int]:
         """[T, H] hidden states, the row of each scored position, the router's loss, and the tokens computed."""
-        needed = [context(sequence, whole=router_loss) for sequence in sequences]
-        kernels = self.kernels
-        if self.layout == "rows":
-            inputs, paths = row_inputs(needed, self.device)
-            num_computed = sum(map(len, needed))
-        else:
-            tree = build_tree(needed, share=self.layout == "tree")
-            inputs = tree_inputs(tree.padded(kernels.length(len(tree))), self.device, kernels.attention)
-            paths, num_computed = tree.paths, len(tree)
-        with attached("forward", kernels.forwards), attached("forward", recomputed(self.layers[:recompute])):
+        inputs, paths, num_computed = self.lay_out([context(s, whole=router_loss) for s in sequences], self.kernels)
+        layers = self.layers[:recompute] + (self._towers if recompute else [])
+        with attached("forward", self.kernels.forwards), attached("forward", recomputed(layers)):
             hidden, router = self.backbone(inputs, router_loss=router_loss)
         nodes = np.concatenate([path[sequence.at] for sequence, path in zip(sequences, paths, strict=True)])
         return hidden, nodes, router, num_computed
+
+    def lay_out(
+        self, prompts: list[Prompt], kernels: Kernels = PLAIN, layout: Layout | None = None
+    ) -> tuple[Inputs, list[IntArray], int]:
+        """One forward pass, where each prompt's tokens are in it, and how many it computes."""
+        layout = layout or self.layout
+        if layout == "rows":
+            inputs, paths = row_inputs([prompt.tokens for prompt in prompts], self.device)
+            num_computed = sum(map(len, paths))
+        else:
+            tree = build_tree(list(map(identity, prompts)), share=layout == "tree")
+            inputs = tree_inputs(tree.padded(kernels.length(len(tree))), self.device, kernels.attention)
+            paths, num_computed = tree.paths, len(tree)
+        return self.sight.show(inputs, prompts, paths), paths, num_computed
+
+    @torch.no_grad()
+    def check_media(self, prompt: Prompt, what: str) -> None:
+        """Try the first media both ways: in some models an image's tokens see each other, or a layer of their own."""
+        self.sight.check(prompt, what)
+        if not prompt.media or self.layout == "rows" or self.sight.needs_rows is not None:
+            return
+        prompt = prompt.first(prompt.media[0].stop + 1)
+        with self.running(stock=True):
+            expected = self.backbone(self.lay_out([prompt], layout="rows")[0])[0][prompt.media[0].start :]
+        try:
+            with self.running():
+                found = self.backbone(self.lay_out([prompt])[0])[0][prompt.media[0].start :]
+            self.sight.needs_rows = not disagreement(found, expected) <= tolerance(self.dtype)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # a model that was not written for this may fail in any way
+            self.sight.needs_rows = True
+        if self.sight.needs_rows:
+            log.info(f"Layout: {_LAYOUT_NOTES['rows']}, because this model attends to images by rules of its own.")
 
     def check(self, sequence: Sequence, what: str) -> None:
         if not len(sequence.tokens):
@@ -160,7 +194,8 @@ class Policy:
         for tokens in (sequence.tokens, sequence.targets, sequence.candidates):
             if tokens is not None:
                 self.check_tokens(tokens, what)
-        self.check_length(len(context(sequence)), what)
+        self.check_length(len(context(sequence).tokens), what)
+        self.check_media(context(sequence), what)
 
     def check_tokens(self, tokens: IntArray, what: str) -> None:
         """Refuse ids that the model has no row for; on a GPU they would end in a device-side assert."""
@@ -183,9 +218,10 @@ class Policy:
             )
 
 
-def context(sequence: Sequence, *, whole: bool = False) -> IntArray:
+def context(sequence: Sequence, *, whole: bool = False) -> Prompt:
     """The tokens that some scored position depends on. Those after it, such as a final stop, need no computing."""
-    return sequence.tokens if whole else sequence.tokens[: sequence.at.max(initial=0) + 1]
+    prompt = Prompt(sequence.tokens, sequence.media)
+    return prompt if whole else prompt.first(sequence.at.max(initial=0) + 1)
 
 
 def _candidates(sequences: list[Sequence]) -> IntArray:

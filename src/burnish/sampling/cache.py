@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from burnish.model.attention import Attention, Scoring, Window
+from burnish.model.blocks import SuffixAttention
 from burnish.model.checks import Site
+from burnish.sampling.shelf import Stored
 
 ATTRIBUTE = "_burnish_cache"  # where an attention layer finds its cache; a lookup by layer would compile once for each
 
@@ -70,6 +72,13 @@ class Cache:
             for tensor in (layer.keys, layer.values):
                 tensor[targets, :, :length] = tensor[sources, :, :length]
 
+    def prompt(self, slot: int, length: int) -> Stored:
+        """Views of the start of a slot."""
+        return [x[slot, :, :length] for layer in self.layers.values() for x in (layer.prompt_keys, layer.prompt_values)]
+
+    def row(self, row: int, length: int) -> Stored:
+        return [x[row, :, :length] for layer in self.layers.values() for x in (layer.keys, layer.values)]
+
 
 class Prefill(Attention):
     """Attends over a tree of prompts, and stores each prompt's keys and values in its group's slot."""
@@ -82,6 +91,41 @@ class Prefill(Attention):
         for stored, new in ((cache.prompt_keys, key), (cache.prompt_values, value)):
             stored[self._slots, :, self._positions] = new[0].transpose(0, 1)[self._nodes].to(stored.dtype)
         return self._inner(module, query, key, value, scoring)
+
+
+@dataclass(frozen=True)
+class Addition:
+    """`size` tokens to follow the `written` that a row holds."""
+
+    row: int
+    slot: int
+    prompt_length: int
+    written: int
+    size: int
+
+
+class Extend(Attention):
+    """Attends from a pack of additions to what is cached before each, and stores them in their rows."""
+
+    def __init__(self, additions: list[Addition], device: torch.device, window: Window) -> None:
+        self._additions = additions
+        self._inner = [SuffixAttention(a.prompt_length + a.written + a.size, a.size, device, window) for a in additions]
+
+    def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        cache, sizes = cast(LayerCache, getattr(module, ATTRIBUTE)), [addition.size for addition in self._additions]
+
+        def whole(addition: Addition, prompts: Tensor, rows: Tensor, new: Tensor) -> Tensor:
+            own = rows[addition.row, :, : addition.written + addition.size]
+            own[:, addition.written :] = new[0]
+            return torch.cat([prompts[addition.slot, :, : addition.prompt_length], own], 1)[None]
+
+        parts = zip(self._additions, self._inner, *(x.split(sizes, 2) for x in (query, key, value)), strict=True)
+        outputs = []
+        for addition, inner, queries, keys, values in parts:
+            keys = whole(addition, cache.prompt_keys, cache.keys, keys)
+            values = whole(addition, cache.prompt_values, cache.values, values)
+            outputs.append(inner(module, queries.to(keys.dtype), keys, values, scoring))
+        return torch.cat(outputs, 1)
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class Rules:
             return Rules(columns[0], filters, None, None)
         seen = np.zeros((len(drafts), vocab_size), dtype=bool)
         for row, draft in zip(seen, drafts, strict=True):
-            row[draft.prompt] = row[draft.tokens] = True
+            row[draft.prompt.tokens] = row[draft.tokens] = True
         return Rules(columns[0], filters, columns[4], upload(seen, device))
 
 

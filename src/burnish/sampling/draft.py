@@ -1,19 +1,22 @@
 """A completion in the making, and what a way of decoding must offer."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 
+from burnish.model.media import identity
 from burnish.sampling.params import SamplingParams
-from burnish.sequence import Completion, FinishReason, IntArray
+from burnish.sampling.shelf import Kept
+from burnish.sequence import Completion, FinishReason, Prompt
 
 
 @dataclass(eq=False)
 class Draft:
     """Each draft has its own random stream, so that its tokens do not depend on what it is batched with."""
 
-    prompt: IntArray
+    prompt: Prompt
     params: SamplingParams
     limit: int  # tokens
     rng: np.random.Generator
@@ -21,6 +24,24 @@ class Draft:
     logprobs: list[float] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     version: int = 0
+    offset: int = 0  # a position less its index, from the prompt's last media on
+    keep: bool = False  # whether a later prompt is likely to continue this one
+    resumed: Kept | None = None
+
+    @property
+    def shared(self) -> int:
+        """How many tokens are cached once for the group. The last one of a prompt is fed like any sampled token."""
+        return len(self.prompt.tokens) - 1 if self.resumed is None else self.resumed.stem.length
+
+    @cached_property
+    def stem(self) -> bytes:
+        """Equal for drafts that can share those tokens' cache."""
+        return identity(self.prompt)[: self.shared].tobytes()
+
+    @property
+    def own(self) -> int:
+        """How many of the prompt's tokens are cached for this draft alone."""
+        return len(self.prompt.tokens) - 1 - self.shared
 
     @property
     def done(self) -> bool:
@@ -40,7 +61,11 @@ class Draft:
             self.finish_reason = "length"
 
     def abandon(self) -> None:
-        self.finish_reason = self.finish_reason or "length"
+        if not self.done:
+            self.finish_reason, self.keep = "length", False
+
+    def restart(self) -> None:
+        self.tokens, self.logprobs, self.resumed = [], [], None
 
     def completion(self) -> Completion:
         assert self.finish_reason is not None

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,7 +15,9 @@ from burnish.sampling.draft import Decoder, Draft, Group
 from burnish.sampling.engine import Engine
 from burnish.sampling.params import SamplingParams
 from burnish.sampling.stock import StockLoop
-from burnish.sequence import Completion
+from burnish.sequence import Completion, Prompt
+
+_TURNS = 8  # of the event loop between two stretches of decoding: enough for a caller to come back with its next prompt
 
 
 class Sampler:
@@ -24,15 +27,18 @@ class Sampler:
         self._policy = policy
         self._seed, self._num_requests = seed, 0
         self._waiting: list[Group] = []
-        self._num_callers = 0
+        self._num_callers = self._num_keepers = 0
+        self._awaited: dict[asyncio.Future[None], Group] = {}
+        self._driver: asyncio.Task[None] | None = None
         self._decoder: Decoder
         if policy.layout == "tree" and len({site.module for site in policy.sites}) == len(policy.sites):
             self._decoder = Engine(policy)
         else:
-            log.info("Sampling uses the model's own cache, with a copy of the prompt for each sample.")
-            self._decoder = StockLoop(policy)
+            self._use_stock_loop()
 
-    def generate(self, prompts: Iterable[ArrayLike], params: SamplingParams, n: int = 1) -> list[list[Completion]]:
+    def generate(
+        self, prompts: Iterable[Prompt | ArrayLike], params: SamplingParams, n: int = 1
+    ) -> list[list[Completion]]:
         """`n` completions of each prompt, decoded together."""
         groups = [self._drafts(prompt, params, n, index) for index, prompt in enumerate(prompts)]
         with self._queued(groups):
@@ -40,24 +46,62 @@ class Sampler:
                 self._decoder.advance(self._waiting)
         return [[draft.completion() for draft in group] for group in groups]
 
-    async def sample(self, prompt: ArrayLike, params: SamplingParams, n: int = 1) -> list[Completion]:
+    async def sample(self, prompt: Prompt | ArrayLike, params: SamplingParams, n: int = 1) -> list[Completion]:
         """`n` completions of one prompt. Calls that run concurrently on one event loop are decoded together."""
-        group = self._drafts(prompt, params, n, 0)
+        group, finished = self._drafts(prompt, params, n, 0), asyncio.get_running_loop().create_future()
         with self._queued([group]):
-            while True:
-                await asyncio.sleep(0)  # let other callers join before the next stretch of work
-                if all(draft.done for draft in group):
-                    return [draft.completion() for draft in group]
-                self._decoder.advance(self._waiting)
+            self._awaited[finished] = group
+            if self._driver is None or self._driver.done():
+                self._driver = asyncio.create_task(self._drive())
+            await finished
+        return [draft.completion() for draft in group]
 
-    def _drafts(self, prompt: ArrayLike, params: SamplingParams, n: int, index: int) -> Group:
-        policy, tokens = self._policy, np.asarray(prompt, dtype=np.int64)
+    @contextmanager
+    def episodes(self) -> Iterator[None]:
+        """Within this, a prompt that continues an earlier prompt and its completion computes only the rest."""
+        self._num_keepers += 1
+        try:
+            yield
+        finally:
+            self._num_keepers -= 1
+            if not self._num_keepers and isinstance(self._decoder, Engine):
+                self._decoder.shelf.clear()
+
+    async def _drive(self) -> None:
+        """Decode for all callers, and let each go on as soon as its own drafts are done."""
+        while True:
+            for _ in range(_TURNS):
+                await asyncio.sleep(0)
+            self._awaited = {future: group for future, group in self._awaited.items() if not future.done()}
+            if not self._awaited:
+                return
+            try:
+                self._decoder.advance(self._waiting)
+            except Exception as error:
+                for future in self._awaited:
+                    future.set_exception(error)
+                continue
+            for future, group in self._awaited.items():
+                if all(draft.done for draft in group):
+                    future.set_result(None)
+
+    def _drafts(self, prompt: Prompt | ArrayLike, params: SamplingParams, n: int, index: int) -> Group:
+        policy, given = self._policy, Prompt.of(prompt)
+        tokens = given.tokens
         if tokens.ndim != 1 or not len(tokens) or n < 1:
             raise InputError(
                 "Sampling needs a prompt that is a flat list of at least one token id, and n of at least 1."
             )
         policy.check_tokens(tokens, "The prompt")
         policy.check_length(len(tokens) + 1, "The prompt, with one token to sample,")
+        if given.media and given.media[-1].stop >= len(tokens):
+            raise InputError("The prompt ends inside an image. End it with the template's generation prompt.")
+        policy.check_media(given, "The prompt")
+        if policy.layout == "rows" and isinstance(self._decoder, Engine):  # its first image has shown that it must
+            for draft in self._decoder.evict():
+                draft.restart()
+                self._waiting.append([draft])
+            self._use_stock_loop()
         context = policy.max_positions or getattr(policy.model.config.get_text_config(), "max_position_embeddings", 0)
         limit = params.max_tokens or context - len(tokens)
         if limit < 1:
@@ -66,7 +110,15 @@ class Sampler:
             limit = min(limit, policy.max_positions - len(tokens))
         seed = (self._seed, self._num_requests, 0) if params.seed is None else (params.seed, index, 1)
         self._num_requests += 1
-        return [Draft(tokens, params, limit, np.random.default_rng([*seed, sample])) for sample in range(n)]
+        make = partial(Draft, given, params, limit, version=policy.version, offset=policy.sight.offset(given))
+        group = [make(np.random.default_rng([*seed, sample]), keep=self._num_keepers > 0) for sample in range(n)]
+        if n == 1 and isinstance(self._decoder, Engine):
+            self._decoder.resume(group[0])
+        return group
+
+    def _use_stock_loop(self) -> None:
+        log.info("Sampling uses the model's own cache, with a copy of the prompt for each sample.")
+        self._decoder = StockLoop(self._policy)
 
     @contextmanager
     def _queued(self, groups: list[Group]) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Which draft decodes in which row, and which prompt lives in which slot. Plain Python, no tensors."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 
@@ -13,6 +14,7 @@ class Seat:
     draft: Draft
     slot: int
     lane: int
+    opens: bool  # the slot was empty, and must be filled for this draft
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Pace:
     def extent(self, seats: list[Seat], own_length: int, multiple: int) -> Extent:
         return Extent(
             groups=self.count(max(seat.slot for seat in seats) + 1),
-            prompt_length=_round_up(max(len(seat.draft.prompt) for seat in seats), multiple),
+            prompt_length=_round_up(max(seat.draft.shared for seat in seats) + 1, multiple),
             rows=self.count(len(seats)),
             own_length=_round_up(own_length, multiple),
             lanes=self.count(max(seat.lane for seat in seats) + 1),
@@ -50,29 +52,36 @@ class Scheduler:
 
     def capacity(self) -> Extent:
         """What to allocate for it. Doubling keeps the copying linear in a completion's length."""
-        doubled = min(_power_of_two(self._reach()), max(seat.draft.limit for seat in self.rows))
+        doubled = min(_power_of_two(self._reach()), _longest(self.rows))
         return self._pace.extent(self.rows, doubled, self._growth)
 
     def _reach(self) -> int:
-        return max(min(len(seat.draft.tokens) + self._pace.burst, seat.draft.limit) for seat in self.rows)
+        drafts = [seat.draft for seat in self.rows]
+        return max(draft.own + min(len(draft.tokens) + self._pace.burst, draft.limit) for draft in drafts)
 
     def admit(self, waiting: list[Group], allocated: Extent) -> list[Seat]:
-        """Seat groups from the front of `waiting` while they fit at their full length. Returns one seat of each."""
+        """Seat groups from the front of `waiting` while they fit at their full length. They take the last rows."""
         admitted = []
         while waiting and len(self.rows) + len(waiting[0]) <= self._pace.max_rows:
-            taken = {seat.slot for seat in self.rows}
-            slot = next(slot for slot in count() if slot not in taken)
-            seats = [Seat(draft, slot, lane) for lane, draft in enumerate(waiting[0])]
+            seats = self._seats(waiting[0])
             rows = self.rows + seats
-            worst = allocated | self._pace.extent(rows, max(seat.draft.limit for seat in rows), self._growth)
+            worst = allocated | self._pace.extent(rows, _longest(rows), self._growth)
             if worst.num_tokens > max(self._max_tokens, allocated.num_tokens):
                 warn_once("Memory limits how many completions are sampled at once. A lower length limit helps.")
                 if self.rows:
                     break
             self.rows = rows
-            admitted.append(seats[0])
+            admitted += seats
             del waiting[0]
         return admitted
+
+    def _seats(self, group: Group) -> list[Seat]:
+        """Beside the rows that have the same stem under the same weights, or else in an empty slot."""
+        first = group[0]
+        alike = [seat for seat in self.rows if (seat.draft.stem, seat.draft.version) == (first.stem, first.version)]
+        slot = alike[0].slot if alike else next(_unused({seat.slot for seat in self.rows}))
+        lanes = _unused({seat.lane for seat in alike})
+        return [Seat(draft, slot, next(lanes), opens=draft is first and not alike) for draft in group]
 
     def retire(self) -> list[tuple[int, int]]:
         """Drop finished drafts, and fill their rows from the end. Returns each move as (from, to)."""
@@ -83,6 +92,14 @@ class Scheduler:
             self.rows[target] = self.rows[source]
         del self.rows[len(live) :]
         return moves
+
+
+def _unused(taken: set[int]) -> Iterator[int]:
+    return (number for number in count() if number not in taken)
+
+
+def _longest(seats: list[Seat]) -> int:
+    return max(seat.draft.own + seat.draft.limit for seat in seats)
 
 
 def _round_up(value: int, multiple: int) -> int:

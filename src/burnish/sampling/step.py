@@ -24,6 +24,7 @@ class Burst:
     rules: Rules
     uniforms: Tensor  # [R, width]
     step: Tensor  # [R, 1]
+    offset: Tensor  # [R], a position less its index
     last: Tensor  # [R, 1], the token to feed next
     tokens: Tensor  # [R, width]
     logprobs: Tensor  # [R, width]
@@ -33,21 +34,21 @@ class Burst:
         """Rows past the last seat fill up the extent; they decode from nothing, and are ignored."""
         drafts = [seat.draft for seat in seats]
         spare = extent.rows - len(seats)
-        # A prompt's last token is not prefilled but fed like any other, so every step is alike.
         table = [
-            (seat.slot, seat.lane, len(d.prompt) - 1, len(d.tokens), d.tokens[-1] if d.tokens else d.prompt[-1], 0)
+            (seat.slot, seat.lane, d.shared, d.own + len(d.tokens), d.offset, (d.tokens or d.prompt.tokens)[-1], 0)
             for seat, d in zip(seats, drafts, strict=True)
         ]
-        columns = np.array(table + [(0,) * 6] * spare, dtype=np.int64).T.copy()
+        columns = np.array(table + [(0,) * 7] * spare, dtype=np.int64).T.copy()
         occupant = np.zeros((extent.groups, extent.lanes), dtype=np.int64)
         occupant[columns[0, : len(seats)], columns[1, : len(seats)]] = np.arange(len(seats))
-        slot, lane, prompt_length, written, last, step = upload(columns, device)
+        slot, lane, prompt_length, written, offset, last, step = upload(columns, device)
         return Burst(
             extent=extent,
             seating=Seating(slot, lane, upload(occupant, device), prompt_length, written),
             rules=Rules.of(drafts + drafts[:1] * spare, vocab_size, device),
             uniforms=torch.nn.functional.pad(draw_uniforms(drafts, steps, device), (0, width - steps, 0, spare)),
             step=step[:, None],
+            offset=offset,
             last=last[:, None],
             tokens=torch.zeros(extent.rows, width, dtype=torch.long, device=device),
             logprobs=torch.zeros(extent.rows, width, device=device),
@@ -57,7 +58,7 @@ class Burst:
 def decode_step(backbone: Backbone, cache: Cache, burst: Burst) -> Tensor:
     """Returns the [R, H] hidden states that the tokens were drawn from."""
     seating = burst.seating
-    positions = (seating.prompt_length + seating.written)[:, None]
+    positions = (seating.prompt_length + seating.written + burst.offset)[:, None]
     inputs = Inputs(burst.last, torch.ones_like(burst.last), positions, partial(Decode, cache, seating, burst.extent))
     hidden, _ = backbone(inputs)
     tokens, logprobs = choose(backbone.project(hidden), burst.rules, burst.uniforms.gather(1, burst.step))

@@ -6,12 +6,14 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from burnish.model.layers import attached
+from burnish.model.layouts import Inputs
 from burnish.model.load import base_model
 from burnish.model.policy import Policy
 from burnish.objectives.loss import upload
 from burnish.sampling.choice import Rules, choose, draw_uniforms
 from burnish.sampling.draft import Draft, Group
 from burnish.sampling.params import SamplingParams
+from burnish.sequence import Prompt
 
 
 class StockLoop:
@@ -32,7 +34,7 @@ class StockLoop:
         """Each batch frees its own cache."""
 
     def _fit_together(self, drafts: list[Draft]) -> bool:
-        lengths = {len(draft.prompt) for draft in drafts}
+        lengths = {len(draft.prompt.tokens) for draft in drafts}
         # Finished rows are carried along to the end, and must stay within the table of positions.
         reach, limit = max(lengths) + max(draft.limit for draft in drafts), self._policy.max_positions
         return len(drafts) <= self.max_rows and (self._pads or len(lengths) == 1) and reach <= (limit or reach)
@@ -42,17 +44,20 @@ class StockLoop:
         found = []
         for pad in (0, 1):
             params = SamplingParams(temperature=0)
-            drafts = [Draft(np.arange(2, 2 + length), params, 2, np.random.default_rng(0)) for length in (2, 5)]
+            drafts = [Draft(Prompt.of(range(2, 2 + length)), params, 2, np.random.default_rng(0)) for length in (2, 5)]
             self._generate(drafts, pad)
             found.append(drafts[0].logprobs)
         return found[0] == found[1]
 
     def _generate(self, drafts: list[Draft], pad: int = 0) -> None:
         policy = self._policy
-        width = max(len(draft.prompt) for draft in drafts)
+        width = max(len(draft.prompt.tokens) for draft in drafts)
         tokens, mask = np.full((len(drafts), width), pad), np.zeros((len(drafts), width), dtype=np.int64)
-        for row, draft in enumerate(drafts):
-            tokens[row, -len(draft.prompt) :], mask[row, -len(draft.prompt) :] = draft.prompt, 1
+        prompts = [draft.prompt for draft in drafts]
+        paths = [(row + 1) * width + np.arange(-len(prompt.tokens), 0) for row, prompt in enumerate(prompts)]
+        for prompt, path in zip(prompts, paths, strict=True):
+            tokens.flat[path], mask.flat[path] = prompt.tokens, 1
+        inputs = policy.sight.show(Inputs(upload(tokens, policy.device), upload(mask, policy.device)), prompts, paths)
         rules = Rules.of(drafts, policy.vocab_size, policy.device)
 
         def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
@@ -66,11 +71,12 @@ class StockLoop:
 
         # `generate` fills whatever is not set from the model's own generation config, so that is set aside.
         blank = {base_model(policy.model): GenerationConfig(), policy.model: GenerationConfig()}
-        with policy.running(stock=True), attached("generation_config", blank):
+        with policy.running(stock=True), attached("generation_config", blank), inputs.embedded_by(policy.model):
             policy.model.generate(
-                input_ids=upload(tokens, policy.device),
-                attention_mask=upload(mask, policy.device),
+                input_ids=inputs.tokens,
+                attention_mask=inputs.counts,
                 generation_config=GenerationConfig(max_new_tokens=max(draft.limit for draft in drafts), use_cache=True),
                 logits_processor=[force_our_choice],
                 stopping_criteria=[finished],
+                **inputs.extra,
             )
