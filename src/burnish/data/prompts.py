@@ -17,7 +17,7 @@ from burnish.data.rows import Chunk, ListRows, Row, Rows
 from burnish.data.store import Examples
 from burnish.data.supervised import SupervisedFormat
 from burnish.errors import InputError
-from burnish.sequence import IntArray, Sequence
+from burnish.sequence import IntArray, Media, Prompt, Sequence
 
 _NOTHING = np.zeros(0, dtype=np.int64)
 
@@ -126,6 +126,12 @@ class PromptRow:
     tokens: IntArray
     columns: dict[str, Any]
     options: Row = field(default_factory=dict)  # for the chat template
+    media: tuple[Media, ...] = ()
+
+    @property
+    def served(self) -> Prompt:
+        """What the model is given."""
+        return Prompt(self.tokens, self.media)
 
 
 class Prompts:
