@@ -3,12 +3,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip
 READY := .venv/.installed
+VIDEO := .venv/video
 TORCH := torch==2.13.0
 TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-oracles lint bench bench-prepare test-gpu test-install
+.PHONY: demo test test-oracles lint bench bench-prepare test-gpu test-install test-video test-smolvlm
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -40,6 +41,19 @@ test-gpu: $(READY)
 
 test-install: $(READY)
 	$(BIN)/python tests/cli/check_install.py
+
+test-smolvlm: $(READY)
+	$(BIN)/python -m pytest tests/video/check_smolvlm.py
+
+test-video: $(VIDEO)/.installed
+	$(VIDEO)/bin/python -m pytest tests/video/check_qwen.py
+
+# Video processors need torchvision, which must be built against the same torch. conda-forge has such a pair for CPUs.
+$(VIDEO)/.installed: pyproject.toml
+	test -x $(VIDEO)/bin/pip || micromamba create --yes --quiet --prefix $(CURDIR)/$(VIDEO) \
+		--override-channels --channel conda-forge python=3.12 'pytorch=2.13.0=cpu*' 'torchvision=0.28.0=cpu*' pip
+	$(VIDEO)/bin/python -m pip install --quiet --editable ".[dev]"
+	touch $@
 
 # PyPI's Linux build of torch brings gigabytes of CUDA libraries, so without an NVIDIA GPU take the CPU build: from
 # pip's own sources if they offer it, and otherwise from PyTorch's index.

@@ -12,6 +12,7 @@ from burnish.errors import InputError
 IntArray = NDArray[np.int64]
 FloatArray = NDArray[np.float32]
 FinishReason = Literal["stop", "length"]
+Ending = Literal["answer", "environment", "rounds", "length", "no_room"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,6 +118,18 @@ class Sequence:
         mask[self.at + 1] = True
         return mask[:-1]
 
+    @property
+    def prompt(self) -> Prompt:
+        """All that comes before the first target, or the whole if there is none."""
+        return Prompt(self.tokens, self.media).first(self.at[0] + 1 if len(self.at) else len(self.tokens))
+
+    def after(self, prompt: Prompt) -> "Sequence":
+        """The same completion, id for id and without columns, after another prompt."""
+        start = int(self.at[0]) + 1
+        later = tuple(media.moved(-start) for media in self.media if media.start >= start)
+        whole = prompt.then(Prompt(self.tokens[start:], later))
+        return Sequence(whole.tokens, self.at - start + len(prompt.tokens), self.targets, media=whole.media)
+
     def with_columns(self, **columns: ArrayLike) -> Self:
         """A copy with these columns added or replaced."""
         added = {name: np.asarray(column, dtype=np.float32) for name, column in columns.items()}
@@ -145,3 +158,6 @@ class Episode:
     finish_reason: FinishReason
     rewards: NDArray[np.float64]  # [F], one for each reward function; NaN where it does not apply
     completion: Any  # as reward functions see it: text, or a list of messages
+    ending: Ending = "answer"  # in more detail than `finish_reason`, which is "length" for the last two
+    prompt: Any = None  # the row's messages, if an environment has added to them
+    feedback: str | None = None  # on this attempt, from the environment and the rewards

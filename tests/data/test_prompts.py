@@ -67,7 +67,7 @@ def test_a_row_s_template_arguments_apply(templated):
         ({"prompt": [{"role": "user", "content": ""}]}, "the prompt is empty"),
         ({"prompt": []}, "'prompt' must be a list of one or more messages"),
         ({"prompt": None}, "'prompt' is missing"),
-        ({"prompt": "a", "image": "a.png"}, "the column 'image' holds images"),
+        ({"prompt": "a", "image": "a.png"}, "it has images, which need a conversation"),
     ],
 )
 def test_a_bad_prompt_is_refused_by_row(inst, row, message):

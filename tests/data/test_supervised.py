@@ -194,7 +194,7 @@ def test_a_row_of_5_mb_is_cut_and_counted(gpt2):
         ([{"messages": [{"content": "a"}]}], {}, "message 0 of 'messages' has no role"),
         ([{"messages": CHAT, "tools": "{"}], {}, "'tools' is a string that is not JSON"),
         ([{"prompt": "a", "completion": CHAT[1:2]}], {}, "both be strings"),
-        ([{"messages": CHAT, "images": []}, {"messages": CHAT, "Images": ["a.png"]}], {}, "row 1: .*images"),
+        ([{"messages": CHAT, "images": []}, {"messages": CHAT, "Images": ["a.png"]}], {}, "row 1: there is no file .*a.png"),
         ([{"messages": CHAT[:1]}], {"assistant_only_loss": True}, "no assistant turn"),
         ([{"prompt": CHAT[:2], "completion": CHAT[2:3]}], {}, "the completion has no assistant turn"),
         ([{"text": "a"}], {"assistant_only_loss": True}, "assistant_only_loss=True needs messages"),

@@ -3,6 +3,7 @@
 import mmap
 import tempfile
 from array import array
+from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
@@ -14,6 +15,7 @@ from burnish.notices import log
 from burnish.sequence import Unit
 
 _CHUNK = 256  # units in memory at a time
+_CHUNK_BYTES = 1 << 28  # of their pixels
 
 
 class Units(Protocol):
@@ -32,8 +34,7 @@ class Precomputed:
         log.info("Running the reference over all of the data, once.")
         self._units, self._starts = units, array("q")
         with tempfile.TemporaryFile() as file, Progress(show_bar=show_bar) as progress:
-            for start in range(0, len(units), _CHUNK):
-                chunk = [units[index] for index in range(start, min(start + _CHUNK, len(units)))]
+            for chunk in _chunks(units):
                 scores = iter(learner.forward([sequence for unit in chunk for sequence in unit], weights="reference"))
                 for unit in chunk:
                     self._starts.append(file.tell() // 4)
@@ -62,3 +63,13 @@ class Precomputed:
                 "Set max_steps before the first run, or leave precompute_ref_log_probs out."
             )
         return self
+
+
+def _chunks(units: Units) -> Iterator[list[Unit]]:
+    chunk, size = [], 0
+    for index in range(len(units)):
+        chunk.append(unit := units[index])
+        size += sum(array.nbytes for sequence in unit for media in sequence.media for array in media.inputs.values())
+        if len(chunk) == _CHUNK or size > _CHUNK_BYTES or index == len(units) - 1:
+            yield chunk
+            chunk, size = [], 0

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-import numpy as np
-
 from burnish.algorithms.online import Online, Schedule
 from burnish.algorithms.parts import Part, as_units, weigh
 from burnish.data import Prompts
@@ -13,7 +11,7 @@ from burnish.learner import Learner
 from burnish.objectives import Head
 from burnish.objectives.distillation import SelfDistillationLoss
 from burnish.rollouts.episodes import Collector
-from burnish.sequence import IntArray, Sequence, Teacher, Unit
+from burnish.sequence import Prompt, Sequence, Teacher, Unit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +34,8 @@ class SelfDistillation(Online):
         super().__init__(len(setup.prompts), setup.schedule)
         self.setup, self.loss = setup, setup.loss
 
-    def taught(self, sequence: Sequence, teacher_prompt: IntArray | None) -> Sequence:
-        view = None if teacher_prompt is None else after(teacher_prompt, sequence)
+    def taught(self, sequence: Sequence, teacher_prompt: Prompt | None) -> Sequence:
+        view = None if teacher_prompt is None else sequence.after(teacher_prompt)
         return replace(sequence, teacher=Teacher(self.setup.teacher, view))
 
     def with_old_logprobs(self, batch: list[Sequence]) -> list[Sequence]:
@@ -63,10 +61,3 @@ class SelfDistillation(Online):
     def _with_logprobs(self, name: str, batch: list[Sequence], read: list[Sequence], weights: str) -> list[Sequence]:
         scores = self.setup.learner.forward(read, Head(self.loss.temperature), weights=weights)
         return [s.with_columns(**{name: found.logprobs.numpy()}) for s, found in zip(batch, scores, strict=True)]
-
-
-def after(prompt: IntArray, sequence: Sequence) -> Sequence:
-    """The same completion, id for id, after another prompt."""
-    start = sequence.at[0] + 1
-    tokens = np.concatenate([prompt, sequence.tokens[start:]])
-    return Sequence(tokens, sequence.at - start + len(prompt), sequence.targets)

@@ -6,12 +6,13 @@ matter how the template would have rewritten it.
 
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 
 from burnish.chat import probes
 from burnish.chat.dialect import Renderer
+from burnish.chat.expansion import Served
 from burnish.chat.messages import Call, Message, Tools, call_id, pair_results
 from burnish.chat.probes import excerpt, sentinel
 from burnish.chat.stops import Ending
@@ -28,19 +29,21 @@ class Bridge:
     stops: frozenset[str]  # the markers that a model may write for that terminator
     text: str  # all that follows the terminator, through the generation prompt
 
-    def encode(self, vocabulary: Vocabulary, sampled: list[int], *, cut_off: bool) -> list[int]:
+    def encode(
+        self, vocabulary: Vocabulary, serve: Callable[[str], Served], sampled: list[int], *, cut_off: bool
+    ) -> Served:
         """The ids to append to a turn that ends with `sampled`, starting with whatever it lacks of its ending."""
         terminator = vocabulary.markers[self.terminator]
         # Encoded behind its terminator, the text gets no leading space that a fresh render would not have.
-        ids = vocabulary.encode(self.terminator + self.text)
-        if terminator not in ids:
+        served = serve(self.terminator + self.text)
+        if terminator not in served.ids:
             raise InputError(f"The tokenizer does not encode {self.terminator!r} as one token at the end of a turn.")
-        ids = ids[ids.index(terminator) :]
+        served = served.after(served.ids.index(terminator))
         if not cut_off:
-            return ids[1:] if sampled[-1] in map(vocabulary.markers.get, self.stops) else ids
+            return served.after(1) if sampled[-1] in map(vocabulary.markers.get, self.stops) else served
         closing = vocabulary.encode_after(self.terminator, vocabulary.encode(self.terminator), self.closing)
         written = max(n for n in range(len(closing) + 1) if n == 0 or sampled[-n:] == closing[:n])
-        return closing[written:] + ids
+        return Served(closing[written:]).then(served)
 
 
 @dataclass(frozen=True)

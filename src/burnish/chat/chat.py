@@ -4,7 +4,8 @@ import hashlib
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from transformers import PreTrainedTokenizerBase
 
 from burnish.chat import loading, probes, summary
 from burnish.chat.dialect import Renderer
+from burnish.chat.expansion import Expander, Served
 from burnish.chat.grammar import TURN_CAPABILITIES, Grammar, trained_turns
 from burnish.chat.messages import Message, Tools, escape_all, read_messages, read_tools
 from burnish.chat.parser import PARSING, TOOL_PARSING, Parser
@@ -92,6 +94,7 @@ class Chat:
         model: Any,
         *,
         processing_class: Any = None,
+        processor_kwargs: Variables = None,
         chat_template_path: str | os.PathLike[str] | None = None,
         eos_token: str | None = None,
         chat_template_kwargs: Variables = None,
@@ -105,8 +108,11 @@ class Chat:
 
         `chat_template_path` is a Jinja file, or a model to take the template from. Of `hub_options` only those that
         locate files are used, so it can be all of a model's loading options. A `Chat` given as `processing_class` is
-        used as it is, which is how its overrides reach a trainer.
+        used as it is, which is how its overrides reach a trainer. `processor_kwargs` change the settings of the
+        processor that is loaded, and are saved with it.
         """
+        if processor_kwargs and processing_class is not None:
+            raise InputError("processor_kwargs cannot apply to a given processing_class. Load that with them.")
         if isinstance(processing_class, cls):
             options = (chat_template_path, eos_token, chat_template_kwargs, stop_tokens, reasoning_markers)
             if any(options) or response_template:
@@ -116,7 +122,9 @@ class Chat:
             return processing_class
         hub = pick_hub_options(hub_options)
         if processing_class is None:
-            processing_class = loading.load_processing_class(model, trust_remote_code=trust_remote_code, **hub)
+            processing_class = loading.load_processing_class(
+                model, trust_remote_code=trust_remote_code, processor_kwargs=processor_kwargs, **hub
+            )
         template = None
         if chat_template_path is not None:
             template = loading.load_template(chat_template_path, trust_remote_code=trust_remote_code, **hub)
@@ -149,7 +157,7 @@ class Chat:
 
     @cached_property
     def fingerprint(self) -> str | None:
-        """Equal for two `Chat`s only if they give the same ids. None if Python code has a say in those."""
+        """Equal for two `Chat`s only if they give text the same ids. None if Python code has a say in those."""
         if (vocabulary := self._vocabulary.fingerprint()) is None:
             return None
         facts: list[Any] = [vocabulary, self._is_processor, self.eos_token_id, sorted(self.stop_tokens)]
@@ -162,13 +170,14 @@ class Chat:
     def prompt(self, messages: Messages | str, *, tools: Any = None, template_kwargs: Variables = None) -> Prompt:
         """The ids to sample after: plain text as it is, or a conversation with its generation prompt."""
         if isinstance(messages, str):
-            ids = self._vocabulary.encode_plain(messages)
+            served = Served(self._vocabulary.encode_plain(messages))
         else:
             grammar, read, schemas, variables = self._read(messages, tools, template_kwargs)
-            ids = self._encode(grammar.for_prompt(read, bool(schemas), variables)(read, schemas, prompt=True))
-        if not ids:
+            render = grammar.for_prompt(read, bool(schemas), variables)
+            served = self._encode(render(read, schemas, prompt=True), read)
+        if not served.ids:
             raise InputError("The prompt is empty, so the model has nothing to continue.")
-        return Prompt(np.asarray(ids, dtype=np.int64))
+        return Prompt(np.asarray(served.ids, dtype=np.int64), served.media)
 
     def sequences(
         self,
@@ -191,7 +200,7 @@ class Chat:
         for n in range(1, len(turns) if append_only else 0):
             (prompt, completion), mode = turns[n - 1], cutter.render.variables
             bridge = self._bridge(grammar, read[: indices[n]], indices[n - 1], schemas, mode, completion)
-            turns[n] = (prompt + completion + bridge, turns[n][1])
+            turns[n] = (prompt.then(Served(completion)).then(bridge), turns[n][1])
         return merge(turns, [self._vocabulary.markers[stop] for stop in grammar.history_stops])
 
     def bridge(
@@ -217,25 +226,27 @@ class Chat:
         if sampled is None:
             ending = (read[index].calls and grammar.call) or grammar.text
             sampled = [self._vocabulary.markers[ending.stop]] if ending else []
-        ids = self._bridge(grammar, read, index, schemas, variables, np.asarray(sampled, dtype=np.int64).tolist())
-        return Prompt(np.asarray(ids, dtype=np.int64))
+        served = self._bridge(grammar, read, index, schemas, variables, np.asarray(sampled, dtype=np.int64).tolist())
+        return Prompt(np.asarray(served.ids, dtype=np.int64), served.media)
 
     def transcript(self, messages: Messages, *, tools: Any = None, template_kwargs: Variables = None) -> Sequence:
-        """The template's whole render. Every token but the first is a target, except in turns of weight 0."""
+        """The template's whole render. Every token but the first is a target, except media and turns of weight 0."""
         grammar, read, schemas, variables = self._read(messages, tools, template_kwargs)
         render = grammar.for_transcript(read, bool(schemas), variables)
         text = render(read, schemas)
         if read[-1].role == "assistant" and (ending := grammar.call if read[-1].calls else grammar.text):
             text = ending.close(text)
-        ids = self._encode(text)
+        ids, media, filler = self._encode(text, read, every_turn=True)
         trained = np.ones(len(ids), dtype=bool)
+        for shown in media:
+            trained[shown.start : shown.stop] = [token not in filler for token in ids[shown.start : shown.stop]]
         for index, message in enumerate(read):
             if message.role != "assistant":
                 continue
             require_uncut(render, grammar.channel, message, index, text)
             if not message.trained:
                 trained[self._span_in_transcript(ids, grammar, render, read, index, schemas)] = False
-        return Sequence.from_mask(ids, trained)
+        return Sequence.from_mask(ids, trained, media)
 
     def text(self, text: str) -> Sequence:
         """Plain text and one eos. Every token but the first is a target."""
@@ -276,13 +287,15 @@ class Chat:
 
         An answer that the template would cut is refused, unless it was `sampled`: a model may write anything.
         """
+        if any(message.visuals for message in read_messages(messages, str)):
+            raise InputError("A reward model reads only text, and this has images or videos. Use a reward function.")
         grammar, read, schemas, variables = self._read(messages, tools, template_kwargs)
         render = grammar.for_transcript(read, bool(schemas), variables)
         text = render(read, schemas)
         for index, message in enumerate(read):
             if message.role == "assistant" and not sampled:
                 require_uncut(render, grammar.channel, message, index, text)
-        return np.asarray(self._encode(text), dtype=np.int64)
+        return np.asarray(self._encode(text, read).ids, dtype=np.int64)
 
     @cached_property
     def _parser(self) -> Parser:
@@ -307,8 +320,11 @@ class Chat:
             grammar = Grammar(render, self._vocabulary, eos_ids, stops, markers)
         except InputError as error:
             return f"{error} Set chat_template_path to a template that works."
-        if not grammar.structural <= self._vocabulary.control.keys():
-            self._vocabulary = Vocabulary(self._tokenizer, grammar.structural)
+        processor = self.processing_class if self._is_processor else None
+        self._expander = Expander(processor, grammar.render, self._vocabulary)
+        structural = grammar.structural | (self._expander.markers & self._vocabulary.markers.keys())
+        if not structural <= self._vocabulary.control.keys():
+            self._vocabulary = Vocabulary(self._tokenizer, structural)
         return grammar
 
     def _read(
@@ -322,16 +338,21 @@ class Chat:
             read = [grammar.channel.lift(message, escape) for message in read]
         # A table gives every row every key, with None where the row set nothing.
         given = {key: escape_all(value, escape) for key, value in (variables or {}).items() if value is not None}
-        return grammar, read, read_tools(tools, escape), given
+        schemas = read_tools(tools, escape)
+        if any(message.visuals for message in read):
+            self._expander.check(grammar.render.given(given), read, schemas)
+        return grammar, read, schemas, given
 
-    def _turn(self, cutter: Cutter, messages: list[Message], index: int, tools: Tools) -> tuple[list[int], list[int]]:
+    def _turn(self, cutter: Cutter, messages: list[Message], index: int, tools: Tools) -> tuple[Served, list[int]]:
         """The ids of a turn's prompt and of its completion."""
         turn = cutter.cut(messages, index, tools)
         prompt = self._vocabulary.encode(turn.prompt)
         completion = self._vocabulary.encode_after(turn.prompt, prompt, turn.completion)
         if not completion or completion[-1] not in self.stop_tokens:
             raise InputError(f"Message {index} is not encoded with a stop token at its end: {turn.completion[-80:]!r}.")
-        return self._as_served(prompt), completion
+        if any(message.visuals for message in messages[:index]):
+            return self._encode(turn.prompt, messages[:index], every_turn=True), completion
+        return self._as_served(Served(prompt)), completion
 
     def _bridge(
         self,
@@ -341,9 +362,11 @@ class Chat:
         tools: Tools,
         variables: Mapping[str, Any],
         sampled: list[int],
-    ) -> list[int]:
+    ) -> Served:
         bridge = grammar.for_bridge(messages, index, bool(tools), variables).bridge(messages, index, tools)
-        return bridge.encode(self._vocabulary, sampled, cut_off=not sampled or sampled[-1] not in self.stop_tokens)
+        serve = partial(self._expand, messages=messages[index + 1 :])
+        cut_off = not sampled or sampled[-1] not in self.stop_tokens
+        return bridge.encode(self._vocabulary, serve, sampled, cut_off=cut_off)
 
     def _filled(self, template: str, prompt: str, quoted: Mapping[str, str]) -> IntArray:
         """A plain prompt put into `template` beside `quoted` texts, in which control-token strings stay text."""
@@ -354,12 +377,23 @@ class Chat:
     def _with_eos(self, ids: list[int]) -> list[int]:
         return ids if ids[-1:] == [self.eos_token_id] else [*ids, self.eos_token_id]
 
-    def _encode(self, render: str) -> list[int]:
-        return self._as_served(self._vocabulary.encode(render))
+    def _encode(self, render: str, messages: list[Message], *, every_turn: bool = False) -> Served:
+        return self._as_served(self._expand(render, messages, every_turn=every_turn))
 
-    def _as_served(self, ids: list[int]) -> list[int]:
+    def _expand(self, render: str, messages: list[Message], *, every_turn: bool = False) -> Served:
+        """With `every_turn`, media on two sides of a trained turn are kept apart, as they are in an episode."""
+        if not (visuals := [visual for message in messages for visual in message.visuals]):
+            return Served(self._vocabulary.encode(render))
+        counts = list(accumulate(len(message.visuals) for message in messages))
+        apart = {counts[index] for index in trained_turns(messages)} if every_turn else ()
+        return self._expander.expand(self._vocabulary, render, visuals, apart)
+
+    def _as_served(self, served: Served) -> Served:
         """A tokenizer adds nothing to a render. A processor adds its tokenizer's BOS, unless the template did."""
-        return self._vocabulary.with_leading(ids) if self._is_processor else ids
+        if not self._is_processor:
+            return served
+        ids = self._vocabulary.with_leading(served.ids)
+        return Served(ids[: len(ids) - len(served.ids)]).then(served)
 
     def _span_in_transcript(
         self, ids: list[int], grammar: Grammar, render: Renderer, messages: list[Message], index: int, tools: Tools
@@ -368,9 +402,8 @@ class Chat:
         message = messages[index]
         shape = probes.shape_of(message)._replace(content=bool(message.content) or not message.calls)
         (other,) = probes.conversation([shape])
-        start = probes.shared_length(
-            ids, self._encode(render([*messages[:index], other, *messages[index + 1 :]], tools))
-        )
+        changed = [*messages[:index], other, *messages[index + 1 :]]
+        start = probes.shared_length(ids, self._encode(render(changed, tools), changed, every_turn=True).ids)
         ends = set(self.stop_tokens)
         if not message.calls and index < len(messages) - 1 and grammar.text and grammar.text.history:
             ends.add(self._vocabulary.markers[grammar.text.history])

@@ -3,13 +3,14 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import product
+from itertools import product, zip_longest
 from typing import Any, Literal
 
 from burnish.chat import probes
 from burnish.chat.messages import REASONING_KEYS, Message, Tools
 from burnish.chat.probes import ANSWER, CALL, RESULT, SYSTEM, THOUGHT, USER, Shape, sentinel
 from burnish.chat.template import Template
+from burnish.chat.vocabulary import VISUAL
 from burnish.errors import InputError
 
 
@@ -27,12 +28,15 @@ class Dialect:
     def spell(self, messages: list[Message]) -> list[dict[str, Any]]:
         if self.folds(messages):
             system, user, *rest = messages
-            messages = [replace(user, content="\n\n".join(filter(None, (system.content, user.content)))), *rest]
+            content = "\n\n".join(filter(None, (system.content, user.content)))
+            messages = [replace(user, content=content, visuals=system.visuals + user.visuals), *rest]
         return [self._spell(message) for message in messages]
 
     def _spell(self, message: Message) -> dict[str, Any]:
         text = message.content if self.reasoning else message.inline + message.content
         content: Any = [{"type": "text", "text": text}] if message.role in self.parts else text
+        if message.visuals:
+            content = _parts(message)
         spelt = {**message.extra, "role": message.role, "content": content}
         if message.calls:
             write = (lambda value: json.dumps(value, ensure_ascii=False)) if self.json_arguments else dict
@@ -54,6 +58,15 @@ class Dialect:
         if message.call_id is not None:
             spelt["tool_call_id"] = message.call_id
         return spelt
+
+
+def _parts(message: Message) -> list[dict[str, str]]:
+    """A template is told only the kind of an image or a video."""
+    parts = []
+    for text, visual in zip_longest(message.content.split(VISUAL), message.visuals):
+        parts += [{"type": "text", "text": text}] if text else []
+        parts += [{"type": visual.kind}] if visual else []
+    return parts
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +23,21 @@ def name_of(model: Any) -> str:
     return getattr(getattr(model, "config", None), "name_or_path", "")
 
 
-def load_processing_class(model: Any, *, trust_remote_code: bool, **hub: Any) -> Any:
+def load_processing_class(
+    model: Any, *, trust_remote_code: bool, processor_kwargs: Mapping[str, Any] | None = None, **hub: Any
+) -> Any:
     """The model's processor if it has one, else its tokenizer."""
     if not (name := name_of(model)):
         raise InputError("The model object was not loaded from a name or folder. Pass its tokenizer: processing_class.")
-    return load_pretrained(_load, name, trust_remote_code=trust_remote_code, **hub)
+    loaded = load_pretrained(_load, name, trust_remote_code=trust_remote_code, **hub)
+    if not processor_kwargs:
+        return loaded
+    if isinstance(loaded, transformers.PreTrainedTokenizerBase):
+        raise InputError(f"processor_kwargs cannot apply to {name}, which has only a tokenizer. Leave them out.")
+    # transformers would ignore a misspelt option.
+    if unknown := processor_kwargs.keys() - (known := _option_names(loaded)):
+        raise InputError(f"processor_kwargs has {min(unknown)}. The processor takes: {', '.join(sorted(known))}.")
+    return load_pretrained(partial(_load, options=processor_kwargs), name, trust_remote_code=trust_remote_code, **hub)
 
 
 def load_template(path: str | os.PathLike[str], *, trust_remote_code: bool, **hub: Any) -> str | dict[str, str]:
@@ -71,17 +82,25 @@ def as_ids(value: int | list[int] | None) -> list[int]:
     return [value] if isinstance(value, int) else list(value or ())
 
 
-def _load(name: str, *, trust_remote_code: bool, **hub: Any) -> Any:
+def _option_names(processor: Any) -> set[str]:
+    """The processor's own settings, and those of its parts for images and videos."""
+    names = {name for name, value in processor.to_dict().items() if not isinstance(value, dict)} - {"processor_class"}
+    for part in ("image_processor", "video_processor"):
+        names.update(getattr(getattr(getattr(processor, part, None), "valid_kwargs", None), "__annotations__", ()))
+    return names
+
+
+def _load(name: str, *, trust_remote_code: bool, options: Mapping[str, Any] | None = None, **hub: Any) -> Any:
     tokenizer = _read(name, "tokenizer_config.json", hub)
     if not tokenizer and (base := _base_of_adapter(name, hub)):
-        return _load(base, trust_remote_code=trust_remote_code, **_portable(hub))
+        return _load(base, trust_remote_code=trust_remote_code, options=options, **_portable(hub))
     processor = [config for file in _PROCESSOR_FILES if (config := _read(name, file, hub))]
     # Left alone, transformers puts a class of its own in place of the custom one whenever it knows the architecture.
     if not trust_remote_code and any(map(_names_custom_class, [tokenizer, *processor])):
         raise ValueError("trust_remote_code is needed.")
     auto = transformers.AutoProcessor if processor else transformers.AutoTokenizer
     try:
-        loaded = auto.from_pretrained(name, trust_remote_code=trust_remote_code, **hub)
+        loaded = auto.from_pretrained(name, trust_remote_code=trust_remote_code, **(options or {}), **hub)
     except ImportError as error:
         raise ValueError(" ".join(str(error).split())) from error
     # Given only a config, transformers returns a tokenizer with no vocabulary, which encodes all text as nothing.

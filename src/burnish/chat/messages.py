@@ -7,9 +7,11 @@ from typing import Any
 
 from transformers.utils import get_json_schema
 
+from burnish.chat.vocabulary import VISUAL
 from burnish.errors import InputError
 
 MAX_DEPTH = 100
+KINDS = ("image", "video")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "name", "weight", *REASONING_KEYS}
 _PLAIN_ROLES = ("user", "assistant", "system")
@@ -27,6 +29,12 @@ class Call:
     id: str
 
 
+@dataclass(frozen=True, eq=False)
+class Visual:
+    kind: str  # one of KINDS
+    source: Any = field(repr=False)  # as it was given. It is decoded only if its ids are needed
+
+
 @dataclass(frozen=True)
 class Message:
     """All text is escaped already, so none of it can act as a control token."""
@@ -40,6 +48,7 @@ class Message:
     trained: bool = True
     inline: str = ""  # the reasoning with its markers, if it was typed at the start of the content
     extra: Mapping[str, Any] = field(default_factory=dict)  # keys that only a template may understand
+    visuals: tuple[Visual, ...] = ()  # one for each VISUAL in the content
 
 
 def read_messages(messages: Any, escape: Escape) -> list[Message]:
@@ -82,6 +91,16 @@ def read_tools(tools: Any, escape: Escape) -> Tools:
     return [escape_all(get_json_schema(tool) if callable(tool) else tool, escape) for tool in tools] or None
 
 
+def read_visual(part: Any) -> Visual | None:
+    """The image or video of a content part in transformers' spelling or OpenAI's. None for any other part."""
+    if not isinstance(part, Mapping) or (kind := str(part.get("type")).removesuffix("_url")) not in KINDS:
+        return None
+    source = next((part[key] for key in (kind, f"{kind}_url", "url", "path") if part.get(key) is not None), None)
+    if source is None and isinstance(part.get("base64"), str):
+        source = "data:;base64," + part["base64"].rpartition(",")[2]
+    return Visual(kind, source["url"] if isinstance(source, Mapping) and "url" in source else source)
+
+
 def escape_all(value: Any, escape: Escape, depth: int = 0) -> Any:
     """A copy of JSON data with every string escaped. Other objects are refused: templates could call their methods."""
     if isinstance(value, str):
@@ -110,7 +129,7 @@ def _read_message(raw: Any, index: int, escape: Escape) -> Message:
     given = {key: value for key, value in raw.items() if value is not None}
     role = given["role"].strip().lower()
     role = _ROLES.get(role, role)
-    content, thought = _read_content(given.get("content", ""))
+    content, thought, visuals = _read_content(given.get("content", ""), escape)
     reasoning = next((given[key] for key in REASONING_KEYS if given.get(key)), thought)
     calls = given.get("tool_calls") or ()
     calls = _from_json(calls) if isinstance(calls, str) else calls
@@ -118,13 +137,16 @@ def _read_message(raw: Any, index: int, escape: Escape) -> Message:
         raise InputError("It needs its reasoning as a string, and its tool_calls as a list.")
     if (reasoning or calls) and role != "assistant":
         raise InputError(f"It has reasoning or tool calls, but its role is {role!r}. Only the assistant may have them.")
+    if visuals and role == "assistant":
+        raise InputError("It has an image or a video, which a model cannot write. Move that to a user message.")
     if "content" not in raw and not (calls or reasoning):
         raise InputError(f'It has no "content", only {sorted(map(str, raw))}.')
     if given.get("weight", 1) not in (0, 1):
         raise InputError(f"It has weight {given['weight']!r}. Use 1 to train on a turn and 0 to leave it out.")
     return Message(
         role=escape(role),
-        content=escape(content),
+        content=content,
+        visuals=visuals,
         reasoning=escape(reasoning),
         calls=tuple(_read_call(call, call_id(index, n), escape) for n, call in enumerate(calls)),
         name=escape_all(given.get("name"), escape),
@@ -134,19 +156,29 @@ def _read_message(raw: Any, index: int, escape: Escape) -> Message:
     )
 
 
-def _read_content(content: Any) -> tuple[str, str]:
-    """The text and the reasoning in a string or a list of parts."""
+def _read_content(content: Any, escape: Escape) -> tuple[str, str, tuple[Visual, ...]]:
+    """The escaped text, the reasoning and the media in a string or a list of parts."""
     if isinstance(content, str):
-        return content, ""
+        return escape(content), "", ()
     if not isinstance(content, list | tuple):
-        raise InputError(f"It has content of type {type(content).__name__}. Give a string or a list of text parts.")
-    texts: dict[str, list[str]] = {"text": [], "thinking": []}
+        raise InputError(f"It has content of type {type(content).__name__}. Give a string or a list of parts.")
+    texts, thought, visuals = [""], "", []
     for part in content:
         kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-        if kind not in ("text", "thinking") or not isinstance(part.get(kind), str):
-            raise InputError(f'It has a part of type {kind!r}. Only {{"type": "text", "text": ...}} is supported.')
-        texts[kind].append(part[kind])
-    return "".join(texts["text"]), "".join(texts["thinking"])
+        if visual := read_visual(part):
+            if visual.source is None:
+                raise InputError(f"It has an empty part of type {kind!r}. Give the {visual.kind} under {kind!r}.")
+            texts.append("")
+            visuals.append(visual)
+        elif kind not in ("text", "thinking") or not isinstance(part.get(kind), str):
+            raise InputError(
+                f'It has a part of type {kind!r}. Only {{"type": "text", "text": ...}}, images and videos are served.'
+            )
+        elif kind == "text":
+            texts[-1] += part[kind]
+        else:
+            thought += part[kind]
+    return VISUAL.join(map(escape, texts)), thought, tuple(visuals)
 
 
 def _read_call(raw: Any, default_id: str, escape: Escape) -> Call:

@@ -13,13 +13,14 @@ import numpy as np
 
 from burnish.chat import probes
 from burnish.chat.dialect import Renderer
+from burnish.chat.expansion import Served
 from burnish.chat.messages import Message, Tools
 from burnish.chat.probes import ANSWER, TAG, USER, excerpt, shared_start
 from burnish.chat.stops import Ending
 from burnish.chat.template import THINKING
 from burnish.chat.thinking import Channel
 from burnish.errors import InputError
-from burnish.sequence import Sequence
+from burnish.sequence import Media, Sequence
 
 
 @dataclass(frozen=True)
@@ -136,25 +137,25 @@ def require_uncut(render: Renderer, channel: Channel | None, message: Message, i
         )
 
 
-def merge(turns: Iterable[tuple[list[int], list[int]]], history_stops: Collection[int]) -> list[Sequence]:
+def merge(turns: Iterable[tuple[Served, list[int]]], history_stops: Collection[int]) -> list[Sequence]:
     """Sequences from each turn's prompt and completion ids, such that every turn follows exactly its own prompt.
 
     A turn joins the sequence before it if its prompt starts with that sequence, whose last token may have been
     respelt as one of `history_stops`. Otherwise it starts a new one, in which the earlier turns are only context.
     """
-    branches: list[tuple[list[int], list[slice]]] = []
-    for prompt, completion in turns:
+    branches: list[tuple[list[int], list[slice], tuple[Media, ...]]] = []
+    for (prompt, media, _), completion in turns:
         spans = []
         if branches:
             tokens, last = branches[-1][0], len(branches[-1][0]) - 1
             same_stop = last < len(prompt) and (prompt[last] == tokens[last] or prompt[last] in history_stops)
             if same_stop and prompt[:last] == tokens[:last]:
                 spans = branches.pop()[1]
-        branches.append((prompt + completion, [*spans, slice(len(prompt), len(prompt) + len(completion))]))
+        branches.append((prompt + completion, [*spans, slice(len(prompt), len(prompt) + len(completion))], media))
     sequences = []
-    for tokens, spans in branches:
+    for tokens, spans, media in branches:
         trained = np.zeros(len(tokens), dtype=bool)
         for span in spans:
             trained[span] = True
-        sequences.append(Sequence.from_mask(tokens, trained))
+        sequences.append(Sequence.from_mask(tokens, trained, media))
     return sequences

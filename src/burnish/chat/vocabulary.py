@@ -20,6 +20,8 @@ from burnish.errors import InputError
 _ESCAPE = "x7kq9esc"
 _ESCAPED = re.compile(rf"{_ESCAPE}(\d*)x")
 _CACHED_CHARACTERS = 1 << 20
+VISUAL = f"{_ESCAPE}vx"
+"""Where an image or a video stands in escaped text. No text escapes to it."""
 
 
 class Vocabulary:
@@ -47,6 +49,10 @@ class Vocabulary:
     def find_markers(self, text: str) -> list[re.Match[str]]:
         return list(self._marker.finditer(text))
 
+    def find_seams(self, text: str) -> list[re.Match[str]]:
+        """The markers before which the text can be cut without changing its ids."""
+        return [match for match in self._marker.finditer(text) if match[0] in self._seams]
+
     def fingerprint(self) -> str | None:
         """A hash of all that decides the ids of a text, or None if Python code has a say in them."""
         try:
@@ -62,7 +68,7 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         """The ids of a render, with nothing added. Headers, system prompts and earlier turns come from a cache."""
-        cuts = [match.start() for match in self._marker.finditer(text) if match[0] in self._seams]
+        cuts = [match.start() for match in self.find_seams(text)]
         ids: list[int] = []
         for start, end in pairwise([0, *cuts, len(text)]):
             piece = text[start:end]
@@ -73,6 +79,16 @@ class Vocabulary:
                 known = self._cache[piece] = self._spell_out(piece) if _ESCAPE in piece else self._ids(piece)
             ids += known
         return ids
+
+    def has_escapes(self, text: str) -> bool:
+        return _ESCAPE in text
+
+    def respell(self, ids: list[int]) -> list[int]:
+        """What `encode` would have given for a text with escapes, from the `ids` that the tokenizer itself gave."""
+        text = self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        if self._ids(text) != ids:
+            raise InputError("A message with images spells a control token, which cannot stay text here. Remove it.")
+        return self.encode(text)
 
     def encode_after(self, prompt: str, prompt_ids: list[int], completion: str) -> list[int]:
         """The ids that a model writes for `completion` once it has been given `prompt_ids`."""

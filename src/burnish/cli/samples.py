@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 
 from rich.console import Console, RenderableType
 from rich.table import Table
@@ -20,6 +21,7 @@ _LEGEND = {
     "bridge": "read, between turns",
 }
 _END_CHARACTERS = 300  # shown at each end of a long span
+_LONG_RUN = 4
 
 
 def show_samples(
@@ -61,7 +63,7 @@ def _spans(sequence: Sequence, chat: Chat, whole: bool) -> Table:
     table.add_column(justify="right", width=9, no_wrap=True)
     table.add_column(overflow="fold")
     for kind, start, end in label_spans(sequence, chat.stop_tokens):
-        text = chat.decode(sequence.tokens[start:end], verbatim=True)
+        text = _decoded(sequence, start, end, chat)
         parts = [text]
         if not whole and len(text) > 3 * _END_CHARACTERS:
             parts = [text[:_END_CHARACTERS], text[-_END_CHARACTERS:]]
@@ -74,6 +76,19 @@ def _spans(sequence: Sequence, chat: Chat, whole: bool) -> Table:
             for line in [line + "\n" for line in lines] + [last] * bool(last):
                 table.add_row(Text(f"{kind} |", _STYLES[kind]), Text(_visible(line), _STYLES[kind]))
     return table
+
+
+def _decoded(sequence: Sequence, start: int, end: int, chat: Chat) -> str:
+    """The text of some tokens, with each run of an image's placeholders written once, beside its length."""
+    text, done = "", start
+    for media in sequence.media:
+        place = max(media.start, start)
+        for _, run in groupby(sequence.tokens[place : min(media.stop, end)]):
+            if (length := len(list(run))) >= _LONG_RUN:
+                text += chat.decode(sequence.tokens[done : place + 1], verbatim=True) + f"(x{length})"
+                done = place + length
+            place += length
+    return text + chat.decode(sequence.tokens[done:end], verbatim=True)
 
 
 def _visible(text: str) -> str:

@@ -12,20 +12,26 @@ import datasets
 import pyarrow
 import pyarrow.parquet
 
-from burnish.data.arrow_nulls import rendered_features, restore
+from burnish.data.arrow_nulls import RENDERED, rendered_features, restore
+from burnish.data.columns import fold
 from burnish.data.rows import Chunk, Origin, Row, Rows, digest, fresh_row
+from burnish.data.visuals import MEDIA_COLUMNS
 from burnish.errors import InputError
 
 _BATCH_SIZE = 1024
 
 
 class ArrowRows(Rows):
-    def __init__(self, dataset: Any, name: str | None = None) -> None:
+    def __init__(self, dataset: Any, origin: Origin | None = None) -> None:
         # A transform defines the rows; a tensor or dataframe format only respells them.
         self._is_transformed = dataset.format["type"] == "custom"
         self._dataset = dataset if self._is_transformed or dataset.format["type"] is None else dataset.with_format(None)
+        if not self._is_transformed and any(_decoders(dataset.features)):
+            self._dataset = dataset.with_format(None)  # a copy, with features of its own
+            for feature in _decoders(self._dataset.info.features):
+                feature.decode = False
         self._parse = partial(_parse_row, rendered_features(dataset.features))
-        self.origin = Origin(name)
+        self.origin = origin or Origin()
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -65,6 +71,8 @@ class StreamRows(Rows):
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset.with_format(None)
+        for feature in _decoders(self._dataset.info.features):
+            feature.decode = False
         self._parse = partial(_parse_row, rendered_features(dataset.features))
         self._begun: Iterator[Any] | None = None
 
@@ -109,7 +117,20 @@ def read_parquet(path: Path, name: str) -> Rows:
         dataset = datasets.Dataset(pyarrow.ipc.open_stream(data).read_all(), fingerprint="parquet")
     except (pyarrow.ArrowException, ValueError, RecursionError) as error:
         raise InputError(f"Cannot read {name} as Parquet: {' '.join(str(error).split())}") from error
-    return ArrowRows(dataset, name)
+    return ArrowRows(dataset, Origin(name, folder=path.absolute().parent))
+
+
+def _decoders(features: Any, *, inner: bool = False) -> Iterator[Any]:
+    """The features of a row's images and videos. Left on, they would decode a chunk at once, with no limit or label."""
+    if isinstance(features, datasets.Image | datasets.Video):
+        if getattr(features, "mode", None) is None:
+            yield features
+    elif isinstance(features, dict):
+        for name, feature in features.items():
+            if inner or fold(name) in MEDIA_COLUMNS | RENDERED:
+                yield from _decoders(feature, inner=True)
+    elif hasattr(features, "feature"):
+        yield from _decoders(features.feature, inner=True)
 
 
 def _parse_row(features: dict[str, Any], row: Any) -> Row:

@@ -11,13 +11,13 @@ from typing import Any
 from burnish.data.rows import Row
 from burnish.notices import warn_once
 
-_RENDERED = {"messages", "conversations", "prompt", "completion", "chosen", "rejected", "input"}
-_RENDERED |= {"preferred_output", "non_preferred_output", "tools", "functions", "chat_template_kwargs"}
+RENDERED = {"messages", "conversations", "prompt", "completion", "chosen", "rejected", "input"}
+RENDERED |= {"preferred_output", "non_preferred_output", "tools", "functions", "chat_template_kwargs"}
 
 
 def rendered_features(features: Mapping[str, Any] | None) -> dict[str, Any]:
     """The features that a template may see and Arrow may have filled. Warns if they hold tool arguments."""
-    rendered = {name: kind for name, kind in (features or {}).items() if name.strip().lower() in _RENDERED}
+    rendered = {name: kind for name, kind in (features or {}).items() if name.strip().lower() in RENDERED}
     rendered = {name: kind for name, kind in rendered.items() if _may_be_filled(kind)}
     if any(map(_has_arguments, rendered.values())):
         warn_once(

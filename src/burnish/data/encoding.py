@@ -1,24 +1,27 @@
 """The one pass from rows to stored examples, for every format: cached if it can be, and parallel once that pays."""
 
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import IO
 
 from burnish.chat import Chat
 from burnish.data import cache
+from burnish.data.finder import Finder
 from burnish.data.formats import Format
 from burnish.data.layouts import Layout
+from burnish.data.originals import Originals
 from burnish.data.progress import Progress
 from burnish.data.report import Finding, Report
-from burnish.data.rows import Chunk, Rows
+from burnish.data.rows import Chunk, Row, Rows, TakenRows
 from burnish.data.store import Block, Examples, Writer
 from burnish.data.workers import Workers, can_fork, num_cores
 from burnish.errors import InputError
 from burnish.notices import log, recording, replay, warn_once
-from burnish.sequence import Sequence
+from burnish.sequence import Sequence, Unit
 
 _CHUNK_ROWS = 256
 _ALONE_SECONDS = 0.5  # a pass that is half done by then gains nothing from workers
@@ -35,6 +38,11 @@ class Effort:
     num_proc: int | None = None  # None: one, and then every core if the pass proves long
     show_bar: bool = True
     stream_rows: int | None = None  # a stream is read until this many rows are kept; None reads it to its end
+    fetch_urls: bool = False  # whether an image or a video that a row gives as a URL is downloaded
+
+    @cached_property
+    def finder(self) -> Finder:
+        return Finder(fetch_urls=self.fetch_urls)
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,7 @@ class _Done:
     num_kept: int
     worth: float  # the places in a batch that the kept rows fill
     progress: float | None
+    with_media: list[int]  # the rows, kept or not, that have images or videos
 
 
 def encode_rows(
@@ -57,7 +66,8 @@ def encode_rows(
 
     `on_chunk` is given each chunk as it is read, in this process.
     """
-    effort, layout = effort or Effort(), format.layout(rows, chat)
+    effort = effort or Effort()
+    layout = replace(format.layout(rows, chat), finder=effort.finder)
     if rows.is_stream and effort.stream_rows is None:
         log.info("Without max_steps the whole stream is read before training. If it is endless, set max_steps.")
     path = _cache_entry(rows, chat, format, layout)
@@ -66,10 +76,13 @@ def encode_rows(
         replay(examples.notices)
         return format.join(examples, rows)
     with tempfile.TemporaryFile() as file:
-        _fill(file, rows, chat, format, layout, effort, on_chunk)
-        if path and path == _cache_entry(rows, chat, format, layout):  # unless something changed during the pass
+        originals = _fill(file, rows, chat, format, layout, effort, on_chunk)
+        # Nothing vouches for an image that a row only names, nor for rows that changed during the pass.
+        if path and originals is None and path == _cache_entry(rows, chat, format, layout):
             cache.save(path, file)
-        return format.join(Examples(file), rows)
+        examples = Examples(file)
+    examples.originals = originals
+    return format.join(examples, rows)
 
 
 def _cache_entry(rows: Rows, chat: Chat, format: Format, layout: Layout) -> Path | None:
@@ -81,18 +94,22 @@ def _cache_entry(rows: Rows, chat: Chat, format: Format, layout: Layout) -> Path
 
 def _fill(
     file: IO[bytes], rows: Rows, chat: Chat, format: Format, layout: Layout, effort: Effort, on_chunk: OnChunk
-) -> None:
+) -> Originals | None:
     stops = {chat.decode([token], verbatim=True): token for token in sorted(chat.stop_tokens)}
     report, writer = Report(layout.name, format.max_length, stops), Writer(file, format.numbers)
     columns: dict[str, None] = {}
-    worth = 0.0
+    worth, with_media, unfinished, taken = 0.0, list[int](), deque[Chunk](), TakenRows()
     size = _num_processes(effort.num_proc, format)
     workers = Workers(partial(_encode_chunk, chat=chat, format=format, layout=layout))
     try:
         with recording() as notices, workers, Progress(show_bar=effort.show_bar) as progress:
             wanted = effort.stream_rows if rows.is_stream else None
-            for done in _results(partial(_read, rows, on_chunk), workers, wanted):
+            for done in _results(partial(_read, rows, on_chunk, unfinished), workers, wanted):
                 writer.append(done.block)
+                chunk = unfinished.popleft()
+                if done.with_media and rows.is_stream:
+                    taken.keep(chunk)
+                with_media += done.with_media
                 columns |= done.columns
                 report.num_rows += done.num_rows
                 report.num_kept += done.num_kept
@@ -109,6 +126,8 @@ def _fill(
     if not report.num_kept:
         raise InputError(f"No row is left to train on. {report}")
     writer.finish(report, list(columns), list(notices))
+    encode = partial(_encode_again, chat=chat, format=format, layout=layout)
+    return Originals(taken if rows.is_stream else rows, with_media, encode) if with_media else None
 
 
 def _num_processes(num_proc: int | None, format: Format) -> int:
@@ -120,10 +139,11 @@ def _num_processes(num_proc: int | None, format: Format) -> int:
     return num_proc or (1 if format.runs_user_code else min(num_cores(), _MOST_WORKERS))
 
 
-def _read(rows: Rows, on_chunk: OnChunk, size: int) -> Iterator[Chunk]:
+def _read(rows: Rows, on_chunk: OnChunk, unfinished: deque[Chunk], size: int) -> Iterator[Chunk]:
     for chunk in rows.chunks(size):
         if on_chunk:
             on_chunk(chunk)
+        unfinished.append(chunk)
         yield chunk
 
 
@@ -154,14 +174,22 @@ def _take(chunks: Iterator[Chunk], num_rows: float) -> Iterator[Chunk]:
 
 def _encode_chunk(chunk: Chunk, *, chat: Chat, format: Format, layout: Layout) -> _Done:
     row_numbers, sequences, findings, columns = [], list[Sequence](), [], dict[str, None]()
+    layout, with_media = layout.beside(chunk.origin.folder), []
     for number, row in enumerate(chunk, chunk.start):
+        num_opened = layout.finder.num_opened
         with chunk.blame(number):
             encoded = format.encode(row, layout, chat)
-        sequences += encoded.sequences
+        if layout.finder.num_opened > num_opened:
+            with_media.append(number)
+        sequences += [replace(sequence, media=()) if sequence.media else sequence for sequence in encoded.sequences]
         row_numbers += [number] * len(encoded.sequences)
         findings += [(finding, chunk.label(number)) for finding in encoded.findings]
         columns |= dict.fromkeys(encoded.columns)
     block = Block.pack(row_numbers, sequences, format.numbers)
     num_kept = len(set(row_numbers))
     worth = format.rows_worth(num_kept, int(block.table["length"].sum()))
-    return _Done(block, findings, columns, len(chunk), num_kept, worth, chunk.progress)
+    return _Done(block, findings, columns, len(chunk), num_kept, worth, chunk.progress, with_media)
+
+
+def _encode_again(row: Row, folder: Path, *, chat: Chat, format: Format, layout: Layout) -> Unit:
+    return format.encode(row, layout.beside(folder), chat).sequences

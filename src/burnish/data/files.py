@@ -6,6 +6,7 @@ import tempfile
 from abc import abstractmethod
 from array import array
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
@@ -25,7 +26,8 @@ class TextFile(Rows):
     parse: Callable[[Any], Row]
 
     def __init__(self, path: Path, origin: Origin) -> None:
-        self.origin, self._path = origin, path.absolute()
+        self._path = path.absolute()
+        self.origin = replace(origin, folder=self._path.parent)
         self._stamp = self._read_stamp()
 
     @abstractmethod

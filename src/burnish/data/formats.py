@@ -1,16 +1,17 @@
 """A format says what one row becomes. It keeps no state, and knows nothing of files, workers or the cache."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self
 
 from burnish.chat import Chat
 from burnish.data.layouts import Layout, Use, recognise
+from burnish.data.offers import Offer
 from burnish.data.report import Finding
 from burnish.data.rows import Row, Rows
 from burnish.data.store import Examples
 from burnish.errors import InputError
-from burnish.sequence import Sequence, Unit
+from burnish.sequence import Media, Sequence, Unit
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Format(ABC):
 
     max_length: int | None = 1024
     truncation_mode: str = "keep_start"
+    offer: Offer | None = field(default=None, kw_only=True)
 
     use: ClassVar[Use]
     numbers: ClassVar[tuple[str, ...]] = ()  # the columns, of one number each, that every sequence carries
@@ -58,7 +60,11 @@ class Format(ABC):
         return False
 
     def layout(self, rows: Rows, chat: Chat) -> Layout:
-        return recognise(rows, self.use, as_chat=chat.has_template)
+        return replace(recognise(rows, self.use, as_chat=chat.has_template), offer=self.offer)
+
+    def offering(self, offer: Offer) -> Self:
+        """For a trainer with tools or an environment."""
+        return replace(self, offer=offer)
 
     def rows_worth(self, num_rows: int, num_tokens: int) -> float:
         """At least how many places in a batch some kept rows fill, which says how far to read a stream."""
@@ -84,8 +90,22 @@ class Format(ABC):
         start = 0 if self.truncation_mode == "keep_start" else len(sequence.tokens) - length
         at = sequence.at - start
         kept = (at >= 0) & (at < length - 1)
-        return Sequence(sequence.tokens[start : start + length], at[kept], sequence.targets[kept], sequence.columns)
+        tokens, media = sequence.tokens[start : start + length], _media_within(sequence, start, length)
+        return Sequence(tokens, at[kept], sequence.targets[kept], sequence.columns, media=media)
 
     def cut_each(self, whole: Unit) -> Encoded:
         """Cut sequences that are trained apart, keeping those that still have a target."""
         return Encoded.compare(whole, tuple(sequence for sequence in map(self.cut, whole) if len(sequence.at)))
+
+
+def _media_within(sequence: Sequence, start: int, length: int) -> tuple[Media, ...]:
+    """Media after the cut go with all that could depend on them. No other may be lost, in whole or in part."""
+    kept = tuple(media.moved(-start) for media in sequence.media if media.start < start + length)
+    if kept and (kept[0].start < 0 or kept[-1].stop > length):
+        whole = len(sequence.tokens)
+        needed = whole - sequence.media[0].start if start else kept[-1].stop
+        raise InputError(
+            f"max_length={length} would cut into its images or videos. It takes {needed} tokens to keep them, and "
+            f"{whole} to keep the whole row. Raise max_length or set it to None."
+        )
+    return kept

@@ -19,7 +19,7 @@ class Labelled:
     def __init__(
         self, examples: Examples, *, seed: int | None, block_size: int | None = None, max_length: int | None = None
     ) -> None:
-        self._examples, self._block_size, self._cut = examples, block_size, UnpairedFormat(max_length).cut
+        self._examples, self._block_size, self._max_length = examples, block_size, max_length
         self._places = np.arange(examples.report.num_sequences)
         if seed is not None:
             if len(self._places) > len(examples):
@@ -34,9 +34,10 @@ class Labelled:
         if self._block_size is None:
             return (row,)
         before = index - 1 if index % self._block_size else min(index + self._block_size, len(self)) - 1
-        return row, self._cut(_mismatch(row, self._examples.sequence(self._places[before])))
+        return row, self._fitted(self._examples.sequence(self._places[before]).after(row.prompt))
 
-
-def _mismatch(row: Sequence, other: Sequence) -> Sequence:
-    prompt, start = row.tokens[: row.at[0] + 1], other.at[0] + 1
-    return Sequence(np.concatenate([prompt, other.tokens[start:]]), other.at - start + len(prompt), other.targets)
+    def _fitted(self, mismatch: Sequence) -> Sequence:
+        """A completion may have images between its turns, and the cut then comes before any that it would split."""
+        if (length := self._max_length) is not None:
+            length = next((media.start for media in mismatch.media if media.start < length < media.stop), length)
+        return UnpairedFormat(length).cut(mismatch)

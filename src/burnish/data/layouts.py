@@ -7,11 +7,15 @@ something else.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from pathlib import Path
 
 from burnish.data import canonical
 from burnish.data.columns import Columns, fold, from_json, is_label, is_null
 from burnish.data.conversations import as_messages, spells_messages
+from burnish.data.finder import Finder
+from burnish.data.offers import Offer
 from burnish.data.rows import Row, Rows
+from burnish.data.visuals import with_visuals
 from burnish.errors import InputError
 from burnish.notices import warn_once
 
@@ -32,26 +36,29 @@ class Layout:
     title: str = ""  # of a format that is not TRL's
     as_chat: bool = True  # whether a question becomes a user's turn, or a line of text
     encoded: tuple[str, ...] = ()  # columns that could be plain text, and hold messages as JSON in this dataset
+    finder: Finder = field(default_factory=Finder, repr=False, compare=False)
+    offer: Offer | None = None
 
     @property
     def name(self) -> str:
         return ": ".join(filter(None, (self.title, " + ".join(self.columns))))
 
+    def beside(self, folder: Path) -> "Layout":
+        """For rows whose paths are relative to `folder`."""
+        return replace(self, finder=replace(self.finder, folder=folder))
+
     def read(self, row: Row) -> Row:
         """The row in the canonical form of this layout's use, with its `options` for the chat template."""
         columns = Columns(row)
-        for name in ("image", "images"):
-            if name in columns and not (isinstance(columns[name], list | str) and columns[name] in ([], "", "[]")):
-                raise InputError(f"the column {name!r} holds images, which are not supported yet. Remove it.")
         for name in self.columns:
             if columns.read(name) is None:
                 raise InputError(f"{name!r} is missing or null. Every row needs the first row's layout, {self.name}.")
         for name in self.encoded:
             columns[name] = from_json(columns[name], name)
-        values = self.convert(columns, self.columns, self.as_chat)
-        if not isinstance(values.get("prompt", values.get("messages", "")), str):
-            return values | {"options": canonical.template_options(columns, self.columns[0])}
-        return values | {"options": {}}
+        values = with_visuals(self.convert(columns, self.columns, self.as_chat), columns, self.finder)
+        is_text = isinstance(values.get("prompt", values.get("messages", "")), str)
+        values |= {"options": {} if is_text else canonical.template_options(columns, self.columns[0])}
+        return self.offer.added_to(values, row) if self.offer else values
 
 
 _SIDES = ("chosen", "rejected")

@@ -19,6 +19,7 @@ from burnish.data.rows import Row, Rows
 from burnish.data.store import Examples
 from burnish.data.supervised import SupervisedFormat
 from burnish.data.tokenized import IGNORED, from_labels, labels_of, tokenized_documents
+from burnish.errors import InputError
 from burnish.sequence import IntArray, Sequence, Unit
 
 STRATEGIES = ("bfd", "bfd_split", "wrapped")
@@ -58,6 +59,12 @@ class PackedFormat(SupervisedFormat):
     def pack(self, examples: Examples) -> Examples:
         """What `encode_rows` gave, with a pack for each example."""
         return examples if self.strategy == "wrapped" else Packs(examples, self.max_length, self.seed)
+
+    def _read(self, row: Row, values: Row, chat: Chat) -> list[Sequence]:
+        sequences = super()._read(row, values, chat)
+        if self.strategy != "bfd" and any(sequence.media for sequence in sequences):
+            raise InputError(f'packing_strategy="{self.strategy}" would part text from its images. Use "bfd".')
+        return sequences
 
     def _joinable(self, row: Row, values: Row, chat: Chat) -> list[Sequence]:
         """Once it follows another row, a row's first token can be a target. A stand-in goes before it, to say so."""

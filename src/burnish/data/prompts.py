@@ -1,25 +1,23 @@
 """Rows for online methods: a prompt to sample from, the columns that rewards receive, and a teacher's prompt."""
 
+import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
-
-import numpy as np
+from typing import Any, ClassVar, Self
 
 from burnish.chat import Chat
-from burnish.chat.messages import read_messages
-from burnish.data.columns import Messages, column
+from burnish.chat.messages import read_messages, read_visual
+from burnish.data.columns import Messages, column, fold
 from burnish.data.conversations import as_text_or_messages
 from burnish.data.encoding import Effort, encode_rows
 from burnish.data.formats import Encoded, Format
 from burnish.data.layouts import Layout, Use
-from burnish.data.rows import Chunk, ListRows, Row, Rows
+from burnish.data.offers import Offer
+from burnish.data.rows import Row, Rows, TakenRows
 from burnish.data.store import Examples
 from burnish.data.supervised import SupervisedFormat
 from burnish.errors import InputError
 from burnish.sequence import IntArray, Media, Prompt, Sequence
-
-_NOTHING = np.zeros(0, dtype=np.int64)
 
 
 @dataclass(frozen=True)
@@ -34,12 +32,16 @@ class PromptFormat(Format):
     def encode(self, row: Row, layout: Layout, chat: Chat) -> Encoded:
         values = layout.read(row)
         prompt = values["prompt"]
-        if not (prompt if isinstance(prompt, str) else any(m.get("content") or m.get("tool_calls") for m in prompt)):
+        said = prompt if isinstance(prompt, str) else any(m.get("content") or m.get("tool_calls") for m in prompt)
+        if not (said or (self.offer and self.offer.extends_prompts)):
             raise InputError("the prompt is empty. Fill it in or remove the row.")
-        tokens = chat.prompt(prompt, **values["options"]).tokens
         names = tuple(name for name in values["columns"] if isinstance(name, str))
-        whole = Sequence(tokens, _NOTHING, _NOTHING)
+        whole = Sequence.from_completion(chat.prompt(prompt, **values["options"]), [])
         return replace(Encoded.compare((whole,), (self.cut(whole),)), columns=names)
+
+    def offering(self, offer: Offer) -> Self:
+        """No prompt is cut, since it would lose its start, and the tools with it."""
+        return replace(self, offer=offer, max_length=None)
 
     def check_length(self, length: int, max_positions: int) -> None:
         if length >= max_positions:  # one position is for a sampled token
@@ -60,8 +62,8 @@ class ContextFormat(PromptFormat):
         encoded, values = super().encode(row, layout, chat), layout.read(row)
         if (context := privileged_context(row)) is None:
             raise InputError("'privileged_context' is missing or blank. Give what only the teacher is to see.")
-        tokens = reworded(chat, values["prompt"], values["options"], self.template, {"privileged_context": context})
-        return replace(encoded, sequences=(*encoded.sequences, Sequence(tokens, _NOTHING, _NOTHING)))
+        shown = reworded(chat, values["prompt"], values["options"], self.template, {"privileged_context": context})
+        return replace(encoded, sequences=(*encoded.sequences, Sequence.from_completion(shown, [])))
 
     def check_length(self, length: int, max_positions: int) -> None:
         super().check_length(length, max_positions)
@@ -75,6 +77,9 @@ class ContextFormat(PromptFormat):
 @dataclass(frozen=True)
 class AnsweredFormat(SupervisedFormat):
     """A prompt that could be sampled after, and as targets the dataset's answer to it: of `messages`, the last."""
+
+    def layout(self, rows: Rows, chat: Chat) -> Layout:
+        return replace(super().layout(rows, chat), offer=self.offer)
 
     def encode(self, row: Row, layout: Layout, chat: Chat) -> Encoded:
         values = layout.read(row)
@@ -96,17 +101,32 @@ def privileged_context(columns: Mapping[str, Any]) -> str | None:
     if not (value := column(columns, "privileged_context")):
         return None
     value = as_text_or_messages(value, "privileged_context")
+    if not isinstance(value, str) and any(message.visuals for message in read_messages(value, str)):
+        raise InputError("'privileged_context' has an image or a video, and can hold only text. Remove that.")
     text = value if isinstance(value, str) else "\n".join(map(_text, value))
     return text if text.strip() else None
 
 
-def reworded(chat: Chat, prompt: str | Messages, options: Row, template: str, fields: Mapping[str, str]) -> IntArray:
-    """The ids of a prompt whose text, or last user turn, is put into `template` as {prompt} beside `fields`."""
+def reworded(chat: Chat, prompt: str | Messages, options: Row, template: str, fields: Mapping[str, str]) -> Prompt:
+    """A prompt whose text, or last user turn, is put into `template` as {prompt} beside `fields`."""
     if isinstance(prompt, str):
-        return chat._filled(template, prompt, fields)
+        return Prompt(chat._filled(template, prompt, fields))
     index = last_user_turn(prompt)
-    turn = prompt[index] | {"content": template.format(prompt=_text(prompt[index]), **fields)}
-    return chat.prompt([*prompt[:index], turn, *prompt[index + 1 :]], **options).tokens
+    turn = prompt[index] | {"content": _reworded_content(prompt[index], template, fields)}
+    return chat.prompt([*prompt[:index], turn, *prompt[index + 1 :]], **options)
+
+
+def _reworded_content(message: Mapping[str, Any], template: str, fields: Mapping[str, str]) -> str | list[Any]:
+    """Images and videos keep their places in the text. They are shown once, even if the template has no {prompt}."""
+    parts = message["content"] if isinstance(message.get("content"), list) else []
+    if not (visuals := [part for part in parts if read_visual(part)]):
+        return template.format(prompt=_text(message), **fields)
+    mark = uuid.uuid4().hex
+    before, found, after = template.format(prompt=mark, **fields).partition(mark)
+    if not found:
+        return [*visuals, {"type": "text", "text": before}]
+    text = _text({"role": "user", "content": [part for part in parts if not read_visual(part)]})
+    return [{"type": "text", "text": before}, *parts, {"type": "text", "text": after.replace(mark, text)}]
 
 
 def last_user_turn(messages: Messages) -> int:
@@ -146,19 +166,30 @@ class Prompts:
 
     def __getitem__(self, index: int) -> PromptRow:
         index = range(len(self))[index]
-        values, sequence = self._layout.read(self._rows[index]), self.examples[index][0]
+        row, label, sequence = self._rows[index], self._rows.label(index), self.examples[index][0]
+        with self._rows.blame(index):
+            values = self._layout.beside(self._rows.folder(index)).read(row)
         columns = dict.fromkeys(self.columns) | values["columns"]
-        return PromptRow(self._rows.label(index), values["prompt"], sequence.tokens, columns, values["options"])
+        return PromptRow(label, values["prompt"], sequence.tokens, columns, values["options"], sequence.media)
 
     def __iter__(self) -> Iterator[PromptRow]:
         return (self[index] for index in range(len(self)))
 
 
+def unanswered(rows: Rows, index: int, layout: Layout, chat: Chat) -> PromptRow:
+    """The prompt of a row that `AnsweredFormat` has read."""
+    row = rows[index]
+    with rows.blame(index):
+        values = layout.beside(rows.folder(index)).read(row)
+        prompt = values["messages"][:-1] if "messages" in values else values["prompt"]
+        served = chat.prompt(prompt, **values["options"])
+    columns = {name: value for name, value in row.items() if fold(name) not in ("prompt", "completion")}
+    return PromptRow(rows.label(index), prompt, served.tokens, columns, values["options"], served.media)
+
+
 def encode_prompts(rows: Rows, chat: Chat, effort: Effort | None = None, format: PromptFormat | None = None) -> Prompts:
     """A stream cannot be read by row number, so the rows that were taken from one stay in memory."""
-    format, taken = format or PromptFormat(), list[Chunk]()
-    layout = format.layout(rows, chat)
-    examples = encode_rows(rows, chat, format, effort, on_chunk=taken.append if rows.is_stream else None)
-    if rows.is_stream:
-        rows = ListRows([row for chunk in taken for row in chunk])
-    return Prompts(rows, layout, examples)
+    format, effort, taken = format or PromptFormat(), effort or Effort(), TakenRows()
+    layout = replace(format.layout(rows, chat), finder=effort.finder)
+    examples = encode_rows(rows, chat, format, effort, on_chunk=taken.keep if rows.is_stream else None)
+    return Prompts(taken if rows.is_stream else rows, layout, examples)

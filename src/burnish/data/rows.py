@@ -5,9 +5,10 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -48,6 +49,7 @@ class Origin:
 
     name: str | None = None  # of the file
     by_line: bool = False  # whether a line's number is enough to find a row
+    folder: Path = field(default=Path(), repr=False)  # what a path in a row is relative to
 
     def label(self, row: int, line: int = 0) -> str:
         if self.by_line:
@@ -122,6 +124,10 @@ class Rows(_Labelled):
     def label(self, index: int) -> str:
         return self.origin.label(index)
 
+    def folder(self, index: int) -> Path:
+        """What a path in this row is relative to."""
+        return self.origin.folder
+
 
 class ListRows(Rows):
     def __init__(self, rows: Sequence[Any]) -> None:
@@ -180,6 +186,10 @@ class JoinedRows(Rows):
         part, offset = self._locate(index)
         return part.label(offset)
 
+    def folder(self, index: int) -> Path:
+        part, offset = self._locate(index)
+        return part.folder(offset)
+
     @cached_property
     def _starts(self) -> list[int]:
         return [0, *accumulate(map(len, self._parts))]
@@ -188,6 +198,36 @@ class JoinedRows(Rows):
         index = range(len(self))[index]
         number = bisect_right(self._starts, index) - 1
         return self._parts[number], index - self._starts[number]
+
+
+class TakenRows(Rows):
+    """Chunks of a stream that are kept, in order, so that their rows can be read by number."""
+
+    def __init__(self) -> None:
+        self._chunks: list[Chunk] = []
+
+    def keep(self, chunk: Chunk) -> None:
+        self._chunks.append(chunk)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._chunks))
+
+    def __getitem__(self, index: int) -> Row:
+        chunk = self._holding(index)
+        with chunk.blame(index):
+            return chunk.parse(chunk.records[index - chunk.start])
+
+    def chunks(self, size: int) -> Iterator[Chunk]:
+        raise TypeError("These rows are read only by number.")
+
+    def label(self, index: int) -> str:
+        return self._holding(index).label(index)
+
+    def folder(self, index: int) -> Path:
+        return self._holding(index).origin.folder
+
+    def _holding(self, index: int) -> Chunk:
+        return self._chunks[bisect_right(self._chunks, index, key=lambda chunk: chunk.start) - 1]
 
 
 def digest(blocks: Iterable[bytes]) -> str:

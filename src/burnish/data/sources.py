@@ -113,6 +113,9 @@ class _Streamed(Rows):
     def label(self, index: int) -> str:
         return self._rows.label(index)
 
+    def folder(self, index: int) -> Path:
+        return self._rows.folder(index)
+
 
 def _read_file(path: Path, name: str) -> Rows:
     """The rows of a file, which messages call `name`. Only the first is checked here."""

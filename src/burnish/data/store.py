@@ -2,13 +2,14 @@
 
 The file holds the values, a table with an entry for each sequence, a summary in JSON, and a footer that gives the
 format version, the sizes of the first two parts, and a checksum of all three. A value is a token id shifted left by
-one bit, in which it is marked as a target.
+one bit, in which it is marked as a target. Pixels are not stored.
 """
 
 import json
 import mmap
 import struct
 import zlib
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
@@ -16,6 +17,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from burnish.data.originals import Originals
 from burnish.data.report import Report
 from burnish.sequence import FloatArray, IntArray, Sequence, Unit
 
@@ -115,13 +117,14 @@ class Examples:
         self._values = np.frombuffer(data[:values_size], _VALUE)
         self._table = np.frombuffer(data[values_size : values_size + table_size], _entry_type(self._numbers))
         self._starts = np.flatnonzero(np.diff(self._table["row"], prepend=-1, append=-1))
+        self.originals: Originals | None = None  # set if some rows have images or videos
 
     def __len__(self) -> int:
         return len(self._starts) - 1
 
     def __getitem__(self, index: int) -> Unit:
         index = range(len(self))[index]
-        return tuple(map(self._sequence, self._table[self._starts[index] : self._starts[index + 1]].tolist()))
+        return tuple(map(self.sequence, range(self._starts[index], self._starts[index + 1])))
 
     def __iter__(self) -> Iterator[Unit]:
         return (self[index] for index in range(len(self)))
@@ -133,7 +136,16 @@ class Examples:
 
     def sequence(self, index: int) -> Sequence:
         """One sequence, counting through those of all examples."""
-        return self._sequence(self._table[index].tolist())
+        entry = self._table[index].tolist()
+        stored, row = self._sequence(entry), entry[0]
+        if self.originals is None or row not in self.originals:
+            return stored
+        return self.originals.with_media(stored, row, int(index) - bisect_left(self.owners, row))
+
+    def first_with_media(self) -> tuple[int, Sequence] | None:
+        """The first sequence that has images or videos, and its row."""
+        numbers = np.flatnonzero(np.isin(self.owners, list(self.originals))) if self.originals else ()
+        return next(((int(self.owners[n]), s) for n in numbers if (s := self.sequence(n)).media), None)
 
     def column(self, name: str) -> FloatArray:
         """Every sequence's number of that name."""

@@ -20,10 +20,11 @@ def model_source(model: Any) -> Any:
 
 def load_chat(model: Any, args: BaseConfig, processing_class: Any = None) -> Chat:
     options, trust_remote_code = load_options(args)
-    assert not isinstance(args.chat_template_kwargs, str)
+    assert not isinstance(args.chat_template_kwargs, str) and not isinstance(args.processor_kwargs, str)
     return Chat.load(
         model_source(model),
         processing_class=processing_class,
+        processor_kwargs=args.processor_kwargs,
         chat_template_path=args.chat_template_path,
         eos_token=args.eos_token,
         chat_template_kwargs=args.chat_template_kwargs,

@@ -53,6 +53,8 @@ class BaseConfig(TrainingArguments):
     trust_remote_code: bool = option(False, "Run Python code that ships with the model or its tokenizer.")
     chat_template_path: str | None = option(None, "A Jinja file, or a model whose chat template to use.")
     chat_template_kwargs: dict[str, Any] | str | None = option(None, "Variables for the chat template.")
+    processor_kwargs: dict[str, Any] | str | None = option(None, "Settings of the image and video processor.")
+    fetch_urls: bool = option(False, "Download the images and videos that rows give as URLs.")
     eos_token: str | None = option(None, "The token that ends a sequence. Unset: the tokenizer's.")
     dataset_num_proc: int | None = option(None, "Processes that encode rows. Unset: every core, if that pays.")
     router_aux_loss_coef: float | None = option(None, "Weight of the expert balancing loss. Unset: the model's own.")
@@ -63,10 +65,10 @@ class BaseConfig(TrainingArguments):
     _format_class: ClassVar[type[Format]]
     _ledger: ClassVar[Ledger] = (
         INHERITED
-        | honoured("model_init_kwargs chat_template_kwargs", MAPPING)
+        | honoured("model_init_kwargs chat_template_kwargs processor_kwargs", MAPPING)
         | honoured("chat_template_path", _PATH)
         | honoured("eos_token", _TEXT)
-        | honoured("trust_remote_code", SWITCH)
+        | honoured("trust_remote_code fetch_urls", SWITCH)
         | honoured("router_aux_loss_coef", NON_NEGATIVE.or_none())
         | honoured("layout", one_of("tree", "packed", "rows").or_none())
         | honoured("micro_batch_tokens dataset_num_proc", at_least(1).or_none())
@@ -120,7 +122,7 @@ class BaseConfig(TrainingArguments):
 
     def _effort(self) -> Effort:
         stream_rows = self._rows_for(self.max_steps) if self.max_steps > 0 else None
-        return Effort(self.dataset_num_proc, show_bar=not self.disable_tqdm, stream_rows=stream_rows)
+        return Effort(self.dataset_num_proc, not self.disable_tqdm, stream_rows, self.fetch_urls)
 
     def _rows_for(self, num_steps: int) -> int:
         return num_steps * self.per_device_train_batch_size * self.gradient_accumulation_steps

@@ -26,6 +26,11 @@ class CriticTrainer(OnlineTrainer[Config]):
     def _load_critic(self, source: Any, peft_config: Any, *, learning_rate: float | None) -> None:
         """Call this after `_load`. Without a `source`, the critic is a copy of the model under a new head."""
         args, policy = self.args, self.learner.policy
+        if found := self._examples.first_with_media():
+            raise InputError(
+                f"A critic reads only text, and {self._rows.label(found[0])} has images or videos. "
+                "Use a method without a critic, such as GRPO with its default advantages."
+            )
         if isinstance(source, nn.Module):
             peft_config = None  # an object is trained as it comes
         source = self.model if source is None else source
