@@ -78,7 +78,7 @@ def watch(trainer):
     def sample(prompts, params, n):
         groups = generate(prompts, params, n)
         for prompt, group in zip(prompts, groups, strict=True):
-            run.sampled[tuple(prompt.tolist())] += [completion.tokens.tolist() for completion in group]
+            run.sampled[tuple(prompt.tokens.tolist())] += [completion.tokens.tolist() for completion in group]
         return groups
 
     def learn(units, loss):

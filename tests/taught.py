@@ -85,7 +85,7 @@ def scripted(longest=6):
         return burnish.Completion(np.array(tokens), np.zeros(len(tokens)), "stop" if STOP in tokens else "length", 0)
 
     def ours(sampler, prompts, params, n):
-        return [[completion(write(prompt)) for _ in range(n)] for prompt in prompts]
+        return [[completion(write(prompt.tokens)) for _ in range(n)] for prompt in prompts]
 
     def theirs(model, input_ids, generation_config=None, return_dict_in_generate=False, **_):
         written = [torch.tensor(write(row[row != PAD])) for row in input_ids]

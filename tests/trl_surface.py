@@ -39,7 +39,13 @@ def differing(ours, theirs):
 
 
 def signature(function):
-    return [(p.name, p.default, p.kind) for p in inspect.signature(function).parameters.values()]
+    return [(p.name, p.default, p.kind) for p in as_in_trl(inspect.signature(function).parameters.values())]
+
+
+def as_in_trl(parameters):
+    """Of `inspect.Parameter`s, all but the keyword-only ones that burnish adds for episodes."""
+    added = ("tools", "rollout_func", "environment_factory")
+    return [p for p in parameters if not (p.kind is p.KEYWORD_ONLY and p.name in added)]
 
 
 def surface(method, library="trl"):

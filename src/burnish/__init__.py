@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from burnish.objectives import Head as Head
     from burnish.objectives import Mean as Mean
     from burnish.objectives import Scores as Scores
+    from burnish.rollouts.environments import responder as responder
     from burnish.sampling import Sampler as Sampler
     from burnish.sampling import SamplingParams as SamplingParams
     from burnish.sequence import Completion as Completion
@@ -119,6 +120,7 @@ _HOMES = {
     "get_peft_config": "cli.arguments",
     "get_quantization_config": "cli.arguments",
     "maybe_apply_chat_template": "chat.examples",
+    "responder": "rollouts.environments",
 }
 
 if not TYPE_CHECKING:  # hidden from type checkers, which would otherwise accept any misspelt name

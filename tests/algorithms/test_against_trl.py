@@ -170,7 +170,7 @@ def test_grpo(options, tmp_path, monkeypatch):
                     tokens = completion.tokens[:length].copy()
                     tokens[-1] = tokenizer.eos_token_id
                     group[index] = burnish.Completion(tokens, completion.logprobs[:length], "stop", completion.version)
-                sampled[tuple(prompt)].append(group[index].tokens.tolist())
+                sampled[tuple(prompt.tokens)].append(group[index].tokens.tolist())
         return groups
 
     def replay(prompts, trainer):

@@ -27,7 +27,7 @@ def lowest_rewards(group_completions, group_rewards):
 def surface(library, method):
     config, trainer = getattr(library, f"{method}Config"), getattr(library, f"{method}Trainer")
     fields = [field for field in dataclasses.fields(config) if field.default is not dataclasses.MISSING]
-    return {field.name: field.default for field in fields}, str(list(inspect.signature(trainer).parameters))
+    return {field.name: field.default for field in fields}, list(inspect.signature(trainer).parameters)
 
 
 def in_trl(method, folder, cases, samples):
@@ -53,4 +53,4 @@ def test_a_variant_is_trls(method, release, cases, arguments, tmp_path):
     our_defaults, our_signature = surface(burnish, method)
     different = {name for name, value in defaults.items() if our_defaults[name] != value}
     assert different == {"gradient_checkpointing", "pad_to_multiple_of", "router_aux_loss_coef", "torch_compile"}
-    assert our_signature == signature
+    assert our_signature[: len(signature)] == signature

@@ -68,7 +68,7 @@ def test_four_epochs_make_the_same_update(case, theirs, tmp_path, monkeypatch):
     sampled = {tuple(ids[:3]): ids[3:] for ids in seen}
 
     def replay(sampler, prompts, params, n):
-        return [[burnish.Completion(np.array(sampled[tuple(p)]), np.zeros(5), "length", 0)] for p in prompts]
+        return [[burnish.Completion(np.array(sampled[tuple(p.tokens)]), np.zeros(5), "length", 0)] for p in prompts]
 
     def reward(input_ids, completion_ids, **_):
         return [judge(torch.tensor([p + c])).logits.item() for p, c in zip(input_ids, completion_ids, strict=True)]

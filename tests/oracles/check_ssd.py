@@ -39,6 +39,6 @@ def test_ssd(tmp_path):
     assert 0 < ours[0][1][1]["ssd/active_sample_ratio"] < 1
     assert_same(ours[1], theirs[1], ["ssd/cross_entropy_loss"])
     own_defaults, own_parameters = interface(burnish)
-    assert own_parameters == parameters
+    assert own_parameters == [*parameters, "tools", "rollout_func", "environment_factory"]
     differing = {name for name, default in defaults.items() if own_defaults[name] != default}
     assert differing <= {"gradient_checkpointing", "activation_checkpointing", "torch_compile", "remove_unused_columns"}

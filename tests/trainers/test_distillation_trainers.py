@@ -13,6 +13,7 @@ import torch
 from plain import flat_weights
 from taught import STOP, TEXTS, build, byte_tokenizer, logged, save_model, scripted, user
 from tiny import tiny_model
+from trl_surface import as_in_trl
 
 import burnish
 from burnish import InputError, Sequence
@@ -55,7 +56,7 @@ def teacher_prompt(sequence):
 def test_the_interface_is_trls(method):
     def interface(library):
         fields = dataclasses.fields(getattr(library, f"{method}Config"))
-        parameters = inspect.signature(getattr(library, f"{method}Trainer")).parameters.values()
+        parameters = as_in_trl(inspect.signature(getattr(library, f"{method}Trainer")).parameters.values())
         return {f.name: f.default for f in fields}, [(p.name, p.default) for p in parameters]
 
     ours = interface(burnish)
@@ -235,9 +236,10 @@ def test_wrong_data_and_arguments_are_refused(method, rows, arguments, message, 
         build(method, model, rows, {"per_device_train_batch_size": 8}, **arguments)
 
 
-def test_feedback_needs_its_column(model):
-    with pytest.raises(InputError, match="no row has it"):
-        build("SDPO", model, [{"prompt": "a"}], PAIRS | {"include_environment_feedback": True}, reward_funcs=won)
+def test_feedback_that_never_comes_is_pointed_out(model, caplog):
+    options = PAIRS | {"include_environment_feedback": True, "max_completion_length": 3, "max_steps": 1}
+    build("SDPO", model, [{"prompt": "a"}], options, reward_funcs=won).train()
+    assert "no sample of the first batch had any" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def script(monkeypatch):
 
     def use(ragged=True):
         def ours(sampler, prompts, params, n):
-            groups = [[scripted(prompt, side, ragged) for side in range(n)] for prompt in prompts]
+            groups = [[scripted(prompt.tokens, side, ragged) for side in range(n)] for prompt in prompts]
             return [
                 [burnish.Completion(t, np.zeros(len(t)), "length" if t[-1] else "stop", 0) for t in g] for g in groups
             ]
@@ -126,7 +126,7 @@ def test_a_long_prompt_loses_its_start_before_sampling(tmp_path, monkeypatch, ca
     seen, generate = defaultdict(list), burnish.Sampler.generate
 
     def watch(sampler, prompts, params, n):
-        seen[params.max_tokens] += letter_tokenizer().batch_decode(prompts)
+        seen[params.max_tokens] += letter_tokenizer().batch_decode([prompt.tokens for prompt in prompts])
         return generate(sampler, prompts, params, n)
 
     monkeypatch.setattr(burnish.Sampler, "generate", watch)

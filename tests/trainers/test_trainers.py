@@ -141,8 +141,8 @@ def test_sft_mistakes_are_found_before_the_weights_load(sft, no_weights, given, 
 @pytest.mark.parametrize(
     ("given", "options", "message"),
     [
-        ({"tools": [print]}, {}, "tools"),
-        ({"rollout_func": print}, {}, "rollout_func"),
+        ({"tools": ["print"]}, {}, "tools"),
+        ({"rollout_func": "print"}, {}, "rollout_func"),
         ({"environment_factory": dict}, {}, "environment_factory"),
         ({"reward_funcs": None}, {}, "reward_funcs"),
         ({"reward_funcs": "./absent-reward-model"}, {}, "absent-reward-model"),

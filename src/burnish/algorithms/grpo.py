@@ -21,6 +21,7 @@ from burnish.algorithms.online import Online, Schedule
 from burnish.algorithms.parts import Part, as_units, weigh
 from burnish.algorithms.replay import ReplayBuffer
 from burnish.data import Prompts
+from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.objectives.advantages import weighted_sum
 from burnish.objectives.policy_gradient import PolicyLoss
@@ -134,6 +135,8 @@ class GRPO(Online):
     def _remember(self, batch: list[Sequence]) -> list[Sequence]:
         """Add the columns that only the present weights can give."""
         pieces = self._pieces
+        if self.loss.surrogate.from_sampler and "sampler_logprobs" not in batch[0].columns:
+            raise InputError("rollout_func returned logprobs=None, but this loss starts from them. Return them.")
         if pieces.critic:
             batch = [s.with_columns(old_values=v) for s, v in zip(batch, pieces.critic.values(batch), strict=True)]
         outlives = not self.cadence.on_policy or pieces.replay is not None

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from burnish.algorithms.self_distillation import SelfDistillation, SelfTeaching, after
-from burnish.sequence import Sequence
+from burnish.algorithms.self_distillation import SelfDistillation, SelfTeaching
+from burnish.data import PromptRow
+from burnish.data.prompts import privileged_context, reworded
+from burnish.sequence import Episode, Prompt, Sequence
 
 
 class SDFT(SelfDistillation):
@@ -13,21 +15,33 @@ class SDFT(SelfDistillation):
 
     name = "sdft"
 
-    def __init__(self, setup: SelfTeaching, *, generate_from_teacher: bool, num_skipped: int) -> None:
+    def __init__(self, setup: SelfTeaching, *, template: str, generate_from_teacher: bool, num_skipped: int) -> None:
         super().__init__(setup)
-        self._from_teacher, self._num_skipped = generate_from_teacher, num_skipped
+        self._template, self._from_teacher, self._num_skipped = template, generate_from_teacher, num_skipped
 
     def generate(self, rows: list[int]) -> list[Sequence]:
-        prompts = [self.setup.prompts[row] for row in rows]
-        shown = [self.setup.prompts.examples[row][1].tokens for row in rows]
-        asked = [replace(p, tokens=t) if self._from_teacher else p for p, t in zip(prompts, shown, strict=True)]
+        collect, prompts = self.setup.collect, [self.setup.prompts[row] for row in rows]
+        shown, asked = [self.setup.prompts.examples[row][1].prompt for row in rows], prompts
+        if self._from_teacher:
+            collect = replace(collect, render=self._for_teacher)
+            asked = [replace(p, tokens=t.tokens, media=t.media) for p, t in zip(prompts, shown, strict=True)]
         batch = [
-            self.taught(after(prompt.tokens, episode.sequence), teacher_prompt).with_columns(
-                distillation_mask=np.arange(len(episode.sequence.at)) >= self._num_skipped
-            )
-            for prompt, teacher_prompt, group in zip(
-                prompts, shown, self.sample(self.setup.collect, asked), strict=True
-            )
+            self._lesson(row, teacher_prompt, episode)
+            for row, teacher_prompt, group in zip(prompts, shown, self.sample(collect, asked), strict=True)
             for episode in group
         ]
         return batch if self._from_teacher else self.with_old_logprobs(batch)
+
+    def _lesson(self, row: PromptRow, shown: Prompt, episode: Episode) -> Sequence:
+        sequence, chat, opened = episode.sequence, self.setup.collect.chat, episode.prompt
+        if opened is not None:  # an environment has added to the prompt, and both must read that
+            shown = self._for_teacher(replace(row, prompt=opened))
+        if self._from_teacher:
+            sequence = sequence.after(row.served if opened is None else chat.prompt(opened, **row.options))
+        return self.taught(sequence, shown).with_columns(
+            distillation_mask=np.arange(len(sequence.at)) >= self._num_skipped
+        )
+
+    def _for_teacher(self, row: PromptRow) -> Prompt:
+        fields = {"privileged_context": privileged_context(row.columns) or ""}
+        return reworded(self.setup.collect.chat, row.prompt, row.options, self._template, fields)

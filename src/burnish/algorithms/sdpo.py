@@ -1,6 +1,6 @@
 """SDPO (arXiv:2601.20802): match what the model itself says once it has been shown a success, or feedback."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from statistics import fmean
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from burnish.algorithms.groups import scores_of
 from burnish.algorithms.parts import Part, weigh
-from burnish.algorithms.reprompting import Hint, Reprompter
+from burnish.algorithms.reprompting import Hint, Reprompter, continuation
 from burnish.algorithms.self_distillation import SelfDistillation, SelfTeaching
 from burnish.data import PromptRow
 from burnish.notices import warn_once
@@ -50,6 +50,11 @@ class SDPO(SelfDistillation):
         metrics = _reward_metrics(scores, rewards, functions.names) | _hint_metrics(hints, batch)
         metrics["success_group_fraction"] = float(succeeded.any(-1).double().mean())
         self.record({f"self_distillation/{name}": value for name, value in metrics.items()})
+        if settings.reprompter.use_feedback and not (self._num_batches or metrics["feedback_available_fraction"]):
+            warn_once(
+                "include_environment_feedback is set, but no sample of the first batch had any. Add the column "
+                '\'privileged_context\', or have a reward return {"reward": ..., "feedback": "..."}.'
+            )
         self._watch(any(sequence.columns["distillation_mask"] for sequence in batch))
         advantages = group_advantages(rewards, settings.scale_rewards).flatten().tolist()
         return self.with_old_logprobs([s.with_columns(advantages=a) for s, a in zip(batch, advantages, strict=True)])
@@ -66,9 +71,13 @@ class SDPO(SelfDistillation):
         settings, positions = self._settings, self.setup.learner.policy.max_positions
         reprompt, sequences = cache(partial(settings.reprompter.prompt, row)), []
         for episode, hint in zip(group, hints, strict=True):
-            shown = reprompt(hint) if hint else None
-            room = positions - len(episode.sequence.at) if positions else settings.max_reprompt_length
-            if shown is not None and len(shown) > min(room, settings.max_reprompt_length):
+            shown = None
+            if hint and episode.prompt is not None:  # an environment has added to it
+                shown = settings.reprompter.prompt(replace(row, prompt=episode.prompt), hint)
+            elif hint:
+                shown = reprompt(hint)
+            room = positions - len(continuation(episode)) if positions else settings.max_reprompt_length
+            if shown is not None and len(shown.tokens) > min(room, settings.max_reprompt_length):
                 shown = None
                 warn_once(
                     "Some of the teacher's prompts exceed max_reprompt_len or the model's positions. Cutting would "

@@ -33,7 +33,28 @@ def typed(text: str, schema: Any) -> Any:
         return int(value)
     if kind == "null":
         return text if "string" in allowed and "null" not in allowed else None
-    return value if not allowed or kind in allowed or (kind == "integer" and "number" in allowed) else text
+    return value if _fits(value, allowed) else text
+
+
+def conformed(value: Any, schema: Any) -> Any:
+    """`value` in a type that the schema allows, as 3 for "3". If there is none, a ValueError says what it must be."""
+    allowed, choices = _types(schema), _mapping(schema).get("enum")
+    if not _fits(value, allowed) and isinstance(value, str | int | float):
+        value = typed(str(value), schema)
+    if not _fits(value, allowed):
+        raise ValueError(f"must be of type {' or '.join(sorted(allowed))}")
+    if choices and value is not None and value not in choices:
+        raise ValueError(f"must be one of {', '.join(map(str, choices))}")
+    items = _mapping(schema).get("items")
+    try:
+        return [conformed(item, items) for item in value] if items and isinstance(value, list) else value
+    except ValueError as error:
+        raise ValueError(f"has an item that {error}") from None
+
+
+def _fits(value: Any, allowed: set[str]) -> bool:
+    kind = _TYPES.get(type(value), "null")
+    return not allowed or kind in allowed or (kind == "integer" and "number" in allowed)
 
 
 def _types(schema: Any) -> set[str]:

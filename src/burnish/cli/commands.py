@@ -1,5 +1,6 @@
 """The table of commands. A training method is one entry."""
 
+from burnish.cli.agent_arguments import AgentArguments
 from burnish.cli.inspect import Inspect
 from burnish.cli.method import Method
 from burnish.cli.reward_arguments import RewardArguments
@@ -28,7 +29,7 @@ METHODS = {
         summary="Improve a model on prompts by sampling answers and rewarding the better ones.",
         trainer="burnish:GRPOTrainer",
         config="burnish:GRPOConfig",
-        extras=(RewardArguments,),
+        extras=(RewardArguments, AgentArguments),
         highlights=("reward_weights", "num_generations", "max_completion_length", "temperature", "beta", "loss_type"),
     ),
     "kto": Method(
@@ -48,73 +49,77 @@ METHODS = {
         summary="Like grpo, with each answer judged against the others of its group.",
         trainer="burnish:RLOOTrainer",
         config="burnish:RLOOConfig",
-        extras=(RewardArguments,),
+        extras=(RewardArguments, AgentArguments),
         highlights=("num_generations", "max_completion_length", "beta"),
     ),
     "dppo": Method(
         summary="Like grpo, with a trust region on probabilities in place of clipping.",
         trainer="burnish:DPPOTrainer",
         config="burnish:DPPOConfig",
-        extras=(RewardArguments,),
+        extras=(RewardArguments, AgentArguments),
         highlights=("num_generations", "max_completion_length", "divergence_type", "epsilon", "epsilon_high"),
     ),
     "gfpo": Method(
         summary="Like grpo, training on the best few answers of each group.",
         trainer="burnish:GFPOTrainer",
         config="burnish:GFPOConfig",
-        extras=(RewardArguments,),
+        extras=(RewardArguments, AgentArguments),
         highlights=("num_generations", "max_completion_length", "num_remains_in_group"),
     ),
     "grpo_with_replay_buffer": Method(
         summary="Like grpo, replacing groups that teach nothing with earlier ones.",
         trainer="burnish:GRPOWithReplayBufferTrainer",
         config="burnish:GRPOWithReplayBufferConfig",
-        extras=(RewardArguments,),
+        extras=(RewardArguments, AgentArguments),
         highlights=("num_generations", "max_completion_length", "replay_buffer_size"),
     ),
     "online_dpo": Method(
         summary="Sample two answers to each prompt, and prefer the one with more reward.",
         trainer="burnish:OnlineDPOTrainer",
         config="burnish:OnlineDPOConfig",
-        extras=(RewardArguments,),
+        extras=(RewardArguments, AgentArguments),
         highlights=("beta", "max_new_tokens", "missing_eos_penalty"),
     ),
     "ppo": Method(
         summary="Improve a model on rewards, with a critic that values each token.",
         trainer="burnish:PPOTrainer",
         config="burnish:PPOConfig",
-        extras=(RewardArguments,),
+        extras=(RewardArguments, AgentArguments),
         highlights=("kl_coef", "num_ppo_epochs", "response_length"),
     ),
     "distillation": Method(
         summary="Match a teacher model on answers that the student samples.",
         trainer="burnish:DistillationTrainer",
         config="burnish:DistillationConfig",
+        extras=(AgentArguments,),
         highlights=("teacher_model_name_or_path", "beta", "max_completion_length"),
     ),
     "gkd": Method(
         summary="Match a teacher model on a mix of sampled answers and given ones.",
         trainer="burnish:GKDTrainer",
         config="burnish:GKDConfig",
+        extras=(AgentArguments,),
         highlights=("teacher_model_name_or_path", "lmbda", "beta", "seq_kd"),
     ),
     "sdft": Method(
         summary="Match what the model itself says when shown a demonstration.",
         trainer="burnish:SDFTTrainer",
         config="burnish:SDFTConfig",
+        extras=(AgentArguments,),
         highlights=("num_generations", "max_completion_length", "distillation_mode", "teacher_model_kind"),
     ),
     "sdpo": Method(
         summary="Match what the model itself says when shown a success or feedback.",
         trainer="burnish:SDPOTrainer",
         config="burnish:SDPOConfig",
-        extras=(RewardArguments,),
+        extras=(RewardArguments, AgentArguments),
         highlights=("num_generations", "max_completion_length", "distillation_weight", "success_reward_threshold"),
     ),
     "ssd": Method(
         summary="Fine-tune a model on its own samples, unverified.",
         trainer="burnish:SSDTrainer",
         config="burnish:SSDConfig",
+        extras=(AgentArguments,),
         highlights=("temperature", "top_k", "top_p", "max_completion_length"),
     ),
 }

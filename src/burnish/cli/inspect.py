@@ -8,8 +8,9 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from burnish.cli.agent_arguments import AgentArguments
 from burnish.cli.arguments import ScriptArguments, option
 from burnish.cli.help import asks_for_help, inspect_help
 from burnish.cli.method import Method
@@ -20,7 +21,7 @@ from burnish.errors import InputError
 from burnish.notices import log, recording
 
 if TYPE_CHECKING:
-    from burnish.data import Examples, Rows
+    from burnish.data import Examples, Format, Rows
 
 _NUM_SAMPLES = 3
 _PLAIN = ("dpo", "grpo", "kto", "sft")  # one method for each use of a dataset
@@ -72,7 +73,8 @@ class Inspect:
         from burnish.trainers.chat_loading import load_chat
 
         chat = load_chat(model.model_name_or_path, config)
-        examples = encode_rows(rows, chat, config._format(), config._effort())
+        format = self._with_tools(config._format(), method, settings, config)
+        examples = encode_rows(rows, chat, format, config._effort())
         chosen = _chosen(examples, own.rows, None if own.json else _NUM_SAMPLES)
         if not own.method:
             log.info("The rows are shown as %s takes them. --method chooses another.", name.upper())
@@ -82,6 +84,15 @@ class Inspect:
             examples.report.show()
             return _json_lines(examples, chosen)
         return show_samples(examples, chosen, rows, chat, sides=method.sides, whole=own.rows is not None)
+
+    def _with_tools(self, format: "Format", method: Method, settings: list[Setting], config: Any) -> "Format":
+        """The tools' schemas are part of every prompt, so for these two flags the user's code is imported."""
+        if AgentArguments not in method.extras or not (given := split_known([AgentArguments], settings)[0]):
+            return format
+        from burnish.rollouts.environments import Environments
+
+        tools, factory = fill([AgentArguments], given)[0].trainer_arguments().values()
+        return format.offering(Environments(tools, factory, config.environment_timeout).offer)
 
     def _suited(self, rows: "Rows", settings: list[Setting]) -> str:
         """Of the methods that can read the rows, the one that has most of the flags; or else the layout's own."""

@@ -8,6 +8,8 @@ from burnish.cli.arguments import ModelConfig, ScriptArguments, check_model_flag
 from burnish.cli.help import asks_for_help, method_help
 from burnish.cli.mixture import DatasetMixtureConfig, train_rows
 from burnish.cli.parser import Setting, fill, read_settings
+from burnish.cli.reward_arguments import NO_REWARDS
+from burnish.errors import InputError
 from burnish.notices import log
 
 
@@ -26,7 +28,12 @@ class Method:
             return
         script, mixture, model, config, extras = self.configure(read_settings(words))
         arguments = {key: value for extra in extras for key, value in extra.trainer_arguments().items()}
-        rows = train_rows(script, mixture)
+        has_environment = arguments.get("environment_factory") is not None  # it may bring rewards and tasks of its own
+        if arguments.get("reward_funcs") == [] and not has_environment:
+            raise InputError(NO_REWARDS)
+        rows = (
+            None if has_environment and not (script.dataset_name or mixture.datasets) else train_rows(script, mixture)
+        )
 
         _hide_loading_bars()
         trainer = pkgutil.resolve_name(self.trainer)(

@@ -2,22 +2,18 @@
 
 import ast
 import functools
-import importlib
-import importlib.util
 import inspect
 import re
-import sys
 from dataclasses import dataclass
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from burnish.cli.arguments import option
+from burnish.cli.user_code import find
 from burnish.cli.values import did_you_mean
 from burnish.errors import InputError
-from burnish.rollouts.blame import locate_exception
 
 _FORMS = "Give a stock reward (accuracy_reward, think_format_reward), file.py:function or package.module.function."
+NO_REWARDS = f"--reward_funcs is missing. {_FORMS} Or give --reward_model_name_or_path."
 
 
 @dataclass
@@ -27,10 +23,6 @@ class RewardArguments:
     )
     reward_model_name_or_path: str | None = option(None, "A reward model's name or folder. It is the first reward.")
 
-    def __post_init__(self) -> None:
-        if not (self.reward_funcs or self.reward_model_name_or_path):
-            raise InputError(f"--reward_funcs is missing. {_FORMS} Or give --reward_model_name_or_path.")
-
     def trainer_arguments(self) -> dict[str, Any]:
         models = [self.reward_model_name_or_path] if self.reward_model_name_or_path else []
         return {"reward_funcs": [*models, *map(find_reward, self.reward_funcs or ())]}
@@ -39,17 +31,7 @@ class RewardArguments:
 def find_reward(spec: str) -> Any:
     if re.match(r"\w+(\(|$)", spec):
         return _stock(spec)
-    if spec.endswith(".py"):
-        raise InputError(f"--reward_funcs {spec} names no function. Write {spec}:function.")
-    source, _, name = spec.rpartition(":" if ":" in spec else ".")
-    if not source:
-        raise InputError(f"--reward_funcs {spec} is unknown. {_FORMS} A model goes in --reward_model_name_or_path.")
-    module = _load(source, spec)
-    if not callable(func := getattr(module, name, None)):
-        functions = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        advice = did_you_mean(name, functions) or f" It has: {', '.join(functions[-8:]) or 'none'}."
-        raise InputError(f"--reward_funcs {spec}: {source} has no function {name!r}.{advice}")
-    return func
+    return find("--reward_funcs", spec, forms=f"{_FORMS} A model goes in --reward_model_name_or_path.")
 
 
 def _stock(spec: str) -> Any:
@@ -78,37 +60,3 @@ def _stock(spec: str) -> Any:
             f"--reward_funcs {spec}: {str(error).rstrip('.')}. Write its arguments as literals in brackets, "
             "as in 'get_cosine_scaled_reward(max_len=512)'."
         ) from error
-
-
-def _load(source: str, spec: str) -> ModuleType:
-    is_file = source.endswith(".py")
-    path = Path(source).expanduser().resolve()
-    if is_file and not path.is_file():
-        raise InputError(f"--reward_funcs {spec}: there is no file {path}.")
-    if not is_file and not all(part.isidentifier() for part in source.split(".")):
-        raise InputError(f"--reward_funcs {spec} is neither a Python file nor a module. {_FORMS}")
-    # The user's code may import its neighbours. They go last, so that none of them can hide a library.
-    folder = str(path.parent if is_file else Path.cwd())
-    if folder not in sys.path:
-        sys.path.append(folder)
-    try:
-        return _import_file(path) if is_file else importlib.import_module(source)
-    except (Exception, SystemExit) as error:
-        if isinstance(error, ModuleNotFoundError) and not is_file and f"{source}.".startswith(f"{error.name}."):
-            raise InputError(f"--reward_funcs {spec}: there is no module {error.name}. {_FORMS}") from error
-        raise InputError(f"--reward_funcs {spec}: importing {source} raised {locate_exception(error)}.") from error
-
-
-def _import_file(path: Path) -> ModuleType:
-    """Import `path` once: by its own name where that finds it, so that worker processes can find it too."""
-    importlib.invalidate_caches()
-    found = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
-    if found is not None and found.origin == str(path):
-        return importlib.import_module(path.stem)
-    name = str(path)
-    if name not in sys.modules:
-        found = importlib.util.spec_from_file_location(name, path)
-        assert found is not None and found.loader is not None
-        sys.modules[name] = importlib.util.module_from_spec(found)
-        found.loader.exec_module(sys.modules[name])
-    return sys.modules[name]

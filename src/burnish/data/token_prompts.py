@@ -20,7 +20,7 @@ class TokenPromptFormat(PromptFormat):
 
     def layout(self, rows: Rows, chat: Chat) -> Layout:
         if "input_ids" in Columns(rows.first()):
-            return Layout(("input_ids",), partial(_read, chat))
+            return Layout(("input_ids",), partial(_read, chat), offer=self.offer)
         return super().layout(rows, chat)
 
     def encode(self, row: Row, layout: Layout, chat: Chat) -> Encoded:

@@ -46,10 +46,11 @@ def locate_exception(error: BaseException) -> str:
     """The type and message of `error`, with the deepest line that is the user's own rather than a library's."""
     if isinstance(error, SyntaxError) and error.filename and error.filename.endswith(".py"):
         return f"{type(error).__name__}: {error.msg} ({error.filename}, line {error.lineno})"
-    frames = traceback.extract_tb(error.__traceback__)
-    frame = next((frame for frame in reversed(frames) if not frame.filename.startswith(_LIBRARIES)), frames[-1])
+    frames = list(traceback.extract_tb(error.__traceback__))
+    frames = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""  # a cancellation has none
     message = _shorten(" ".join(str(error).split()), 200)
-    return f"{type(error).__name__}{': ' if message else ''}{message} ({frame.filename}, line {frame.lineno})"
+    return f"{type(error).__name__}{': ' if message else ''}{message}{place}"
 
 
 def describe_exception(error: Exception, arguments: Mapping[str, Any], samples: Samples) -> str:

@@ -2,16 +2,15 @@
 
 import time
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from burnish.chat import Chat
-from burnish.chat.response_template import stored_template
 from burnish.data import PromptRow
 from burnish.rollouts.rewards import Rewards, Scored
+from burnish.rollouts.rollout import Render, Rollout, Writer, as_completion
 from burnish.sampling import Sampler, SamplingParams
-from burnish.sequence import Completion, Episode, Sequence
+from burnish.sequence import Episode, FinishReason, Sequence
 
 
 @dataclass(frozen=True)
@@ -27,47 +26,55 @@ class Collector:
     sampler: Sampler
     rewards: Rewards | None
     params: SamplingParams
+    writer: Writer | None = None  # None: an episode is one sampled turn
+    render: Render | None = None  # for a prompt that an environment adds to, if it is not to be served as it is
 
     def __call__(self, rows: list[PromptRow], n: int) -> Collected:
         started = time.perf_counter()
-        sampled = self.sampler.generate([row.tokens for row in rows], self.params, n)
-        completions = [completion for group in sampled for completion in group]
-        repeated = [row for row in rows for _ in range(n)]
+        if self.writer is None:
+            rollouts, metrics = self._single_turns(rows, n), dict[str, float]()
+        else:
+            rollouts, metrics = self.writer(rows, n, self.sampler, self.params, self.render)
         sampled_at = time.perf_counter()
-        texts = list(map(self._for_rewards, repeated, completions))
-        scored = self._score(repeated, completions, texts)
-        episodes = list(map(_episode, repeated, completions, scored.values, texts))
+        scored = self._score([row for row in rows for _ in range(n)], rollouts)
+        episodes = list(map(_episode, rollouts, scored.values, scored.feedback))
         return Collected(
             groups=[episodes[start : start + n] for start in range(0, len(episodes), n)],
-            metrics=_length_metrics(episodes) | scored.metrics,
+            metrics=_length_metrics(episodes) | metrics | scored.metrics,
             seconds={"sampling": sampled_at - started, "rewards": time.perf_counter() - sampled_at},
         )
 
-    def _score(self, rows: list[PromptRow], completions: list[Completion], texts: list[Any]) -> Scored:
+    def _single_turns(self, rows: list[PromptRow], n: int) -> list[Rollout]:
+        prompts = [row.served for row in rows]
+        groups = self.sampler.generate(prompts, self.params, n)
+        return [
+            Rollout(
+                Sequence.from_completion(prompt, turn.tokens).with_columns(sampler_logprobs=turn.logprobs),
+                "answer" if turn.finish_reason == "stop" else "length",
+                as_completion(self.chat, row, turn.tokens, prompt),
+                turn.tokens,
+            )
+            for row, prompt, group in zip(rows, prompts, groups, strict=True)
+            for turn in group
+        ]
+
+    def _score(self, rows: list[PromptRow], rollouts: list[Rollout]) -> Scored:
         if self.rewards is None:
-            return Scored(np.empty((len(rows), 0)), {}, {})
+            return Scored(np.empty((len(rows), 0)), {}, {}, [None] * len(rows))
+        values = [row.columns | rollout.fields for row, rollout in zip(rows, rollouts, strict=True)]
         return self.rewards.score(
-            prompts=[row.prompt for row in rows],
-            completions=texts,
-            completion_ids=[completion.tokens.tolist() for completion in completions],
-            columns={name: [row.columns[name] for row in rows] for name in rows[0].columns},
+            prompts=[rollout.prompt or row.prompt for row, rollout in zip(rows, rollouts, strict=True)],
+            completions=[rollout.completion for rollout in rollouts],
+            completion_ids=[rollout.completion_ids.tolist() for rollout in rollouts],
+            columns={name: [each[name] for each in values] for name in values[0]},
             labels=[row.label for row in rows],
+            earned=[rollout.earned for rollout in rollouts],
         )
 
-    def _for_rewards(self, row: PromptRow, completion: Completion) -> str | list[dict[str, Any]]:
-        if isinstance(row.prompt, str):
-            return self.chat.decode(completion.tokens)
-        # Format rewards look for the reasoning tags in the content, so only `add_response_schema` moves them out.
-        if stored_template(self.chat.processing_class):
-            return [self.chat.parse(completion.tokens, prompt=row.tokens)]
-        return [{"role": "assistant", "content": self.chat.decode(completion.tokens)}]
 
-
-def _episode(row: PromptRow, completion: Completion, rewards: np.ndarray, text: Any) -> Episode:
-    sequence = Sequence.from_completion(row.tokens, completion.tokens).with_columns(
-        sampler_logprobs=completion.logprobs
-    )
-    return Episode(sequence, completion.finish_reason, rewards, text)
+def _episode(rollout: Rollout, rewards: np.ndarray, feedback: str | None) -> Episode:
+    reason: FinishReason = "length" if rollout.ending in ("length", "no_room") else "stop"
+    return Episode(rollout.sequence, reason, rewards, rollout.completion, rollout.ending, rollout.prompt, feedback)
 
 
 def _length_metrics(episodes: list[Episode]) -> dict[str, float]:

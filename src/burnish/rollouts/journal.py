@@ -18,6 +18,7 @@ def append(
     completions: list[Any],
     rewards: Mapping[str, np.ndarray],
     extra: Mapping[str, list[Any]],
+    feedback: list[str | None],
 ) -> None:
     """Add a line for each completion. Nothing that the file holds already is overwritten."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -26,6 +27,7 @@ def append(
             line = {"format_version": FORMAT_VERSION, "step": step, "prompt": prompt, "completion": completion}
             line["rewards"] = {name: None if math.isnan(r[index]) else r[index] for name, r in rewards.items()}
             line["extra"] = {str(name): _share(values, index, len(prompts)) for name, values in extra.items()}
+            line |= {"feedback": feedback[index]} if feedback[index] else {}
             file.write(json.dumps(line, default=_plain) + "\n")
 
 

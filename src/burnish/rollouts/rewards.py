@@ -3,31 +3,30 @@
 It knows nothing of groups, advantages or tokenizers, and it reports the weights without applying them.
 """
 
-import asyncio
 import concurrent.futures
 import functools
 import inspect
 import math
 import reprlib
 import statistics
-import threading
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from burnish.errors import InputError
 from burnish.notices import log
-from burnish.rollouts import journal
+from burnish.rollouts import journal, keywords
+from burnish.rollouts.background import on_lasting_loop
 from burnish.rollouts.blame import Samples, describe_exception
 
 RewardFunc = Callable[..., Any]
+Reward = tuple[float, str]  # NaN where it does not apply, and feedback, which may be empty
 
-_RESERVED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+RESERVED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 _WITHHELD = ("prompt", "completion")
 _CONTRACT = "Return a list with one finite number per completion, or None in it where the reward does not apply."
 
@@ -37,44 +36,52 @@ class Scored:
     values: np.ndarray  # [N, F] float64, NaN where a function does not apply
     metrics: dict[str, float]  # the mean of what log_metric was given, by name
     extra: dict[str, list[Any]]  # what log_extra was given, by column
+    feedback: list[str | None]  # for each completion, a line from each function that gave any
 
 
 class Rewards:
-    """One or several reward functions, plain or async, with their metric names and weights."""
+    """One or several reward functions, plain or async, with their metric names and weights.
 
-    def __init__(self, funcs: RewardFunc | Sequence[RewardFunc], weights: Sequence[float] | None = None) -> None:
+    `earned` names further rewards, of weight 1, whose values come with the episodes.
+    """
+
+    def __init__(
+        self,
+        funcs: RewardFunc | Sequence[RewardFunc],
+        weights: Sequence[float] | None = None,
+        earned: Sequence[str] = (),
+    ) -> None:
         self._funcs: list[Any] = list(funcs) if isinstance(funcs, list | tuple) else [funcs]
-        if not self._funcs:
+        if not (self._funcs or earned):
             raise InputError("reward_funcs is empty. Give at least one reward function.")
         for func in self._funcs:
             if not callable(func):
                 raise InputError(f"reward_funcs has {reprlib.repr(func)}, which is not callable. Pass functions.")
-        self._parameters = [_parameters(func) for func in self._funcs]
-        self.names = _distinct([_name(func) for func in self._funcs])
-        self.weights = _weights(weights, len(self._funcs))
+        self._parameters = [keywords.parameters_of(func) for func in self._funcs]
+        self.names = _distinct([*map(_name, self._funcs), *earned])
+        self.weights = np.concatenate([_weights(weights, len(self._funcs)), np.ones(len(earned))])
+        self._earned = earned
         self.trainer_state: Any = None
         self.journal: Path | None = None  # the file that keeps the completions
         self._told_of_journal = False
 
-    def check(self, columns: Collection[str]) -> None:
-        """Refuse a dataset with these columns if it cannot supply what every function requires."""
+    def check(self, columns: Collection[str], *, complete: bool = True) -> None:
+        """Refuse these columns if they clash with an argument, or are `complete` and lack what a function requires."""
         for column in columns:
-            if column in _RESERVED:
+            if column in RESERVED:
                 raise InputError(
                     f"The dataset column {column!r} would hide the reward functions' own argument of that name. "
                     "Rename or remove the column."
                 )
-        offered = [*_RESERVED, *(column for column in columns if column not in _WITHHELD)]
-        for name, parameters in zip(self.names, self._parameters, strict=True):
-            for parameter in parameters:
-                if parameter.default is not parameter.empty or _is_variadic(parameter):
-                    continue
+        offered = [*RESERVED, *(column for column in columns if column not in _WITHHELD)]
+        for name, parameters in zip(self.names, self._parameters, strict=False):
+            for parameter in keywords.required(parameters):
                 if parameter.kind is parameter.POSITIONAL_ONLY:
                     raise InputError(
                         f"Reward function {name} takes {parameter.name!r} by position only, but rewards are called "
                         "by keyword. Remove the / from its signature."
                     )
-                if _spelling(parameter.name, offered) is None:
+                if complete and keywords.spelling(parameter.name, offered) is None:
                     raise InputError(
                         f"Reward function {name} requires {parameter.name!r}, but it can only be given "
                         f"{', '.join(offered)}. Rename the parameter, or add that column to the dataset."
@@ -88,6 +95,7 @@ class Rewards:
         completion_ids: list[Any],
         columns: Mapping[str, list[Any]],
         labels: list[str],
+        earned: Sequence[Mapping[str, Any]] = (),
     ) -> Scored:
         """Call each function once. Every list has one entry per completion; `labels` name the rows in errors."""
         self.check(columns)
@@ -101,18 +109,23 @@ class Rewards:
             "log_metric": lambda name, value: metrics[name].append(float(value)),
             "log_extra": lambda column, values: extra[column].extend(values),
         }
-        values = self._call_all(arguments, Samples(labels, completions))
+        samples = Samples(labels, completions)
+        results = self._call_all(arguments, samples)
+        results += [_read_all([each.get(name) for each in earned], name, samples) for name in self._earned]
+        values = np.array([[number for number, _ in result] for result in results]).T
+        feedback = ["\n".join(text for _, text in row if text.strip()) or None for row in zip(*results, strict=True)]
         if self.journal is not None:
             step, rewards = getattr(self.trainer_state, "global_step", None), zip(self.names, values.T, strict=True)
-            journal.append(self.journal, step, prompts, completions, dict(rewards), extra)
+            journal.append(self.journal, step, prompts, completions, dict(rewards), extra, feedback)
         elif extra and not self._told_of_journal:
             log.info("log_extra was given %s. Set log_completions=True to keep these.", ", ".join(map(str, extra)))
             self._told_of_journal = True
-        return Scored(values, {name: statistics.fmean(logged) for name, logged in metrics.items()}, dict(extra))
+        means = {name: statistics.fmean(logged) for name, logged in metrics.items()}
+        return Scored(values, means, dict(extra), feedback)
 
-    def _call_all(self, arguments: dict[str, Any], samples: Samples) -> np.ndarray:
-        values = np.empty((len(samples.labels), len(self._funcs)))
-        given = [_copy(_wanted(arguments, parameters)) for parameters in self._parameters]
+    def _call_all(self, arguments: dict[str, Any], samples: Samples) -> list[list[Reward]]:
+        results: list[list[Reward]] = [[] for _ in self._funcs]
+        given = [keywords.wanted(arguments, parameters) for parameters in self._parameters]
         running: dict[concurrent.futures.Future[Any], int] = {}
 
         def attempt(index: int, call: Callable[[], Any]) -> Any:
@@ -127,34 +140,16 @@ class Rewards:
             for index, func in enumerate(self._funcs):
                 result = attempt(index, functools.partial(func, **given[index]))
                 if inspect.isawaitable(result):
-                    running[asyncio.run_coroutine_threadsafe(_wait_for(result), _event_loop())] = index
+                    running[on_lasting_loop(result)] = index
                 else:
-                    values[:, index] = _numbers(result, self.names[index], samples)
+                    results[index] = _read_all(result, self.names[index], samples)
             for future in concurrent.futures.as_completed(running):
                 index = running[future]
-                values[:, index] = _numbers(attempt(index, future.result), self.names[index], samples)
+                results[index] = _read_all(attempt(index, future.result), self.names[index], samples)
         finally:
             for future in running:
                 future.cancel()
-        return values
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for the process, since clients and semaphores bind to the first loop that uses them.
-
-    It has its own thread because the caller's may be running a loop already, as in a notebook.
-    """
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="burnish-rewards", daemon=True).start()
-    return loop
-
-
-async def _wait_for(result: Awaitable[Any]) -> Any:
-    try:
-        return await result
-    except (SystemExit, KeyboardInterrupt) as error:  # asyncio would stop the loop and leave the caller waiting
-        raise RuntimeError(repr(error)).with_traceback(error.__traceback__) from error
+        return results
 
 
 def _name(func: Any) -> str:
@@ -185,48 +180,6 @@ def _weights(weights: Sequence[float] | None, count: int) -> np.ndarray:
     return np.array(numbers)
 
 
-def _is_variadic(parameter: inspect.Parameter) -> bool:
-    return parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-
-
-def _parameters(func: RewardFunc) -> list[inspect.Parameter]:
-    """A decorator's own parameters count, unless all it does with them is pass them on."""
-    if isinstance(func, torch.nn.Module):
-        func = func.forward
-    try:
-        parameters = inspect.signature(func, follow_wrapped=False).parameters.values()
-    except ValueError:  # compiled callables may have no signature of their own
-        return [inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)]
-    if all(map(_is_variadic, parameters)):
-        parameters = inspect.signature(func).parameters.values()
-    return list(parameters)
-
-
-def _wanted(arguments: dict[str, Any], parameters: list[inspect.Parameter]) -> dict[str, Any]:
-    names = [parameter.name for parameter in parameters if not _is_variadic(parameter)]
-    named = {name: arguments[key] for name in names if (key := _spelling(name, arguments)) is not None}
-    return arguments | named if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters) else named
-
-
-def _spelling(name: str, offered: Collection[str]) -> str | None:
-    """How the dataset spells a parameter's name: exactly, or else as the one column that differs in case alone."""
-    if name in offered:
-        return name
-    matches = [key for key in offered if str(key).strip().lower() == name.lower()]
-    return matches[0] if len(matches) == 1 else None
-
-
-def _copy(value: Any) -> Any:
-    """Copy containers and arrays. Unlike deepcopy, this separates a group's repeats and leaves handles alone."""
-    if type(value) is dict:
-        return {key: _copy(item) for key, item in value.items()}
-    if type(value) in (list, tuple, set):
-        return type(value)(map(_copy, value))
-    if isinstance(value, torch.Tensor):
-        return value.clone()
-    return value.copy() if isinstance(value, np.ndarray) else value
-
-
 def _number(value: Any) -> float:
     """`value` as a float, or NaN if it is not a number. Text never is, even "1.0"."""
     try:
@@ -235,17 +188,27 @@ def _number(value: Any) -> float:
         return math.nan
 
 
-def _numbers(result: Any, name: str, samples: Samples) -> list[float]:
-    """One function's result as floats, with NaN for None."""
+def read_reward(value: Any) -> Reward | None:
+    """From a finite number or None, alone or as {"reward": ..., "feedback": "..."}. Anything else gives None."""
+    feedback = None
+    if isinstance(value, Mapping) and value.keys() - {"feedback"} == {"reward"}:
+        value, feedback = value["reward"], value.get("feedback")
+    number = _number(value)
+    is_valid = (value is None or math.isfinite(number)) and isinstance(feedback, str | None)
+    return (number, feedback or "") if is_valid else None
+
+
+def _read_all(result: Any, name: str, samples: Samples) -> list[Reward]:
     result = result.tolist() if hasattr(result, "tolist") else result
     count = len(samples.labels)
     if not isinstance(result, list | tuple) or len(result) != count:
         what = f"a list of {len(result)}" if isinstance(result, list | tuple) else reprlib.repr(result)
         raise InputError(f"Reward function {name} returned {what} for {samples.describe(range(count))}. {_CONTRACT}")
-    numbers = [_number(value) for value in result]
-    for index, (value, number) in enumerate(zip(result, numbers, strict=True)):
-        if value is not None and not math.isfinite(number):
+    rewards = []
+    for index, value in enumerate(result):
+        if (reward := read_reward(value)) is None:
             raise InputError(
                 f"Reward function {name} returned {reprlib.repr(value)} for {samples.describe([index])}. {_CONTRACT}"
             )
-    return numbers
+        rewards.append(reward)
+    return rewards

@@ -102,12 +102,7 @@ class Sampler:
                 draft.restart()
                 self._waiting.append([draft])
             self._use_stock_loop()
-        context = policy.max_positions or getattr(policy.model.config.get_text_config(), "max_position_embeddings", 0)
-        limit = params.max_tokens or context - len(tokens)
-        if limit < 1:
-            raise InputError("The model states no context length beyond this prompt: set a limit on new tokens.")
-        if policy.max_positions:
-            limit = min(limit, policy.max_positions - len(tokens))
+        limit = self._limit(len(tokens), params)
         seed = (self._seed, self._num_requests, 0) if params.seed is None else (params.seed, index, 1)
         self._num_requests += 1
         make = partial(Draft, given, params, limit, version=policy.version, offset=policy.sight.offset(given))
@@ -115,6 +110,17 @@ class Sampler:
         if n == 1 and isinstance(self._decoder, Engine):
             self._decoder.resume(group[0])
         return group
+
+    def _limit(self, length: int, params: SamplingParams) -> int:
+        """The most tokens that may follow a prompt of this length."""
+        policy = self._policy
+        context = policy.max_positions or getattr(policy.model.config.get_text_config(), "max_position_embeddings", 0)
+        limit = params.max_tokens or context - length
+        if limit < 1:
+            raise InputError("The model states no context length beyond this prompt: set a limit on new tokens.")
+        if policy.max_positions:
+            limit = min(limit, policy.max_positions - length)
+        return limit
 
     def _use_stock_loop(self) -> None:
         log.info("Sampling uses the model's own cache, with a copy of the prompt for each sample.")

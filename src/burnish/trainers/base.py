@@ -19,11 +19,12 @@ from transformers.trainer_utils import TrainOutput
 from burnish.algorithms.follower import Follower
 from burnish.algorithms.step import Algorithm
 from burnish.chat import Chat
-from burnish.data import Effort, Examples, Order, as_rows, encode_rows
+from burnish.data import Effort, Examples, Format, Order, as_rows, encode_rows
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.notices import log, warn_once
 from burnish.sampling import Sampler
+from burnish.sequence import Prompt
 from burnish.trainers import optimizers as optimization
 from burnish.trainers.accelerator import Accelerator
 from burnish.trainers.chat_loading import load_chat, load_options, model_source
@@ -80,7 +81,7 @@ class BaseTrainer(ABC, Generic[Config]):
     ) -> None:
         """The second half. The weights come last, so that most mistakes show before the wait for them."""
         if train_dataset is None:
-            raise InputError("train_dataset is missing. Give a datasets.Dataset or a list of dicts.")
+            train_dataset = self._default_rows()
         if eval_dataset is not None:
             warn_once('eval_dataset is unused while eval_strategy is "no".')
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
@@ -108,21 +109,36 @@ class BaseTrainer(ABC, Generic[Config]):
         self._callbacks.handler.optimizer, self._callbacks.handler.lr_scheduler = optimizers
         self._callbacks.fire("on_init_end")
 
+    def _default_rows(self) -> Any:
+        raise InputError("train_dataset is missing. Give a datasets.Dataset or a list of dicts.")
+
     def _prepare(self) -> None:
         self._effort = self.args._effort()
         self._examples = self._encode(self._effort)
         self._examples.report.show()
 
     def _encode(self, effort: Effort) -> Examples:
-        return encode_rows(self._rows, self.chat, self.args._format(), effort)
+        return encode_rows(self._rows, self.chat, self._format(), effort)
+
+    def _format(self) -> Format:
+        return self.args._format()
 
     def _fit_to_model(self) -> None:
         policy = self.learner.policy
         check_vocabulary(self.chat, policy.vocab_size, self._examples.highest_token)
+        self._require_sight("policy")
         if policy.max_positions is not None:
             row, length = self._examples.longest()
             with self._rows.blame(row):
                 self.args._format().check_length(length, policy.max_positions)
+
+    def _require_sight(self, *weights: str) -> None:
+        """Refuse rows with images unless each of these models can see them."""
+        if found := self._examples.first_with_media():
+            row, sequence = found
+            for name in weights:
+                shown = Prompt(sequence.tokens, sequence.media)
+                self.learner.policy_of(name).sight.check(shown, f"For the {name} model, {self._rows.label(row)}")
 
     def _load_reference(self, ref_model: Any) -> None:
         """Give the learner its "reference": `ref_model`, or else its own weights as they are now."""
@@ -130,6 +146,7 @@ class BaseTrainer(ABC, Generic[Config]):
             self.learner.snapshot("reference")
         else:
             self.learner.attach("reference", model_source(ref_model), trust_remote_code=load_options(self.args)[1])
+            self._require_sight("reference")
         self._has_reference = True
 
     def _followers(self) -> tuple[Follower, ...]:

@@ -36,11 +36,12 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig]):
         peft_config: Any = None,
         tools: Any = None,
         environment_factory: Any = None,
+        *,
+        rollout_func: Any = None,
     ) -> None:
-        self._configure(
-            model, args, quantization_config=quantization_config, tools=tools, environment_factory=environment_factory
-        )
+        self._configure(model, args, quantization_config=quantization_config)
         self._teachers = Teachers(teacher_model, self.args)
+        self._use_episodes(tools, environment_factory, rollout_func)
         self._load(
             model,
             train_dataset=train_dataset,
@@ -52,6 +53,7 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig]):
             dropout=False,
         )
         self._teachers.attach(self.learner, self._examples.longest()[1])
+        self._require_sight(*self._teachers.models)
 
     def _prepare(self) -> None:
         self._teachers.check_tokenizers(self.chat)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from burnish.trainers.config import option
-from burnish.trainers.ledger import Ledger, refused, without_effect
+from burnish.trainers.ledger import Ledger, refused
 from burnish.trainers.online_config import OnlineConfig
 from burnish.trainers.teacher_config import BETA, TEACHER_LEDGER, UNSCORED_LEDGER, TeacherOptions
 
@@ -17,14 +17,12 @@ class DistillationConfig(TeacherOptions, OnlineConfig):
 
     beta: float = option(1.0, BETA)
     num_generations: int = option(1, "Always 1.")
-    max_tool_calling_iterations: int | None = option(None, "No effect without tools.")
 
     _ledger: ClassVar[Ledger] = (
         OnlineConfig._ledger
         | TEACHER_LEDGER
         | UNSCORED_LEDGER
         | refused("num_generations num_iterations generation_batch_size steps_per_generation", _ONE_SAMPLE)
-        | without_effect("max_tool_calling_iterations")
     )
 
     def _settle_generation_batch(self) -> None:

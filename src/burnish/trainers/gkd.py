@@ -1,22 +1,26 @@
 """Generalised knowledge distillation under TRL's name."""
 
+from dataclasses import replace
 from typing import Any
 
 from transformers import TrainingArguments
 
 from burnish.algorithms.distillation import Distillation, Lesson, Sources
-from burnish.data import PromptRow
+from burnish.data import Effort, Examples, PromptRow, encode_rows
+from burnish.data.prompts import unanswered
+from burnish.data.rows import TakenRows
 from burnish.errors import InputError
 from burnish.objectives.distillation import DistillationLoss
 from burnish.objectives.divergences import Divergence
 from burnish.rollouts.episodes import Collector
 from burnish.sampling import SamplingParams
-from burnish.trainers.base import BaseTrainer, Optimizers
+from burnish.trainers.base import Optimizers
+from burnish.trainers.episodes import EpisodeTrainer
 from burnish.trainers.gkd_config import GKDConfig
 from burnish.trainers.teachers import ONLY, Teachers
 
 
-class GKDTrainer(BaseTrainer[GKDConfig]):
+class GKDTrainer(EpisodeTrainer[GKDConfig]):
     """Trains `model` to match `teacher_model` on answers that come from the student, the teacher or the dataset."""
 
     _config_class = GKDConfig
@@ -36,6 +40,10 @@ class GKDTrainer(BaseTrainer[GKDConfig]):
         preprocess_logits_for_metrics: Any = None,
         peft_config: Any = None,
         formatting_func: Any = None,
+        *,
+        tools: Any = None,
+        rollout_func: Any = None,
+        environment_factory: Any = None,
     ) -> None:
         if model is None:
             raise InputError("model is missing. Give the student's name, its folder or the model itself.")
@@ -51,6 +59,7 @@ class GKDTrainer(BaseTrainer[GKDConfig]):
         self._teachers = Teachers(teacher_model, self.args)
         if self._teachers.routed:
             raise InputError("GKDTrainer takes one teacher. DistillationTrainer takes a dict of them.")
+        self._use_episodes(tools, environment_factory, rollout_func)
         self._load(
             model,
             train_dataset=train_dataset,
@@ -62,21 +71,36 @@ class GKDTrainer(BaseTrainer[GKDConfig]):
             dropout=not self.args.disable_dropout,
         )
         self._teachers.attach(self.learner, self._examples.longest()[1])
+        self._require_sight(*self._teachers.models)
 
     def _prepare(self) -> None:
         self._teachers.check_tokenizers(self.chat)
         super()._prepare()
 
+    def _encode(self, effort: Effort) -> Examples:
+        if not self._has_episodes:
+            return super()._encode(effort)
+        rows, format, taken = self._rows, self._format(), TakenRows()
+        self._check_columns(rows.first())
+        self._readable = taken if rows.is_stream else rows  # an episode starts from a row's messages
+        self._layout = replace(format.layout(rows, self.chat), finder=effort.finder)
+        return encode_rows(rows, self.chat, format, effort, on_chunk=taken.keep if rows.is_stream else None)
+
     def _lesson(self, row: int) -> Lesson:
         given = self._examples[row]
-        tokens = given[0].tokens[: given[0].at[0] + 1]
-        return Lesson(PromptRow(label="", prompt="", tokens=tokens, columns={}), ONLY, given)  # no reward reads it
+        if self._has_episodes:
+            number = int(self._examples.row_numbers[row])
+            return Lesson(unanswered(self._readable, number, self._layout, self.chat), ONLY, given)
+        served = given[0].prompt
+        unread = PromptRow(label="", prompt="", tokens=served.tokens, columns={}, media=served.media)  # by any reward
+        return Lesson(unread, ONLY, given)
 
     def _algorithm(self) -> Distillation:
         args = self.args
         params = SamplingParams(args.max_new_tokens, args.temperature, stop_tokens=self.chat.stop_tokens)
-        student = Collector(self.chat, self._sampler(), None, params)
-        teacher = Collector(self.chat, self._sampler(ONLY), None, params) if args.seq_kd else None
+        student = Collector(self.chat, self._sampler(), None, params, self._writer())
+        writer = None if self._rollout_func else student.writer  # a rollout_func knows only the student
+        teacher = Collector(self.chat, self._sampler(ONLY), None, params, writer) if args.seq_kd else None
         order = self._order(dataset_seed=args._dataset_seed)
         sources = Sources(student, args.lmbda, teacher, args.seed)
         return Distillation(self._lesson, order, sources, DistillationLoss(Divergence(args.beta)))

@@ -6,6 +6,7 @@ from typing import ClassVar
 from burnish.data.prompts import AnsweredFormat
 from burnish.errors import InputError
 from burnish.trainers.config import option
+from burnish.trainers.episode_config import EPISODE_LEDGER, EpisodeOptions
 from burnish.trainers.ledger import POSITIVE, SWITCH, Ledger, at_least, honoured, refused
 from burnish.trainers.reference_config import SHARE
 from burnish.trainers.sft_config import SFTConfig
@@ -15,7 +16,7 @@ _LAST_ANSWER = "GKD trains on the answer that follows a prompt. Leave it out."
 
 
 @dataclass
-class GKDConfig(TeacherOptions, SFTConfig):
+class GKDConfig(EpisodeOptions, TeacherOptions, SFTConfig):
     """Options for `GKDTrainer`, with the names and defaults of TRL's."""
 
     lmbda: float = option(0.5, "The share of steps on which the student writes the completions.")
@@ -28,6 +29,7 @@ class GKDConfig(TeacherOptions, SFTConfig):
     _ledger: ClassVar[Ledger] = (
         SFTConfig._ledger
         | TEACHER_LEDGER
+        | EPISODE_LEDGER
         | honoured("lmbda", SHARE)
         | honoured("seq_kd disable_dropout", SWITCH)
         | honoured("temperature", POSITIVE)

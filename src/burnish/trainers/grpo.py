@@ -43,15 +43,9 @@ class GRPOTrainer(CriticTrainer[GRPOConfig]):
         rollout_func: Any = None,
         environment_factory: Any = None,
     ) -> None:
-        self._configure(
-            model,
-            args,
-            quantization_config=quantization_config,
-            tools=tools,
-            rollout_func=rollout_func,
-            environment_factory=environment_factory,
-        )
+        self._configure(model, args, quantization_config=quantization_config)
         self._group_filter()  # a mistake in it shows before anything is loaded
+        self._use_episodes(tools, environment_factory, rollout_func)
         self._use_rewards(reward_funcs, reward_processing_classes, self.args.reward_weights)
         self._load(
             model,

@@ -90,7 +90,6 @@ class GRPOConfig(PolicyConfig):
     replay_buffer_size: int = option(0, "Earlier groups kept to stand in for flat ones.")
 
     cast_lm_head_to_fp32: bool = option(False, "Not supported: compute the output layer alone in float32.")
-    max_tool_calling_iterations: int | None = option(None, "No effect without tools.")
     vllm_importance_sampling_correction: bool = option(True, _NO_VLLM)
     vllm_importance_sampling_mode: str = option("sequence_mask", _NO_VLLM)
     vllm_importance_sampling_clip_max: float | None = option(3.0, _NO_VLLM)
@@ -128,7 +127,7 @@ class GRPOConfig(PolicyConfig):
         | honoured("advantage_batch_normalize zero_variance_filter", SWITCH)
         | refused("cast_lm_head_to_fp32", "Set bf16=False to compute everything in float32.")
         | without_effect(
-            """max_tool_calling_iterations vllm_importance_sampling_correction vllm_importance_sampling_mode
+            """vllm_importance_sampling_correction vllm_importance_sampling_mode
             vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min vllm_importance_sampling_cap"""
         )
     )

@@ -102,10 +102,14 @@ class GFPOTrainer(GRPOTrainer):
         callbacks: list[Any] | None = None,
         optimizers: Optimizers = (None, None),
         peft_config: Any = None,
+        *,
+        tools: Any = None,
+        rollout_func: Any = None,
+        environment_factory: Any = None,
     ) -> None:
         self._group_filter_func = group_filter_func
         given = (model, reward_funcs, args, train_dataset, eval_dataset, processing_class, reward_processing_classes)
-        super().__init__(*given, callbacks, optimizers, peft_config=peft_config)
+        super().__init__(*given, callbacks, optimizers, None, peft_config, tools, rollout_func, environment_factory)
 
 
 class GRPOWithReplayBufferTrainer(GRPOTrainer):

@@ -14,22 +14,23 @@ from burnish.rollouts.episodes import Collector
 from burnish.rollouts.reward_models import RewardModel, is_reward_model
 from burnish.rollouts.rewards import Rewards
 from burnish.sampling import SamplingParams
-from burnish.trainers.base import BaseTrainer
 from burnish.trainers.chat_loading import load_options
+from burnish.trainers.episodes import EpisodeTrainer
 from burnish.trainers.online_config import OnlineConfig
 
 Config = TypeVar("Config", bound=OnlineConfig)
 
 
-class OnlineTrainer(BaseTrainer[Config]):
+class OnlineTrainer(EpisodeTrainer[Config]):
     _rewards: Rewards | None = None
     _reward_models: tuple[RewardModel, ...] = ()
 
     def _use_rewards(self, reward_funcs: Any, processing_classes: Any, weights: list[float] | None) -> None:
-        """Call this between `_configure` and `_load`."""
-        if reward_funcs is None:
+        """Call this between `_use_episodes` and `_load`."""
+        earned = self._environments.reward_names if self._environments else []
+        if reward_funcs is None and not earned:
             raise InputError("reward_funcs is missing. Give a function that scores completions, or a list of them.")
-        funcs = _listed(reward_funcs)
+        funcs = [] if reward_funcs is None else _listed(reward_funcs)
         tokenizers = [] if processing_classes is None else _listed(processing_classes)
         if tokenizers and len(tokenizers) != len(funcs):
             raise InputError(
@@ -38,7 +39,7 @@ class OnlineTrainer(BaseTrainer[Config]):
             )
         loaded = [self._reward(func, tokenizer) for func, tokenizer in zip_longest(funcs, tokenizers)]
         self._reward_models = tuple(func for func in loaded if isinstance(func, RewardModel))
-        self._rewards = Rewards(loaded, weights)
+        self._rewards = Rewards(loaded, weights, earned)
 
     def _reward(self, func: Any, tokenizer: Any) -> Any:
         if not is_reward_model(func):
@@ -55,13 +56,17 @@ class OnlineTrainer(BaseTrainer[Config]):
         )
 
     def _encode(self, effort: Effort) -> Examples:
-        format = self.args._format()
+        format = self._format()
         assert isinstance(format, PromptFormat)
         self._prompts = encode_prompts(self._rows, self.chat, effort, format)
-        if self._rewards:
-            self._rewards.check(self._prompts.columns)
+        columns = list(self._prompts.columns)
+        self._check_columns(columns)
+        if self._environments and self._environments.offer.extends_prompts:
+            columns.append("environments")
+        if self._rewards:  # what a rollout_func adds is known only once it has run
+            self._rewards.check(columns, complete=self._rollout_func is None)
         for model in self._reward_models:
-            self._rehearse(model, self._prompts.examples.longest()[0])
+            self._rehearse(model, (self._prompts.examples.first_with_media() or self._prompts.examples.longest())[0])
         return self._prompts.examples
 
     def _rehearse(self, model: RewardModel, index: int) -> None:
@@ -78,7 +83,8 @@ class OnlineTrainer(BaseTrainer[Config]):
             keeps = self.args.log_completions
             self._rewards.journal = Path(self.args.output_dir, "completions.jsonl") if keeps else None
         params = SamplingParams(**self.args._sampling(), stop_tokens=self.chat.stop_tokens)
-        return Collector(self.chat, self._sampler(weights), self._rewards, params)
+        writer = self._writer(scored=self._rewards is not None)
+        return Collector(self.chat, self._sampler(weights), self._rewards, params, writer)
 
     def _schedule(self) -> Schedule:
         args = self.args

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from burnish.data import Format, PromptFormat
 from burnish.errors import InputError
 from burnish.trainers.config import BaseConfig, option
+from burnish.trainers.episode_config import EPISODE_LEDGER, EpisodeOptions
 from burnish.trainers.ledger import (
     MAPPING,
     POSITIVE,
@@ -30,7 +31,7 @@ _GENERATION_KEYS = {name: name for name in ("temperature", "top_p", "top_k", "mi
 
 
 @dataclass
-class OnlineConfig(BaseConfig):
+class OnlineConfig(EpisodeOptions, BaseConfig):
     """`BaseConfig` with the options of sampling."""
 
     learning_rate: float = option(1e-6, "The peak learning rate.")
@@ -80,6 +81,7 @@ class OnlineConfig(BaseConfig):
     _format_class: ClassVar[type[Format]] = PromptFormat
     _ledger: ClassVar[Ledger] = (
         BaseConfig._ledger
+        | EPISODE_LEDGER
         | honoured("shuffle_dataset log_completions", SWITCH)
         | honoured("generation_kwargs", MAPPING)
         | honoured("num_generations", at_least(2))

@@ -35,6 +35,10 @@ class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig]):
         callbacks: list[Any] | None = None,
         optimizers: Optimizers = (None, None),
         preprocess_logits_for_metrics: Any = None,
+        *,
+        tools: Any = None,
+        rollout_func: Any = None,
+        environment_factory: Any = None,
     ) -> None:
         self._configure(
             model,
@@ -43,6 +47,7 @@ class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig]):
             compute_metrics=compute_metrics,
             preprocess_logits_for_metrics=preprocess_logits_for_metrics,
         )
+        self._use_episodes(tools, environment_factory, rollout_func)
         if reward_funcs is None:
             reward_funcs = self.args.reward_model_path
         elif self.args.reward_model_path is not None:
@@ -59,6 +64,15 @@ class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig]):
             dropout=not self.args.disable_dropout,
         )
         self._load_reference(ref_model)
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        row, length = self._examples.longest()
+        if length > (self.args._format().max_length or length):
+            warn_once(
+                f"With their tools, prompts have up to {length} tokens ({self._rows.label(row)}), more than "
+                f"max_length={self.args.max_length} has room for. None is cut, since it would lose the tools."
+            )
 
     def _algorithm(self) -> OnlineDPO:
         args = self.args

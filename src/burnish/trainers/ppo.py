@@ -44,6 +44,9 @@ class PPOTrainer(CriticTrainer[PPOConfig]):
         *,
         reward_funcs: Any = None,
         reward_processing_classes: Any = None,
+        tools: Any = None,
+        rollout_func: Any = None,
+        environment_factory: Any = None,
     ) -> None:
         self._configure(model, args, data_collator=data_collator)
         model = self._either("model", model, "sft_model_path")
@@ -55,6 +58,7 @@ class PPOTrainer(CriticTrainer[PPOConfig]):
             raise InputError("ref_model is unused while kl_coef is 0. Leave it out, or raise kl_coef.")
         if isinstance(value_model, nn.Module) and value_model is reward_model:
             raise InputError("value_model is reward_model, so training would change the rewards. Give it a copy.")
+        self._use_episodes(tools, environment_factory, rollout_func)
         if reward_model is not None:
             if reward_funcs is None and reward_processing_classes is None and not model_name(reward_model):
                 reward_processing_classes = processing_class  # it has no folder to find its own tokenizer in

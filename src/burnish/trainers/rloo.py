@@ -32,8 +32,13 @@ class RLOOTrainer(OnlineTrainer[RLOOConfig]):
         optimizers: Optimizers = (None, None),
         quantization_config: Any = None,
         peft_config: Any = None,
+        *,
+        tools: Any = None,
+        rollout_func: Any = None,
+        environment_factory: Any = None,
     ) -> None:
         self._configure(model, args, quantization_config=quantization_config)
+        self._use_episodes(tools, environment_factory, rollout_func)
         self._use_rewards(reward_funcs, reward_processing_classes, self.args.reward_weights)
         self._load(
             model,

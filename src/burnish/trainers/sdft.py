@@ -1,6 +1,7 @@
 """Self-distillation fine-tuning under TRL's name."""
 
 from burnish.algorithms.sdft import SDFT
+from burnish.errors import InputError
 from burnish.trainers.sdft_config import SDFTConfig
 from burnish.trainers.self_distillation import SelfDistillationTrainer
 
@@ -11,8 +12,11 @@ class SDFTTrainer(SelfDistillationTrainer[SDFTConfig]):
     _config_class = SDFTConfig
 
     def _algorithm(self) -> SDFT:
+        if self._rollout_func is not None and self.args.generate_from_teacher:
+            raise InputError("rollout_func is given the student's prompts. Leave out generate_from_teacher.")
         return SDFT(
             self._self_teaching(),
+            template=self.args.teacher_prompt_template,
             generate_from_teacher=self.args.generate_from_teacher,
             num_skipped=self.args.num_loss_tokens_to_skip,
         )

@@ -7,7 +7,6 @@ from transformers import TrainingArguments
 from burnish.algorithms.reprompting import Reprompter
 from burnish.algorithms.sdpo import SDPO, SDPOSettings
 from burnish.data.prompts import last_user_turn, privileged_context
-from burnish.errors import InputError
 from burnish.objectives.advantages import Scale
 from burnish.objectives.policy_gradient import PolicyLoss
 from burnish.objectives.ratios import Level
@@ -35,25 +34,34 @@ class SDPOTrainer(SelfDistillationTrainer[SDPOConfig]):
         callbacks: list[Any] | None = None,
         optimizers: Optimizers = (None, None),
         peft_config: Any = None,
+        *,
+        tools: Any = None,
+        rollout_func: Any = None,
+        environment_factory: Any = None,
     ) -> None:
         self._configure(model, args)
+        self._use_episodes(tools, environment_factory, rollout_func)
         self._use_rewards(reward_funcs, reward_processing_classes, self.args.reward_weights)
-        super().__init__(
-            model, self.args, train_dataset, eval_dataset, processing_class, callbacks, optimizers, peft_config
+        self._load(
+            model,
+            train_dataset=train_dataset,
+            eval_dataset=eval_dataset,
+            processing_class=processing_class,
+            callbacks=callbacks,
+            optimizers=optimizers,
+            peft_config=peft_config,
+            dropout=False,
         )
         if self.args.beta:
             self._load_reference(None)
 
     def _prepare(self) -> None:
         super()._prepare()
-        has_feedback = False
         for index, row in enumerate(self._prompts):
             with self._rows.blame(index):
-                has_feedback |= privileged_context(row.columns) is not None
+                privileged_context(row.columns)
                 if not isinstance(row.prompt, str):
                     last_user_turn(row.prompt)
-        if self.args.include_environment_feedback and not has_feedback:
-            raise InputError("include_environment_feedback needs the column 'privileged_context', and no row has it.")
 
     def _algorithm(self) -> SDPO:
         args, policy = self.args, None

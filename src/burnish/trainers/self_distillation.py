@@ -32,8 +32,13 @@ class OwnSamplesTrainer(OnlineTrainer[Config]):
         callbacks: list[Any] | None = None,
         optimizers: Optimizers = (None, None),
         peft_config: Any = None,
+        *,
+        tools: Any = None,
+        rollout_func: Any = None,
+        environment_factory: Any = None,
     ) -> None:
         self._configure(model, args)
+        self._use_episodes(tools, environment_factory, rollout_func)
         self._load(
             model,
             train_dataset=train_dataset,
@@ -44,6 +49,9 @@ class OwnSamplesTrainer(OnlineTrainer[Config]):
             peft_config=peft_config,
             dropout=False,
         )
+
+    def _load(self, model: Any, **given: Any) -> None:
+        super()._load(model, **given)
         if self._teacher != "policy":
             self.learner.snapshot(self._teacher)
 

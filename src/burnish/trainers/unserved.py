@@ -9,16 +9,12 @@ from burnish.errors import InputError
 from burnish.trainers.training_arguments import NO_EVALUATION, NO_RESUME
 
 _OWN_LOSS = "Write the method as a loss on burnish.Learner."
-_OWN_ROLLOUTS = "Write the rollouts on burnish.Chat, burnish.Sampler and burnish.Learner."
 _REMEDIES = {
     "data_collator": "burnish builds its own batches. Prepare the rows beforehand, or give formatting_func.",
     "compute_loss_func": _OWN_LOSS,
     "compute_metrics": NO_EVALUATION,
     "preprocess_logits_for_metrics": NO_EVALUATION,
     "ignore_keys_for_eval": NO_EVALUATION,
-    "tools": _OWN_ROLLOUTS,
-    "rollout_func": _OWN_ROLLOUTS,
-    "environment_factory": _OWN_ROLLOUTS,
     "resume_from_checkpoint": NO_RESUME,
     "trial": "Build one trainer for each trial.",
 }

@@ -1,0 +1,210 @@
+"""Episodes of several turns, with tools and environments. Each runs by itself, and they are decoded together."""
+
+import asyncio
+import reprlib
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, get_args
+
+import numpy as np
+
+from burnish.chat import Chat
+from burnish.chat.parser import PARSING, TOOL_PARSING
+from burnish.data import PromptRow
+from burnish.errors import InputError
+from burnish.notices import warn_once
+from burnish.rollouts import background
+from burnish.rollouts.contents import Content, as_content, joined
+from burnish.rollouts.environments import Environments, Instance, Kind
+from burnish.rollouts.keywords import copied
+from burnish.rollouts.rewards import read_reward
+from burnish.rollouts.rollout import Render, Rollout, as_completion
+from burnish.rollouts.tools import FAILURES, ODDITIES, Caller
+from burnish.rollouts.transcript import Transcript
+from burnish.sampling import Sampler, SamplingParams
+from burnish.sequence import Completion, Ending, Prompt
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """None is no limit."""
+
+    tool_rounds: int | None = None
+    turns: int | None = None  # of the assistant
+    tool_seconds: float | None = None
+    environment_seconds: float | None = None
+    result_length: int | None = None  # characters
+
+
+def check_template(chat: Chat, environments: Environments) -> None:
+    """Refuse a template that cannot serve these episodes."""
+    for kind in environments.kinds.values():
+        needs = dict.fromkeys(
+            ("tools", "bridge to tools", TOOL_PARSING) if kind.schemas else (), "Tools cannot be used"
+        )
+        needs |= {"bridge to user": f"{kind.name} cannot answer the assistant"} if kind.responder else {}
+        for capability, consequence in needs.items():
+            if reason := chat.refusals.get(capability):
+                raise InputError(f"{consequence} with this chat template. {reason}")
+
+
+@dataclass(frozen=True)
+class Agent:
+    chat: Chat
+    environments: Environments
+    limits: Limits
+    random: np.random.Generator  # seeds are drawn before a batch starts, so that no result depends on a tool's speed
+    scored: bool = True  # whether the method has a use for get_reward
+    reported: set[tuple[str, str]] = field(default_factory=set)
+
+    def __call__(
+        self, rows: list[PromptRow], n: int, sampler: Sampler, params: SamplingParams, render: Render | None
+    ) -> tuple[list[Rollout], dict[str, float]]:
+        kinds = [self.environments.kinds[self.environments.offer.choice(row.columns)] for row in rows]
+        lent = {kind: iter(kind.lend(count * n)) for kind, count in Counter(kinds).items()}
+        episodes = [
+            _Episode(self, kind, next(lent[kind]), sampler, replace(params, seed=seed)).play(row, group_seed, render)
+            for row, kind, group_seed in zip(
+                rows, kinds, self.random.integers(2**31, size=len(rows)).tolist(), strict=True
+            )
+            for seed in self.random.integers(2**62, size=n).tolist()
+        ]
+
+        async def together() -> list[Rollout]:
+            return await asyncio.gather(*episodes)
+
+        with sampler.episodes():
+            rollouts = background.run(together())
+        prompts = [rollout.sequence.tokens[: -len(rollout.completion_ids)] for rollout in rollouts]
+        if not all(np.array_equal(prompt, prompts[index - index % n]) for index, prompt in enumerate(prompts)):
+            warn_once(
+                "reset gave the members of a group different prompts, so their rewards compare tasks rather than "
+                "attempts. Give reset a parameter named seed, which a group shares, and draw the task from that."
+            )
+        return rollouts, _metrics(rollouts, has_tools=any(kind.schemas for kind in kinds))
+
+
+@dataclass(frozen=True)
+class _Episode:
+    agent: Agent
+    kind: Kind
+    instance: Instance
+    sampler: Sampler
+    params: SamplingParams
+
+    async def play(self, row: PromptRow, group_seed: int, render: Render | None) -> Rollout:
+        chat, limits = self.agent.chat, self.agent.limits
+        caller = Caller(self.kind, self.instance, limits.tool_seconds, limits.result_length, self.agent.reported)
+        try:
+            opened, prompt = await self._reset(row, group_seed), row.served
+            if opened is not row:
+                prompt = render(opened) if render else chat.prompt(opened.prompt, **opened.options)
+            transcript = Transcript(chat, opened, prompt, self.sampler._limit(len(prompt.tokens), self.params))
+            ending = await self._converse(opened, transcript, caller)
+            earned = await self._reward()
+        except InputError as error:
+            raise InputError(f"In an episode of {row.label}: {error}") from error.__cause__ or error
+        return Rollout(
+            sequence=transcript.sequence(),
+            ending=ending,
+            completion=transcript.messages,
+            completion_ids=transcript.context.tokens[len(prompt.tokens) :],
+            prompt=None if opened is row else opened.prompt,
+            fields={"environments": self.instance.environment} if self.kind.has_environment else {},
+            earned=earned,
+            counts=caller.counts + Counter(turns=transcript.num_turns),
+        )
+
+    async def _reset(self, row: PromptRow, seed: int) -> PromptRow:
+        """The row, or a copy whose prompt ends with what the environment says first."""
+        if not self.kind.has_environment:
+            return row
+        await self.kind.fill(self.instance, self.agent.limits.environment_seconds)
+        arguments = self.kind.reset_arguments({"prompt": row.prompt} | row.columns, seed)
+        opening = await self._say("reset", partial(self.instance.environment.reset, **arguments))
+        messages: Any = row.prompt
+        if opening:
+            last = messages[-1] | {"content": joined(messages[-1].get("content") or "", opening)}
+            return replace(row, prompt=[*messages[:-1], last])
+        if not any(message.get("content") for message in messages):
+            raise InputError(f"the prompt is empty, and {self.kind.name}.reset added nothing. Return the task from it.")
+        return row
+
+    async def _converse(self, row: PromptRow, transcript: Transcript, caller: Caller) -> Ending:
+        limits, responder, num_rounds = self.agent.limits, self.kind.responder, 0
+        while True:
+            assert self.params.seed is not None
+            params = replace(self.params, max_tokens=transcript.room, seed=self.params.seed + transcript.num_turns)
+            [completion] = await self.sampler.sample(transcript.context, params)
+            transcript.add_turn(completion, turn := self._read(row, completion, transcript.context))
+            is_last = transcript.num_turns == limits.turns
+            if completion.finish_reason == "length":
+                return "length"
+            if self.kind.schemas and ("tool_calls" in turn or "invalid_tool_calls" in turn):
+                if is_last or num_rounds == limits.tool_rounds:
+                    return "rounds"
+                answers, num_rounds = await caller.answer(turn), num_rounds + 1
+            elif responder is None:
+                return "answer"
+            else:  # also after the last turn, which it may need to see for the reward
+                call = partial(
+                    getattr(self.instance.environment, responder), copied([*row.prompt, *transcript.messages])
+                )
+                if (content := await self._say(responder, call)) is None:
+                    return "environment"
+                if is_last:
+                    return "rounds"
+                answers = [{"role": "user", "content": content}]
+            if not transcript.add_answers(answers):
+                return "no_room"
+
+    def _read(self, row: PromptRow, completion: Completion, prompt: Prompt) -> Any:
+        chat, schemas = self.agent.chat, list(self.kind.schemas.values())
+        if schemas or (self.kind.responder and PARSING not in chat.refusals):
+            return chat.parse(completion.tokens, tools=schemas, prompt=prompt)
+        return as_completion(chat, row, completion.tokens, prompt)[0]
+
+    async def _reward(self) -> dict[str, Any]:
+        if not (self.kind.has_reward and self.agent.scored):
+            return {}
+        reward = await self._ask("get_reward", self.instance.environment.get_reward)
+        if read_reward(reward) is None:
+            raise InputError(
+                f"{self.kind.name}.get_reward returned {reprlib.repr(reward)}. Return a finite number, None, or "
+                '{"reward": ..., "feedback": "..."}.'
+            )
+        return {self.kind.name: reward}
+
+    async def _say(self, name: str, call: Callable[[], Any]) -> Content | None:
+        content = as_content(said := await self._ask(name, call))
+        if content is None and said is not None:
+            raise InputError(
+                f"{self.kind.name}.{name} returned {reprlib.repr(said)}. Return text, content parts or None."
+            )
+        return content
+
+    async def _ask(self, name: str, call: Callable[[], Any]) -> Any:
+        """A tool that timed out may have left a lock held or its work half done, and that must not end the run."""
+        limits, spoilt, name = self.agent.limits, self.instance.spoilt, f"{self.kind.name}.{name}"
+        try:
+            return await self.instance.require(
+                name, call, limits.tool_seconds if spoilt else limits.environment_seconds
+            )
+        except InputError:
+            if not spoilt:
+                raise
+            warn_once(f"{name} failed after a tool of the same episode had timed out. It counts as returning None.")
+            return None
+
+
+def _metrics(rollouts: list[Rollout], *, has_tools: bool) -> dict[str, float]:
+    counts, endings = sum((rollout.counts for rollout in rollouts), Counter[str]()), Counter(r.ending for r in rollouts)
+    metrics = {f"episodes/ended_by_{ending}": endings[ending] / len(rollouts) for ending in get_args(Ending)}
+    metrics["episodes/mean_turns"] = counts["turns"] / len(rollouts)
+    if has_tools:
+        metrics["tools/call_frequency"] = counts["call"] / len(rollouts)
+        for name in ("failure", *FAILURES, *ODDITIES):
+            metrics[f"tools/{name}_frequency"] = counts[name] / max(counts["call"], 1)
+    return metrics

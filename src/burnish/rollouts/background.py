@@ -1,0 +1,149 @@
+"""Where the user's code runs while the model decodes: plain functions on threads, async ones on one lasting loop.
+
+Every thread is a daemon, so that a function that never returns cannot keep the process alive.
+"""
+
+import asyncio
+import functools
+import inspect
+import threading
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_Jobs = SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
+_PULSE = 0.1  # seconds. A signal that comes just before a wait, or to another thread, does not end that wait.
+
+
+class CallTimeoutError(Exception):
+    """A call outlasted its limit. A plain function cannot be stopped, so it may still be running."""
+
+
+class CallError(Exception):
+    """A call raised `error`. Wrapped, not even a SystemExit or a CancelledError can be taken for the caller's own."""
+
+    def __init__(self, error: BaseException) -> None:
+        super().__init__()
+        self.error = error
+
+
+class Worker:
+    """A thread that makes calls in order, and ends once nothing refers to it."""
+
+    def __init__(self) -> None:
+        self._jobs = _Jobs()
+        threading.Thread(target=_serve, args=(self._jobs,), name="burnish-worker", daemon=True).start()
+        weakref.finalize(self, self._jobs.put, None)
+
+    def submit(self, call: Callable[[], T]) -> Future[T]:
+        future = Future[T]()
+        self._jobs.put((future, call))
+        return future
+
+
+def _serve(jobs: _Jobs) -> None:
+    for future, call in iter(jobs.get, None):
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
+
+
+class _Daemons(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. The stock executor has few threads, and the process waits for them as it exits."""
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        return Worker().submit(functools.partial(function, *args, **kwargs))
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop for the process, since clients and semaphores bind to the first loop that uses them.
+
+    It has its own thread because the caller's may be decoding, or running a loop already, as in a notebook.
+    """
+    loop = asyncio.new_event_loop()
+    loop.set_default_executor(_Daemons())
+    threading.Thread(target=loop.run_forever, name="burnish-async", daemon=True).start()
+    return loop
+
+
+def on_lasting_loop(awaitable: Awaitable[T]) -> Future[T]:
+    async def guarded() -> T:
+        try:
+            return await awaitable
+        except (SystemExit, KeyboardInterrupt) as error:  # asyncio would stop the loop and leave the caller waiting
+            raise RuntimeError(repr(error)).with_traceback(error.__traceback__) from error
+
+    return asyncio.run_coroutine_threadsafe(guarded(), _event_loop())
+
+
+async def outcome(call: Callable[[], Any], worker: Worker, seconds: float | None) -> Any:
+    """The result of a plain or async call, which holds up nothing else on the caller's loop."""
+
+    async def awaited() -> Any:
+        return await call()
+
+    if inspect.iscoroutinefunction(call):
+        return await _result(on_lasting_loop(awaited()), seconds)
+    result = await _result(worker.submit(call), seconds)
+    return await _result(on_lasting_loop(result), seconds) if inspect.isawaitable(result) else result
+
+
+async def _result(future: Future[T], seconds: float | None) -> T:
+    loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake(_: object) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(done.set)
+
+    future.add_done_callback(wake)
+    try:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await done.wait()
+        if not future.done():  # asked of the future, since decoding may have kept this loop from seeing it in time
+            raise CallTimeoutError
+        if (error := asyncio.CancelledError() if future.cancelled() else future.exception()) is not None:
+            raise CallError(error)
+        return future.result()
+    finally:
+        future.cancel()
+
+
+def run(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run it on a new loop: on this thread, or on another if this one has a loop running. Ctrl-C ends either."""
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(_unless_interrupted)
+    task = loop.create_task(coroutine)
+
+    def pulse() -> None:
+        loop.call_later(_PULSE, pulse)
+
+    def finish() -> T:
+        pulse()
+        # Not Runner.run, which would hold Ctrl-C back until a stretch of decoding is over.
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            return runner.get_loop().run_until_complete(task)
+
+    if asyncio._get_running_loop() is None:
+        return finish()
+    future = Worker().submit(finish)
+    try:
+        while not future.done():
+            wait([future], _PULSE)
+        return future.result()
+    finally:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(task.cancel)
+        wait([future])  # the model must be at rest before anybody else uses it
+
+
+def _unless_interrupted(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    if not isinstance(context.get("exception"), KeyboardInterrupt):
+        loop.default_exception_handler(context)

@@ -1,0 +1,58 @@
+"""What tools and environments return, as the content of a message: text, or a list of parts that may hold images."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from PIL import Image
+
+Content = str | list[dict[str, Any]]
+
+
+def as_content(value: Any) -> Content | None:
+    """None unless `value` is text, an image or a list of parts."""
+    if isinstance(value, str):
+        return _encodable(value)
+    if isinstance(value, Image.Image):
+        return [{"type": "image", "image": value}]
+    if not (isinstance(value, list) and value and all(map(_is_part, value))):
+        return None
+    return [_text(_encodable(part["text"])) if part["type"] == "text" else dict(part) for part in value]
+
+
+def shortened(content: Content, limit: int) -> Content | None:
+    """Its first `limit` characters with a note of the cut, and all its images. None if it has no more than that."""
+    texts = [content] if isinstance(content, str) else [part["text"] for part in content if part["type"] == "text"]
+    if (excess := sum(map(len, texts)) - limit) <= 0:
+        return None
+    note = f"\n[{excess} more characters were cut]"
+    if isinstance(content, str):
+        return content[:limit] + note
+    kept = []
+    for part in content:
+        if part["type"] != "text":
+            kept.append(part)
+        elif limit > 0:
+            kept.append(_text(part["text"][:limit]))
+            limit -= len(part["text"])
+    return [*kept, _text(note)]
+
+
+def joined(*contents: Content) -> Content:
+    if all(isinstance(content, str) for content in contents):
+        return "".join(map(str, contents))
+    return [part for c in contents if c for part in ([_text(c)] if isinstance(c, str) else c)]
+
+
+def _is_part(part: Any) -> bool:
+    if not isinstance(part, Mapping):
+        return False
+    return isinstance(part.get("text"), str) if part.get("type") == "text" else part.get("type") in ("image", "video")
+
+
+def _text(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def _encodable(text: str) -> str:
+    """Without lone surrogates, which file names and JSON escapes can hold and no tokenizer takes."""
+    return text.encode(errors="replace").decode()

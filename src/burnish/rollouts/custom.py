@@ -1,0 +1,101 @@
+"""Episodes that the user's `rollout_func` writes. Its ids are checked, and trained on as they are."""
+
+import inspect
+import reprlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from burnish.chat import Chat
+from burnish.data import PromptRow
+from burnish.errors import InputError
+from burnish.rollouts.background import on_lasting_loop
+from burnish.rollouts.blame import locate_exception
+from burnish.rollouts.keywords import copied
+from burnish.rollouts.rewards import RESERVED
+from burnish.rollouts.rollout import Render, Rollout, as_completion
+from burnish.sampling import Sampler, SamplingParams
+from burnish.sequence import Ending, Prompt, Sequence
+
+_REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
+_OWN = (*_REQUIRED, "env_mask")
+
+
+@dataclass(frozen=True)
+class CustomRollouts:
+    chat: Chat
+    function: Callable[[list[Any]], Any]  # of the prompts
+
+    def __call__(
+        self, rows: list[PromptRow], n: int, sampler: Sampler, params: SamplingParams, render: Render | None
+    ) -> tuple[list[Rollout], dict[str, float]]:
+        rows = [row for row in rows for _ in range(n)]
+        try:
+            result = self.function([copied(row.prompt) for row in rows])
+            result = on_lasting_loop(result).result() if inspect.isawaitable(result) else result
+        except Exception as error:
+            raise InputError(f"rollout_func raised {locate_exception(error)}. Mend it.") from error
+        rollouts = []
+        for row, values in zip(rows, self._dealt(result, len(rows)), strict=True):
+            try:
+                rollouts.append(self._rollout(row, values, params))
+            except InputError as error:
+                raise InputError(f"For {row.label}, rollout_func gave {error}") from None
+        return rollouts, {}
+
+    def _dealt(self, result: Any, count: int) -> list[dict[str, Any]]:
+        """Each episode's values. One that is not a list is the same for all."""
+        if not isinstance(result, Mapping) or not all(key in result for key in _REQUIRED):
+            what = f"the keys {list(result)}" if isinstance(result, Mapping) else reprlib.repr(result)
+            raise InputError(f"rollout_func returned {what}. Return a dict with {', '.join(_REQUIRED)}.")
+        columns = {}
+        for key, values in result.items():
+            is_list = isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
+            if key in RESERVED and key not in _OWN:
+                raise InputError(f"rollout_func returned {key!r}, which reward functions have already. Rename it.")
+            if is_list and len(values) != count:
+                raise InputError(f"rollout_func returned {len(values)} {key} for {count} prompts. Give one for each.")
+            columns[key] = values if is_list else [values] * count
+        return [{key: values[index] for key, values in columns.items()} for index in range(count)]
+
+    def _rollout(self, row: PromptRow, values: dict[str, Any], params: SamplingParams) -> Rollout:
+        asked, written = (_flat(values, key, "iu").astype(np.int64) for key in _REQUIRED[:2])
+        if row.media and not np.array_equal(asked, row.tokens):
+            raise InputError("prompt_ids that do not hold the row's images. Use those of trainer.chat.prompt(prompt).")
+        own = np.ones(len(written)) if values.get("env_mask") is None else _flat(values, "env_mask", "biuf")
+        if len(own) != len(written) or not np.isin(own, (0, 1)).all() or not own.any():
+            raise InputError(
+                f"an env_mask of {reprlib.repr(own.tolist())}. Give 0 or 1 for each id, and at least one 1."
+            )
+        prompt, own = Prompt(asked, row.media), own.astype(bool)
+        sequence = Sequence.from_mask(prompt.then(written).tokens, np.pad(own, (len(asked), 0)), row.media)
+        if values["logprobs"] is not None:
+            logprobs = _flat(values, "logprobs", "iuf")
+            logprobs = logprobs[own] if len(logprobs) == len(own) else logprobs
+            if len(logprobs) != own.sum() or not np.isfinite(logprobs).all():
+                raise InputError(
+                    f"{len(values['logprobs'])} logprobs. Give a finite one for each of its {len(own)} ids."
+                )
+            sequence = sequence.with_columns(sampler_logprobs=logprobs)
+        ending: Ending = "answer" if {written[-1], written[own][-1]} & params.stop_tokens else "length"
+        completion = as_completion(self.chat, row, written, prompt) if own.all() else self._whole(row, written)
+        fields = {key: value for key, value in values.items() if key not in _OWN}
+        return Rollout(sequence, ending, completion, written, fields=fields)
+
+    def _whole(self, row: PromptRow, written: np.ndarray) -> Any:
+        """Several turns as one text, since parsing would end at the first stop."""
+        text = self.chat.decode(written)
+        return text if isinstance(row.prompt, str) else [{"role": "assistant", "content": text}]
+
+
+def _flat(values: dict[str, Any], key: str, kinds: str) -> np.ndarray:
+    value = values[key]
+    with suppress(ValueError):  # a ragged list
+        array = np.asarray(value.tolist() if hasattr(value, "tolist") else value)
+        if array.ndim == 1 and array.size and array.dtype.kind in kinds and (kinds != "iu" or array.min() >= 0):
+            return array
+    what = "token ids" if kinds == "iu" else "numbers"
+    raise InputError(f"{reprlib.repr(value)} in {key}. Give a flat list of one or more {what}.")

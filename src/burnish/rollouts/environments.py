@@ -1,0 +1,164 @@
+"""The user's tools and environments: what each kind offers, and the instances that episodes borrow.
+
+It knows nothing of tokens or of the order of turns.
+"""
+
+import inspect
+import reprlib
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
+
+from transformers.utils import get_json_schema
+
+from burnish.data.offers import Offer
+from burnish.errors import InputError
+from burnish.rollouts import keywords
+from burnish.rollouts.background import CallError, CallTimeoutError, Worker, outcome, run
+from burnish.rollouts.blame import locate_exception
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_MARK = "_burnish_responder"
+_HOOKS = ("reset", "get_reward")
+
+
+def responder(method: Function) -> Function:
+    """Marks the method of an environment that answers each assistant turn that calls no tool. It is not a tool.
+
+    It is given the conversation so far, and returns the user's next message, or None to end the episode.
+    """
+    setattr(method, _MARK, True)
+    return method
+
+
+class Instance:
+    """One environment, or none, with a thread of its own: some objects work only on the thread that made them."""
+
+    def __init__(self) -> None:
+        self.environment: Any = None
+        self._worker, self._num_unanswered = Worker(), 0
+
+    @property
+    def spoilt(self) -> bool:
+        """Between calls: whether one was given up, and so may yet change the environment."""
+        return self._num_unanswered > 0
+
+    async def call(self, call: Callable[[], Any], seconds: float | None) -> Any:
+        self._num_unanswered += 1
+        try:
+            result = await outcome(call, self._worker, seconds)
+        except CallError:
+            self._num_unanswered -= 1
+            raise
+        except CallTimeoutError:
+            self._worker = Worker()
+            raise
+        self._num_unanswered -= 1
+        return result
+
+    async def require(self, name: str, call: Callable[[], Any], seconds: float | None) -> Any:
+        """A call whose failure is the user's to mend, and nothing for the model to learn from."""
+        try:
+            return await self.call(call, seconds)
+        except CallError as failure:
+            raise InputError(f"{name} raised {locate_exception(failure.error)}. Mend it.") from failure.error
+        except CallTimeoutError:
+            raise InputError(f"{name} took over {seconds:g} seconds. Mend it, or raise environment_timeout.") from None
+
+
+class Kind:
+    """The tools that are given, and what one factory's environments add to them. It keeps their instances."""
+
+    def __init__(self, tools: list[Any], factory: Callable[[], Any] | None, seconds: float | None) -> None:
+        self._factory, self._instances = factory, [Instance()]
+        run(self.fill(self._instances[0], seconds))
+        first = self._instances[0].environment
+        methods = {} if factory is None else _methods(first)
+        self.name = type(first).__name__
+        self.has_environment, self.has_reward = factory is not None, callable(getattr(first, "get_reward", None))
+        if self.has_environment and not callable(getattr(first, "reset", None)):
+            raise InputError(f"environment_factory makes a {self.name}, which has no reset(**row). Add that method.")
+        self._reset_parameters = keywords.parameters_of(first.reset) if self.has_environment else []
+        responders = [name for name, method in methods.items() if hasattr(method, _MARK)]
+        if len(responders) > 1 or set(responders) & set(_HOOKS):
+            raise InputError(f"{self.name} marks {' and '.join(responders)} with @responder. Mark one other method.")
+        self.responder = responders[0] if responders else None
+        self._functions = {getattr(tool, "__name__", repr(tool)): tool for tool in tools}
+        own = {name: method for name, method in methods.items() if name[0] != "_"}
+        own = {name: method for name, method in own.items() if name not in (*_HOOKS, self.responder)}
+        if len(self._functions | own) < len(tools) + len(own):
+            raise InputError("Two tools have the same name, so the model could not tell them apart. Rename one.")
+        self.schemas = {name: _schema(name, tool) for name, tool in (self._functions | own).items()}
+
+    def function(self, name: str, instance: Instance) -> Callable[..., Any]:
+        """One of those in `schemas`."""
+        return self._functions[name] if name in self._functions else getattr(instance.environment, name)
+
+    def lend(self, count: int) -> list[Instance]:
+        """For the episodes of a batch, once those of the last have been scored. A new one has yet to be filled."""
+        self._instances = [instance for instance in self._instances if not instance.spoilt]
+        self._instances += [Instance() for _ in range(count - len(self._instances))]
+        return self._instances[:count]
+
+    async def fill(self, instance: Instance, seconds: float | None) -> None:
+        if self._factory is not None and instance.environment is None:
+            made = await instance.require("environment_factory", self._factory, seconds)
+            if made is not None and any(made is other.environment for other in self._instances):
+                raise InputError("environment_factory gave the same object twice. Make a new one on each call.")
+            instance.environment = made
+
+    def reset_arguments(self, row: dict[str, Any], seed: int) -> dict[str, Any]:
+        """The seed goes only to a parameter of that name, and only if the row has none of its own."""
+        arguments = keywords.wanted(row, self._reset_parameters)
+        if any(parameter.name == "seed" for parameter in self._reset_parameters) and arguments.get("seed") is None:
+            arguments["seed"] = seed
+        return arguments
+
+    def check(self, columns: Collection[str]) -> None:
+        if self.has_environment and "environments" in columns:
+            raise InputError("The column 'environments' would hide the reward functions' argument. Rename it.")
+        offered = ["prompt", "seed", *columns]
+        for parameter in keywords.required(self._reset_parameters):
+            if keywords.spelling(parameter.name, offered) is None:
+                raise InputError(
+                    f"{self.name}.reset requires {parameter.name!r}, but it can only be given {', '.join(offered)}. "
+                    "Rename the parameter, or add that column to the dataset."
+                )
+
+
+class Environments:
+    """A kind for each name that the column `environment` may hold, or a single one under the name None."""
+
+    def __init__(self, tools: Any, factories: Any, seconds: float | None) -> None:
+        tools = list(tools) if isinstance(tools, list | tuple) else [] if tools is None else [tools]
+        if strays := [tool for tool in tools if not callable(tool)]:
+            raise InputError(f"tools has {reprlib.repr(strays[0])}, which cannot be called. Give a list of functions.")
+        named = dict(factories) if isinstance(factories, Mapping) else {None: factories}
+        if factories is not None and not (named and all(map(callable, named.values()))):
+            raise InputError(
+                f"environment_factory is {reprlib.repr(factories)}. Give a class, a function that makes an "
+                "environment, or a dict of those."
+            )
+        self.kinds = {name: Kind(tools, factory, seconds) for name, factory in named.items()}
+        schemas = {name: list(kind.schemas.values()) for name, kind in self.kinds.items()}
+        self.offer = Offer(schemas, extends_prompts=factories is not None)
+        self.reward_names = list(dict.fromkeys(kind.name for kind in self.kinds.values() if kind.has_reward))
+
+
+def _methods(environment: Any) -> dict[str, Any]:
+    """Found without running any property."""
+    members = inspect.getmembers_static(environment)
+    names = [name for name, member in members if callable(member) or isinstance(member, classmethod)]
+    return {name: method for name in names if inspect.ismethod(method := getattr(environment, name))}
+
+
+def _schema(name: str, tool: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        schema = get_json_schema(tool)
+    except Exception as error:
+        hidden = " A method that is not meant as a tool needs a leading underscore." if inspect.ismethod(tool) else ""
+        raise InputError(
+            f"The tool {name} cannot be described to the model: {str(error).splitlines()[0].rstrip('.!')}. Give it "
+            f"type hints, and a docstring whose Args: section describes each argument.{hidden}"
+        ) from error
+    schema["function"]["name"] = name
+    return schema

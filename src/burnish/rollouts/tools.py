@@ -1,0 +1,112 @@
+"""Answers the calls of one turn. Whatever goes wrong becomes a result for the model to read, and is counted."""
+
+import asyncio
+import inspect
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from numbers import Number
+from typing import Any
+
+from burnish.chat.schemas import conformed
+from burnish.notices import log
+from burnish.rollouts.background import CallError, CallTimeoutError
+from burnish.rollouts.blame import locate_exception
+from burnish.rollouts.contents import Content, as_content, shortened
+from burnish.rollouts.environments import Instance, Kind
+from burnish.rollouts.keywords import copied
+
+FAILURES = ("malformed", "unknown_tool", "bad_arguments", "exception", "timeout")
+ODDITIES = ("non_text", "truncated")  # results that the model reads in another form than they had
+UNNAMED = "unknown"
+
+
+class _FailedCallError(Exception):
+    """Its arguments are one of FAILURES, and what the model is told."""
+
+
+@dataclass
+class Caller:
+    """Makes the calls of one episode."""
+
+    kind: Kind
+    instance: Instance
+    seconds: float | None
+    max_length: int | None  # characters in a result
+    reported: set[tuple[str, str]]  # the failures that the user has been told of in this run
+    counts: Counter[str] = field(default_factory=Counter)
+    _in_order: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    async def answer(self, turn: dict[str, Any]) -> list[dict[str, Any]]:
+        """A tool message for each call, then for each attempt at one. Plain tools take turns, and async ones do not."""
+        results = await asyncio.gather(*(self._answer(**call["function"]) for call in turn.get("tool_calls", ())))
+        for attempt in turn.get("invalid_tool_calls", ()):
+            complaint = self._complaint("malformed", f"The tool call could not be read: {attempt['error']}")
+            results.append(self._message(UNNAMED, complaint))
+        self.counts["call"] += len(results)
+        return results
+
+    async def _answer(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return self._message(name, await self._call(name, arguments))
+        except _FailedCallError as failure:
+            return self._message(name, self._complaint(*failure.args))
+
+    async def _call(self, name: str, arguments: dict[str, Any]) -> Content:
+        if name not in self.kind.schemas:
+            raise _FailedCallError("unknown_tool", f"Tool {name} not found. Use {', '.join(self.kind.schemas)}.")
+        function = self.kind.function(name, self.instance)
+        call = partial(function, **_checked(function, self.kind.schemas[name], copied(arguments)))
+        try:
+            async with nullcontext() if inspect.iscoroutinefunction(function) else self._in_order:
+                result = await self.instance.call(call, self.seconds)
+            return self._content(result)
+        except CallError as failure:
+            self._report(name, "exception", f"raised {locate_exception(failure.error)}")
+            raise _FailedCallError("exception", str(failure.error) or type(failure.error).__name__) from None
+        except CallTimeoutError:
+            self._report(name, "timeout", f"took over tool_timeout={self.seconds:g} seconds")
+            raise _FailedCallError("timeout", f"The tool timed out after {self.seconds:g} seconds.") from None
+
+    def _content(self, result: Any) -> Content:
+        if (content := as_content(result)) is not None:
+            return content
+        try:
+            text = str(result)
+        except Exception as error:  # as for an integer of thousands of digits
+            raise CallError(error) from None
+        self.counts["non_text"] += not isinstance(result, Number)
+        return as_content(text) or ""
+
+    def _complaint(self, failure: str, message: str) -> Content:
+        self.counts.update(("failure", failure))
+        return str({"error": message})
+
+    def _message(self, name: str, content: Content) -> dict[str, Any]:
+        short = self.max_length and shortened(content, self.max_length)
+        self.counts["truncated"] += bool(short)
+        return {"role": "tool", "name": name, "content": short or content}
+
+    def _report(self, name: str, failure: str, account: str) -> None:
+        """Said once, since a broken tool would otherwise look like a model that learns nothing."""
+        if (name, failure) not in self.reported:
+            self.reported.add((name, failure))
+            log.warning("Tool %s %s. The model is told, and tools/%s_frequency counts these.", name, account, failure)
+
+
+def _checked(function: Callable[..., Any], schema: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments in the types that the tool declares."""
+    declared, signature = schema["function"]["parameters"]["properties"], inspect.signature(function)
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise _FailedCallError("bad_arguments", f"Wrong arguments: {error}.") from None
+    for name, value in arguments.items():
+        if name in declared and not (value is None and signature.parameters[name].default is None):
+            try:
+                arguments[name] = conformed(value, declared[name])
+            except ValueError as error:
+                raise _FailedCallError("bad_arguments", f"The argument {name} {error}.") from None
+    return arguments

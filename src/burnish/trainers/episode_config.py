@@ -1,0 +1,21 @@
+"""The limits on an episode with tools or an environment."""
+
+from dataclasses import dataclass
+
+from burnish.trainers.config import option
+from burnish.trainers.ledger import POSITIVE, Ledger, at_least, honoured
+
+EPISODE_LEDGER: Ledger = (
+    honoured("max_tool_calling_iterations", at_least(0).or_none())
+    | honoured("max_turns max_tool_result_length", at_least(1).or_none())
+    | honoured("tool_timeout environment_timeout", POSITIVE.or_none())
+)
+
+
+@dataclass
+class EpisodeOptions:
+    max_tool_calling_iterations: int | None = option(None, "The most turns of an episode whose calls are answered.")
+    max_turns: int | None = option(100, "The most assistant turns in an episode.")
+    tool_timeout: float | None = option(60.0, "Seconds for a tool call. After that the model reads an error.")
+    environment_timeout: float | None = option(600.0, "Seconds for an environment's other calls, such as reset.")
+    max_tool_result_length: int | None = option(10_000, "Characters of a tool's result that the model is shown.")

@@ -1,0 +1,78 @@
+"""What lets a trainer that samples take `tools`, `environment_factory` and `rollout_func`."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from burnish.data import Format
+from burnish.errors import InputError
+from burnish.rollouts.agent import Agent, Limits, check_template
+from burnish.rollouts.custom import CustomRollouts
+from burnish.rollouts.environments import Environments
+from burnish.rollouts.rollout import Writer
+from burnish.trainers.base import BaseTrainer, Config
+from burnish.trainers.episode_config import EpisodeOptions
+
+
+class EpisodeTrainer(BaseTrainer[Config]):
+    _environments: Environments | None = None
+    _rollout_func: Any = None
+
+    def _use_episodes(self, tools: Any, environment_factory: Any, rollout_func: Any) -> None:
+        """Call this right after `_configure`."""
+        assert isinstance(self.args, EpisodeOptions)
+        acts = bool(tools) or environment_factory is not None
+        if rollout_func is not None and not callable(rollout_func):
+            raise InputError("rollout_func cannot be called. Give a function of the prompts and the trainer.")
+        if rollout_func is not None and acts:
+            raise InputError(
+                "rollout_func writes whole episodes, so tools and environment_factory would go unused. "
+                "Call them from it, or leave it out."
+            )
+        self._rollout_func = rollout_func
+        if acts:
+            self._environments = Environments(tools, environment_factory, self.args.environment_timeout)
+        # Kept, so that a second run does not repeat the first one's tasks.
+        self._episode_random = np.random.default_rng(self.args.seed)
+
+    @property
+    def _has_episodes(self) -> bool:
+        """Whether a sample is more than one turn from the built-in sampler."""
+        return self._environments is not None or self._rollout_func is not None
+
+    def _default_rows(self) -> Any:
+        """A single environment can set every task, after prompts that are empty."""
+        offer = self._environments and self._environments.offer
+        if not (offer and offer.extends_prompts and None in offer.schemas):
+            return super()._default_rows()
+        if self.args.max_steps < 0:
+            raise InputError("Without train_dataset there are no epochs to count. Set max_steps.")
+        return [{"prompt": [{"role": "user", "content": ""}]}] * self.args._rows_for(1)
+
+    def _format(self) -> Format:
+        """With the tools in every prompt."""
+        if self._environments is None:
+            return self.args._format()
+        check_template(self.chat, self._environments)
+        return self.args._format().offering(self._environments.offer)
+
+    def _check_columns(self, columns: Collection[str]) -> None:
+        for kind in self._environments.kinds.values() if self._environments else ():
+            kind.check(columns)
+
+    def _writer(self, *, scored: bool = False) -> Writer | None:
+        args = self.args
+        assert isinstance(args, EpisodeOptions)
+        if self._rollout_func is not None:
+            return CustomRollouts(self.chat, lambda prompts: self._rollout_func(prompts, self))
+        if self._environments is None:
+            return None
+        limits = Limits(
+            tool_rounds=args.max_tool_calling_iterations,
+            turns=args.max_turns,
+            tool_seconds=args.tool_timeout,
+            environment_seconds=args.environment_timeout,
+            result_length=args.max_tool_result_length,
+        )
+        return Agent(self.chat, self._environments, limits, self._episode_random, scored)
