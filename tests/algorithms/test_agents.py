@@ -77,6 +77,13 @@ def test_every_method_takes_a_rollout_func(method, tmp_path):
     assert {(len(sequence.tokens), len(sequence.at)) for sequence in trainer.trained} == {(25, 12)}
 
 
+def test_gkds_teacher_plays_the_prompts_of_a_stream_of_conversations(tmp_path):
+    rows = Dataset.from_list([{"messages": user("Go") + ROWS[0]["completion"]}] * 2).to_iterable_dataset()
+    given = {"tools": [add], "train_dataset": rows} | teacher_for("GKD")
+    trainer = play(tmp_path, ADD, "It makes five", method="GKD", options={"lmbda": 0.0, "seq_kd": True}, **given)
+    assert text(trainer, trainer.trained[0].tokens).endswith(f"Go{END}\n{START}assistant\n{TAIL}")
+
+
 @pytest.mark.parametrize("from_teacher", [False, True])
 def test_sdfts_teacher_reads_the_task_the_hint_and_the_results(from_teacher, tmp_path):
     given = {"tools": [add], "environment_factory": Opening, "train_dataset": ROWS}

@@ -102,6 +102,7 @@ async def cancelled():
         (call("act"), tool(lambda: threading.Event().wait()), "timed out after 0.5 seconds", "timeout"),
         (call("act"), tool(lambda: asyncio.Event().wait()), "timed out after 0.5 seconds", "timeout"),
         (call("act"), tool(lambda: [1, 2, 3]), "[1, 2, 3]", "non_text"),
+        (call("act"), tool(lambda: [{"type": "image", "image": "a.png"}]), "a.png", "non_text"),
         (call("act"), tool(lambda: None), "None", "non_text"),
         (call("act"), tool(lambda: {"a": 1}), "{'a': 1}", "non_text"),
         (call("act"), tool(lambda: "x" * 205), "x" * 200 + "\n[5 more characters were cut]", "truncated"),

@@ -219,7 +219,7 @@ def test_a_teachers_prompt_must_leave_room_for_the_completion(tmp_path):
         ("Distillation", PROMPTS, {"teacher_model": None}, "no teacher"),
         ("Distillation", CHATS, {}, "burnish sft"),
         ("Distillation", PROMPTS, {"teacher_model": {"a": tiny_model()}}, "row 0: 'teacher_id' is None.*: a"),
-        ("Distillation", PROMPTS, {"tools": [len]}, "tools"),
+        ("Distillation", PROMPTS, {"tools": [len]}, "tool len"),
         ("GKD", [{"text": "a b"}], {}, "has no prompt"),
         ("GKD", [*CHATS, {"messages": user("a")}], {}, "row 8: .*assistant's answer"),
         ("GKD", CHATS, {"formatting_func": str}, "no prompt"),

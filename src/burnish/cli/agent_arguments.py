@@ -9,8 +9,8 @@ from burnish.cli.user_code import find
 
 @dataclass
 class AgentArguments:
-    tools: list[str] | None = option(None, "Functions that the model may call, each as file.py:function.")
-    environment_factory: str | None = option(None, "An environment's class as file.py:Class, or a dict of classes.")
+    tools: list[str] | None = option(None, "Functions to offer, each as file.py:function.")
+    environment_factory: str | None = option(None, "file.py:Class, or a dict of such classes.")
 
     def trainer_arguments(self) -> dict[str, Any]:
         tools = [find("--tools", spec) for spec in self.tools or ()]

@@ -21,7 +21,7 @@ class RewardArguments:
     reward_funcs: list[str] | None = option(
         None, "Stock names such as accuracy_reward, file.py:function, or package.module.function."
     )
-    reward_model_name_or_path: str | None = option(None, "A reward model's name or folder. It is the first reward.")
+    reward_model_name_or_path: str | None = option(None, "A reward model, to be the first reward.")
 
     def trainer_arguments(self) -> dict[str, Any]:
         models = [self.reward_model_name_or_path] if self.reward_model_name_or_path else []

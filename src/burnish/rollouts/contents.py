@@ -44,9 +44,13 @@ def joined(*contents: Content) -> Content:
 
 
 def _is_part(part: Any) -> bool:
-    if not isinstance(part, Mapping):
+    """Data that only names an image, as a search result may, is no part: nothing is opened or fetched for a tool."""
+    if not isinstance(part, Mapping) or part.get("type") not in ("text", "image", "video"):
         return False
-    return isinstance(part.get("text"), str) if part.get("type") == "text" else part.get("type") in ("image", "video")
+    value = part.get(part["type"])
+    if part["type"] == "text":
+        return isinstance(value, str)
+    return value.startswith("data:") if isinstance(value, str) else value is not None
 
 
 def _text(text: str) -> dict[str, Any]:

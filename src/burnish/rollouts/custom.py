@@ -65,12 +65,12 @@ class CustomRollouts:
         asked, written = (_flat(values, key, "iu").astype(np.int64) for key in _REQUIRED[:2])
         if row.media and not np.array_equal(asked, row.tokens):
             raise InputError("prompt_ids that do not hold the row's images. Use those of trainer.chat.prompt(prompt).")
-        own = np.ones(len(written)) if values.get("env_mask") is None else _flat(values, "env_mask", "biuf")
-        if len(own) != len(written) or not np.isin(own, (0, 1)).all() or not own.any():
+        mask = np.ones(len(written)) if values.get("env_mask") is None else _flat(values, "env_mask", "biuf")
+        if len(mask) != len(written) or not np.isin(mask, (0, 1)).all() or not mask.any():
             raise InputError(
-                f"an env_mask of {reprlib.repr(own.tolist())}. Give 0 or 1 for each id, and at least one 1."
+                f"an env_mask of {reprlib.repr(mask.tolist())}. Give 0 or 1 for each id, and at least one 1."
             )
-        prompt, own = Prompt(asked, row.media), own.astype(bool)
+        prompt, own = Prompt(asked, row.media), mask.astype(bool)
         sequence = Sequence.from_mask(prompt.then(written).tokens, np.pad(own, (len(asked), 0)), row.media)
         if values["logprobs"] is not None:
             logprobs = _flat(values, "logprobs", "iuf")

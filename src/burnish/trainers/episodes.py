@@ -21,7 +21,8 @@ class EpisodeTrainer(BaseTrainer[Config]):
 
     def _use_episodes(self, tools: Any, environment_factory: Any, rollout_func: Any) -> None:
         """Call this right after `_configure`."""
-        assert isinstance(self.args, EpisodeOptions)
+        args = self.args
+        assert isinstance(args, EpisodeOptions)
         acts = bool(tools) or environment_factory is not None
         if rollout_func is not None and not callable(rollout_func):
             raise InputError("rollout_func cannot be called. Give a function of the prompts and the trainer.")
@@ -32,7 +33,7 @@ class EpisodeTrainer(BaseTrainer[Config]):
             )
         self._rollout_func = rollout_func
         if acts:
-            self._environments = Environments(tools, environment_factory, self.args.environment_timeout)
+            self._environments = Environments(tools, environment_factory, args.environment_timeout)
         # Kept, so that a second run does not repeat the first one's tasks.
         self._episode_random = np.random.default_rng(self.args.seed)
 
