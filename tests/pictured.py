@@ -61,8 +61,8 @@ def save_seeing(folder, processor, architecture="idefics3", *, seed=0, **ids):
     return str(folder)
 
 
-def length_reward(completions, **_):
-    return [float(sum(map(ord, completion[0]["content"])) % 7) for completion in completions]
+def every_other(completions, **_):
+    return [float(n % 2) for n in range(len(completions))]
 
 
 def build(method, model, prompts, folder, *, options=None, **arguments):
@@ -81,7 +81,7 @@ def build(method, model, prompts, folder, *, options=None, **arguments):
         config |= {"num_generations": 2, "per_device_train_batch_size": 2 * len(prompts)}
         rows = [row | {"privileged_context": "A hint."} for row in rows]
     if method in ("GRPO", "RLOO", "SDPO", "OnlineDPO", "PPO"):
-        arguments.setdefault("reward_funcs", length_reward)
+        arguments.setdefault("reward_funcs", every_other)
     if method in ("GKD", "OnlineDPO"):
         config["max_new_tokens"] = 3
     if method in ("GKD", "Distillation"):
@@ -107,11 +107,11 @@ def plain_logprobs(model, inputs, completion):
     """Of `completion` after the processor's `inputs`, from the model's own forward pass."""
     inputs, tail = dict(inputs), torch.tensor(completion)[None]
     for name in [name for name in inputs if name.endswith("token_type_ids")]:
-        inputs[name] = torch.cat([inputs[name], torch.zeros_like(tail)], 1)
-    inputs["input_ids"] = torch.cat([inputs["input_ids"], tail], 1)
+        inputs[name] = torch.cat([inputs[name], torch.zeros_like(tail[:, :-1])], 1)
+    inputs["input_ids"] = torch.cat([inputs["input_ids"], tail[:, :-1]], 1)
     del inputs["attention_mask"]
     with torch.no_grad():
-        logits = model(**inputs, use_cache=False).logits[0, -len(completion) - 1 : -1]
+        logits = model(**inputs, use_cache=False).logits[0, -len(completion) :]
     return logits.log_softmax(-1).gather(1, tail.T)[:, 0]
 
 
@@ -122,10 +122,13 @@ def check_sight(trainer, prompts, altered, *, atol=1e-4):
     ids = [given["input_ids"][0].tolist() for given in inputs]
     owners = [ids.index(sequence.prompt.tokens.tolist()) for sequence in sequences]
     assert set(owners) == set(range(len(prompts)))
+    placeholders = [getattr(processor, f"{kind}_token_id", -1) for kind in ("image", "video")]
     found = [scores.logprobs for scores in trainer.learner.forward(sequences)]
     for sequence, owner, logprobs in zip(sequences, owners, found, strict=True):
-        expected = plain_logprobs(trainer.model.eval(), inputs[owner], sequence.targets)
-        torch.testing.assert_close(logprobs, expected, atol=atol, rtol=1e-4)
+        # The plain model raises if it is fed a sampled placeholder, so the comparison ends with that.
+        length = 1 + np.flatnonzero(np.isin(sequence.targets, placeholders)).min(initial=len(sequence.targets))
+        expected = plain_logprobs(trainer.model.eval(), inputs[owner], sequence.targets[:length])
+        torch.testing.assert_close(logprobs[:length], expected, atol=atol, rtol=1e-4)
     first = owners.index(0)
     other = Sequence.from_completion(trainer.chat.prompt(altered), sequences[first].targets)
     assert other.tokens.tolist() == sequences[first].tokens.tolist()

@@ -10,7 +10,7 @@ import transformers
 from pictured import METHODS, answer, build, check_sight, noise, save_seeing, says, served, train_watched
 from tiny import letter_tokenizer
 
-from burnish import Chat
+from burnish import Chat, InputError
 from burnish.data import as_rows, encode_prompts
 
 MARKS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
@@ -48,7 +48,15 @@ def model(request, tmp_path_factory):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_method_trains_on_what_the_plain_model_sees(method, model, tmp_path):
-    check_sight(build(method, model, PROMPTS, tmp_path), PROMPTS, ALTERED)
+    teacher = {}
+    if method == "Distillation":
+        teacher["teacher_model"] = transformers.AutoModelForImageTextToText.from_pretrained(model)
+        teacher["teacher_model"].lm_head.weight.data.mul_(2)
+    trainer = build(method, model, PROMPTS, tmp_path, **teacher)
+    weight = trainer.model.model.visual.patch_embed.proj.weight
+    before = weight.detach().clone()
+    check_sight(trainer, PROMPTS, ALTERED)
+    assert not weight.equal(before)
 
 
 def test_changing_an_image_changes_the_logprobs(model, tmp_path):
@@ -81,6 +89,13 @@ def test_each_spelling_of_a_video_gives_the_served_pixels(model, tmp_path):
     for row in [*encode_prompts(as_rows(rows), chat), *encode_prompts(as_rows(tmp_path / "train.jsonl"), chat)]:
         assert row.tokens.tolist() == expected["input_ids"][0].tolist()
         np.testing.assert_array_equal(row.media[0].inputs["pixel_values_videos"], expected["pixel_values_videos"])
+
+
+def test_a_video_file_that_cannot_be_decoded_names_its_row(model, tmp_path):
+    (tmp_path / "clip.mp4").write_bytes(b"no video")
+    for video in (str(tmp_path / "clip.mp4"), b"no video"):
+        with pytest.raises(InputError, match="In row 0: The processor fails on the images or videos"):
+            encode_prompts(as_rows([{"prompt": says("What?"), "video": video}]), Chat.load(model))
 
 
 def test_processor_kwargs_change_the_size(model):

@@ -11,8 +11,7 @@ RED, BLUE = (says(Image.new("RGB", (64, 48), colour), "What colour is this?") fo
 @pytest.mark.parametrize("method", ["SFT", "DPO", "GRPO"])
 def test_a_method_trains_on_what_the_plain_model_sees(method, tmp_path):
     options = {"processor_kwargs": {"do_image_splitting": False}, "learning_rate": 1e-5}
-    arguments = {"reward_funcs": lambda completions, **_: [0.0, 1.0]} if method == "GRPO" else {}
-    trainer = build(method, VLM, [RED], tmp_path, options=options, **arguments)
+    trainer = build(method, VLM, [RED], tmp_path, options=options)
     weight = trainer.model.model.vision_model.embeddings.patch_embedding.weight
     before = weight.detach().clone()
     check_sight(trainer, [RED], BLUE, atol=1e-3)

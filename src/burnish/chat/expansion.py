@@ -75,7 +75,8 @@ class Expander:
         seams = [0, *(seam.start() for seam in vocabulary.find_seams(text) if seam[0] not in self.markers), len(text)]
         stretches: list[tuple[int, int, list[Visual]]] = []
         for number, (place, visual) in enumerate(zip(places, visuals, strict=True)):
-            start, stop, shown = max(s for s in seams if s <= place), min(s for s in seams if s > place), []
+            start, stop = max(s for s in seams if s <= place), min(s for s in seams if s > place)
+            shown: list[Visual] = []
             if stretches and (number not in apart or start < stretches[-1][1]):
                 start, _, shown = stretches.pop()
             stretches.append((start, stop, [*shown, visual]))
@@ -153,7 +154,7 @@ def _decoded(visual: Visual) -> Any:
         return pixels.as_image(visual.source)
     if isinstance(visual.source, Path):  # The processor picks the frames, and reads their times.
         return str(visual.source.absolute())
-    return np.stack([frame.convert("RGB") for frame in pixels.as_frames(visual.source)])
+    return np.stack([np.asarray(frame.convert("RGB")) for frame in pixels.as_frames(visual.source)])
 
 
 def _digest(value: Any) -> Any:

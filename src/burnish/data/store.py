@@ -144,7 +144,7 @@ class Examples:
 
     def first_with_media(self) -> tuple[int, Sequence] | None:
         """The first sequence that has images or videos, and its row."""
-        numbers = np.flatnonzero(np.isin(self.owners, list(self.originals))) if self.originals else ()
+        numbers = np.flatnonzero(np.isin(self.owners, list(self.originals))).tolist() if self.originals else []
         return next(((int(self.owners[n]), s) for n in numbers if (s := self.sequence(n)).media), None)
 
     def column(self, name: str) -> FloatArray:
