@@ -22,6 +22,7 @@ import torch
 import transformers
 from datasets import Dataset
 from floor import step_floor
+from scripted import scripted_model
 from workloads import SIZES, TOKENIZER, WORKLOADS, build
 
 ON_GPU = torch.cuda.is_available()
@@ -89,8 +90,12 @@ def main():
     library = importlib.import_module(args.library)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.tokenizer)
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": not ON_GPU, "seed": 0}
+    quiet["logging_steps"] = steps
     with tempfile.TemporaryDirectory() as folder:
         model = random_model(f"{folder}/model", tokenizer) if ON_GPU else TOKENIZER
+        if args.workload == "agents":
+            model = scripted_model(f"{folder}/scripted", TOKENIZER)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(model)
         workload, stopwatch = build(args.workload, size, steps, teacher=model), Stopwatch()
         options = quiet | workload.options | args.options
         trainer = getattr(library, f"{workload.method}Trainer")(
@@ -106,6 +111,10 @@ def main():
 
     first, *later = (after - before for before, after in itertools.pairwise(stopwatch.times))
     found = {"step_s": statistics.median(later[size.warmup - 1 :]), "first_s": first, "peak_gib": peak_bytes() / 2**30}
+    if calls := [
+        entry["tools/call_frequency"] for entry in trainer.state.log_history if "tools/call_frequency" in entry
+    ]:
+        found["calls"] = statistics.fmean(calls)
     if work:
         timed = work()[size.warmup :]
         found |= step_floor(workload, trainer.learner.policy, timed)

@@ -8,7 +8,7 @@ from peft import LoraConfig
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = "the of and to in is that for it with as on be at by this from or have one"
 GROUP = 8
-WORKLOADS = ("sft", "dpo", "grpo", "sft-equal", "sft-lora", "kto", "distillation")
+WORKLOADS = ("sft", "dpo", "grpo", "sft-equal", "sft-lora", "kto", "distillation", "agents")
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,16 @@ class Workload:
 
 def arbitrary_reward(completions, **_):
     """Varies within a group, so that no group can be skipped."""
-    return [sum(ord(letter) for letter in reply["content"]) % 7 / 7 for [reply] in completions]
+    return [sum(ord(letter) for letter in reply["content"]) % 7 / 7 for reply, *_ in completions]
+
+
+def look(word: str) -> str:
+    """Look a word up.
+
+    Args:
+        word: The word.
+    """
+    return f"{word} {VOCABULARY}"
 
 
 def build(name, size, steps, teacher):
@@ -81,4 +90,8 @@ def build(name, size, steps, teacher):
         "max_completion_length": size.new_tokens,
     }
     rows = [row("prompt") for _ in range(size.groups * steps)]
-    return Workload("GRPO", rows, options, {"reward_funcs": arbitrary_reward}, samples=True)
+    arguments = {"reward_funcs": arbitrary_reward}
+    if name == "agents":  # four turns of the scripted model, with a tool's result after each but the last
+        options |= {"max_completion_length": 512, "max_tool_calling_iterations": 3}
+        arguments |= {"tools": [look]}
+    return Workload("GRPO", rows, options, arguments, samples=True)
