@@ -11,14 +11,19 @@ from torch.nn.functional import logsigmoid, relu
 
 _MAX_EXPONENT = 80.0  # fp32 overflows at 88
 
+
+def _power(logratios: Tensor, a: float) -> Tensor:
+    if abs(a - 1) < 1e-6:
+        return logratios
+    return torch.expm1(((a - 1) * logratios).clamp(max=_MAX_EXPONENT)) / (a - 1)
+
+
 # The derivative f' of each divergence (arXiv:2309.16240), from the log-ratio and the coefficient of the last.
 F_DIVERGENCES: dict[str, Callable[[Tensor, float], Tensor]] = {
     "reverse_kl": lambda h, _: h,
-    "forward_kl": lambda h, _: -torch.expm1(-h),
+    "forward_kl": lambda h, _: _power(h, 0),
     "js_divergence": lambda h, _: math.log(2) + logsigmoid(h),
-    "alpha_divergence": lambda h, a: (
-        h if abs(a - 1) < 1e-6 else torch.expm1(((a - 1) * h).clamp(max=_MAX_EXPONENT)) / (a - 1)
-    ),
+    "alpha_divergence": _power,
 }
 
 

@@ -131,6 +131,14 @@ class BaseTrainer(ABC, Generic[Config]):
         else:
             self.learner.attach("reference", model_source(ref_model), trust_remote_code=load_options(self.args)[1])
         self._has_reference = True
+        if ref_model is not None and any(follower.mix < 1 for follower in self._followers()):
+            try:  # a move of no length, so that a misfit shows now and not at the first sync
+                self.learner.snapshot("reference", mix=0)
+            except InputError as error:
+                raise InputError(
+                    "sync_ref_model needs a ref_model with the model's shape, adapter included. "
+                    "Leave ref_model out to start from a copy of the model."
+                ) from error
 
     def _followers(self) -> tuple[Follower, ...]:
         args = self.args
