@@ -11,7 +11,7 @@ import burnish
 from burnish import DPOConfig, InputError
 from burnish.algorithms import precomputed
 from burnish.objectives import PreferenceLoss
-from burnish.objectives.pair_losses import PAIR_LOSSES, Pairs
+from burnish.objectives.pair_losses import F_DIVERGENCES, PAIR_LOSSES, Pairs
 from burnish.objectives.preference import LOSS_TYPES
 
 ROWS = [
@@ -100,6 +100,19 @@ def test_a_large_margin_has_a_finite_loss_and_gradient(name):
     assert costs.isfinite().all() and logratios.grad.isfinite().all()
 
 
+@pytest.mark.parametrize("name", F_DIVERGENCES)
+def test_a_rejected_side_that_has_fallen_far_has_a_finite_gradient(name):
+    logratios, ones = torch.tensor([[0.5], [-300.0]], requires_grad=True), torch.ones(2, 1)
+    PAIR_LOSSES["sigmoid"].cost(Pairs(logratios, -ones, F_DIVERGENCES[name](logratios, 0.5), ones, [1], 0.1)).backward()
+    assert logratios.grad.isfinite().all()
+
+
+def test_a_reference_that_cannot_follow_is_refused_before_training(tmp_path):
+    given = {"ref_model": lettered(1), "peft_config": LoraConfig(r=2)}
+    with pytest.raises(InputError, match="Leave ref_model out"):
+        build(burnish, "DPO", ROWS, {"sync_ref_model": True}, tmp_path, **given)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -125,7 +138,7 @@ def test_refusals(options, message):
 @pytest.mark.parametrize("name", ["discopop_tau", "f_alpha_divergence_coef", "ref_model_mixup_alpha"])
 def test_an_idle_option_says_so(name, caplog):
     DPOConfig(**{name: 0.25})
-    assert f"{name}=0.25 has no effect without" in caplog.text
+    assert f"{name} has no effect without" in caplog.text
 
 
 def test_the_public_loss_checks_its_options():

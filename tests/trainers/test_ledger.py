@@ -121,6 +121,22 @@ def test_options_without_effect_pass_and_the_surprising_ones_say_so(caplog):
     assert "num_completions_to_print=2 has no effect" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("method", "idle", "reader"),
+    [
+        *((method, {"ref_model_sync_steps": 4}, {"sync_ref_model": True}) for method in ("DPO", "KTO", "RLOO")),
+        ("SFT", {"packing_strategy": "wrapped"}, {"packing": True}),
+        ("GKD", {"temperature": 2.0, "lmbda": 0.0}, {"seq_kd": True}),
+    ],
+)
+def test_a_tuning_warns_unless_something_reads_it(method, idle, reader, caplog):
+    config_class = getattr(burnish, f"{method}Config")
+    config_class(**idle, **reader)
+    assert not caplog.messages
+    config_class(**idle)
+    assert f"{next(iter(idle))} has no effect without" in caplog.text
+
+
 def test_a_field_from_a_newer_transformers_is_refused_only_if_changed(monkeypatch):
     @dataclasses.dataclass
     class Newer(SFTConfig):

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -9,6 +10,7 @@ from transformers import TrainingArguments
 
 from burnish.data import Effort, Format
 from burnish.errors import InputError
+from burnish.notices import warn_once
 from burnish.trainers.ledger import (
     MAPPING,
     NON_NEGATIVE,
@@ -26,6 +28,9 @@ from burnish.trainers.ledger import (
 from burnish.trainers.training_arguments import INHERITED, ONE_PROCESS
 
 T = TypeVar("T")
+Condition = tuple[str, object, str]
+"""Options separated by spaces, whether they are read, and what they need if they are not."""
+
 _TEXT = Values(lambda value: isinstance(value, str), "a string").or_none()
 _PATH = Values(lambda value: isinstance(value, str | os.PathLike), "a path or a model's name").or_none()
 
@@ -109,6 +114,25 @@ class BaseConfig(TrainingArguments):
                 value = getattr(self, option.name)
                 entry = self._ledger.get(option.name, UNKNOWN)
                 check(option.name, value, entry, changed=not is_default(option, value))
+        for name, needs in self._unread(self._requirements()):
+            raise InputError(f"{name} has no effect without {needs}. Set that, or leave {name} out.")
+        for name, needs in self._unread(self._tunings()):
+            warn_once(f"{name} has no effect without {needs}.")
+
+    def _requirements(self) -> list[Condition]:
+        """Options that are refused when they are set and not read."""
+        return []
+
+    def _tunings(self) -> list[Condition]:
+        """Options that only get a warning then, since TRL's recipes carry them along unused."""
+        return []
+
+    def _unread(self, conditions: list[Condition]) -> Iterator[tuple[str, str]]:
+        for names, is_read, needs in conditions:
+            for name in names.split():
+                value = getattr(self, name)
+                if not (is_read or value is None or is_default(self.__dataclass_fields__[name], value)):
+                    yield name, needs
 
     @property
     def _order_seed(self) -> int:

@@ -5,10 +5,9 @@ from typing import ClassVar
 
 from burnish.data import Format, PreferenceFormat
 from burnish.errors import InputError
-from burnish.notices import warn_once
 from burnish.objectives.pair_losses import F_DIVERGENCES, PAIR_LOSSES
 from burnish.objectives.preference import LOSS_TYPES, PreferenceLoss
-from burnish.trainers.config import BaseConfig, option
+from burnish.trainers.config import BaseConfig, Condition, option
 from burnish.trainers.ledger import (
     FINITE,
     POSITIVE,
@@ -75,14 +74,13 @@ class DPOConfig(ReferenceOptions, BaseConfig):
                 raise InputError(f"The {name} loss compares a batch's pairs. Raise per_device_train_batch_size from 1.")
         if self.precompute_ref_log_probs and self.sync_ref_model:
             raise InputError("precompute_ref_log_probs fixes the reference, and sync_ref_model moves it. Choose one.")
-        for name, is_used, condition in (
+
+    def _tunings(self) -> list[Condition]:
+        return [
             ("discopop_tau", "discopop" in self.loss_type, "the discopop loss"),
             ("f_alpha_divergence_coef", self.f_divergence_type == "alpha_divergence", "alpha_divergence"),
-            ("ref_model_mixup_alpha", self.sync_ref_model, "sync_ref_model"),
-            ("ref_model_sync_steps", self.sync_ref_model, "sync_ref_model"),
-        ):
-            if not is_used and getattr(self, name) != getattr(DPOConfig, name):
-                warn_once(f"{name}={getattr(self, name)} has no effect without {condition}.")
+            self._sync_tunings,
+        ]
 
     def _format(self) -> Format:
         return self._format_class(self.max_length, self.truncation_mode)

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from burnish.data.prompts import AnsweredFormat
-from burnish.errors import InputError
-from burnish.trainers.config import option
+from burnish.trainers.config import Condition, option
 from burnish.trainers.ledger import POSITIVE, SWITCH, Ledger, at_least, honoured, refused
 from burnish.trainers.reference_config import SHARE
 from burnish.trainers.sft_config import SFTConfig
@@ -37,10 +36,12 @@ class GKDConfig(TeacherOptions, SFTConfig):
         | refused("assistant_only_loss dataset_text_field packing dataset_kwargs", _LAST_ANSWER)
     )
 
-    def validate(self) -> None:
-        super().validate()
-        if self.seq_kd and self.lmbda == 1:
-            raise InputError("seq_kd=True has no effect at lmbda=1, where the student always writes. Lower lmbda.")
+    def _requirements(self) -> list[Condition]:
+        return [("seq_kd", self.lmbda < 1, "lmbda below 1")]
+
+    def _tunings(self) -> list[Condition]:
+        sampled = ("temperature max_new_tokens", self.lmbda or self.seq_kd, "sampling: lmbda above 0, or seq_kd")
+        return [*super()._tunings(), sampled]
 
     def _format(self) -> AnsweredFormat:
         return AnsweredFormat(max_length=self.max_length, truncation_mode=self.truncation_mode)

@@ -8,7 +8,7 @@ from burnish.algorithms.filtering import MEASURES
 from burnish.errors import InputError
 from burnish.objectives import kl
 from burnish.objectives.trust_region import Divergence
-from burnish.trainers.config import option
+from burnish.trainers.config import Condition, option
 from burnish.trainers.grpo_choices import LOSS_TYPES, REDUCTIONS, SURROGATES, reduction, surrogate_name
 from burnish.trainers.ledger import (
     FINITE,
@@ -20,10 +20,9 @@ from burnish.trainers.ledger import (
     at_least,
     honoured,
     one_of,
-    refused,
     without_effect,
 )
-from burnish.trainers.policy_config import Condition, PolicyConfig
+from burnish.trainers.policy_config import PolicyConfig, scale_name
 from burnish.trainers.reference_config import SHARE
 
 _NO_VLLM = "No effect without use_vllm."
@@ -89,7 +88,7 @@ class GRPOConfig(PolicyConfig):
     zero_variance_filter: bool = option(False, "Leave flat groups out of the loss and of its count of tokens.")
     replay_buffer_size: int = option(0, "Earlier groups kept to stand in for flat ones.")
 
-    cast_lm_head_to_fp32: bool = option(False, "Not supported: compute the output layer alone in float32.")
+    cast_lm_head_to_fp32: bool = option(False, "Needs bf16=False, which computes every layer in float32.")
     max_tool_calling_iterations: int | None = option(None, "No effect without tools.")
     vllm_importance_sampling_correction: bool = option(True, _NO_VLLM)
     vllm_importance_sampling_mode: str = option("sequence_mask", _NO_VLLM)
@@ -125,8 +124,7 @@ class GRPOConfig(PolicyConfig):
         | honoured("num_remains_in_group", at_least(2).or_none())
         | honoured("replay_buffer_size", at_least(0))
         | honoured("use_bias_correction_kl use_kl_in_reward use_adaptive_entropy", SWITCH)
-        | honoured("advantage_batch_normalize zero_variance_filter", SWITCH)
-        | refused("cast_lm_head_to_fp32", "Set bf16=False to compute everything in float32.")
+        | honoured("advantage_batch_normalize zero_variance_filter cast_lm_head_to_fp32", SWITCH)
         | without_effect(
             """max_tool_calling_iterations vllm_importance_sampling_correction vllm_importance_sampling_mode
             vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min vllm_importance_sampling_cap"""
@@ -134,9 +132,7 @@ class GRPOConfig(PolicyConfig):
     )
 
     def validate(self) -> None:
-        # TRL also takes a bool here, which the command line hands over as a word.
-        spelt = str(self.scale_rewards).lower()
-        self.scale_rewards = {"true": "group", "false": "none"}.get(spelt, self.scale_rewards)
+        self.scale_rewards = scale_name(self.scale_rewards)
         super().validate()
         for is_wrong, message in self._conflicts():
             if is_wrong:
@@ -175,6 +171,10 @@ class GRPOConfig(PolicyConfig):
             (
                 self.use_adaptive_entropy and self.entropy_coef_min > self.entropy_coef_max,
                 "entropy_coef_min is above entropy_coef_max. Swap them.",
+            ),
+            (
+                self.cast_lm_head_to_fp32 and self.bf16 is not False,
+                "cast_lm_head_to_fp32 cannot widen the output layer alone. Set bf16=False to compute all in float32.",
             ),
             (self.clip_cov_lb >= self.clip_cov_ub, "clip_cov_lb leaves no room below clip_cov_ub. Lower it."),
         ]

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from burnish.data import Format, UnpairedFormat
 from burnish.errors import InputError
-from burnish.trainers.config import BaseConfig, option
+from burnish.trainers.config import BaseConfig, Condition, option
 from burnish.trainers.ledger import NON_NEGATIVE, POSITIVE, SWITCH, Ledger, at_least, honoured, one_of, without_effect
 from burnish.trainers.reference_config import REFERENCE_LEDGER, ReferenceOptions
 
@@ -44,6 +44,9 @@ class KTOConfig(ReferenceOptions, BaseConfig):
             raise InputError("desirable_weight and undesirable_weight are both 0, so nothing is learnt. Raise one.")
         if self.precompute_ref_log_probs and self.sync_ref_model:
             raise InputError("sync_ref_model moves the reference, which precompute_ref_log_probs fixes. Set only one.")
+
+    def _tunings(self) -> list[Condition]:
+        return [self._sync_tunings]
 
     def _format(self) -> Format:
         return self._format_class(self.max_length)

@@ -1,18 +1,17 @@
 """The options that GRPO and RLOO share."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from burnish.errors import InputError
-from burnish.notices import warn_once
-from burnish.trainers.config import option
-from burnish.trainers.ledger import FINITE, NON_NEGATIVE, SWITCH, Ledger, honoured, is_default, list_of
+from burnish.trainers.config import Condition, option
+from burnish.trainers.ledger import FINITE, NON_NEGATIVE, SWITCH, Ledger, honoured, list_of
 from burnish.trainers.online_config import OnlineConfig
 from burnish.trainers.reference_config import REFERENCE_LEDGER, ReferenceOptions
 
-Condition = tuple[str, object, str]
-"""Options separated by spaces, whether they are read, and what they need if they are not."""
+
+def scale_name(scale_rewards: Any) -> Any:
+    """TRL also takes a bool for `scale_rewards`, which the command line hands over as a word."""
+    return {"true": "group", "false": "none"}.get(str(scale_rewards).lower(), scale_rewards)
 
 
 @dataclass
@@ -34,27 +33,12 @@ class PolicyConfig(ReferenceOptions, OnlineConfig):
         | honoured("mask_truncated_completions", SWITCH)
     )
 
-    def validate(self) -> None:
-        super().validate()
-        for name, needs in self._unread(self._requirements()):
-            raise InputError(f"{name} has no effect without {needs}. Set that, or leave {name} out.")
-        for name, needs in self._unread(self._tunings()):
-            warn_once(f"{name} has no effect without {needs}.")
-
     @property
     def _clip_range(self) -> tuple[float, float]:
         return self.epsilon, self.epsilon if self.epsilon_high is None else self.epsilon_high
 
     def _requirements(self) -> list[Condition]:
-        """Options that are refused when they are set and not read."""
         return [("sync_ref_model", self.beta, "beta above 0")]
 
     def _tunings(self) -> list[Condition]:
-        """Options that only get a warning then, since TRL's recipes carry them along unused."""
-        return [("ref_model_mixup_alpha ref_model_sync_steps", self.sync_ref_model, "sync_ref_model")]
-
-    def _unread(self, conditions: list[Condition]) -> Iterator[tuple[str, str]]:
-        for names, is_read, needs in conditions:
-            for name in names.split():
-                if not is_read and not is_default(self.__dataclass_fields__[name], getattr(self, name)):
-                    yield name, needs
+        return [self._sync_tunings]

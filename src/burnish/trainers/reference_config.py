@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from burnish.trainers.config import option
+from burnish.trainers.config import Condition, option
 from burnish.trainers.ledger import SWITCH, at_least, honoured, number
 
 SHARE = number(lambda value: 0 <= value <= 1, "from 0 to 1")
@@ -20,3 +20,7 @@ class ReferenceOptions:
     sync_ref_model: bool = option(False, "Move the reference towards the model now and then.")
     ref_model_mixup_alpha: float = option(0.6, "The share of the way that it moves each time.")
     ref_model_sync_steps: int = option(512, "Steps between two such moves.")
+
+    @property
+    def _sync_tunings(self) -> Condition:
+        return "ref_model_mixup_alpha ref_model_sync_steps", self.sync_ref_model, "sync_ref_model"

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from burnish.data.prompts import ContextFormat
 from burnish.errors import InputError
-from burnish.trainers.config import option
+from burnish.trainers.config import Condition, option
 from burnish.trainers.ledger import SWITCH, Ledger, at_least, honoured
 from burnish.trainers.self_distillation_config import SelfDistillationConfig, template_of
 from burnish.trainers.teacher_config import UNSCORED_LEDGER
@@ -29,10 +29,12 @@ class SDFTConfig(SelfDistillationConfig):
 
     def validate(self) -> None:
         super().validate()
-        if self.generate_from_teacher:
-            self._refuse_unread("distillation_is_clip", "generate_from_teacher=False")
         if (most := self._sampling()["max_tokens"]) and self.num_loss_tokens_to_skip >= most:
             raise InputError(f"num_loss_tokens_to_skip leaves nothing of a completion. Set it below {most}.")
+
+    def _requirements(self) -> list[Condition]:
+        ratio = ("distillation_is_clip", not self.generate_from_teacher, "generate_from_teacher=False")
+        return [*super()._requirements(), ratio]
 
     def _format(self) -> ContextFormat:
         return ContextFormat(template=self.teacher_prompt_template, reserved=self._sampling()["max_tokens"])

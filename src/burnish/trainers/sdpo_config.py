@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from burnish.errors import InputError
-from burnish.trainers.config import option
+from burnish.trainers.config import Condition, option
 from burnish.trainers.ledger import FINITE, SWITCH, Ledger, at_least, honoured, one_of, without_effect
-from burnish.trainers.policy_config import PolicyConfig
+from burnish.trainers.policy_config import PolicyConfig, scale_name
 from burnish.trainers.reference_config import SHARE
 from burnish.trainers.self_distillation_config import (
     ALPHA,
@@ -19,6 +19,7 @@ from burnish.trainers.self_distillation_config import (
 
 _POLICY_OPTIONS = "loss_type beta epsilon epsilon_high importance_sampling_level scale_rewards"
 _SOLUTION_OPTIONS = "solution_template dont_reprompt_on_self_success remove_thinking_from_demonstration"
+_FEEDBACK_OPTIONS = "feedback_template environment_feedback_only_without_solution"
 _DISTILLATION_OPTIONS = """distillation_mode distillation_alpha distillation_is_clip teacher_model_kind
     teacher_update_rate teacher_sync_steps reprompt_template include_environment_feedback max_reprompt_len"""
 
@@ -80,19 +81,23 @@ class SDPOConfig(SelfDistillationConfig, PolicyConfig):
     )
 
     def validate(self) -> None:
-        spelt = str(self.scale_rewards).lower()
-        self.scale_rewards = {"true": "group", "false": "none"}.get(spelt, self.scale_rewards)
+        self.scale_rewards = scale_name(self.scale_rewards)
         super().validate()
-        if self.distillation_weight == 1:
-            self._refuse_unread(_POLICY_OPTIONS, "a distillation_weight below 1")
-        elif self.num_generations < 2:
+        if self.distillation_weight < 1 and self.num_generations < 2:
             raise InputError("The clipped loss compares the samples of a group. Set num_generations to 2 or more.")
         if self.loss_type == "dr_grpo" and self._sampling()["max_tokens"] is None:
             raise InputError('loss_type="dr_grpo" divides by max_completion_length. Set it to a number.')
         if self.distillation_weight:
             self._validate_hints()
-        else:
-            self._refuse_unread(f"{_DISTILLATION_OPTIONS} {_SOLUTION_OPTIONS}", "a distillation_weight above 0")
+
+    def _requirements(self) -> list[Condition]:
+        return [
+            (_POLICY_OPTIONS, self.distillation_weight < 1, "a distillation_weight below 1"),
+            (f"{_DISTILLATION_OPTIONS} {_SOLUTION_OPTIONS}", self.distillation_weight, "a distillation_weight above 0"),
+            *super()._requirements(),
+            (_SOLUTION_OPTIONS, self.use_successful_as_teacher, "use_successful_as_teacher"),
+            (_FEEDBACK_OPTIONS, self.include_environment_feedback, "include_environment_feedback"),
+        ]
 
     def _validate_hints(self) -> None:
         solutions = self.use_successful_as_teacher and (
@@ -106,8 +111,3 @@ class SDPOConfig(SelfDistillationConfig, PolicyConfig):
         for field, shown in (("{solution}", solutions), ("{feedback}", self.include_environment_feedback)):
             if shown and field not in self.reprompt_template:
                 raise InputError(f"reprompt_template has no {field}, so the teacher would not see it. Add it.")
-        if not self.use_successful_as_teacher:
-            self._refuse_unread(_SOLUTION_OPTIONS, "use_successful_as_teacher")
-        if not self.include_environment_feedback:
-            unread = "feedback_template environment_feedback_only_without_solution"
-            self._refuse_unread(unread, "include_environment_feedback")

@@ -1,11 +1,11 @@
 """The options shared by methods in which a model learns from itself."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from string import Formatter
 from typing import Any, ClassVar
 
 from burnish.errors import InputError
-from burnish.trainers.config import option
+from burnish.trainers.config import Condition, option
 from burnish.trainers.ledger import (
     POSITIVE,
     SWITCH,
@@ -13,7 +13,6 @@ from burnish.trainers.ledger import (
     Values,
     at_least,
     honoured,
-    is_default,
     one_of,
     refused,
     without_effect,
@@ -87,15 +86,14 @@ class SelfDistillationConfig(OwnSamplesConfig):
         super().validate()
         if self.distillation_mode == "sampled_token" and self.distillation_alpha != 1:
             raise InputError('distillation_mode="sampled_token" estimates the reverse KL. Set distillation_alpha=1.')
-        if self.distillation_mode != "topk_logits":
-            self._refuse_unread("distillation_topk distillation_add_tail", 'distillation_mode="topk_logits"')
-        elif (self.distillation_topk or 0) < (least := 1 if self.distillation_add_tail else 2):
+        least = 1 if self.distillation_add_tail else 2
+        if self.distillation_mode == "topk_logits" and (self.distillation_topk or 0) < least:
             raise InputError(f'distillation_mode="topk_logits" needs distillation_topk. Set it to {least} or more.')
-        if self.teacher_model_kind != "ema":
-            self._refuse_unread("teacher_update_rate teacher_sync_steps", 'teacher_model_kind="ema"')
 
-    def _refuse_unread(self, names: str, needed: str) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.name in names.split() and value is not None and not is_default(field, value):
-                raise InputError(f"{field.name} has no effect without {needed}. Set that, or leave it out.")
+    def _requirements(self) -> list[Condition]:
+        top_k = self.distillation_mode == "topk_logits"
+        return [
+            *super()._requirements(),
+            ("distillation_topk distillation_add_tail", top_k, 'distillation_mode="topk_logits"'),
+            ("teacher_update_rate teacher_sync_steps", self.teacher_model_kind == "ema", 'teacher_model_kind="ema"'),
+        ]

@@ -7,7 +7,7 @@ from burnish.data import Format, SupervisedFormat
 from burnish.data.packing import STRATEGIES, PackedFormat
 from burnish.errors import InputError
 from burnish.notices import warn_once
-from burnish.trainers.config import BaseConfig, option, switch
+from burnish.trainers.config import BaseConfig, Condition, option, switch
 from burnish.trainers.ledger import SWITCH, Ledger, at_least, honoured, one_of, refused, without_effect
 
 _PREPARED = {"skip_prepare_dataset": True}
@@ -58,16 +58,18 @@ class SFTConfig(BaseConfig):
         if prepared and self.max_length not in (None, SFTConfig.max_length):
             warn_once(f"max_length={self.max_length} has no effect: with skip_prepare_dataset, rows are never cut.")
         if not self.packing:
-            if strategy != "bfd":
-                warn_once(f"packing_strategy={strategy!r} has no effect without packing.")
-        elif strategy not in STRATEGIES:
+            return
+        if strategy not in STRATEGIES:
             raise InputError(f"packing_strategy={strategy!r} is not valid: choose from {', '.join(STRATEGIES)}.")
-        elif prepared:
+        if prepared:
             raise InputError("packing is part of the preparation that skip_prepare_dataset skips. Leave one out.")
-        elif self.max_length is None:
+        if self.max_length is None:
             raise InputError("packing needs max_length, which is the size of a pack. Set it.")
-        elif strategy != "bfd" and self.truncation_mode != "keep_start":
+        if strategy != "bfd" and self.truncation_mode != "keep_start":
             raise InputError(f"truncation_mode does not apply, since {strategy} packing cuts nothing. Leave it out.")
+
+    def _tunings(self) -> list[Condition]:
+        return [("packing_strategy", self.packing, "packing")]
 
     @property
     def _dataset_seed(self) -> int | None:
