@@ -1,6 +1,7 @@
-"""One gradient, for every method: with a tokenizer that has no pad token, in full and under LoRA."""
+"""Every method: one gradient, with no pad token, in full and under LoRA; and no NaN on the barest inputs."""
 
 import functools
+import math
 
 import pytest
 from peft import LoraConfig
@@ -120,3 +121,50 @@ def test_every_command_is_among_the_cases():
 )
 def test_one_gradient(update, case, lora, variation):
     assert distance(update(case, lora, variation), update(case, lora)) < 5e-4
+
+
+SCORED = [case for case, (*_, arguments) in CASES.items() if "reward_funcs" in arguments]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_lettered(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def check(model, tmp_path):
+    """Train twice at the edge of having nothing to learn from. The logs and the weights must stay finite."""
+
+    def run(case, num_rows=None, reward=None, **more):
+        name, rows, options, arguments = CASES[case]
+        quiet = {"use_cpu": True, "bf16": False, "save_strategy": "no", "disable_tqdm": True, "logging_steps": 1}
+        given = {"teacher_model": model} if arguments is TAUGHT else {"reward_funcs": reward} if reward else arguments
+        args = getattr(burnish, f"{name}Config")(str(tmp_path), **quiet | {"max_steps": 2} | options | more)
+        trainer = getattr(burnish, f"{name}Trainer")(model=model, args=args, train_dataset=rows[:num_rows], **given)
+        for _ in range(2):
+            assert trainer.train().global_step == 2
+            logs = trainer.state.log_history
+            assert not [name for entry in logs for name, value in entry.items() if not math.isfinite(value)]
+        assert flat_weights(trainer.model).isfinite().all()
+
+    return run
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_one_row(check, case):
+    check(case, num_rows=1)
+
+
+@pytest.mark.parametrize("case", SCORED)
+def test_no_completion_is_scored(check, case):
+    check(case, reward=lambda completions, **_: [None] * len(completions))
+
+
+@pytest.mark.parametrize("case", [case for case in SCORED if case not in ("ppo", "online_dpo")])
+def test_every_completion_is_masked(check, case):
+    check(case, mask_truncated_completions=True, max_completion_length=1)
+
+
+@pytest.mark.parametrize("case", ["grpo", "sdpo", "sdft"])
+def test_a_step_gets_no_completion(check, case):
+    check(case, num_rows=1, per_device_train_batch_size=1, steps_per_generation=8)

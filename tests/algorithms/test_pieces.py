@@ -228,6 +228,15 @@ def test_gfpo_needs_one_filter_and_says_so_before_loading(options, function, sai
         burnish.GFPOTrainer("absent/model", varied, GFPOConfig(**options), group_filter_func=function)
 
 
+def test_the_remedy_for_a_float32_head_works():
+    assert GRPOConfig(cast_lm_head_to_fp32=True, bf16=False).cast_lm_head_to_fp32
+
+
+def test_reinforce_on_one_completion_says_that_nothing_is_learned(folder, caplog):
+    ran = run(folder, advantage_estimator="reinforce++", num_generations=1, per_device_train_batch_size=1)
+    assert not ran.update.any() and "Nothing is being learned" in caplog.text
+
+
 def test_a_setting_that_trls_recipes_leave_unused_only_warns(caplog):
     GRPOConfig(sapo_temperature_pos=2.0, ref_model_sync_steps=4)
     assert "sapo_temperature_pos has no effect without the sapo loss" in caplog.text

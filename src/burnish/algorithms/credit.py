@@ -61,7 +61,8 @@ class Credit:
         if self.by_group:
             return [group.flat for group in groups]
         rewards = torch.cat([group.rewards for group in groups])
-        return [len(rewards) > 1 and bool(flat_groups(rewards))] * len(groups)
+        # A lone episode still has the critic to beat. Without one, whitening takes its whole reward away.
+        return [(len(rewards) > 1 or self.estimator != "gae") and bool(flat_groups(rewards))] * len(groups)
 
     def assign(self, batch: list[Sequence], rewards: Tensor) -> list[list[Sequence]]:
         """The groups of `batch`, whose rewards are [groups, G], with the column `advantages` and for "gae" `returns`.

@@ -42,6 +42,8 @@ def reward_metrics(scores: Tensor, rewards: Tensor, names: list[str]) -> dict[st
 
 def advantage_metrics(sequences: list[Sequence]) -> dict[str, float]:
     """Over sequences. One with an advantage for each target counts with their mean."""
+    if not sequences:
+        return {}
     values = torch.tensor([float(sequence.columns["advantages"].mean()) for sequence in sequences])
     return {"advantages/mean": float(values.mean()), "advantages/std": float(deviation(values))}
 

@@ -1,5 +1,6 @@
 """Online DPO (arXiv:2402.04792): sample two completions of each prompt, and prefer the one with more reward."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -56,11 +57,14 @@ class OnlineDPO(Algorithm):
             "val/contain_eos_token": 1 - float(unfinished.mean()),
             "beta": beta,
         }
+        metrics = {name: value for name, value in metrics.items() if not math.isnan(value)}
         num_tokens = sum(len(side.tokens) for unit in units for side in unit)
         loss = SampledPreferenceLoss(beta, settings.loss_type)
         return Step(units, loss, self._order.epoch(number), num_tokens, metrics, collected.seconds)
 
     def after_step(self, metrics: Mapping[str, float]) -> Mapping[str, float]:
+        if "objective/scores" not in metrics:
+            return {}
         return {"objective/rlhf_reward": metrics["objective/scores"] + metrics["objective/non_score_reward"]}
 
     def finish(self) -> None:
