@@ -40,7 +40,7 @@ def built(monkeypatch):
         assert main(shlex.split(line)) == 0
         return given
 
-    for name in ("SFTTrainer", "GRPOTrainer"):
+    for name in ("SFTTrainer", "GRPOTrainer", "PPOTrainer", "OnlineDPOTrainer"):
         monkeypatch.setitem(vars(burnish), name, trainer)
     return run
 
@@ -184,6 +184,14 @@ def test_rewards_come_from_stock_files_and_modules(built):
 )
 def test_a_bad_command_line_gets_one_line(refusal, line, said):
     assert said in refusal(line)
+
+
+@pytest.mark.parametrize("method", ["ppo", "online_dpo"])
+def test_the_configs_own_reward_model_is_enough(built, refusal, method):
+    line = GRPO.replace("grpo", method)
+    assert "--reward_funcs is missing" in refusal(line)
+    given = built(line + "--reward_model_path judge")
+    assert given.args.reward_model_path == "judge" and not hasattr(given, "reward_funcs")
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ METHODS = {
         trainer="burnish:GFPOTrainer",
         config="burnish:GFPOConfig",
         extras=(RewardArguments,),
-        highlights=("num_generations", "max_completion_length", "num_remains_in_group"),
+        highlights=("num_generations", "max_completion_length", "num_remains_in_group", "group_filter"),
     ),
     "grpo_with_replay_buffer": Method(
         summary="Like grpo, replacing groups that teach nothing with earlier ones.",

@@ -16,7 +16,7 @@ class Method:
     summary: str
     trainer: str  # "module:name", so that listing the commands imports no trainer
     config: str
-    extras: tuple[type, ...] = ()  # dataclasses of further flags, each with a `trainer_arguments()`
+    extras: tuple[type, ...] = ()  # dataclasses of further flags, each with a `trainer_arguments(config)`
     highlights: tuple[str, ...] = ()  # the config's fields that --help explains
     sides: tuple[str, ...] = ()  # what `burnish inspect` calls the sequences of a row, if they have names
 
@@ -25,7 +25,7 @@ class Method:
             print(method_help(name, self.summary, self.extras, pkgutil.resolve_name(self.config), self.highlights))
             return
         script, mixture, model, config, extras = self.configure(read_settings(words))
-        arguments = {key: value for extra in extras for key, value in extra.trainer_arguments().items()}
+        arguments = {key: value for extra in extras for key, value in extra.trainer_arguments(config).items()}
         rows = train_rows(script, mixture)
 
         _hide_loading_bars()

@@ -27,11 +27,11 @@ class RewardArguments:
     )
     reward_model_name_or_path: str | None = option(None, "A reward model's name or folder. It is the first reward.")
 
-    def __post_init__(self) -> None:
+    def trainer_arguments(self, config: Any = None) -> dict[str, Any]:
         if not (self.reward_funcs or self.reward_model_name_or_path):
+            if getattr(config, "reward_model_path", None) != getattr(type(config), "reward_model_path", None):
+                return {}  # the trainer loads the model that its config names
             raise InputError(f"--reward_funcs is missing. {_FORMS} Or give --reward_model_name_or_path.")
-
-    def trainer_arguments(self) -> dict[str, Any]:
         models = [self.reward_model_name_or_path] if self.reward_model_name_or_path else []
         return {"reward_funcs": [*models, *map(find_reward, self.reward_funcs or ())]}
 
