@@ -23,7 +23,7 @@ def weigh(
     """Add the column `into`. Targets where the column `mask` is 0 get no weight and are not counted; their rows are."""
 
     def length(sequence: Sequence) -> int:
-        return np.count_nonzero(np.broadcast_to(sequence.columns.get(mask, 1), len(sequence.at)))
+        return int(np.count_nonzero(np.broadcast_to(sequence.columns.get(mask, 1), len(sequence.at))))
 
     flat = [sequence for part in parts for sequence in part.sequences]
     means = [fmean(map(length, part.batch)) for part in parts]
@@ -46,6 +46,6 @@ def weigh(
 def as_units(parts: list[Part], *, whole: bool = False, weights: tuple[str, ...] = ("weights",)) -> list[Unit]:
     """The sequences that have any weight: each alone, or a `whole` part at a time for a loss that compares them."""
     kept = [[s for s in part.sequences if any(s.columns[name].any() for name in weights)] for part in parts]
-    units = [tuple(part) for part in kept if part] if whole else [(s,) for part in kept for s in part]
+    units: list[Unit] = [tuple(part) for part in kept if part] if whole else [(s,) for part in kept for s in part]
     # With nothing to learn from, the optimizer still takes its step.
     return units or [(parts[0].batch[0].with_columns(**dict.fromkeys(weights, 0)),)]

@@ -62,7 +62,7 @@ class PPOConfig(OnlineConfig):
     ref_adapter_name: str | None = option(None, "Not supported: the reference is the model as training starts.")
     local_rollout_forward_batch_size: int = option(64, "No effect: micro_batch_tokens bounds every forward pass.")
     num_sample_generations: int = option(10, "No effect: log_completions records every completion.")
-    world_size: int | None = option(None, _DERIVED)  # type: ignore[assignment]
+    world_size: int | None = option(None, _DERIVED)
     num_total_batches: int | None = option(None, _DERIVED)
     micro_batch_size: int | None = option(None, _DERIVED)
     local_batch_size: int | None = option(None, _DERIVED)
@@ -115,7 +115,7 @@ class PPOConfig(OnlineConfig):
                 raise InputError(
                     f"total_episodes makes {steps} steps, and max_steps is {self.max_steps}. Set only one."
                 )
-            self.max_steps = steps
+            self.max_steps: int = steps
 
     @property
     def _steps_per_batch(self) -> int:
