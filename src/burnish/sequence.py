@@ -46,14 +46,16 @@ class Sequence:
             raise InputError("A Sequence needs flat `tokens` and `at`, and one target for each entry of `at`.")
         if len(self.at) and not 0 <= self.at.min() <= self.at.max() < len(self.tokens):
             raise InputError(f"`at` must hold positions from 0 to {len(self.tokens) - 1}.")
+        shapes = [(), self.at.shape]
         if self.candidates is not None:
             object.__setattr__(self, "candidates", np.asarray(self.candidates, dtype=np.int64))
+            shapes.append(self.candidates.shape)
             if self.candidates.shape[:-1] != self.at.shape:
                 raise InputError(f"`candidates` needs a row of tokens for each of the {len(self.at)} targets.")
         if self.teacher.view is not None and not np.array_equal(self.teacher.view.targets, self.targets):
             raise InputError("A teacher's view needs the same targets as the sequence.")
         for name, column in columns.items():
-            if column.shape not in ((), self.at.shape, np.shape(self.candidates)):
+            if column.shape not in shapes:
                 raise InputError(f"Column {name!r} needs one number, or one for each of the {len(self.at)} targets.")
 
     @classmethod

@@ -96,7 +96,7 @@ class Parser:
         return None
 
     def _check(self, reader: str, remedy: str) -> dict[str, str]:
-        refusals, renders_calls = {}, False
+        refusals, renders_calls = dict[str, str](), False
         for message, prompt, completion in self._samples():
             ids = self._vocabulary.encode(prompt)
             reply = self._read(self._vocabulary.encode_after(prompt, ids, completion), _TOOLS, ids)

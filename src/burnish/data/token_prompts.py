@@ -32,7 +32,7 @@ class TokenPromptFormat(PromptFormat):
 
 
 def _read(chat: Chat, row: Columns, names: tuple[str, ...], as_chat: bool) -> Row:
-    (tokens, _), *others = tokenized_documents(row.row, chat.vocab_size, completion_only=False, assistant_only=False)
+    (tokens, _), *others = tokenized_documents(row, chat.vocab_size, completion_only=False, assistant_only=False)
     if others:
         raise InputError("`seq_lengths` marks a packed row. Give each prompt its own row.")
     if not len(tokens):
