@@ -18,7 +18,7 @@ class Method:
     summary: str
     trainer: str  # "module:name", so that listing the commands imports no trainer
     config: str
-    extras: tuple[type, ...] = ()  # dataclasses of further flags, each with a `trainer_arguments()`
+    extras: tuple[type, ...] = ()  # dataclasses of further flags, each with a `trainer_arguments(config)`
     highlights: tuple[str, ...] = ()  # the config's fields that --help explains
     sides: tuple[str, ...] = ()  # what `burnish inspect` calls the sequences of a row, if they have names
 
@@ -29,8 +29,11 @@ class Method:
         script, mixture, model, config, extras = self.configure(read_settings(words))
         arguments = {key: value for extra in extras for key, value in extra.trainer_arguments().items()}
         has_environment = arguments.get("environment_factory") is not None  # it may bring rewards and tasks of its own
-        if arguments.get("reward_funcs") == [] and not has_environment:
-            raise InputError(NO_REWARDS)
+        if arguments.get("reward_funcs") == []:
+            has_model = getattr(config, "reward_model_path", None) != getattr(type(config), "reward_model_path", None)
+            if not (has_environment or has_model):
+                raise InputError(NO_REWARDS)
+            del arguments["reward_funcs"]
         rows = (
             None if has_environment and not (script.dataset_name or mixture.datasets) else train_rows(script, mixture)
         )
