@@ -8,6 +8,10 @@ class InputError(ValueError):
     """
 
 
+class PixelsError(InputError):
+    """An image or a video that cannot be decoded or processed, however the conversation is written."""
+
+
 def first_line(error: BaseException) -> str:
     """What another library's error says, short enough to quote."""
     return str(error).strip().partition("\n")[0]

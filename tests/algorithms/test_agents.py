@@ -248,6 +248,30 @@ def test_a_model_that_is_taught_a_call_makes_it_in_grpo(family, tmp_path):
     assert trainer.state.log_history[0]["sampling/sampling_logp_difference/max"] < 1e-3
 
 
+def seeing_processor():
+    parts = "{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}"
+    content = "{% if m.content is string %}{{ m.content }}{% else %}" + parts + "{% endif %}"
+    return small_processor(chat_template=TEMPLATE.replace("{{ m.content }}", content))
+
+
+def test_an_empty_crop_is_an_observation_and_the_rows_image_is_left_alone(tmp_path):
+    class Cropper:
+        def reset(self, image):
+            self.image = image
+            image.paste(0, (0, 0, 4, 4))
+
+        def crop(self):
+            """Crops."""
+            return self.image.crop((5, 5, 5, 5))
+
+    processor, rows = seeing_processor(), [row | {"image": noise(0)} for row in ROWS]
+    given = {"model": save_seeing(tmp_path / "model", processor), "processing_class": processor, "train_dataset": rows}
+    trainer = play(tmp_path, call("crop"), "So", environment_factory=Cropper, **given)
+    assert "The image cannot be shown" in text(trainer, trainer.trained[0].tokens)
+    assert trainer.state.log_history[0]["tools/failure_frequency"] == 1
+    assert all(row["image"].tobytes() == noise(0).tobytes() for row in rows)
+
+
 @pytest.mark.parametrize("method", ["GRPO", "SDFT"])
 def test_images_from_reset_and_from_tools_are_seen(method, tmp_path):
     class Camera:
@@ -258,9 +282,7 @@ def test_images_from_reset_and_from_tools_are_seen(method, tmp_path):
             """Looks."""
             return noise(1)
 
-    parts = "{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}"
-    content = "{% if m.content is string %}{{ m.content }}{% else %}" + parts + "{% endif %}"
-    processor = small_processor(chat_template=TEMPLATE.replace("{{ m.content }}", content))
+    processor = seeing_processor()
     given = {"model": save_seeing(tmp_path / "model", processor), "processing_class": processor, "train_dataset": ROWS}
     options = {"learning_rate": 0.0}
     trainer = play(tmp_path, call("look"), "So", method=method, options=options, environment_factory=Camera, **given)

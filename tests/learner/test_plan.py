@@ -29,3 +29,14 @@ def test_groups_that_share_a_prompt_stay_together():
 def test_rows_of_unlike_lengths_are_not_padded_to_each_other():
     units = [[np.zeros(length, dtype=np.int64)] for length in (200, 10, 190, 12, 11)]
     assert plan(units, "rows", budget=1024) == [([2, 0], 400), ([1, 4, 3], 36)]
+
+
+def test_only_a_long_common_prefix_earns_a_larger_micro_batch():
+    def sizes(prefix, most):
+        units = [[np.r_[np.full(prefix, group), np.full(40, 9 + member)]] for group in (0, 1) for member in range(4)]
+        return [size for _, size in plan(units, "tree", 100, most)]
+
+    assert sizes(60, most=400) == [220, 220]
+    assert sizes(60, most=150) == [140] * 4
+    assert sizes(60, most=0) == [100] * 8
+    assert sizes(5, most=400) == [85] * 4

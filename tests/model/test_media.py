@@ -7,7 +7,7 @@ from plain import distance, take_gradient
 from tiny import tiny_model
 from vision import IMAGE, SEEING, picture, plain_seeing_logprobs, tiny_vlm
 
-from burnish import InputError, Learner, Sampler, SamplingParams, Sequence
+from burnish import Head, InputError, Learner, Sampler, SamplingParams, Sequence
 from burnish.objectives import CrossEntropy
 from burnish.sequence import Prompt
 
@@ -84,3 +84,10 @@ def test_a_groups_image_is_encoded_once(device):
 def test_a_model_that_cannot_see_refuses_images():
     with pytest.raises(InputError, match="cannot see"):
         Learner(tiny_model()).forward([Sequence.from_completion(picture("idefics3", 0), [1])])
+
+
+def test_an_attached_reference_sees_as_the_model_does(device):
+    learner = Learner(tiny_vlm("gemma3"), device=device, bf16=False)
+    learner.attach("reference", tiny_vlm("gemma3"))
+    [scores] = learner.forward([Sequence.from_completion(prompts_for("gemma3")[0], [7, 8])], Head(reference=True))
+    torch.testing.assert_close(scores.reference, scores.logprobs)

@@ -81,3 +81,29 @@ def test_nothing_kept_outlives_its_weights(device):
         [[second]] = sampler.generate([[1, 2, 3, *first.tokens, 4]], params)
     [[expected]] = Sampler(learner.policy).generate([[1, 2, 3, *first.tokens, 4]], params)
     np.testing.assert_allclose(second.logprobs, expected.logprobs, atol=1e-5)
+
+
+def test_a_request_that_waits_through_an_update_gets_the_new_weights(device):
+    learner = Learner(tiny_model(), device=device, bf16=False)
+    sampler, params = Sampler(learner.policy), SamplingParams(5, seed=0)
+
+    async def update_while_waiting(prompt):
+        request = asyncio.ensure_future(sampler.sample(prompt, params))
+        await asyncio.sleep(0)
+        learner.forward_backward(forest(0), CrossEntropy())
+        learner.optim_step(learning_rate=0.1)
+        return await request
+
+    with sampler.episodes():
+        prompt = [1, 2, 3, *sampler.generate([[1, 2, 3]], params)[0][0].tokens, 4]
+        [found] = asyncio.run(update_while_waiting(prompt))
+    np.testing.assert_allclose(found.logprobs, sampler.generate([prompt], params)[0][0].logprobs, atol=1e-5)
+
+
+def test_episodes_run_on_any_loop_and_without_room_to_keep_anything(device):
+    policy = Learner(tiny_model(), device=device, bf16=False).policy
+    policy.spare_memory = -(2**20)
+    sampler, params = Sampler(policy), SamplingParams(3, seed=0)
+    with sampler.episodes(), asyncio.Runner() as first, asyncio.Runner() as second:
+        found = [runner.run(asyncio.wait_for(sampler.sample([1, 2], params), 30)) for runner in (first, second)]
+    assert found[0][0].tokens.tolist() == found[1][0].tokens.tolist()

@@ -18,7 +18,7 @@ from burnish.chat import pixels, probes
 from burnish.chat.dialect import Renderer, shows
 from burnish.chat.messages import KINDS, Message, Tools, Visual
 from burnish.chat.vocabulary import VISUAL, Vocabulary
-from burnish.errors import InputError, first_line
+from burnish.errors import InputError, PixelsError, first_line
 from burnish.sequence import Media
 
 
@@ -117,7 +117,7 @@ class Expander:
         try:
             output = self._processor(text=[text], **batches, add_special_tokens=False, return_tensors="pt")
         except Exception as error:  # such as an image too thin to resize, or a video that has no decoder
-            raise InputError(f"The processor fails on the images or videos: {first_line(error)}") from error
+            raise PixelsError(f"The processor fails on the images or videos: {first_line(error)}") from error
         arrays = {name: np.asarray(value) for name, value in output.items() if name != "attention_mask"}
         (raw,) = arrays.pop("input_ids")
         types = {name: arrays.pop(name)[0] for name in list(arrays) if name.endswith("token_type_ids")}
@@ -150,11 +150,14 @@ def _aligned(values: np.ndarray, raw: np.ndarray, ids: np.ndarray, filler: froze
 
 
 def _decoded(visual: Visual) -> Any:
-    if visual.kind == "image":
-        return pixels.as_image(visual.source)
-    if isinstance(visual.source, Path):  # The processor picks the frames, and reads their times.
-        return str(visual.source.absolute())
-    return np.stack([np.asarray(frame.convert("RGB")) for frame in pixels.as_frames(visual.source)])
+    try:
+        if visual.kind == "image":
+            return pixels.as_image(visual.source)
+        if isinstance(visual.source, Path):  # The processor picks the frames, and reads their times.
+            return str(visual.source.absolute())
+        return np.stack([np.asarray(frame.convert("RGB")) for frame in pixels.as_frames(visual.source)])
+    except InputError as error:
+        raise PixelsError(str(error)) from error
 
 
 def _digest(value: Any) -> Any:

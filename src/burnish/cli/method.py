@@ -18,7 +18,7 @@ class Method:
     summary: str
     trainer: str  # "module:name", so that listing the commands imports no trainer
     config: str
-    extras: tuple[type, ...] = ()  # dataclasses of further flags, each with a `trainer_arguments(config)`
+    extras: tuple[type, ...] = ()  # dataclasses of further flags, each with a `trainer_arguments()`
     highlights: tuple[str, ...] = ()  # the config's fields that --help explains
     sides: tuple[str, ...] = ()  # what `burnish inspect` calls the sequences of a row, if they have names
 

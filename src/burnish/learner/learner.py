@@ -264,6 +264,8 @@ class Learner:
         for index, unit in enumerate(checked):
             for sequence in unit:
                 policy.check(sequence, f"Sequence {index}")
+                if head.reference and (reference := self._attached.get("reference")):
+                    reference.check(sequence, f"The reference's sequence {index}")
                 if head.divergence is not None:
                     teacher = sequence.teacher
                     if teacher.weights != unit[0].teacher.weights:
@@ -288,7 +290,7 @@ class Learner:
             ]
             tokens = [list(map(self._footprint, units[index])) for index in alike]
             done: set[int] = set()
-            for places, size in plan(tokens, self.policy.layout, self._memory.budget):
+            for places, size in plan(tokens, self.policy.layout, self._memory.budget, self._memory.most):
                 try:
                     run([alike[p] for p in places], self._memory.layers_to_recompute(size) * torch.is_grad_enabled())
                 except torch.OutOfMemoryError as error:

@@ -27,6 +27,7 @@ class Memory:
         self._capacity = 2 ** int(math.log2(max(room, 1)))  # tokens whose activations fit at once
         enough = _ENOUGH[policy.device.type]
         self.budget = budget or (enough if checkpointing else min(max(self._capacity, _FEWEST), enough))
+        self.most = budget or min(self._capacity, 4 * self.budget)  # for sequences that share a long prefix
 
     def layers_to_recompute(self, tokens: int) -> int:
         if self._checkpointing is not None:
@@ -37,6 +38,7 @@ class Memory:
         """Plan for less after `tokens` did not fit. False when there is nothing left to give up."""
         recomputed = self.layers_to_recompute(tokens)
         self._capacity = min(self._capacity, tokens) // 2
+        self.most = 0
         chunk_rows = self._policy.chunk_rows
         self._policy.chunk_rows = max(chunk_rows // 2, min(chunk_rows, _FEWEST))
         if divisible:

@@ -11,14 +11,17 @@ from burnish.sequence import IntArray
 
 UnitTokens = list[IntArray]
 _Cost = Callable[[IntArray, int], IntArray]  # (starts, stop) -> the tokens computed for units[start:stop]
+_Arranged = tuple[list[int], _Cost, IntArray]  # an order, its cost, and what each unit shares with the one before
+_PREFIXES = 8  # a micro-batch may grow to this many times its common prefix
 
 
-def plan(units: list[UnitTokens], layout: Layout, budget: int) -> list[tuple[list[int], int]]:
+def plan(units: list[UnitTokens], layout: Layout, budget: int, most: int = 0) -> list[tuple[list[int], int]]:
     """The units of each micro-batch by index, and at most how many tokens it computes.
 
-    A unit that exceeds the budget by itself gets a micro-batch of its own.
+    A unit that exceeds the budget by itself gets a micro-batch of its own. Units with a long prefix in common may take
+    up to `most` tokens together, since each further micro-batch would compute that prefix again.
     """
-    order, cost = _padded(units) if layout == "rows" else _shared(units, share=layout == "tree")
+    order, cost, overlaps = _padded(units) if layout == "rows" else _shared(units, share=layout == "tree")
     overhead = budget / 16  # what one more micro-batch is worth, in tokens
     best = np.zeros(len(units) + 1)
     choices = [(0, 0)]
@@ -26,7 +29,8 @@ def plan(units: list[UnitTokens], layout: Layout, budget: int) -> list[tuple[lis
     for stop in range(1, len(units) + 1):
         starts = np.arange(lowest, stop)
         tokens = cost(starts, stop)
-        fits = (tokens <= budget) | (starts == stop - 1)
+        common = np.minimum.accumulate(overlaps[stop - 1 : lowest : -1])[::-1]  # to all of units[start:stop]
+        fits = np.append(tokens[:-1] <= np.clip(_PREFIXES * common, budget, max(budget, most)), True)
         totals = np.where(fits, best[starts] + tokens + overhead, np.inf)
         pick = totals.argmin()
         best[stop], lowest = totals[pick], int(starts[fits.argmax()])
@@ -40,14 +44,14 @@ def plan(units: list[UnitTokens], layout: Layout, budget: int) -> list[tuple[lis
     return sorted(batches, key=lambda batch: -batch[1])
 
 
-def _padded(units: list[UnitTokens]) -> tuple[list[int], _Cost]:
+def _padded(units: list[UnitTokens]) -> _Arranged:
     longest = np.array([max(map(len, unit)) for unit in units])
     order = np.argsort(longest, kind="stable")
     rows = np.cumsum([0, *(len(units[index]) for index in order)])
-    return order.tolist(), lambda starts, stop: (rows[stop] - rows[starts]) * longest[order[stop - 1]]
+    return order.tolist(), lambda starts, stop: (rows[stop] - rows[starts]) * longest[order[stop - 1]], 0 * order
 
 
-def _shared(units: list[UnitTokens], *, share: bool) -> tuple[list[int], _Cost]:
+def _shared(units: list[UnitTokens], *, share: bool) -> _Arranged:
     """Put units that start alike side by side. A cut between two of them computes their common prefix twice."""
     units = [sorted(unit, key=np.ndarray.tobytes) for unit in units]
     order = sorted(range(len(units)), key=lambda index: units[index][0].tobytes())
@@ -55,4 +59,5 @@ def _shared(units: list[UnitTokens], *, share: bool) -> tuple[list[int], _Cost]:
     overlap = np.array([0, *(common_prefix(a, b) if share else 0 for a, b in pairwise(flat))])
     added = np.cumsum([0, *(len(tokens) - shared for tokens, shared in zip(flat, overlap, strict=False))])
     first = np.cumsum([0, *(len(units[index]) for index in order)])
-    return order, lambda starts, stop: added[first[stop]] - added[first[starts]] + overlap[first[starts]]
+    between = overlap[first[:-1]]
+    return order, lambda starts, stop: added[first[stop]] - added[first[starts]] + between[starts], between

@@ -91,7 +91,7 @@ class Sight:
         """The position of any text after the last media, less its index. Under mRoPE an image takes few positions."""
         if self._rope_index is None or not prompt.media:
             return 0
-        return int(self._positions(prompt).max()) + 1 - len(prompt.tokens)
+        return int(self._positions(prompt)[:, -1].max()) + 1 - len(prompt.tokens)
 
     def _positions(self, prompt: Prompt) -> IntArray:
         """[3, L], or [L] for plain text, from the model itself."""

@@ -13,7 +13,7 @@ import numpy as np
 from burnish.chat import Chat
 from burnish.chat.parser import PARSING, TOOL_PARSING
 from burnish.data import PromptRow
-from burnish.errors import InputError
+from burnish.errors import InputError, PixelsError
 from burnish.notices import warn_once
 from burnish.rollouts import background
 from burnish.rollouts.contents import Content, as_content, joined
@@ -157,7 +157,13 @@ class _Episode:
                 if is_last:
                     return "rounds"
                 answers = [{"role": "user", "content": content}]
-            if not transcript.add_answers(answers):
+            try:
+                fits = transcript.add_answers(answers)
+            except PixelsError as error:  # the model may have asked for an empty crop
+                if answers[0]["role"] != "tool":
+                    raise
+                fits = transcript.add_answers(caller.without_images(answers, error))
+            if not fits:
                 return "no_room"
 
     def _read(self, row: PromptRow, completion: Completion, prompt: Prompt) -> Any:

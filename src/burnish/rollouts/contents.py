@@ -1,9 +1,12 @@
 """What tools and environments return, as the content of a message: text, or a list of parts that may hold images."""
 
 from collections.abc import Mapping
+from os import PathLike
 from typing import Any
 
 from PIL import Image
+
+from burnish.rollouts.keywords import copied
 
 Content = str | list[dict[str, Any]]
 
@@ -13,10 +16,10 @@ def as_content(value: Any) -> Content | None:
     if isinstance(value, str):
         return _encodable(value)
     if isinstance(value, Image.Image):
-        return [{"type": "image", "image": value}]
+        return [{"type": "image", "image": value.copy()}]
     if not (isinstance(value, list) and value and all(map(_is_part, value))):
         return None
-    return [_text(_encodable(part["text"])) if part["type"] == "text" else dict(part) for part in value]
+    return [_text(_encodable(part["text"])) if part["type"] == "text" else copied(dict(part)) for part in value]
 
 
 def shortened(content: Content, limit: int) -> Content | None:
@@ -50,7 +53,7 @@ def _is_part(part: Any) -> bool:
     value = part.get(part["type"])
     if part["type"] == "text":
         return isinstance(value, str)
-    return value.startswith("data:") if isinstance(value, str) else value is not None
+    return value.startswith("data:") if isinstance(value, str) else not isinstance(value, PathLike | Mapping | None)
 
 
 def _text(text: str) -> dict[str, Any]:

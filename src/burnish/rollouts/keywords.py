@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
 
 def parameters_of(func: Callable[..., Any]) -> list[inspect.Parameter]:
@@ -41,14 +42,14 @@ def spelling(name: str, offered: Collection[str]) -> str | None:
 
 
 def copied(value: Any) -> Any:
-    """Copy containers and arrays. Unlike deepcopy, this separates a group's repeats and leaves handles alone."""
+    """Copy containers, arrays and images. Unlike deepcopy, it splits a group's repeats and leaves handles alone."""
     if type(value) is dict:
         return {key: copied(item) for key, item in value.items()}
     if type(value) in (list, tuple, set):
         return type(value)(map(copied, value))
     if isinstance(value, torch.Tensor):
         return value.clone()
-    return value.copy() if isinstance(value, np.ndarray) else value
+    return value.copy() if isinstance(value, np.ndarray | Image.Image) else value
 
 
 def _is_variadic(parameter: inspect.Parameter) -> bool:

@@ -48,6 +48,13 @@ class Caller:
         self.counts["call"] += len(results)
         return results
 
+    def without_images(self, answers: list[dict[str, Any]], error: Exception) -> list[dict[str, Any]]:
+        said = f"The image cannot be shown: {error}"
+        return [
+            answer if isinstance(answer["content"], str) else answer | {"content": self._complaint("exception", said)}
+            for answer in answers
+        ]
+
     async def _answer(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
         try:
             return self._message(name, await self._call(name, arguments))

@@ -64,8 +64,10 @@ class Draft:
         if not self.done:
             self.finish_reason, self.keep = "length", False
 
-    def restart(self) -> None:
-        self.tokens, self.logprobs, self.resumed = [], [], None
+    def restart(self, version: int) -> None:
+        """Begin again from the prompt alone, under these weights."""
+        self.tokens, self.logprobs, self.resumed, self.version = [], [], None, version
+        vars(self).pop("stem", None)
 
     def completion(self) -> Completion:
         assert self.finish_reason is not None

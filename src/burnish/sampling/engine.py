@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -52,6 +53,9 @@ class Engine:
             plain_cpu = (policy.device.type, policy.dtype) == ("cpu", torch.float32)
             skinny = skinny_linears(policy.model) if plain_cpu else {}
             self._retire()
+            for draft in chain.from_iterable(waiting):
+                if draft.version != policy.version:  # what it meant to share was computed under older weights
+                    draft.restart(policy.version)
             for _ in range(max(1, _STEPS_PER_ADVANCE // self._pace.burst)):
                 admitted = self._scheduler.admit(waiting, self._cache.extent)
                 if not self._scheduler.rows:

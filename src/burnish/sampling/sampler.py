@@ -51,7 +51,7 @@ class Sampler:
         group, finished = self._drafts(prompt, params, n, 0), asyncio.get_running_loop().create_future()
         with self._queued([group]):
             self._awaited[finished] = group
-            if self._driver is None or self._driver.done():
+            if self._driver is None or self._driver.done() or self._driver.get_loop() is not finished.get_loop():
                 self._driver = asyncio.create_task(self._drive())
             await finished
         return [draft.completion() for draft in group]
@@ -99,7 +99,7 @@ class Sampler:
         policy.check_media(given, "The prompt")
         if policy.layout == "rows" and isinstance(self._decoder, Engine):  # its first image has shown that it must
             for draft in self._decoder.evict():
-                draft.restart()
+                draft.restart(policy.version)
                 self._waiting.append([draft])
             self._use_stock_loop()
         limit = self._limit(len(tokens), params)

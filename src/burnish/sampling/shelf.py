@@ -36,7 +36,7 @@ class Shelf:
     def put(self, kept: Kept) -> None:
         """The oldest make room: most of them belong to episodes that have ended."""
         self._kept.append(kept)
-        while self._num_tokens() > self._max_tokens:
+        while self._kept and self._num_tokens() > self._max_tokens:
             del self._kept[0]
 
     def take(self, tokens: IntArray, version: int) -> Kept | None:
