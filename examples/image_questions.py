@@ -1,6 +1,6 @@
 """Teach a vision-language model made-up names for colours, which it can only tell apart by looking.
 
-python examples/image_questions.py [MODEL] [--steps 12]
+python examples/image_questions.py [MODEL] [--steps 8]
 """
 
 import argparse
@@ -38,7 +38,7 @@ def examine(title, trainer, rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=8)
     args, rng = parser.parse_args(), random.Random(0)
     held_out = make_rows(4, rng)
     processor = AutoProcessor.from_pretrained(args.model, do_image_splitting=False)  # one tile for each image
