@@ -52,6 +52,10 @@ class Cadence:
             for n in self._span(step)
         ]
 
+    def reuses_after(self, step: int) -> bool:
+        """Whether the next step starts with a share of this step's generation batch."""
+        return self._span(step).stop % self._uses != 0
+
     def spare(self, number: int) -> list[int]:
         """Rows for a method that needs more than planned. They have a random order of their own, and end no epoch."""
         return self._spares.batch(number)

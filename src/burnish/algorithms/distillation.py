@@ -11,7 +11,7 @@ from burnish.algorithms.step import Algorithm, Step
 from burnish.data import Order, PromptRow
 from burnish.objectives.distillation import DistillationLoss
 from burnish.rollouts.episodes import Collector
-from burnish.sequence import Teacher, Unit
+from burnish.sequence import Episode, Teacher, Unit
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,11 @@ class Distillation(Algorithm):
     def step(self, number: int) -> Step:
         lessons = list(map(self._lesson, self._order.batch(number)))
         written, metrics, seconds = [lesson.given for lesson in lessons], dict[str, float](), dict[str, float]()
+        groups: list[list[Episode]] = []
         if collect := self._sources.draw(number):
             collected = collect([lesson.prompt for lesson in lessons], 1)
             written = [(episode.sequence,) for [episode] in collected.groups]
-            metrics, seconds = collected.metrics, collected.seconds
+            metrics, seconds, groups = collected.metrics, collected.seconds, collected.groups
         # A teacher that has no row in this step has no divergence either, rather than one of 0.
         present = sorted({lesson.teacher for lesson in lessons})
         sequences = [
@@ -63,4 +64,5 @@ class Distillation(Algorithm):
             num_tokens=sum(len(sequence.tokens) for sequence in sequences),
             metrics=metrics | {f"{name}/token_frac": targets[name] / targets.total() for name in self._loss.teachers},
             seconds=seconds,
+            groups=groups,
         )

@@ -28,6 +28,7 @@ from burnish.objectives.policy_gradient import PolicyLoss
 from burnish.objectives.reductions import Reduction
 from burnish.rollouts.episodes import Collector
 from burnish.sequence import Sequence, Unit
+from burnish.state import State
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +99,33 @@ class GRPO(Online):
             self.loss = replace(self.loss, entropy_coef=controller.next_bonus(metrics["entropy"]))
             more["entropy_coef"] = controller.coefficient
         return more
+
+    def state_dict(self) -> State:
+        pieces = self._pieces
+        state = super().state_dict() | {"num_groups": self._num_groups}
+        if pieces.dynamic_sampling:
+            state["num_spares"] = pieces.dynamic_sampling.num_spares
+        if pieces.kl_penalty and pieces.kl_penalty.target is not None:
+            state["kl_coefficient"] = pieces.kl_penalty.coefficient
+        if pieces.replay:
+            state["replay"] = pieces.replay.stored
+        if pieces.entropy:
+            state["entropy"] = {"coefficient": pieces.entropy.coefficient, "bonus": self.loss.entropy_coef}
+        return state
+
+    def load_state_dict(self, state: State) -> None:
+        """A piece that the saved run did not have starts afresh."""
+        super().load_state_dict(state)
+        pieces, self._num_groups = self._pieces, state["num_groups"]
+        if pieces.dynamic_sampling:
+            pieces.dynamic_sampling.num_spares = state.get("num_spares", 0)
+        if pieces.kl_penalty and pieces.kl_penalty.target is not None:
+            pieces.kl_penalty.coefficient = state.get("kl_coefficient", pieces.kl_penalty.coefficient)
+        if pieces.replay:
+            pieces.replay.stored = state.get("replay", [])[-pieces.replay.size :]
+        if pieces.entropy and "entropy" in state:
+            pieces.entropy.coefficient = state["entropy"]["coefficient"]
+            self.loss = replace(self.loss, entropy_coef=state["entropy"]["bonus"])
 
     def finish(self) -> None:
         self._watch.finish()

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from burnish.algorithms.cadence import Cadence
@@ -13,6 +13,7 @@ from burnish.data import PromptRow
 from burnish.objectives import Loss
 from burnish.rollouts.episodes import Collector
 from burnish.sequence import Episode, Sequence, Unit
+from burnish.state import State
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +45,7 @@ class Online(Algorithm):
         )
         self.steps_per_epoch = self.cadence.steps_per_epoch
         self._batch: list[Sequence] = []
+        self._spent = True  # whether no later step will use it
         self._reset_accounts()
 
     @abstractmethod
@@ -56,14 +58,23 @@ class Online(Algorithm):
 
     def step(self, number: int) -> Step:
         self._reset_accounts()
-        parts = []
+        parts, made = [], {}
         for share in self.cadence.shares(number):
             if share.prompts is not None:
                 self._batch = self.generate(share.prompts)
+                made |= {id(sequence.tokens): sequence for sequence in self._batch}  # added columns keep the array
             parts.append(Part(self._batch[share.cut(len(self._batch))], self._batch))
         units = self.units(parts)
         metrics = {name: fmean(values) for name, values in self._metrics.items()}
-        return Step(units, self.loss, self.cadence.epoch(number), self.num_tokens, metrics, self._seconds)
+        groups = [[replace(e, sequence=made.get(id(e.sequence.tokens), e.sequence)) for e in g] for g in self._groups]
+        self._spent = not self.cadence.reuses_after(number)
+        return Step(units, self.loss, self.cadence.epoch(number), self.num_tokens, metrics, self._seconds, groups)
+
+    def state_dict(self) -> State:
+        return {"batch": [] if self._spent else self._batch}
+
+    def load_state_dict(self, state: State) -> None:
+        self._batch, self._spent = state["batch"], not state["batch"]
 
     def sample(self, collect: Collector, prompts: list[PromptRow]) -> list[list[Episode]]:
         """A group of episodes for each prompt."""
@@ -71,6 +82,7 @@ class Online(Algorithm):
         self.record(collected.metrics)
         self._seconds.update(collected.seconds)
         self.num_tokens += sum(len(episode.sequence.tokens) for group in collected.groups for episode in group)
+        self._groups += collected.groups
         return collected.groups
 
     def record(self, metrics: Mapping[str, float]) -> None:
@@ -81,4 +93,5 @@ class Online(Algorithm):
     def _reset_accounts(self) -> None:
         self._metrics: dict[str, list[float]] = defaultdict(list)
         self._seconds = Counter[str]()
+        self._groups: list[list[Episode]] = []
         self.num_tokens = 0

@@ -60,7 +60,7 @@ class OnlineDPO(Algorithm):
         metrics = {name: value for name, value in metrics.items() if not math.isnan(value)}
         num_tokens = sum(len(side.tokens) for unit in units for side in unit)
         loss = SampledPreferenceLoss(beta, settings.loss_type)
-        return Step(units, loss, self._order.epoch(number), num_tokens, metrics, collected.seconds)
+        return Step(units, loss, self._order.epoch(number), num_tokens, metrics, collected.seconds, groups)
 
     def after_step(self, metrics: Mapping[str, float]) -> Mapping[str, float]:
         if "objective/scores" not in metrics:

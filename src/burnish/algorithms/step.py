@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from burnish.objectives.loss import Loss
-from burnish.sequence import Unit
+from burnish.sequence import Episode, Unit
+from burnish.state import State
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Step:
     num_tokens: int  # tokens read or sampled for this step, prompts included
     metrics: Mapping[str, float] = field(default_factory=dict)
     seconds: Mapping[str, float] = field(default_factory=dict)  # spent on "sampling" and "rewards"
+    groups: list[list[Episode]] = field(default_factory=list)  # sampled for this step, with any `advantages`
 
 
 class Algorithm(ABC):
@@ -32,6 +34,13 @@ class Algorithm(ABC):
     def after_step(self, metrics: Mapping[str, float]) -> Mapping[str, float]:
         """Called with a step's metrics once the optimizer has applied it. Returns further ones."""
         return {}
+
+    def state_dict(self) -> State:
+        """All that later steps depend on, apart from their number, the learner and the samplers."""
+        return {}
+
+    def load_state_dict(self, state: State) -> None:  # noqa: B027
+        """Go on from where `state_dict` was taken."""
 
     def finish(self) -> None:  # noqa: B027
         """Called after the last step."""

@@ -7,12 +7,14 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from burnish.errors import InputError
+from burnish.learner import saving
 from burnish.learner.compiling import compile_if_sound
 from burnish.learner.memory import Memory
 from burnish.learner.plan import plan
@@ -26,6 +28,7 @@ from burnish.notices import log, warn_once
 from burnish.objectives.loss import Batch, Head, Loss, Scores
 from burnish.objectives.metrics import Metrics, Sum, combine, detach
 from burnish.sequence import IntArray, Sequence, Unit
+from burnish.state import load_state, save_state
 
 
 class Result:
@@ -123,6 +126,13 @@ class Learner:
 
         A unit whose sequences all have the column `idle` set is known to have no gradient: it is only measured.
         """
+        return self._run_loss(units, loss, learn=True)
+
+    def measure(self, units: Iterable[Unit | Sequence], loss: Loss) -> Result:
+        """What `forward_backward` would report, without dropout and without a gradient."""
+        return self._run_loss(units, loss, learn=False)
+
+    def _run_loss(self, units: Iterable[Unit | Sequence], loss: Loss, *, learn: bool) -> Result:
         head = loss.head
         checked = self._checked(((unit,) if isinstance(unit, Sequence) else tuple(unit) for unit in units), head)
         total = sum(len(context(sequence, whole=self._routes).tokens) for unit in checked for sequence in unit)
@@ -133,7 +143,7 @@ class Learner:
             sequences = [sequence for index in indices for sequence in checked[index]]
             batch = Batch(sequences, self.policy.device, [len(checked[index]) for index in indices])
             reference, teaching = self._reference_logprobs(sequences, head), self._teaching(sequences, head)
-            with self.policy.running(dropout=self._dropout):
+            with self.policy.running(dropout=self._dropout and learn):
                 scored = self.policy.score(
                     sequences, head, recompute=recompute, router_loss=self._routes, teaching=teaching
                 )
@@ -149,7 +159,7 @@ class Learner:
             parts.append(measured)
             counts["tokens/computed"] += scored.num_computed
 
-        active, idle = self._split_idle(checked)
+        active, idle = self._split_idle(checked) if learn else ([], list(range(len(checked))))
         with torch.enable_grad():
             self._in_micro_batches(checked, active, run)
         with torch.no_grad():
@@ -232,9 +242,42 @@ class Learner:
             )
         self.policy.weights.refresh(frozen=True)
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the fp32 masters, or the adapter, as `save_pretrained` does."""
+    def save(self, folder: str | os.PathLike[str], *, optimizer: bool | None = None) -> None:
+        """Write the fp32 masters, or the adapter, as `save_pretrained` does.
+
+        Give `optimizer` to make the folder one that `load` reads. True adds the optimizer's state and the snapshots.
+        """
         self.model.save_pretrained(os.fspath(folder))
+        if optimizer is None:
+            return
+        state: dict[str, Any] = {"masters": saving.without_copies(self.policy.weights.named_masters(), Path(folder))}
+        if optimizer:
+            state |= {
+                "version": self.policy.version,
+                "optimizer": saving.optimizer_state(self.optimizer, self.model),
+                "snapshots": self.policy.weights.state_dict(),
+                "attached": {name: other.weights.state_dict() for name, other in self._attached.items()},
+            }
+        save_state(state, Path(folder, saving.STATE_FILE))
+
+    @torch.no_grad()
+    def load(self, folder: str | os.PathLike[str], *, optimizer: bool = True) -> None:
+        """Take the trained weights from a folder that `save` wrote, and with `optimizer` all the rest too."""
+        state, masters = load_state(Path(folder, saving.STATE_FILE)), self.policy.weights.named_masters()
+        if state["masters"].keys() != masters.keys():
+            raise InputError(f"{folder} holds other trainable parameters. Use the model and adapter that it came from.")
+        if optimizer:
+            if "optimizer" not in state:
+                raise InputError(f"{folder} holds no optimizer state. Load it with optimizer=False.")
+            saving.load_optimizer_state(self.optimizer, self.model, state["optimizer"])
+            self.policy.weights.load_state_dict(state["snapshots"])
+            for name, other in self._attached.items():
+                other.weights.load_state_dict(state["attached"].get(name, {}))
+        for name, master in masters.items():
+            master.copy_(saving.read_master(name, state["masters"][name], Path(folder)))
+        self.policy.weights.refresh()
+        self.policy.version = state.get("version", self.policy.version + 1) if optimizer else self.policy.version + 1
+        self.zero_grad()
 
     @torch.no_grad()
     def _reference_logprobs(self, sequences: list[Sequence], head: Head) -> torch.Tensor | None:

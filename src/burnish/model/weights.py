@@ -14,6 +14,7 @@ from torch import nn
 
 from burnish.errors import InputError
 from burnish.model.load import has_adapter
+from burnish.state import State
 
 _Swaps = dict[nn.Parameter, nn.Parameter]
 
@@ -34,7 +35,8 @@ class Weights:
             if trained or parameter.dtype != wanted:
                 self._working[parameter] = nn.Parameter(parameter.detach().to(wanted), trained)
         self.masters = [master for master, working in self._working.items() if working.requires_grad]
-        self._parameters = list(model.parameters())
+        self._names = {parameter: name for name, parameter in model.named_parameters()}
+        self._parameters = list(self._names)
         self._sets = {"policy": self._working}
         self._averages: dict[str, list[torch.Tensor]] = {}  # fp32, since a small share would be lost in bf16
         self._slots = [
@@ -82,6 +84,38 @@ class Weights:
         torch._foreach_lerp_(self._averages["policy"], [parameter.data.float() for parameter in theirs], share)
         torch._foreach_copy_([parameter.data for parameter in ours], self._averages["policy"])
         self.refresh(frozen=True)
+
+    def named_masters(self) -> dict[str, torch.Tensor]:
+        return {self._names[master]: master.data for master in self.masters}
+
+    def state_dict(self) -> State:
+        """Each snapshot by parameter name, in fp32 if it is an average. "policy" is a frozen model that has moved."""
+        kept = {name: [swaps[m].data for m in self.masters] for name, swaps in self._sets.items() if name != "policy"}
+        return {
+            name: {
+                "average": name in self._averages,
+                "tensors": dict(zip(map(self._names.get, self._members(name)), tensors, strict=True)),
+            }
+            for name, tensors in (kept | self._averages).items()
+        }
+
+    @torch.no_grad()
+    def load_state_dict(self, state: State) -> None:
+        """In place, since samplers read these tensors."""
+        for name, saved in state.items():
+            if name not in self._sets:
+                self.snapshot(name)
+            members = self._members(name)
+            tensors = [saved["tensors"][self._names[member]] for member in members]
+            for member, tensor in zip(members, tensors, strict=True):
+                (member if name == "policy" else self._sets[name][member]).copy_(tensor)
+            self._averages.pop(name, None)
+            if saved["average"]:
+                self._averages[name] = [t.to(m.device, copy=True) for m, t in zip(members, tensors, strict=True)]
+        self.refresh(frozen=True)
+
+    def _members(self, name: str) -> list[nn.Parameter]:
+        return self._parameters if name == "policy" else self.masters
 
     def forget(self, name: str) -> None:
         self._sets.pop(name, None)

@@ -16,6 +16,7 @@ from burnish.sampling.engine import Engine
 from burnish.sampling.params import SamplingParams
 from burnish.sampling.stock import StockLoop
 from burnish.sequence import Completion, Prompt
+from burnish.state import State
 
 _TURNS = 8  # of the event loop between two stretches of decoding: enough for a caller to come back with its next prompt
 
@@ -66,6 +67,12 @@ class Sampler:
             self._num_keepers -= 1
             if not self._num_keepers and isinstance(self._decoder, Engine):
                 self._decoder.shelf.clear()
+
+    def state_dict(self) -> State:
+        return {"seed": self._seed, "num_requests": self._num_requests}
+
+    def load_state_dict(self, state: State) -> None:
+        self._seed, self._num_requests = state["seed"], state["num_requests"]
 
     async def _drive(self) -> None:
         """Decode for all callers, and let each go on as soon as its own drafts are done."""

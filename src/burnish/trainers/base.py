@@ -3,7 +3,6 @@
 A trainer adds a constructor with TRL's signature, and `_algorithm` for its method. Its config says how rows are read.
 """
 
-import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -26,16 +25,16 @@ from burnish.notices import log, warn_once
 from burnish.sampling import Sampler
 from burnish.sequence import Prompt
 from burnish.trainers import optimizers as optimization
+from burnish.trainers import publishing, run
 from burnish.trainers.accelerator import Accelerator
 from burnish.trainers.chat_loading import load_chat, load_options, model_source
 from burnish.trainers.config import BaseConfig
 from burnish.trainers.loading import check_vocabulary, load_learner, model_name
 from burnish.trainers.reference_config import ReferenceOptions
-from burnish.trainers.training_arguments import NO_EVALUATION, NO_PUSHING
+from burnish.trainers.training_arguments import NO_EVALUATION
 from burnish.trainers.unserved import refuse_arguments, refuse_overrides
 from burnish.training.callbacks import Callbacks
-from burnish.training.checkpoints import Checkpoints, require_writable
-from burnish.training.loop import Loop, LoopSettings
+from burnish.training.checkpoints import require_writable
 
 Config = TypeVar("Config", bound=BaseConfig)
 Optimizers = tuple[Optimizer | None, LRScheduler | None]
@@ -224,34 +223,14 @@ class BaseTrainer(ABC, Generic[Config]):
         trial: Any = None,
         ignore_keys_for_eval: list[str] | None = None,
     ) -> TrainOutput:
-        """Train from step 0. A second call goes on from the present weights, with a new schedule and history."""
-        refuse_arguments(
-            {
-                "resume_from_checkpoint": resume_from_checkpoint,
-                "trial": trial,
-                "ignore_keys_for_eval": ignore_keys_for_eval,
-            }
-        )
+        """Train from step 0, or from a checkpoint. A second call goes on from the present weights, as a new run."""
+        refuse_arguments({"trial": trial, "ignore_keys_for_eval": ignore_keys_for_eval})
         args = self._callbacks.args = self.args
         args.validate()
-        require_writable(Path(args.output_dir))
         if self._rows.is_stream and args._effort().stream_rows != self._effort.stream_rows:
             self._prepare()  # the run's length was changed after the stream was read
             self._fit_to_model()
-        self._callbacks.reset()
-        algorithm = self._algorithm()
-        max_steps = args.max_steps
-        if max_steps < 0:
-            max_steps = math.ceil(args.num_train_epochs * algorithm.steps_per_epoch)
-        if not max_steps:
-            raise InputError(f"num_train_epochs={args.num_train_epochs} makes 0 steps. Raise it, or set max_steps.")
-        scheduler = self._prepare_optimizer(max_steps)
-        checkpoints = Checkpoints(Path(args.output_dir), self._write, limit=args.save_total_limit)
-        num_rows = self._examples.report.num_rows
-        settings = LoopSettings(max_steps, args.max_grad_norm or None, num_rows, show_bar=not args.disable_tqdm)
-        loop = Loop(algorithm, self.learner, scheduler, self._callbacks, checkpoints.save, settings, self._followers())
-        summary = loop.run()
-        return TrainOutput(self.state.global_step, summary["train_loss"], summary)
+        return run.train(self, resume_from_checkpoint)
 
     def _prepare_optimizer(self, max_steps: int) -> LRScheduler:
         if self.optimizer is None:
@@ -267,13 +246,17 @@ class BaseTrainer(ABC, Generic[Config]):
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Save the weights or the adapter, with the tokenizer, for plain transformers and peft to load."""
-        folder = Path(self.args.output_dir if output_dir is None else output_dir)
-        require_writable(folder)
-        self._write(folder)
+        publishing.save_model(self, Path(self.args.output_dir if output_dir is None else output_dir))
 
-    def _write(self, folder: Path) -> None:
-        self.learner.save(folder)
-        self.chat.save(folder)
+    @property
+    def _learners(self) -> dict[str, Learner]:
+        """All that is trained, by the subfolder that it is saved in."""
+        return {"": self.learner}
+
+    def _write(self, folder: Path, *, optimizer: bool | None = None) -> None:
+        for name, learner in self._learners.items():
+            learner.save(folder / name, optimizer=optimizer)
+            self.chat.save(folder / name)
 
     def end(self) -> None:
         """A script's last call. One process has no group to leave, and `report_to` integrations close themselves."""
@@ -281,5 +264,4 @@ class BaseTrainer(ABC, Generic[Config]):
     def evaluate(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise InputError(f"evaluate() is not supported. {NO_EVALUATION}")
 
-    def push_to_hub(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise InputError(f"push_to_hub() is not supported. {NO_PUSHING}")
+    push_to_hub = publishing.push_to_hub

@@ -1,7 +1,6 @@
 """What a trainer needs to keep a critic beside its model: loading it, its optimizer and schedule, and saving it."""
 
 import copy
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from burnish.algorithms.critic import Critic
 from burnish.errors import InputError
+from burnish.learner import Learner
 from burnish.model.load import has_scalar_head
 from burnish.objectives.reductions import Reduction
 from burnish.objectives.value import ValueLoss
@@ -68,11 +68,9 @@ class CriticTrainer(OnlineTrainer[Config]):
             self._critic.scheduler = optimization.build_scheduler(self._critic.learner.optimizer, self.args, max_steps)
         return super()._prepare_optimizer(max_steps)
 
-    def _write(self, folder: Path) -> None:
-        super()._write(folder)
-        if self._critic:
-            self._critic.learner.save(folder / "critic")
-            self.chat.save(folder / "critic")
+    @property
+    def _learners(self) -> dict[str, Learner]:
+        return super()._learners | ({"critic": self._critic.learner} if self._critic else {})
 
 
 def _under_new_head(model: Any, trust_remote_code: bool) -> Any:

@@ -1,0 +1,94 @@
+"""Stores a tree of plain values, tensors, arrays and sequences in one safetensors file. Reading it runs no code.
+
+The file's metadata holds the tree as JSON. Whatever JSON cannot say is an object with a single key that names its kind.
+"""
+
+import json
+import os
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from burnish.errors import InputError
+from burnish.sequence import Media, Sequence, Teacher
+
+State = dict[str, Any]
+FORMAT_VERSION = 1
+_RECORDS: dict[str, type] = {"sequence": Sequence, "teacher": Teacher, "media": Media}
+_KINDS = {record: kind for kind, record in _RECORDS.items()}
+
+
+class UnstorableError(InputError):
+    """A value that only pickle could store."""
+
+
+def save_state(tree: Any, path: str | os.PathLike[str]) -> None:
+    outline, tensors = flatten(tree)
+    apart = {key: tensor.detach().to("cpu", memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
+    seen: set[int] = set()
+    for key, tensor in apart.items():  # safetensors refuses tensors that share memory
+        if (memory := tensor.untyped_storage().data_ptr()) in seen or not tensor.is_contiguous():
+            apart[key] = tensor.clone(memory_format=torch.contiguous_format)
+        seen.add(memory)
+    save_file(apart, path, {"format_version": str(FORMAT_VERSION), "tree": json.dumps(outline)})
+
+
+def load_state(path: str | os.PathLike[str]) -> Any:
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata()
+        if int(metadata["format_version"]) > FORMAT_VERSION:
+            raise InputError(f"{path} was written by a newer burnish. Upgrade to read it.")
+        return unflatten(json.loads(metadata["tree"]), file.get_tensors())
+
+
+def flatten(tree: Any) -> tuple[Any, dict[str, Tensor]]:
+    """The tree's outline, and its tensors by their paths in it. One that occurs twice is kept once."""
+    tensors: dict[str, Tensor] = {}
+    keys: dict[int, str] = {}
+
+    def outline(value: Any, path: str) -> Any:
+        if isinstance(value, Tensor | np.ndarray):
+            if id(value) not in keys:
+                keys[id(value)] = key = path if path not in tensors else f"{path}#{len(tensors)}"
+                tensors[key] = value if isinstance(value, Tensor) else torch.tensor(value)
+            return {"tensor" if isinstance(value, Tensor) else "array": keys[id(value)]}
+        if isinstance(value, np.generic):
+            return value.item()
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, list | tuple):
+            items = [outline(item, f"{path}/{index}") for index, item in enumerate(value)]
+            return items if isinstance(value, list) else {"tuple": items}
+        if isinstance(value, dict):
+            return {"dict": [[outline(key, path), outline(item, f"{path}/{key}")] for key, item in value.items()]}
+        if kind := _KINDS.get(type(value)):
+            return {kind: {f.name: outline(getattr(value, f.name), f"{path}/{f.name}") for f in fields(value)}}
+        raise UnstorableError(f"{path.strip('/')} is a {type(value).__name__}, which cannot be stored without pickle.")
+
+    return outline(tree, ""), tensors
+
+
+def unflatten(outline: Any, tensors: dict[str, Tensor]) -> Any:
+    def tree(value: Any) -> Any:
+        match value:
+            case list():
+                return list(map(tree, value))
+            case {"tensor": key}:
+                return tensors[key]
+            case {"array": key}:
+                return tensors[key].numpy()
+            case {"tuple": items}:
+                return tuple(map(tree, items))
+            case {"dict": pairs}:
+                return dict(map(tree, pairs))
+            case dict():
+                [(kind, members)] = value.items()
+                return _RECORDS[kind](**{name: tree(member) for name, member in members.items()})
+        return value
+
+    return tree(outline)
