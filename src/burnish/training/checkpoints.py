@@ -1,16 +1,22 @@
-"""Periodic saves under `output_dir`. A folder named `checkpoint-<step>` is always whole."""
+"""The checkpoints under `output_dir`: saving, rotating and finding them. It does not know what they hold."""
 
-import json
-import shutil
+import itertools
+import os
+import re
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from burnish.errors import InputError
-from burnish.notices import warn_once
+from burnish.notices import log
+from burnish.training.disk import changing, locked, recover
+from burnish.training.exports import publish, saved_model
+from burnish.training.marker import MARKER, Checkpoint, DamagedError, seal, verify
 
-MARKER = "burnish_checkpoint.json"
-FORMAT_VERSION = 1
+__all__ = ["Checkpoint", "Checkpoints", "find_checkpoint", "publish", "require_writable", "verify"]
+
+_RECORDS = ("record", "completions.jsonl")
 
 
 def require_writable(folder: Path) -> None:
@@ -23,28 +29,136 @@ def require_writable(folder: Path) -> None:
 
 
 class Checkpoints:
-    """The saves of one run. `limit` counts these alone: what an earlier run left is not this run's to prune."""
+    """The saves of one run. Between `begin` and `end` the folder is this run's alone, with all its checkpoints."""
 
-    def __init__(self, output_dir: Path, write: Callable[[Path], None], *, limit: int | None) -> None:
-        self._output_dir, self._write, self._limit = output_dir, write, limit
-        self._kept: list[Path] = []
+    def __init__(self, output_dir: Path, write=None, *, limit: int | None) -> None:
+        self._write = write
+        self._output_dir, self._limit = output_dir, limit
+        self._lock = ExitStack()
 
-    def save(self, step: int) -> None:
-        folder = self._output_dir / f"checkpoint-{step}"
-        warn_once("Checkpoints hold the weights and the tokenizer. They load as models, and cannot be resumed.")
-        if folder.exists() and folder not in self._kept:
-            warn_once(f"Replacing checkpoints of an earlier run in {self._output_dir} where the steps are the same.")
-        with tempfile.TemporaryDirectory(dir=self._output_dir, prefix=".saving-") as scratch:
-            staged = Path(scratch, "new")
-            staged.mkdir()
-            self._write(staged)
-            marker = {"format_version": FORMAT_VERSION, "step": step, "resumable": False}
-            (staged / MARKER).write_text(json.dumps(marker) + "\n", encoding="utf-8")
-            if folder.exists():
-                folder.rename(Path(scratch, "replaced"))
-            staged.rename(folder)
-            if folder not in self._kept:
-                self._kept.append(folder)
-            while self._limit and len(self._kept) > self._limit:
-                if (oldest := self._kept.pop(0)).exists():
-                    shutil.move(oldest, scratch)  # moved first, so that a half-deleted one never has the name
+    def begin(self, resumed: Checkpoint | None, *, needed: Path | None = None) -> None:
+        """Claim the folder, and move aside what is not this run's past. `needed` is a base model that must stay."""
+        folder = self._output_dir
+        self.end()
+        require_writable(folder)
+        if (folder / MARKER).exists():
+            raise InputError(f"output_dir {folder} is itself a checkpoint. Choose another folder, such as its parent.")
+        with ExitStack() as lock:
+            if not lock.enter_context(locked(folder)):
+                raise InputError(f"Another run is training in {folder}. Give this one its own output_dir.")
+            recover(folder)
+            if resumed and folder.samefile(Path(os.path.abspath(resumed.folder)).parent):
+                self._go_back_to(resumed, needed)
+            else:
+                self._start_afresh(needed)
+            self._lock = lock.pop_all()
+
+    def end(self) -> None:
+        """Leave the folder to the next run."""
+        self._lock.close()
+
+    def save(self, step: int, write=None, *, resumable: bool = False, best: Path | None = None) -> Path:
+        """Make `checkpoint-<step>` of what `write` saves, then delete the oldest beyond the limit, but never `best`."""
+        name = f"checkpoint-{step}"
+        with changing(self._output_dir) as change:
+            (staged := change.staged / name).mkdir()
+            (write or self._write)(staged)
+            seal(staged, step, resumable=resumable)
+            change.install(name)
+            if self._limit and self._limit > 0:
+                others = [path for _, path in _numbered(self._output_dir) if path.name != name]
+                spare = [path for path in others if best is None or path.resolve() != best.resolve()]
+                for path in spare[: max(len(others) + 1 - self._limit, 0)]:
+                    change.remove(path.name)
+        return self._output_dir / name
+
+    def _start_afresh(self, needed: Path | None) -> None:
+        folder = self._output_dir
+        checkpoints, model = [path.name for _, path in _numbered(folder)], saved_model(folder)
+        if not checkpoints and not model:
+            return
+        if model and needed and needed.resolve() == folder.resolve():
+            raise _base_in_the_way(needed, folder)
+        aside = self._move_aside([*model, *checkpoints, *(n for n in _RECORDS if (folder / n).exists())], needed)
+        held = " and ".join(what for what, names in (("checkpoints", checkpoints), ("saved model", model)) if names)
+        hint = f" To go on with that run instead, pass resume_from_checkpoint={str(aside)!r}." if checkpoints else ""
+        log.warning("%s held an earlier run's %s, now moved to %s.%s", folder, held, aside, hint)
+
+    def _go_back_to(self, resumed: Checkpoint, needed: Path | None) -> None:
+        """Later checkpoints leave at once: were this run killed before its first save, the next would take them."""
+        folder = self._output_dir
+        later = [p.name for step, p in _numbered(folder) if step > resumed.step and p.name != resumed.folder.name]
+        if later:
+            aside = self._move_aside(later, needed)
+            log.warning(
+                "This run replaces what came after step %d. Moved %s to %s.", resumed.step, ", ".join(later), aside
+            )
+        if saved_model(folder):
+            log.warning("The saved model in %s will be replaced when this run saves its own there.", folder)
+
+    def _move_aside(self, names: list[str], needed: Path | None) -> Path:
+        folder = self._output_dir
+        if needed and any(needed.resolve().is_relative_to(folder.resolve() / name) for name in names):
+            raise _base_in_the_way(needed, folder)
+        aside = next(path for n in itertools.count(1) if not os.path.lexists(path := folder / f"earlier-run-{n}"))
+        with changing(folder) as change:
+            for name in names:
+                change.move(name, aside)
+        return aside
+
+
+def _base_in_the_way(base: Path, output_dir: Path) -> InputError:
+    return InputError(
+        f"The adapter's base model is {base}, which a run in {output_dir} would move aside. Choose another output_dir."
+    )
+
+
+def find_checkpoint(output_dir: Path, asked: bool | str | os.PathLike[str]) -> Checkpoint:
+    """The checkpoint that `resume_from_checkpoint` names, verified. True, or a run's folder, means its newest."""
+    folder = output_dir if isinstance(asked, bool) else Path(asked)
+    is_run = isinstance(asked, bool) or not ((folder / MARKER).exists() or _step(folder) is not None)
+    run = folder if is_run else folder.parent
+    with suppress(OSError):  # the run may be on a disk that is read-only
+        recover(run)
+    if is_run:
+        found, skipped = _newest_whole(run)
+        if not found:
+            raise InputError(_nothing_to_resume(run, skipped))
+        for damaged in skipped:
+            log.warning("Skipped %s: %s.", damaged.folder, damaged.fault)
+        return found
+    try:
+        return verify(folder)
+    except DamagedError as error:
+        found, _ = _newest_whole(run)
+        fault = error if folder.exists() else f"There is no checkpoint at {folder}."
+        remedy = f"The newest whole one is {found.folder}." if found else f"{run} holds no whole one."
+        raise InputError(f"{fault} {remedy}") from None
+
+
+def _newest_whole(run: Path) -> tuple[Checkpoint | None, list[DamagedError]]:
+    skipped = []
+    for _, folder in reversed(_numbered(run)):
+        try:
+            return verify(folder), skipped
+        except DamagedError as error:
+            skipped.append(error)
+    return None, skipped
+
+
+def _nothing_to_resume(run: Path, skipped: list[DamagedError]) -> str:
+    message = f"There is no {'whole ' if skipped else ''}checkpoint to resume in {run}"
+    message += f" ({'; '.join(f'{error.folder.name}: {error.fault}' for error in skipped)})." if skipped else "."
+    if earlier := [path for _, path in _numbered(run, "earlier-run") if _numbered(path)]:
+        message += f" An earlier run's are in {earlier[-1]}."
+    return f"{message} Name a checkpoint's folder, or leave out resume_from_checkpoint to start at step 0."
+
+
+def _numbered(run: Path, prefix: str = "checkpoint") -> list[tuple[int, Path]]:
+    """The folders `<prefix>-<number>`, lowest first."""
+    return sorted((n, path) for path in run.glob("*") if (n := _step(path, prefix)) is not None and path.is_dir())
+
+
+def _step(folder: Path, prefix: str = "checkpoint") -> int | None:
+    match = re.fullmatch(rf"{prefix}-([0-9]+)", folder.name)
+    return int(match[1]) if match else None
