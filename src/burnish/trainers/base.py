@@ -31,7 +31,6 @@ from burnish.trainers.chat_loading import load_chat, load_options, model_source
 from burnish.trainers.config import BaseConfig
 from burnish.trainers.loading import check_vocabulary, load_learner, model_name
 from burnish.trainers.reference_config import ReferenceOptions
-from burnish.trainers.training_arguments import NO_EVALUATION
 from burnish.trainers.unserved import refuse_arguments, refuse_overrides
 from burnish.training.callbacks import Callbacks
 from burnish.training.checkpoints import require_writable
@@ -262,6 +261,6 @@ class BaseTrainer(ABC, Generic[Config]):
         """A script's last call. One process has no group to leave, and `report_to` integrations close themselves."""
 
     def evaluate(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise InputError(f"evaluate() is not supported. {NO_EVALUATION}")
+        raise InputError("evaluate() is not supported.")
 
     push_to_hub = publishing.push_to_hub

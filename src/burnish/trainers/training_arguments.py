@@ -2,11 +2,12 @@
 
 from transformers.training_args import OptimizerNames
 
+from burnish.trainers.evaluation_options import EVALUATION
+from burnish.trainers.hub_options import HUB
 from burnish.trainers.ledger import (
     NON_NEGATIVE,
     POSITIVE,
     SWITCH,
-    Values,
     at_least,
     honoured,
     integer,
@@ -15,13 +16,8 @@ from burnish.trainers.ledger import (
     refused,
     without_effect,
 )
+from burnish.trainers.saving_options import SAVING
 
-NO_EVALUATION = "burnish does not evaluate during training. Leave it out, and score the saved model afterwards."
-NO_RESUME = (
-    "Checkpoints hold weights only and cannot be resumed. To train on from one with a new optimizer and schedule, "
-    "give its folder as the model."
-)
-NO_PUSHING = "Leave it out, and upload the saved folder with `hf upload`."
 ONE_PROCESS = "burnish trains in one process on one device."
 
 # These step inside the backward pass, are set up module by module, swap weights to evaluate, or drive other hardware.
@@ -100,25 +96,4 @@ _LOGGING = (
     | without_effect("skip_memory_metrics", "burnish logs no memory metrics.")
 )
 
-_EVALUATION = refused(
-    "eval_strategy eval_on_start do_eval do_predict load_best_model_at_end", NO_EVALUATION
-) | without_effect(
-    """eval_steps eval_delay per_device_eval_batch_size prediction_loss_only eval_do_concat_batches
-    eval_use_gather_object eval_accumulation_steps include_for_metrics batch_eval_metrics bf16_full_eval
-    fp16_full_eval metric_for_best_model greater_is_better"""
-)
-
-_SAVING = (
-    honoured("output_dir", Values(lambda value: value != "", "the name of a folder"))
-    | honoured("save_steps", NON_NEGATIVE)
-    | honoured("save_total_limit", at_least(0).or_none())
-    | refused("save_strategy", 'Use "steps", "epoch" or "no".', unless=lambda value: value in ("steps", "epoch", "no"))
-    | refused("resume_from_checkpoint enable_jit_checkpoint", NO_RESUME)
-    | refused("push_to_hub", NO_PUSHING)
-    | without_effect(
-        """save_only_model save_on_each_node ignore_data_skip restore_callback_states_from_checkpoint hub_token
-        hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision"""
-    )
-)
-
-INHERITED = _STEPS | _OPTIMIZER | _HARDWARE | _LOGGING | _EVALUATION | _SAVING
+INHERITED = _STEPS | _OPTIMIZER | _HARDWARE | _LOGGING | EVALUATION | SAVING | HUB

@@ -6,16 +6,15 @@ from typing import Any
 import transformers
 
 from burnish.errors import InputError
-from burnish.trainers.training_arguments import NO_EVALUATION, NO_RESUME
 
 _OWN_LOSS = "Write the method as a loss on burnish.Learner."
 _REMEDIES = {
     "data_collator": "burnish builds its own batches. Prepare the rows beforehand, or give formatting_func.",
     "compute_loss_func": _OWN_LOSS,
-    "compute_metrics": NO_EVALUATION,
-    "preprocess_logits_for_metrics": NO_EVALUATION,
-    "ignore_keys_for_eval": NO_EVALUATION,
-    "resume_from_checkpoint": NO_RESUME,
+    "compute_metrics": "Leave it out.",
+    "preprocess_logits_for_metrics": "Leave it out.",
+    "ignore_keys_for_eval": "Leave it out.",
+    "resume_from_checkpoint": "Leave it out.",
     "trial": "Build one trainer for each trial.",
 }
 
