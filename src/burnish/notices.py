@@ -2,6 +2,8 @@
 
 import logging
 import sys
+import unicodedata
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -9,12 +11,15 @@ Notice = tuple[int, str]  # a logging level and a message
 
 log = logging.getLogger("burnish")
 _said: set[str] = set()
+_untaken: deque[str] = deque(maxlen=100)
 
 
 class _Stderr(logging.Handler):
-    """Prints to the current stderr, unless the application has set up logging of its own."""
+    """Prints to the current stderr, unless the application has set up logging of its own. Keeps the warnings."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            _untaken.append(record.getMessage())
         if not logging.getLogger().handlers:
             label = "warning: " if record.levelno >= logging.WARNING else ""
             print(f"burnish: {label}{record.getMessage()}", file=sys.stderr)
@@ -29,6 +34,17 @@ def warn_once(message: str) -> None:
     if message not in _said:
         _said.add(message)
         log.warning(message)
+
+
+def take_warnings() -> list[str]:
+    """The latest warnings since the last call, for the record of a run: many come before the run begins."""
+    return [_untaken.popleft() for _ in range(len(_untaken))]
+
+
+def visible(text: str) -> str:
+    """Spell out whatever would steer a terminal or not show on it, such as escapes and changes of direction."""
+    hidden = ("Cc", "Cf", "Cs", "Zl", "Zp")
+    return "".join(ascii(char)[1:-1] if unicodedata.category(char) in hidden else char for char in text)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -46,6 +47,11 @@ def advantage_metrics(sequences: list[Sequence]) -> dict[str, float]:
         return {}
     values = torch.tensor([float(sequence.columns["advantages"].mean()) for sequence in sequences])
     return {"advantages/mean": float(values.mean()), "advantages/std": float(deviation(values))}
+
+
+def signal_metrics(silent: Iterable[bool]) -> dict[str, float]:
+    """From whether each group gives no gradient, being flat or wholly masked. The health check reads it."""
+    return {"frac_groups_without_signal": fmean(silent)}
 
 
 class SignalWatch:

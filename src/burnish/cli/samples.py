@@ -1,16 +1,17 @@
 """Draws the data report and some sequences. Each span's kind is named in a margin, which no row's text can imitate."""
 
-import unicodedata
 from collections.abc import Iterable, Iterator
-from itertools import groupby
 
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from burnish.chat import Chat
+from burnish.chat.spelling import spelled
 from burnish.chat.summary import label_spans
+from burnish.cli.terminal import visible
 from burnish.data import Examples, Rows
+from burnish.notices import visible
 from burnish.sequence import Sequence
 
 _STYLES = {"prompt": "dim", "trained": "green", "stop": "bold red", "bridge": "yellow"}
@@ -21,7 +22,6 @@ _LEGEND = {
     "bridge": "read, between turns",
 }
 _END_CHARACTERS = 300  # shown at each end of a long span
-_LONG_RUN = 4
 
 
 def show_samples(
@@ -36,7 +36,7 @@ def show_samples(
         text = "".join(line.rstrip(" ") + "\n" for line in capture.get().splitlines())
         return text.encode(console.encoding, "backslashreplace").decode(console.encoding)
 
-    yield drawn(Text("\n".join(map(_visible, _header(examples, chat)))), wrap=False)
+    yield drawn(Text("\n".join(map(visible, _header(examples, chat)))), wrap=False)
     legend = (Text.assemble((kind, _STYLES[kind]), f": {meaning}") for kind, meaning in _LEGEND.items())
     yield "\n" + drawn(Text("; ").join(legend), wrap=False)
     numbers = examples.row_numbers
@@ -46,7 +46,7 @@ def show_samples(
             part = sides[position] if sides else f"sequence {position + 1} of {len(unit)}" if len(unit) > 1 else ""
             facts = [rows.label(int(numbers[index])), part, *(f"{k} {v:g}" for k, v in sequence.columns.items())]
             heading = f"{', '.join(filter(None, facts))}: {len(sequence.tokens):,} tokens, {len(sequence.at):,} trained"
-            yield "\n" + drawn(Text(_visible(heading), "bold")) + drawn(_spans(sequence, chat, whole))
+            yield "\n" + drawn(Text(visible(heading), "bold")) + drawn(_spans(sequence, chat, whole))
 
 
 def _header(examples: Examples, chat: Chat) -> list[str]:
@@ -63,7 +63,7 @@ def _spans(sequence: Sequence, chat: Chat, whole: bool) -> Table:
     table.add_column(justify="right", width=9, no_wrap=True)
     table.add_column(overflow="fold")
     for kind, start, end in label_spans(sequence, chat.stop_tokens):
-        text = _decoded(sequence, start, end, chat)
+        text = spelled(sequence, start, end, chat)
         parts = [text]
         if not whole and len(text) > 3 * _END_CHARACTERS:
             parts = [text[:_END_CHARACTERS], text[-_END_CHARACTERS:]]
@@ -74,24 +74,5 @@ def _spans(sequence: Sequence, chat: Chat, whole: bool) -> Table:
                 )
             *lines, last = part.split("\n")
             for line in [line + "\n" for line in lines] + [last] * bool(last):
-                table.add_row(Text(f"{kind} |", _STYLES[kind]), Text(_visible(line), _STYLES[kind]))
+                table.add_row(Text(f"{kind} |", _STYLES[kind]), Text(visible(line), _STYLES[kind]))
     return table
-
-
-def _decoded(sequence: Sequence, start: int, end: int, chat: Chat) -> str:
-    """The text of some tokens, with each run of an image's placeholders written once, beside its length."""
-    text, done = "", start
-    for media in sequence.media:
-        place = max(media.start, start)
-        for _, run in groupby(sequence.tokens[place : min(media.stop, end)]):
-            if (length := len(list(run))) >= _LONG_RUN:
-                text += chat.decode(sequence.tokens[done : place + 1], verbatim=True) + f"(x{length})"
-                done = place + length
-            place += length
-    return text + chat.decode(sequence.tokens[done:end], verbatim=True)
-
-
-def _visible(text: str) -> str:
-    """Spell out whatever would steer a terminal or not show on it, such as escapes and changes of direction."""
-    hidden = ("Cc", "Cf", "Cs", "Zl", "Zp")
-    return "".join(ascii(char)[1:-1] if unicodedata.category(char) in hidden else char for char in text)

@@ -40,7 +40,7 @@ class Collector:
         episodes = list(map(_episode, rollouts, scored.values, scored.feedback))
         return Collected(
             groups=[episodes[start : start + n] for start in range(0, len(episodes), n)],
-            metrics=_length_metrics(episodes) | metrics | scored.metrics,
+            metrics=length_metrics(episodes) | metrics | scored.metrics,
             seconds={"sampling": sampled_at - started, "rewards": time.perf_counter() - sampled_at},
         )
 
@@ -77,7 +77,7 @@ def _episode(rollout: Rollout, rewards: np.ndarray, feedback: str | None) -> Epi
     return Episode(rollout.sequence, reason, rewards, rollout.completion, rollout.ending, rollout.prompt, feedback)
 
 
-def _length_metrics(episodes: list[Episode]) -> dict[str, float]:
+def length_metrics(episodes: list[Episode]) -> dict[str, float]:
     lengths = [len(episode.sequence.at) for episode in episodes]
     terminated = [len(episode.sequence.at) for episode in episodes if episode.finish_reason == "stop"]
     metrics = {"completions/clipped_ratio": 1 - len(terminated) / len(episodes)}

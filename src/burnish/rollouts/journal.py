@@ -1,14 +1,16 @@
 """Keeps each scored completion in a JSON Lines file, with its rewards and what `log_extra` said of it."""
 
-import json
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from burnish import records
+from burnish.notices import warn_once
+
 FORMAT_VERSION = 1
+NAME = "completions.jsonl"
 
 
 def append(
@@ -19,16 +21,27 @@ def append(
     rewards: Mapping[str, np.ndarray],
     extra: Mapping[str, list[Any]],
     feedback: list[str | None],
+    *,
+    evaluation: bool,
 ) -> None:
-    """Add a line for each completion. Nothing that the file holds already is overwritten."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a", encoding="utf-8") as file:
-        for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
-            line = {"format_version": FORMAT_VERSION, "step": step, "prompt": prompt, "completion": completion}
-            line["rewards"] = {name: None if math.isnan(r[index]) else r[index] for name, r in rewards.items()}
-            line["extra"] = {str(name): _share(values, index, len(prompts)) for name, values in extra.items()}
-            line |= {"feedback": feedback[index]} if feedback[index] else {}
-            file.write(json.dumps(line, default=_plain) + "\n")
+    """Add a line for each completion. `step` counts the optimizer steps taken before they were sampled."""
+    lines = []
+    for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
+        line = {"format_version": FORMAT_VERSION, "step": step, "prompt": prompt, "completion": completion}
+        line["rewards"] = {name: values[index] for name, values in rewards.items()}
+        line["extra"] = {name: _share(values, index, len(prompts)) for name, values in extra.items()}
+        line |= {"feedback": feedback[index]} if feedback[index] else {}
+        lines.append(line | ({"evaluation": True} if evaluation else {}))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        records.append_lines(path, lines)
+    except OSError as error:
+        warn_once(f"Cannot write to {path}: {error.strerror}. Training goes on, and some completions are not kept.")
+
+
+def rewind(path: Path, step: int) -> None:
+    """Forget what was sampled after the checkpoint of `step`. That step's evaluation came before it."""
+    records.rewind(path, lambda line: line["step"] + (not line.get("evaluation")) > step)
 
 
 def _share(values: list[Any], index: int, count: int) -> Any:
@@ -36,7 +49,3 @@ def _share(values: list[Any], index: int, count: int) -> Any:
     if len(values) == count:
         return values[index]
     return values if len(values) % count else values[index::count]
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)

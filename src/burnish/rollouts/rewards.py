@@ -10,7 +10,8 @@ import math
 import reprlib
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from burnish.notices import log
 from burnish.rollouts import journal, keywords
 from burnish.rollouts.background import on_lasting_loop
 from burnish.rollouts.blame import Samples, describe_exception
+from burnish.rollouts.metric_names import logged_as
 
 RewardFunc = Callable[..., Any]
 Reward = tuple[float, str]  # NaN where it does not apply, and feedback, which may be empty
@@ -63,7 +65,16 @@ class Rewards:
         self._earned = earned
         self.trainer_state: Any = None
         self.journal: Path | None = None  # the file that keeps the completions
-        self._told_of_journal = False
+        self._told_of_journal = self._is_evaluating = False
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Mark what is scored meanwhile as an evaluation's, in the journal."""
+        self._is_evaluating = True
+        try:
+            yield
+        finally:
+            self._is_evaluating = False
 
     def check(self, columns: Collection[str], *, complete: bool = True) -> None:
         """Refuse these columns if they clash with an argument, or are `complete` and lack what a function requires."""
@@ -106,7 +117,7 @@ class Rewards:
             "completions": completions,
             "completion_ids": completion_ids,
             "trainer_state": self.trainer_state,
-            "log_metric": lambda name, value: metrics[name].append(float(value)),
+            "log_metric": lambda name, value: metrics[logged_as(str(name), self.names)].append(float(value)),
             "log_extra": lambda column, values: extra[column].extend(values),
         }
         samples = Samples(labels, completions)
@@ -116,7 +127,9 @@ class Rewards:
         feedback = ["\n".join(text for _, text in row if text.strip()) or None for row in zip(*results, strict=True)]
         if self.journal is not None:
             step, rewards = getattr(self.trainer_state, "global_step", None), zip(self.names, values.T, strict=True)
-            journal.append(self.journal, step, prompts, completions, dict(rewards), extra, feedback)
+            journal.append(
+                self.journal, step, prompts, completions, dict(rewards), extra, feedback, evaluation=self._is_evaluating
+            )
         elif extra and not self._told_of_journal:
             log.info("log_extra was given %s. Set log_completions=True to keep these.", ", ".join(map(str, extra)))
             self._told_of_journal = True

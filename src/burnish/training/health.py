@@ -1,0 +1,121 @@
+"""Notices when a run is going nowhere.
+
+It sees only each step's metrics as the record keeps them, so a resumed run gets its memory back by seeing them again.
+"""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from statistics import fmean
+
+Metrics = Mapping[str, float]  # finite, or absent
+
+_MANY = 0.5
+_LOW_ENTROPY, _ENTROPY_LEFT = 0.05, 0.1  # in nats, and as a share of the first step's
+_WIDE_GAP = 0.1  # in nats for each token: several times what rounding to bfloat16 causes
+_NEARLY_SOLVED = 0.8  # of the way from the first step's mean reward to the best episode's
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """Shows when the mean of the latest `window` readings `is_bad`."""
+
+    kind: str
+    window: int
+    is_bad: Callable[[float], bool]
+    message: str  # with the fields `mean` and `count`
+    judges_short_runs: bool = False  # a run that ends before the window is full
+
+
+FLAT = Symptom(
+    "flat_groups",
+    32,
+    lambda share: share == 1,
+    "Nothing is being learned from the rewards: every recent group was flat (all its rewards equal) or wholly masked. "
+    "Unless the task is solved, check the reward function, or raise num_generations, temperature or "
+    "max_completion_length.",
+    judges_short_runs=True,
+)
+CUT_OFF = Symptom(
+    "cut_off",
+    10,
+    lambda share: share > _MANY,
+    "Most completions are cut off: {mean:.0%} of the last {count} batches reached the length limit, so the rewards "
+    "judge unfinished text. If they are meant to end by themselves, raise max_completion_length, or check that the "
+    "model writes one of its stop tokens.",
+)
+COLLAPSE = Symptom(
+    "entropy_collapse",
+    10,
+    lambda share: share == 1,
+    f"Entropy has collapsed: it fell below {_LOW_ENTROPY} and to under {_ENTROPY_LEFT:.0%} of its first value, while "
+    "the reward is still short of the best seen. The model has stopped exploring. Lower learning_rate, or raise "
+    "temperature or beta.",
+)
+GAP = Symptom(
+    "sampler_gap",
+    5,
+    lambda gap: gap > _WIDE_GAP,
+    "The sampler and the learner disagree: their logprobs of the same tokens differ by {mean:.2g} on average, so the "
+    "gradient is biased. With a rollout_func, return logprobs from the present weights at the same temperature. "
+    "Otherwise set bf16=False.",
+)
+SKIPPED = Symptom(
+    "nonfinite_gradient",
+    10,
+    lambda share: share >= 0.3,
+    "Gradients keep being non-finite: {mean:.0%} of the last {count} steps were skipped, and changed no weight. "
+    "Lower learning_rate, or set bf16=False.",
+    judges_short_runs=True,
+)
+
+
+class Health:
+    """Tells of each symptom once. Findings map a message to its symptom's kind."""
+
+    def __init__(self) -> None:
+        self._readings = {s: deque[float](maxlen=s.window) for s in (FLAT, CUT_OFF, COLLAPSE, GAP, SKIPPED)}
+        self._first: dict[str, float] = {}
+        self._best_reward = float("-inf")
+        self._nearly_solved: bool | None = None  # None while no reward has been seen
+
+    def see(self, metrics: Metrics) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for symptom, values in self._read(metrics).items():
+            if (readings := self._readings.get(symptom)) is not None:
+                readings.extend(values)
+                if len(readings) == symptom.window:
+                    found |= self._judge(symptom)
+        return found
+
+    def finish(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for symptom, readings in list(self._readings.items()):
+            if readings and symptom.judges_short_runs:
+                found |= self._judge(symptom)
+        return found
+
+    def _read(self, metrics: Metrics) -> dict[Symptom, list[float]]:
+        readings = {SKIPPED: [float("grad_norm" not in metrics)]}
+        if "frac_groups_without_signal" in metrics:
+            readings[FLAT] = [metrics["frac_groups_without_signal"]] * int(metrics.get("groups", 1))
+        if "reward" in metrics:
+            reward, first = metrics["reward"], self._first.setdefault("reward", metrics["reward"])
+            self._best_reward = max(self._best_reward, metrics.get("best_reward", reward))
+            self._nearly_solved = reward - first >= _NEARLY_SOLVED * (self._best_reward - first) > 0
+            # Only here does a cut do harm: distillation learns from the start of a completion as well as from all.
+            readings[CUT_OFF] = [metrics.get("completions/clipped_ratio", 0)]
+        # Both means are exactly 0 in a step with no token to train, which says nothing of the model.
+        if (entropy := metrics.get("entropy")) and self._nearly_solved is not None:
+            floor = min(_LOW_ENTROPY, _ENTROPY_LEFT * self._first.setdefault("entropy", entropy))
+            readings[COLLAPSE] = [float(entropy < floor and not self._nearly_solved)]
+        if gap := metrics.get("sampling/sampling_logp_difference/mean"):
+            readings[GAP] = [gap]
+        return readings
+
+    def _judge(self, symptom: Symptom) -> dict[str, str]:
+        mean, count = fmean(self._readings[symptom]), len(self._readings[symptom])
+        if not symptom.is_bad(mean):
+            return {}
+        del self._readings[symptom]
+        return {symptom.message.format(mean=mean, count=count): symptom.kind}
