@@ -9,6 +9,8 @@ from contextlib import contextmanager
 
 Notice = tuple[int, str]  # a logging level and a message
 
+_HIDDEN = ("Cc", "Cf", "Cs", "Zl", "Zp")
+
 log = logging.getLogger("burnish")
 _said: set[str] = set()
 _untaken: deque[str] = deque(maxlen=100)
@@ -41,10 +43,11 @@ def take_warnings() -> list[str]:
     return [_untaken.popleft() for _ in range(len(_untaken))]
 
 
-def visible(text: str) -> str:
+def visible(text: str, keep: str = "") -> str:
     """Spell out whatever would steer a terminal or not show on it, such as escapes and changes of direction."""
-    hidden = ("Cc", "Cf", "Cs", "Zl", "Zp")
-    return "".join(ascii(char)[1:-1] if unicodedata.category(char) in hidden else char for char in text)
+    return "".join(
+        ascii(char)[1:-1] if unicodedata.category(char) in _HIDDEN and char not in keep else char for char in text
+    )
 
 
 @contextmanager

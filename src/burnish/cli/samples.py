@@ -9,7 +9,6 @@ from rich.text import Text
 from burnish.chat import Chat
 from burnish.chat.spelling import spelled
 from burnish.chat.summary import label_spans
-from burnish.cli.terminal import visible
 from burnish.data import Examples, Rows
 from burnish.notices import visible
 from burnish.sequence import Sequence

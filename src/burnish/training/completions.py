@@ -27,7 +27,7 @@ class CompletionTable:
         for name, ratio in (("prompt", 2), ("completion", 3), ("rewards", None)):
             table.add_column(name, ratio=ratio, overflow="fold")
         for episode in episodes:
-            table.add_row(*(Text("\n".join(map(visible, cell.split("\n")))) for cell in self._cells(episode)))
+            table.add_row(*(Text(visible(cell, keep="\n")) for cell in self._cells(episode)))
         console = Console()
         with console.capture() as capture:
             console.print(table)
