@@ -1,0 +1,37 @@
+// Where the time went: a bar for each run, cut by phase, all on one scale.
+
+// Not the first two colours, which most pages spend on runs.
+const PHASE_COLORS = new Map([
+  ["sampling", 6],
+  ["rewards", 4],
+  ["training", 2],
+  ["other", 7],
+]);
+
+function showTime(runs) {
+  const total = (run) => run.seconds.reduce((sum, [, spent]) => sum + spent, 0);
+  const longest = Math.max(...runs.map(total));
+  const color = (phase, index) => seriesColor(PHASE_COLORS.get(phase) ?? [3, 5][index % 2]);
+  const rows = runs.filter(total).map((run) => {
+    const phases = run.seconds.filter(([, spent]) => spent > 0);
+    const pieces = phases.map(([phase, spent], index) => {
+      return colored(
+        styled(element("i", { title: phase }), { width: `${(100 * spent) / total(run)}%` }),
+        color(phase, index),
+      );
+    });
+    const keys = phases.map(([phase, spent], index) => {
+      const share = `${((100 * spent) / total(run)).toFixed(1)}%`;
+      const key = element("li.keyed", `${phase} `, element("b", share), element("span.muted", ` ${duration(spent)}`));
+      return colored(key, color(phase, index));
+    });
+    const pace = `${duration(total(run))}, ${spell(total(run) / run.steps.length)} s a step`;
+    return element(
+      "div",
+      element("h3", runLabel(run), element("span.muted", pace)),
+      styled(element("div.bar", pieces), { width: `${(100 * total(run)) / longest}%` }),
+      element("ul", keys),
+    );
+  });
+  fill(byId("phases"), rows.length ? rows : element("p.muted", "No step has been recorded yet."));
+}
