@@ -358,12 +358,19 @@ def test_a_leftover_that_points_outside_the_folder_moves_nothing(tmp_path):
 # Exports
 
 
-@pytest.mark.parametrize(("old", "new"), itertools.product([SHARDED, ADAPTER, WITH_CRITIC], repeat=2))
+@pytest.mark.parametrize(("old", "new"), list(itertools.product([SHARDED, ADAPTER, WITH_CRITIC], repeat=2)))
 def test_an_export_leaves_nothing_of_the_one_before(tmp_path, old, new):
     writing("mine", ("README.md", "notes.json"))(tmp_path)
     publish(tmp_path, writing("old", old))
     publish(tmp_path, writing("new", new))
     assert texts(tmp_path) == dict.fromkeys(new, "new") | {"README.md": "mine", "notes.json": "mine"}
+
+
+def test_an_export_keeps_what_the_user_has_in_a_folder_of_the_same_name(tmp_path):
+    writing("mine", ["critic/train.py"])(tmp_path)
+    for text in ("first", "second"):
+        publish(tmp_path, writing(text, WITH_CRITIC))
+        assert texts(tmp_path) == dict.fromkeys(WITH_CRITIC, text) | {"critic/train.py": "mine"}
 
 
 def test_an_adapter_saved_beside_its_own_base_keeps_it(tmp_path):

@@ -47,7 +47,7 @@ class Checkpoints:
             if not lock.enter_context(locked(folder)):
                 raise InputError(f"Another run is training in {folder}. Give this one its own output_dir.")
             recover(folder)
-            if resumed and folder.samefile(Path(os.path.abspath(resumed.folder)).parent):
+            if resumed and folder.resolve() in (resumed.folder.parent.resolve(), resumed.folder.resolve().parent):
                 self._go_back_to(resumed, needed)
             else:
                 self._start_afresh(needed)

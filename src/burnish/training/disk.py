@@ -91,7 +91,7 @@ def _finish(scratch: Path) -> None:
         renames = _read_plan(plan)
         for source, target in renames:
             if os.path.lexists(source) and not os.path.lexists(target):
-                target.parent.mkdir(exist_ok=True)
+                target.parent.mkdir(parents=True, exist_ok=True)
                 source.rename(target)
         for parent in {folder, *(target.parent for _, target in renames)}:
             if parent.exists():

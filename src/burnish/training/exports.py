@@ -12,6 +12,7 @@ _FULL = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.in
 _ADAPTER = re.compile(r"adapter_model\.(safetensors|bin)")
 _ADAPTER_CONFIG = "adapter_config.json"
 _CARD = "README.md"
+_CRITIC = "critic"
 _COMPANIONS = (
     _ADAPTER_CONFIG,
     "added_tokens.json",
@@ -46,8 +47,9 @@ def saved_model(folder: Path) -> list[str]:
         for name, telltale in _TELLTALES.items():
             if (folder / name).is_file() and re.search(telltale, (folder / name).read_bytes()):
                 names.append(name)
-        if _weights(folder / "critic"):
-            names.append("critic")
+        if critic := saved_model(folder / _CRITIC):
+            alone = {path.name for path in (folder / _CRITIC).iterdir()} == set(critic)
+            names += [_CRITIC] if alone or (folder / _CRITIC).is_symlink() else [f"{_CRITIC}/{name}" for name in critic]
     return names
 
 
@@ -69,7 +71,11 @@ def publish(folder: Path, write: Callable[[Path], None]) -> None:
             if name not in (*others, _CARD):
                 change.remove(name)
         for name in (*others, *reversed(weights)):
-            change.install(name)
+            if name in old or not (folder / name).is_dir() or (folder / name).is_symlink():
+                change.install(name)
+            else:  # a folder of the user's that has the same name keeps its other files
+                for path in (change.staged / name).iterdir():
+                    change.install(f"{name}/{path.name}")
 
 
 def _weights(folder: Path) -> list[str]:
