@@ -64,7 +64,8 @@ def assert_overrides_are_refused(method, names):
     trainer = getattr(burnish, f"{method}Trainer")
     names = names - {"_send_telemetry"}  # an override can only mean to send none, and burnish sends none
     assert names <= trl_methods(trainer)
-    assert {name for name in names if hasattr(trainer, name)} <= {"train", "evaluate", "save_model", "push_to_hub"}
+    served = {"train", "evaluate", "save_model", "push_to_hub", "create_model_card"}
+    assert {name for name in names if hasattr(trainer, name)} <= served
     parameters = inspect.signature(trainer).parameters.values()
     required = [p.name for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
     for name in sorted(name for name in names if not hasattr(trainer, name)):

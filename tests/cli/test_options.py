@@ -171,7 +171,7 @@ def test_rewards_come_from_stock_files_and_modules(built):
         (SFT + "--load_in_4bit --load_in_8bit", "Keep one"),
         (SFT + "--bnb_4bit_quant_storage bfloat16", "takes one of uint8"),
         (SFT + "--test_split_size 0.1", "apply only to datasets"),
-        (SFT + "--push_to_hub", "push_to_hub=True is not supported"),
+        (SFT + "--hub_strategy often", "hub_strategy"),
         (SFT + "--output_dir rows.jsonl/out", "Cannot write to output_dir rows.jsonl/out"),
         (SFT + "--dataset_name absent.jsonl", "absent.jsonl"),
         (SFT + "--config absent.yaml", "Cannot read --config absent.yaml"),

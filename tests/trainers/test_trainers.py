@@ -170,9 +170,6 @@ def test_what_scripts_ask_of_a_trainer_is_answered_or_refused_by_name(sft, capsy
     assert capsys.readouterr().out == "[b]-1\n"
     assert (accelerator.is_main_process, accelerator.num_processes, trainer.hub_model_id) == (True, 1, None)
     assert accelerator.unwrap_model(trainer.model).device == accelerator.device
-    for name in ("evaluate", "push_to_hub"):
-        with pytest.raises(InputError, match=name):
-            getattr(trainer, name)()
 
 
 def test_an_adapter_for_a_classifier_is_refused_on_a_language_model(sft):

@@ -67,6 +67,16 @@ def model_eos_ids(model: Any, **hub: Any) -> list[int]:
     return list(dict.fromkeys(token for value in values for token in as_ids(value)))
 
 
+def saved_eos_ids(name: str, **hub: Any) -> list[int]:
+    """The eos ids in this folder's or repository's own generation config."""
+    return as_ids(_read(name, "generation_config.json", hub).get("eos_token_id"))
+
+
+def has_tokenizer(name: str, **hub: Any) -> bool:
+    """An adapter may come without one."""
+    return bool(_read(name, "tokenizer_config.json", hub))
+
+
 def save_stops(folder: str | os.PathLike[str], stop_tokens: Iterable[int], pad_token_id: int) -> None:
     """Add the stops to those in the folder's generation config, and set its pad."""
     file = Path(folder) / "generation_config.json"

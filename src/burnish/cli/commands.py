@@ -1,9 +1,24 @@
 """The table of commands. A training method is one entry."""
 
+import pkgutil
+from dataclasses import dataclass
+
 from burnish.cli.agent_arguments import AgentArguments
 from burnish.cli.inspect import Inspect
 from burnish.cli.method import Method
 from burnish.cli.reward_arguments import RewardArguments
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A command that does not train."""
+
+    summary: str
+    main: str  # "module:function", called with the name, the summary and the words
+
+    def run(self, name: str, words: list[str]) -> None:
+        pkgutil.resolve_name(self.main)(name, self.summary, words)
+
 
 METHODS = {
     "sft": Method(
@@ -124,4 +139,10 @@ METHODS = {
     ),
 }
 
-COMMANDS: dict[str, Method | Inspect] = {**METHODS, "inspect": Inspect(METHODS)}
+COMMANDS: dict[str, Method | Inspect | Tool] = {
+    **METHODS,
+    "inspect": Inspect(METHODS),
+    "eval": Tool("Score a model on prompts with reward functions: mean reward and pass@k.", "burnish.cli.evaluate:run"),
+    "chat": Tool("Talk to a model or an adapter in the terminal.", "burnish.cli.chat:run"),
+    "merge": Tool("Fold an adapter into its base, and save the result as one model.", "burnish.cli.merge:run"),
+}

@@ -3,7 +3,7 @@
 import dataclasses
 import shutil
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from burnish.cli.arguments import ModelConfig, ScriptArguments
@@ -73,6 +73,16 @@ def inspect_help(name: str, summary: str, own: type) -> str:
             _wrap("It also takes the flags of any method, such as --assistant_only_loss: see `burnish sft --help`."),
         ]
     )
+
+
+def command_help(name: str, summary: str, sections: Mapping[str, type], closing: str | None = None) -> str:
+    """For a command that does not train. Fields without a help text are listed by name."""
+    parts, others = [f"usage: burnish {name} [--config FILE.yaml] [flags]", _wrap(summary)], list[str]()
+    for title, cls in sections.items():
+        parts.append(f"{title}:\n{_explain(field for field in dataclasses.fields(cls) if field.metadata)}")
+        others += [field.name for field in dataclasses.fields(cls) if not field.metadata]
+    parts += [f"Less common:\n{_name(others)}"] if others else []
+    return "\n\n".join([*parts, *([_wrap(closing)] if closing else [])])
 
 
 def script_help(prog: str, description: str | None, classes: Sequence[Any]) -> str:

@@ -9,14 +9,17 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
 from torch import nn
-from transformers.utils import find_adapter_config_file
+from transformers.utils import cached_file, find_adapter_config_file
 
 from burnish.errors import InputError
 from burnish.model.quantized import NEEDS_ADAPTER, asks_to_quantize, keep_trainable
 from burnish.remote_code import load_pretrained, pick_hub_options
 
 ModelSource = str | os.PathLike[str] | nn.Module
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+LOADED_VOCABULARY = "_burnish_loaded_vocabulary"  # on a model loaded here: its size then, by which a resize shows
 
 
 def load_model(
@@ -29,21 +32,25 @@ def load_model(
     trust_remote_code: bool = False,
     scalar_head: bool = False,
     trained: bool = False,
+    base: str | None = None,
 ) -> Any:
-    """Load or adopt a model. `dtype` is that of weights under an adapter; all others load in fp32."""
+    """Load or adopt a model. `dtype` is that of weights under an adapter; all others load in fp32.
+
+    A saved adapter is put on `base`, or else on the model that it names.
+    """
     if isinstance(source, nn.Module):
         if init_kwargs:
             raise InputError("model_init_kwargs cannot apply to a model that is already loaded: pass its name instead.")
         model: Any = source
     else:
         options = {"trust_remote_code": trust_remote_code, **(init_kwargs or {})}
-        adapter = _find_adapter(os.fspath(source), options)
+        adapter = find_adapter(os.fspath(source), options)
         if asks_to_quantize(options):
             if trained and peft_config is None and not adapter:
                 raise InputError(NEEDS_ADAPTER)
             options["device_map"] = options.get("device_map") or {"": device}  # quantized as it is placed
         if adapter:
-            model = _load_adapted(os.fspath(source), adapter, dtype, scalar_head, options)
+            model = _load_adapted(os.fspath(source), adapter, base, dtype, scalar_head, options)
         else:
             model = _load_weights(os.fspath(source), dtype if peft_config else torch.float32, scalar_head, options)
     if scalar_head:
@@ -57,7 +64,7 @@ def load_model(
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
         raise InputError("The model is spread over several devices: load it without device_map.")
     if peft_config is not None:
-        model = _add_adapter(model, peft_config)
+        model = _add_adapter(model, peft_config, (init_kwargs or {}).get("revision"))
     if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
         raise InputError("Adapters that insert virtual tokens are not supported: use LoraConfig.")
     if getattr(model, "is_quantized", False):
@@ -82,30 +89,55 @@ def base_model(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def _find_adapter(name: str, options: dict[str, Any]) -> str | None:
-    """The path of the adapter's config, if `name` is an adapter."""
+def find_adapter(name: str, options: dict[str, Any]) -> Any:
+    """The adapter's `PeftConfig` if `name` is an adapter, and otherwise None."""
 
     def find(name: str, trust_remote_code: bool, **hub: Any) -> str | None:
         return find_adapter_config_file(name, **hub)
 
-    return load_pretrained(find, name, trust_remote_code=options["trust_remote_code"], **pick_hub_options(options))
-
-
-def _load_adapted(name: str, adapter: str, dtype: torch.dtype, scalar_head: bool, options: dict[str, Any]) -> Any:
+    path = load_pretrained(find, name, trust_remote_code=options["trust_remote_code"], **pick_hub_options(options))
+    if not path:
+        return None
     import peft  # slow to import, and needed only with adapters
 
-    base_name = peft.PeftConfig.from_pretrained(Path(adapter).parent).base_model_name_or_path
+    return peft.PeftConfig.from_pretrained(str(Path(path).parent))
+
+
+def _load_adapted(
+    name: str, adapter: Any, base_name: str | None, dtype: torch.dtype, scalar_head: bool, options: dict[str, Any]
+) -> Any:
+    import peft
+
     base_options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
+    if base_name is None and adapter.revision:
+        base_options["revision"] = adapter.revision
+    if not (base_name := base_name or adapter.base_model_name_or_path):
+        raise InputError(f"The adapter in {name} names no base. Set base_model_name_or_path in adapter_config.json.")
     base = _load_weights(base_name, dtype, scalar_head, base_options)
+    if (size := _saved_vocabulary(name, base, options)) not in (None, base.get_input_embeddings().weight.shape[0]):
+        base.resize_token_embeddings(size, mean_resizing=False)  # the adapter brings every row
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "(?s).*missing adapter keys")  # peft would go on with a fresh adapter
         try:
             return peft.PeftModel.from_pretrained(base, name, is_trainable=True, **pick_hub_options(options))
-        except UserWarning as error:
+        except (UserWarning, RuntimeError, ValueError) as error:
+            if isinstance(error, RuntimeError) and "size mismatch" not in str(error):
+                raise
             raise InputError(
                 f"The adapter in {name} does not fit {type(base).__name__}. Load the model that it was trained "
                 "on, add it with PeftModel.from_pretrained(..., is_trainable=True), and pass that object."
             ) from error
+
+
+def _saved_vocabulary(name: str, base: Any, options: dict[str, Any]) -> int | None:
+    """How many rows the adapter's own embeddings have, if it has any."""
+    file = cached_file(name, ADAPTER_WEIGHTS, _raise_exceptions_for_missing_entries=False, **pick_hub_options(options))
+    if file is None:
+        return None
+    path = next(path for path, module in base.named_modules() if module is base.get_input_embeddings())
+    with safe_open(file, "pt") as saved:
+        keys = [key for key in saved.keys() if f".{path}." in key and key.endswith(".weight")]  # noqa: SIM118
+        return saved.get_slice(keys[0]).get_shape()[0] if keys else None
 
 
 def _load_weights(name: str, dtype: torch.dtype, scalar_head: bool, options: dict[str, Any]) -> Any:
@@ -118,10 +150,12 @@ def _load_weights(name: str, dtype: torch.dtype, scalar_head: bool, options: dic
     if scalar_head:
         auto, options["num_labels"] = transformers.AutoModelForSequenceClassification, 1
     options["dtype"] = options.pop("torch_dtype", None) or options.get("dtype") or dtype
-    return load_pretrained(auto.from_pretrained, name, **options)
+    model = load_pretrained(auto.from_pretrained, name, **options)
+    setattr(model, LOADED_VOCABULARY, model.config.get_text_config().vocab_size)
+    return model
 
 
-def _add_adapter(model: Any, peft_config: Any) -> Any:
+def _add_adapter(model: Any, peft_config: Any, revision: str | None) -> Any:
     import peft
 
     if has_adapter(model):
@@ -135,6 +169,6 @@ def _add_adapter(model: Any, peft_config: Any) -> Any:
     elif getattr(peft_config, "task_type", None) == peft.TaskType.SEQ_CLS:
         raise InputError("The adapter's task type is SEQ_CLS, which is for reward models. Make it CAUSAL_LM.")
     try:
-        return peft.get_peft_model(model, peft_config)
+        return peft.get_peft_model(model, peft_config, revision=revision)
     except ValueError as error:
         raise InputError(f"peft_config does not fit this model: {error}") from error

@@ -1,19 +1,285 @@
-"""Exports a trainer's model for others to load."""
+"""Exports a trainer's model for others to load: to a folder, with a card, and to the hub.
 
+An upload reads links to the model's own files. So training can go on meanwhile, and whatever else is in
+output_dir, such as the run's record with the users' data, never leaves the machine.
+"""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from huggingface_hub import CommitInfo
+from transformers import TrainerCallback
+
 from burnish.errors import InputError
-from burnish.training.checkpoints import require_writable
+from burnish.learner.saving import STATE_FILE
+from burnish.model.load import base_model, has_adapter
+from burnish.model.saving import CARD
+from burnish.notices import log, warn_once
+from burnish.trainers.hub import Repository
+from burnish.trainers.model_card import Card, hub_name, is_ours
+from burnish.training.checkpoints import publish, require_writable
+from burnish.training.exports import saved_model
 
 if TYPE_CHECKING:
     from burnish.trainers.base import BaseTrainer
 
+_SCRATCH = ".uploading-"
+_QUOTED = """learning_rate lr_scheduler_type per_device_train_batch_size gradient_accumulation_steps max_length
+    loss_type beta num_generations max_completion_length temperature seed"""
+
+
+class Publisher(TrainerCallback):
+    """A trainer's exports. During `pushing` it is one of the run's callbacks, and uploads at each save."""
+
+    def __init__(self, trainer: "BaseTrainer[Any]") -> None:
+        self._trainer = trainer
+        self._described: dict[str, Any] = {}  # what create_model_card was told, for every later card
+        self._queue = ThreadPoolExecutor(1)  # one thread, so that commits keep their order
+        self._last: Future[CommitInfo] | None = None
+        self._repository: Repository | None = None
+
+    @property
+    def _output_dir(self) -> Path:
+        return Path(self._trainer.args.output_dir)
+
+    def save_model(self, folder: Path) -> None:
+        names = self._export(folder)
+        if self._trainer.args.push_to_hub:
+            self._push(folder, names, "Model save").result()
+
+    def create_model_card(self, model_name: str | None, dataset_name: str | None, tags: str | list[str] | None) -> None:
+        self.describe(model_name=model_name, dataset_name=dataset_name, tags=tags)
+        require_writable(self._output_dir)
+        if is_ours(readme := self._output_dir / CARD):
+            readme.write_bytes(self._card(self._output_dir))
+        else:
+            log.warning("%s was written or edited by someone else, so it stays. Remove it for a new card.", readme)
+
+    def push_to_hub(self, message: str | None, blocking: bool, card: dict[str, Any], **place: Any) -> Any:
+        self.describe(**card)
+        self._trainer.create_model_card(**card)  # a subclass may write its own
+        upload = self._push(self._output_dir, self._export(self._output_dir), message, **place)
+        return upload.result() if blocking else upload
+
+    @contextmanager
+    def pushing(self) -> Iterator[None]:
+        """Around a run. With push_to_hub, a repository that cannot be written is refused before the first step."""
+        if not self._trainer.args.push_to_hub:
+            yield
+            return
+        self._repository = self._open()
+        self._wait()
+        for left in self._output_dir.glob(f"{_SCRATCH}*"):  # by a run that was killed
+            shutil.rmtree(left, ignore_errors=True)
+        self._trainer.add_callback(self)
+        try:
+            yield
+        finally:
+            self._trainer.remove_callback(self)
+        self._wait()
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if args.hub_strategy == "end":
+            return
+        # A skipped model is soon replaced by a later one, but under all_checkpoints a skipped checkpoint is not.
+        if (
+            self._last
+            and not self._last.done()
+            and not (args.hub_always_push or args.hub_strategy == "all_checkpoints")
+        ):
+            log.info("Step %d is not pushed, since the last upload is still under way.", state.global_step)
+            return
+        try:
+            self._push_checkpoint(state.global_step, args.hub_strategy).add_done_callback(_warn_of_failure)
+        except (InputError, OSError) as error:
+            log.warning("Step %d was not pushed, and training goes on. %s", state.global_step, error)
+
+    def _push_checkpoint(self, step: int, strategy: str) -> Future[CommitInfo]:
+        repository, name = self._repository, f"checkpoint-{step}"
+        assert repository is not None
+        checkpoint = self._output_dir / name
+        message, place = (
+            f"Training in progress, step {step}",
+            {"checkpoint": "last-checkpoint", "all_checkpoints": name},
+        )
+
+        def stage(scratch: Path) -> None:
+            code = [path.name for path in checkpoint.glob("*.py")]  # that of a model which brings its own
+            self._stage_model(scratch / "model", checkpoint, [*saved_model(checkpoint), *code], self._output_dir)
+            if strategy in place:
+                shutil.copytree(checkpoint, scratch / name, copy_function=_link)
+
+        def send(scratch: Path) -> CommitInfo:
+            commit = repository.upload_model(scratch / "model", message)
+            if strategy in place:
+                commit = repository.upload_checkpoint(scratch / name, place[strategy], f"{message}, checkpoint")
+            return commit
+
+        return self._upload(stage, send)
+
+    def _push(self, saved: Path, names: list[str], message: str | None, **place: Any) -> Future[CommitInfo]:
+        """Upload the model that has just been exported to `saved`, under these names."""
+
+        @contextmanager
+        def reassuring() -> Iterator[None]:
+            try:
+                yield
+            except InputError as error:
+                raise InputError(f"{error} The model is saved in {saved}.") from None
+
+        def send(scratch: Path) -> CommitInfo:
+            with reassuring():
+                commit = repository.upload_model(scratch, message)
+            log.info("Pushed the model to %s", commit.repo_url)
+            return commit
+
+        with reassuring():
+            repository = self._open(**place)
+        return self._upload(lambda scratch: self._stage_model(scratch, saved, names, saved), send)
+
+    def _upload(self, stage: Callable[[Path], None], send: Callable[[Path], CommitInfo]) -> Future[CommitInfo]:
+        """`stage` fills a scratch folder now, and `send` reads it in the background."""
+        self._trainer._callbacks.fire("on_push_begin")
+        require_writable(self._output_dir)
+        scratch = tempfile.TemporaryDirectory(dir=self._output_dir, prefix=_SCRATCH, ignore_cleanup_errors=True)
+
+        def job() -> CommitInfo:
+            with scratch:
+                return send(Path(scratch.name))
+
+        try:
+            stage(Path(scratch.name))
+        except BaseException:
+            scratch.cleanup()
+            raise
+        self._last = self._queue.submit(job)
+        return self._last
+
+    def _wait(self) -> None:
+        if self._last and not self._last.done():
+            log.info("Waiting for the upload to finish.")
+        self._queue.submit(lambda: None).result()
+
+    def _open(self, token: str | None = None, revision: str | None = None, private: bool | None = None) -> Repository:
+        trainer, args = self._trainer, self._trainer.args
+        repository = Repository.open(
+            args.hub_model_id or self._output_dir.resolve().name,
+            token=token or args.hub_token,
+            private=args.hub_private_repo if private is None else private,
+            revision=revision or args.hub_revision,
+        )
+        trainer.hub_model_id = repository.repo_id
+        if has_adapter(trainer.model) and not hub_name(base_model(trainer.model).name_or_path):
+            warn_once(
+                "The adapter's base is no hub model. Its local path is uploaded in adapter_config.json, and others "
+                "cannot load it. `burnish merge` makes a model that needs no base."
+            )
+        return repository
+
+    def _export(self, folder: Path) -> list[str]:
+        """Returns the names that it wrote."""
+        names: list[str] = []
+
+        def write(staged: Path) -> None:
+            self._trainer._write(staged)
+            if is_ours(folder / CARD):
+                (staged / CARD).write_bytes(self._card(folder))
+            names.extend(path.name for path in staged.iterdir())
+
+        require_writable(folder)
+        publish(folder, write)
+        return names
+
+    def _stage_model(self, staged: Path, saved: Path, names: list[str], home: Path) -> None:
+        """Those files of `saved`, with the user's README.md from `home` or else a card that names the repository."""
+
+        def left_out(folder: str, found: list[str]) -> set[str]:
+            return {CARD, STATE_FILE, *(set(found) - set(names) if Path(folder) == saved else ())}
+
+        shutil.copytree(saved, staged, ignore=left_out, copy_function=_link, dirs_exist_ok=True)
+        readme = home / CARD
+        (staged / CARD).write_bytes(self._card(home) if is_ours(readme) else readme.read_bytes())
+
+    def describe(self, **given: Any) -> None:
+        if unknown := given.keys() - {"model_name", "dataset_name", "tags"}:
+            raise InputError(f"A model card takes model_name, dataset_name and tags, not {min(unknown)}.")
+        self._described |= {name: value for name, value in given.items() if value is not None}
+
+    def _card(self, folder: Path) -> bytes:
+        trainer, args, described = self._trainer, self._trainer.args, self._described
+        method = trainer._config_class.__name__.removesuffix("Config")
+        tags, repo_id = described.get("tags", []), trainer.hub_model_id or args.hub_model_id
+        values = {name: getattr(args, name, None) for name in _QUOTED.split()}
+        settings = {"steps": trainer.state.global_step}
+        settings |= {name: getattr(value, "value", value) for name, value in values.items() if value is not None}
+        # Serving needs these switches, but a variable that holds text may hold anything.
+        settings |= {name: on for name, on in (args.chat_template_kwargs or {}).items() if isinstance(on, bool)}
+        card = Card.of(
+            trainer.model,
+            trainer.chat,
+            name=described.get("model_name") or (repo_id or folder.resolve().name).rpartition("/")[2],
+            origin=f"trained with burnish's {method}",
+            repo_id=repo_id,
+            dataset=hub_name(described.get("dataset_name")),
+            tags=(method.lower(), *([tags] if isinstance(tags, str) else tags)),
+            settings=settings,
+        )
+        return card.text().encode()
+
+
+def _link(source: str, target: str) -> None:
+    """A hard link costs nothing, and outlives the checkpoint's rotation. Not every file system has them."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def _warn_of_failure(upload: Future[CommitInfo]) -> None:
+    if error := upload.exception():
+        log.warning("An upload failed, and training goes on. %s", error)
+
+
+def publisher(trainer: "BaseTrainer[Any]") -> Publisher:
+    """The trainer's own, made at its first use."""
+    if "_publisher" not in vars(trainer):
+        vars(trainer)["_publisher"] = Publisher(trainer)
+    return vars(trainer)["_publisher"]
+
 
 def save_model(trainer: "BaseTrainer[Any]", folder: Path) -> None:
-    require_writable(folder)
-    trainer._write(folder)
+    publisher(trainer).save_model(folder)
 
 
-def push_to_hub(trainer: "BaseTrainer[Any]", **options: Any) -> Any:
-    raise InputError("push_to_hub() is not supported. Upload the saved folder with `hf upload`.")
+def create_model_card(
+    self: "BaseTrainer[Any]",
+    model_name: str | None = None,
+    dataset_name: str | None = None,
+    tags: str | list[str] | None = None,
+) -> None:
+    """Write README.md to output_dir, unless the user's own is there. Later cards keep these arguments."""
+    publisher(self).create_model_card(model_name, dataset_name, tags)
+
+
+def push_to_hub(
+    self: "BaseTrainer[Any]",
+    commit_message: str | None = "End of training",
+    blocking: bool = True,
+    token: str | None = None,
+    revision: str | None = None,
+    private: bool | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Save to output_dir, and upload the model's files. `kwargs` are `create_model_card`'s.
+
+    Returns the `CommitInfo`, or unless `blocking` a `Future` of it.
+    """
+    return publisher(self).push_to_hub(
+        commit_message, blocking, kwargs, token=token, revision=revision, private=private
+    )

@@ -1,0 +1,239 @@
+"""`burnish eval`: GRPO's sampling and rewards on a frozen model, a batch at a time, with no trainer."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from burnish.cli.agent_arguments import AgentArguments
+from burnish.cli.arguments import option
+from burnish.cli.frozen import FrozenModel, Sampling, fill_from_run, require_at_least
+from burnish.cli.help import asks_for_help, command_help
+from burnish.cli.mixture import DatasetMixtureConfig, get_dataset
+from burnish.cli.parser import read_settings
+from burnish.cli.reward_arguments import NO_REWARDS, RewardArguments
+from burnish.cli.terminal import visible
+from burnish.errors import InputError
+from burnish.notices import log
+
+if TYPE_CHECKING:
+    from burnish.data import PromptRow, Rows
+    from burnish.data.prompts import Prompts
+    from burnish.rollouts.environments import Environments
+    from burnish.rollouts.episodes import Collector
+    from burnish.rollouts.rewards import Rewards
+    from burnish.sequence import Episode
+
+_QUIET_SECONDS = 15.0  # between two lines of progress
+_MORE = (
+    "It also takes grpo's limits on episodes, such as --max_turns. A config file can be a training run's own, "
+    "with --model_name_or_path naming the result."
+)
+
+
+@dataclass
+class EvalData:
+    dataset_name: str | None = option(None, "A hub name, a folder, or a JSON, JSONL, CSV, TSV or Parquet file.")
+    dataset_config: str | None = option(None, "Which of a dataset's configurations to load.")
+    dataset_test_split: str | None = option(None, "The split to score. Unset: test, or all of a file.")
+    max_prompts: int | None = option(None, "Score only this many, from the start.")
+    dataset_streaming: bool = False
+    fetch_urls: bool = False
+
+
+@dataclass
+class EvalArguments:
+    num_generations: int = option(8, "Samples of each prompt, and the largest k of pass@k.")
+    reward_weights: list[float] | None = option(None, "One weight for each reward. Unset: all 1.")
+    pass_threshold: float = option(1.0, "A sample passes with a weighted reward of this or more.")
+    json: bool = option(False, "Print one JSON object in place of the table.")
+    samples_file: str | None = option(None, "A new file, for a line of JSON on each sample.")
+    generation_batch_size: int | None = option(256, "Completions sampled, scored and held at a time.")
+
+    def __post_init__(self) -> None:
+        require_at_least(1, num_generations=self.num_generations, generation_batch_size=self.generation_batch_size)
+        if not math.isfinite(self.pass_threshold):
+            raise InputError(f"--pass_threshold is {self.pass_threshold}. Give a finite number.")
+        if self.samples_file and Path(self.samples_file).exists():
+            raise InputError(f"--samples_file {self.samples_file} exists already. Remove it, or give another name.")
+
+
+def run(name: str, summary: str, words: list[str]) -> None:
+    sections = {"Data": EvalData, "Reward": RewardArguments, "Scoring": EvalArguments, "Agent": AgentArguments}
+    sections |= {"Sampling": Sampling, "Model": FrozenModel}
+    if asks_for_help(words):
+        print(command_help(name, summary, sections, _MORE))
+        return
+    settings = read_settings(words)
+    with redirect_stdout(sys.stderr):  # whatever a reward function prints must not spoil the JSON
+        from burnish.cli.scorecard import table
+        from burnish.trainers.episode_config import EpisodeOptions
+
+        classes = [*sections.values(), DatasetMixtureConfig, EpisodeOptions]
+        data, reward, own, agent, sampling, model, mixture, limits = fill_from_run(name, classes, settings)
+        require_at_least(1, max_prompts=data.max_prompts)
+        environments = _environments(agent, limits)
+        rewards = _rewards(reward, own.reward_weights, model, environments)
+        rows = _rows(data, mixture, environments)
+        prompts, collector = _prepare(rows, data, model, sampling, rewards, environments, limits)
+        result = {"model": model.model_name_or_path, "sampling": vars(sampling)}
+        result = _score(prompts, collector, rewards, own, data.max_prompts) | result
+    print(json.dumps(result, allow_nan=False) if own.json else "\n".join(map(visible, table(result))))
+
+
+def _environments(agent: AgentArguments, limits: Any) -> "Environments | None":
+    from burnish.rollouts.environments import Environments
+    from burnish.trainers.episode_config import EPISODE_LEDGER
+    from burnish.trainers.ledger import check
+
+    for field in fields(limits):
+        check(field.name, getattr(limits, field.name), EPISODE_LEDGER[field.name])
+    tools, factory = agent.trainer_arguments().values()
+    return Environments(tools, factory, limits.environment_timeout) if tools or factory else None
+
+
+def _rewards(
+    flags: RewardArguments, weights: list[float] | None, model: FrozenModel, environments: "Environments | None"
+) -> "Rewards":
+    from transformers import TrainerState
+
+    from burnish.rollouts.reward_models import RewardModel
+    from burnish.rollouts.rewards import Rewards
+
+    funcs, earned = flags.trainer_arguments()["reward_funcs"], environments.reward_names if environments else []
+    if not (funcs or earned):
+        raise InputError(NO_REWARDS)
+    if flags.reward_model_name_or_path:
+        device, dtype = model.hardware()
+        trusted = model.options()["trust_remote_code"]
+        funcs[0] = RewardModel(funcs[0], None, device=device, dtype=dtype, trust_remote_code=trusted, hub_options={})
+    rewards = Rewards(funcs, weights, earned)
+    rewards.trainer_state = TrainerState()  # for a function written for training, which may read the step
+    return rewards
+
+
+def _rows(data: EvalData, mixture: DatasetMixtureConfig, environments: "Environments | None") -> "Rows":
+    from burnish.data import as_rows, load_rows
+
+    if data.dataset_name:
+        if mixture.datasets:
+            log.info("--dataset_name chooses the rows, so datasets had no effect.")
+        split = data.dataset_test_split or ("train" if Path(data.dataset_name).expanduser().is_file() else "test")
+        return load_rows(data.dataset_name, config=data.dataset_config, split=split, streaming=data.dataset_streaming)
+    if mixture.datasets:
+        splits = get_dataset(mixture)
+        return as_rows(splits["test" if "test" in splits else "train"])
+    if not (environments and environments.offer.extends_prompts and None in environments.offer.schemas):
+        raise InputError("--dataset_name is missing. Give a hub name, a folder or a data file.")
+    if data.max_prompts is None:
+        raise InputError("Without --dataset_name the environment sets the tasks. Say how many with --max_prompts.")
+    return as_rows([{"prompt": [{"role": "user", "content": ""}]}] * data.max_prompts)
+
+
+def _prepare(
+    rows: "Rows",
+    data: EvalData,
+    model: FrozenModel,
+    sampling: Sampling,
+    rewards: "Rewards",
+    environments: "Environments | None",
+    limits: Any,
+) -> tuple["Prompts", "Collector"]:
+    """The weights come last, so that most mistakes show before the wait for them."""
+    import numpy as np
+
+    from burnish.data import Effort, PromptFormat, encode_prompts
+    from burnish.rollouts.agent import Agent, check_template
+    from burnish.rollouts.episodes import Collector
+    from burnish.sampling import Sampler
+
+    chat, format, agent = model.load_chat(), PromptFormat(), None
+    params = sampling.params(chat)
+    if environments:
+        check_template(chat, environments)
+        format = format.offering(environments.offer)
+        agent = Agent(chat, environments, _limits(limits), np.random.default_rng(sampling.seed))
+    prompts = encode_prompts(rows, chat, Effort(stream_rows=data.max_prompts, fetch_urls=data.fetch_urls), format)
+    prompts.examples.report.show()
+    for kind in environments.kinds.values() if environments else ():
+        kind.check(prompts.columns)
+    rewards.check(
+        [*prompts.columns, *(["environments"] if environments and environments.offer.extends_prompts else [])]
+    )
+    policy = model.load_policy()
+    if policy.max_positions is not None:
+        row, length = prompts.examples.longest()
+        with rows.blame(row):
+            format.check_length(length, policy.max_positions)
+    return prompts, Collector(chat, Sampler(policy, seed=sampling.seed), rewards, params, agent)
+
+
+def _limits(options: Any) -> Any:
+    from burnish.rollouts.agent import Limits
+
+    return Limits(
+        tool_rounds=options.max_tool_calling_iterations,
+        turns=options.max_turns,
+        tool_seconds=options.tool_timeout,
+        environment_seconds=options.environment_timeout,
+        result_length=options.max_tool_result_length,
+    )
+
+
+def _score(
+    prompts: "Prompts", collector: "Collector", rewards: "Rewards", own: EvalArguments, most: int | None
+) -> dict[str, Any]:
+    from burnish.cli.scorecard import Scorecard
+
+    n, indices = own.num_generations, range(len(prompts))[:most]
+    if n > 1 and collector.params.temperature == 0 and collector.writer is None:
+        log.warning("At temperature 0 the samples of a prompt are all the same. --num_generations 1 is enough.")
+    card = Scorecard(rewards.names, rewards.weights, n, own.pass_threshold)
+    size, due = max(1, (own.generation_batch_size or 256) // n), time.monotonic() + _QUIET_SECONDS
+    with _opened(own.samples_file) as file:
+        for start in indices[::size]:
+            batch = [prompts[index] for index in indices[start : start + size]]
+            collected = collector(batch, n)
+            card.add(collected.groups, collected.metrics)
+            for index, (row, group) in enumerate(zip(batch, collected.groups, strict=True), start):
+                if file:
+                    file.writelines(_line(index, row, each, rewards.names, card.total(each)) for each in group)
+            if time.monotonic() > due and start + size < len(indices):
+                log.info("Scored %d of %d prompts.", start + size, len(indices))
+                due = time.monotonic() + _QUIET_SECONDS
+    return card.summary()
+
+
+@contextmanager
+def _opened(name: str | None) -> Iterator[TextIO | None]:
+    """A file that stayed empty is removed, so that it does not stand in the way of the next try."""
+    if not name:
+        yield None
+        return
+    path = Path(name)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("x", encoding="utf-8", buffering=1)
+    except OSError as error:
+        raise InputError(f"Cannot write --samples_file {name}: {error.strerror}. Give another name.") from error
+    try:
+        with file:
+            yield file
+    finally:
+        if not path.stat().st_size:
+            path.unlink()
+
+
+def _line(index: int, row: "PromptRow", episode: "Episode", names: list[str], total: float) -> str:
+    from burnish.cli.scorecard import FORMAT_VERSION
+
+    reward, *each = (None if math.isnan(value) else value for value in (total, *episode.rewards.tolist()))
+    line = {"format_version": FORMAT_VERSION, "row": index, "prompt": episode.prompt or row.prompt}
+    line |= {"completion": episode.completion, "reward": reward, "rewards": dict(zip(names, each, strict=True))}
+    line |= {"ending": episode.ending, "tokens": len(episode.sequence.at), "feedback": episode.feedback}
+    return json.dumps(line, default=str) + "\n"

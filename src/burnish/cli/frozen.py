@@ -1,0 +1,122 @@
+"""What the commands that only sample share: their flags, under the names that `burnish grpo` has, and the load."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from burnish.cli.arguments import ModelConfig, init_kwargs, option
+from burnish.cli.commands import METHODS
+from burnish.cli.method import _hide_loading_bars
+from burnish.cli.parser import Setting, fill, split_known
+from burnish.errors import InputError
+from burnish.notices import log
+
+if TYPE_CHECKING:
+    import torch
+
+    from burnish.chat import Chat
+    from burnish.model.policy import Policy
+    from burnish.sampling import SamplingParams
+
+
+@dataclass
+class FrozenModel:
+    model_name_or_path: str | None = option(None, "A model or an adapter: a hub name or a saved folder.")
+    model_revision: str | None = option(None, "A branch, tag or commit on the hub.")
+    chat_template_path: str | None = option(None, "A Jinja file, or a model whose chat template to use.")
+    chat_template_kwargs: dict[str, Any] | None = option(None, "Variables for the chat template, as in training.")
+    bf16: bool | None = option(None, "Compute in bfloat16. Unset: wherever the hardware is fast at it.")
+    use_cpu: bool = option(False, "Leave the GPU alone.")
+    load_in_4bit: bool = option(False, "Hold the weights in 4 bits.")
+    trust_remote_code: bool = option(False, "Run Python code that ships with the model or its tokenizer.")
+    # Without a help text, --help lists these by name alone.
+    load_in_8bit: bool = False
+    bnb_4bit_quant_type: Literal["fp4", "nf4"] = "nf4"
+    use_bnb_nested_quant: bool = False
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] | None = None
+    attn_implementation: str | None = None
+    model_init_kwargs: dict[str, Any] | None = None
+    processor_kwargs: dict[str, Any] | None = None
+    eos_token: str | None = None
+
+    def __post_init__(self) -> None:
+        if not self.model_name_or_path:
+            raise InputError(
+                "--model_name_or_path is missing. Give a hub name, or a folder with a model or an adapter."
+            )
+
+    def options(self) -> dict[str, Any]:
+        """The arguments for `from_pretrained`."""
+        shared = {name: value for name, value in vars(self).items() if name in ModelConfig.__dataclass_fields__}
+        options = init_kwargs(ModelConfig(**shared), self.model_init_kwargs) or {}
+        return options | {"trust_remote_code": self.trust_remote_code or options.get("trust_remote_code") is True}
+
+    def hardware(self) -> tuple["torch.device", "torch.dtype"]:
+        from burnish.model.hardware import choose_device, choose_dtype
+
+        device = choose_device("cpu" if self.use_cpu else None)
+        return device, choose_dtype(device, self.bf16)
+
+    def load_chat(self) -> "Chat":
+        from burnish.chat import Chat
+
+        options = self.options()
+        return Chat.load(
+            self.model_name_or_path,
+            hub_options=options,
+            trust_remote_code=options["trust_remote_code"],
+            **{name: getattr(self, name) for name in _CHAT_OPTIONS},
+        )
+
+    def load_policy(self) -> "Policy":
+        from burnish.model.load import load_model
+        from burnish.model.policy import Policy
+
+        assert self.model_name_or_path
+        _hide_loading_bars()
+        device, dtype = self.hardware()
+        model = load_model(self.model_name_or_path, device, dtype, init_kwargs={"dtype": dtype} | self.options())
+        return Policy(model, dtype, frozen=True)
+
+
+_CHAT_OPTIONS = ("chat_template_path", "chat_template_kwargs", "processor_kwargs", "eos_token")
+
+
+@dataclass
+class Sampling:
+    max_completion_length: int | None = option(512, "The most tokens in a completion.")
+    temperature: float = option(1.0, "Divides the logits. 0 takes the likeliest token.")
+    top_p: float = option(1.0, "Sample from the likeliest tokens that together have this probability.")
+    top_k: int | None = option(0, "Sample from this many of the likeliest tokens. 0: from all.")
+    min_p: float | None = option(None, "Skip tokens less likely than this share of the likeliest.")
+    repetition_penalty: float = option(1.0, "Above 1, makes tokens that have appeared less likely.")
+    seed: int = option(42, "Seeds the sampling.")
+
+    def __post_init__(self) -> None:
+        require_at_least(1, max_completion_length=self.max_completion_length)
+        require_at_least(0, seed=self.seed)
+
+    def params(self, chat: "Chat") -> "SamplingParams":
+        from burnish.sampling import SamplingParams
+
+        filters = (self.top_p, self.top_k or 0, self.min_p, self.repetition_penalty)
+        return SamplingParams(self.max_completion_length, self.temperature, *filters, chat.stop_tokens)
+
+
+def require_at_least(least: int, **flags: int | None) -> None:
+    for name, value in flags.items():
+        if value is not None and value < least:
+            raise InputError(f"--{name} is {value}. Make it {least} or more.")
+
+
+def fill_from_run(name: str, classes: Sequence[type], settings: Sequence[Setting]) -> list[Any]:
+    """As `fill`, but a config file may be a training run's: the keys that only training reads are passed over."""
+    unknown = [setting for setting in split_known(classes, settings)[1] if setting.place]
+    passed: list[Setting] = []
+    for method in METHODS.values():
+        if unknown:
+            taken, unknown = split_known(method.classes(), unknown)
+            passed += taken
+    if passed:
+        log.info("burnish %s does not use %s.", name, ", ".join(sorted({setting.name for setting in passed})))
+    return fill(classes, [setting for setting in settings if setting not in passed])

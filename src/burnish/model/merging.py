@@ -1,0 +1,79 @@
+"""Folds an adapter into its base, and checks on some tokens that the model still computes the same."""
+
+import re
+from typing import Any
+
+import torch
+from torch import nn
+
+from burnish.errors import InputError, first_line
+from burnish.model.load import base_model
+from burnish.model.saving import embeddings
+
+_NUM_PROBES = 32
+_TOLERANCE = 1e-3  # of the largest logit; fp32 rounding stays far below it
+
+
+@torch.no_grad()
+def merged(model: Any, dtype: torch.dtype) -> tuple[Any, float]:
+    """The plain model in `dtype`, from an fp32 peft model that is used up, and how far any logit has moved."""
+    if getattr(model, "is_quantized", False):
+        raise InputError(
+            "The adapter's base is quantized, and its weights cannot hold the sum. Name the model that it was "
+            "quantized from with --base_model_name_or_path."
+        )
+    expected = _probe(model.eval())
+    _untie(model)
+    try:
+        plain = model.merge_and_unload(safe_merge=True)
+    except (NotImplementedError, ValueError) as error:
+        raise InputError(f"peft cannot merge this adapter: {first_line(error)}") from error
+    _retie(plain)
+    if not (drift := _drift(plain, expected)) <= _TOLERANCE * max(1, float(expected.abs().max())):
+        raise InputError(f"Merging this adapter would move logits by {drift:.2g}. Serve it unmerged, on its base.")
+    if dtype == torch.float32:
+        return plain, drift
+    strict = getattr(plain, "_keep_in_fp32_modules_strict", None) or ()
+    rounded = [p for name, p in plain.named_parameters() if not any(re.search(pattern, name) for pattern in strict)]
+    for parameter in rounded:
+        parameter.copy_(parameter.to(dtype))
+    drift = _drift(plain, expected)  # computed in fp32, so that it shows the rounding of the weights alone
+    for parameter in rounded:
+        parameter.data = parameter.data.to(dtype)
+    for name in plain.config.sub_configs:
+        if (part := getattr(plain.config, name)) is not None:
+            part.dtype = dtype
+    return plain, drift
+
+
+def _probe(model: Any) -> torch.Tensor:
+    """The logits for ids from all over the vocabulary, through the last: that is where new tokens are."""
+    config = model.config.get_text_config()
+    ids = torch.linspace(0, config.vocab_size - 1, _NUM_PROBES, device=model.device).round().long()
+    return base_model(model)(input_ids=ids[None], use_cache=False).logits
+
+
+def _drift(model: Any, expected: torch.Tensor) -> float:
+    return float((_probe(model) - expected).abs().max())
+
+
+def _untie(model: Any) -> None:
+    """What is merged into one of two tied tables must not reach the other."""
+    source, *heads = embeddings(model)
+    shared = {parameter.data_ptr() for parameter in source.parameters()}
+    for module in (module for head in heads for module in head.modules()):
+        weight = module._parameters.get("weight")
+        if weight is not None and weight.data_ptr() in shared:
+            module.weight = nn.Parameter(weight.clone(), requires_grad=False)
+
+
+def _retie(model: Any) -> None:
+    """Tie tables that are still equal. Otherwise say so in the config, or a loader would drop the head."""
+    source, *heads = embeddings(model)
+    configs = (model.config, model.config.get_text_config())
+    for head in heads:
+        is_tied = torch.equal(head.weight, source.weight)
+        if is_tied:
+            head.weight = source.weight
+        for config in configs:
+            config.tie_word_embeddings = is_tied

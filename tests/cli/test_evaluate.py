@@ -1,0 +1,164 @@
+"""`burnish eval`: its statistics against literal values and simulation, and whole runs on a tiny model."""
+
+import itertools
+import json
+import math
+import sys
+from pathlib import Path
+
+import numpy as np
+import peft
+import pytest
+from tiny import save_lettered
+from transformers import AutoModelForCausalLM
+
+from burnish.cli import main
+from burnish.cli.scorecard import Scorecard, estimate, table
+from burnish.sequence import Episode, Sequence
+
+REWARDS = """
+def even(completion_ids):
+    print("noise")
+    return [float(ids[0] % 2 == 0) for ids in completion_ids]
+
+def known(answer, trainer_state):
+    return [value and value + trainer_state.global_step for value in answer]
+
+def broken(completions):
+    return 1 / 0
+
+class Task:
+    def reset(self, seed, **_):
+        return f"task {seed}"
+
+    def get_reward(self):
+        return 3.0
+"""
+
+
+def summary(rewards, weights=(1.0,), threshold=1.0):
+    """`rewards` is [prompts, samples] or [prompts, samples, functions]."""
+    rewards, sequence = np.atleast_3d(np.array(rewards, dtype=float)), Sequence.from_completion([1], [2, 3])
+    card = Scorecard(list("abc")[: len(weights)], np.array(weights), rewards.shape[1], threshold)
+    card.add([[Episode(sequence, "stop", each, "") for each in group] for group in rewards], {})
+    return card.summary()
+
+
+@pytest.mark.parametrize(("count", "t"), [(2, 12.7062), (5, 2.7764), (31, 2.0423), (100_001, 1.9600)])
+def test_the_interval_is_students(count, t):
+    values = np.arange(count, dtype=float)
+    low, high = estimate(values.tolist())["interval"]
+    assert (high - low) / 2 == pytest.approx(t * values.std(ddof=1) / math.sqrt(count), rel=1e-4)
+
+
+def test_the_interval_covers_the_mean_when_samples_of_a_prompt_agree():
+    random = np.random.default_rng(0)
+    runs = [random.random((30, 4)) < random.beta(0.1, 0.1, (30, 1)) for _ in range(150)]
+    intervals = [summary(run)["reward"]["interval"] for run in runs]
+    assert 0.9 <= np.mean([low <= 0.5 <= high for low, high in intervals]) <= 0.99
+
+
+def test_pass_at_k_is_the_share_of_subsets_with_a_pass():
+    rewards = [[1, 0, 0, 0.9, 2, 0], [0] * 6, [0, 0, 0, 0, 0, 1]]
+    found = summary(rewards)["pass_at"]
+    assert list(found) == ["1", "2", "4", "6"]
+    for k, value in found.items():
+        subsets = [max(subset) >= 1 for group in rewards for subset in itertools.combinations(group, int(k))]
+        assert value["mean"] == pytest.approx(np.mean(subsets))
+    assert summary([[[1, 1, 1]]], weights=(0.7, 0.2, 0.1))["pass_at"]["1"]["mean"] == 1
+
+
+def test_what_no_function_scored_is_counted_and_left_out():
+    found = summary([[1, math.nan], [math.nan, math.nan], [0, 0]])
+    assert (found["reward"]["mean"], found["reward"]["num_prompts"], found["num_unscored"]) == (0.5, 2, 3)
+    assert found["pass_at"]["1"]["mean"] == 0.25
+    nothing = summary([[math.nan]])
+    assert (nothing["reward"]["mean"], nothing["pass_at"]) == (None, {})
+    assert "No function scored 1 of the samples" in table(nothing)[-1]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_lettered(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def evaluate(model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delitem(sys.modules, "scoring", raising=False)
+    Path("scoring.py").write_text(REWARDS)
+    rows = [{"prompt": [{"role": "user", "content": f"{n}?"}], "answer": n or None} for n in range(5)]
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def run(flags, status=0, data="--dataset_name rows.jsonl --reward_funcs scoring.py:even"):
+        common = f"--model_name_or_path {model} --max_completion_length 4 --num_generations 4 --no_bf16 {data}"
+        assert main(["eval", *common.split(), *flags.split()]) == status
+        out, err = capsys.readouterr()
+        return err if status else json.loads(out) if "--json" in flags else out
+
+    return run
+
+
+def test_the_summary_is_that_of_the_samples_whatever_the_batch_size(evaluate):
+    flags = "--json --reward_funcs scoring.py:even scoring.py:known --reward_weights 2 1 --pass_threshold 4"
+    found = evaluate(f"{flags} --samples_file samples.jsonl")
+    lines = list(map(json.loads, Path("samples.jsonl").read_text().splitlines()))
+    assert [line["row"] for line in lines] == sorted(list(range(5)) * 4)
+    assert all(line["reward"] == 2 * line["rewards"]["even"] + line["row"] for line in lines)
+    assert found["reward"]["mean"] == pytest.approx(np.mean([line["reward"] for line in lines]))
+    assert found["pass_at"]["1"]["mean"] == pytest.approx(np.mean([line["reward"] >= 4 for line in lines]))
+    assert found["cut_off"] == np.mean([line["ending"] == "length" for line in lines])
+    assert (found["rewards"]["known"]["mean"], found["rewards"]["known"]["num_prompts"]) == (2.5, 4)
+    assert evaluate(f"{flags} --generation_batch_size 8") == found
+    assert "exists already" in evaluate("--samples_file samples.jsonl", status=2)
+
+
+def test_an_adapter_is_scored_with_its_own_weights(evaluate, model):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, target_modules="all-linear")
+    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model), config).save_pretrained("adapter")
+    assert main(["merge", "--model_name_or_path", "adapter", "--output_dir", "merged"]) == 0
+    for name in (model, "adapter", "merged"):
+        evaluate(
+            f"--model_name_or_path {name} --temperature 0 --num_generations 1 --samples_file {Path(name).name}.txt"
+        )
+    base, adapter, merged = (Path(f"{name}.txt").read_text() for name in (Path(model).name, "adapter", "merged"))
+    assert base != adapter == merged
+
+
+def test_a_training_runs_config_file_serves(evaluate, caplog):
+    Path("run.yaml").write_text("learning_rate: 1e-5\nuse_peft: true\ntop_k: 5\n")
+    lines = evaluate("--config run.yaml --max_prompts 3 --dataset_streaming").splitlines()
+    assert lines[0] == "Prompts: 3. Samples of each: 4."
+    assert [line.split()[0] for line in lines[3:10]] == [
+        "reward",
+        "even",
+        "pass@1",
+        "pass@2",
+        "pass@4",
+        "cut",
+        "tokens",
+    ]
+    assert "burnish eval does not use learning_rate, use_peft." in caplog.text
+
+
+def test_an_environment_can_set_the_tasks_and_the_reward(evaluate):
+    found = evaluate("--json --max_prompts 2", data="--environment_factory scoring.py:Task")
+    assert found["rewards"] == {"Task": {"mean": 3.0, "interval": None, "num_prompts": 2}}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--reward_funcs none", "--reward_funcs is missing"),
+        ("--reward_funcs scoring.py:broken --samples_file kept.jsonl", "ZeroDivisionError"),
+        ("--num_generations 0", "--num_generations is 0"),
+        ("--top_p 2", "top_p=2.0 is out of range"),
+        ("--max_turns 0", "max_turns=0 is not valid"),
+        ("--learning_rate 1", "Unknown option --learning_rate"),
+        ("--dataset_test_split test", "test"),
+    ],
+)
+def test_a_fault_gets_one_message(evaluate, flags, message):
+    assert message in evaluate(flags, status=2).splitlines()[-1]
+    assert not Path("kept.jsonl").exists()
