@@ -20,7 +20,10 @@ class Share:
 
 
 class Cadence:
-    """A generation batch is cut into `parts`, and passed over `iterations` times. A step takes `accumulation` parts."""
+    """A generation batch is cut into `parts`, and passed over `iterations` times. A step takes `accumulation` parts.
+
+    Rows that are too few for an epoch's last batch are left out, unless `every_row` is set.
+    """
 
     def __init__(
         self,
@@ -32,13 +35,14 @@ class Cadence:
         accumulation: int,
         shuffle: bool,
         seed: int,
+        every_row: bool = False,
     ) -> None:
-        if num_rows < num_prompts:
+        if num_rows < num_prompts and not every_row:
             log.warning(f"A generation batch takes {num_prompts} prompts, but there are {num_rows}: it will use those.")
-        elif left := num_rows % num_prompts:
+        elif (left := num_rows % num_prompts) and not every_row:
             log.info(f"Each epoch leaves out {left} of {num_rows} prompts, too few for a batch of {num_prompts}.")
         self._order = Order(
-            num_rows, min(num_prompts, num_rows), seed=seed, shuffle=shuffle, drop_last=True, reseed=False
+            num_rows, min(num_prompts, num_rows), seed=seed, shuffle=shuffle, drop_last=not every_row, reseed=False
         )
         self._spares = Order(num_rows, self._order.batch_size, seed=seed + 1, drop_last=True, reseed=False)
         self._parts, self._uses, self._accumulation = parts, parts * iterations, accumulation
@@ -51,6 +55,10 @@ class Cadence:
             Share(None if n % self._uses else self._order.batch(n // self._uses), n % self._parts, self._parts)
             for n in self._span(step)
         ]
+
+    def prompts(self, step: int) -> list[int]:
+        """The rows of the generation batch that this step starts with."""
+        return self._order.batch(self._span(step).start // self._uses)
 
     def reuses_after(self, step: int) -> bool:
         """Whether the next step starts with a share of this step's generation batch."""

@@ -25,7 +25,7 @@ class Lesson:
 class Sources:
     """Who writes a step's completions: the student with probability `student_share`, else `other` or the dataset."""
 
-    student: Collector
+    student: Collector | None
     student_share: float = 1.0
     other: Collector | None = None
     seed: int = 0
@@ -65,4 +65,6 @@ class Distillation(Algorithm):
             metrics=metrics | {f"{name}/token_frac": targets[name] / targets.total() for name in self._loss.teachers},
             seconds=seconds,
             groups=groups,
+            num_rows=len(lessons),
+            divisor=targets.total(),
         )

@@ -16,7 +16,7 @@ from burnish.algorithms.credit import Credit
 from burnish.algorithms.critic import Critic
 from burnish.algorithms.dynamic_sampling import DynamicSampling
 from burnish.algorithms.filtering import GroupFilter
-from burnish.algorithms.groups import Group, SignalWatch, advantage_metrics, reward_metrics, scores_of
+from burnish.algorithms.groups import Group, advantage_metrics, reward_metrics, scores_of, signal_metrics
 from burnish.algorithms.online import Online, Schedule
 from burnish.algorithms.parts import Part, as_units, weigh
 from burnish.algorithms.replay import ReplayBuffer
@@ -27,7 +27,7 @@ from burnish.objectives.advantages import weighted_sum
 from burnish.objectives.policy_gradient import PolicyLoss
 from burnish.objectives.reductions import Reduction
 from burnish.rollouts.episodes import Collector
-from burnish.sequence import Sequence, Unit
+from burnish.sequence import Episode, Sequence, Unit
 from burnish.state import State
 
 
@@ -65,7 +65,7 @@ class GRPO(Online):
         super().__init__(len(prompts), settings.schedule)
         self._prompts, self._learner, self._collect = prompts, learner, collect
         self._settings, self._pieces, self.loss = settings, pieces, settings.loss
-        self._watch = SignalWatch()
+        self.reduction = settings.reduction
         self._num_groups = 0  # made so far: it names the next one, and seeds its batch's draws
         self._parts: list[Part] = []  # of the present step
 
@@ -87,7 +87,7 @@ class GRPO(Online):
     def units(self, parts: list[Part]) -> list[Unit]:
         self.record(advantage_metrics([sequence for part in parts for sequence in part.sequences]))
         self._parts, whole = parts, self.loss.needs_whole_parts
-        parts = weigh(parts, self._settings.reduction, max_length=self._collect.params.max_tokens or 1)
+        parts = weigh(parts, self.reduction, max_length=self._collect.params.max_tokens or 1)
         if self.loss.entropy_coef is None:
             return as_units(parts, whole=whole)
         parts = weigh(parts, "token", into="entropy_weights")
@@ -127,8 +127,10 @@ class GRPO(Online):
             pieces.entropy.coefficient = state["entropy"]["coefficient"]
             self.loss = replace(self.loss, entropy_coef=state["entropy"]["bonus"])
 
-    def finish(self) -> None:
-        self._watch.finish()
+    def judge(self, groups: list[list[Episode]]) -> dict[str, float]:
+        functions, scores = self._collect.rewards, scores_of(groups)
+        assert functions is not None
+        return reward_metrics(scores, weighted_sum(scores, torch.from_numpy(functions.weights)), functions.names)
 
     def _draw(self, rows: list[int]) -> list[Group]:
         """Sample, score and filter."""
@@ -138,12 +140,10 @@ class GRPO(Online):
         episodes = self.sample(self._collect, [self._prompts[row] for row in rows])
         if keep := self._pieces.group_filter:
             episodes = keep(episodes, weighted_sum(scores_of(episodes), weights))
-        scores = scores_of(episodes)
-        self.record(reward_metrics(scores, weighted_sum(scores, weights), functions.names))
+        self.record(self.judge(episodes))
         groups = list(map(Group, episodes, credit.rewards(episodes, weights)))
-        self._watch.see(
-            alike or not any(self._mask(group)) for group, alike in zip(groups, credit.tied(groups), strict=True)
-        )
+        tied = zip(groups, credit.tied(groups), strict=True)
+        self.record(signal_metrics([alike or not any(self._mask(group)) for group, alike in tied]))
         return groups
 
     def _mask(self, group: Group) -> list[bool]:

@@ -54,9 +54,10 @@ class KTO(Algorithm):
             epoch=self._order.epoch(number),
             num_tokens=sum(len(row.tokens) for (row,) in units),
             metrics={"kl": fmean(baselines[:: settings.block_size])},
+            num_rows=len(rows),
         )
 
-    def after_step(self, metrics: Mapping[str, float]) -> Mapping[str, float]:
+    def derive(self, metrics: Mapping[str, float]) -> dict[str, float]:
         if "rewards/chosen" in metrics and "rewards/rejected" in metrics:
             return {"rewards/margins": metrics["rewards/chosen"] - metrics["rewards/rejected"]}
         return {}

@@ -1,5 +1,6 @@
 """What all methods that train on samples share: when to sample, how samples are dealt to steps, and the accounts."""
 
+import math
 from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -7,10 +8,11 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from burnish.algorithms.cadence import Cadence
-from burnish.algorithms.parts import Part
+from burnish.algorithms.parts import Part, num_counted
 from burnish.algorithms.step import Algorithm, Step
 from burnish.data import PromptRow
 from burnish.objectives import Loss
+from burnish.objectives.reductions import Reduction
 from burnish.rollouts.episodes import Collector
 from burnish.sequence import Episode, Sequence, Unit
 from burnish.state import State
@@ -25,12 +27,27 @@ class Schedule:
     num_iterations: int
     shuffle: bool
     seed: int
+    every_row: bool = False
+
+    def single_pass(self, num_generations: int, size: int) -> "Schedule":
+        """For evaluation: every row once and in order, with a step for about `size` completions."""
+        parts = math.ceil(max(size, num_generations) / self.batch_size)
+        return replace(
+            self,
+            num_generations=num_generations,
+            accumulation_steps=parts,
+            steps_per_generation=parts,
+            num_iterations=1,
+            shuffle=False,
+            every_row=True,
+        )
 
 
 class Online(Algorithm):
     """A method says how to make a generation batch from some rows, and how to weigh a step's parts of it."""
 
     loss: Loss
+    reduction: Reduction = "sequence"
 
     def __init__(self, num_rows: int, schedule: Schedule) -> None:
         self._num_generations = schedule.num_generations
@@ -42,6 +59,7 @@ class Online(Algorithm):
             accumulation=schedule.accumulation_steps,
             shuffle=schedule.shuffle,
             seed=schedule.seed,
+            every_row=schedule.every_row,
         )
         self.steps_per_epoch = self.cadence.steps_per_epoch
         self._batch: list[Sequence] = []
@@ -58,17 +76,21 @@ class Online(Algorithm):
 
     def step(self, number: int) -> Step:
         self._reset_accounts()
-        parts, made = [], {}
+        parts, made, num_rows = [], {}, 0
         for share in self.cadence.shares(number):
-            if share.prompts is not None:
-                self._batch = self.generate(share.prompts)
+            # A run that is resumed under other options may start in the middle of a batch that it never sampled.
+            if rows := share.prompts or (self._spent and self.cadence.prompts(number)):
+                self._batch, self._spent = self.generate(rows), False
+                num_rows += len(rows)
                 made |= {id(sequence.tokens): sequence for sequence in self._batch}  # added columns keep the array
             parts.append(Part(self._batch[share.cut(len(self._batch))], self._batch))
         units = self.units(parts)
         metrics = {name: fmean(values) for name, values in self._metrics.items()}
         groups = [[replace(e, sequence=made.get(id(e.sequence.tokens), e.sequence)) for e in g] for g in self._groups]
         self._spent = not self.cadence.reuses_after(number)
-        return Step(units, self.loss, self.cadence.epoch(number), self.num_tokens, metrics, self._seconds, groups)
+        by_token, epoch = self.reduction in ("token", "generation"), self.cadence.epoch(number)
+        divisor = sum(num_counted(sequence) for part in parts for sequence in part.sequences) if by_token else None
+        return Step(units, self.loss, epoch, self.num_tokens, metrics, self._seconds, groups, num_rows, divisor)
 
     def state_dict(self) -> State:
         return {"batch": [] if self._spent else self._batch}

@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
-from burnish.algorithms.groups import SignalWatch, reward_metrics, scores_of
+from burnish.algorithms.groups import reward_metrics, scores_of, signal_metrics
 from burnish.algorithms.step import Algorithm, Step
 from burnish.data import Order, Prompts
 from burnish.objectives.advantages import flat_groups, weighted_sum
 from burnish.objectives.preference import SampledPreferenceLoss
 from burnish.rollouts.episodes import Collector
+from burnish.sequence import Episode
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,18 +31,12 @@ class OnlineDPO(Algorithm):
     def __init__(self, prompts: Prompts, order: Order, collect: Collector, settings: OnlineDPOSettings) -> None:
         self._prompts, self._order, self._collect, self._settings = prompts, order, collect, settings
         self.steps_per_epoch = order.batches_per_epoch
-        self._watch = SignalWatch()
 
     def step(self, number: int) -> Step:
-        settings, functions = self._settings, self._collect.rewards
-        assert functions is not None
         collected = self._collect([self._prompts[row] for row in self._order.batch(number)], 2)
-        groups = collected.groups
-        scores = scores_of(groups)
-        unfinished = torch.tensor([[episode.finish_reason == "length" for episode in pair] for pair in groups]).double()
-        rewards = weighted_sum(scores, torch.from_numpy(functions.weights)) - settings.missing_eos_penalty * unfinished
+        settings, groups = self._settings, collected.groups
+        rewards = self._rewards(groups)
         gaps, tied = rewards[:, 0] - rewards[:, 1], flat_groups(rewards).tolist()  # a side without a score ties
-        self._watch.see(tied)
         units = [
             tuple(
                 episode.sequence.with_columns(weights=0 if is_tied else 1 / len(groups), idle=is_tied)
@@ -49,23 +45,32 @@ class OnlineDPO(Algorithm):
             for pair, gap, is_tied in zip(groups, gaps.tolist(), tied, strict=True)
         ]
         beta = settings.betas[min(number // self.steps_per_epoch, len(settings.betas) - 1)]
-        metrics = {
-            **collected.metrics,
-            **reward_metrics(scores, rewards, functions.names),
-            "objective/scores": float(rewards.nanmean()),
-            "objective/scores_margin": float(gaps.abs().nanmean()),
-            "val/contain_eos_token": 1 - float(unfinished.mean()),
-            "beta": beta,
-        }
-        metrics = {name: value for name, value in metrics.items() if not math.isnan(value)}
+        metrics = collected.metrics | self.judge(groups) | signal_metrics(tied) | {"beta": beta}
         num_tokens = sum(len(side.tokens) for unit in units for side in unit)
         loss = SampledPreferenceLoss(beta, settings.loss_type)
-        return Step(units, loss, self._order.epoch(number), num_tokens, metrics, collected.seconds, groups)
+        return Step(units, loss, self._order.epoch(number), num_tokens, metrics, collected.seconds, groups, len(groups))
 
-    def after_step(self, metrics: Mapping[str, float]) -> Mapping[str, float]:
+    def judge(self, groups: list[list[Episode]]) -> dict[str, float]:
+        assert self._collect.rewards is not None
+        rewards = self._rewards(groups)
+        metrics = reward_metrics(scores_of(groups), rewards, self._collect.rewards.names) | {
+            "objective/scores": float(rewards.nanmean()),
+            "objective/scores_margin": float((rewards[:, 0] - rewards[:, 1]).abs().nanmean()),
+            "val/contain_eos_token": 1 - float(_unfinished(groups).mean()),
+        }
+        return {name: value for name, value in metrics.items() if not math.isnan(value)}
+
+    def derive(self, metrics: Mapping[str, float]) -> dict[str, float]:
         if "objective/scores" not in metrics:
             return {}
         return {"objective/rlhf_reward": metrics["objective/scores"] + metrics["objective/non_score_reward"]}
 
-    def finish(self) -> None:
-        self._watch.finish()
+    def _rewards(self, groups: list[list[Episode]]) -> Tensor:
+        """[pairs, 2]."""
+        assert self._collect.rewards is not None
+        earned = weighted_sum(scores_of(groups), torch.from_numpy(self._collect.rewards.weights))
+        return earned - self._settings.missing_eos_penalty * _unfinished(groups)
+
+
+def _unfinished(groups: list[list[Episode]]) -> Tensor:
+    return torch.tensor([[episode.finish_reason == "length" for episode in pair] for pair in groups]).double()

@@ -1,6 +1,7 @@
 """A step's share of the samples, and the weights that average a loss over it."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 
 import numpy as np
@@ -17,14 +18,16 @@ class Part:
     batch: list[Sequence]  # the generation batch that it was cut from
 
 
+def num_counted(sequence: Sequence, mask: str = "mask") -> int:
+    """The targets where the column `mask`, if there is one, is not 0."""
+    return int(np.count_nonzero(np.broadcast_to(sequence.columns.get(mask, 1), len(sequence.at))))
+
+
 def weigh(
     parts: list[Part], reduction: Reduction, *, max_length: int = 1, mask: str = "mask", into: str = "weights"
 ) -> list[Part]:
     """Add the column `into`. Targets where the column `mask` is 0 get no weight and are not counted; their rows are."""
-
-    def length(sequence: Sequence) -> int:
-        return int(np.count_nonzero(np.broadcast_to(sequence.columns.get(mask, 1), len(sequence.at))))
-
+    length = partial(num_counted, mask=mask)
     flat = [sequence for part in parts for sequence in part.sequences]
     means = [fmean(map(length, part.batch)) for part in parts]
     weights = iter(

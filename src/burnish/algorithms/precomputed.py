@@ -25,7 +25,7 @@ class Units(Protocol):
 
 
 class Precomputed:
-    """`units`, each sequence with the column `reference_logprobs`. Building it frees the learner's "reference".
+    """`units`, each sequence with the column `reference_logprobs`.
 
     One number for each target is kept, in a temporary file, so that any loss gives what it gave without this.
     """
@@ -42,7 +42,6 @@ class Precomputed:
                 progress.update(len(self._starts), len(self._starts) / len(units))
             file.flush()
             self._logprobs = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.float32)
-        learner.forget("reference")
 
     def __len__(self) -> int:
         return len(self._units)

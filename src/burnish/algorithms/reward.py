@@ -24,6 +24,7 @@ class RewardModelling(Algorithm):
             loss=self._loss,
             epoch=self._order.epoch(number),
             num_tokens=sum(len(side.tokens) for pair in pairs for side in pair),
+            num_rows=len(pairs),
         )
 
     def _pooled(self, side: Sequence) -> Sequence:

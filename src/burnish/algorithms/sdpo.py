@@ -42,14 +42,13 @@ class SDPO(SelfDistillation):
         assert functions is not None
         groups = self.sample(self.setup.collect, [self.setup.prompts[row] for row in rows])
         prompts = [self.setup.prompts[row] for row in rows]  # afresh, since a reward function may have edited its own
-        scores = scores_of(groups)
-        rewards = weighted_sum(scores, torch.from_numpy(functions.weights))
+        rewards = weighted_sum(scores_of(groups), torch.from_numpy(functions.weights))
         succeeded = rewards >= settings.success_threshold
         hints = list(map(settings.reprompter.hints, prompts, groups, succeeded.tolist()))
         batch = [sequence for group in map(self._group, prompts, groups, hints) for sequence in group]
-        metrics = _reward_metrics(scores, rewards, functions.names) | _hint_metrics(hints, batch)
+        metrics = _hint_metrics(hints, batch)
         metrics["success_group_fraction"] = float(succeeded.any(-1).double().mean())
-        self.record({f"self_distillation/{name}": value for name, value in metrics.items()})
+        self.record(self.judge(groups) | _prefixed(metrics))
         if settings.reprompter.use_feedback and not (self._num_batches or metrics["feedback_available_fraction"]):
             warn_once(
                 "include_environment_feedback is set, but no sample of the first batch had any. Add the column "
@@ -62,6 +61,12 @@ class SDPO(SelfDistillation):
     def weighed(self, parts: list[Part]) -> list[Part]:
         max_length = self.setup.collect.params.max_tokens or 1
         return weigh(super().weighed(parts), self._settings.reduction, max_length=max_length)
+
+    def judge(self, groups: list[list[Episode]]) -> dict[str, float]:
+        functions, scores = self.setup.collect.rewards, scores_of(groups)
+        assert functions is not None
+        rewards = weighted_sum(scores, torch.from_numpy(functions.weights))
+        return _prefixed(_reward_metrics(scores, rewards, functions.names))
 
     def finish(self) -> None:
         if 0 < self._num_batches == self._num_untaught:
@@ -100,6 +105,10 @@ class SDPO(SelfDistillation):
                 "Nothing is being distilled: no recent sample had a solution or feedback to show the teacher. Lower "
                 "success_reward_threshold, raise num_generations, or set include_environment_feedback."
             )
+
+
+def _prefixed(metrics: dict[str, float]) -> dict[str, float]:
+    return {f"self_distillation/{name}": value for name, value in metrics.items()}
 
 
 def _reward_metrics(scores: Tensor, rewards: Tensor, names: list[str]) -> dict[str, float]:

@@ -54,7 +54,7 @@ class SelfDistillation(Online):
             sequences = self._with_logprobs("teacher_logprobs", sequences, views, self.setup.teacher)
         return [(sequence,) for sequence in sequences]
 
-    def after_step(self, metrics: Mapping[str, float]) -> Mapping[str, float]:
+    def derive(self, metrics: Mapping[str, float]) -> dict[str, float]:
         value = metrics.get("self_distillation/distillation_loss")
         return {} if value is None else {f"{self.name}/distillation_loss": value}
 

@@ -11,13 +11,16 @@ class SFT(Algorithm):
         self.steps_per_epoch = order.batches_per_epoch
 
     def step(self, number: int) -> Step:
-        sequences = [sequence for row in self._order.batch(number) for sequence in self._examples[row]]
+        rows = self._order.batch(number)
+        sequences = [sequence for row in rows for sequence in self._examples[row]]
         # A piece of a split row can be all prompt. If a step has no other, the optimizer still takes its step.
         trained = [sequence for sequence in sequences if len(sequence.at)] or sequences[:1]
-        weight = 1 / max(sum(len(sequence.at) for sequence in trained), 1)
+        num_targets = sum(len(sequence.at) for sequence in trained)
         return Step(
-            units=[(sequence.with_columns(weights=weight),) for sequence in trained],
+            units=[(sequence.with_columns(weights=1 / max(num_targets, 1)),) for sequence in trained],
             loss=self._loss,
             epoch=self._order.epoch(number),
             num_tokens=sum(len(sequence.tokens) for sequence in sequences),
+            num_rows=len(rows),
+            divisor=num_targets,
         )

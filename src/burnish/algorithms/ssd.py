@@ -15,6 +15,8 @@ _SHORTEST_LINE = 10  # characters
 
 
 class SSD(Online):
+    reduction = "token"
+
     def __init__(self, prompts: Prompts, collect: Collector, schedule: Schedule, *, filter_empty: bool) -> None:
         super().__init__(len(prompts), schedule)
         self._prompts, self._collect, self._filter_empty = prompts, collect, filter_empty
@@ -39,9 +41,9 @@ class SSD(Online):
         return [sequence.with_columns(mask=mask) for sequence, mask in zip(batch, kept, strict=True)]
 
     def units(self, parts: list[Part]) -> list[Unit]:
-        return as_units(weigh(parts, "token"))
+        return as_units(weigh(parts, self.reduction))
 
-    def after_step(self, metrics: Mapping[str, float]) -> Mapping[str, float]:
+    def derive(self, metrics: Mapping[str, float]) -> dict[str, float]:
         return {"ssd/cross_entropy_loss": metrics["loss"]}
 
 

@@ -20,6 +20,8 @@ class Step:
     metrics: Mapping[str, float] = field(default_factory=dict)
     seconds: Mapping[str, float] = field(default_factory=dict)  # spent on "sampling" and "rewards"
     groups: list[list[Episode]] = field(default_factory=list)  # sampled for this step, with any `advantages`
+    num_rows: int = 0  # of the dataset, read for this step
+    divisor: int | None = None  # the targets that the loss is a mean over; None: it is a mean over rows
 
 
 class Algorithm(ABC):
@@ -33,6 +35,14 @@ class Algorithm(ABC):
 
     def after_step(self, metrics: Mapping[str, float]) -> Mapping[str, float]:
         """Called with a step's metrics once the optimizer has applied it. Returns further ones."""
+        return self.derive(metrics)
+
+    def derive(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Metrics that follow from those of a step, or of a whole evaluation. It changes nothing."""
+        return {}
+
+    def judge(self, groups: list[list[Episode]]) -> dict[str, float]:
+        """The metrics of these episodes' rewards. It reads no tokens, and changes nothing."""
         return {}
 
     def state_dict(self) -> State:

@@ -26,9 +26,16 @@ class ScriptArguments:
     dataset_name: str | None = option(None, "A hub name, a folder, or a JSON, JSONL, CSV, TSV or Parquet file.")
     dataset_config: str | None = option(None, "Which of a dataset's configurations to load.")
     dataset_train_split: str = option("train", "The split to train on.")
-    dataset_test_split: str = option("test", "No effect: training does not evaluate.")
+    dataset_test_split: str = option("test", "The split to evaluate on, with --eval_strategy.")
     dataset_streaming: bool = option(False, "Read in order, only what max_steps needs.")
     ignore_bias_buffers: bool = option(False, "No effect: it works around DistributedDataParallel.")
+
+
+@dataclass
+class CommandArguments(ScriptArguments):
+    """With a flag that only the command has, since a script may have given that name to one of its own."""
+
+    eval_dataset_name: str | None = option(None, "A file, folder or hub name to evaluate on, with --eval_strategy.")
 
 
 @dataclass

@@ -4,9 +4,9 @@ import pkgutil
 from dataclasses import dataclass
 from typing import Any
 
-from burnish.cli.arguments import ModelConfig, ScriptArguments, check_model_flags, get_peft_config, init_kwargs
+from burnish.cli.arguments import CommandArguments, ModelConfig, check_model_flags, get_peft_config, init_kwargs
 from burnish.cli.help import asks_for_help, method_help
-from burnish.cli.mixture import DatasetMixtureConfig, train_rows
+from burnish.cli.mixture import DatasetMixtureConfig, command_rows
 from burnish.cli.parser import Setting, fill, read_settings
 from burnish.cli.reward_arguments import NO_REWARDS
 from burnish.errors import InputError
@@ -34,29 +34,31 @@ class Method:
             if not (has_environment or has_model):
                 raise InputError(NO_REWARDS)
             del arguments["reward_funcs"]
-        rows = (
-            None if has_environment and not (script.dataset_name or mixture.datasets) else train_rows(script, mixture)
-        )
+        rows, held_out = command_rows(script, mixture, evaluates=config._evaluates, needs_rows=not has_environment)
 
         _hide_loading_bars()
         trainer = pkgutil.resolve_name(self.trainer)(
             model=model.model_name_or_path,
             args=config,
             train_dataset=rows,
+            eval_dataset=held_out,
             peft_config=get_peft_config(model),
             **arguments,
         )
-        trainer.train(resume_from_checkpoint=config.resume_from_checkpoint)
+        from burnish.trainers.publishing import publisher
+
+        publisher(trainer).describe(dataset_name=script.dataset_name)
+        trainer.train()
         trainer.save_model(config.output_dir)
         log.info("Saved the %s to %s", "adapter" if model.use_peft else "model", config.output_dir)
 
     def classes(self) -> tuple[type, ...]:
         """The dataclasses whose fields are this command's flags."""
-        return (ScriptArguments, DatasetMixtureConfig, ModelConfig, *self.extras, pkgutil.resolve_name(self.config))
+        return (CommandArguments, DatasetMixtureConfig, ModelConfig, *self.extras, pkgutil.resolve_name(self.config))
 
     def configure(
         self, settings: list[Setting]
-    ) -> tuple[ScriptArguments, DatasetMixtureConfig, ModelConfig, Any, list[Any]]:
+    ) -> tuple[CommandArguments, DatasetMixtureConfig, ModelConfig, Any, list[Any]]:
         script, mixture, model, *extras, config = fill(self.classes(), settings)
         check_model_flags(model, [setting.name.removeprefix("no_") for setting in settings])
         config.model_init_kwargs = init_kwargs(model, config.model_init_kwargs)

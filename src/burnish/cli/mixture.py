@@ -4,9 +4,10 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from burnish.cli.arguments import ScriptArguments, changed, option
+from burnish.cli.arguments import CommandArguments, ScriptArguments, changed, option
 from burnish.cli.values import did_you_mean
 from burnish.errors import InputError, first_line
 from burnish.notices import log
@@ -36,7 +37,7 @@ class DatasetMixtureConfig:
         default_factory=list, metadata={"help": "Datasets to join, in place of dataset_name. Each has a path."}
     )
     streaming: bool = option(False, "Stream those datasets.")
-    test_split_size: float | None = option(None, "The share or number of their rows to hold out of training.")
+    test_split_size: float | None = option(None, "The share or number of their rows to hold out, for evaluation.")
 
     def __post_init__(self) -> None:
         self.datasets = [_as_part(part, number) for number, part in enumerate(self.datasets or (), 1)]
@@ -72,14 +73,27 @@ def get_dataset(mixture_config: DatasetMixtureConfig) -> Any:
     return splits
 
 
+def command_rows(
+    script: CommandArguments, mixture: DatasetMixtureConfig, *, evaluates: bool, needs_rows: bool
+) -> tuple["Rows | None", "Rows | None"]:
+    """The rows to train on, and those to evaluate on if the run `evaluates`."""
+    if script.eval_dataset_name and not evaluates:
+        raise InputError("--eval_dataset_name has no effect without --eval_strategy. Set that to steps or epoch.")
+    if not mixture.datasets:
+        rows = train_rows(script, mixture) if needs_rows or script.dataset_name else None
+        return rows, _eval_rows(script, script.dataset_name) if evaluates else None
+    splits = _mixed(script, mixture)
+    if script.eval_dataset_name or (evaluates and "test" not in splits):
+        return splits["train"], _eval_rows(script, None)
+    return splits["train"], splits["test"] if evaluates else None
+
+
 def train_rows(script: ScriptArguments, mixture: DatasetMixtureConfig) -> "Rows":
     """The rows that a command's flags name."""
-    from burnish.data import as_rows, load_rows
+    from burnish.data import load_rows
 
     if mixture.datasets:
-        if names := [name for name in changed(script) if name.startswith("dataset_")]:
-            log.warning("datasets chooses the rows, so %s had no effect.", ", ".join(names))
-        return as_rows(get_dataset(mixture)["train"])
+        return _mixed(script, mixture)["train"]
     if not script.dataset_name:
         raise InputError("--dataset_name is missing. Give a hub name, a folder or a data file.")
     if mixture.streaming or mixture.test_split_size is not None:
@@ -93,6 +107,32 @@ def train_rows(script: ScriptArguments, mixture: DatasetMixtureConfig) -> "Rows"
         split=script.dataset_train_split,
         streaming=script.dataset_streaming,
     )
+
+
+def _eval_rows(script: CommandArguments, trained_on: str | None) -> "Rows":
+    from burnish.data import load_rows
+
+    split, name = script.dataset_test_split, script.eval_dataset_name
+    if name and Path(name).expanduser().is_file():
+        return load_rows(name)
+    if name:
+        return load_rows(name, split=split, streaming=script.dataset_streaming)
+    remedy = "Give --eval_dataset_name, or hold rows of datasets out with test_split_size."
+    if not trained_on:
+        raise InputError(f"There are no rows to evaluate on. {remedy}")
+    try:
+        return load_rows(trained_on, config=script.dataset_config, split=split, streaming=script.dataset_streaming)
+    except InputError as error:
+        raise InputError(f"{error} To evaluate, set --dataset_test_split or give --eval_dataset_name.") from error
+
+
+def _mixed(script: ScriptArguments, mixture: DatasetMixtureConfig) -> dict[str, "Rows"]:
+    from burnish.data import as_rows
+
+    read = ["dataset_test_split"] if getattr(script, "eval_dataset_name", None) else []
+    if names := [name for name in changed(script) if name.startswith("dataset_") and name not in read]:
+        log.warning("datasets chooses the rows, so %s had no effect.", ", ".join(names))
+    return {name: as_rows(split) for name, split in get_dataset(mixture).items()}
 
 
 def _as_part(part: Any, number: int) -> DatasetConfig:

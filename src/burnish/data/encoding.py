@@ -39,6 +39,7 @@ class Effort:
     show_bar: bool = True
     stream_rows: int | None = None  # a stream is read until this many rows are kept; None reads it to its end
     fetch_urls: bool = False  # whether an image or a video that a row gives as a URL is downloaded
+    held_out: bool = False  # whether the rows are for evaluation
 
     @cached_property
     def finder(self) -> Finder:
@@ -68,7 +69,9 @@ def encode_rows(
     """
     effort = effort or Effort()
     layout = replace(format.layout(rows, chat), finder=effort.finder)
-    if rows.is_stream and effort.stream_rows is None:
+    if rows.is_stream and effort.held_out:
+        log.info("A stream for evaluation is read to its end. If it is endless, give stream.take(n).")
+    elif rows.is_stream and effort.stream_rows is None:
         log.info("Without max_steps the whole stream is read before training. If it is endless, set max_steps.")
     path = _cache_entry(rows, chat, format, layout)
     if path and (examples := cache.load(path)):
@@ -124,7 +127,7 @@ def _fill(
     finally:
         replay(notices)
     if not report.num_kept:
-        raise InputError(f"No row is left to train on. {report}")
+        raise InputError(f"No row is left to {'evaluate' if effort.held_out else 'train on'}. {report}")
     writer.finish(report, list(columns), list(notices))
     encode = partial(_encode_again, chat=chat, format=format, layout=layout)
     return Originals(taken if rows.is_stream else rows, with_media, encode) if with_media else None

@@ -13,17 +13,23 @@ class Labelled:
     """The sequences of `examples`, shuffled once with `seed`, or in the order read if that is None.
 
     With `block_size`, each comes with its mismatch: its own prompt and the completion of the one before it, going
-    round within each block. A mismatch is cut to `max_length`.
+    round within each block. A mismatch is cut to `max_length`. `apart` parts a pair's sides even without a `seed`.
     """
 
     def __init__(
-        self, examples: Examples, *, seed: int | None, block_size: int | None = None, max_length: int | None = None
+        self,
+        examples: Examples,
+        *,
+        seed: int | None,
+        block_size: int | None = None,
+        max_length: int | None = None,
+        apart: bool = False,
     ) -> None:
         self._examples, self._block_size, self._max_length = examples, block_size, max_length
         self._places = np.arange(examples.report.num_sequences)
+        if (apart or seed is not None) and len(self._places) > len(examples):
+            self._places = np.lexsort((-examples.column("label"), examples.owners // _SPLIT_ROWS))
         if seed is not None:
-            if len(self._places) > len(examples):
-                self._places = np.lexsort((-examples.column("label"), examples.owners // _SPLIT_ROWS))
             self._places = self._places[np.random.default_rng(seed).permutation(len(self._places))]
 
     def __len__(self) -> int:

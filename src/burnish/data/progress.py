@@ -12,7 +12,8 @@ _QUIET_SECONDS = 30.0  # between status lines where there is no terminal to redr
 
 
 class Progress:
-    def __init__(self, *, show_bar: bool) -> None:
+    def __init__(self, *, show_bar: bool, doing: str = "Preparing") -> None:
+        self._doing = doing
         console = Console(stderr=True)
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(bar_width=24),
@@ -44,7 +45,7 @@ class Progress:
     def update(self, num_rows: int, share: float | None) -> None:
         if (seconds := self.seconds) < self._due or share == 1:
             return
-        status = f"Preparing rows: {num_rows:,}" + ("" if share is None else f" ({share:.0%})")
+        status = f"{self._doing} rows: {num_rows:,}" + ("" if share is None else f" ({share:.0%})")
         self._due = seconds + (0.2 if self._live else _QUIET_SECONDS)
         if self._live:
             self._bar.start()

@@ -81,5 +81,5 @@ class Report:
             ]
         return "\n".join(lines)
 
-    def show(self) -> None:
-        (log.warning if self.counts else log.info)("%s", self)
+    def show(self, title: str | None = None) -> None:
+        (log.warning if self.counts else log.info)("%s%s", f"{title}: " if title else "", self)

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from burnish.data.originals import Originals
@@ -156,9 +157,24 @@ class Examples:
         """Which row of the dataset each sequence came from."""
         return self._table["row"]
 
+    @property
+    def num_targets(self) -> IntArray:
+        """Of each sequence."""
+        return self._table["num_targets"]
+
     def holding(self, row: int) -> list[int]:
         """The examples that have tokens of this row of the dataset."""
         return np.flatnonzero(self.row_numbers == row).tolist()
+
+    def digest(self, count: int) -> str:
+        """A hash of the first `count` sequences, equal however far a stream was read after them."""
+        table = self._table[:count]
+        state = xxhash.xxh3_64(b"".join(table[name].tobytes() for name in ("row", "length", "numbers")))
+        ends = table["start"] + table["length"]
+        breaks = np.flatnonzero(table["start"][1:] != ends[:-1])  # where a block's labels lie between
+        for start, stop in zip(table["start"][np.r_[0, breaks + 1]], ends[np.r_[breaks, -1]], strict=True):
+            state.update(self._values[start:stop].data)
+        return state.hexdigest()
 
     def longest(self) -> tuple[int, int]:
         """The row number and the length of the longest sequence."""

@@ -50,6 +50,38 @@ def combine(parts: Iterable[Metrics]) -> dict[str, float]:
     return {name: _reduce(same) for name, same in found.items()}
 
 
+class Pool:
+    """The statistics of many steps as if they had been one, kept as a few numbers for each name."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, float] = {}
+        self._others: dict[str, tuple[float, int]] = {}  # a numerator and a denominator
+        self._weight = 0.0
+
+    def add(self, parts: Iterable[Metrics], weight: float) -> None:
+        """One step's micro-batches. Its sums have been divided by `weight`, or by a fixed multiple of it."""
+        self._weight += weight
+        for name, statistic in (item for part in parts for item in part.items()):
+            values = _selected(statistic).double()
+            if isinstance(statistic, Sum):
+                self._sums[name] = self._sums.get(name, 0.0) + weight * float(values.sum())
+                continue
+            total, count = self._others.get(name, (0.0, 0))
+            if isinstance(statistic, Mean):
+                total, count = total + float(values.sum()), count + len(values)
+            elif len(values):
+                total, count = float(type(statistic).reduce(torch.cat([values, values.new_full((count,), total)]))), 1
+            self._others[name] = total, count
+
+    def result(self) -> dict[str, float]:
+        sums = {name: total / (self._weight or 1) for name, total in self._sums.items()}
+        return sums | {name: total / (count or 1) for name, (total, count) in self._others.items()}
+
+
+def _selected(statistic: Statistic) -> Tensor:
+    return statistic.values.flatten() if statistic.where is None else statistic.values[statistic.where]
+
+
 def _reduce(same: list[Statistic]) -> float:
-    values = torch.cat([s.values.flatten() if s.where is None else s.values[s.where] for s in same])
+    values = torch.cat(list(map(_selected, same)))
     return float(type(same[0]).reduce(values)) if len(values) else 0.0

@@ -5,20 +5,23 @@ A trainer adds a constructor with TRL's signature, and `_algorithm` for its meth
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, TypeVar
 
 import transformers
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from transformers import TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerControl, TrainerState, TrainingArguments, trainer_pt_utils
 from transformers.trainer_utils import TrainOutput
 
 from burnish.algorithms.follower import Follower
+from burnish.algorithms.precomputed import Precomputed, Units
 from burnish.algorithms.step import Algorithm
 from burnish.chat import Chat
-from burnish.data import Effort, Examples, Format, Order, as_rows, encode_rows
+from burnish.data import Effort, Examples, Format, Order, Rows, as_rows, encode_rows
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.notices import log, warn_once
@@ -29,25 +32,34 @@ from burnish.trainers import publishing, run
 from burnish.trainers.accelerator import Accelerator
 from burnish.trainers.chat_loading import load_chat, load_options, model_source
 from burnish.trainers.config import BaseConfig
+from burnish.trainers.evaluation import Evaluation, blaming
 from burnish.trainers.loading import check_vocabulary, load_learner, model_name
 from burnish.trainers.reference_config import ReferenceOptions
+from burnish.trainers.split import Split
 from burnish.trainers.unserved import refuse_arguments, refuse_overrides
 from burnish.training.callbacks import Callbacks
 from burnish.training.checkpoints import require_writable
+from burnish.training.predictions import Shown
+from burnish.training.trainer_state import write_trainer_state
 
 Config = TypeVar("Config", bound=BaseConfig)
 Optimizers = tuple[Optimizer | None, LRScheduler | None]
+
+_EVALUATED_AT_ONCE = 256  # rows or completions: enough to keep a device busy, however small the training batch is
 
 
 class BaseTrainer(ABC, Generic[Config]):
     args: Config
     hub_model_id: str | None = None  # as in transformers, unset while nothing has been pushed
     _config_class: type[Config]
-    _scalar_head = _has_reference = False
+    compute_metrics: Any = None
+    preprocess_logits_for_metrics: Any = None
+    _shown: Shown | None = None  # what compute_metrics is given, if the method takes one
+    _scalar_head = _has_reference = _freed_reference = False
 
     @abstractmethod
     def _algorithm(self) -> Algorithm:
-        """The method, at step 0 of a new run."""
+        """The method over the rows of `_split`, at step 0 of a new run. If they are held out, it only measures."""
 
     def _configure(
         self, model: Any, args: TrainingArguments | None, quantization_config: Any = None, **unserved: Any
@@ -67,25 +79,26 @@ class BaseTrainer(ABC, Generic[Config]):
     def _load(
         self,
         model: Any,
-        *,
         train_dataset: Any,
         eval_dataset: Any,
         processing_class: Any,
         callbacks: Iterable[Any] | None,
         optimizers: Optimizers,
-        optimizer_cls_and_kwargs: optimization.Recipe | None = None,
         peft_config: Any,
-        dropout: bool,
+        *,
+        recipe: optimization.Recipe | None = None,
+        dropout: bool = False,
     ) -> None:
         """The second half. The weights come last, so that most mistakes show before the wait for them."""
-        if train_dataset is None:
-            train_dataset = self._default_rows()
-        if eval_dataset is not None:
-            warn_once('eval_dataset is unused while eval_strategy is "no".')
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        self._evaluation = Evaluation(self)
+        self._evaluation.check()
+        self._split = self._first_split()
         self.optimizer, self.lr_scheduler = optimizers
-        self._recipe = optimizer_cls_and_kwargs
+        self._recipe = recipe
+        self._own_optimizer: Optimizer | None = None
         self._own_scheduler: LRScheduler | None = None
+        self._origins = run.Origins()
         if self.optimizer is not None and self._recipe is not None:
             raise InputError("optimizers and optimizer_cls_and_kwargs both choose the optimizer. Give only one.")
         if self.optimizer is None and self._recipe is None:
@@ -93,27 +106,53 @@ class BaseTrainer(ABC, Generic[Config]):
         require_writable(Path(self.args.output_dir))
         self._callbacks = Callbacks(self.args, callbacks or ())
 
-        self._rows = as_rows(train_dataset)
         self.chat: Chat = load_chat(model, self.args, processing_class)
-        self._prepare()
+        with blaming(self._split.title):
+            self._prepare()
         self.learner: Learner = load_learner(
             model, self.args, peft_config, self._quantization_config, dropout=dropout, scalar_head=self._scalar_head
         )
-        self._samplers: dict[str, Sampler] = {}
-        self._fit_to_model()
+        with blaming(self._split.title):
+            self._fit_to_model()
 
         self._callbacks.handler.model = self.model
         self._callbacks.handler.processing_class = self.processing_class
         self._callbacks.handler.optimizer, self._callbacks.handler.lr_scheduler = optimizers
         self._callbacks.fire("on_init_end")
 
+    def _first_split(self) -> Split:
+        """The training rows. A trainer that has none can still evaluate."""
+        if self.train_dataset is None:
+            try:
+                self.train_dataset = self._default_rows()
+            except InputError:
+                if (held_out := self._evaluation.first()) is None:
+                    raise
+                return held_out
+        if self.eval_dataset is not None and not self.args._evaluates:
+            warn_once('eval_dataset is unused in training while eval_strategy is "no". evaluate() scores it.')
+        return Split(as_rows(self.train_dataset))
+
     def _default_rows(self) -> Any:
         raise InputError("train_dataset is missing. Give a datasets.Dataset or a list of dicts.")
 
+    @contextmanager
+    def _using(self, split: Split) -> Iterator[None]:
+        """Within this, `_prepare`, `_fit_to_model` and `_algorithm` work on other rows."""
+        before, self._split = self._split, split
+        try:
+            yield
+        finally:
+            self._split = before
+
+    def _while_evaluating(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
     def _prepare(self) -> None:
-        self._effort = self.args._effort()
-        self._examples = self._encode(self._effort)
-        self._examples.report.show()
+        split, effort = self._split, self.args._effort()
+        split.effort = replace(effort, stream_rows=None, held_out=True) if split.held_out else effort
+        split.examples = self._encode(split.effort)
+        split.examples.report.show(split.title)
 
     def _encode(self, effort: Effort) -> Examples:
         return encode_rows(self._rows, self.chat, self._format(), effort)
@@ -124,9 +163,11 @@ class BaseTrainer(ABC, Generic[Config]):
     def _fit_to_model(self) -> None:
         policy = self.learner.policy
         check_vocabulary(self.chat, policy.vocab_size, self._examples.highest_token)
-        self._require_sight("policy")
+        self._require_sight("policy", *self.learner._attached)
+        row, length = self._examples.longest()
+        for name, other in self.learner._attached.items():
+            other.check_length(length, f"For the {name} model, {self._rows.label(row)}")
         if policy.max_positions is not None:
-            row, length = self._examples.longest()
             with self._rows.blame(row):
                 self.args._format().check_length(length, policy.max_positions)
 
@@ -155,6 +196,22 @@ class BaseTrainer(ABC, Generic[Config]):
                     "Leave ref_model out to start from a copy of the model."
                 ) from error
 
+    def _precomputed(self, units: Units) -> Units:
+        """`units` with the reference's logprobs, taken once. Training then frees the reference."""
+        split = self._split
+        if split.precomputed is None:
+            if self._freed_reference:
+                raise InputError(
+                    "precompute_ref_log_probs has freed the reference, so new rows cannot be scored. "
+                    "Give them to the trainer as eval_dataset, and not as a stream, or leave that option out."
+                )
+            split.precomputed = Precomputed(units, self.learner, show_bar=not self.args.disable_tqdm)
+        if not (split.held_out or self._freed_reference):
+            self._evaluation.precompute()
+            self.learner.forget("reference")
+            self._freed_reference = True
+        return split.precomputed.covering(units)
+
     def _followers(self) -> tuple[Follower, ...]:
         args = self.args
         if self._has_reference and isinstance(args, ReferenceOptions) and args.sync_ref_model:
@@ -164,23 +221,47 @@ class BaseTrainer(ABC, Generic[Config]):
     def _sampler(self, weights: str = "policy") -> Sampler:
         """Kept, so that a second run does not repeat the first one's random numbers."""
         if weights not in self._samplers:
-            self._samplers[weights] = Sampler(
-                self.learner.policy_of(weights), seed=self.args.seed + len(self._samplers)
-            )
+            seed = self.args.seed + len(self._samplers) + 2**32 * self._split.held_out
+            self._samplers[weights] = Sampler(self.learner.policy_of(weights), seed=seed)
         return self._samplers[weights]
 
-    def _order(self, *, dataset_seed: int | None = None) -> Order:
+    def _order(self, num_rows: int | None = None, *, dataset_seed: int | None = None) -> Order:
         """The batches of a method that trains on the dataset's own completions. A stream keeps its order."""
-        args = self.args
+        args, num_rows = self.args, num_rows or len(self._examples)
+        size = args.per_device_train_batch_size * args.gradient_accumulation_steps
+        if self._split.held_out:
+            size = self._held_out_step(size)
+            return Order(num_rows, size, seed=0, shuffle=False, micro_batch_size=args.per_device_train_batch_size)
         return Order(
-            len(self._examples),
-            args.per_device_train_batch_size * args.gradient_accumulation_steps,
+            num_rows,
+            size,
             seed=args._order_seed,
             shuffle=args.train_sampling_strategy == "random" and not self._rows.is_stream,
             drop_last=args.dataloader_drop_last,
             micro_batch_size=args.per_device_train_batch_size,
             dataset_seed=dataset_seed,
         )
+
+    def _held_out_step(self, size: int) -> int:
+        """How much to evaluate at a time, if training takes `size`. Images and environments allow no more."""
+        roomy = self._examples.originals is None and not self._has_episodes
+        return self._split.step_rows or size * (max(_EVALUATED_AT_ONCE // size, 1) if roomy else 1)
+
+    @property
+    def _has_episodes(self) -> bool:
+        return False
+
+    @property
+    def _rows(self) -> Rows:
+        return self._split.rows
+
+    @property
+    def _examples(self) -> Examples:
+        return self._split.examples
+
+    @property
+    def _samplers(self) -> dict[str, Sampler]:
+        return self._split.samplers
 
     @property
     def model(self) -> Any:
@@ -223,18 +304,22 @@ class BaseTrainer(ABC, Generic[Config]):
         ignore_keys_for_eval: list[str] | None = None,
     ) -> TrainOutput:
         """Train from step 0, or from a checkpoint. A second call goes on from the present weights, as a new run."""
-        refuse_arguments({"trial": trial, "ignore_keys_for_eval": ignore_keys_for_eval})
+        refuse_arguments({"trial": trial})
         args = self._callbacks.args = self.args
         args.validate()
-        if self._rows.is_stream and args._effort().stream_rows != self._effort.stream_rows:
+        if self._split.held_out:
+            raise InputError("train_dataset is missing, so this trainer can only evaluate. Make one that has it.")
+        if self._rows.is_stream and args._effort().stream_rows != self._split.effort.stream_rows:
             self._prepare()  # the run's length was changed after the stream was read
             self._fit_to_model()
+        self._evaluation.prepare()
         return run.train(self, resume_from_checkpoint)
 
     def _prepare_optimizer(self, max_steps: int) -> LRScheduler:
         if self.optimizer is None:
             recipe = self._recipe or optimization.named_recipe(self.args)
             self.optimizer = optimization.build_optimizer(self.model, recipe, self.args.weight_decay)
+            self._own_optimizer = self.optimizer
         optimization.check_optimizer(self.optimizer, self.model)
         if self.lr_scheduler is None or self.lr_scheduler is self._own_scheduler:
             self.lr_scheduler = self._own_scheduler = optimization.build_scheduler(self.optimizer, self.args, max_steps)
@@ -242,6 +327,23 @@ class BaseTrainer(ABC, Generic[Config]):
         self.learner.optimizer = self._callbacks.handler.optimizer = self.optimizer
         self._callbacks.handler.lr_scheduler = self.lr_scheduler
         return self.lr_scheduler
+
+    def _forget_optimizers(self) -> None:
+        """Before a resume: have those that follow from the options built again."""
+        if self.optimizer is self._own_optimizer and self.lr_scheduler is self._own_scheduler:
+            self.optimizer = None
+
+    @property
+    def _schedulers(self) -> dict[str, Any]:
+        """One for each of `_learners`."""
+        return {"": self.lr_scheduler}
+
+    def _prepare_again(self) -> None:
+        """After a change to `chat`."""
+        self._prepare()
+        self._fit_to_model()
+        self._evaluation = Evaluation(self)
+        self._evaluation.prepare()
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Save the weights or the adapter, with the tokenizer, for plain transformers and peft to load."""
@@ -260,7 +362,23 @@ class BaseTrainer(ABC, Generic[Config]):
     def end(self) -> None:
         """A script's last call. One process has no group to leave, and `report_to` integrations close themselves."""
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise InputError("evaluate() is not supported.")
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        """Score the trainer's `eval_dataset`, one set of it by name, or other rows. Log the metrics and return them.
 
+        `ignore_keys` has no effect: the logits are the only output that reaches `compute_metrics`.
+        """
+        self._callbacks.args = self.args
+        self.args.validate()
+        with self._while_evaluating():
+            return self._evaluation(eval_dataset, metric_key_prefix)
+
+    def save_state(self) -> None:
+        """Write `state` to trainer_state.json in output_dir."""
+        write_trainer_state(self.state, self._callbacks.handler.callbacks, Path(self.args.output_dir))
+
+    log_metrics = trainer_pt_utils.log_metrics
+    save_metrics = trainer_pt_utils.save_metrics
     push_to_hub = publishing.push_to_hub
+    create_model_card = publishing.create_model_card

@@ -54,6 +54,9 @@ class BaseConfig(TrainingArguments):
     activation_checkpointing: bool | None = switch("Recompute activations to save memory. Unset: when needed.")
     gradient_checkpointing: bool | None = switch("Another name for activation_checkpointing.")
     torch_compile: bool | None = switch("Compile the layers and the head. Unset: on a GPU, for all but tiny models.")
+    resume_from_checkpoint: str | None = option(
+        None, "Go on from this checkpoint or run. Alone, or true: the newest in output_dir.", nargs="?", const="true"
+    )
     model_init_kwargs: dict[str, Any] | str | None = option(None, "Keyword arguments for from_pretrained.")
     trust_remote_code: bool = option(False, "Run Python code that ships with the model or its tokenizer.")
     chat_template_path: str | None = option(None, "A Jinja file, or a model whose chat template to use.")
@@ -135,6 +138,10 @@ class BaseConfig(TrainingArguments):
                 value = getattr(self, name)
                 if not (is_read or value is None or is_default(self.__dataclass_fields__[name], value)):
                     yield name, needs
+
+    @property
+    def _evaluates(self) -> bool:
+        return bool(self.eval_strategy != "no" or self.eval_on_start)
 
     @property
     def _order_seed(self) -> int:

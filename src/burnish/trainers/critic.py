@@ -18,19 +18,16 @@ from burnish.trainers import optimizers as optimization
 from burnish.trainers.chat_loading import load_options
 from burnish.trainers.loading import load_learner
 from burnish.trainers.online import Config, OnlineTrainer
+from burnish.training.schedule import follows_metric
 
 
 class CriticTrainer(OnlineTrainer[Config]):
     _critic: Critic | None = None
 
-    def _load_critic(self, source: Any, peft_config: Any, *, learning_rate: float | None) -> None:
+    def _load_critic(self, source: Any, peft_config: Any) -> None:
         """Call this after `_load`. Without a `source`, the critic is a copy of the model under a new head."""
         args, policy = self.args, self.learner.policy
-        if found := self._examples.first_with_media():
-            raise InputError(
-                f"A critic reads only text, and {self._rows.label(found[0])} has images or videos. "
-                "Use a method without a critic, such as GRPO with its default advantages."
-            )
+        self._refuse_media()
         if isinstance(source, nn.Module):
             peft_config = None  # an object is trained as it comes
         source = self.model if source is None else source
@@ -50,10 +47,31 @@ class CriticTrainer(OnlineTrainer[Config]):
                 f"The critic has {learner.policy.vocab_size} tokens and the model {policy.vocab_size}. "
                 "Give a critic with the model's tokenizer, or leave it out to start from a copy of the model."
             )
-        optimizer_class, options = optimization.named_recipe(args)
-        options = options if learning_rate is None else options | {"lr": learning_rate}
-        learner.optimizer = optimization.build_optimizer(learner.model, (optimizer_class, options), args.weight_decay)
+        self._give_optimizer(learner)
         self._critic = Critic(learner, ValueLoss(), "sequence")
+
+    def _fit_to_model(self) -> None:
+        super()._fit_to_model()
+        if self._critic:
+            self._refuse_media()
+
+    def _refuse_media(self) -> None:
+        if found := self._examples.first_with_media():
+            raise InputError(
+                f"A critic reads only text, and {self._rows.label(found[0])} has images or videos. "
+                "Use a method without a critic, such as GRPO with its default advantages."
+            )
+
+    def _give_optimizer(self, critic: Learner) -> None:
+        args: Any = self.args
+        optimizer_class, options = optimization.named_recipe(args)
+        options = options if args.critic_learning_rate is None else options | {"lr": args.critic_learning_rate}
+        critic.optimizer = optimization.build_optimizer(critic.model, (optimizer_class, options), args.weight_decay)
+
+    def _forget_optimizers(self) -> None:
+        super()._forget_optimizers()
+        if self._critic:
+            self._give_optimizer(self._critic.learner)
 
     def _ready_critic(self, loss: ValueLoss, reduction: Reduction = "sequence") -> Critic:
         """The critic, at step 0 of a new run."""
@@ -65,8 +83,13 @@ class CriticTrainer(OnlineTrainer[Config]):
 
     def _prepare_optimizer(self, max_steps: int) -> LRScheduler:
         if self._critic:
-            self._critic.scheduler = optimization.build_scheduler(self._critic.learner.optimizer, self.args, max_steps)
+            scheduler = optimization.build_scheduler(self._critic.learner.optimizer, self.args, max_steps)
+            self._critic_scheduler, self._critic.scheduler = scheduler, None if follows_metric(scheduler) else scheduler
         return super()._prepare_optimizer(max_steps)
+
+    @property
+    def _schedulers(self) -> dict[str, Any]:
+        return super()._schedulers | ({"critic": self._critic_scheduler} if self._critic else {})
 
     @property
     def _learners(self) -> dict[str, Learner]:

@@ -1,11 +1,12 @@
 """On-policy distillation under TRL's name."""
 
+from functools import partial
 from typing import Any
 
 from transformers import TrainingArguments
 
 from burnish.algorithms.distillation import Distillation, Lesson, Sources
-from burnish.data import Order
+from burnish.data import Order, Prompts
 from burnish.data.columns import column
 from burnish.errors import InputError
 from burnish.notices import log
@@ -42,16 +43,7 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig]):
         self._configure(model, args, quantization_config=quantization_config)
         self._teachers = Teachers(teacher_model, self.args)
         self._use_episodes(tools, environment_factory, rollout_func)
-        self._load(
-            model,
-            train_dataset=train_dataset,
-            eval_dataset=eval_dataset,
-            processing_class=processing_class,
-            callbacks=callbacks,
-            optimizers=optimizers,
-            peft_config=peft_config,
-            dropout=False,
-        )
+        self._load(model, train_dataset, eval_dataset, processing_class, callbacks, optimizers, peft_config)
         self._teachers.attach(self.learner, self._examples.longest()[1])
         self._require_sight(*self._teachers.models)
 
@@ -59,10 +51,10 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig]):
         self._teachers.check_tokenizers(self.chat)
         super()._prepare()
         for row in range(len(self._prompts) if self._teachers.routed else 0):
-            self._lesson(row)
+            self._lesson(self._prompts, row)
 
-    def _lesson(self, row: int) -> Lesson:
-        prompt = self._prompts[row]
+    def _lesson(self, prompts: Prompts, row: int) -> Lesson:
+        prompt = prompts[row]
         if not self._teachers.routed:
             return Lesson(prompt, ONLY)
         teacher_id = column(prompt.columns, "teacher_id")
@@ -72,12 +64,15 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig]):
         return Lesson(prompt, name_for(teacher_id))
 
     def _algorithm(self) -> Distillation:
-        args, collect, num_rows = self.args, self._collector(), len(self._prompts)
+        collect, order = self._collector(), self._order() if self._split.held_out else self._whole_steps()
+        measured = tuple(self._teachers.models) if self._teachers.routed else ()
+        loss = DistillationLoss(Divergence(self.args.beta), collect.params.temperature, measured)
+        return Distillation(partial(self._lesson, self._prompts), order, Sources(collect), loss)
+
+    def _whole_steps(self) -> Order:
+        args, num_rows = self.args, len(self._prompts)
         size = min(args._rows_for(1), num_rows)
         if left := num_rows % size:
             log.info(f"Each epoch leaves out {left} of {num_rows} prompts, too few for a step of {size}.")
         shuffle = bool(args.shuffle_dataset) and args.train_sampling_strategy == "random"
-        order = Order(num_rows, size, seed=args._order_seed, shuffle=shuffle, drop_last=True, reseed=False)
-        measured = tuple(self._teachers.models) if self._teachers.routed else ()
-        loss = DistillationLoss(Divergence(args.beta), collect.params.temperature, measured)
-        return Distillation(self._lesson, order, Sources(collect), loss)
+        return Order(num_rows, size, seed=args._order_seed, shuffle=shuffle, drop_last=True, reseed=False)

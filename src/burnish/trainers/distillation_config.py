@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from burnish.trainers.config import option
-from burnish.trainers.ledger import Ledger, refused
+from burnish.trainers.ledger import Ledger, refused, without_effect
 from burnish.trainers.online_config import OnlineConfig
 from burnish.trainers.teacher_config import BETA, TEACHER_LEDGER, UNSCORED_LEDGER, TeacherOptions
 
@@ -22,6 +22,7 @@ class DistillationConfig(TeacherOptions, OnlineConfig):
         OnlineConfig._ledger
         | TEACHER_LEDGER
         | UNSCORED_LEDGER
+        | without_effect("num_generations_eval", "Evaluation samples once for each prompt.")
         | refused("num_generations num_iterations generation_batch_size steps_per_generation", _ONE_SAMPLE)
     )
 

@@ -5,9 +5,9 @@ from typing import Any
 from transformers import TrainingArguments
 
 from burnish.algorithms.dpo import DPO
-from burnish.algorithms.precomputed import Precomputed
 from burnish.trainers.base import BaseTrainer, Optimizers
 from burnish.trainers.dpo_config import DPOConfig
+from burnish.training.predictions import Shown
 
 
 class DPOTrainer(BaseTrainer[DPOConfig]):
@@ -17,7 +17,7 @@ class DPOTrainer(BaseTrainer[DPOConfig]):
     """
 
     _config_class = DPOConfig
-    _precomputed: Precomputed | None = None
+    _shown = Shown("tokens", paired=True)
 
     def __init__(
         self,
@@ -34,27 +34,22 @@ class DPOTrainer(BaseTrainer[DPOConfig]):
         quantization_config: Any = None,
         peft_config: Any = None,
     ) -> None:
-        self._configure(
-            model,
-            args,
-            data_collator=data_collator,
-            compute_metrics=compute_metrics,
-            quantization_config=quantization_config,
-        )
+        self._configure(model, args, data_collator=data_collator, quantization_config=quantization_config)
+        self.compute_metrics = compute_metrics
         self._load(
             model,
-            train_dataset=train_dataset,
-            eval_dataset=eval_dataset,
-            processing_class=processing_class,
-            callbacks=callbacks,
-            optimizers=optimizers,
-            peft_config=peft_config,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            callbacks,
+            optimizers,
+            peft_config,
             dropout=not self.args.disable_dropout,
         )
         self._load_reference(ref_model)
 
     def _algorithm(self) -> DPO:
         args, examples = self.args, self._examples
-        if args.precompute_ref_log_probs and self._precomputed is None:
-            self._precomputed = Precomputed(examples, self.learner, show_bar=not args.disable_tqdm)
-        return DPO(self._precomputed.covering(examples) if self._precomputed else examples, self._order(), args._loss())
+        pairs = self._precomputed(examples) if args.precompute_ref_log_probs or self._freed_reference else examples
+        chosen_length = float(examples.num_targets[0::2].mean()) if self._split.held_out else None
+        return DPO(pairs, self._order(), args._loss(), chosen_length)

@@ -1,6 +1,7 @@
 """What lets a trainer that samples take `tools`, `environment_factory` and `rollout_func`."""
 
 from collections.abc import Collection
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,9 @@ class EpisodeTrainer(BaseTrainer[Config]):
             )
         self._rollout_func = rollout_func
         if acts:
-            self._environments = Environments(tools, environment_factory, args.environment_timeout)
+            make = partial(Environments, tools, environment_factory, args.environment_timeout)
+            # An environment may keep state between episodes, so evaluation has instances of its own.
+            self._environments, self._held_out_environments = make(), cache(make)
         # Kept, so that a second run does not repeat the first one's tasks.
         self._episode_random = np.random.default_rng(self.args.seed)
 
@@ -76,4 +79,7 @@ class EpisodeTrainer(BaseTrainer[Config]):
             environment_seconds=args.environment_timeout,
             result_length=args.max_tool_result_length,
         )
+        if self._split.held_out:
+            random = np.random.default_rng([args.seed, 1])
+            return Agent(self.chat, self._held_out_environments(), limits, random, scored)
         return Agent(self.chat, self._environments, limits, self._episode_random, scored)

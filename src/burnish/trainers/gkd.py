@@ -1,6 +1,7 @@
 """Generalised knowledge distillation under TRL's name."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from transformers import TrainingArguments
@@ -17,13 +18,16 @@ from burnish.sampling import SamplingParams
 from burnish.trainers.base import Optimizers
 from burnish.trainers.episodes import EpisodeTrainer
 from burnish.trainers.gkd_config import GKDConfig
+from burnish.trainers.split import Split
 from burnish.trainers.teachers import ONLY, Teachers
+from burnish.training.predictions import Shown
 
 
 class GKDTrainer(EpisodeTrainer[GKDConfig]):
     """Trains `model` to match `teacher_model` on answers that come from the student, the teacher or the dataset."""
 
     _config_class = GKDConfig
+    _shown = Shown("targets")
 
     def __init__(
         self,
@@ -49,25 +53,20 @@ class GKDTrainer(EpisodeTrainer[GKDConfig]):
             raise InputError("model is missing. Give the student's name, its folder or the model itself.")
         if formatting_func is not None:
             raise InputError("formatting_func gives text with no prompt to sample after. Give rows of messages.")
-        self._configure(
-            model,
-            args,
-            data_collator=data_collator,
-            compute_metrics=compute_metrics,
-            preprocess_logits_for_metrics=preprocess_logits_for_metrics,
-        )
+        self._configure(model, args, data_collator=data_collator)
+        self.compute_metrics, self.preprocess_logits_for_metrics = compute_metrics, preprocess_logits_for_metrics
         self._teachers = Teachers(teacher_model, self.args)
         if self._teachers.routed:
             raise InputError("GKDTrainer takes one teacher. DistillationTrainer takes a dict of them.")
         self._use_episodes(tools, environment_factory, rollout_func)
         self._load(
             model,
-            train_dataset=train_dataset,
-            eval_dataset=eval_dataset,
-            processing_class=processing_class,
-            callbacks=callbacks,
-            optimizers=optimizers,
-            peft_config=peft_config,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            callbacks,
+            optimizers,
+            peft_config,
             dropout=not self.args.disable_dropout,
         )
         self._teachers.attach(self.learner, self._examples.longest()[1])
@@ -82,25 +81,26 @@ class GKDTrainer(EpisodeTrainer[GKDConfig]):
             return super()._encode(effort)
         rows, format, taken = self._rows, self._format(), TakenRows()
         self._check_columns(rows.first())
-        self._readable = taken if rows.is_stream else rows  # an episode starts from a row's messages
-        self._layout = replace(format.layout(rows, self.chat), finder=effort.finder)
+        layout = replace(format.layout(rows, self.chat), finder=effort.finder)
+        self._split.readable = taken if rows.is_stream else rows, layout
         return encode_rows(rows, self.chat, format, effort, on_chunk=taken.keep if rows.is_stream else None)
 
-    def _lesson(self, row: int) -> Lesson:
-        given = self._examples[row]
+    def _lesson(self, split: Split, row: int) -> Lesson:
+        given = split.examples[row]
         if self._has_episodes:
-            number = int(self._examples.row_numbers[row])
-            return Lesson(unanswered(self._readable, number, self._layout, self.chat), ONLY, given)
+            (rows, layout), number = split.readable, int(split.examples.row_numbers[row])
+            return Lesson(unanswered(rows, number, layout, self.chat), ONLY, given)
         served = given[0].prompt
         unread = PromptRow(label="", prompt="", tokens=served.tokens, columns={}, media=served.media)  # by any reward
         return Lesson(unread, ONLY, given)
 
     def _algorithm(self) -> Distillation:
-        args = self.args
+        args, lesson = self.args, partial(self._lesson, self._split)
+        order, loss = self._order(dataset_seed=args._dataset_seed), DistillationLoss(Divergence(args.beta))
+        if self._split.held_out:  # as in TRL, on the dataset's own answers
+            return Distillation(lesson, order, Sources(None), loss)
         params = SamplingParams(args.max_new_tokens, args.temperature, stop_tokens=self.chat.stop_tokens)
         student = Collector(self.chat, self._sampler(), None, params, self._writer())
         writer = None if self._rollout_func else student.writer  # a rollout_func knows only the student
         teacher = Collector(self.chat, self._sampler(ONLY), None, params, writer) if args.seq_kd else None
-        order = self._order(dataset_seed=args._dataset_seed)
-        sources = Sources(student, args.lmbda, teacher, args.seed)
-        return Distillation(self._lesson, order, sources, DistillationLoss(Divergence(args.beta)))
+        return Distillation(lesson, order, Sources(student, args.lmbda, teacher, args.seed), loss)

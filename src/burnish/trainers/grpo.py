@@ -47,21 +47,11 @@ class GRPOTrainer(CriticTrainer[GRPOConfig]):
         self._group_filter()  # a mistake in it shows before anything is loaded
         self._use_episodes(tools, environment_factory, rollout_func)
         self._use_rewards(reward_funcs, reward_processing_classes, self.args.reward_weights)
-        self._load(
-            model,
-            train_dataset=train_dataset,
-            eval_dataset=eval_dataset,
-            processing_class=processing_class,
-            callbacks=callbacks,
-            optimizers=optimizers,
-            peft_config=peft_config,
-            dropout=False,
-        )
+        self._load(model, train_dataset, eval_dataset, processing_class, callbacks, optimizers, peft_config)
         if self.args.beta:
             self._load_reference(None)
         if self.args.advantage_estimator == "gae":
-            source, learning_rate = self.args.critic_model_name_or_path, self.args.critic_learning_rate
-            self._load_critic(source, peft_config, learning_rate=learning_rate)
+            self._load_critic(self.args.critic_model_name_or_path, peft_config)
 
     def _algorithm(self) -> GRPO:
         args = self.args
@@ -75,8 +65,11 @@ class GRPOTrainer(CriticTrainer[GRPOConfig]):
             mask_truncated_completions=args.mask_truncated_completions,
             mask_flat_groups=args.zero_variance_filter,
         )
-        critic = self._ready_critic(ValueLoss(args.value_clip)) if self._critic else None
-        pieces = _pieces(args, self._group_filter(), critic)
+        if self._split.held_out:  # nothing that chooses among samples, or steers itself
+            pieces = Pieces(kl_penalty=_kl_penalty(args, None), critic=self._critic)
+        else:
+            critic = self._ready_critic(ValueLoss(args.value_clip)) if self._critic else None
+            pieces = _pieces(args, self._group_filter(), critic)
         return GRPO(self._prompts, self.learner, self._collector(), settings, pieces)
 
     def _group_filter(self) -> GroupFilter | None:
@@ -95,17 +88,20 @@ class GRPOTrainer(CriticTrainer[GRPOConfig]):
         return GroupFilter(MEASURES[name], num_kept)
 
 
+def _kl_penalty(args: GRPOConfig, target: float | None) -> KLPenalty | None:
+    estimator = cast(kl.Estimator, args.kl_estimator_type)
+    return KLPenalty(args.beta, estimator, target, args.kl_horizon) if args.use_kl_in_reward else None
+
+
 def _pieces(args: GRPOConfig, group_filter: GroupFilter | None, critic: Critic | None) -> Pieces:
     copy_above = args.min_replace_ratio if args.dynamic_sampling_type == "replace" else None
-    kl_target = args.kl_target if args.kl_ctrl_type == "adaptive" else None
-    penalty = KLPenalty(args.beta, cast(kl.Estimator, args.kl_estimator_type), kl_target, args.kl_horizon)
     entropy = EntropyController(
         args.entropy_coef, args.entropy_target, args.entropy_coef_delta, args.entropy_coef_min, args.entropy_coef_max
     )
     return Pieces(
         group_filter=group_filter,
         dynamic_sampling=DynamicSampling(args.max_sample_batches, copy_above) if args.dynamic_sampling_type else None,
-        kl_penalty=penalty if args.use_kl_in_reward else None,
+        kl_penalty=_kl_penalty(args, args.kl_target if args.kl_ctrl_type == "adaptive" else None),
         critic=critic,
         replay=ReplayBuffer(args.replay_buffer_size) if args.replay_buffer_size else None,
         entropy=entropy if args.use_adaptive_entropy else None,

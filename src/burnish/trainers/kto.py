@@ -5,13 +5,13 @@ from typing import Any
 from transformers import TrainingArguments
 
 from burnish.algorithms.kto import KTO, KTOSettings
-from burnish.algorithms.precomputed import Precomputed, Units
-from burnish.data import Order
+from burnish.algorithms.precomputed import Units
 from burnish.data.labelled import Labelled
 from burnish.errors import InputError
 from burnish.notices import warn_once
 from burnish.trainers.base import BaseTrainer, Optimizers
 from burnish.trainers.kto_config import KTOConfig
+from burnish.training.predictions import Shown
 
 _BALANCED = (1, 1.33)  # the desirable rows' total weight over the undesirable ones' (arXiv:2402.01306, eq. 9)
 
@@ -23,7 +23,7 @@ class KTOTrainer(BaseTrainer[KTOConfig]):
     """
 
     _config_class = KTOConfig
-    _precomputed: Precomputed | None = None
+    _shown = Shown("tokens")
 
     def __init__(
         self,
@@ -40,22 +40,17 @@ class KTOTrainer(BaseTrainer[KTOConfig]):
         quantization_config: Any = None,
         peft_config: Any = None,
     ) -> None:
-        self._configure(
-            model,
-            args,
-            data_collator=data_collator,
-            compute_metrics=compute_metrics,
-            quantization_config=quantization_config,
-        )
+        self._configure(model, args, data_collator=data_collator, quantization_config=quantization_config)
+        self.compute_metrics = compute_metrics
         self._block_size()  # refused here, not in the config, which `burnish inspect` reads too
         self._load(
             model,
-            train_dataset=train_dataset,
-            eval_dataset=eval_dataset,
-            processing_class=processing_class,
-            callbacks=callbacks,
-            optimizers=optimizers,
-            peft_config=peft_config,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            callbacks,
+            optimizers,
+            peft_config,
             dropout=not self.args.disable_dropout,
         )
         self._load_reference(ref_model)
@@ -73,34 +68,28 @@ class KTOTrainer(BaseTrainer[KTOConfig]):
 
     def _prepare(self) -> None:
         super()._prepare()
-        labels = self._examples.column("label")
-        _check_balance(int((labels > 0).sum()), int((labels == 0).sum()), self.args)
+        if not self._split.held_out:
+            labels = self._examples.column("label")
+            _check_balance(int((labels > 0).sum()), int((labels == 0).sum()), self.args)
 
     def _algorithm(self) -> KTO:
-        args, is_stream = self.args, self._rows.is_stream
+        args, held_out = self.args, self._split.held_out
         rows: Units = Labelled(
             self._examples,
-            seed=None if is_stream else args._order_seed,
+            seed=None if held_out or self._rows.is_stream else args._order_seed,
             block_size=self._block_size(),
             max_length=min(filter(None, (args.max_length, self.learner.policy.max_positions)), default=None),
+            apart=held_out,
         )
-        if args.precompute_ref_log_probs and self._precomputed is None:
-            self._precomputed = Precomputed(rows, self.learner, show_bar=not args.disable_tqdm)
-        order = Order(
-            len(rows),
-            args.per_device_train_batch_size * args.gradient_accumulation_steps,
-            seed=args._order_seed,
-            shuffle=args.train_sampling_strategy == "random" and not is_stream,
-            drop_last=args.dataloader_drop_last,
-            micro_batch_size=args.per_device_train_batch_size,
-        )
+        if args.precompute_ref_log_probs or self._freed_reference:
+            rows = self._precomputed(rows)
         settings = KTOSettings(
             beta=args.beta,
             desirable_weight=args.desirable_weight,
             undesirable_weight=args.undesirable_weight,
             block_size=args.per_device_train_batch_size,
         )
-        return KTO(self._precomputed.covering(rows) if self._precomputed else rows, order, self.learner, settings)
+        return KTO(rows, self._order(len(rows)), self.learner, settings)
 
 
 def _check_balance(good: int, bad: int, args: KTOConfig) -> None:

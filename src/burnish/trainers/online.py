@@ -1,11 +1,12 @@
 """What the trainers that sample share: prompts for data, reward functions, and a collector of episodes."""
 
+from contextlib import AbstractContextManager, nullcontext
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, TypeVar
 
 from burnish.algorithms.online import Schedule
-from burnish.data import Effort, Examples, PromptFormat, encode_prompts
+from burnish.data import Effort, Examples, PromptFormat, Prompts, encode_prompts
 from burnish.errors import InputError
 from burnish.model.hardware import choose_device, choose_dtype
 from burnish.remote_code import pick_hub_options
@@ -55,10 +56,17 @@ class OnlineTrainer(EpisodeTrainer[Config]):
             func, tokenizer, device=device, dtype=dtype, trust_remote_code=trust_remote_code, hub_options=hub
         )
 
+    @property
+    def _prompts(self) -> Prompts:
+        return self._split.prompts
+
+    def _while_evaluating(self) -> AbstractContextManager[Any]:
+        return self._rewards.evaluating() if self._rewards else nullcontext()
+
     def _encode(self, effort: Effort) -> Examples:
         format = self._format()
         assert isinstance(format, PromptFormat)
-        self._prompts = encode_prompts(self._rows, self.chat, effort, format)
+        self._split.prompts = encode_prompts(self._rows, self.chat, effort, format)
         columns = list(self._prompts.columns)
         self._check_columns(columns)
         if self._environments and self._environments.offer.extends_prompts:
@@ -87,6 +95,13 @@ class OnlineTrainer(EpisodeTrainer[Config]):
         return Collector(self.chat, self._sampler(weights), self._rewards, params, writer)
 
     def _schedule(self) -> Schedule:
+        schedule = self._training_schedule()
+        if not self._split.held_out:
+            return schedule
+        size = self._held_out_step(schedule.batch_size * schedule.steps_per_generation)
+        return schedule.single_pass(self.args.num_generations_eval or schedule.num_generations, size)
+
+    def _training_schedule(self) -> Schedule:
         args = self.args
         assert args.steps_per_generation is not None
         return Schedule(

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from burnish.data import Format, PromptFormat
 from burnish.errors import InputError
-from burnish.trainers.config import BaseConfig, option
+from burnish.trainers.config import BaseConfig, Condition, option
 from burnish.trainers.episode_config import EPISODE_LEDGER, EpisodeOptions
 from burnish.trainers.ledger import (
     MAPPING,
@@ -23,7 +23,6 @@ from burnish.trainers.ledger import (
 
 _NO_VLLM = "No effect without use_vllm."
 _ENGINE = "No effect: burnish samples with its own engine."
-_UNPRINTED = "No effect: log_completions writes every completion, as text."
 # The keys that `generation_kwargs` may hold, and the option that each overrides.
 _GENERATION_KEYS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")} | {
     "max_new_tokens": "max_completion_length"
@@ -40,7 +39,7 @@ class OnlineConfig(EpisodeOptions, BaseConfig):
     disable_dropout: bool = option(False, "No effect: dropout is always off, so that an on-policy ratio is 1.")
 
     num_generations: int = option(8, "Completions sampled for each prompt.")
-    num_generations_eval: int | None = option(None, "No effect without evaluation.")
+    num_generations_eval: int | None = option(None, "The same in evaluation. Unset: num_generations.")
     generation_batch_size: int | None = option(None, "Completions sampled at a time. Unset: one step's worth.")
     steps_per_generation: int | None = option(None, "generation_batch_size, counted in per-device batches.")
     num_iterations: int = option(1, "Passes over each generation batch.")
@@ -53,10 +52,10 @@ class OnlineConfig(EpisodeOptions, BaseConfig):
     repetition_penalty: float = option(1.0, "Above 1, makes tokens that have appeared less likely.")
     generation_kwargs: dict[str, Any] | str | None = option(None, "Overrides for the sampling options above.")
 
-    log_completions: bool = option(False, "Write scored completions to completions.jsonl in output_dir.")
-    log_multimodal: bool = option(True, _UNPRINTED)
-    log_unique_prompts: bool = option(False, _UNPRINTED)
-    num_completions_to_print: int | None = option(None, _UNPRINTED)
+    log_completions: bool = option(False, "Print scored completions at each log, and write all to completions.jsonl.")
+    log_multimodal: bool = option(True, "No effect: completions are logged as text.")
+    log_unique_prompts: bool = option(False, "With log_completions, print one completion for each prompt.")
+    num_completions_to_print: int | None = option(None, "With log_completions, print at most this many.")
     log_completions_hub_repo: str | None = option(None, "Not supported: upload completions to the hub.")
 
     cache_implementation: str | None = option(None, _ENGINE)
@@ -82,9 +81,10 @@ class OnlineConfig(EpisodeOptions, BaseConfig):
     _ledger: ClassVar[Ledger] = (
         BaseConfig._ledger
         | EPISODE_LEDGER
-        | honoured("shuffle_dataset log_completions", SWITCH)
+        | honoured("shuffle_dataset log_completions log_unique_prompts", SWITCH)
         | honoured("generation_kwargs", MAPPING)
         | honoured("num_generations", at_least(2))
+        | honoured("num_generations_eval", at_least(1).or_none())
         | honoured("num_iterations", at_least(1))
         | honoured("generation_batch_size steps_per_generation max_completion_length", at_least(1).or_none())
         | honoured("temperature repetition_penalty", POSITIVE)
@@ -93,9 +93,9 @@ class OnlineConfig(EpisodeOptions, BaseConfig):
         | honoured("min_p", number(lambda value: 0 <= value <= 1, "from 0 to 1").or_none())
         | refused("use_vllm", "Leave it out: burnish samples with its own engine, on the weights that it trains.")
         | refused("log_completions_hub_repo", "Leave it out; log_completions writes them to a file.")
-        | without_effect("num_completions_to_print", "log_completions writes them all to a file, and prints none.")
+        | honoured("num_completions_to_print", at_least(0).or_none())
         | without_effect(
-            """disable_dropout dataloader_drop_last num_generations_eval log_multimodal log_unique_prompts
+            """disable_dropout dataloader_drop_last log_multimodal
             cache_implementation ds3_gather_for_generation use_transformers_paged
             use_transformers_continuous_batching transformers_continuous_batching_config vllm_mode vllm_model_impl
             vllm_enable_sleep_mode vllm_structured_outputs_regex vllm_server_base_url vllm_server_host
@@ -108,6 +108,9 @@ class OnlineConfig(EpisodeOptions, BaseConfig):
         super().validate()
         self._sampling()
         self._settle_generation_batch()
+
+    def _tunings(self) -> list[Condition]:
+        return [("num_completions_to_print log_unique_prompts", self.log_completions, "log_completions")]
 
     def _rows_for(self, num_steps: int) -> int:
         assert self.generation_batch_size and self.steps_per_generation

@@ -1,5 +1,6 @@
 """Online DPO under TRL's name."""
 
+import math
 from typing import Any
 
 from transformers import TrainingArguments
@@ -40,13 +41,8 @@ class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig]):
         rollout_func: Any = None,
         environment_factory: Any = None,
     ) -> None:
-        self._configure(
-            model,
-            args,
-            data_collator=data_collator,
-            compute_metrics=compute_metrics,
-            preprocess_logits_for_metrics=preprocess_logits_for_metrics,
-        )
+        self._configure(model, args, data_collator=data_collator)
+        self.compute_metrics, self.preprocess_logits_for_metrics = compute_metrics, preprocess_logits_for_metrics
         self._use_episodes(tools, environment_factory, rollout_func)
         if reward_funcs is None:
             reward_funcs = self.args.reward_model_path
@@ -55,12 +51,12 @@ class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig]):
         self._use_rewards(reward_funcs, reward_processing_classes, self.args.reward_weights)
         self._load(
             model,
-            train_dataset=train_dataset,
-            eval_dataset=eval_dataset,
-            processing_class=processing_class,
-            callbacks=callbacks,
-            optimizers=optimizers,
-            peft_config=peft_config,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            callbacks,
+            optimizers,
+            peft_config,
             dropout=not self.args.disable_dropout,
         )
         self._load_reference(ref_model)
@@ -75,8 +71,10 @@ class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig]):
             )
 
     def _algorithm(self) -> OnlineDPO:
-        args = self.args
+        args, betas = self.args, tuple(self.args.beta)
+        if self._split.held_out:  # that of the latest step
+            betas = (betas[: max(math.ceil(self.state.epoch), 1)][-1],)
         settings = OnlineDPOSettings(
-            betas=tuple(args.beta), loss_type=args.loss_type, missing_eos_penalty=args.missing_eos_penalty or 0.0
+            betas=betas, loss_type=args.loss_type, missing_eos_penalty=args.missing_eos_penalty or 0.0
         )
         return OnlineDPO(self._prompts, self._order(), self._collector(), settings)

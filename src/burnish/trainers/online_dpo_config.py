@@ -18,6 +18,7 @@ from burnish.trainers.ledger import (
     list_of,
     one_of,
     refused,
+    without_effect,
 )
 from burnish.trainers.online_config import OnlineConfig
 
@@ -59,6 +60,7 @@ class OnlineDPOConfig(OnlineConfig):
         | honoured("max_new_tokens", at_least(1))
         | honoured("max_length", at_least(3).or_none())
         | honoured("disable_dropout dataloader_drop_last", SWITCH)
+        | without_effect("num_generations_eval", "Evaluation samples one pair for each prompt.")
         | refused("shuffle_dataset", 'Set train_sampling_strategy="sequential" to keep the order.')
         | refused(
             "num_generations generation_batch_size steps_per_generation num_iterations",

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 from transformers import TrainingArguments
 from transformers.training_args import OptimizerNames
 
@@ -70,8 +70,6 @@ def check_optimizer(optimizer: Optimizer, model: torch.nn.Module) -> None:
 
 
 def check_scheduler(scheduler: LRScheduler, optimizer: Optimizer) -> None:
-    if isinstance(scheduler, ReduceLROnPlateau):
-        raise InputError("ReduceLROnPlateau follows an evaluation metric, and there is none. Use a fixed schedule.")
     if getattr(scheduler, "optimizer", optimizer) is not optimizer:
         raise InputError("The scheduler belongs to another optimizer. Give both: optimizers=(optimizer, scheduler).")
 

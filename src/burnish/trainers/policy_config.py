@@ -41,4 +41,4 @@ class PolicyConfig(ReferenceOptions, OnlineConfig):
         return [("sync_ref_model", self.beta, "beta above 0")]
 
     def _tunings(self) -> list[Condition]:
-        return [self._sync_tunings]
+        return [*super()._tunings(), self._sync_tunings]

@@ -65,19 +65,10 @@ class PPOTrainer(CriticTrainer[PPOConfig]):
             given = list(reward_funcs) if isinstance(reward_funcs, list | tuple) else [reward_funcs]
             reward_funcs = [*(func for func in given if func is not None), reward_model]
         self._use_rewards(reward_funcs, reward_processing_classes, self.args.reward_weights)
-        self._load(
-            model,
-            train_dataset=train_dataset,
-            eval_dataset=eval_dataset,
-            processing_class=processing_class,
-            callbacks=callbacks,
-            optimizers=optimizers,
-            peft_config=peft_config,
-            dropout=False,
-        )
+        self._load(model, train_dataset, eval_dataset, processing_class, callbacks, optimizers, peft_config)
         if self.args.kl_coef:
             self._load_reference(ref_model)
-        self._load_critic(value_model, peft_config, learning_rate=self.args.critic_learning_rate)
+        self._load_critic(value_model, peft_config)
 
     @property
     def value_model(self) -> Any:
@@ -101,11 +92,11 @@ class PPOTrainer(CriticTrainer[PPOConfig]):
             raise InputError(f"stop_token_id={stop} is not among the model's {self.learner.policy.vocab_size} tokens.")
         return replace(collect, params=replace(collect.params, stop_tokens=collect.params.stop_tokens | {stop}))
 
-    def _schedule(self) -> Schedule:
+    def _training_schedule(self) -> Schedule:
         args = self.args
         assert args.generation_batch_size
         return replace(
-            super()._schedule(),
+            super()._training_schedule(),
             batch_size=args.generation_batch_size // args.num_mini_batches,
             accumulation_steps=1,
             steps_per_generation=args.num_mini_batches,
@@ -123,8 +114,9 @@ class PPOTrainer(CriticTrainer[PPOConfig]):
         )
         loss = PolicyLoss(Clip(args.cliprange, args.cliprange), temperature=collect.params.temperature)
         settings = GRPOSettings(schedule=self._schedule(), loss=loss, reduction="token", credit=credit)
+        value_loss = ValueLoss(args.cliprange_value, args.vf_coef)
         pieces = Pieces(
-            critic=self._ready_critic(ValueLoss(args.cliprange_value, args.vf_coef), "token"),
+            critic=self._critic if self._split.held_out else self._ready_critic(value_loss, "token"),
             kl_penalty=KLPenalty(args.kl_coef, cast(Estimator, args.kl_estimator)) if args.kl_coef else None,
         )
         return GRPO(self._prompts, self.learner, collect, settings, pieces)

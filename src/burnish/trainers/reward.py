@@ -13,6 +13,7 @@ from burnish.rollouts.reward_models import ENDS_WITH_EOS
 from burnish.trainers.base import BaseTrainer, Optimizers
 from burnish.trainers.optimizers import Recipe
 from burnish.trainers.reward_config import RewardConfig
+from burnish.training.predictions import Shown
 
 
 class RewardTrainer(BaseTrainer[RewardConfig]):
@@ -22,6 +23,7 @@ class RewardTrainer(BaseTrainer[RewardConfig]):
     """
 
     _config_class = RewardConfig
+    _shown = Shown("none", paired=True)
     _scalar_head = True
 
     def __init__(
@@ -40,23 +42,17 @@ class RewardTrainer(BaseTrainer[RewardConfig]):
         quantization_config: Any = None,
         peft_config: Any = None,
     ) -> None:
-        self._configure(
-            model,
-            args,
-            data_collator=data_collator,
-            compute_metrics=compute_metrics,
-            preprocess_logits_for_metrics=preprocess_logits_for_metrics,
-            quantization_config=quantization_config,
-        )
+        self._configure(model, args, data_collator=data_collator, quantization_config=quantization_config)
+        self.compute_metrics, self.preprocess_logits_for_metrics = compute_metrics, preprocess_logits_for_metrics
         self._load(
             model,
-            train_dataset=train_dataset,
-            eval_dataset=eval_dataset,
-            processing_class=processing_class,
-            callbacks=callbacks,
-            optimizers=optimizers,
-            optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
-            peft_config=peft_config,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            callbacks,
+            optimizers,
+            peft_config,
+            recipe=optimizer_cls_and_kwargs,
             dropout=not self.args.disable_dropout,
         )
         # transformers finds a text's end by the config's pad id, so that must be the id that the tokenizer pads with.

@@ -40,16 +40,7 @@ class RLOOTrainer(OnlineTrainer[RLOOConfig]):
         self._configure(model, args, quantization_config=quantization_config)
         self._use_episodes(tools, environment_factory, rollout_func)
         self._use_rewards(reward_funcs, reward_processing_classes, self.args.reward_weights)
-        self._load(
-            model,
-            train_dataset=train_dataset,
-            eval_dataset=eval_dataset,
-            processing_class=processing_class,
-            callbacks=callbacks,
-            optimizers=optimizers,
-            peft_config=peft_config,
-            dropout=False,
-        )
+        self._load(model, train_dataset, eval_dataset, processing_class, callbacks, optimizers, peft_config)
         if self.args.beta:
             self._load_reference(None)
 

@@ -42,16 +42,7 @@ class SDPOTrainer(SelfDistillationTrainer[SDPOConfig]):
         self._configure(model, args)
         self._use_episodes(tools, environment_factory, rollout_func)
         self._use_rewards(reward_funcs, reward_processing_classes, self.args.reward_weights)
-        self._load(
-            model,
-            train_dataset=train_dataset,
-            eval_dataset=eval_dataset,
-            processing_class=processing_class,
-            callbacks=callbacks,
-            optimizers=optimizers,
-            peft_config=peft_config,
-            dropout=False,
-        )
+        self._load(model, train_dataset, eval_dataset, processing_class, callbacks, optimizers, peft_config)
         if self.args.beta:
             self._load_reference(None)
 
@@ -90,6 +81,6 @@ class SDPOTrainer(SelfDistillationTrainer[SDPOConfig]):
             reduction=LOSS_TYPES[args.loss_type][1],
             scale_rewards=cast(Scale, args.scale_rewards),
             mask_truncated_completions=args.mask_truncated_completions,
-            patience=args.diagnostics_warning_interval,
+            patience=0 if self._split.held_out else args.diagnostics_warning_interval,
         )
         return SDPO(self._self_teaching(policy, args.distillation_weight), settings)

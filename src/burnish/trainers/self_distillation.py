@@ -39,19 +39,10 @@ class OwnSamplesTrainer(OnlineTrainer[Config]):
     ) -> None:
         self._configure(model, args)
         self._use_episodes(tools, environment_factory, rollout_func)
-        self._load(
-            model,
-            train_dataset=train_dataset,
-            eval_dataset=eval_dataset,
-            processing_class=processing_class,
-            callbacks=callbacks,
-            optimizers=optimizers,
-            peft_config=peft_config,
-            dropout=False,
-        )
+        self._load(model, train_dataset, eval_dataset, processing_class, callbacks, optimizers, peft_config)
 
-    def _load(self, model: Any, **given: Any) -> None:
-        super()._load(model, **given)
+    def _load(self, *given: Any, **options: Any) -> None:
+        super()._load(*given, **options)
         if self._teacher != "policy":
             self.learner.snapshot(self._teacher)
 

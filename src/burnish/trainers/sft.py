@@ -14,12 +14,14 @@ from burnish.objectives import CrossEntropy
 from burnish.trainers.base import BaseTrainer, Optimizers
 from burnish.trainers.optimizers import Recipe
 from burnish.trainers.sft_config import SFTConfig
+from burnish.training.predictions import Shown
 
 
 class SFTTrainer(BaseTrainer[SFTConfig]):
     """Trains `model` (a name, a folder or an object) to predict text, conversations or completions."""
 
     _config_class = SFTConfig
+    _shown = Shown("targets")
 
     def __init__(
         self,
@@ -44,31 +46,31 @@ class SFTTrainer(BaseTrainer[SFTConfig]):
             args,
             data_collator=data_collator,
             compute_loss_func=compute_loss_func,
-            compute_metrics=compute_metrics,
-            preprocess_logits_for_metrics=preprocess_logits_for_metrics,
             quantization_config=quantization_config,
         )
+        self.compute_metrics, self.preprocess_logits_for_metrics = compute_metrics, preprocess_logits_for_metrics
         self._formatting_func = formatting_func
         self._load(
             model,
-            train_dataset=train_dataset,
-            eval_dataset=eval_dataset,
-            processing_class=processing_class,
-            callbacks=callbacks,
-            optimizers=optimizers,
-            optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
-            peft_config=peft_config,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            callbacks,
+            optimizers,
+            peft_config,
+            recipe=optimizer_cls_and_kwargs,
             dropout=True,
         )
 
     def _encode(self, effort: Effort) -> Examples:
-        format = replace(self.args._format(), formatting_func=self._formatting_func)
+        format = replace(self.args._format(held_out=self._split.held_out), formatting_func=self._formatting_func)
         examples = encode_rows(self._rows, self.chat, format, effort)
         if not isinstance(format, PackedFormat):
             return examples
         packs = format.pack(examples)
-        full = packs.report.num_tokens / (len(packs) * format.max_length)
-        log.info(f"The batch size counts packs: {len(packs):,} of {format.max_length} tokens, {full:.1%} full.")
+        if not self._split.held_out:
+            full = packs.report.num_tokens / (len(packs) * format.max_length)
+            log.info(f"The batch size counts packs: {len(packs):,} of {format.max_length} tokens, {full:.1%} full.")
         return packs
 
     def _algorithm(self) -> SFT:

@@ -27,7 +27,7 @@ class SFTConfig(BaseConfig):
     loss_type: str = option("nll", "The loss: nll, which chunked_nll also names, or dft.")
     packing: bool = option(False, "Count packs of max_length tokens, not rows, towards the batch size.")
     packing_strategy: str = option("bfd", "bfd cuts long rows, bfd_split splits them, wrapped joins and slices all.")
-    eval_packing: bool | None = switch("No effect without evaluation.")
+    eval_packing: bool | None = switch("Pack the evaluation rows. Unset: as packing says.")
     padding_free: bool = option(False, "No effect: the layout decides how rows are joined.")
     pad_token: str | None = option(None, "No effect: padding never reaches the loss.")
     activation_offloading: bool = option(False, "No effect: lower micro_batch_tokens to save memory.")
@@ -41,7 +41,7 @@ class SFTConfig(BaseConfig):
         | honoured("dataset_text_field")
         | honoured("max_length", at_least(2).or_none())
         | honoured("truncation_mode", one_of("keep_start", "keep_end"))
-        | honoured("packing shuffle_dataset completion_only_loss assistant_only_loss", SWITCH)
+        | honoured("packing eval_packing shuffle_dataset completion_only_loss assistant_only_loss", SWITCH)
         | honoured("loss_type", one_of("nll", "chunked_nll", "dft"))
         | honoured("packing_strategy")
         | refused(
@@ -49,16 +49,18 @@ class SFTConfig(BaseConfig):
             "Its one key is skip_prepare_dataset, which is true or false.",
             unless=lambda value: value in (None, {}, {"skip_prepare_dataset": False}, _PREPARED),
         )
-        | without_effect("eval_packing padding_free pad_token activation_offloading")
+        | without_effect("padding_free pad_token activation_offloading")
     )
 
     def validate(self) -> None:
         super().validate()
-        prepared, strategy = self.dataset_kwargs == _PREPARED, self.packing_strategy
-        if prepared and self.max_length not in (None, SFTConfig.max_length):
+        if self.dataset_kwargs == _PREPARED and self.max_length not in (None, SFTConfig.max_length):
             warn_once(f"max_length={self.max_length} has no effect: with skip_prepare_dataset, rows are never cut.")
-        if not self.packing:
-            return
+        if self.packing:
+            self._check_packing()
+
+    def _check_packing(self) -> None:
+        prepared, strategy = self.dataset_kwargs == _PREPARED, self.packing_strategy
         if strategy not in STRATEGIES:
             raise InputError(f"packing_strategy={strategy!r} is not valid: choose from {', '.join(STRATEGIES)}.")
         if prepared:
@@ -69,13 +71,13 @@ class SFTConfig(BaseConfig):
             raise InputError(f"truncation_mode does not apply, since {strategy} packing cuts nothing. Leave it out.")
 
     def _tunings(self) -> list[Condition]:
-        return [("packing_strategy", self.packing, "packing")]
+        return [("packing_strategy", self.packing or self.eval_packing, "packing")]
 
     @property
     def _dataset_seed(self) -> int | None:
         return self.seed if self.shuffle_dataset else None
 
-    def _format(self) -> SupervisedFormat:
+    def _format(self, *, held_out: bool = False) -> SupervisedFormat:
         prepared = self.dataset_kwargs == _PREPARED
         format = SupervisedFormat(
             max_length=None if prepared else self.max_length,
@@ -85,6 +87,7 @@ class SFTConfig(BaseConfig):
             text_field=self.dataset_text_field,
             prepared=prepared,
         )
-        if self.packing:
+        if self.eval_packing if held_out and self.eval_packing is not None else self.packing:
+            self._check_packing()
             return PackedFormat(**vars(format), strategy=self.packing_strategy, seed=self._dataset_seed)
         return format

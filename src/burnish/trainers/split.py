@@ -1,0 +1,28 @@
+"""A dataset with all that a trainer has prepared for it."""
+
+from dataclasses import dataclass, field
+
+from burnish.algorithms.precomputed import Precomputed
+from burnish.data import Effort, Examples, Prompts, Rows
+from burnish.data.layouts import Layout
+from burnish.sampling import Sampler
+
+
+@dataclass(eq=False)
+class Split:
+    """The training rows, or one evaluation set. The fields that are not arguments are set as it is encoded."""
+
+    rows: Rows
+    title: str | None = None  # what messages call an evaluation set
+    samplers: dict[str, Sampler] = field(default_factory=dict)
+    precomputed: Precomputed | None = None
+    step_rows: int | None = None  # None: the trainer chooses
+    effort: Effort = field(init=False)
+    examples: Examples = field(init=False)
+    prompts: Prompts = field(init=False)  # of a method that samples
+    readable: tuple[Rows, Layout] = field(init=False)  # where episodes start from rows that have answers
+
+    @property
+    def held_out(self) -> bool:
+        """Whether it is evaluated: once over every row, in order, and changing nothing."""
+        return self.title is not None
