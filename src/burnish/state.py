@@ -52,11 +52,13 @@ def flatten(tree: Any) -> tuple[Any, dict[str, Tensor]]:
     keys: dict[int, str] = {}
 
     def outline(value: Any, path: str) -> Any:
-        if isinstance(value, Tensor | np.ndarray):
+        if _is_dense(value):
             if id(value) not in keys:
                 keys[id(value)] = key = path if path not in tensors else f"{path}#{len(tensors)}"
                 tensors[key] = value if isinstance(value, Tensor) else torch.tensor(value)
             return {"tensor" if isinstance(value, Tensor) else "array": keys[id(value)]}
+        if isinstance(value, torch.dtype):
+            return {"dtype": str(value).removeprefix("torch.")}
         if isinstance(value, np.generic):
             return value.item()
         if value is None or isinstance(value, bool | int | float | str):
@@ -73,6 +75,13 @@ def flatten(tree: Any) -> tuple[Any, dict[str, Tensor]]:
     return outline(tree, ""), tensors
 
 
+def _is_dense(value: Any) -> bool:
+    """A subclass of Tensor, such as a quantized one, is more than its numbers."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "biuf"
+    return type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided
+
+
 def unflatten(outline: Any, tensors: dict[str, Tensor]) -> Any:
     def tree(value: Any) -> Any:
         match value:
@@ -82,6 +91,8 @@ def unflatten(outline: Any, tensors: dict[str, Tensor]) -> Any:
                 return tensors[key]
             case {"array": key}:
                 return tensors[key].numpy()
+            case {"dtype": name}:
+                return getattr(torch, name)
             case {"tuple": items}:
                 return tuple(map(tree, items))
             case {"dict": pairs}:

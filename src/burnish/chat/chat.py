@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from datetime import datetime
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any, Self
@@ -82,7 +83,8 @@ class Chat:
         self.has_template: bool = bool(processing_class.chat_template)
         self._vocabulary, self._response_template = Vocabulary(tokenizer), response_template
         _check_overrides(self._vocabulary, stop_tokens, reasoning_markers)
-        self._grammar = self._probe(eos_ids, chat_template_kwargs, stop_tokens, reasoning_markers)
+        self._overrides = eos_ids, chat_template_kwargs, stop_tokens, reasoning_markers
+        self._grammar = self._probe(*self._overrides)
         stops = self._grammar.stops if isinstance(self._grammar, Grammar) else set()
         self.stop_tokens: frozenset[int] = frozenset([*eos_ids, *(self._vocabulary.markers[stop] for stop in stops)])
         if model_eos and (unlisted := sorted(s for s in stops if self._vocabulary.markers[s] not in model_eos)):
@@ -303,8 +305,31 @@ class Chat:
             raise InputError(self._grammar)
         return Parser(self._grammar, self._vocabulary, self.stop_tokens, self._response_template)
 
+    @property
+    def _date(self) -> datetime | None:
+        """The moment that the template takes for now, if it can print that."""
+        template = self._grammar.render.template if isinstance(self._grammar, Grammar) else None
+        return template.now if template and template.dates() else None
+
+    def _set_date(self, now: datetime) -> bool:
+        """Whether the template now writes anything else."""
+        if not isinstance(self._grammar, Grammar):
+            return False
+        template = self._grammar.render.template
+        if replace(template, now=now).dates() == template.dates():
+            return False
+        self._grammar = self._probe(*self._overrides, now)
+        for derived in ("fingerprint", "_parser"):
+            vars(self).pop(derived, None)
+        return True
+
     def _probe(
-        self, eos_ids: list[int], variables: Variables, stops: Collection[str], markers: tuple[str, str] | None
+        self,
+        eos_ids: list[int],
+        variables: Variables,
+        stops: Collection[str],
+        markers: tuple[str, str] | None,
+        now: datetime | None = None,
     ) -> Grammar | str:
         """The template's grammar, or the reason why conversations are refused."""
         source = self.processing_class.chat_template
@@ -315,7 +340,7 @@ class Chat:
             )
         special = {"eos_token": self._tokenizer.convert_ids_to_tokens(eos_ids[0]), **self._tokenizer.special_tokens_map}
         template = Template(source if isinstance(source, dict) else {"default": source}, special)
-        render = Renderer(template, variables=dict(variables or {}))
+        render = Renderer(replace(template, now=now) if now else template, variables=dict(variables or {}))
         try:
             grammar = Grammar(render, self._vocabulary, eos_ids, stops, markers)
         except InputError as error:

@@ -44,6 +44,8 @@ class Option:
     hint: Any
 
     def read(self, setting: Setting) -> Any:
+        if setting.value == () and "const" in self.field.metadata:
+            return self.field.metadata["const"]
         value = convert(setting.value, self.hint, where=setting.where)
         if choices := self.field.metadata.get("choices"):
             for item in value if isinstance(value, list) else [value]:

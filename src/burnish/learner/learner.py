@@ -24,11 +24,13 @@ from burnish.model.layouts import Layout
 from burnish.model.load import ModelSource, load_model
 from burnish.model.media import footprint
 from burnish.model.policy import Policy, context
+from burnish.model.saving import save_weights
+from burnish.model.weights import digest
 from burnish.notices import log, warn_once
 from burnish.objectives.loss import Batch, Head, Loss, Scores
 from burnish.objectives.metrics import Metrics, Sum, combine, detach
 from burnish.sequence import IntArray, Sequence, Unit
-from burnish.state import load_state, save_state
+from burnish.state import State, load_state, save_state
 
 
 class Result:
@@ -247,10 +249,14 @@ class Learner:
 
         Give `optimizer` to make the folder one that `load` reads. True adds the optimizer's state and the snapshots.
         """
-        self.model.save_pretrained(os.fspath(folder))
+        save_weights(self.model, folder)
         if optimizer is None:
             return
-        state: dict[str, Any] = {"masters": saving.without_copies(self.policy.weights.named_masters(), Path(folder))}
+        trained = self._trained()
+        state: State = {
+            "masters": saving.without_copies(trained, Path(folder)),
+            "shapes": {name: list(tensor.shape) for name, tensor in trained.items()},
+        }
         if optimizer:
             state |= {
                 "version": self.policy.version,
@@ -263,9 +269,12 @@ class Learner:
     @torch.no_grad()
     def load(self, folder: str | os.PathLike[str], *, optimizer: bool = True) -> None:
         """Take the trained weights from a folder that `save` wrote, and with `optimizer` all the rest too."""
-        state, masters = load_state(Path(folder, saving.STATE_FILE)), self.policy.weights.named_masters()
-        if state["masters"].keys() != masters.keys():
-            raise InputError(f"{folder} holds other trainable parameters. Use the model and adapter that it came from.")
+        if not (path := Path(folder, saving.STATE_FILE)).is_file():
+            raise InputError(
+                f"{folder} holds no {path.name}. Save with optimizer=True or False, or give it as a model."
+            )
+        state, masters = load_state(path), self._trained()
+        saving.require_same(state["shapes"], masters)
         if optimizer:
             if "optimizer" not in state:
                 raise InputError(f"{folder} holds no optimizer state. Load it with optimizer=False.")
@@ -276,8 +285,37 @@ class Learner:
         for name, master in masters.items():
             master.copy_(saving.read_master(name, state["masters"][name], Path(folder)))
         self.policy.weights.refresh()
-        self.policy.version = state.get("version", self.policy.version + 1) if optimizer else self.policy.version + 1
+        self.policy.version = state["version"] if optimizer else self.policy.version + 1
         self.zero_grad()
+
+    def _trained(self) -> dict[str, torch.Tensor]:
+        return self.policy.weights.named_masters() | saving.running_statistics(self.model)
+
+    def _digests(self) -> dict[str, str]:
+        """Of the trainable weights as "initial", and of those that `save` leaves out."""
+        weights = {name: list(other.model.parameters()) for name, other in self._attached.items()}
+        weights["frozen"] = [parameter for parameter in self.model.parameters() if not parameter.requires_grad]
+        weights["initial"] = self.policy.weights.masters
+        return {name: digest(tensors) for name, tensors in weights.items()}
+
+    def _plan(self) -> State:
+        """What has chosen itself and decides the order of summation, and with it the last bits of every result."""
+        policies = {"policy": self.policy} | self._attached
+        return self._memory.state_dict() | {
+            "device": self.policy.device.type,
+            "spare_memory": {name: policy.spare_memory for name, policy in policies.items()},
+            "rows_for_media": [name for name, policy in policies.items() if policy.sight.needs_rows],
+        }
+
+    def _follow_plan(self, plan: State) -> None:
+        """Call this before building a sampler."""
+        if plan["device"] != self.policy.device.type:
+            return
+        self._memory.load_state_dict(plan)
+        for name, policy in ({"policy": self.policy} | self._attached).items():
+            policy.sight.needs_rows = name in plan["rows_for_media"] or policy.sight.needs_rows
+            if plan["device"] == "cpu":  # a sampler on a GPU must not count on memory that is gone
+                policy.spare_memory = plan["spare_memory"].get(name, policy.spare_memory)
 
     @torch.no_grad()
     def _reference_logprobs(self, sequences: list[Sequence], head: Head) -> torch.Tensor | None:

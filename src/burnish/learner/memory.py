@@ -9,6 +9,7 @@ from torch import Tensor
 from burnish.model.policy import Policy
 from burnish.objectives.loss import Head
 from burnish.sequence import Sequence
+from burnish.state import State
 
 # Enough tokens for matrix products to reach full speed. More would only take memory.
 _ENOUGH = {"cpu": 1024, "cuda": 8192}
@@ -33,6 +34,14 @@ class Memory:
         if self._checkpointing is not None:
             return self._layers if self._checkpointing else 0
         return math.ceil(self._layers * max(0.0, 1 - self._capacity / tokens))
+
+    def state_dict(self) -> State:
+        """How much is recomputed changes no bit, so that is left to the memory of the day."""
+        return {"tokens": self.budget, "tokens_with_prefix": self.most, "head_rows": self._policy.chunk_rows}
+
+    def load_state_dict(self, state: State) -> None:
+        self.budget, self.most = state["tokens"], state["tokens_with_prefix"]
+        self._policy.chunk_rows = state["head_rows"]
 
     def shrink(self, tokens: int, *, divisible: bool) -> bool:
         """Plan for less after `tokens` did not fit. False when there is nothing left to give up."""

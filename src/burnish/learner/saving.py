@@ -15,11 +15,14 @@ STATE_FILE = "learner.safetensors"
 
 
 def optimizer_state(optimizer: Optimizer, model: nn.Module) -> State:
-    names, saved = _names(optimizer, model), optimizer.state_dict()
+    """A setting that is a function is left out: it comes from the code that builds the optimizer."""
+    by_index, saved = dict(enumerate(_names(optimizer, model))), optimizer.state_dict()
+    groups = [{key: value for key, value in group.items() if not callable(value)} for group in saved["param_groups"]]
     return {
         "kind": type(optimizer).__name__,
-        "state": {names[index]: state for index, state in saved["state"].items()},
-        "groups": [group | {"params": [names[index] for index in group["params"]]} for group in saved["param_groups"]],
+        "state": {by_index.get(key, key): state for key, state in saved["state"].items()},
+        "groups": [group | {"params": [by_index[index] for index in group["params"]]} for group in groups],
+        "more": {key: value for key, value in saved.items() if key not in ("state", "param_groups")},
     }
 
 
@@ -27,17 +30,36 @@ def load_optimizer_state(optimizer: Optimizer, model: nn.Module, saved: State) -
     indices = {name: index for index, name in enumerate(_names(optimizer, model))}
     if saved["kind"] != type(optimizer).__name__:
         raise InputError(f"The saved optimizer is {saved['kind']}, not {type(optimizer).__name__}. Use the same one.")
-    if [name for group in saved["groups"] for name in group["params"]] != list(indices):
+    sizes = [[len(group["params"]) for group in groups] for groups in (saved["groups"], optimizer.param_groups)]
+    if [name for group in saved["groups"] for name in group["params"]] != list(indices) or sizes[0] != sizes[1]:
         raise InputError("The saved optimizer holds other parameters, or groups them otherwise. Build it as before.")
-    state = {indices[name]: state for name, state in saved["state"].items()}
-    groups = [group | {"params": [indices[name] for name in group["params"]]} for group in saved["groups"]]
-    optimizer.load_state_dict({"state": state, "param_groups": groups})
+    state = {indices.get(key, key): state for key, state in saved["state"].items()}
+    groups = [
+        built | group | {"params": [indices[name] for name in group["params"]]}
+        for built, group in zip(optimizer.param_groups, saved["groups"], strict=True)
+    ]
+    optimizer.load_state_dict(saved["more"] | {"state": state, "param_groups": groups})
 
 
 def _names(optimizer: Optimizer, model: nn.Module) -> list[str]:
     names = {parameter: name for name, parameter in model.named_parameters()}
     held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     return [names.get(parameter, f"outside.{index}") for index, parameter in enumerate(held)]
+
+
+def running_statistics(model: nn.Module) -> dict[str, Tensor]:
+    """The buffers that a forward pass moves, as in batch normalisation."""
+    tracking = {name: module for name, module in model.named_modules() if getattr(module, "track_running_stats", False)}
+    return {key: buffer for name, module in tracking.items() for key, buffer in module.named_buffers(name)}
+
+
+def require_same(saved: dict[str, list[int]], present: dict[str, Tensor]) -> None:
+    """`saved` holds shapes."""
+    shapes = {name: list(tensor.shape) for name, tensor in present.items()}
+    for name in saved | shapes:
+        if saved.get(name) != shapes.get(name):
+            then, now = saved.get(name, "not trained"), shapes.get(name, "not trained")
+            raise InputError(f"{name} was {then} and is {now}. Use the model and adapter of the saved run.")
 
 
 def without_copies(masters: dict[str, Tensor], folder: Path) -> dict[str, Any]:

@@ -5,11 +5,12 @@ model. For the length of a call its parameters are swapped for the working copie
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+import xxhash
 from torch import nn
 
 from burnish.errors import InputError
@@ -17,6 +18,16 @@ from burnish.model.load import has_adapter
 from burnish.state import State
 
 _Swaps = dict[nn.Parameter, nn.Parameter]
+_SAMPLE = 1021  # a prime, so that the stride does not settle on one column
+
+
+def digest(tensors: Iterable[torch.Tensor]) -> str:
+    """Tells models apart by a sample of each tensor, whether they are held in fp32 or in bf16."""
+    state = xxhash.xxh3_64()
+    for tensor in tensors:
+        sample = tensor.data.flatten()[:: tensor.numel() // _SAMPLE + 1]
+        state.update(sample.bfloat16().float().cpu().numpy().tobytes())
+    return state.hexdigest()
 
 
 class Weights:

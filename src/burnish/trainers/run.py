@@ -1,35 +1,183 @@
-"""One call of `train()`: from a trainer's options to a loop with its schedule and checkpoints."""
+"""One call of `train()`: from a trainer's options to a loop with its schedules, evaluations and checkpoints."""
 
 import math
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from transformers.trainer_utils import TrainOutput
 
 from burnish.errors import InputError
-from burnish.trainers.unserved import refuse_arguments
-from burnish.training.checkpoints import Checkpoints, require_writable
+from burnish.learner.saving import optimizer_state
+from burnish.notices import warn_once
+from burnish.state import UnstorableError, flatten, save_state
+from burnish.trainers import publishing, resuming
+from burnish.trainers.best import Best
+from burnish.trainers.changes import describe
+from burnish.trainers.recording import recorder_for
+from burnish.training.checkpoints import Checkpoint, Checkpoints, require_writable
 from burnish.training.loop import Loop, LoopSettings
+from burnish.training.schedule import Schedule, follows_metric, group_settings, scheduler_state
+from burnish.training.trainer_state import write_trainer_state
 
 if TYPE_CHECKING:
     from burnish.trainers.base import BaseTrainer
 
 
-def train(trainer: "BaseTrainer[Any]", resume_from_checkpoint: str | bool | None) -> TrainOutput:
-    refuse_arguments({"resume_from_checkpoint": resume_from_checkpoint})
-    args, callbacks = trainer.args, trainer._callbacks
-    require_writable(Path(args.output_dir))
-    callbacks.reset()
-    algorithm = trainer._algorithm()
-    max_steps = args.max_steps
-    if max_steps < 0:
-        max_steps = math.ceil(args.num_train_epochs * algorithm.steps_per_epoch)
-    if not max_steps:
-        raise InputError(f"num_train_epochs={args.num_train_epochs} makes 0 steps. Raise it, or set max_steps.")
-    scheduler = trainer._prepare_optimizer(max_steps)
-    checkpoints = Checkpoints(Path(args.output_dir), trainer._write, limit=args.save_total_limit)
-    num_rows = trainer._examples.report.num_rows
-    settings = LoopSettings(max_steps, args.max_grad_norm or None, num_rows, show_bar=not args.disable_tqdm)
-    loop = Loop(algorithm, trainer.learner, scheduler, callbacks, checkpoints.save, settings, trainer._followers())
-    summary = loop.run()
+@dataclass
+class Origins:
+    """How a trainer's models, optimizers and schedulers stood before it first trained them."""
+
+    _seen: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+
+    def of(self, role: str, thing: Any, look: Callable[[Any], Any]) -> Any:
+        if role not in self._seen or self._seen[role][0] is not thing:
+            self._seen[role] = thing, look(thing)
+        return self._seen[role][1]
+
+
+def train(trainer: "BaseTrainer[Any]", resume_from_checkpoint: Any) -> TrainOutput:
+    require_writable(Path(trainer.args.output_dir))
+    found = resuming.find(trainer, resume_from_checkpoint)
+    summary = Run(trainer, resuming.Resumption(trainer, found) if found else None).train()
     return TrainOutput(trainer.state.global_step, summary["train_loss"], summary)
+
+
+class Run:
+    """Building it makes every check, and changes nothing on disk."""
+
+    def __init__(self, trainer: "BaseTrainer[Any]", resumption: resuming.Resumption | None) -> None:
+        self._trainer, self._resumption, args = trainer, resumption, trainer.args
+        if resumption:
+            resumption.restore_dates()
+        self._given = describe(trainer, self._digests())
+        if resumption:
+            resumption.check(self._given)
+            trainer._forget_optimizers()
+        trainer._callbacks.reset()
+        self._loop = self._build_loop()
+        self._schedules = {name: self._schedule(name) for name in trainer._learners}
+        self._metric_schedulers = [s.scheduler for s in self._schedules.values() if follows_metric(s.scheduler)]
+        self._best = Best(args, trainer.state)
+        self._best.check(self._metric_schedulers)
+        self._checkpoints = Checkpoints(Path(args.output_dir), limit=args.save_total_limit)
+        if resumption:
+            resumption.restore(self._loop, self._schedules, own_optimizer=trainer.optimizer is trainer._own_optimizer)
+            if resumption.changes.names & {"metric_for_best_model", "greater_is_better"}:
+                self._best.forget()
+            self._best.find_beside(resumption.checkpoint.folder)
+
+    def train(self) -> dict[str, float]:
+        trainer, loop, resumption = self._trainer, self._loop, self._resumption
+        resumed = resumption.checkpoint if resumption else None
+        with ExitStack() as stack:
+            self._checkpoints.begin(resumed, needed=_local_base(trainer.model))
+            stack.callback(self._checkpoints.end)
+            stack.enter_context(publishing.publisher(trainer).pushing())
+            if resumption:
+                resumption.announce(loop.settings.max_steps)
+            loop.begin()
+            same_run = resumed is not None and resumed.folder.absolute().parent.samefile(trainer.args.output_dir)
+            loop.recorder.begin(loop.num_steps, same_run=same_run)
+            trainer._callbacks.recorder = loop.recorder
+            try:
+                summary = loop.run()
+                self._best.finish(trainer._learners)
+            except BaseException as error:
+                loop.recorder.end("failed" if isinstance(error, Exception) else "stopped")
+                raise
+            loop.recorder.end("finished")
+            trainer._callbacks.fire("on_train_end")
+        return summary
+
+    def evaluate(self) -> dict[str, float]:
+        trainer, args = self._trainer, self._trainer.args
+        if trainer.eval_dataset is None:
+            warn_once("A callback set should_evaluate, but there is no eval_dataset.")
+            return {}
+        entry: dict[str, float] = trainer.evaluate()
+        if (score := self._best.score(entry)) is None or not trainer.state.global_step:
+            return entry
+        for scheduler in self._metric_schedulers:
+            scheduler.step(score)
+        # Also between two scheduled saves, or the weights loaded at the end would not be the best.
+        if self._best.offer(score) and (args.save_strategy == "best" or args.load_best_model_at_end):
+            trainer.control.should_save = True
+        return entry
+
+    def save(self, *, interrupted: bool) -> Checkpoint:
+        trainer, step = self._trainer, self._loop.num_steps
+        resumable = (interrupted or not trainer.args.save_only_model) and self._optimizers_can_be_stored()
+
+        def write(folder: Path) -> None:
+            trainer._write(folder, optimizer=resumable)
+            write_trainer_state(trainer.state, trainer._callbacks.handler.callbacks, folder)
+            if resumable:
+                state = resuming.run_state(trainer, self._loop, self._schedules, self._given)
+                save_state(state, folder / resuming.RUN_FILE)
+
+        self._best.note_save()
+        folder = self._checkpoints.save(step, write, resumable=resumable, best=self._best.folder)
+        return Checkpoint(folder, step, resumable)
+
+    def _build_loop(self) -> Loop:
+        trainer, args = self._trainer, self._trainer.args
+        algorithm, max_steps = trainer._algorithm(), args.max_steps
+        if max_steps < 0:
+            max_steps = math.ceil(args.num_train_epochs * algorithm.steps_per_epoch)
+        if not max_steps:
+            raise InputError(f"num_train_epochs={args.num_train_epochs} makes 0 steps. Raise it, or set max_steps.")
+        return Loop(
+            algorithm=algorithm,
+            learner=trainer.learner,
+            scheduler=trainer._prepare_optimizer(max_steps),
+            callbacks=trainer._callbacks,
+            recorder=recorder_for(trainer, algorithm.headline),
+            owner=self,
+            settings=LoopSettings(
+                max_steps=max_steps,
+                max_grad_norm=args.max_grad_norm or None,
+                num_rows=trainer._examples.report.num_rows,
+                show_bar=not args.disable_tqdm,
+                eval_on_start=bool(args.eval_on_start),
+            ),
+            followers=trainer._followers(),
+        )
+
+    def _schedule(self, name: str) -> Schedule:
+        trainer, args = self._trainer, self._trainer.args
+        optimizer, scheduler = trainer._learners[name].optimizer, trainer._schedulers[name]
+        shape = {"type": args.lr_scheduler_type, "options": args.lr_scheduler_kwargs}
+        if follows_metric(scheduler):
+            shape |= {"metric": args.metric_for_best_model}
+        else:
+            shape |= {"warmup_steps": args.warmup_steps, "max_steps": self._loop.settings.max_steps}
+        groups = trainer._origins.of(f"{name}/optimizer", optimizer, group_settings)
+        start = trainer._origins.of(f"{name}/scheduler", scheduler, scheduler_state)
+        return Schedule(optimizer, scheduler, groups, start, shape)
+
+    def _digests(self) -> dict[str, str]:
+        """A reference whose logprobs are precomputed is freed, so it is not in checkpoints either."""
+        trainer = self._trainer
+        digests: dict[str, str] = dict(trainer._origins.of("weights", trainer.learner, type(trainer.learner)._digests))
+        if "reference" in digests or not getattr(trainer.args, "precompute_ref_log_probs", False):
+            del digests["initial"]
+        return digests
+
+    def _optimizers_can_be_stored(self) -> bool:
+        try:
+            for learner in self._trainer._learners.values():
+                flatten(optimizer_state(learner.optimizer, learner.model))
+        except UnstorableError as error:
+            warn_once(f"Checkpoints hold the weights alone and cannot be resumed: the optimizer's {error}")
+            return False
+        return True
+
+
+def _local_base(model: Any) -> Path | None:
+    """The folder that an adapter's checkpoints cannot be loaded without."""
+    name = getattr(getattr(model, "active_peft_config", None), "base_model_name_or_path", None)
+    return Path(name) if name and os.path.isdir(name) else None  # noqa: PTH112, as Path's raises on a long name

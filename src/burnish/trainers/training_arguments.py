@@ -51,16 +51,11 @@ _OPTIMIZER = (
     | honoured("max_grad_norm", NON_NEGATIVE.or_none())
     | honoured("adam_beta1 adam_beta2", number(lambda value: 0 <= value < 1, "at least 0 and below 1"))
     | honoured("adam_epsilon", POSITIVE)
-    | honoured("optim_args lr_scheduler_kwargs")
+    | honoured("optim_args lr_scheduler_type lr_scheduler_kwargs")
     | refused(
         "optim",
         "Use an optimizer that needs no hooks in the trainer, such as adamw_torch_fused, adafactor or sgd.",
         unless=lambda value: value in _OPTIMIZERS,
-    )
-    | refused(
-        "lr_scheduler_type",
-        'It follows an evaluation metric. Use a fixed schedule, such as "linear" or "cosine".',
-        unless=lambda value: value not in ("reduce_lr_on_plateau", "greedy"),
     )
     | without_effect("optim_target_modules")
 )

@@ -12,8 +12,8 @@ from transformers.integrations import get_reporting_integration_callbacks
 from transformers.trainer_callback import CallbackHandler
 
 from burnish.errors import InputError
-from burnish.notices import warn_once
 from burnish.training.metrics import Outcome
+from burnish.training.record import Recorder
 
 
 class Callbacks:
@@ -27,6 +27,7 @@ class Callbacks:
         self.args = args
         self.handler = CallbackHandler([DefaultFlowCallback, *reporters, *callbacks], None, None, None, None)
         self.state, self.control = TrainerState(), TrainerControl()
+        self.recorder: Recorder | None = None  # of the latest run, which later evaluations belong to as well
         self._flops_per_token = 0
 
     @property
@@ -39,6 +40,7 @@ class Callbacks:
     def reset(self) -> None:
         """Start a new state for a new run."""
         self.state = TrainerState(train_batch_size=self.args.per_device_train_batch_size)
+        self.control, self.recorder = TrainerControl(), None
 
     def begin(self, max_steps: int, num_epochs: int) -> None:
         self.state.max_steps, self.state.num_train_epochs = max_steps, num_epochs
@@ -58,8 +60,6 @@ class Callbacks:
         self.state.num_input_tokens_seen += outcome.num_tokens
         self.state.total_flos += float(self._flops_per_token * outcome.tokens_computed)
         self.fire("on_step_end")
-        if self.control.should_evaluate:
-            warn_once("A callback set should_evaluate, but burnish does not evaluate during training.")
         if self.control.should_epoch_stop and not (ends_epoch or self.should_stop):
             raise InputError(
                 "A callback set should_epoch_stop, but burnish cannot skip the rest of an epoch. "
@@ -73,4 +73,6 @@ class Callbacks:
             entry["num_input_tokens_seen"] = self.state.num_input_tokens_seen
         self.state.log_history.append(entry | {"step": self.state.global_step})
         self.fire("on_log", entry)
+        if self.recorder:
+            self.recorder.log(self.state.global_step, entry)
         return entry

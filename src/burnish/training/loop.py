@@ -2,17 +2,25 @@
 
 import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from torch.optim.lr_scheduler import LRScheduler
 
 from burnish.algorithms.follower import Follower
-from burnish.algorithms.step import Algorithm
+from burnish.algorithms.step import Algorithm, Step
 from burnish.learner import Learner
+from burnish.notices import log
+from burnish.state import State
 from burnish.training.callbacks import Callbacks
+from burnish.training.checkpoints import Checkpoint
 from burnish.training.metrics import Meter, Outcome
 from burnish.training.progress import Progress
+from burnish.training.randomness import undrawn
+from burnish.training.record import Recorder
+from burnish.training.schedule import follows_metric
+from burnish.training.signals import Signals
 
 
 @dataclass(frozen=True)
@@ -21,52 +29,101 @@ class LoopSettings:
     max_grad_norm: float | None  # None: no clipping
     num_rows: int  # in one epoch
     show_bar: bool
+    eval_on_start: bool
 
 
-@dataclass(frozen=True)
+class Owner(Protocol):
+    """What the loop asks for between two steps."""
+
+    def evaluate(self) -> dict[str, float]:
+        """The entry that was logged, or an empty one if there is nothing to evaluate on."""
+
+    def save(self, *, interrupted: bool) -> Checkpoint: ...
+
+
+@dataclass
 class Loop:
     algorithm: Algorithm
     learner: Learner
     scheduler: LRScheduler
     callbacks: Callbacks
-    save: Callable[[int], None]  # writes the checkpoint of a step
+    recorder: Recorder
+    owner: Owner
     settings: LoopSettings
     followers: tuple[Follower, ...] = ()
+    _meter: Meter = field(default_factory=Meter, init=False)
+    _signals: Signals = field(default_factory=Signals, init=False)
+    _in_epoch: bool = field(default=False, init=False)  # until on_epoch_end, which comes after the last step's save
+    _progress: Progress = field(init=False)
+
+    @property
+    def num_steps(self) -> int:
+        return self._meter.num_steps
+
+    def state_dict(self) -> State:
+        control = self.callbacks.control
+        put_off = {"evaluation": control.should_evaluate, "save": control.should_evaluate and control.should_save}
+        return {"in_epoch": self._in_epoch, "put_off": put_off, "meter": self._meter.state_dict()}
+
+    def load_state_dict(self, state: State) -> None:
+        control, self._in_epoch = self.callbacks.control, state["in_epoch"]
+        control.should_evaluate, control.should_save = state["put_off"]["evaluation"], state["put_off"]["save"]
+        self._meter.load_state_dict(state["meter"])
+
+    def begin(self) -> None:
+        self.learner.refresh()
+        self.learner.zero_grad()
+        num_epochs = math.ceil(self.settings.max_steps / self.algorithm.steps_per_epoch)
+        with self._undrawn(self.num_steps > 0):
+            self.callbacks.begin(self.settings.max_steps, num_epochs)
 
     def run(self) -> dict[str, float]:
         """Train until the last step or a callback's request, and return the closing log entry."""
-        callbacks, settings = self.callbacks, self.settings
-        num_epochs = math.ceil(settings.max_steps / self.algorithm.steps_per_epoch)
-        self.learner.refresh()
-        self.learner.zero_grad()
-        meter = Meter()
-        callbacks.begin(settings.max_steps, num_epochs)
-        with Progress(settings.max_steps, self.algorithm.headline, show_bar=settings.show_bar) as progress:
-            for _ in range(num_epochs):
-                self._epoch(meter, progress)
-                if callbacks.should_stop:
-                    break
+        callbacks, settings, resumed = self.callbacks, self.settings, self.num_steps > 0
+        self._progress = Progress(
+            settings.max_steps, self.algorithm.headline, show_bar=settings.show_bar, done=self.num_steps
+        )
+        if settings.eval_on_start and not resumed:
+            self._show(self.owner.evaluate())
+        with self._signals, self._progress:
+            if resumed:
+                self._attend()
+            is_over = resumed and self._is_over
+            while self._in_epoch or not is_over:
+                self._epoch(is_over)
+                is_over = self._is_over
         self.algorithm.finish()
-        summary = meter.summary(num_samples=callbacks.state.epoch * settings.num_rows)
+        summary = self._meter.summary(num_samples=callbacks.state.epoch * settings.num_rows)
         summary = callbacks.log(summary | {"total_flos": callbacks.state.total_flos})
-        progress.show_log(meter.num_steps, summary)
-        callbacks.fire("on_train_end")
+        self._show(summary)
         return summary
 
-    def _epoch(self, meter: Meter, progress: Progress) -> None:
-        self.callbacks.fire("on_epoch_begin")
-        for steps_left in reversed(range(self.algorithm.steps_per_epoch)):
-            outcome = self._step(meter.num_steps)
-            meter.add(outcome)
-            progress.advance(outcome)
+    @property
+    def _is_over(self) -> bool:
+        return self.callbacks.should_stop or self.num_steps >= self.settings.max_steps
+
+    def _epoch(self, is_over: bool) -> None:
+        """A whole epoch, or what a checkpoint left of one, which may be only its end."""
+        num_left = -self.num_steps % self.algorithm.steps_per_epoch
+        has_begun = self._in_epoch or num_left > 0
+        with self._undrawn(has_begun):
+            self.callbacks.fire("on_epoch_begin")
+        self._in_epoch = True
+        for steps_left in reversed(range(0 if is_over else num_left if has_begun else self.algorithm.steps_per_epoch)):
+            step, outcome = self._step(self.num_steps)
+            self._meter.add(outcome)
+            self._progress.advance(outcome)
+            self.recorder.step(self.num_steps, step, outcome)
+            del step  # its images must not outlast the next step's
             self.callbacks.end_step(outcome, ends_epoch=not steps_left)
-            self._log_and_save(meter, progress)
+            self._attend()
             if self.callbacks.should_stop:
                 break
+        self._in_epoch = False
         self.callbacks.fire("on_epoch_end")
-        self._log_and_save(meter, progress)
+        self._attend()
 
-    def _step(self, number: int) -> Outcome:
+    def _step(self, number: int) -> tuple[Step, Outcome]:
         self.callbacks.fire("on_step_begin")
         start = time.perf_counter()
         step = self.algorithm.step(number)
@@ -75,13 +132,14 @@ class Loop:
         learning_rate = float(self.learner.optimizer.param_groups[0]["lr"])
         update = self.learner.optim_step(max_grad_norm=self.settings.max_grad_norm)
         self.callbacks.fire("on_optimizer_step")
-        self.scheduler.step()
+        if not follows_metric(self.scheduler):
+            self.scheduler.step()
         for follower in self.followers:
             follower.follow(self.learner, number + 1)
         # Reading the metrics waits for the device, so it comes after all of the step's work has been queued.
         metrics = {**result.metrics, **step.metrics}
         metrics |= self.algorithm.after_step(metrics)
-        return Outcome(
+        return step, Outcome(
             loss=metrics.pop("loss"),
             grad_norm=update["grad_norm"],
             learning_rate=learning_rate,
@@ -95,9 +153,38 @@ class Loop:
             metrics=metrics,
         )
 
-    def _log_and_save(self, meter: Meter, progress: Progress) -> None:
-        if self.callbacks.control.should_log and meter.has_news:
-            progress.show_log(meter.num_steps, self.callbacks.log(meter.flush()))
-        if self.callbacks.control.should_save:
-            self.save(meter.num_steps)
+    def _attend(self) -> None:
+        """Log, evaluate and save, as the callbacks ask. A signal does not wait for an evaluation to begin."""
+        callbacks = self.callbacks
+        if callbacks.control.should_log and self._meter.has_news:
+            self._show(callbacks.log(self._meter.flush()))
+        if callbacks.control.should_evaluate:
+            should_save = callbacks.control.should_save
+            self._heed_signal()
+            callbacks.control.should_save = should_save
+            self._show(self.owner.evaluate())
+            callbacks.control.should_evaluate = False
+        self._heed_signal(self._save() if callbacks.control.should_save else None)
+
+    def _show(self, entry: dict[str, float]) -> None:
+        if entry:
+            self._progress.show_log(self.num_steps, entry)
+
+    def _save(self) -> Checkpoint:
+        with self._undrawn(True):
+            checkpoint = self.owner.save(interrupted=self._signals.held is not None)
             self.callbacks.fire("on_save")
+        return checkpoint
+
+    def _heed_signal(self, saved: Checkpoint | None = None) -> None:
+        if self._signals.held is None:
+            return
+        if saved is None or not saved.resumable:
+            saved = self._save()
+        how = "To go on, run this again with resume_from_checkpoint=True (--resume_from_checkpoint)."
+        log.warning("Interrupted after step %d, and saved %s. %s", saved.step, saved.folder, how * saved.resumable)
+        self._signals.release()
+
+    def _undrawn(self, wanted: bool) -> AbstractContextManager[None]:
+        """For what a run does only because it is saved or resumed."""
+        return undrawn(self.learner.policy.device) if wanted else nullcontext()

@@ -4,8 +4,10 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from statistics import fmean
+
+from burnish.state import State
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,18 @@ class Outcome:
     metrics: Mapping[str, float]  # the method's own
 
 
+@dataclass
 class Totals:
-    """Sums over a stretch of steps."""
+    """Sums over a stretch of steps. Checkpoints hold them under these names."""
 
-    def __init__(self) -> None:
-        self.num_steps = self.num_tokens = 0
-        self.loss = self.unshared = self.computed = self.seconds = self.sampling = self.rewards = 0.0
+    num_steps: int = 0
+    num_tokens: int = 0
+    loss: float = 0.0
+    unshared: float = 0.0
+    computed: float = 0.0
+    seconds: float = 0.0
+    sampling: float = 0.0
+    rewards: float = 0.0
 
     def add(self, outcome: Outcome) -> None:
         self.num_steps += 1
@@ -94,6 +102,15 @@ class Meter:
             "train_loss": self._run.loss / self.num_steps,
         }
         return entry | (self._means() if self.has_news else {}) | self._run.speed()
+
+    def state_dict(self) -> State:
+        totals = {"run": asdict(self._run), "recent": asdict(self._recent), "values": dict(self._values)}
+        return totals | {"latest": self._latest, "runtime": time.perf_counter() - self._start}
+
+    def load_state_dict(self, state: State) -> None:
+        self._run, self._recent = Totals(**state["run"]), Totals(**state["recent"])
+        self._values, self._latest = defaultdict(list, state["values"]), state["latest"]
+        self._start = time.perf_counter() - state["runtime"]
 
     def _means(self) -> dict[str, float]:
         # A method reports NaN for what a step left undefined, such as a reward that applied to none of its rows.

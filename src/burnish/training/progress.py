@@ -15,8 +15,8 @@ _QUIET_SECONDS = 30.0  # between status lines where there is no terminal to redr
 
 
 class Progress:
-    def __init__(self, max_steps: int, headline: str, *, show_bar: bool) -> None:
-        self._max_steps, self._headline = max_steps, headline
+    def __init__(self, max_steps: int, headline: str, *, show_bar: bool, done: int = 0) -> None:
+        self._max_steps, self._headline, self._done = max_steps, headline, done
         self._totals = Totals()
         self._value = float("nan")
         console = Console(stderr=True)
@@ -27,7 +27,7 @@ class Progress:
             refresh_per_second=2,
             redirect_stdout=sys.stdout.isatty(),  # a piped stdout keeps what is printed to it
         )
-        self._task = self._bar.add_task(f"0/{max_steps}", total=max_steps)
+        self._task = self._bar.add_task(f"{done}/{max_steps}", total=max_steps, completed=done)
         self._live = show_bar and (console.is_interactive or console.is_jupyter)
         self._next_line = 0.0 if show_bar and not self._live else None
 
@@ -45,13 +45,14 @@ class Progress:
         totals.add(outcome)
         # A step that reuses earlier samples has no reward of its own, so the last one stays.
         self._value = {"loss": outcome.loss, **outcome.metrics}.get(self._headline, self._value)
-        steps_left = self._max_steps - totals.num_steps
+        self._done += 1
+        steps_left = self._max_steps - self._done
         time_left = timedelta(seconds=round(steps_left * totals.seconds / totals.num_steps))
         status = (
-            f"{totals.num_steps}/{self._max_steps}  {self._headline} {self._value:.4g}  "
+            f"{self._done}/{self._max_steps}  {self._headline} {self._value:.4g}  "
             f"{totals.num_tokens / totals.seconds:,.0f} tokens/s  {time_left} left"
         )
-        self._bar.update(self._task, completed=totals.num_steps, description=status)
+        self._bar.update(self._task, completed=self._done, description=status)
         if self._next_line is not None and (time.monotonic() >= self._next_line or not steps_left):
             print(status, file=sys.stderr, flush=True)
             self._next_line = time.monotonic() + _QUIET_SECONDS

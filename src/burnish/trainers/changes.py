@@ -1,0 +1,133 @@
+"""What a run was given, in plain values, and what a resumed run has changed of it. No secret is among them."""
+
+import reprlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from burnish.errors import InputError
+from burnish.state import State
+from burnish.trainers.chat_loading import load_options
+from burnish.training.redaction import redacted
+from burnish.training.schedule import Schedule
+
+if TYPE_CHECKING:
+    from burnish.trainers.base import BaseTrainer
+
+# Options that start so say how a run is watched and kept, and nothing about what it learns.
+_BYSTANDERS = """output_dir resume_from logging_ log_ save_ eval_ per_device_eval_ do_ hub_ push_to_hub trackio_
+    report_to run_name project disable_tqdm load_best restore_callback include_ batch_eval prediction_
+    dataset_num_proc num_completions_to_print num_generations_eval"""
+_FIXED = ("optim", "teacher_model_kind")  # the saved state means nothing under another value
+_SHOWN = reprlib.Repr()
+_SHOWN.maxstring = 120
+
+
+@dataclass(frozen=True)
+class Changes:
+    names: set[str] = field(default_factory=set)  # of options, and "data"
+    phrases: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return "; ".join(self.phrases)
+
+
+def describe(trainer: "BaseTrainer[Any]", weights: dict[str, str]) -> State:
+    """`weights` are the digests of what checkpoints rely on and do not hold."""
+    args, rewards = trainer.args, getattr(trainer, "_rewards", None)
+    options = {name: value for name, value in redacted(args).items() if _matters(name, args._ledger.get(name))}
+    options["model_init_kwargs"] = redacted(load_options(args)[0])
+    adapter = redacted(getattr(trainer.model, "active_peft_config", None)) or {}
+    for name in ("base_model_name_or_path", "inference_mode", "peft_version"):
+        adapter.pop(name, None)
+    given = {"model": trainer.model.name_or_path, "rewards": rewards.names if rewards else None}
+    templates = repr(trainer.processing_class.chat_template).encode(errors="backslashreplace")
+    return {
+        "method": trainer._config_class.__name__.removesuffix("Config"),
+        "options": options | redacted(given) | {"peft_config": adapter},
+        "template": xxhash.xxh3_64_hexdigest(templates),
+        "weights": weights,
+        "data": _data(trainer, len(trainer._examples.owners)),
+    }
+
+
+def compare(trainer: "BaseTrainer[Any]", then: State, now: State) -> Changes:
+    """Refuses a change that a run cannot go on through."""
+    if then["method"] != now["method"]:
+        raise InputError(f"it was trained with {then['method']}, not {now['method']}.")
+    changes = Changes()
+    for name in [name for name in now["options"] if name in then["options"]]:  # another version may have others
+        for path, old, new in _differences(name, then["options"][name], now["options"][name]):
+            if name in _FIXED:
+                raise InputError(f"it was trained with {name}={old!r}, not {new!r}. Set that back.")
+            changes.names.add(name)
+            changes.phrases.append(_phrase(path, old, new))
+    if then["template"] != now["template"]:
+        changes.phrases.append("the chat template is another")
+    for name in sorted(then["weights"].keys() | now["weights"].keys()):
+        if then["weights"].get(name) != now["weights"].get(name):
+            changes.phrases.append(f"the {name} weights are others")
+    if phrase := _data_change(trainer, then["data"], now["data"]):
+        changes.names.add("data")
+        changes.phrases.append(phrase)
+    return changes
+
+
+def optimizer_changes(schedule: Schedule, saved: State) -> list[str]:
+    """For an optimizer that the user built, of which the options say nothing."""
+    groups = zip(saved["origin"]["groups"], redacted(schedule.groups), strict=False)
+    found = (
+        _phrase(*difference) for old, new in groups for difference in _differences("optimizer", _rate(old), _rate(new))
+    )
+    return list(dict.fromkeys(found))
+
+
+def _rate(group: State) -> State:
+    """With the rate before any warm-up as "lr"."""
+    return {name: value for name, value in group.items() if name != "initial_lr"} | {
+        "lr": group.get("initial_lr", group.get("lr"))
+    }
+
+
+def _matters(name: str, entry: Any) -> bool:
+    return not name.startswith(tuple(_BYSTANDERS.split())) and not (entry and entry.status == "without effect")
+
+
+def _differences(path: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(old, dict) and isinstance(new, dict) and bool(old) == bool(new):
+        for key in sorted(old.keys() | new.keys()):
+            yield from _differences(f"{path}.{key}", old.get(key), new.get(key))
+    elif old != new:
+        yield path, old, new
+
+
+def _phrase(name: str, old: Any, new: Any) -> str:
+    return f"{name} was {_SHOWN.repr(old)} and is {_SHOWN.repr(new)}"
+
+
+def _data(trainer: "BaseTrainer[Any]", num_sequences: int) -> State:
+    examples = trainer._examples
+    # Tokens are all that most methods read. Rewards also read columns, and models see images.
+    reads_rows = (examples.columns or examples.originals) and not trainer._rows.is_stream
+    return {
+        "num_rows": examples.report.num_rows,
+        "num_sequences": num_sequences,
+        "tokens": examples.digest(num_sequences),
+        "source": trainer._rows.fingerprint() if reads_rows else None,
+    }
+
+
+def _data_change(trainer: "BaseTrainer[Any]", then: State, now: State) -> str | None:
+    if trainer._rows.is_stream and then["num_sequences"] != now["num_sequences"]:  # it is read as far as max_steps
+        is_shorter = now["num_sequences"] < then["num_sequences"]
+        same = is_shorter or trainer._examples.digest(then["num_sequences"]) == then["tokens"]
+        return None if same else "the data stream begins with other tokens"
+    if then["num_rows"] != now["num_rows"]:
+        return f"the data had {then['num_rows']:,} rows and has {now['num_rows']:,}"
+    if then["tokens"] != now["tokens"]:
+        return "the data has as many rows, but other tokens"
+    if then["source"] and now["source"] and then["source"] != now["source"]:
+        return "the data has the same tokens, but another file name, other columns or other images"
+    return None

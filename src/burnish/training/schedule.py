@@ -1,0 +1,91 @@
+"""An optimizer's schedule, and how it goes on from a checkpoint: as it was, but for the settings that have changed."""
+
+import copy
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from transformers.optimization import GreedyLR
+
+from burnish.state import State, UnstorableError, flatten
+from burnish.training.redaction import redacted
+
+_RATES = ("lr", "initial_lr")
+
+
+def follows_metric(scheduler: Any) -> bool:
+    """Whether it steps after each evaluation, rather than after each update."""
+    return isinstance(scheduler, ReduceLROnPlateau | GreedyLR)
+
+
+def group_settings(optimizer: Optimizer) -> list[State]:
+    return [
+        {name: copy.copy(value) for name, value in group.items() if name not in ("params", "param_names")}
+        for group in optimizer.param_groups
+    ]
+
+
+def scheduler_state(scheduler: Any) -> State | None:
+    """None for a scheduler that has nothing but `step`."""
+    return _containers_copied(scheduler.state_dict()) if hasattr(scheduler, "state_dict") else None
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """`groups` and `start` are the optimizer's settings and the scheduler's state before their first step.
+
+    Both change as a run goes, so only these can tell what the user has changed since a checkpoint.
+    """
+
+    optimizer: Optimizer
+    scheduler: Any
+    groups: list[State]
+    start: State | None
+    shape: State  # whatever else decides the rate of each step
+
+    def state_dict(self) -> State:
+        state = {"origin": self._origin()}
+        if (reached := scheduler_state(self.scheduler)) is not None:
+            with suppress(UnstorableError):  # without it, the steps are taken again
+                flatten(reached)
+                state["scheduler"] = reached
+        return state
+
+    def resume(self, saved: State, step: int) -> None:
+        """Call this once the optimizer has loaded its state, and with it the saved run's settings."""
+        then, now = saved["origin"], self._origin()
+        changed = [
+            [name for name in new if new[name] != old.get(name)]
+            for old, new in zip(then["groups"], now["groups"], strict=True)
+        ]
+        same_rates = not any(name in _RATES for names in changed for name in names)
+        goes_on = same_rates and "scheduler" in saved and all(then[key] == now[key] for key in ("scheduler", "shape"))
+        for group, settings, names in zip(self.optimizer.param_groups, self.groups, changed, strict=True):
+            taken = names if goes_on else [*names, *(name for name in _RATES if name in settings)]
+            group.update({name: copy.copy(settings[name]) for name in taken})
+        if goes_on:
+            self.scheduler.load_state_dict(saved["scheduler"])
+        else:
+            self._start_again(0 if follows_metric(self.scheduler) else step)
+
+    def _start_again(self, num_steps: int) -> None:
+        if self.start is not None:
+            self.scheduler.load_state_dict(_containers_copied(self.start))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=r".*lr_scheduler\.step\(\)")  # torch misses the optimizer's steps
+            for _ in range(num_steps):
+                self.scheduler.step()
+
+    def _origin(self) -> State:
+        origin: State = redacted({"groups": self.groups, "scheduler": self.start, "shape": self.shape})
+        return origin
+
+
+def _containers_copied(value: Any) -> Any:
+    """A deep copy could take the whole optimizer along, through a function that a scheduler holds."""
+    if type(value) is dict:
+        return {key: _containers_copied(item) for key, item in value.items()}
+    return list(map(_containers_copied, value)) if type(value) is list else value

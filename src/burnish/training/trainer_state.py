@@ -1,0 +1,75 @@
+"""transformers' `trainer_state.json`, with the states of the callbacks that export one."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerState
+from transformers.trainer_callback import ExportableState
+
+from burnish.notices import log, warn_once
+
+FILE = "trainer_state.json"
+_PROGRESS = """epoch global_step num_input_tokens_seen total_flos log_history best_metric best_global_step
+    best_model_checkpoint stateful_callbacks"""  # the rest follows from the options of the run that goes on
+
+
+def write_trainer_state(state: TrainerState, callbacks: Iterable[Any], folder: Path) -> None:
+    exported = {name: [_exported(callback) for callback in same] for name, same in _by_class(callbacks).items()}
+    state.stateful_callbacks = {
+        name: states[0] if len(states) == 1 else states for name, states in exported.items() if None not in states
+    }
+    values = {field.name: getattr(state, field.name) for field in fields(state)}
+    text = json.dumps(values, indent=2, skipkeys=True, default=_loggable)
+    (folder / FILE).write_text(text + "\n", encoding="utf-8")
+
+
+def read_trainer_state(state: TrainerState, folder: Path) -> None:
+    saved = json.loads((folder / FILE).read_text(encoding="utf-8"))
+    vars(state).update({name: saved[name] for name in _PROGRESS.split()})
+
+
+def restore_callbacks(state: TrainerState, callbacks: Iterable[Any], *, wanted: bool) -> None:
+    """In place, so that whoever holds a callback sees it go on."""
+    present = _by_class(callbacks)
+    for name, saved in state.stateful_callbacks.items():
+        if wanted and name not in present:
+            log.warning("The checkpoint holds the state of a %s, but this trainer has no such callback.", name)
+        elif wanted:
+            for callback, own in zip(present[name], saved if isinstance(saved, list) else [saved], strict=False):
+                vars(callback).update(vars(type(callback).from_state({"args": {}, "attributes": {}} | own)))
+        elif name in present:
+            log.info("%s starts afresh. Set restore_callback_states_from_checkpoint to have it go on.", name)
+
+
+def _by_class(callbacks: Iterable[Any]) -> dict[str, list[Any]]:
+    found = defaultdict(list)
+    for callback in callbacks:
+        if isinstance(callback, ExportableState):
+            found[type(callback).__name__].append(callback)
+    return dict(found)
+
+
+def _exported(callback: Any) -> Any:
+    try:
+        return json.loads(json.dumps(callback.state(), default=_plain))
+    except (NotImplementedError, TypeError, ValueError):
+        warn_once(f"The state of {type(callback).__name__} is not JSON, so checkpoints leave it out.")
+        return None
+
+
+def _plain(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError
+    return value.tolist()
+
+
+def _loggable(value: Any) -> Any:
+    """A callback may put anything into the history, such as a table for a tracker."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    warn_once(f"The log history holds a {type(value).__name__}, which {FILE} only names.")
+    return f"<{type(value).__name__}>"
