@@ -31,8 +31,7 @@ def require_writable(folder: Path) -> None:
 class Checkpoints:
     """The saves of one run. Between `begin` and `end` the folder is this run's alone, with all its checkpoints."""
 
-    def __init__(self, output_dir: Path, write=None, *, limit: int | None) -> None:
-        self._write = write
+    def __init__(self, output_dir: Path, *, limit: int | None) -> None:
         self._output_dir, self._limit = output_dir, limit
         self._lock = ExitStack()
 
@@ -57,12 +56,12 @@ class Checkpoints:
         """Leave the folder to the next run."""
         self._lock.close()
 
-    def save(self, step: int, write=None, *, resumable: bool = False, best: Path | None = None) -> Path:
+    def save(self, step: int, write: Callable[[Path], None], *, resumable: bool, best: Path | None = None) -> Path:
         """Make `checkpoint-<step>` of what `write` saves, then delete the oldest beyond the limit, but never `best`."""
         name = f"checkpoint-{step}"
         with changing(self._output_dir) as change:
             (staged := change.staged / name).mkdir()
-            (write or self._write)(staged)
+            write(staged)
             seal(staged, step, resumable=resumable)
             change.install(name)
             if self._limit and self._limit > 0:
