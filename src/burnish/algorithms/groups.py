@@ -1,4 +1,4 @@
-"""The rewards of a generation batch: as a tensor, as metrics, and as a warning when they teach nothing."""
+"""The rewards of a generation batch: as a tensor, and as metrics."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,11 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.notices import warn_once
 from burnish.objectives.advantages import deviation, flat_groups
 from burnish.sequence import Episode, Sequence
-
-_PATIENCE = 32  # groups in a row without a learning signal, before a warning
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,29 +49,3 @@ def advantage_metrics(sequences: list[Sequence]) -> dict[str, float]:
 def signal_metrics(silent: Iterable[bool]) -> dict[str, float]:
     """From whether each group gives no gradient, being flat or wholly masked. The health check reads it."""
     return {"frac_groups_without_signal": fmean(silent)}
-
-
-class SignalWatch:
-    """Warns after many groups in a row gave no gradient, or at the end of a run in which none did."""
-
-    def __init__(self) -> None:
-        self._num_groups = self._streak = 0
-
-    def see(self, silent: Iterable[bool]) -> None:
-        for is_silent in silent:
-            self._num_groups += 1
-            self._streak = self._streak + 1 if is_silent else 0
-            if self._streak == _PATIENCE:
-                _warn()
-
-    def finish(self) -> None:
-        if 0 < self._num_groups == self._streak < _PATIENCE:
-            _warn()
-
-
-def _warn() -> None:
-    warn_once(
-        "Nothing is being learned from the rewards: every recent group was flat (all its rewards equal) or wholly "
-        "masked. Unless the task is solved, check the reward function, or raise num_generations, temperature or "
-        "max_completion_length."
-    )

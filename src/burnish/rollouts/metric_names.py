@@ -11,7 +11,7 @@ _OWN = re.compile(
       | (train_)?(tokens|samples|steps)_per_second | train_(loss|runtime) | time/(sampling|rewards|training)
       | (best_)?reward | reward_std | frac_reward_zero_std | frac_groups_without_signal | advantages/(mean|std)
       | entropy(_coef)? | kl(_coef|_cov_penalty)? | beta | (aux|policy|critic)_loss | critic_grad_norm
-      | values_(mean|clipfrac) | (cispo_clip|clip_cov)_ratio | val/contain_eos_token
+      | values_(mean|clipfrac) | (cispo_clip|clip_cov)_ratio | val/contain_eos_token | sdpo/\w+_loss
       | rewards/(chosen|rejected|margins|accuracies) | (logps|logits)/(chosen|rejected)
       | completions/(clipped_ratio|(mean|min|max)_(terminated_)?length)
       | episodes/(mean_turns|ended_by_\w+) | tools/\w+_frequency

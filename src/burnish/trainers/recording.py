@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _LIBRARIES = ("burnish", "torch", "transformers", "tokenizers", "peft", "datasets", "accelerate", "numpy")
 
 
-def recorder_for(trainer: "BaseTrainer[Any]") -> Recorder:
+def recorder_for(trainer: "BaseTrainer[Any]", headline: str) -> Recorder:
     """A recorder for one call of `train()`. It touches no file until it begins."""
     args, rewards = trainer.args, getattr(trainer, "_rewards", None)
     weights = dict(zip(rewards.names, rewards.weights.tolist(), strict=True)) if rewards else {}
@@ -30,7 +30,7 @@ def recorder_for(trainer: "BaseTrainer[Any]") -> Recorder:
         table = CompletionTable(trainer.chat, rewards.names, args.num_completions_to_print, args.log_unique_prompts)
     paired = isinstance(trainer._format(), PreferenceFormat | RewardFormat)
     describer = Describer(trainer.chat, weights, ("chosen", "rejected") if paired else ())
-    facts = {"headline": "reward" if rewards else "loss", "rewards": weights}
+    facts = {"headline": headline, "rewards": weights}
     return Recorder(Path(args.output_dir), lambda: _facts(trainer) | facts, describer, table)
 
 
@@ -45,12 +45,12 @@ def _facts(trainer: "BaseTrainer[Any]") -> Json:
             "config": args,
             "peft": getattr(model, "active_peft_config", None),
             "chosen": _chosen(trainer),
+            "data": report,
+            "eval_data": trainer._evaluation.reports(),
             "data_summary": str(report),
         }
     )
-    # Its stop tokens are keys here, and one could be spelled like the name of a secret.
-    data = redacted(report.as_dict()) | {"stop_tokens": report.stop_tokens}
-    return facts | {"data": data, "versions": _versions()}
+    return facts | {"versions": _versions()}
 
 
 def _chosen(trainer: "BaseTrainer[Any]") -> Json:

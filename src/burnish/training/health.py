@@ -40,7 +40,7 @@ CUT_OFF = Symptom(
     "cut_off",
     10,
     lambda share: share > _MANY,
-    "Most completions are cut off: {mean:.0%} of the last {count} batches reached the length limit, so the rewards "
+    "Most completions are cut off: in the last {count} batches, {mean:.0%} reached the length limit, so the rewards "
     "judge unfinished text. If they are meant to end by themselves, raise max_completion_length, or check that the "
     "model writes one of its stop tokens.",
 )

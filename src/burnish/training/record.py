@@ -48,7 +48,7 @@ class Recorder:
     def begin(self, step: int, *, same_run: bool = True) -> None:
         """Start at `step`, or go on from it. Unless `same_run`, the checkpoint came from another run's folder."""
         self._step = step
-        fresh = {"status": "running", "started": _now(), "ended": None, "resumed_at": [], "summary": None}
+        fresh: Json = {"status": "running", "started": _now(), "ended": None, "resumed_at": [], "summary": None}
         self._run = self._facts() | fresh
         with self._writing():
             if step and same_run and (earlier := self._rewind(step)):

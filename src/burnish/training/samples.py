@@ -30,7 +30,8 @@ class Describer:
         chosen = step.groups[:_PER_STEP]
         if sum(len(episode.sequence.tokens) for group in chosen for episode in group) > _TOKENS_PER_STEP:
             chosen = chosen[:1]
-        return [_sample("group", [self._episode(e, _TOKENS_PER_STEP // len(g)) for e in g]) for g in chosen]
+        credited = any("advantages" in episode.sequence.columns for group in step.groups for episode in group)
+        return [_sample("group", [self._episode(e, _TOKENS_PER_STEP // len(g), credited) for e in g]) for g in chosen]
 
     def units(self, step: Step) -> list[Json]:
         size = len(self.sides) or 1
@@ -49,8 +50,10 @@ class Describer:
             return None
         return float(np.nansum(episode.rewards * list(self.reward_weights.values())))
 
-    def _episode(self, episode: Episode, room: int) -> Json:
+    def _episode(self, episode: Episode, room: int, credited: bool) -> Json:
         facts = self._sequence(episode.sequence, room) | {"ending": episode.ending}
+        if credited and "advantage" not in facts:  # filtered out, or replaced by a later draw
+            facts["masked"] = True
         if len(episode.rewards):
             facts["rewards"] = dict(zip(self.reward_weights, episode.rewards.tolist(), strict=True))
             facts["reward"] = self.reward(episode)

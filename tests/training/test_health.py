@@ -1,0 +1,62 @@
+import pytest
+
+from burnish.training.health import Health
+
+GAP = "sampling/sampling_logp_difference/mean"
+HEALTHY = {
+    "grad_norm": 1.0,
+    "groups": 4,
+    "reward": 0.3,
+    "best_reward": 1.0,
+    "entropy": 1.2,
+    "frac_groups_without_signal": 0.5,
+    "completions/clipped_ratio": 0.1,
+    GAP: 0.02,
+}
+FLAT, CUT = {"frac_groups_without_signal": 1.0}, {"completions/clipped_ratio": 0.9}
+SKIPPED = {"grad_norm": None}
+
+
+def findings(changes):
+    """(step, kind) for a run whose steps differ from a healthy one by `changes`. Step None is the end."""
+    health, found = Health(), []
+    for step, change in enumerate(changes, 1):
+        metrics = {name: value for name, value in (HEALTHY | change).items() if value is not None}
+        found += [(step, kind) for kind in health.see(metrics).values()]
+    return found + [(None, kind) for kind in health.finish().values()]
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (FLAT, (28, "flat_groups")),
+        (CUT, (26, "cut_off")),
+        ({"entropy": 0.01}, (30, "entropy_collapse")),
+        ({GAP: 0.3}, (22, "sampler_gap")),
+        (SKIPPED, (23, "nonfinite_gradient")),
+    ],
+)
+def test_a_lasting_symptom_is_told_once(change, expected):
+    assert findings([{}] * 20 + [change] * 60) == [expected]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        pytest.param([{}] * 100, id="steady"),
+        pytest.param(([FLAT] * 7 + [{}]) * 10, id="a hard task, where one group in many has a signal"),
+        pytest.param([CUT, CUT, {}, {}, {}] * 10, id="some batches of long answers"),
+        pytest.param([{}] * 20 + [SKIPPED] + [{}] * 20, id="one bad gradient"),
+        pytest.param([{"entropy": 0.02}] * 50, id="a model that was sure from the start"),
+        pytest.param([{}] + [{"entropy": 0.01, "reward": 0.97}] * 50, id="a task that has been solved"),
+        pytest.param([{}] + [{"entropy": 0.0}] * 50, id="steps with no token to train"),
+        pytest.param([{"reward": None}] + [{"reward": None, "entropy": 0.01} | CUT] * 50, id="no rewards"),
+    ],
+)
+def test_a_healthy_run_is_left_alone(changes):
+    assert findings(changes) == []
+
+
+def test_a_short_run_is_judged_at_its_end():
+    assert findings([FLAT | SKIPPED] * 2) == [(None, "flat_groups"), (None, "nonfinite_gradient")]
+    assert findings([FLAT, {}]) == []
