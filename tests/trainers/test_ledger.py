@@ -118,7 +118,7 @@ def test_options_without_effect_pass_and_the_surprising_ones_say_so(caplog):
     GRPOConfig(use_liger_kernel=True, vllm_server_port=1, dataloader_num_workers=2, per_device_eval_batch_size=1)
     assert not caplog.messages
     GRPOConfig(num_completions_to_print=2)
-    assert "num_completions_to_print=2 has no effect" in caplog.text
+    assert "num_completions_to_print has no effect without log_completions" in caplog.text
 
 
 @pytest.mark.parametrize(
