@@ -80,6 +80,6 @@ class EpisodeTrainer(BaseTrainer[Config]):
             result_length=args.max_tool_result_length,
         )
         if self._split.held_out:
-            random = np.random.default_rng([args.seed, 1])
+            random = np.random.default_rng([self.args.seed, 1])
             return Agent(self.chat, self._held_out_environments(), limits, random, scored)
         return Agent(self.chat, self._environments, limits, self._episode_random, scored)

@@ -45,5 +45,5 @@ class GKDConfig(EpisodeOptions, TeacherOptions, SFTConfig):
         sampled = ("temperature max_new_tokens", self.lmbda or self.seq_kd, "sampling: lmbda above 0, or seq_kd")
         return [*super()._tunings(), sampled]
 
-    def _format(self) -> AnsweredFormat:
+    def _format(self, *, held_out: bool = False) -> AnsweredFormat:
         return AnsweredFormat(max_length=self.max_length, truncation_mode=self.truncation_mode)

@@ -11,7 +11,6 @@ _OWN_LOSS = "Write the method as a loss on burnish.Learner."
 _REMEDIES = {
     "data_collator": "burnish builds its own batches. Prepare the rows beforehand, or give formatting_func.",
     "compute_loss_func": _OWN_LOSS,
-    "resume_from_checkpoint": "Leave it out.",
     "trial": "Build one trainer for each trial.",
 }
 
