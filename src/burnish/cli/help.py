@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from burnish.cli.arguments import ModelConfig, ScriptArguments
+from burnish.cli.arguments import CommandArguments, ModelConfig, ScriptArguments
 from burnish.cli.mixture import DatasetMixtureConfig
 
 # transformers explains its own fields at too great a length for this list.
@@ -20,9 +20,11 @@ _TRAINING = {
     "lr_scheduler_type": "Such as linear, cosine or constant.",
     "warmup_steps": "Steps, or below 1 a share of the run.",
     "logging_steps": "Log every this many steps.",
-    "save_steps": "Save the weights every this many steps.",
+    "save_steps": "Save a checkpoint every this many steps.",
+    "resume_from_checkpoint": "A checkpoint to go on from, or true for the newest.",
     "seed": "Seeds row order, new weights and sampling.",
 }
+_EVALUATION = {"eval_strategy": "Evaluate by steps or by epoch.", "eval_steps": "Evaluate every this many steps."}
 _COLUMN = 33
 
 
@@ -33,7 +35,7 @@ def asks_for_help(words: Sequence[str]) -> bool:
 def method_help(name: str, summary: str, extras: Sequence[type], config: Any, highlights: Sequence[str]) -> str:
     fields = {
         field.name: field
-        for cls in (ModelConfig, ScriptArguments, DatasetMixtureConfig, *extras, config)
+        for cls in (ModelConfig, CommandArguments, DatasetMixtureConfig, *extras, config)
         for field in dataclasses.fields(cls)
         if field.init and not field.metadata.get("help", "").startswith("No effect")
     }
@@ -46,11 +48,12 @@ def method_help(name: str, summary: str, extras: Sequence[type], config: Any, hi
         **{extra.__name__.removesuffix("Arguments"): served(extra) for extra in extras},
         name.upper(): highlights,
         "Training": list(_TRAINING),
+        "Evaluation": [*_EVALUATION, "dataset_test_split", "eval_dataset_name"],
         "LoRA": ["use_peft", "lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "load_in_4bit"],
         "Loading": ["dataset_config", "dataset_train_split", "dataset_streaming", "dtype", "trust_remote_code"],
     }
     explained = {option for options in sections.values() for option in options}
-    others = (_honoured(config) | set(served(ModelConfig, ScriptArguments, DatasetMixtureConfig))) - explained
+    others = (_honoured(config) | set(served(ModelConfig, CommandArguments, DatasetMixtureConfig))) - explained
     return "\n\n".join(
         [
             f"usage: burnish {name} [--config FILE.yaml] [flags]",
@@ -108,7 +111,7 @@ def _name(options: Iterable[str]) -> str:
 def _explain(fields: Iterable[dataclasses.Field[Any]]) -> str:
     lines = []
     for field in fields:
-        meaning = _TRAINING.get(field.name) or field.metadata.get("help", "")
+        meaning = (_TRAINING | _EVALUATION).get(field.name) or field.metadata.get("help", "")
         is_unset = any(field.default is unset for unset in (None, False, dataclasses.MISSING))
         text, flag = meaning if is_unset else f"{meaning} [{field.default}]".lstrip(), f"  --{field.name}"
         lines.append(_wrap(text, first=f"{flag} ".ljust(_COLUMN), rest=" " * _COLUMN) or flag)
