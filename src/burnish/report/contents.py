@@ -83,6 +83,8 @@ def _evaluation_curves(record: Record, training: Mapping[str, Curve]) -> dict[tu
             if split := max((split for split in splits if key.startswith(f"{split}_")), key=len, default=None):
                 metric = key.removeprefix(f"{split}_")
                 _extend(curves, (metric if metric in training else f"eval/{metric}", split), line["step"], value)
+            elif key not in training:  # from the user's own call of `log`
+                _extend(curves, (key, ""), line["step"], value)
     return dict(curves)
 
 

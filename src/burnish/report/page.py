@@ -21,7 +21,7 @@ from burnish.report.contents import describe
 _SIGNATURE = b'<meta name="generator" content="burnish report">'
 _STYLES = ("uplot/uPlot.min.css", "assets/theme.css", "assets/sections.css")
 # One scope, in this order: each script uses only names from those before it.
-_OWN_SCRIPTS = ("dom", "numbers", "chart", "summary", "curves", "samples", "time", "setup", "main")
+_OWN_SCRIPTS = ("dom", "numbers", "chart", "setup", "summary", "curves", "samples", "time", "main")
 _SCRIPTS = ("uplot/uPlot.iife.min.js", *(f"assets/{name}.js" for name in _OWN_SCRIPTS))
 
 

@@ -96,7 +96,9 @@ class Chart {
 
   select(plot) {
     const { left, width } = plot.select;
-    if (width > 0) this.onZoom(Math.floor(plot.posToVal(left, "x")), Math.ceil(plot.posToVal(left + width, "x")));
+    const [from, to] = [left, left + width].map((position) => plot.posToVal(position, "x"));
+    // A zoom replaces the plot, which must first finish with the event, or it goes on listening to the mouse.
+    if (width > 0) queueMicrotask(() => this.onZoom(Math.floor(from), Math.ceil(to)));
   }
 
   /** A dotted upright line where a run was resumed, and a triangle where it was warned. */

@@ -103,7 +103,7 @@ function episodeRow(episode, numShared, scale) {
     calls,
     episode.feedback ? note("feedback", episode.feedback) : null,
   );
-  return element("li.episode", body, scores(episode, scale));
+  return element(episode.masked ? "li.episode.masked" : "li.episode", body, scores(episode, scale));
 }
 
 function spellArguments(given) {
@@ -136,7 +136,7 @@ function scores(episode, scale) {
     Object.entries(episode.rewards ?? {}).map(([name, value]) =>
       element("span", element("span.muted", name), ` ${spell(value)}`),
     ),
-    element("span.muted", `${plural(episode.trained_tokens, "token")} trained`),
+    element("span.muted", plural(episode.trained_tokens, episode.masked ? "token" : "trained token")),
     ENDINGS.has(episode.ending) && element("span.tag.caution", ENDINGS.get(episode.ending)),
     episode.masked && element("span.tag.caution", "left out of the loss"),
   );

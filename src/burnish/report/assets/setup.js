@@ -3,13 +3,18 @@
 // These name a run, and so differ between any two.
 const LABELS = new Set(["output_dir", "run_name", "logging_dir"]);
 
-function showOptions(runs) {
-  const [filter, differing] = [byId("option-filter"), byId("differing")];
+/** Every option of any run, with each run's value. */
+function compareOptions(runs) {
   const options = runs.map((run) => new Map(run.options));
-  const rows = [...new Set(options.flatMap((own) => [...own.keys()]))].map((name) => {
+  return [...new Set(options.flatMap((own) => [...own.keys()]))].map((name) => {
     const values = options.map((own) => own.get(name));
     return { name, values, differs: new Set(values).size > 1 && !LABELS.has(name) };
   });
+}
+
+function showOptions(runs) {
+  const [filter, differing] = [byId("option-filter"), byId("differing")];
+  const rows = compareOptions(runs);
 
   function show() {
     const wanted = filter.value.trim().toLowerCase();

@@ -1,6 +1,7 @@
 // The top of the page: what went wrong, and a card for each run.
 
 const NUM_STEPS_NAMED = 5;
+const NUM_OPTIONS_NAMED = 4; // if more differ, the table of options shows them better
 
 function showWarnings(runs) {
   const all = runs.flatMap((run) => run.warnings.map((warning) => ({ ...warning, run })));
@@ -27,10 +28,17 @@ function origin({ run, steps }) {
 }
 
 function showCards(runs) {
-  fill(byId("cards"), runs.map(card));
+  const differing = compareOptions(runs).filter((option) => option.differs);
+  const named = differing.length <= NUM_OPTIONS_NAMED ? differing : [];
+  const tags = (index) =>
+    named.map(({ name, values }) => element("li.tag", `${name} `, element("b", values[index] ?? "–")));
+  fill(
+    byId("cards"),
+    runs.map((run, index) => card(run, tags(index))),
+  );
 }
 
-function card(run) {
+function card(run, tags) {
   // A process that is killed cannot say so.
   const status = run.status === "running" ? "running or killed" : run.status;
   const started = new Date(run.started).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "short" });
@@ -40,6 +48,7 @@ function card(run) {
     element("div", element("h2", runLabel(run)), element(`span.tag${status === "finished" ? "" : ".caution"}`, status)),
     element("p.muted", [run.trainer, run.model, started, resumed].filter(Boolean).join(" · ")),
     element("dl", figures(run)),
+    tags.length > 0 && element("ul", { ariaLabel: "Options that differ" }, tags),
   );
 }
 

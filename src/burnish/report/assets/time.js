@@ -2,28 +2,26 @@
 
 // Not the first two colours, which most pages spend on runs.
 const PHASE_COLORS = new Map([
-  ["sampling", 6],
+  ["sampling", 3],
   ["rewards", 4],
-  ["training", 2],
+  ["training", 6],
+  ["evaluation", 5],
   ["other", 7],
 ]);
 
 function showTime(runs) {
   const total = (run) => run.seconds.reduce((sum, [, spent]) => sum + spent, 0);
   const longest = Math.max(...runs.map(total));
-  const color = (phase, index) => seriesColor(PHASE_COLORS.get(phase) ?? [3, 5][index % 2]);
+  const color = (phase) => seriesColor(PHASE_COLORS.get(phase) ?? 2);
   const rows = runs.filter(total).map((run) => {
     const phases = run.seconds.filter(([, spent]) => spent > 0);
-    const pieces = phases.map(([phase, spent], index) => {
-      return colored(
-        styled(element("i", { title: phase }), { width: `${(100 * spent) / total(run)}%` }),
-        color(phase, index),
-      );
+    const pieces = phases.map(([phase, spent]) => {
+      return colored(styled(element("i", { title: phase }), { width: `${(100 * spent) / total(run)}%` }), color(phase));
     });
-    const keys = phases.map(([phase, spent], index) => {
+    const keys = phases.map(([phase, spent]) => {
       const share = `${((100 * spent) / total(run)).toFixed(1)}%`;
       const key = element("li.keyed", `${phase} `, element("b", share), element("span.muted", ` ${duration(spent)}`));
-      return colored(key, color(phase, index));
+      return colored(key, color(phase));
     });
     const pace = `${duration(total(run))}, ${spell(total(run) / run.steps.length)} s a step`;
     return element(
