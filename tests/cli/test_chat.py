@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from burnish import Chat
 from burnish.cli import main
-from burnish.cli.terminal import visible
+from burnish.notices import visible
 
 
 @pytest.fixture(scope="module")

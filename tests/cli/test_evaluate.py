@@ -142,6 +142,13 @@ def test_a_training_runs_config_file_serves(evaluate, caplog):
     assert "burnish eval does not use learning_rate, use_peft." in caplog.text
 
 
+def test_a_runs_held_out_rows_are_scored_unless_a_flag_names_others(evaluate):
+    Path("held.jsonl").write_text('{"prompt": "a"}')
+    Path("run.yaml").write_text("dataset_name: rows.jsonl\neval_dataset_name: held.jsonl\n")
+    assert evaluate("--json --config run.yaml", data="--reward_funcs scoring.py:even")["num_prompts"] == 1
+    assert evaluate("--json --config run.yaml")["num_prompts"] == 5
+
+
 def test_an_environment_can_set_the_tasks_and_the_reward(evaluate):
     found = evaluate("--json --max_prompts 2", data="--environment_factory scoring.py:Task")
     assert found["rewards"] == {"Task": {"mean": 3.0, "interval": None, "num_prompts": 2}}

@@ -203,6 +203,15 @@ def test_the_card_has_the_facts_and_no_secret_or_path(sft, folder, tmp_path):
 
 
 @pytest.mark.parametrize("adapter", [None, peft.LoraConfig(task_type="CAUSAL_LM")])
+def test_the_cards_example_runs(sft, adapter, tmp_path, monkeypatch, capsys):
+    sft({"peft_config": adapter}).save_model()
+    monkeypatch.chdir(tmp_path)
+    example = Path("out/README.md").read_text().split("```")[1].removeprefix("python")
+    exec(example.replace("model=name", "model=name, max_new_tokens=2"), {})
+    assert "'role': 'assistant'" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("adapter", [None, peft.LoraConfig(task_type="CAUSAL_LM")])
 def test_a_readme_that_the_user_wrote_or_edited_stays(sft, adapter, tmp_path):
     trainer, readme = sft({"peft_config": adapter}), tmp_path / "out" / "README.md"
     trainer.save_model()

@@ -10,9 +10,8 @@ from burnish.cli.arguments import option
 from burnish.cli.frozen import FrozenModel, Sampling, fill_from_run
 from burnish.cli.help import asks_for_help, command_help
 from burnish.cli.parser import read_settings
-from burnish.cli.terminal import visible
 from burnish.errors import InputError
-from burnish.notices import log
+from burnish.notices import log, visible
 
 if TYPE_CHECKING:
     from burnish.chat import Chat

@@ -15,11 +15,10 @@ from burnish.cli.arguments import option
 from burnish.cli.frozen import FrozenModel, Sampling, fill_from_run, require_at_least
 from burnish.cli.help import asks_for_help, command_help
 from burnish.cli.mixture import DatasetMixtureConfig, get_dataset
-from burnish.cli.parser import read_settings
+from burnish.cli.parser import Setting, read_settings
 from burnish.cli.reward_arguments import NO_REWARDS, RewardArguments
-from burnish.cli.terminal import visible
 from burnish.errors import InputError
-from burnish.notices import log
+from burnish.notices import log, visible
 
 if TYPE_CHECKING:
     from burnish.data import PromptRow, Rows
@@ -42,6 +41,7 @@ class EvalData:
     dataset_config: str | None = option(None, "Which of a dataset's configurations to load.")
     dataset_test_split: str | None = option(None, "The split to score. Unset: test, or all of a file.")
     max_prompts: int | None = option(None, "Score only this many, from the start.")
+    eval_dataset_name: str | None = None
     dataset_streaming: bool = False
     fetch_urls: bool = False
 
@@ -77,6 +77,7 @@ def run(name: str, summary: str, words: list[str]) -> None:
         classes = [*sections.values(), DatasetMixtureConfig, EpisodeOptions]
         data, reward, own, agent, sampling, model, mixture, limits = fill_from_run(name, classes, settings)
         require_at_least(1, max_prompts=data.max_prompts)
+        _prefer_held_out(data, settings)
         environments = _environments(agent, limits)
         rewards = _rewards(reward, own.reward_weights, model, environments)
         rows = _rows(data, mixture, environments)
@@ -84,6 +85,16 @@ def run(name: str, summary: str, words: list[str]) -> None:
         result = {"model": model.model_name_or_path, "sampling": vars(sampling)}
         result = _score(prompts, collector, rewards, own, data.max_prompts) | result
     print(json.dumps(result, allow_nan=False) if own.json else "\n".join(map(visible, table(result))))
+
+
+def _prefer_held_out(data: EvalData, settings: list[Setting]) -> None:
+    """In a run's config file, dataset_name is what it trained on. The flag names what to score."""
+    if any(setting.name == "dataset_name" and not setting.place for setting in settings):
+        return
+    if data.eval_dataset_name:
+        data.dataset_name, data.dataset_config = data.eval_dataset_name, None
+    elif data.dataset_name and Path(data.dataset_name).expanduser().is_file():
+        log.info("Scoring %s, the config file's dataset_name. --dataset_name names other rows.", data.dataset_name)
 
 
 def _environments(agent: AgentArguments, limits: Any) -> "Environments | None":

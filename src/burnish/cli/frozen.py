@@ -90,7 +90,7 @@ class Sampling:
     top_k: int | None = option(0, "Sample from this many of the likeliest tokens. 0: from all.")
     min_p: float | None = option(None, "Skip tokens less likely than this share of the likeliest.")
     repetition_penalty: float = option(1.0, "Above 1, makes tokens that have appeared less likely.")
-    seed: int = option(42, "Seeds the sampling.")
+    seed: int = option(42, "Seeds all that is random.")
 
     def __post_init__(self) -> None:
         require_at_least(1, max_completion_length=self.max_completion_length)

@@ -22,7 +22,7 @@ _TRAINING = {
     "logging_steps": "Log every this many steps.",
     "save_steps": "Save a checkpoint every this many steps.",
     "resume_from_checkpoint": "A checkpoint to go on from, or true for the newest.",
-    "seed": "Seeds row order, new weights and sampling.",
+    "seed": "Seeds all that is random.",
 }
 _EVALUATION = {"eval_strategy": "Evaluate by steps or by epoch.", "eval_steps": "Evaluate every this many steps."}
 _COLUMN = 33

@@ -65,15 +65,19 @@ def _untie(model: Any) -> None:
         weight = module._parameters.get("weight")
         if weight is not None and weight.data_ptr() in shared:
             module.weight = nn.Parameter(weight.clone(), requires_grad=False)
+            _declare_tied(model, False)
 
 
 def _retie(model: Any) -> None:
-    """Tie tables that are still equal. Otherwise say so in the config, or a loader would drop the head."""
+    """Tie tables that are still equal."""
     source, *heads = embeddings(model)
-    configs = (model.config, model.config.get_text_config())
     for head in heads:
         is_tied = torch.equal(head.weight, source.weight)
         if is_tied:
             head.weight = source.weight
-        for config in configs:
-            config.tie_word_embeddings = is_tied
+        _declare_tied(model, is_tied)
+
+
+def _declare_tied(model: Any, is_tied: bool) -> None:
+    """A loader drops the head of a model whose config says that it is tied."""
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied

@@ -1,5 +1,6 @@
 """One repository on the hub, through huggingface_hub. It knows folders, and no trainer."""
 
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,7 +36,7 @@ class Repository:
     def open(cls, name: str, *, token: str | None, private: bool | None, revision: str | None) -> Self:
         """Create the repository and the branch where they are missing, and see that this token can write there."""
         api = HfApi(token=token)
-        with _explained(name, api):
+        with _explained(name):
             repo_id = api.create_repo(name, private=private, exist_ok=True).repo_id
             if private and not api.model_info(repo_id).private:
                 raise InputError(
@@ -50,7 +51,7 @@ class Repository:
 
     def upload_model(self, folder: Path, message: str | None) -> CommitInfo:
         """Replace the model at the top with that in `folder`, which holds nothing else."""
-        with _explained(self.repo_id, self.api):
+        with _explained(self.repo_id):
             is_generated = is_ours(folder / CARD)
             kept = [CARD] if is_generated and self._has_own_card() else []
             if kept:
@@ -58,7 +59,7 @@ class Repository:
             return self._upload(folder, message, ignore_patterns=kept, delete_patterns=list(_STALE))
 
     def upload_checkpoint(self, folder: Path, path_in_repo: str, message: str) -> CommitInfo:
-        with _explained(self.repo_id, self.api):
+        with _explained(self.repo_id):
             return self._upload(folder, message, path_in_repo=path_in_repo, delete_patterns="*")
 
     def _upload(self, folder: Path, message: str | None, **options: Any) -> CommitInfo:
@@ -75,15 +76,14 @@ class Repository:
 
 
 @contextmanager
-def _explained(name: str, api: HfApi) -> Iterator[None]:
+def _explained(name: str) -> Iterator[None]:
     try:
         yield
     except InputError:
         raise
     except Exception as error:  # the client's network errors share no base class across its versions
-        reason = first_line(error) or type(error).__name__
-        if isinstance(api.token, str) and api.token.strip():
-            reason = reason.replace(api.token.strip(), "<hidden>")
+        reason = getattr(error, "server_message", None) or first_line(error) or type(error).__name__
+        reason = re.sub(r"Bearer .*", "Bearer <hidden>", " ".join(reason.split()))  # a malformed token is quoted
         raise InputError(
             f"Cannot push to {name}: {reason.rstrip('.')}. Check hub_model_id and the connection, and give a token "
             "that can write there with `hf auth login`, HF_TOKEN or hub_token."

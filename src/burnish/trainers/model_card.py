@@ -81,8 +81,10 @@ class Card:
             lines.append('score = pipeline("text-classification", model=name, function_to_apply="none")')
             return "\n".join(["from transformers import pipeline", "", *lines, 'print(score("Lima is in Peru."))'])
         lines.append(f'generate = pipeline("{self.task}", model=name)')
-        stops = "eos_token_id=GenerationConfig.from_pretrained(name).eos_token_id"
-        lines.append(f"print(generate({given}, {stops}))")
+        if not self.is_adapter:
+            return "\n".join(["from transformers import pipeline", "", *lines, f"print(generate({given}))"])
+        lines.append("stops = GenerationConfig.from_pretrained(name).eos_token_id  # or the base's would be used")
+        lines.append(f"print(generate({given}, eos_token_id=stops))")
         return "\n".join(["from transformers import GenerationConfig, pipeline", "", *lines])
 
 
