@@ -136,7 +136,7 @@ def find_checkpoint(output_dir: Path, asked: bool | str | os.PathLike[str]) -> C
 
 
 def _newest_whole(run: Path) -> tuple[Checkpoint | None, list[DamagedError]]:
-    skipped = []
+    skipped: list[DamagedError] = []
     for _, folder in reversed(_numbered(run)):
         try:
             return verify(folder), skipped

@@ -98,7 +98,7 @@ def _unreadable_weights(folder: Path) -> str | None:
 def _checksum(path: Path) -> str:
     """XXH128 keeps up with a disk, where SHA-256 would add a minute to the save of a 7B model and its optimizer."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh128).hexdigest()
 
 
 def _own_checksum(marker: dict[str, Any]) -> str:
