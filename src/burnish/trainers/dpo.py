@@ -36,16 +36,8 @@ class DPOTrainer(BaseTrainer[DPOConfig]):
     ) -> None:
         self._configure(model, args, data_collator=data_collator, quantization_config=quantization_config)
         self.compute_metrics = compute_metrics
-        self._load(
-            model,
-            train_dataset,
-            eval_dataset,
-            processing_class,
-            callbacks,
-            optimizers,
-            peft_config,
-            dropout=not self.args.disable_dropout,
-        )
+        given = (model, train_dataset, eval_dataset, processing_class, callbacks, optimizers, peft_config)
+        self._load(*given, dropout=not self.args.disable_dropout)
         self._load_reference(ref_model)
 
     def _algorithm(self) -> DPO:

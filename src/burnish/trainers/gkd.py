@@ -59,16 +59,8 @@ class GKDTrainer(EpisodeTrainer[GKDConfig]):
         if self._teachers.routed:
             raise InputError("GKDTrainer takes one teacher. DistillationTrainer takes a dict of them.")
         self._use_episodes(tools, environment_factory, rollout_func)
-        self._load(
-            model,
-            train_dataset,
-            eval_dataset,
-            processing_class,
-            callbacks,
-            optimizers,
-            peft_config,
-            dropout=not self.args.disable_dropout,
-        )
+        given = (model, train_dataset, eval_dataset, processing_class, callbacks, optimizers, peft_config)
+        self._load(*given, dropout=not self.args.disable_dropout)
         self._teachers.attach(self.learner, self._examples.longest()[1])
         self._require_sight(*self._teachers.models)
 

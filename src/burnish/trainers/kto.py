@@ -43,16 +43,8 @@ class KTOTrainer(BaseTrainer[KTOConfig]):
         self._configure(model, args, data_collator=data_collator, quantization_config=quantization_config)
         self.compute_metrics = compute_metrics
         self._block_size()  # refused here, not in the config, which `burnish inspect` reads too
-        self._load(
-            model,
-            train_dataset,
-            eval_dataset,
-            processing_class,
-            callbacks,
-            optimizers,
-            peft_config,
-            dropout=not self.args.disable_dropout,
-        )
+        given = (model, train_dataset, eval_dataset, processing_class, callbacks, optimizers, peft_config)
+        self._load(*given, dropout=not self.args.disable_dropout)
         self._load_reference(ref_model)
 
     def _block_size(self) -> int | None:

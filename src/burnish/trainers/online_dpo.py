@@ -49,16 +49,8 @@ class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig]):
         elif self.args.reward_model_path is not None:
             warn_once("reward_model_path has no effect, since reward_funcs is given.")
         self._use_rewards(reward_funcs, reward_processing_classes, self.args.reward_weights)
-        self._load(
-            model,
-            train_dataset,
-            eval_dataset,
-            processing_class,
-            callbacks,
-            optimizers,
-            peft_config,
-            dropout=not self.args.disable_dropout,
-        )
+        given = (model, train_dataset, eval_dataset, processing_class, callbacks, optimizers, peft_config)
+        self._load(*given, dropout=not self.args.disable_dropout)
         self._load_reference(ref_model)
 
     def _prepare(self) -> None:

@@ -44,17 +44,8 @@ class RewardTrainer(BaseTrainer[RewardConfig]):
     ) -> None:
         self._configure(model, args, data_collator=data_collator, quantization_config=quantization_config)
         self.compute_metrics, self.preprocess_logits_for_metrics = compute_metrics, preprocess_logits_for_metrics
-        self._load(
-            model,
-            train_dataset,
-            eval_dataset,
-            processing_class,
-            callbacks,
-            optimizers,
-            peft_config,
-            recipe=optimizer_cls_and_kwargs,
-            dropout=not self.args.disable_dropout,
-        )
+        given = (model, train_dataset, eval_dataset, processing_class, callbacks, optimizers, peft_config)
+        self._load(*given, recipe=optimizer_cls_and_kwargs, dropout=not self.args.disable_dropout)
         # transformers finds a text's end by the config's pad id, so that must be the id that the tokenizer pads with.
         self._tokenizer.pad_token = self._tokenizer.convert_ids_to_tokens(self._pad)
         self._tokenizer.eos_token = self._tokenizer.convert_ids_to_tokens(self.chat.eos_token_id)

@@ -50,17 +50,8 @@ class SFTTrainer(BaseTrainer[SFTConfig]):
         )
         self.compute_metrics, self.preprocess_logits_for_metrics = compute_metrics, preprocess_logits_for_metrics
         self._formatting_func = formatting_func
-        self._load(
-            model,
-            train_dataset,
-            eval_dataset,
-            processing_class,
-            callbacks,
-            optimizers,
-            peft_config,
-            recipe=optimizer_cls_and_kwargs,
-            dropout=True,
-        )
+        given = (model, train_dataset, eval_dataset, processing_class, callbacks, optimizers, peft_config)
+        self._load(*given, recipe=optimizer_cls_and_kwargs, dropout=True)
 
     def _encode(self, effort: Effort) -> Examples:
         format = replace(self.args._format(held_out=self._split.held_out), formatting_func=self._formatting_func)
