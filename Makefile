@@ -9,7 +9,7 @@ TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-oracles lint bench bench-prepare test-gpu test-install test-video test-smolvlm
+.PHONY: demo test test-oracles test-resume test-kills lint bench bench-prepare bench-report test-gpu test-install test-video test-smolvlm
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -24,6 +24,12 @@ test-oracles: $(READY)
 	done
 	$(BIN)/python -m pytest tests/oracles/check_*.py
 
+test-resume: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/training/check_resume.py
+
+test-kills: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python tests/training/check_kills.py
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -35,6 +41,9 @@ bench: $(READY)
 
 bench-prepare: $(READY)
 	$(BIN)/python benchmarks/prepare.py
+
+bench-report: $(READY)
+	$(BIN)/python benchmarks/report.py
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest tests --device cuda -m device
