@@ -38,12 +38,14 @@ def save_state(tree: Any, path: str | os.PathLike[str]) -> None:
     save_file(apart, path, {"format_version": str(FORMAT_VERSION), "tree": json.dumps(outline)})
 
 
-def load_state(path: str | os.PathLike[str]) -> Any:
+def load_state(path: str | os.PathLike[str], *, mapped: bool = False) -> Any:
+    """`mapped` tensors take no memory, but they read from the file: copy any that is to outlast it."""
     with safe_open(path, "pt") as file:
         metadata = file.metadata()
         if int(metadata["format_version"]) > FORMAT_VERSION:
             raise InputError(f"{path} was written by a newer burnish. Upgrade to read it.")
-        return unflatten(json.loads(metadata["tree"]), file.get_tensors())
+        tensors = {key: tensor if mapped else tensor.clone() for key, tensor in file.get_tensors().items()}
+        return unflatten(json.loads(metadata["tree"]), tensors)
 
 
 def flatten(tree: Any) -> tuple[Any, dict[str, Tensor]]:

@@ -273,7 +273,7 @@ class Learner:
             raise InputError(
                 f"{folder} holds no {path.name}. Save with optimizer=True or False, or give it as a model."
             )
-        state, masters = load_state(path), self._trained()
+        state, masters = load_state(path, mapped=True), self._trained()
         saving.require_same(state["shapes"], masters)
         if optimizer:
             if "optimizer" not in state:

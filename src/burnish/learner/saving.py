@@ -7,6 +7,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
 from burnish.errors import InputError
 from burnish.state import State
@@ -33,6 +34,9 @@ def load_optimizer_state(optimizer: Optimizer, model: nn.Module, saved: State) -
     sizes = [[len(group["params"]) for group in groups] for groups in (saved["groups"], optimizer.param_groups)]
     if [name for group in saved["groups"] for name in group["params"]] != list(indices) or sizes[0] != sizes[1]:
         raise InputError("The saved optimizer holds other parameters, or groups them otherwise. Build it as before.")
+    # What torch does not move to a GPU it keeps as it is, which would tie the run to a file that is soon deleted.
+    on_cpu = next(model.parameters()).is_cpu
+    saved = tree_map_only(Tensor, lambda tensor: tensor.clone() if on_cpu or not tensor.ndim else tensor, saved)
     state = {indices.get(key, key): state for key, state in saved["state"].items()}
     groups = [
         built | group | {"params": [indices[name] for name in group["params"]]}

@@ -3,7 +3,7 @@
 import asyncio
 import reprlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, get_args
@@ -19,6 +19,7 @@ from burnish.rollouts import background
 from burnish.rollouts.contents import Content, as_content, joined
 from burnish.rollouts.environments import Environments, Instance, Kind
 from burnish.rollouts.keywords import copied
+from burnish.rollouts.lockstep import Lockstep
 from burnish.rollouts.rewards import read_reward
 from burnish.rollouts.rollout import Render, Rollout, as_completion
 from burnish.rollouts.tools import FAILURES, ODDITIES, Caller
@@ -57,6 +58,7 @@ class Agent:
     limits: Limits
     random: np.random.Generator  # seeds are drawn before a batch starts, so that no result depends on a tool's speed
     scored: bool = True  # whether the method has a use for get_reward
+    in_lockstep: bool = False  # slower with slow tools, but even the last bits of logprobs are repeatable
     reported: set[tuple[str, str]] = field(default_factory=set)
 
     def __call__(
@@ -64,13 +66,13 @@ class Agent:
     ) -> tuple[list[Rollout], dict[str, float]]:
         kinds = [self.environments.kinds[self.environments.offer.choice(row.columns)] for row in rows]
         lent = {kind: iter(kind.lend(count * n)) for kind, count in Counter(kinds).items()}
-        episodes = [
-            _Episode(self, kind, next(lent[kind]), sampler, replace(params, seed=seed)).play(row, group_seed, render)
-            for row, kind, group_seed in zip(
-                rows, kinds, self.random.integers(2**31, size=len(rows)).tolist(), strict=True
-            )
-            for seed in self.random.integers(2**62, size=n).tolist()
-        ]
+        group_seeds, episodes = self.random.integers(2**31, size=len(rows)).tolist(), list[Awaitable[Rollout]]()
+        lockstep = Lockstep(len(rows) * n) if self.in_lockstep else None
+        for row, kind, group_seed in zip(rows, kinds, group_seeds, strict=True):
+            for seed in self.random.integers(2**62, size=n).tolist():
+                seeded = replace(params, seed=seed)
+                episode = _Episode(self, kind, next(lent[kind]), sampler, seeded, len(episodes), lockstep)
+                episodes.append(episode.play(row, group_seed, render))
 
         async def together() -> list[Rollout]:
             return await asyncio.gather(*episodes)
@@ -93,6 +95,8 @@ class _Episode:
     instance: Instance
     sampler: Sampler
     params: SamplingParams
+    number: int
+    lockstep: Lockstep | None
 
     async def play(self, row: PromptRow, group_seed: int, render: Render | None) -> Rollout:
         chat, limits = self.agent.chat, self.agent.limits
@@ -103,6 +107,8 @@ class _Episode:
                 prompt = render(opened) if render else chat.prompt(opened.prompt, **opened.options)
             transcript = Transcript(chat, opened, prompt, self.sampler._limit(len(prompt.tokens), self.params))
             ending = await self._converse(opened, transcript, caller)
+            if self.lockstep:
+                self.lockstep.leave()
             earned = await self._reward()
         except InputError as error:
             raise InputError(f"In an episode of {row.label}: {error}") from error.__cause__ or error
@@ -137,6 +143,8 @@ class _Episode:
         while True:
             assert self.params.seed is not None
             params = replace(self.params, max_tokens=transcript.room, seed=self.params.seed + transcript.num_turns)
+            if self.lockstep:
+                await self.lockstep.wait(self.number)
             [completion] = await self.sampler.sample(transcript.context, params)
             transcript.add_turn(completion, turn := self._read(row, completion, transcript.context))
             is_last = transcript.num_turns == limits.turns

@@ -81,5 +81,5 @@ class EpisodeTrainer(BaseTrainer[Config]):
         )
         if self._split.held_out:
             random = np.random.default_rng([self.args.seed, 1])
-            return Agent(self.chat, self._held_out_environments(), limits, random, scored)
-        return Agent(self.chat, self._environments, limits, self._episode_random, scored)
+            return Agent(self.chat, self._held_out_environments(), limits, random, scored, bool(args.full_determinism))
+        return Agent(self.chat, self._environments, limits, self._episode_random, scored, bool(args.full_determinism))
