@@ -28,7 +28,7 @@ test-resume: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/training/check_resume.py
 
 test-kills: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python tests/training/check_kills.py
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/training/check_kills.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
