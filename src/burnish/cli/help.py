@@ -21,10 +21,28 @@ _TRAINING = {
     "warmup_steps": "Steps, or below 1 a share of the run.",
     "logging_steps": "Log every this many steps.",
     "save_steps": "Save a checkpoint every this many steps.",
-    "resume_from_checkpoint": "A checkpoint to go on from, or true for the newest.",
+    "resume_from_checkpoint": "A checkpoint to go on from. Bare: the newest.",
     "seed": "Seeds all that is random.",
 }
-_EVALUATION = {"eval_strategy": "Evaluate by steps or by epoch.", "eval_steps": "Evaluate every this many steps."}
+_EVALUATION = {
+    "eval_strategy": "Evaluate by steps or by epoch.",
+    "eval_steps": "Evaluate every this many steps.",
+    "eval_dataset_name": "Its rows. Unset: the dataset's test split.",
+}
+_BRIEF = {
+    **_TRAINING,
+    **_EVALUATION,
+    "dataset_name": "A hub name, a folder or a data file.",
+    "lora_target_modules": "Names, a regular expression or all-linear.",
+    "reward_weights": "One weight for each reward. Unset: all 1.",
+    "trust_remote_code": "Run Python code that ships with the model.",
+}
+# transformers' own, and too rare to earn a place in a list that must stay short enough to read.
+_UNLISTED = """accelerator_config batch_eval_metrics data_seed disable_tqdm eval_delay eval_do_concat_batches
+    gradient_checkpointing greater_is_better hub_always_push hub_revision hub_token include_for_metrics
+    include_num_input_tokens_seen log_level logging_first_step logging_strategy lr_scheduler_kwargs optim_args
+    prediction_loss_only project restore_callback_states_from_checkpoint tf32 torch_compile_backend trackio_bucket_id
+    trackio_space_id trackio_static_space_id train_sampling_strategy eval_on_start hub_strategy save_only_model"""
 _COLUMN = 33
 
 
@@ -48,7 +66,7 @@ def method_help(name: str, summary: str, extras: Sequence[type], config: Any, hi
         **{extra.__name__.removesuffix("Arguments"): served(extra) for extra in extras},
         name.upper(): highlights,
         "Training": list(_TRAINING),
-        "Evaluation": [*_EVALUATION, "dataset_test_split", "eval_dataset_name"],
+        "Evaluation": list(_EVALUATION),
         "LoRA": ["use_peft", "lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "load_in_4bit"],
         "Loading": ["dataset_config", "dataset_train_split", "dataset_streaming", "dtype", "trust_remote_code"],
     }
@@ -59,8 +77,8 @@ def method_help(name: str, summary: str, extras: Sequence[type], config: Any, hi
             f"usage: burnish {name} [--config FILE.yaml] [flags]",
             _wrap(f"{summary} Any flag can also be a key in the YAML file, which flags override."),
             *(f"{title}:\n{_explain(fields[option] for option in options)}" for title, options in sections.items()),
-            f"Less common:\n{_name(others)}",
-            _wrap("TRL's other flags are accepted where they cannot change the result, and otherwise refused by name."),
+            f"Less common:\n{_name(others - set(_UNLISTED.split()))}",
+            _wrap("TRL's other flags are honoured, cannot change the result, or are refused."),
         ]
     )
 
@@ -111,7 +129,7 @@ def _name(options: Iterable[str]) -> str:
 def _explain(fields: Iterable[dataclasses.Field[Any]]) -> str:
     lines = []
     for field in fields:
-        meaning = (_TRAINING | _EVALUATION).get(field.name) or field.metadata.get("help", "")
+        meaning = _BRIEF.get(field.name) or field.metadata.get("help", "")
         is_unset = any(field.default is unset for unset in (None, False, dataclasses.MISSING))
         text, flag = meaning if is_unset else f"{meaning} [{field.default}]".lstrip(), f"  --{field.name}"
         lines.append(_wrap(text, first=f"{flag} ".ljust(_COLUMN), rest=" " * _COLUMN) or flag)
