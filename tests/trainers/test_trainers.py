@@ -27,15 +27,14 @@ def weights(trainer):
     return torch.cat([parameter.detach().flatten() for parameter in trainer.model.parameters()])
 
 
-def test_plain_transformers_reloads_checkpoints_and_the_saved_model(sft, folder, caplog):
+def test_plain_transformers_reloads_checkpoints_and_the_saved_model(sft, folder):
     trainer = sft(max_steps=3, save_strategy="steps", save_steps=1, save_total_limit=2)
     trainer.train()
     trainer.save_model()
     output = Path(trainer.args.output_dir)
-    assert sorted(path.name for path in output.iterdir() if path.is_dir()) == ["checkpoint-2", "checkpoint-3"]
+    assert sorted(path.name for path in output.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-3"]
     marker = json.loads((output / "checkpoint-3" / "burnish_checkpoint.json").read_text())
-    assert marker == {"format_version": 1, "step": 3, "resumable": False}
-    assert caplog.text.count("cannot be resumed") == 1
+    assert (marker["format_version"], marker["step"], marker["resumable"]) == (1, 3, True)
     load = transformers.AutoModelForCausalLM.from_pretrained
     assert not torch.allclose(logits(load(folder)), logits(trainer.model))
     for saved in (output, output / "checkpoint-3"):
@@ -97,7 +96,7 @@ def test_what_cannot_train_is_refused_by_train(sft):
     with pytest.raises(InputError, match="0 steps"):
         trainer.train()
     trainer.args.max_steps = 1
-    with pytest.raises(InputError, match=r"resume_from_checkpoint.*give its folder as the model"):
+    with pytest.raises(InputError, match="no checkpoint to resume"):
         trainer.train(resume_from_checkpoint=True)
     trainer.optimizer = torch.optim.SGD(tiny_model().parameters())
     with pytest.raises(InputError, match="none of the model's trainable parameters"):

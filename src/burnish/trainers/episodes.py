@@ -79,7 +79,8 @@ class EpisodeTrainer(BaseTrainer[Config]):
             environment_seconds=args.environment_timeout,
             result_length=args.max_tool_result_length,
         )
+        in_lockstep = bool(self.args.full_determinism)
         if self._split.held_out:
             random = np.random.default_rng([self.args.seed, 1])
-            return Agent(self.chat, self._held_out_environments(), limits, random, scored, bool(args.full_determinism))
-        return Agent(self.chat, self._environments, limits, self._episode_random, scored, bool(args.full_determinism))
+            return Agent(self.chat, self._held_out_environments(), limits, random, scored, in_lockstep)
+        return Agent(self.chat, self._environments, limits, self._episode_random, scored, in_lockstep)

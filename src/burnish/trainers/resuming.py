@@ -45,7 +45,8 @@ def find(trainer: "BaseTrainer[Any]", asked: Any) -> Checkpoint | None:
         return None
     if not isinstance(asked, bool | str | os.PathLike):
         raise InputError(f"resume_from_checkpoint is a {type(asked).__name__}. Give True, or a checkpoint's folder.")
-    found = find_checkpoint(Path(trainer.args.output_dir), asked if asked is True else Path(asked).expanduser())
+    where = asked if isinstance(asked, bool) else Path(asked).expanduser()
+    found = find_checkpoint(Path(trainer.args.output_dir), where)
     if not found.resumable:
         raise InputError(
             f"{found.folder} holds no optimizer state, as under save_only_model, so it cannot be resumed. {_AS_MODEL}"
