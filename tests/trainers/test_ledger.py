@@ -88,7 +88,7 @@ def test_hf_argument_parser_fills_a_config():
         (SFTConfig, "loss_type", "dtf", "nll"),
         (SFTConfig, "fp16", True, "bf16"),
         (SFTConfig, "deepspeed", "zero3.json", "one process"),
-        (SFTConfig, "eval_strategy", "steps", "does not evaluate"),
+        (SFTConfig, "do_predict", True, "evaluate"),
         (SFTConfig, "optim", "galore_adamw", "adamw_torch_fused"),
         (SFTConfig, "optim", "schedule_free_adamw", "adamw_torch_fused"),
         (SFTConfig, "accelerator_config", {"gradient_accumulation_kwargs": {"num_steps": 2}}, "accumulation_steps"),
