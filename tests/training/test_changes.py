@@ -211,3 +211,18 @@ def test_a_gradient_that_is_not_finite_reaches_nothing(runs):
     assert not torch.equal(seen[1], seen[2])
     reference = trainer.learner.policy.weights.state_dict()["reference"]["tensors"]
     assert all(tensor.isfinite().all() for tensor in reference.values())
+
+
+def test_an_option_that_is_only_named_like_one_for_logging_is_a_change(runs, caplog):
+    (first := runs("sdpo", {"max_steps": 1})).train()
+    runs("sdpo", {"max_steps": 1, "include_environment_feedback": True}).train(checkpoint(first, 1))
+    [message] = said(caplog)
+    assert "include_environment_feedback was False and is True" in message
+
+
+def test_the_checkpoints_adapter_as_the_model_is_no_change(runs, caplog):
+    options = {"num_iterations": 2, "max_steps": 2}
+    (first := runs("grpo", options, peft_config=LoraConfig(target_modules="all-linear"))).train()
+    (second := runs("grpo", options, model=str(checkpoint(first, 1)))).train(checkpoint(first, 1))
+    assert not said(caplog)
+    assert_same(second, first)

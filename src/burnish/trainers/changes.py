@@ -40,7 +40,7 @@ def describe(trainer: "BaseTrainer[Any]", weights: dict[str, str]) -> State:
     options = {name: value for name, value in redacted(args).items() if _matters(name, args._ledger.get(name))}
     options["model_init_kwargs"] = redacted(load_options(args)[0])
     adapter = redacted(getattr(trainer.model, "active_peft_config", None)) or {}
-    for name in ("base_model_name_or_path", "inference_mode", "peft_version"):
+    for name in ("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version"):
         adapter.pop(name, None)
     given = {"model": trainer.model.name_or_path, "rewards": rewards.names if rewards else None}
     templates = repr(trainer.processing_class.chat_template).encode(errors="backslashreplace")
