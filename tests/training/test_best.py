@@ -65,7 +65,7 @@ def test_early_stopping_goes_on_counting_if_asked_to(runs):
         options = {"max_steps": 6, "restore_callback_states_from_checkpoint": restore}
         return judged(runs, options, callbacks=[EarlyStoppingCallback(2)])
 
-    unbroken = check_resumes(partial(build, True), steps=[3])
+    unbroken = check_resumes(partial(build, True), steps=[3, 4])  # the second is where it stopped
     assert unbroken.state.global_step == 4
     assert build(False).train(checkpoint(unbroken, 3)).global_step == 5
 
@@ -94,3 +94,10 @@ def test_the_end_of_an_epoch_is_evaluated_once_although_its_last_step_was_saved_
 def test_a_score_that_never_comes_is_refused(runs, options, reason):
     with pytest.raises(InputError, match=reason):
         judged(runs, options).train()
+
+
+def test_a_best_in_another_runs_folder_does_not_cost_this_run_its_only_checkpoint(runs):
+    (first := judged(runs, {})).train()
+    (second := judged(runs, {"save_total_limit": 1})).train(checkpoint(first, 3))
+    assert Path(second.state.best_model_checkpoint) == checkpoint(first, 2)
+    assert kept(second) == [4]

@@ -101,6 +101,7 @@ class Best:
                 learner.load(folder / name, optimizer=False)
             log.info("Loaded the best model, with %s %.4g, from %s.", self._metric, self.state.best_metric, folder)
         last = output_dir / f"checkpoint-{self.state.global_step}"
-        if args.save_total_limit == 1 and folder.is_dir() and last.is_dir() and not last.samefile(folder):
+        is_here = folder.is_dir() and folder.parent.samefile(output_dir)  # a resumed run's best can be another run's
+        if args.save_total_limit == 1 and is_here and last.is_dir() and not last.samefile(folder):
             with changing(output_dir) as change:
                 change.remove(last.name)

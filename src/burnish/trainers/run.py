@@ -12,7 +12,7 @@ from transformers.trainer_utils import TrainOutput
 
 from burnish.errors import InputError
 from burnish.learner.saving import optimizer_state
-from burnish.notices import warn_once
+from burnish.notices import log, warn_once
 from burnish.state import UnstorableError, flatten, save_state
 from burnish.trainers import publishing, resuming
 from burnish.trainers.best import Best
@@ -21,7 +21,7 @@ from burnish.trainers.recording import recorder_for
 from burnish.training.checkpoints import Checkpoint, Checkpoints, require_writable
 from burnish.training.loop import Loop, LoopSettings
 from burnish.training.schedule import Schedule, follows_metric, group_settings, scheduler_state
-from burnish.training.trainer_state import write_trainer_state
+from burnish.training.trainer_state import has_stopped_early, write_trainer_state
 
 if TYPE_CHECKING:
     from burnish.trainers.base import BaseTrainer
@@ -80,6 +80,8 @@ class Run:
             if resumption:
                 resumption.announce(loop.settings.max_steps)
             loop.begin()
+            if resumption:
+                self._stay_stopped()
             same_run = resumed is not None and resumed.folder.absolute().parent.samefile(trainer.args.output_dir)
             loop.recorder.begin(loop.num_steps, same_run=same_run)
             trainer._callbacks.recorder = loop.recorder
@@ -122,6 +124,13 @@ class Run:
         self._best.note_save()
         folder = self._checkpoints.save(step, write, resumable=resumable, best=self._best.folder)
         return Checkpoint(folder, step, resumable)
+
+    def _stay_stopped(self) -> None:
+        """Call this after on_train_begin, which clears any request to stop."""
+        trainer, callbacks = self._trainer, self._loop.callbacks.handler.callbacks
+        if trainer.args.restore_callback_states_from_checkpoint and has_stopped_early(callbacks):
+            trainer.control.should_training_stop = True
+            log.warning("This run had stopped early. Unset restore_callback_states_from_checkpoint to train further.")
 
     def _build_loop(self) -> Loop:
         trainer, args = self._trainer, self._trainer.args

@@ -7,7 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerState
+from transformers import EarlyStoppingCallback, TrainerState
 from transformers.trainer_callback import ExportableState
 
 from burnish.notices import log, warn_once
@@ -43,6 +43,12 @@ def restore_callbacks(state: TrainerState, callbacks: Iterable[Any], *, wanted: 
                 vars(callback).update(vars(type(callback).from_state({"args": {}, "attributes": {}} | own)))
         elif name in present:
             log.info("%s starts afresh. Set restore_callback_states_from_checkpoint to have it go on.", name)
+
+
+def has_stopped_early(callbacks: Iterable[Any]) -> bool:
+    """Only early stopping is final. Another callback may have stopped a run, as at a time limit, to be resumed."""
+    stoppers = (callback for callback in callbacks if isinstance(callback, EarlyStoppingCallback))
+    return any(each.early_stopping_patience_counter >= max(each.early_stopping_patience, 1) for each in stoppers)
 
 
 def _by_class(callbacks: Iterable[Any]) -> dict[str, list[Any]]:
