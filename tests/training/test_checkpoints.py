@@ -257,7 +257,8 @@ def test_a_newer_format_is_refused_and_not_skipped(tmp_path):
 
 def used(folder):
     run(folder, [2, 100])
-    writing("old", (*SHARDED, "critic/model.safetensors", "record/run.json", "completions.jsonl"))(folder)
+    writing("old", (*SHARDED, "critic/model.safetensors", "record/run.json"))(folder)
+    writing("old", ("completions.jsonl",), format_version=1)(folder)
     writing("mine", ("README.md", "train.jsonl", "data/model.safetensors", "checkpoint-notes/a"))(folder)
 
 

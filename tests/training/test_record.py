@@ -304,3 +304,11 @@ def test_every_metric_of_a_method_with_rewards_is_reserved(make, tmp_path, metho
     names = {name for entry in [*trainer.state.log_history, record.steps[0]["metrics"]] for name in entry}
     assert [name for name in names if logged_as(name, ["first"]) == name] == []
     assert record.samples[0]["episodes"][0]["rewards"].keys() == {"first"}
+
+
+def test_a_users_own_completions_file_is_neither_moved_nor_cut(make, tmp_path):
+    text = '{"prompt": "a", "completion": "b"}\n{"prompt": "c", "completion": "d"}'
+    (data := tmp_path / "completions.jsonl").write_text(text)
+    for steps, resume in ((1, False), (2, True), (1, False)):
+        make("DPO", PAIRS, max_steps=steps, save_strategy="steps", save_steps=1).train(resume)
+        assert data.read_text() == text

@@ -39,9 +39,20 @@ def append(
         warn_once(f"Cannot write to {path}: {error.strerror}. Training goes on, and some completions are not kept.")
 
 
+def is_journal(path: Path) -> bool:
+    """False if there is no such file, or if it is the user's, such as a dataset of the same name."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError:
+        return False
+    return not start or b'"format_version"' in start
+
+
 def rewind(path: Path, step: int) -> None:
     """Forget what was sampled after the checkpoint of `step`. That step's evaluation came before it."""
-    records.rewind(path, lambda line: line["step"] + (not line.get("evaluation")) > step)
+    if is_journal(path):
+        records.rewind(path, lambda line: line["step"] + (not line.get("evaluation")) > step)
 
 
 def _share(values: list[Any], index: int, count: int) -> Any:

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from burnish import records
 from burnish.errors import InputError
 from burnish.notices import log
+from burnish.rollouts import journal
 from burnish.training.disk import changing, locked, recover
 from burnish.training.exports import publish, saved_model
 from burnish.training.marker import MARKER, Checkpoint, DamagedError, seal, verify
 
 __all__ = ["Checkpoint", "Checkpoints", "find_checkpoint", "publish", "require_writable", "verify"]
-
-_RECORDS = ("record", "completions.jsonl")
 
 
 def require_writable(folder: Path) -> None:
@@ -78,7 +78,9 @@ class Checkpoints:
             return
         if model and needed and needed.resolve() == folder.resolve():
             raise _base_in_the_way(needed, folder)
-        aside = self._move_aside([*model, *checkpoints, *(n for n in _RECORDS if (folder / n).exists())], needed)
+        kept = {records.FOLDER: Path.exists, journal.NAME: journal.is_journal}
+        recorded = [name for name, is_there in kept.items() if is_there(folder / name)]
+        aside = self._move_aside([*model, *checkpoints, *recorded], needed)
         held = " and ".join(what for what, names in (("checkpoints", checkpoints), ("saved model", model)) if names)
         hint = f" To go on with that run instead, pass resume_from_checkpoint={str(aside)!r}." if checkpoints else ""
         log.warning("%s held an earlier run's %s, now moved to %s.%s", folder, held, aside, hint)

@@ -119,12 +119,14 @@ class Recorder:
     def _set_aside(self) -> None:
         """Move an earlier run's record and completions to the first free of record-1, record-2, ..."""
         completions = self._output_dir / journal.NAME
-        if not (self._folder.exists() or completions.exists()):
+        # A user's file of that name stays, unless this run would add to it.
+        in_the_way = journal.is_journal(completions) or (self._table is not None and completions.exists())
+        if not (self._folder.exists() or in_the_way):
             return
         names = (self._output_dir / f"{records.FOLDER}-{number}" for number in count(1))
         aside = next(name for name in names if not name.exists())
         self._folder.mkdir(exist_ok=True)
-        if completions.exists():
+        if in_the_way:
             completions.rename(self._folder / journal.NAME)
         self._folder.rename(aside)
         log.info("The record of the earlier run is now in %s.", aside)
