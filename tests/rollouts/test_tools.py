@@ -221,11 +221,15 @@ def test_async_tools_share_the_rewards_loop_also_under_a_running_one(tmp_path):
 
 
 @pytest.mark.parametrize("in_notebook", [False, True])
-def test_ctrl_c_does_not_wait_for_a_tool_and_the_trainer_stays_usable(in_notebook, tmp_path):
+def test_a_second_ctrl_c_does_not_wait_for_a_tool_and_the_trainer_stays_usable(in_notebook, tmp_path):
     released, first, waits = threading.Event(), iter([True]), []
 
     def act():
         if next(first, False):
+            holding = signal.getsignal(signal.SIGINT)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)  # asks for a save after the step
+            while signal.getsignal(signal.SIGINT) == holding:
+                released.wait(0.01)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         waits.append(released.wait(PATIENCE))
         return "Done"
