@@ -85,13 +85,13 @@ def test_curves_are_drawn_smoothed_read_and_filtered(browser, pair):
     with open_page(browser, pair) as page:
         reward = chart(page, "reward")
         canvas, ends = reward.locator("canvas"), reward.locator("figcaption .keyed")
-        expect(ends).to_have_text(["1.5", "eval 0.875", "0.25"])  # over 3 steps, of which 2 exist: (1.99 + 1) / 2
+        expect(ends).to_have_text(["1.32", "eval 0.875", "0.25"])  # of 5 steps, 3 exist: (0.98 + 1.99 + 1) / 3
         assert canvas.evaluate(PAINTED, BLUE) and canvas.evaluate(PAINTED, ORANGE)
 
         reward.get_by_role("img").focus()
         for key in ("End", "ArrowLeft"):
             page.keyboard.press(key)
-        expect(reward.locator(".tooltip p")).to_have_text(["Step 99", "good1.99mean 1.323", "good evalat 1000.875"])
+        expect(reward.locator(".tooltip p")).to_have_text(["Step 99", "good1.99mean 1.485", "good evalat 1000.875"])
 
         page.get_by_label("Smoothing").first.press("Home")
         page.get_by_role("checkbox", name="stuck").uncheck()
@@ -127,6 +127,13 @@ def test_a_drag_zooms_every_chart(browser, pair):
         chart(page, "reward").get_by_role("img").dblclick()
         expect(page.get_by_label("Last step")).to_have_value("100")
 
+        for label, step in (("Last step", "900"), ("First step", "800")):  # where there is nothing to draw
+            page.get_by_label(label).fill(step)
+            page.keyboard.press("Enter")
+        page.get_by_label("Log scale").check()
+        page.get_by_role("button", name="All", exact=True).press("Enter")
+        expect(page.get_by_label("Last step")).to_have_value("100")
+
 
 def test_groups_show_rewards_advantages_calls_and_trained_spans(browser, pair):
     with open_page(browser, pair) as page:
@@ -140,6 +147,7 @@ def test_groups_show_rewards_advantages_calls_and_trained_spans(browser, pair):
 
         page.get_by_role("slider", name="Step", exact=True).press("ArrowLeft")
         expect(page.locator(".prompt")).to_contain_text(re.compile(r"early\?.*flat"))
+        expect(page.locator(".episode")).to_contain_text("2 alike")
         page.get_by_role("combobox").select_option("stuck")
         expect(page.locator(".prompt pre")).to_have_text("hard?")
         page.get_by_label("Later step").click()

@@ -72,7 +72,7 @@ class Chart {
     const width = (_, labels) => 14 + 6.5 * Math.max(4, ...(labels ?? []).map((label) => label.length));
     return {
       ...this.size(),
-      padding: [10, 16, 0, 0],
+      padding: [10, 22, 0, 0],
       legend: { show: false },
       series: [{}, ...series],
       scales: { x: { time: false, range: () => this.view.range }, y: { distr: isLog ? 3 : 1 } },
@@ -84,7 +84,11 @@ class Chart {
         y: false,
         points: { show: false },
         drag: { setScale: false, dist: 4 },
-        sync: { key: "steps", filters: { pub: (type) => type === "mousemove" } },
+        // A chart that is read by keyboard ignores a mouse that the page has scrolled under.
+        sync: {
+          key: "steps",
+          filters: { pub: (type) => type === "mousemove", sub: () => !this.box.matches(":focus-visible") },
+        },
       },
       hooks: {
         drawAxes: [(plot) => this.markEvents(plot)],
@@ -157,7 +161,8 @@ class Chart {
 
 function stroke(line, isFaint) {
   const color = themed(line.run.color);
-  if (isFaint) return { stroke: `${color}30`, width: 1, spanGaps: true, points: { show: false } };
+  const opacity = line.steps.length > 1000 ? "20" : "40"; // in hex; a dense line covers itself
+  if (isFaint) return { stroke: color + opacity, width: 1, spanGaps: true, points: { show: false } };
   const hasPoints = line.split ? line.steps.length <= 60 : line.steps.length === 1;
   return {
     stroke: color,

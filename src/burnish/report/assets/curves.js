@@ -19,16 +19,16 @@ const TELLING = [
 ];
 const NUM_LEADING = 6;
 const WINDOWS = [1, 3, 5, 11, 21, 51, 101, 201, 501];
+const WIDEST_AT_FIRST = 101;
 
 function showCurves(runs) {
   const lines = linesByMetric(runs);
   const everything = [...lines.values()].flat();
   const last = Math.max(0, ...everything.map((line) => line.steps.at(-1)));
   const whole = [0, Math.max(last, 1)];
-  const shortest = Math.min(last, ...runs.filter((run) => run.steps.length).map((run) => run.steps.length));
   let view = {
     range: whole,
-    window: WINDOWS.findLast((window) => window <= shortest / 20) ?? 1,
+    window: WINDOWS.findLast((window) => window <= Math.min(last / 10, WIDEST_AT_FIRST)) ?? 1,
     log: false,
     hidden: new Set(),
   };

@@ -55,9 +55,19 @@ function groupPanel(group) {
     (prompt.length > 0 || group.kind === "group") && element("div.prompt", text(prompt), groupFacts(group)),
     element(
       "ol",
-      episodes.map((episode) => episodeRow(episode, prompt.length, scale)),
+      distinct(episodes).map((episode) => episodeRow(episode, prompt.length, scale)),
     ),
   );
+}
+
+/** Episodes that are alike in everything share a row. */
+function distinct(episodes) {
+  const rows = new Map();
+  for (const episode of episodes) {
+    const key = JSON.stringify(episode);
+    rows.set(key, { ...episode, copies: (rows.get(key)?.copies ?? 0) + 1 });
+  }
+  return [...rows.values()];
 }
 
 /** The untrained spans that every episode starts with. */
@@ -137,6 +147,7 @@ function scores(episode, scale) {
       element("span", element("span.muted", name), ` ${spell(value)}`),
     ),
     element("span.muted", plural(episode.trained_tokens, episode.masked ? "token" : "trained token")),
+    episode.copies > 1 && element("span.tag", `${episode.copies} alike`),
     ENDINGS.has(episode.ending) && element("span.tag.caution", ENDINGS.get(episode.ending)),
     episode.masked && element("span.tag.caution", "left out of the loss"),
   );
