@@ -9,7 +9,7 @@ TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-oracles test-resume test-kills lint bench bench-prepare bench-report test-gpu test-install test-video test-smolvlm
+.PHONY: demo test test-oracles test-resume test-kills test-parallel lint bench bench-prepare bench-report test-gpu test-install test-video test-smolvlm
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -29,6 +29,9 @@ test-resume: $(READY)
 
 test-kills: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/training/check_kills.py
+
+test-parallel: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/parallel/check_*.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

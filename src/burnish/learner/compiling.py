@@ -7,7 +7,9 @@ from torch import Tensor
 from burnish.errors import first_line
 from burnish.model.attention import Unsupported
 from burnish.model.kernels import PLAIN, compiled_kernels, disagreement, tolerance
+from burnish.model.mesh import Mesh
 from burnish.model.policy import Policy, Scored
+from burnish.model.shards import local
 from burnish.notices import log
 from burnish.objectives.loss import Head
 from burnish.sequence import Sequence
@@ -15,14 +17,18 @@ from burnish.sequence import Sequence
 _WORTH_COMPILING = 50_000_000  # parameters
 
 
-def compile_if_sound(policy: Policy, asked: bool | None, *, dropout: bool, router_loss: bool) -> None:
+def compile_if_sound(policy: Policy, asked: bool | None, mesh: Mesh, *, dropout: bool, router_loss: bool) -> None:
     large = sum(parameter.numel() for parameter in policy.model.parameters()) >= _WORTH_COMPILING
     if not (policy.device.type == "cuda" and large if asked is None else asked):
+        return
+    if mesh.parallel.tensor > 1:
+        log.info("Layers that are split over ranks are not compiled.")
         return
     log.info("Compiling, which takes about a minute the first time.")
     expected, again = (_probe(policy, dropout, router_loss) for _ in range(2))
     # In rows, a model's own token mixing may loop over lengths in Python, and would compile anew for each.
     policy.kernels = compiled_kernels([] if policy.layout == "rows" else policy.layers, policy.device)
+    failure = None
     try:
         for what, found, plain, other in zip(
             ("logprobs", "gradients"), _probe(policy, dropout, router_loss), expected, again, strict=True
@@ -31,9 +37,11 @@ def compile_if_sound(policy: Policy, asked: bool | None, *, dropout: bool, route
             if not error <= tolerance(policy.dtype) + 2 * disagreement(other, plain):  # the second term is dropout
                 raise Unsupported(f"its {what} are {error:.1%} off")
     except Exception as error:  # compilers fail in many ways, and none of them should end a run
+        failure = first_line(error)
+    if failure := next(filter(None, mesh.world.gather(failure)), None):
         policy.kernels = PLAIN
-        policy.weights.discard_gradients()
-        log.warning(f"The compiled path is not used, so training is slower: {first_line(error)}")
+        policy.weights.clear_gradients()
+        log.warning(f"The compiled path is not used, so training is slower: {failure}")
 
 
 @torch.enable_grad()
@@ -47,9 +55,9 @@ def _probe(policy: Policy, dropout: bool, router_loss: bool) -> tuple[Tensor, Te
     with policy.running(dropout=dropout):
         scored = policy.score(sequences, Head(entropy=True), router_loss=router_loss)
         logprobs = _output(scored)
-        (logprobs.mean() + (0 if scored.router_loss is None else scored.router_loss)).backward()
-        gradients = [p.grad.flatten()[:4096].float() for p in policy.model.parameters() if p.grad is not None]
-    policy.weights.discard_gradients()
+        policy.backward(logprobs.mean() + (0 if scored.router_loss is None else scored.router_loss))
+    gradients = [local(p.grad).flatten()[:4096].clone() for p in policy.weights.masters if p.grad is not None]
+    policy.weights.clear_gradients()
     with policy.running(), torch.no_grad():  # as a reference runs, which is compiled apart
         logprobs = torch.cat([logprobs.detach(), _output(policy.score(sequences, Head(), router_loss=router_loss))])
     return logprobs - logprobs.mean(), torch.cat(gradients)

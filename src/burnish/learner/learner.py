@@ -2,11 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from functools import cached_property
-from itertools import accumulate
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +11,24 @@ import torch
 from torch import nn
 
 from burnish.errors import InputError
-from burnish.learner import saving
+from burnish.learner import gradients, saving
 from burnish.learner.compiling import compile_if_sound
 from burnish.learner.memory import Memory
-from burnish.learner.plan import plan
+from burnish.learner.passes import Passes
+from burnish.learner.placing import Placing
 from burnish.model.hardware import choose_device, choose_dtype, keep_freed_memory
-from burnish.model.head import Teaching
 from burnish.model.layouts import Layout
-from burnish.model.load import ModelSource, load_model
-from burnish.model.media import footprint
-from burnish.model.policy import Policy, context
+from burnish.model.load import ModelSource
+from burnish.model.mesh import Mesh, Parallel
+from burnish.model.policy import Policy
 from burnish.model.saving import save_weights
 from burnish.model.weights import digest
-from burnish.notices import log, warn_once
-from burnish.objectives.loss import Batch, Head, Loss, Scores
-from burnish.objectives.metrics import Metrics, Sum, combine, detach
-from burnish.sequence import IntArray, Sequence, Unit
+from burnish.notices import log
+from burnish.objectives.loss import Head, Loss, Scores
+from burnish.objectives.metrics import Metrics, combine
+from burnish.sequence import Sequence, Unit
 from burnish.state import State, load_state, save_state
+from burnish.world import world
 
 
 class Result:
@@ -51,6 +49,8 @@ class Learner:
     Every option left at `None` chooses itself. `layout`, `micro_batch_tokens`, `activation_checkpointing` and
     `compile` change speed and memory only. `dropout=False` turns all of the model's dropout off. With
     `scalar_head`, the model is a classifier with one label, such as a reward model or a critic, and gives `values`.
+
+    With `parallel`, the processes of the run act as one learner: all make the same calls, and get the same results.
     """
 
     def __init__(
@@ -69,6 +69,7 @@ class Learner:
         router_aux_loss_coef: float | None = None,
         compile: bool | None = None,
         scalar_head: bool = False,
+        parallel: Parallel | None = None,
     ) -> None:
         if micro_batch_tokens is not None and micro_batch_tokens < 1:
             raise InputError(f"micro_batch_tokens={micro_batch_tokens} must be positive, or unset to choose itself.")
@@ -76,28 +77,27 @@ class Learner:
         dtype = choose_dtype(place, bf16)
         if place.type == "cpu":
             keep_freed_memory()
-        self.model = load_model(
+        self._mesh = Mesh(parallel, world()) if parallel else Mesh()
+        self._placing = Placing(self._mesh, place, dtype)
+        self.policy = self._placing.policy(
             model,
-            place,
-            dtype,
+            layout=layout,
+            trained=True,
             peft_config=peft_config,
             init_kwargs=model_init_kwargs,
             trust_remote_code=trust_remote_code,
             scalar_head=scalar_head,
-            trained=True,
         )
-        self.policy = Policy(self.model, dtype, layout=layout)
+        self.model = self.policy.model
         if not self.policy.weights.masters:
             raise InputError("No parameter of the model is trainable. Load an adapter with is_trainable=True.")
         self.optimizer: torch.optim.Optimizer = torch.optim.AdamW(
             self.policy.weights.masters, weight_decay=0, fused=True
         )
-        self._memory = Memory(self.policy, micro_batch_tokens, activation_checkpointing)
-        self._router_weight = _router_weight(self.policy, router_aux_loss_coef)
-        self._routes = bool(self._router_weight)
-        self._dropout = dropout
+        self._memory = Memory(self.policy, micro_batch_tokens, activation_checkpointing, self._mesh.world)
+        self._router_weight, self._dropout = _router_weight(self.policy, router_aux_loss_coef), dropout
         self._attached: dict[str, Policy] = {}
-        compile_if_sound(self.policy, compile, dropout=dropout, router_loss=self._routes)
+        compile_if_sound(self.policy, compile, self._mesh, dropout=dropout, router_loss=bool(self._router_weight))
         if not dropout and any(isinstance(m, nn.Dropout) and m.p for m in self.model.modules()):
             log.info("Dropout is off, so that the same weights always give the same logprobs.")
 
@@ -108,20 +108,7 @@ class Learner:
         """Score each sequence without gradients, under the live weights or a snapshot. Results are on the CPU."""
         wanted = head or Head()
         units = self._checked(((sequence,) for sequence in sequences), wanted, weights)
-        batches: list[tuple[list[int], Scores]] = []
-
-        def run(indices: list[int], _: int) -> None:
-            batch = [units[index][0] for index in indices]
-            reference = self._reference_logprobs(batch, wanted)
-            batches.append((indices, replace(self._score(batch, wanted, weights), reference=reference)))
-
-        self._in_micro_batches(units, list(range(len(units))), run)
-        found: dict[int, Scores] = {}
-        for indices, scores in batches:
-            scores = scores.map(torch.Tensor.cpu)
-            for index, stop in zip(indices, accumulate(len(units[i][0].at) for i in indices), strict=True):
-                found[index] = scores.map(itemgetter(slice(stop - len(units[index][0].at), stop)))
-        return [found[index] for index in range(len(units))]
+        return self._passes().scores(units, wanted, weights)
 
     def forward_backward(self, units: Iterable[Unit | Sequence], loss: Loss) -> Result:
         """Add the gradient of `loss`, summed over `units`, to what has accumulated since the last `optim_step`.
@@ -135,38 +122,14 @@ class Learner:
         return self._run_loss(units, loss, learn=False)
 
     def _run_loss(self, units: Iterable[Unit | Sequence], loss: Loss, *, learn: bool) -> Result:
-        head = loss.head
-        checked = self._checked(((unit,) if isinstance(unit, Sequence) else tuple(unit) for unit in units), head)
-        total = sum(len(context(sequence, whole=self._routes).tokens) for unit in checked for sequence in unit)
-        counts = {"tokens/total": float(total), "tokens/computed": 0.0}
-        parts: list[Metrics] = []
+        checked = self._checked(((unit,) if isinstance(unit, Sequence) else tuple(unit) for unit in units), loss.head)
+        return Result(*self._passes().losses(checked, loss, learn=learn))
 
-        def run(indices: list[int], recompute: int) -> None:
-            sequences = [sequence for index in indices for sequence in checked[index]]
-            batch = Batch(sequences, self.policy.device, [len(checked[index]) for index in indices])
-            reference, teaching = self._reference_logprobs(sequences, head), self._teaching(sequences, head)
-            with self.policy.running(dropout=self._dropout and learn):
-                scored = self.policy.score(
-                    sequences, head, recompute=recompute, router_loss=self._routes, teaching=teaching
-                )
-                value, metrics = loss(replace(scored.scores, reference=reference), batch)
-                if scored.router_loss is not None:
-                    # Not a sum over tokens, so the one term that depends on how the step is split.
-                    share = scored.router_loss * sum(len(sequence.tokens) for sequence in sequences) / total
-                    value, metrics = value + self._router_weight * share, {**metrics, "aux_loss": Sum(share)}
-                measured = detach({**metrics, "loss": Sum(value)})
-                if torch.is_grad_enabled():
-                    value.backward()
-                    self.policy.weights.commit_gradients()
-            parts.append(measured)
-            counts["tokens/computed"] += scored.num_computed
-
-        active, idle = self._split_idle(checked) if learn else ([], list(range(len(checked))))
-        with torch.enable_grad():
-            self._in_micro_batches(checked, active, run)
-        with torch.no_grad():
-            self._in_micro_batches(checked, idle, run)
-        return Result(parts, counts)
+    def _passes(self) -> Passes:
+        in_step = any(policy.sharded for policy in (self.policy, *self._attached.values()))
+        return Passes(
+            self.policy, self.policy_of, self._mesh, self._memory, self._router_weight, self._dropout, in_step
+        )
 
     def optim_step(self, *, learning_rate: float | None = None, max_grad_norm: float | None = None) -> dict[str, float]:
         """Clip, step and zero. Returns "grad_norm", taken before clipping. A non-finite gradient is not applied."""
@@ -174,12 +137,12 @@ class Learner:
         if learning_rate is not None:
             for group in self.optimizer.param_groups:
                 group["lr"] = learning_rate
-        norm = nn.utils.get_total_norm([master.grad for master in masters if master.grad is not None])
+        norm = gradients.total_norm(self.policy, self._mesh)
         size = float(norm)
         if math.isfinite(size):
             if max_grad_norm and size > max_grad_norm:
-                nn.utils.clip_grads_with_norm_(masters, max_grad_norm, norm)
-            self.optimizer.step()
+                gradients.clip(masters, max_grad_norm, norm)
+            gradients.step(self.optimizer)
             self.policy.weights.refresh()
             self.policy.version += 1
         else:
@@ -189,9 +152,7 @@ class Learner:
 
     def zero_grad(self) -> None:
         """Forget the accumulated gradient, such as what an interrupted step left behind."""
-        self.policy.weights.discard_gradients()
-        for master in self.policy.weights.masters:
-            master.grad = None
+        self.policy.weights.clear_gradients()
 
     def snapshot(self, name: str, *, mix: float = 1.0) -> None:
         """Keep the present weights under `name`, or move the weights of that name a share `mix` of the way to them."""
@@ -223,11 +184,11 @@ class Learner:
         model_init_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         """Keep another model, frozen, under `name`. It must have the same vocabulary."""
-        device, dtype = self.policy.device, self.policy.dtype
         if isinstance(model, nn.Module) and not set(model.parameters()).isdisjoint(self.policy.weights.masters):
             raise InputError(f"The {name} model is the one being trained. Leave it out to use a frozen copy.")
-        loaded = load_model(model, device, dtype, init_kwargs=model_init_kwargs, trust_remote_code=trust_remote_code)
-        other = Policy(loaded, dtype, frozen=True)
+        other = self._placing.policy(
+            model, trained=False, init_kwargs=model_init_kwargs, trust_remote_code=trust_remote_code
+        )
         if other.vocab_size != self.policy.vocab_size:
             raise InputError(
                 f"The {name} model has {other.vocab_size} tokens and the trained one {self.policy.vocab_size}. "
@@ -296,7 +257,7 @@ class Learner:
         weights = {name: list(other.model.parameters()) for name, other in self._attached.items()}
         weights["frozen"] = [parameter for parameter in self.model.parameters() if not parameter.requires_grad]
         weights["initial"] = self.policy.weights.masters
-        return {name: digest(tensors) for name, tensors in weights.items()}
+        return {name: digest(tensors, self.policy.device) for name, tensors in weights.items()}
 
     def _plan(self) -> State:
         """What has chosen itself and decides the order of summation, and with it the last bits of every result."""
@@ -317,29 +278,6 @@ class Learner:
             if plan["device"] == "cpu":  # a sampler on a GPU must not count on memory that is gone
                 policy.spare_memory = plan["spare_memory"].get(name, policy.spare_memory)
 
-    @torch.no_grad()
-    def _reference_logprobs(self, sequences: list[Sequence], head: Head) -> torch.Tensor | None:
-        """Taken on the policy's own micro-batch, so that equal weights give equal logprobs even in bf16."""
-        if not head.reference:
-            return None
-        if "reference_logprobs" in (batch := Batch(sequences, self.policy.device)):
-            return batch["reference_logprobs"]
-        return self._score(sequences, Head(head.temperature), "reference").logprobs
-
-    def _score(self, sequences: list[Sequence], head: Head, weights: str) -> Scores:
-        policy, teaching = self.policy_of(weights), self._teaching(sequences, head)
-        routes = self._routes and weights not in self._attached
-        with policy.running():
-            return policy.score(sequences, head, router_loss=routes, teaching=teaching).scores
-
-    def _teaching(self, sequences: list[Sequence], head: Head) -> Teaching | None:
-        if head.divergence is None:
-            return None
-        return self.policy_of(sequences[0].teacher.weights).teach([s.teacher.view or s for s in sequences])
-
-    def _footprint(self, sequence: Sequence) -> IntArray:
-        return footprint(context(sequence, whole=self._routes))
-
     def _checked(self, units: Iterable[Unit], head: Head, weights: str = "policy") -> list[Unit]:
         checked, policy = list(units), self.policy_of(weights)
         for index, unit in enumerate(checked):
@@ -353,38 +291,6 @@ class Learner:
                         raise InputError(f"The sequences of unit {index} have different teachers. Split the unit.")
                     self.policy_of(teacher.weights).check(teacher.view or sequence, f"The teacher's sequence {index}")
         return checked
-
-    def _split_idle(self, units: list[Unit]) -> tuple[list[int], list[int]]:
-        active, idle = list[int](), list[int]()
-        for index, unit in enumerate(units):
-            skip = not self._routes and all(s.columns.get("idle", 0) for s in unit)
-            (idle if skip else active).append(index)
-        # A zero gradient is still a gradient: momentum and weight decay must take their step.
-        return (active, idle) if active else (idle[:1], idle[1:])
-
-    def _in_micro_batches(self, units: list[Unit], indices: list[int], run: Callable[[list[int], int], None]) -> None:
-        """Call `run(indices, layers to recompute)` over all of `indices`, planning afresh when memory runs out."""
-        while indices:
-            # A micro-batch has one teacher, whose head is applied beside the model's own.
-            alike = [
-                index for index in indices if units[index][0].teacher.weights == units[indices[0]][0].teacher.weights
-            ]
-            tokens = [list(map(self._footprint, units[index])) for index in alike]
-            done: set[int] = set()
-            for places, size in plan(tokens, self.policy.layout, self._memory.budget, self._memory.most):
-                try:
-                    run([alike[p] for p in places], self._memory.layers_to_recompute(size) * torch.is_grad_enabled())
-                except torch.OutOfMemoryError as error:
-                    self.policy.weights.discard_gradients()
-                    if not self._memory.shrink(size, divisible=len(places) > 1):
-                        raise InputError(
-                            f"Out of memory on a single example of {size} tokens. Lower the maximum length, "
-                            "leave activation checkpointing unset, or train an adapter with peft_config."
-                        ) from error
-                    warn_once("Memory ran out, so micro-batches are smaller from here on. Results do not change.")
-                    break
-                done.update(alike[p] for p in places)
-            indices = [index for index in indices if index not in done]
 
 
 def _unreserved(name: str) -> str:

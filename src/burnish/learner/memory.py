@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from burnish.model.policy import Policy
+from burnish.model.shards import local
 from burnish.objectives.loss import Head
 from burnish.sequence import Sequence
 from burnish.state import State
+from burnish.world import ALONE, World
 
 # Enough tokens for matrix products to reach full speed. More would only take memory.
 _ENOUGH = {"cpu": 1024, "cuda": 8192}
@@ -19,11 +21,11 @@ _PROBE_TOKENS = 64
 
 
 class Memory:
-    def __init__(self, policy: Policy, budget: int | None, checkpointing: bool | None) -> None:
+    def __init__(self, policy: Policy, budget: int | None, checkpointing: bool | None, world: World = ALONE) -> None:
         self._policy = policy
         self._layers = len(policy.layers)
         self._checkpointing = checkpointing
-        room = _ACTIVATION_SHARE * policy.spare_memory / _bytes_per_token(policy)
+        room = _ACTIVATION_SHARE * policy.spare_memory / max(world.gather(_bytes_per_token(policy)))
         # A power of two, so that small changes in free memory do not change the order of summation.
         self._capacity = 2 ** int(math.log2(max(room, 1)))  # tokens whose activations fit at once
         enough = _ENOUGH[policy.device.type]
@@ -61,12 +63,13 @@ def _bytes_per_token(policy: Policy) -> float:
     kept: dict[int, Tensor] = {}
 
     def keep(tensor: Tensor) -> None:
-        kept[tensor.untyped_storage().data_ptr()] = tensor.detach()
+        part = getattr(local(tensor), "elem", local(tensor))  # the result of a collective comes wrapped
+        kept[part.untyped_storage().data_ptr()] = part.detach()
 
     length = min(_PROBE_TOKENS, policy.max_positions or _PROBE_TOKENS)
     probe = Sequence(np.ones(length, dtype=np.int64), np.array([length - 1]), np.array([0]))
     with policy.running(), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: _):
         policy.score([probe], Head())
         for parameter in policy.model.parameters():
-            kept.pop(parameter.untyped_storage().data_ptr(), None)
+            kept.pop(local(parameter).untyped_storage().data_ptr(), None)
     return max(1, sum(tensor.untyped_storage().nbytes() for tensor in kept.values()) / length)

@@ -13,6 +13,8 @@ UnitTokens = list[IntArray]
 _Cost = Callable[[IntArray, int], IntArray]  # (starts, stop) -> the tokens computed for units[start:stop]
 _Arranged = tuple[list[int], _Cost, IntArray]  # an order, its cost, and what each unit shares with the one before
 _PREFIXES = 8  # a micro-batch may grow to this many times its common prefix
+_CHEAP = 0.1  # of a piece: a prefix so short may be computed again for the sake of balance
+_UNEVEN = 1.25  # times a fair share, which a piece may take rather than be cut
 
 
 def plan(units: list[UnitTokens], layout: Layout, budget: int, most: int = 0) -> list[tuple[list[int], int]]:
@@ -42,6 +44,37 @@ def plan(units: list[UnitTokens], layout: Layout, budget: int, most: int = 0) ->
         stop = start
     # Largest first: a step that cannot fit fails at once, and later micro-batches reuse the first one's memory.
     return sorted(batches, key=lambda batch: -batch[1])
+
+
+def deal(units: list[UnitTokens], layout: Layout, ranks: int) -> list[list[int]]:
+    """Each rank's units, with about as many tokens to compute. Those that start alike stay together if they can."""
+    if ranks == 1:
+        return [list(range(len(units)))]
+    order, cost, overlaps = _shared(units, share=layout == "tree")
+
+    def size(span: range) -> int:
+        return int(cost(np.array([span.start]), span.stop)[0])
+
+    def halves(span: range) -> list[range]:
+        """Cut where the least is shared, and there nearest to the middle."""
+        cut = min(span[1:], key=lambda place: (overlaps[place], abs(2 * place - span.start - span.stop)))
+        return [range(span.start, cut), range(cut, span.stop)]
+
+    fair, pieces, uncut = size(range(len(units))) / ranks, list[range](), [range(len(units))]
+    while uncut:
+        span = uncut.pop()
+        parts = halves(span) if len(span) > 1 else []
+        # A piece that is too large for one rank is cut at any price, and a smaller one only where that is cheap.
+        if parts and (size(span) > _UNEVEN * fair or overlaps[parts[1].start] < _CHEAP * min(map(size, parts))):
+            uncut += parts
+        else:
+            pieces.append(span)
+    shares, loads = [list[int]() for _ in range(ranks)], [0] * ranks
+    for piece in sorted(pieces, key=size, reverse=True):
+        rank = loads.index(min(loads))
+        shares[rank] += [order[place] for place in piece]
+        loads[rank] += size(piece)
+    return shares
 
 
 def _padded(units: list[UnitTokens]) -> _Arranged:

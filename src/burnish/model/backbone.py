@@ -79,10 +79,6 @@ class Backbone:
         return self.model(input_ids=tokens, use_cache=False).logits.flatten(0, 1)
 
 
-class _Scored(Exception):
-    """Carries a scalar head's output past the pooling, which would look for a pad token."""
-
-
 class ScalarBackbone(Backbone):
     """A classifier with one label, read at every position. Its "hidden states" are those numbers."""
 
@@ -95,17 +91,18 @@ class ScalarBackbone(Backbone):
         self.project = Projection(nn.Identity())
 
     def __call__(self, inputs: Inputs, *, router_loss: bool = False) -> tuple[Tensor, Tensor | None]:
-        def leave(_: nn.Module, args: object, output: Tensor) -> None:
-            raise _Scored(output)
-
+        scores: list[Tensor] = []
+        config = self.model.config.get_text_config()
+        pad, config.pad_token_id = getattr(config, "pad_token_id", None), 0  # for the pooling, whose result is unused
         try:
-            with self._head.register_forward_hook(leave):
+            with self._head.register_forward_hook(lambda _, args, output: scores.append(output)):
                 self._forward(inputs)
-        except _Scored as scored:
-            return scored.args[0].flatten(0, -2), None
-        raise InputError(
-            f"{type(self.model).__name__} does not score tokens with its `score` layer. Use another model."
-        )
+        finally:
+            config.pad_token_id = pad
+        if not scores:
+            name = type(self.model).__name__
+            raise InputError(f"{name} does not score tokens with its `score` layer. Use another model.")
+        return scores[0].flatten(0, -2), None
 
     def plain(self, tokens: Tensor) -> Tensor:
         return self(Inputs(tokens, torch.ones_like(tokens)))[0]

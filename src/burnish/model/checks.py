@@ -1,6 +1,6 @@
 """Finds out by experiment which layouts a model computes exactly. Several give wrong numbers without raising."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,17 @@ def choose_layout(backbone: Backbone, asked: Layout | None) -> Verdict:
                 raise InputError(f"This model cannot use layout={asked!r}, as {why}. Leave layout unset.") from error
             reason = reason or why
     return Verdict("rows", reason, [])
+
+
+def choose_layout_by_miniature(model: Any, asked: Layout | None) -> Verdict:
+    """For a model that cannot be run by itself. The verdict's `sites` are empty."""
+    try:
+        small = backbone_of(miniature(model))
+    except Unsupported as error:
+        if asked not in (None, "rows"):
+            raise InputError(f"This model cannot use layout={asked!r}, as {error}. Leave layout unset.") from error
+        return Verdict("rows", str(error), [])
+    return replace(choose_layout(small, asked), sites=[])
 
 
 class _Recorder(Attention):

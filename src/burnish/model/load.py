@@ -3,7 +3,8 @@
 import copy
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import nn
 from transformers.utils import cached_file, find_adapter_config_file
 
 from burnish.errors import InputError
+from burnish.model.layers import decoder_layers
 from burnish.model.quantized import NEEDS_ADAPTER, asks_to_quantize, keep_trainable
 from burnish.remote_code import load_pretrained, pick_hub_options
 
@@ -33,10 +35,12 @@ def load_model(
     scalar_head: bool = False,
     trained: bool = False,
     base: str | None = None,
+    mapped: bool = False,
 ) -> Any:
     """Load or adopt a model. `dtype` is that of weights under an adapter; all others load in fp32.
 
-    A saved adapter is put on `base`, or else on the model that it names.
+    A saved adapter is put on `base`, or else on the model that it names. `mapped` weights keep the dtype of
+    their files, and so stay in them until they are read.
     """
     if isinstance(source, nn.Module):
         if init_kwargs:
@@ -50,9 +54,10 @@ def load_model(
                 raise InputError(NEEDS_ADAPTER)
             options["device_map"] = options.get("device_map") or {"": device}  # quantized as it is placed
         if adapter:
-            model = _load_adapted(os.fspath(source), adapter, base, dtype, scalar_head, options)
+            model = _load_adapted(os.fspath(source), adapter, base, "auto" if mapped else dtype, scalar_head, options)
         else:
-            model = _load_weights(os.fspath(source), dtype if peft_config else torch.float32, scalar_head, options)
+            wanted = "auto" if mapped else dtype if peft_config else torch.float32
+            model = _load_weights(os.fspath(source), wanted, scalar_head, options)
     if scalar_head:
         if not has_scalar_head(model):
             raise InputError(
@@ -64,7 +69,8 @@ def load_model(
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
         raise InputError("The model is spread over several devices: load it without device_map.")
     if peft_config is not None:
-        model = _add_adapter(model, peft_config, (init_kwargs or {}).get("revision"))
+        with _seeming(model, dtype, peft_config) if mapped and model is not source else nullcontext():
+            model = _add_adapter(model, peft_config, (init_kwargs or {}).get("revision"))
     if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
         raise InputError("Adapters that insert virtual tokens are not supported: use LoraConfig.")
     if getattr(model, "is_quantized", False):
@@ -104,7 +110,7 @@ def find_adapter(name: str, options: dict[str, Any]) -> Any:
 
 
 def _load_adapted(
-    name: str, adapter: Any, base_name: str | None, dtype: torch.dtype, scalar_head: bool, options: dict[str, Any]
+    name: str, adapter: Any, base_name: str | None, dtype: torch.dtype | str, scalar_head: bool, options: dict[str, Any]
 ) -> Any:
     import peft
 
@@ -140,7 +146,7 @@ def _saved_vocabulary(name: str, base: Any, options: dict[str, Any]) -> int | No
         return saved.get_slice(keys[0]).get_shape()[0] if keys else None
 
 
-def _load_weights(name: str, dtype: torch.dtype, scalar_head: bool, options: dict[str, Any]) -> Any:
+def _load_weights(name: str, dtype: torch.dtype | str, scalar_head: bool, options: dict[str, Any]) -> Any:
     known = pick_hub_options(options) | {"trust_remote_code": options["trust_remote_code"]}
     config = load_pretrained(transformers.AutoConfig.from_pretrained, name, **known)
     # A vision-language checkpoint keeps its own class, so that what is saved still has its vision tower.
@@ -153,6 +159,21 @@ def _load_weights(name: str, dtype: torch.dtype, scalar_head: bool, options: dic
     model = load_pretrained(auto.from_pretrained, name, **options)
     setattr(model, LOADED_VOCABULARY, model.config.get_text_config().vocab_size)
     return model
+
+
+@contextmanager
+def _seeming(model: Any, dtype: torch.dtype, config: Any) -> Iterator[None]:
+    """peft rounds a new adapter to its base's dtype, so mapped layers are made to seem to be in `dtype`."""
+    copies = any(getattr(config, name, None) for name in ("use_dora", "modules_to_save", "trainable_token_indices"))
+    reads = copies or getattr(config, "init_lora_weights", None) not in (True, False, "gaussian")
+    kept = {} if reads else {p: p.data for layer in decoder_layers(model) for p in layer.parameters()}
+    for parameter in kept:
+        parameter.data = torch.zeros((), dtype=dtype).expand(parameter.shape)
+    try:
+        yield
+    finally:
+        for parameter, data in kept.items():
+            parameter.data = data
 
 
 def _add_adapter(model: Any, peft_config: Any, revision: str | None) -> Any:

@@ -48,9 +48,9 @@ def footprint(prompt: Prompt) -> IntArray:
 class Sight:
     """What one model needs in order to see."""
 
-    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, device: torch.device) -> None:
         inner = base_model(model)
-        self._name, self._dtype, self._device = type(inner).__name__, dtype, model.device
+        self._name, self._dtype, self._device = type(inner).__name__, dtype, device
         self._sees = inner.config.get_text_config() is not inner.config
         self._placeholders = [
             token for name in _PLACEHOLDERS if (token := getattr(inner.config, name, None)) is not None

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from burnish.errors import InputError
 from burnish.model.attention import routed
 from burnish.model.backbone import backbone_of
-from burnish.model.checks import choose_layout
+from burnish.model.checks import Verdict, choose_layout
 from burnish.model.hardware import free_memory
 from burnish.model.head import Teaching, score_in_chunks
 from burnish.model.kernels import PLAIN, Kernels, disagreement, tolerance
@@ -22,6 +22,7 @@ from burnish.model.layers import attached, decoder_layers, recomputed, tower_lay
 from burnish.model.layouts import Inputs, Layout, row_inputs, tree_inputs
 from burnish.model.load import base_model
 from burnish.model.media import Sight, identity
+from burnish.model.shards import local
 from burnish.model.tree import build_tree
 from burnish.model.weights import Weights
 from burnish.notices import log, warn_once
@@ -45,29 +46,50 @@ class Scored:
 
 
 class Policy:
-    def __init__(self, model: Any, dtype: torch.dtype, *, layout: Layout | None = None, frozen: bool = False) -> None:
+    sharded = False  # whether a forward pass needs the other ranks
+
+    def __init__(
+        self,
+        model: Any,
+        dtype: torch.dtype,
+        *,
+        layout: Layout | None = None,
+        frozen: bool = False,
+        quiet: bool = False,
+        device: torch.device | None = None,
+        weights: Weights | None = None,
+    ) -> None:
         self.model = model
         self.dtype = dtype
-        self.device: torch.device = model.device
+        self.device: torch.device = device or model.device
         self.version = 0
-        self.weights = Weights(model, dtype, frozen=frozen)
+        self.weights = weights or Weights(model, dtype, frozen=frozen)
+        self.partial: list[nn.Parameter] = []  # masters of which each tensor-parallel rank has part of the gradient
         self._selected = "policy"
         self.kernels = PLAIN
-        state = _STATE_BYTES * sum(master.numel() for master in self.weights.masters)
+        here = [local(master) for master in self.weights.masters if master.device.type == self.device.type]
+        state = _STATE_BYTES * sum(master.numel() for master in here)
         self.spare_memory = free_memory(self.device) - state  # for activations and the sampler's cache
         self.layers = decoder_layers(base_model(model))
         self._towers = tower_layers(base_model(model))
-        self.sight = Sight(model, dtype)
+        self.sight = Sight(model, dtype, self.device)
         self.max_positions = _position_limit(model)
         self._stretches_past = _stretch_limit(model)
         with self.running(stock=True):
-            self.backbone = backbone_of(model)
-            verdict = choose_layout(self.backbone, layout)
+            verdict = self._choose_layout(layout)
         self._layout, self.sites = verdict.layout, verdict.sites
         self.vocab_size = self.backbone.vocab_size
         self.chunk_rows = max(1, _CHUNK_LOGITS[self.device.type] // self.vocab_size)
+        if not quiet:
+            self._announce(verdict)
+
+    def _choose_layout(self, asked: Layout | None) -> Verdict:
+        self.backbone = backbone_of(self.model)
+        return choose_layout(self.backbone, asked)
+
+    def _announce(self, verdict: Verdict) -> None:
         because = f", because {verdict.reason}" if verdict.reason else ""
-        precision = "fp32" if dtype == torch.float32 else "bf16 with fp32 masters"
+        precision = "fp32" if self.dtype == torch.float32 else "bf16 with fp32 masters"
         log.info(f"Computing on {self.device} in {precision}. Layout: {_LAYOUT_NOTES[self.layout]}{because}.")
         if not (self.backbone.splits or self.backbone.scalar):
             log.info("This model's head cannot be run apart from it, so the full logits are built.")
@@ -81,6 +103,15 @@ class Policy:
         view = copy.copy(self)
         view._selected = weights
         return view
+
+    def whole(self) -> "Policy":
+        """These weights as they are now, in a form that this process can run by itself."""
+        return self
+
+    def export(self, *, frozen: bool = True) -> Iterator[tuple[str, Tensor]]:
+        """Each parameter by name, whole and in the precision of computing. All ranks must read it together."""
+        for name, tensor in self.weights.export(self._selected, self.device, frozen=frozen):
+            yield name, tensor.to(self.dtype) if self.sharded and tensor.is_floating_point() else tensor
 
     @contextmanager
     def running(self, *, dropout: bool = False, stock: bool = False) -> Iterator[None]:
@@ -131,6 +162,11 @@ class Policy:
             scores = scores.map(lambda values: values.index_select(0, spread))
         return Scored(scores, router, num_computed)
 
+    def backward(self, value: Tensor, *, last: bool = True, media: bool = False) -> None:
+        """Add to the masters' gradients. `last` ends the step's micro-batches, and `media`: some rank has images."""
+        value.backward()
+        self.weights.commit_gradients()
+
     @torch.no_grad()
     def teach(self, sequences: list[Sequence]) -> Teaching:
         """The hidden states at the scored positions, for another forward pass to compare itself with."""
@@ -140,8 +176,11 @@ class Policy:
                 return self.backbone.project(hidden)
 
         with self.running():
-            hidden, nodes, _, _ = self._hidden(sequences, 0, False)
-        return Teaching(hidden.index_select(0, upload(nodes, self.device)), project)
+            return Teaching(self._scored_hidden(sequences), project)
+
+    def _scored_hidden(self, sequences: list[Sequence]) -> Tensor:
+        hidden, nodes, _, _ = self._hidden(sequences, 0, False)
+        return hidden.index_select(0, upload(nodes, self.device))
 
     def _hidden(
         self, sequences: list[Sequence], recompute: int, router_loss: bool

@@ -15,26 +15,35 @@ from torch import nn
 
 from burnish.errors import InputError
 from burnish.model.load import has_adapter
+from burnish.model.shards import local, whole
 from burnish.state import State
 
 _Swaps = dict[nn.Parameter, nn.Parameter]
 _SAMPLE = 1021  # a prime, so that the stride does not settle on one column
 
 
-def digest(tensors: Iterable[torch.Tensor]) -> str:
+def digest(tensors: Iterable[torch.Tensor], device: torch.device) -> str:
     """Tells models apart by a sample of each tensor, whether they are held in fp32 or in bf16."""
     state = xxhash.xxh3_64()
     for tensor in tensors:
-        sample = tensor.data.flatten()[:: tensor.numel() // _SAMPLE + 1]
+        sample = whole(tensor.data, device).flatten()[:: tensor.numel() // _SAMPLE + 1]
         state.update(sample.bfloat16().float().cpu().numpy().tobytes())
     return state.hexdigest()
+
+
+def _mix(
+    averages: list[torch.Tensor], towards: Iterable[torch.Tensor], share: float, into: Iterable[torch.Tensor]
+) -> None:
+    parts = list(map(local, averages))
+    torch._foreach_lerp_(parts, [local(tensor.data).float() for tensor in towards], share)
+    torch._foreach_copy_([local(tensor.data) for tensor in into], parts)
 
 
 class Weights:
     def __init__(self, model: Any, dtype: torch.dtype, *, frozen: bool = False) -> None:
         strict = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
         keep_frozen = frozen or (has_adapter(model) and dtype != torch.float32)
-        self._working: _Swaps = {}
+        working: _Swaps = {}
         for name, parameter in model.named_parameters():
             if parameter.dtype not in (torch.float32, torch.bfloat16, torch.float16):
                 continue
@@ -44,7 +53,12 @@ class Weights:
                 parameter.data = parameter.data.float()
             wanted = torch.float32 if any(re.search(pattern, name) for pattern in strict) else dtype
             if trained or parameter.dtype != wanted:
-                self._working[parameter] = nn.Parameter(parameter.detach().to(wanted), trained)
+                working[parameter] = nn.Parameter(parameter.detach().to(wanted), trained)
+        self._hold(model, working)
+
+    def _hold(self, model: nn.Module, copies: _Swaps) -> None:
+        self._working = copies
+        self.changes = 0, 0  # how often any weights have changed, and how often the frozen ones
         self.masters = [master for master, working in self._working.items() if working.requires_grad]
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         self._parameters = list(self._names)
@@ -74,6 +88,7 @@ class Weights:
         frozen = {master: nn.Parameter(self._working[master].detach().clone()) for master in self.masters}
         self.forget(name)
         self._sets[name] = self._working | frozen
+        self._note_change()
 
     @torch.no_grad()
     def mix_into(self, name: str, share: float) -> None:
@@ -81,20 +96,28 @@ class Weights:
         kept = [self._named(name)[master].data for master in self.masters]
         if name not in self._averages:
             self._averages[name] = [tensor.float() for tensor in kept]
-        torch._foreach_lerp_(self._averages[name], list(self.masters), share)
-        torch._foreach_copy_(kept, self._averages[name])
+        _mix(self._averages[name], self.masters, share, kept)
+        self._note_change()
 
     @torch.no_grad()
     def mix_from(self, model: nn.Module, share: float) -> None:
         """Move a frozen model's own weights this share of the way to those of another with the same shape."""
         ours, theirs = self._parameters, list(model.parameters())
-        if [p.shape for p in ours] != [p.shape for p in theirs]:
+        if [local(p).shape for p in ours] != [local(p).shape for p in theirs]:
             raise InputError("A model can follow only one of the same shape. Leave it out to use a frozen copy.")
         if "policy" not in self._averages:
             self._averages["policy"] = [parameter.data.float() for parameter in ours]
-        torch._foreach_lerp_(self._averages["policy"], [parameter.data.float() for parameter in theirs], share)
-        torch._foreach_copy_([parameter.data for parameter in ours], self._averages["policy"])
+        _mix(self._averages["policy"], theirs, share, ours)
         self.refresh(frozen=True)
+
+    def export(self, name: str, device: torch.device, *, frozen: bool = True) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each parameter whole, one at a time, as the weights of this name have it. Not `frozen`: the trained alone."""
+        swaps = self._named(name)
+        for parameter in self._parameters if frozen else self.masters:
+            yield self._names[parameter], whole(swaps.get(parameter, parameter).detach(), device)
+
+    def _note_change(self, *, frozen: bool = False) -> None:
+        self.changes = self.changes[0] + 1, self.changes[1] + frozen
 
     def named_masters(self) -> dict[str, torch.Tensor]:
         return {self._names[master]: master.data for master in self.masters}
@@ -153,9 +176,15 @@ class Weights:
         for master in self.masters:
             self._working[master].grad = None
 
+    def clear_gradients(self) -> None:
+        self.discard_gradients()
+        for master in self.masters:
+            master.grad = None
+
     @torch.no_grad()
     def refresh(self, *, frozen: bool = False) -> None:
         """Bring the working copies up to date in place. Those in fp32 share their master's memory already."""
+        self._note_change(frozen=frozen)
         masters = self._working if frozen else self.masters
         stale = [master for master in masters if master.data_ptr() != self._working[master].data_ptr()]
         if stale:

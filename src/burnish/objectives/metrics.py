@@ -41,6 +41,10 @@ def detach(metrics: Metrics) -> Metrics:
     return {name: type(s)(s.values.detach().float(), s.where) for name, s in metrics.items()}
 
 
+def on_cpu(metrics: Metrics) -> Metrics:
+    return {name: type(s)(_selected(s).cpu()) for name, s in metrics.items()}
+
+
 def combine(parts: Iterable[Metrics]) -> dict[str, float]:
     """Reduce the detached statistics of several micro-batches to one number each."""
     found: dict[str, list[Statistic]] = {}

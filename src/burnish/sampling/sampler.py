@@ -22,10 +22,14 @@ _TURNS = 8  # of the event loop between two stretches of decoding: enough for a 
 
 
 class Sampler:
-    """Samples from `learner.policy`. It reads the learner's tensors in place, so it is never out of date."""
+    """Samples from `learner.policy`. It reads the learner's tensors in place, so it is never out of date.
+
+    Of weights that are sharded it reads a whole copy, which all ranks bring up to date together: in `update`.
+    """
 
     def __init__(self, policy: Policy, *, seed: int = 0) -> None:
-        self._policy = policy
+        self._source = policy
+        self._policy = policy = policy.whole()
         self._seed, self._num_requests = seed, 0
         self._waiting: list[Group] = []
         self._num_callers = self._num_keepers = 0
@@ -41,6 +45,7 @@ class Sampler:
         self, prompts: Iterable[Prompt | ArrayLike], params: SamplingParams, n: int = 1
     ) -> list[list[Completion]]:
         """`n` completions of each prompt, decoded together."""
+        self.update()
         groups = [self._drafts(prompt, params, n, index) for index, prompt in enumerate(prompts)]
         with self._queued(groups):
             while not all(draft.done for group in groups for draft in group):
@@ -56,6 +61,10 @@ class Sampler:
                 self._driver = asyncio.create_task(self._drive())
             await finished
         return [draft.completion() for draft in group]
+
+    def update(self) -> None:
+        """Take up the learner's present weights. `generate` does so by itself."""
+        self._source.whole()
 
     @contextmanager
     def episodes(self) -> Iterator[None]:

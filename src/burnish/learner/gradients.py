@@ -1,0 +1,75 @@
+"""A step's gradient over all ranks: its sum, its norm, and the optimizer's step on it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from burnish.model.mesh import Mesh
+from burnish.model.policy import Policy
+from burnish.model.shards import local, num_parts, sum_over
+
+
+@contextmanager
+def summed(policy: Policy, mesh: Mesh) -> Iterator[None]:
+    """Add up over ranks, once, what is accumulated within this and has not been added up by FSDP2."""
+    world = mesh.world
+    if policy.sharded:
+        masters, leads = policy.partial, world.rank % mesh.parallel.tensor == 0
+        group = mesh.devices(policy.device)["tensor"].get_group() if masters else None
+    else:
+        masters, leads = policy.weights.masters if world.size > 1 else [], world.is_first
+        group = world.group_for(policy.device)
+    for master in [] if leads else masters:
+        master.grad = None  # an earlier sum is on every rank, and must be counted once
+    yield
+    if not masters:
+        return
+    # A parameter that no rank used keeps no gradient, so that the optimizer leaves it alone, as in one process.
+    used = map(any, zip(*world.gather([master.grad is not None for master in masters]), strict=True))
+    gradients = []
+    for master, is_used in zip(masters, used, strict=True):
+        if is_used:
+            master.grad = torch.zeros_like(master) if master.grad is None else master.grad
+            gradients.append(local(master.grad))
+    sum_over(gradients, group, policy.device)
+
+
+def total_norm(policy: Policy, mesh: Mesh) -> Tensor:
+    gradients = [master.grad for master in policy.weights.masters if master.grad is not None]
+    if not policy.sharded:
+        return nn.utils.get_total_norm(gradients)
+    by_parts = defaultdict[int, list[Tensor]](list)
+    for gradient in gradients:
+        by_parts[num_parts(gradient)].append(local(gradient))
+    square = sum(float(nn.utils.get_total_norm(alike)) ** 2 * parts for parts, alike in by_parts.items())
+    return torch.tensor(sum(mesh.world.gather(square)) / mesh.world.size).sqrt()
+
+
+@torch.no_grad()
+def clip(masters: list[nn.Parameter], limit: float, norm: Tensor) -> None:
+    """As `clip_grad_norm_` does."""
+    gradients = [local(master.grad) for master in masters if master.grad is not None]
+    torch._foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp(max=1).to(gradients[0].device))
+
+
+def step(optimizer: Optimizer) -> None:
+    """Fused and foreach kernels refuse tensors of different meshes, which tensor parallelism puts in one group."""
+    groups, apart = optimizer.param_groups, list[dict[str, Any]]()
+    for group in groups:
+        by_mesh = defaultdict[Any, list[Tensor]](list)
+        for parameter in group["params"]:
+            by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
+        apart += [group | {"params": alike} for alike in by_mesh.values()] if len(by_mesh) > 1 else [group]
+    if len(apart) == len(groups):
+        optimizer.step()
+        return
+    optimizer.param_groups = apart
+    try:
+        optimizer.step()
+    finally:
+        optimizer.param_groups = groups

@@ -1,0 +1,74 @@
+"""Loads a model as a policy: whole on each rank where it fits, and otherwise sharded."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from burnish.model.hardware import free_memory
+from burnish.model.layouts import Layout
+from burnish.model.load import ModelSource, has_adapter, load_model
+from burnish.model.mesh import Mesh
+from burnish.model.policy import Policy
+from burnish.model.quantized import asks_to_quantize
+from burnish.notices import log
+
+_CPU = torch.device("cpu")
+_TRAINED_BYTES = 24  # a master, a working copy, their gradients, two moments and a reference
+_MOST_SHARE = 0.6  # of a device's memory, that a whole model may take with its optimizer
+
+
+@dataclass(frozen=True)
+class Placing:
+    mesh: Mesh
+    device: torch.device
+    dtype: torch.dtype
+
+    def policy(self, source: ModelSource, *, layout: Layout | None = None, trained: bool, **loading: Any) -> Policy:
+        """`loading` goes to `load_model`."""
+        world, given = self.mesh.world, isinstance(source, nn.Module)
+        if self._shards(source, trained, loading):
+            from burnish.model.sharded import ShardedPolicy  # slow to import
+
+            model = load_model(source, _CPU, self.dtype, trained=trained, mapped=True, **loading)
+            policy: Policy = ShardedPolicy(
+                model, self.dtype, self.device, self.mesh, layout=layout, frozen=not trained, align_frozen=given
+            )
+            log.info(f"The weights are sharded over {world.size // self.mesh.parallel.replicas} ranks.")
+        else:
+            model = load_model(source, self.device, self.dtype, trained=trained, **loading)
+            for parameter in model.parameters():  # what was drawn at random may differ between ranks
+                if given or (trained and parameter.requires_grad):
+                    world.align(parameter.data)
+            policy = Policy(model, self.dtype, layout=layout, frozen=not trained)
+        # Equal on all ranks, since it decides how they cut their work.
+        policy.spare_memory = min(world.gather(policy.spare_memory // self._num_sharing))
+        return policy
+
+    @property
+    def _num_sharing(self) -> int:
+        return self.mesh.world.local_size if self.device.type == "cpu" else 1
+
+    def _shards(self, source: ModelSource, trained: bool, loading: dict[str, Any]) -> bool:
+        parallel, world = self.mesh.parallel, self.mesh.world
+        quantized = getattr(source, "is_quantized", False) or asks_to_quantize(loading.get("init_kwargs") or {})
+        if quantized and not trained:
+            return False
+        if parallel.tensor > 1 or parallel.cpu_offload:
+            return True
+        if world.size == 1 or parallel.shard is not None or quantized:
+            return world.size > 1 and bool(parallel.shard)
+        with torch.random.fork_rng(devices=[]):
+            options = loading | {"peft_config": None}
+            model = (
+                source
+                if isinstance(source, nn.Module)
+                else load_model(source, _CPU, self.dtype, mapped=True, **options)
+            )
+        in_full = trained and loading.get("peft_config") is None and not has_adapter(model)
+        size = sum(
+            p.numel() * (_TRAINED_BYTES if in_full and p.requires_grad else self.dtype.itemsize)
+            for p in model.parameters()
+        )
+        return any(world.gather(size > _MOST_SHARE * free_memory(self.device) / self._num_sharing))

@@ -1,0 +1,132 @@
+"""A policy whose layers are sharded with FSDP2, and perhaps split by tensor parallelism, on one device mesh.
+
+A forward pass is a collective: all ranks must make the same number of them, under the same weights.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.func import functional_call
+
+from burnish.errors import InputError
+from burnish.model.backbone import backbone_of
+from burnish.model.checks import Verdict, choose_layout_by_miniature
+from burnish.model.head import Teaching
+from burnish.model.layers import decoder_layers
+from burnish.model.layouts import Layout
+from burnish.model.load import base_model
+from burnish.model.mesh import Mesh
+from burnish.model.policy import Policy
+from burnish.model.replica import Replica, skeleton
+from burnish.model.sharded_weights import ShardedWeights
+from burnish.model.shards import local
+from burnish.model.tensor_parallel import TensorPlan
+from burnish.sequence import Sequence
+
+_DEFERRED_SHARE = 0.25  # of the spare memory, which whole gradients may take so as to be reduced once
+
+
+class ShardedPolicy(Policy):
+    """`model` may be on the CPU and mapped from its files: only one layer at a time is ever whole on the device."""
+
+    sharded = True
+
+    def __init__(
+        self,
+        model: Any,
+        dtype: torch.dtype,
+        device: torch.device,
+        mesh: Mesh,
+        *,
+        layout: Layout | None = None,
+        frozen: bool = False,
+        align_frozen: bool = False,
+    ) -> None:
+        if getattr(model, "is_quantized", False):
+            raise InputError("A quantized model cannot be sharded. Leave out FSDP and tensor parallelism.")
+        if frozen:
+            model.requires_grad_(False)
+        self._mesh, self._asked, self._hollow = mesh, layout, skeleton(model)
+        self._replicas: dict[str, Replica] = {}
+        self._outputs: list[Tensor] = []
+        per_head = _shard(model, dtype, device, mesh, align_frozen)
+        model.register_forward_hook(self._note_output)
+        self._parts = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        super().__init__(model, dtype, layout=layout, device=device, weights=ShardedWeights(model, frozen=frozen))
+        self.partial = [
+            parameter for module in per_head for parameter in module.parameters() if parameter.requires_grad
+        ]
+        whole_gradients = 4 * sum(master.numel() for master in self.weights.masters) // mesh.parallel.tensor
+        self._defers = all(mesh.world.gather(whole_gradients < _DEFERRED_SHARE * self.spare_memory))
+        self.spare_memory -= whole_gradients * self._defers
+
+    def _choose_layout(self, asked: Layout | None) -> Verdict:
+        """An experiment that fails halfway would leave the ranks out of step, so all are made on a small copy."""
+        self.backbone = backbone_of(self.model)
+        return choose_layout_by_miniature(base_model(self._hollow), asked)
+
+    @contextmanager
+    def running(self, *, dropout: bool = False, stock: bool = False) -> Iterator[None]:
+        with super().running(dropout=dropout, stock=stock):
+            try:
+                yield
+            finally:
+                self._outputs.clear()
+                for part in self._parts:
+                    part.reshard()
+
+    def backward(self, value: Tensor, *, last: bool = True, media: bool = False) -> None:
+        self.model.set_requires_gradient_sync(last or not self._defers)
+        self.model.set_requires_all_reduce(last)
+        # FSDP2 starts its backward pass at the model's output, which the head bypasses. And it needs a gradient for
+        # the same parameters on every rank, though only some may have had an image for the vision tower.
+        outside = [p for p in self.model.parameters() if p.requires_grad and not hasattr(p, "device_mesh")]
+        nothing = sum(tensor.flatten()[:0].sum() for tensor in self._outputs + (outside if media else []))
+        (value * self._mesh.data_size + nothing).backward()  # it averages over ranks, and losses are sums
+
+    def _note_output(self, _: nn.Module, args: object, output: Any) -> None:
+        if torch.is_grad_enabled() and (logits := getattr(output, "logits", None)) is not None:
+            self._outputs[:] = [logits]
+
+    @torch.no_grad()
+    def teach(self, sequences: list[Sequence]) -> Teaching:
+        """The head is applied while other weights are gathered, so it is copied out."""
+        projection = self.backbone.project
+        with self.running():
+            hidden = self._scored_hidden(sequences)
+            head = {name: parameter.clone() for name, parameter in projection.module.named_parameters()}
+        return Teaching(hidden, lambda part: projection.finish(functional_call(projection.module, head, part).float()))
+
+    def whole(self) -> Policy:
+        if self._selected not in self._replicas:
+            self._replicas[self._selected] = Replica(self._hollow, self._asked)
+        return self._replicas[self._selected].of(self)
+
+
+def _shard(model: Any, dtype: torch.dtype, device: torch.device, mesh: Mesh, align_frozen: bool) -> list[nn.Module]:
+    """Returns the modules whose gradients are still to be added up over tensor-parallel ranks."""
+    parallel, devices, layers = mesh.parallel, mesh.devices(device), decoder_layers(base_model(model))
+    plan = TensorPlan(model, layers, devices["tensor"]) if parallel.tensor > 1 else None
+    offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if parallel.cpu_offload else OffloadPolicy()
+    # The embeddings, the head and any vision tower stay in the root's group, which is gathered for the whole pass.
+    for module in [*layers, model]:
+        for parameter in module.parameters():
+            if local(parameter) is parameter:
+                wanted = torch.float32 if parameter.requires_grad else dtype
+                parameter.data = parameter.data.to(device, wanted if parameter.is_floating_point() else None)
+                if parameter.requires_grad or align_frozen:
+                    mesh.world.align(parameter.data)
+        if plan and module is not model:
+            plan.split(module)
+        fully_shard(
+            module,
+            mesh=devices["replicas", "shards"] if parallel.replicas > 1 else devices["shards"],
+            reshard_after_forward=parallel.reshard_after_forward and module is not model,
+            mp_policy=MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
+            offload_policy=offload,
+        )
+    return plan.per_head if plan else []

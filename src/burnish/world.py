@@ -1,0 +1,109 @@
+"""The processes of a run, and how they exchange Python values. It knows no model.
+
+Every process runs the same program, so each of these calls must be made by all of them, in the same order.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from burnish.errors import InputError
+
+T = TypeVar("T")
+_PATIENCE = timedelta(days=1)  # a rank may prepare data, wait for rewards or upload for long; a lost one shows at once
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0  # on this machine
+    local_size: int = 1
+    group: Any = None  # on gloo, so that waiting for another rank holds up no GPU
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in order."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def broadcast(self, value: T) -> T:
+        """The first rank's value."""
+        if self.size == 1:
+            return value
+        holder = [value if self.is_first else None]
+        dist.broadcast_object_list(holder, 0, group=self.group)
+        return value if self.is_first else holder[0]  # type: ignore[return-value]
+
+    def first(self, call: Callable[[], T]) -> T:
+        """Make the call on the first rank alone. All wait for it, and get its result or its `InputError`."""
+        result: Any = None
+        refusal = None
+        if self.is_first:
+            try:
+                result = call()
+            except InputError as error:
+                self.broadcast((None, str(error)))
+                raise
+        result, refusal = self.broadcast((result, refusal))
+        if refusal is not None:
+            raise InputError(refusal)
+        return result
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            dist.barrier(self.group)
+
+    def align(self, tensor: torch.Tensor) -> None:
+        """Overwrite a tensor with the first rank's."""
+        if self.size > 1:
+            dist.broadcast(whole := tensor.contiguous(), 0, group=self.group_for(tensor.device))
+            if whole is not tensor:
+                tensor.copy_(whole)
+
+    def group_for(self, device: torch.device) -> Any:
+        return self.group if device.type == "cpu" else None
+
+
+ALONE = World()
+
+
+def world() -> World:
+    """The processes that torchrun, accelerate or Ray started with this one. The first call joins them."""
+    several = dist.get_world_size() > 1 if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1")) > 1
+    return _joined() if several else ALONE
+
+
+def require_group() -> None:
+    """torch's distributed engines want a process group, even of one."""
+    if world() is ALONE and not dist.is_initialized():
+        dist.init_process_group(_backend(), store=dist.HashStore(), rank=0, world_size=1)
+
+
+@cache
+def _joined() -> World:
+    local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+    if torch.cuda.is_available() and local_rank < torch.cuda.device_count():
+        torch.cuda.set_device(local_rank)
+    if not dist.is_initialized():
+        dist.init_process_group(_backend())
+    group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    return World(
+        dist.get_rank(), dist.get_world_size(), local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", "1")), group
+    )
+
+
+def _backend() -> str:
+    return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
