@@ -4,12 +4,13 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip
 READY := .venv/.installed
 VIDEO := .venv/video
+MEGATRON := .venv/megatron
 TORCH := torch==2.13.0
 TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-oracles test-resume test-kills test-parallel lint bench bench-prepare bench-report test-gpu test-install test-video test-smolvlm
+.PHONY: demo test test-oracles test-resume test-kills test-parallel lint bench bench-prepare bench-report test-gpu test-install test-video test-smolvlm test-megatron
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -59,6 +60,16 @@ test-smolvlm: $(READY)
 
 test-video: $(VIDEO)/.installed
 	$(VIDEO)/bin/python -m pytest tests/video/check_qwen.py
+
+test-megatron: $(MEGATRON)/.installed
+	OMP_NUM_THREADS=1 $(MEGATRON)/bin/python -m pytest tests/megatron/check_*.py
+
+# megatron-core needs Python 3.12, and imports triton, which only the CUDA builds of torch bring along.
+$(MEGATRON)/.installed: pyproject.toml
+	test -x $(MEGATRON)/bin/pip || micromamba create --yes --quiet --prefix $(CURDIR)/$(MEGATRON) \
+		--override-channels --channel conda-forge python=3.12 'pytorch=2.13.0=cpu*' pip
+	$(MEGATRON)/bin/python -m pip install --quiet --editable ".[dev,megatron]" triton
+	touch $@
 
 # Video processors need torchvision, which must be built against the same torch. conda-forge has such a pair for CPUs.
 $(VIDEO)/.installed: pyproject.toml
