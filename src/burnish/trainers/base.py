@@ -24,6 +24,7 @@ from burnish.chat import Chat
 from burnish.data import Effort, Examples, Format, Order, Rows, as_rows, encode_rows
 from burnish.errors import InputError
 from burnish.learner import Learner
+from burnish.model.mesh import Mesh
 from burnish.notices import log, warn_once
 from burnish.sampling import Sampler
 from burnish.sequence import Prompt
@@ -41,6 +42,7 @@ from burnish.training.callbacks import Callbacks
 from burnish.training.checkpoints import require_writable
 from burnish.training.predictions import Shown
 from burnish.training.trainer_state import write_trainer_state
+from burnish.world import world
 
 Config = TypeVar("Config", bound=BaseConfig)
 Optimizers = tuple[Optimizer | None, LRScheduler | None]
@@ -72,6 +74,7 @@ class BaseTrainer(ABC, Generic[Config]):
             method = self._config_class.__name__.removesuffix("Config")
             args = self._config_class(f"{Path(model_name(model)).name or 'model'}-{method}")
         self.args = self._config_class._from_arguments(args)
+        Mesh(self.args._parallel, world())  # too few processes are refused before the wait for the data
         if self.args.log_level != "passive":
             transformers.logging.set_verbosity(self.args.get_process_log_level())
             log.setLevel(self.args.get_process_log_level())
@@ -205,7 +208,7 @@ class BaseTrainer(ABC, Generic[Config]):
                     "precompute_ref_log_probs has freed the reference, so new rows cannot be scored. "
                     "Give them to the trainer as eval_dataset, and not as a stream, or leave that option out."
                 )
-            split.precomputed = Precomputed(units, self.learner, show_bar=not self.args.disable_tqdm)
+            split.precomputed = Precomputed(units, self.learner, show_bar=self.args._shows_bars)
         if not (split.held_out or self._freed_reference):
             self._evaluation.precompute()
             self.learner.forget("reference")
@@ -228,17 +231,17 @@ class BaseTrainer(ABC, Generic[Config]):
     def _order(self, num_rows: int | None = None, *, dataset_seed: int | None = None) -> Order:
         """The batches of a method that trains on the dataset's own completions. A stream keeps its order."""
         args, num_rows = self.args, num_rows or len(self._examples)
-        size = args.per_device_train_batch_size * args.gradient_accumulation_steps
+        size = args._batch_size * args.gradient_accumulation_steps
         if self._split.held_out:
             size = self._held_out_step(size)
-            return Order(num_rows, size, seed=0, shuffle=False, micro_batch_size=args.per_device_train_batch_size)
+            return Order(num_rows, size, seed=0, shuffle=False, micro_batch_size=args._batch_size)
         return Order(
             num_rows,
             size,
             seed=args._order_seed,
             shuffle=args.train_sampling_strategy == "random" and not self._rows.is_stream,
             drop_last=args.dataloader_drop_last,
-            micro_batch_size=args.per_device_train_batch_size,
+            micro_batch_size=args._batch_size,
             dataset_seed=dataset_seed,
         )
 

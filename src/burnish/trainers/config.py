@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self, TypeVar
 
+import torch
 from transformers import TrainingArguments
 
 from burnish.data import Effort, Format
 from burnish.errors import InputError
+from burnish.model.mesh import Parallel
 from burnish.notices import warn_once
 from burnish.trainers.ledger import (
     MAPPING,
@@ -25,7 +27,9 @@ from burnish.trainers.ledger import (
     one_of,
     without_effect,
 )
-from burnish.trainers.training_arguments import INHERITED, ONE_PROCESS
+from burnish.trainers.parallel_options import parallel_of
+from burnish.trainers.training_arguments import INHERITED
+from burnish.world import world
 
 T = TypeVar("T")
 Condition = tuple[str, object, str]
@@ -69,6 +73,15 @@ class BaseConfig(TrainingArguments):
     pad_to_multiple_of: int | str | None = option("auto", "No effect: padding never reaches the loss.")
     layout: str | None = option(None, "tree, packed or rows. Unset: the fastest that is exact for the model.")
     micro_batch_tokens: int | None = option(None, "Tokens in one forward pass. Changes memory, not the update.")
+    fsdp: str | None = option(
+        None,
+        "Shard the weights: full_shard, shard_grad_op, hybrid_shard or no_shard, and offload. Unset: when needed.",
+        nargs="?",
+        const="full_shard",
+    )
+    tensor_parallel_size: int = option(1, "Processes that split each layer among them.")
+    pipeline_parallel_size: int = option(1, "Processes that each hold some of the layers. Needs megatron.")
+    learner_backend: str = option("torch", "What runs the model: torch or megatron.")
 
     _format_class: ClassVar[type[Format]]
     _ledger: ClassVar[Ledger] = (
@@ -87,17 +100,30 @@ class BaseConfig(TrainingArguments):
         self._parse_json()
         # First, because transformers acts on some options at once: it would start DeepSpeed or wait for other ranks.
         self.validate()
-        bf16, checkpointing = self.bf16, self.activation_checkpointing
+        checkpointing = self.activation_checkpointing
         if checkpointing is None:
             checkpointing = self.gradient_checkpointing
-        # transformers would read None as False, and refuses bf16 on a CPU that `use_cpu` did not ask for.
-        self.bf16 = self.activation_checkpointing = self.gradient_checkpointing = False
+        self.activation_checkpointing = self.gradient_checkpointing = checkpointing
+        hidden = self._hidden_from_transformers()
+        kept = {name: getattr(self, name) for name in hidden}
+        vars(self).update(hidden)
         try:
             super().__post_init__()
         except ValueError as error:
             raise InputError(str(error)) from error
-        self.bf16 = bf16
-        self.activation_checkpointing = self.gradient_checkpointing = checkpointing
+        vars(self).update(kept)
+
+    def _hidden_from_transformers(self) -> dict[str, Any]:
+        """What it is shown in place of the options that it would misread."""
+        # It would read None as False, refuse bf16 on a CPU that `use_cpu` did not ask for, and refuse hybrid_shard.
+        hidden: dict[str, Any] = dict.fromkeys(("bf16", "activation_checkpointing", "gradient_checkpointing"), False)
+        hidden |= dict.fromkeys(("fsdp", "fsdp_config", "ddp_backend"))
+        if world().size > 1:
+            # accelerate sets this by default, and transformers then loads no weights on all ranks but the first.
+            os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
+            if not torch.cuda.is_available():  # or every rank would take itself for the only one
+                hidden |= {"use_cpu": True, "dataloader_pin_memory": False}
+        return hidden
 
     def _parse_json(self) -> None:
         for name in [*self._VALID_DICT_FIELDS, *(name for name in self._ledger if name.endswith("_kwargs"))]:
@@ -110,15 +136,14 @@ class BaseConfig(TrainingArguments):
 
     def validate(self) -> None:
         """Refuse what cannot be served. Trainers call this again, since options can be assigned at any time."""
-        ranks = int(os.environ.get("WORLD_SIZE", "1"))
-        if ranks > 1:
-            raise InputError(f"WORLD_SIZE is {ranks}, but {ONE_PROCESS} Start it without torchrun or accelerate.")
         inherited = {option.name for option in fields(TrainingArguments)}
         for option in fields(self):
             if option.name in self._ledger or option.name in inherited:  # any other is a subclass's own business
                 value = getattr(self, option.name)
                 entry = self._ledger.get(option.name, UNKNOWN)
                 check(option.name, value, entry, changed=not is_default(option, value))
+        if self._parallel.shard is None and self.fsdp_config:
+            warn_once("fsdp_config has no effect without fsdp.")
         for name, needs in self._unread(self._requirements()):
             raise InputError(f"{name} has no effect without {needs}. Set that, or leave {name} out.")
         for name, needs in self._unread(self._tunings()):
@@ -140,6 +165,22 @@ class BaseConfig(TrainingArguments):
                     yield name, needs
 
     @property
+    def _parallel(self) -> Parallel:
+        return parallel_of(self)
+
+    @property
+    def _batch_size(self) -> int:
+        """Of all devices together. Those that split the model's layers count as one."""
+        parallel, config = self._parallel, self.accelerator_config
+        if config.get("split_batches") if isinstance(config, dict) else getattr(config, "split_batches", False):
+            return self.per_device_train_batch_size
+        return self.per_device_train_batch_size * max(world().size // (parallel.tensor * parallel.pipeline), 1)
+
+    @property
+    def _shows_bars(self) -> bool:
+        return world().is_first and not self.disable_tqdm
+
+    @property
     def _evaluates(self) -> bool:
         return bool(self.eval_strategy != "no" or self.eval_on_start)
 
@@ -153,10 +194,10 @@ class BaseConfig(TrainingArguments):
 
     def _effort(self) -> Effort:
         stream_rows = self._rows_for(self.max_steps) if self.max_steps > 0 else None
-        return Effort(self.dataset_num_proc, not self.disable_tqdm, stream_rows, self.fetch_urls)
+        return Effort(self.dataset_num_proc, self._shows_bars, stream_rows, self.fetch_urls)
 
     def _rows_for(self, num_steps: int) -> int:
-        return num_steps * self.per_device_train_batch_size * self.gradient_accumulation_steps
+        return num_steps * self._batch_size * self.gradient_accumulation_steps
 
     @classmethod
     def _from_arguments(cls, args: Any) -> Self:

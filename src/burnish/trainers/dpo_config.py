@@ -70,7 +70,7 @@ class DPOConfig(ReferenceOptions, BaseConfig):
         super().validate()
         self._loss()
         for name in set(self.loss_type) & set(PAIR_LOSSES):
-            if PAIR_LOSSES[name].compares_peers and self.per_device_train_batch_size == 1:
+            if PAIR_LOSSES[name].compares_peers and self._batch_size == 1:
                 raise InputError(f"The {name} loss compares a batch's pairs. Raise per_device_train_batch_size from 1.")
         if self.precompute_ref_log_probs and self.sync_ref_model:
             raise InputError("precompute_ref_log_probs fixes the reference, and sync_ref_model moves it. Choose one.")

@@ -51,12 +51,12 @@ class KTOTrainer(BaseTrainer[KTOConfig]):
         """How many rows share a KL estimate, if the loss has one."""
         if self.args.loss_type != "kto":
             return None
-        if self.args.per_device_train_batch_size < 2:
+        if self.args._batch_size < 2:
             raise InputError(
                 "KTO estimates the KL from other rows of the batch, so per_device_train_batch_size must be 2 or more. "
                 'Raise it, which takes no memory, or set loss_type="apo_zero_unpaired".'
             )
-        return self.args.per_device_train_batch_size
+        return self.args._batch_size
 
     def _prepare(self) -> None:
         super()._prepare()
@@ -79,7 +79,7 @@ class KTOTrainer(BaseTrainer[KTOConfig]):
             beta=args.beta,
             desirable_weight=args.desirable_weight,
             undesirable_weight=args.undesirable_weight,
-            block_size=args.per_device_train_batch_size,
+            block_size=args._batch_size,
         )
         return KTO(rows, self._order(len(rows)), self.learner, settings)
 

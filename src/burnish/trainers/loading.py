@@ -12,6 +12,7 @@ from burnish.model.layouts import Layout
 from burnish.notices import warn_once
 from burnish.trainers.chat_loading import load_options, model_source
 from burnish.trainers.config import BaseConfig
+from burnish.trainers.parallel_options import fsdp_settings
 
 
 def model_name(model: Any) -> str:
@@ -39,6 +40,7 @@ def load_learner(
         options = {}
     # Before the load, because a new adapter starts from random weights.
     (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
+    checkpointing = (fsdp_settings(args) or {}).get("activation_checkpointing") or args.activation_checkpointing
     return Learner(
         model_source(model),
         peft_config=peft_config,
@@ -49,10 +51,11 @@ def load_learner(
         dropout=dropout,
         layout=cast(Layout | None, args.layout),
         micro_batch_tokens=args.micro_batch_tokens,
-        activation_checkpointing=args.activation_checkpointing,
+        activation_checkpointing=checkpointing,
         router_aux_loss_coef=args.router_aux_loss_coef,
         compile=args.torch_compile,
         scalar_head=scalar_head,
+        parallel=args._parallel,
     )
 
 

@@ -106,7 +106,7 @@ class OnlineTrainer(EpisodeTrainer[Config]):
         assert args.steps_per_generation is not None
         return Schedule(
             num_generations=args.num_generations,
-            batch_size=args.per_device_train_batch_size,
+            batch_size=args._batch_size,
             accumulation_steps=args.gradient_accumulation_steps,
             steps_per_generation=args.steps_per_generation,
             num_iterations=args.num_iterations,

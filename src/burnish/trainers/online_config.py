@@ -133,11 +133,13 @@ class OnlineConfig(EpisodeOptions, BaseConfig):
 
     def _settle_generation_batch(self) -> None:
         """Fill in `generation_batch_size` and `steps_per_generation`, which must hold whole groups and batches."""
-        batch, group = self.per_device_train_batch_size, self.num_generations
+        batch, group = self._batch_size, self.num_generations
+        ranks = batch // self.per_device_train_batch_size
+        batches = f"per_device_train_batch_size={self.per_device_train_batch_size}" + f" x {ranks} ranks" * (ranks > 1)
         given, steps = self.generation_batch_size, self.steps_per_generation
         if given and steps and given != batch * steps:
             raise InputError(
-                f"generation_batch_size={given} is not per_device_train_batch_size={batch} x "
+                f"generation_batch_size={given} is not {batches} x "
                 f"steps_per_generation={steps}. Set only one of generation_batch_size and steps_per_generation."
             )
         size = given or batch * (steps or self.gradient_accumulation_steps)
@@ -153,6 +155,6 @@ class OnlineConfig(EpisodeOptions, BaseConfig):
                 remedy += f", or num_generations to {' or '.join(groups)}"
             raise InputError(
                 f"A generation batch of {size} completions must be divisible by num_generations={group} and by "
-                f"per_device_train_batch_size={batch}. {remedy}."
+                f"{batches}. {remedy}."
             )
         self.generation_batch_size, self.steps_per_generation = size, size // batch

@@ -21,6 +21,7 @@ from burnish.trainers.ledger import (
 )
 from burnish.trainers.online_config import OnlineConfig
 from burnish.trainers.reference_config import SHARE
+from burnish.world import world
 
 PLACEHOLDER = "EleutherAI/pythia-160m"  # TRL's default for both paths. It counts as unset, and is never downloaded.
 _DERIVED = "Not supported: it follows from the batch options."
@@ -87,7 +88,7 @@ class PPOConfig(OnlineConfig):
         | refused("num_iterations", "Set num_ppo_epochs.")
         | refused("model_adapter_name", "Choose the adapter with model.set_adapter(name) before building the trainer.")
         | refused("ref_adapter_name", "Give that adapter's folder as ref_model.")
-        | refused("world_size", "Leave it out.", unless=lambda value: value in (None, 1))
+        | refused("world_size", "Leave it out.", unless=lambda value: value in (None, 1, world().size))
         | refused(
             "num_total_batches micro_batch_size local_batch_size batch_size local_mini_batch_size mini_batch_size",
             "Set per_device_train_batch_size, gradient_accumulation_steps, num_mini_batches or total_episodes.",
@@ -98,7 +99,7 @@ class PPOConfig(OnlineConfig):
 
     def validate(self) -> None:
         super().validate()
-        self.world_size = 1  # the field hides a property that callbacks read
+        self.world_size = world().size  # the field hides a property that callbacks read
         if self.max_completion_length and self.response_length not in (53, self.max_completion_length):
             raise InputError("response_length and max_completion_length differ, and mean the same. Set only one.")
         if self.stop_token is not None and self.stop_token_id is not None:

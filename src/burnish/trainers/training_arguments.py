@@ -16,9 +16,8 @@ from burnish.trainers.ledger import (
     refused,
     without_effect,
 )
+from burnish.trainers.parallel_options import PARALLEL
 from burnish.trainers.saving_options import SAVING
-
-ONE_PROCESS = "burnish trains in one process on one device."
 
 # These step inside the backward pass, are set up module by module, swap weights to evaluate, or drive other hardware.
 _NEEDS_HOOKS = ("galore", "apollo", "lomo", "schedule_free", "xla", "npu")
@@ -64,7 +63,6 @@ _HARDWARE = (
     honoured("use_cpu bf16 tf32 activation_checkpointing gradient_checkpointing torch_compile", SWITCH)
     | refused("fp16", "Leave it out to have the precision chosen, or set bf16 to True or False.")
     | refused("torch_compile_backend", "Leave it out.", unless=lambda value: value in (None, "inductor"))
-    | refused("fsdp deepspeed parallelism_config", f"{ONE_PROCESS} Leave it out.")
     | refused(
         "accelerator_config",
         "Set gradient_accumulation_steps in place of its num_steps.",
@@ -72,7 +70,7 @@ _HARDWARE = (
     )
     | without_effect(
         """activation_checkpointing_kwargs gradient_checkpointing_kwargs torch_compile_mode use_liger_kernel
-        liger_kernel_config use_cache torch_empty_cache_steps average_tokens_across_devices fsdp_config local_rank
+        liger_kernel_config use_cache torch_empty_cache_steps average_tokens_across_devices local_rank
         ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph ddp_backend ddp_timeout"""
     )
 )
@@ -91,4 +89,4 @@ _LOGGING = (
     | without_effect("skip_memory_metrics", "burnish logs no memory metrics.")
 )
 
-INHERITED = _STEPS | _OPTIMIZER | _HARDWARE | _LOGGING | EVALUATION | SAVING | HUB
+INHERITED = _STEPS | _OPTIMIZER | _HARDWARE | PARALLEL | _LOGGING | EVALUATION | SAVING | HUB
