@@ -5,7 +5,7 @@ The file's metadata holds the tree as JSON. Whatever JSON cannot say is an objec
 
 import json
 import os
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,20 @@ from burnish.errors import InputError
 from burnish.sequence import Media, Sequence, Teacher
 
 State = dict[str, Any]
-FORMAT_VERSION = 1
-_RECORDS: dict[str, type] = {"sequence": Sequence, "teacher": Teacher, "media": Media}
+FORMAT_VERSION = 2  # 1 has no `Apart`, and is written wherever that is enough
+SHARDS_SUFFIX = ".shards"
+
+
+@dataclass(frozen=True)
+class Apart:
+    """Stands for a tensor that is kept in parts, in the folder that has the file's name with `SHARDS_SUFFIX`."""
+
+    key: str
+    shape: list[int]
+    dtype: torch.dtype
+
+
+_RECORDS: dict[str, type] = {"sequence": Sequence, "teacher": Teacher, "media": Media, "apart": Apart}
 _KINDS = {record: kind for kind, record in _RECORDS.items()}
 
 
@@ -27,7 +39,7 @@ class UnstorableError(InputError):
     """A value that only pickle could store."""
 
 
-def save_state(tree: Any, path: str | os.PathLike[str]) -> None:
+def save_state(tree: Any, path: str | os.PathLike[str], *, has_apart: bool = False) -> None:
     outline, tensors = flatten(tree)
     apart = {key: tensor.detach().to("cpu", memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
     seen: set[int] = set()
@@ -35,7 +47,7 @@ def save_state(tree: Any, path: str | os.PathLike[str]) -> None:
         if (memory := tensor.untyped_storage().data_ptr()) in seen or not tensor.is_contiguous():
             apart[key] = tensor.clone(memory_format=torch.contiguous_format)
         seen.add(memory)
-    save_file(apart, path, {"format_version": str(FORMAT_VERSION), "tree": json.dumps(outline)})
+    save_file(apart, path, {"format_version": str(FORMAT_VERSION if has_apart else 1), "tree": json.dumps(outline)})
 
 
 def load_state(path: str | os.PathLike[str], *, mapped: bool = False) -> Any:

@@ -25,7 +25,7 @@ from tiny import letter_tokenizer, save_lettered
 from transformers import AutoModelForCausalLM, TrainerCallback, TrainerState
 
 from burnish import Chat, responder
-from burnish.learner import Learner
+from burnish.learner.saving import Saving
 from burnish.model import policy
 from burnish.state import load_state
 from burnish.trainers import resuming
@@ -190,7 +190,7 @@ def test_less_free_memory_changes_no_bit(runs, monkeypatch):
     monkeypatch.setattr(policy, "free_memory", lambda _: 400_000)
     (resumed := build()).train(resume_from_checkpoint=checkpoint(unbroken, 1))
     assert_same(resumed, unbroken)
-    monkeypatch.setattr(Learner, "_follow_plan", lambda *_: None)
+    monkeypatch.setattr(Saving, "follow", lambda *_: None)
     (replanned := build()).train(resume_from_checkpoint=checkpoint(unbroken, 1))
     assert not torch.equal(weights(replanned), weights(unbroken))
 

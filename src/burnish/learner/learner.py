@@ -11,23 +11,22 @@ import torch
 from torch import nn
 
 from burnish.errors import InputError
-from burnish.learner import gradients, saving
+from burnish.failures import together
+from burnish.learner import gradients
 from burnish.learner.compiling import compile_if_sound
 from burnish.learner.memory import Memory
 from burnish.learner.passes import Passes
 from burnish.learner.placing import Placing
+from burnish.learner.saving import Saving
 from burnish.model.hardware import choose_device, choose_dtype, keep_freed_memory
 from burnish.model.layouts import Layout
 from burnish.model.load import ModelSource
 from burnish.model.mesh import Mesh, Parallel
 from burnish.model.policy import Policy
-from burnish.model.saving import save_weights
-from burnish.model.weights import digest
 from burnish.notices import log
 from burnish.objectives.loss import Head, Loss, Scores
 from burnish.objectives.metrics import Metrics, combine
 from burnish.sequence import Sequence, Unit
-from burnish.state import State, load_state, save_state
 from burnish.world import world
 
 
@@ -209,74 +208,20 @@ class Learner:
         """Write the fp32 masters, or the adapter, as `save_pretrained` does.
 
         Give `optimizer` to make the folder one that `load` reads. True adds the optimizer's state and the snapshots.
+        All ranks must see the folder. Any layout and number of them can load it.
         """
-        save_weights(self.model, folder)
-        if optimizer is None:
-            return
-        trained = self._trained()
-        state: State = {
-            "masters": saving.without_copies(trained, Path(folder)),
-            "shapes": {name: list(tensor.shape) for name, tensor in trained.items()},
-        }
-        if optimizer:
-            state |= {
-                "version": self.policy.version,
-                "optimizer": saving.optimizer_state(self.optimizer, self.model),
-                "snapshots": self.policy.weights.state_dict(),
-                "attached": {name: other.weights.state_dict() for name, other in self._attached.items()},
-            }
-        save_state(state, Path(folder, saving.STATE_FILE))
+        self._saving.save(Path(folder), self._mesh.world, optimizer=optimizer)
 
-    @torch.no_grad()
     def load(self, folder: str | os.PathLike[str], *, optimizer: bool = True) -> None:
         """Take the trained weights from a folder that `save` wrote, and with `optimizer` all the rest too."""
-        if not (path := Path(folder, saving.STATE_FILE)).is_file():
-            raise InputError(
-                f"{folder} holds no {path.name}. Save with optimizer=True or False, or give it as a model."
-            )
-        state, masters = load_state(path, mapped=True), self._trained()
-        saving.require_same(state["shapes"], masters)
-        if optimizer:
-            if "optimizer" not in state:
-                raise InputError(f"{folder} holds no optimizer state. Load it with optimizer=False.")
-            saving.load_optimizer_state(self.optimizer, self.model, state["optimizer"])
-            self.policy.weights.load_state_dict(state["snapshots"])
-            for name, other in self._attached.items():
-                other.weights.load_state_dict(state["attached"].get(name, {}))
-        for name, master in masters.items():
-            master.copy_(saving.read_master(name, state["masters"][name], Path(folder)))
+        with together(self._mesh.world):
+            self._saving.load(Path(folder), optimizer=optimizer)
         self.policy.weights.refresh()
-        self.policy.version = state["version"] if optimizer else self.policy.version + 1
         self.zero_grad()
 
-    def _trained(self) -> dict[str, torch.Tensor]:
-        return self.policy.weights.named_masters() | saving.running_statistics(self.model)
-
-    def _digests(self) -> dict[str, str]:
-        """Of the trainable weights as "initial", and of those that `save` leaves out."""
-        weights = {name: list(other.model.parameters()) for name, other in self._attached.items()}
-        weights["frozen"] = [parameter for parameter in self.model.parameters() if not parameter.requires_grad]
-        weights["initial"] = self.policy.weights.masters
-        return {name: digest(tensors, self.policy.device) for name, tensors in weights.items()}
-
-    def _plan(self) -> State:
-        """What has chosen itself and decides the order of summation, and with it the last bits of every result."""
-        policies = {"policy": self.policy} | self._attached
-        return self._memory.state_dict() | {
-            "device": self.policy.device.type,
-            "spare_memory": {name: policy.spare_memory for name, policy in policies.items()},
-            "rows_for_media": [name for name, policy in policies.items() if policy.sight.needs_rows],
-        }
-
-    def _follow_plan(self, plan: State) -> None:
-        """Call this before building a sampler."""
-        if plan["device"] != self.policy.device.type:
-            return
-        self._memory.load_state_dict(plan)
-        for name, policy in ({"policy": self.policy} | self._attached).items():
-            policy.sight.needs_rows = name in plan["rows_for_media"] or policy.sight.needs_rows
-            if plan["device"] == "cpu":  # a sampler on a GPU must not count on memory that is gone
-                policy.spare_memory = plan["spare_memory"].get(name, policy.spare_memory)
+    @property
+    def _saving(self) -> Saving:
+        return Saving(self.policy, self._attached, self.optimizer, self._memory)
 
     def _checked(self, units: Iterable[Unit], head: Head, weights: str = "policy") -> list[Unit]:
         checked, policy = list(units), self.policy_of(weights)

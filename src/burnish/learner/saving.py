@@ -1,63 +1,132 @@
-"""What a learner keeps beside its model's files: the optimizer and the snapshots, by parameter name."""
+"""What a learner saves and takes up again: its model, and beside that the optimizer and the snapshots.
 
+Nothing here depends on how the ranks were laid out, so any layout loads what any other saved.
+"""
+
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
 from burnish.errors import InputError
-from burnish.state import State
+from burnish.failures import together
+from burnish.learner.memory import Memory
+from burnish.learner.optimizer_state import load_optimizer_state, optimizer_state
+from burnish.learner.stored import Stored, set_apart, store
+from burnish.model.gathering import gathered
+from burnish.model.policy import Policy
+from burnish.model.saving import save_weights
+from burnish.model.weights import digest
+from burnish.state import State, flatten
+from burnish.world import World
 
 STATE_FILE = "learner.safetensors"
 
 
-def optimizer_state(optimizer: Optimizer, model: nn.Module) -> State:
-    """A setting that is a function is left out: it comes from the code that builds the optimizer."""
-    by_index, saved = dict(enumerate(_names(optimizer, model))), optimizer.state_dict()
-    groups = [{key: value for key, value in group.items() if not callable(value)} for group in saved["param_groups"]]
-    return {
-        "kind": type(optimizer).__name__,
-        "state": {by_index.get(key, key): state for key, state in saved["state"].items()},
-        "groups": [group | {"params": [by_index[index] for index in group["params"]]} for group in groups],
-        "more": {key: value for key, value in saved.items() if key not in ("state", "param_groups")},
-    }
+@dataclass(frozen=True)
+class Saving:
+    policy: Policy
+    attached: dict[str, Policy]
+    optimizer: Optimizer
+    memory: Memory
+
+    def save(self, folder: Path, world: World, *, optimizer: bool | None) -> None:
+        """The first rank writes the model, and each its own shards of the rest."""
+        policy, in_files = self.policy, {}
+        trained = _trained(policy)
+        with together(world), gathered(policy, folder, here=world.is_first) as model:
+            if model is not None:
+                save_weights(model, folder)
+                if optimizer is not None:
+                    in_files = _in_files({n: p for n, p in model.named_parameters() if n in trained}, folder)
+        if optimizer is None:
+            return
+        state: State = {
+            "masters": trained | world.broadcast(in_files),
+            "shapes": {name: list(tensor.shape) for name, tensor in trained.items()},
+        }
+        if optimizer:
+            state |= {
+                "version": policy.version,
+                "optimizer": optimizer_state(self.optimizer, policy.model),
+                "snapshots": policy.weights.state_dict(),
+                "attached": {name: other.weights.state_dict() for name, other in self.attached.items()},
+            }
+        store(state, folder / STATE_FILE, world)
+
+    @torch.no_grad()
+    def load(self, folder: Path, *, optimizer: bool) -> None:
+        """This rank's parts, without the help of any other."""
+        if not (path := folder / STATE_FILE).is_file():
+            raise InputError(
+                f"{folder} holds no {path.name}. Save with optimizer=True or False, or give it as a model."
+            )
+        policy, stored = self.policy, Stored(path)
+        state, masters = stored.tree, _trained(policy)
+        _require_same(state["shapes"], masters)
+        if optimizer:
+            if "optimizer" not in state:
+                raise InputError(f"{folder} holds no optimizer state. Load it with optimizer=False.")
+            load_optimizer_state(self.optimizer, policy.model, stored)
+            policy.weights.load_state_dict(state["snapshots"], stored.read)
+            for name, other in self.attached.items():
+                other.weights.load_state_dict(state["attached"].get(name, {}), stored.read)
+        for name, master in masters.items():
+            if isinstance(saved := state["masters"][name], str):
+                with safe_open(folder / Path(saved).name, "pt") as file:
+                    saved = file.get_tensor(name)
+            master.copy_(stored.read(saved, master))
+        policy.version = state["version"] if optimizer else policy.version + 1
+
+    def require_storable(self) -> None:
+        """Raises `UnstorableError` if the optimizer's state would need pickle."""
+        flatten(set_apart(optimizer_state(self.optimizer, self.policy.model))[0])
+
+    def digests(self) -> dict[str, str]:
+        """Of the trainable weights as "initial", and of those that `save` leaves out."""
+        weights = {name: list(other.model.parameters()) for name, other in self.attached.items()}
+        weights["frozen"] = [parameter for parameter in self.policy.model.parameters() if not parameter.requires_grad]
+        weights["initial"] = self.policy.weights.masters
+        return {name: digest(tensors, self.policy.device) for name, tensors in weights.items()}
+
+    def plan(self) -> State:
+        """What has chosen itself and decides the order of summation, and with it the last bits of every result."""
+        return self.memory.state_dict() | {
+            "device": self.policy.device.type,
+            "sharded": self.policy.sharded,
+            "spare_memory": {name: policy.spare_memory for name, policy in self._policies.items()},
+            "rows_for_media": [name for name, policy in self._policies.items() if policy.sight.needs_rows],
+        }
+
+    def follow(self, plan: State) -> None:
+        """Call this before building a sampler."""
+        if (plan["device"], plan.get("sharded", False)) != (self.policy.device.type, self.policy.sharded):
+            return
+        self.memory.load_state_dict(plan)
+        for name, policy in self._policies.items():
+            policy.sight.needs_rows = name in plan["rows_for_media"] or policy.sight.needs_rows
+            if plan["device"] == "cpu":  # a sampler on a GPU must not count on memory that is gone
+                policy.spare_memory = plan["spare_memory"].get(name, policy.spare_memory)
+
+    @property
+    def _policies(self) -> dict[str, Policy]:
+        return {"policy": self.policy} | self.attached
 
 
-def load_optimizer_state(optimizer: Optimizer, model: nn.Module, saved: State) -> None:
-    indices = {name: index for index, name in enumerate(_names(optimizer, model))}
-    if saved["kind"] != type(optimizer).__name__:
-        raise InputError(f"The saved optimizer is {saved['kind']}, not {type(optimizer).__name__}. Use the same one.")
-    sizes = [[len(group["params"]) for group in groups] for groups in (saved["groups"], optimizer.param_groups)]
-    if [name for group in saved["groups"] for name in group["params"]] != list(indices) or sizes[0] != sizes[1]:
-        raise InputError("The saved optimizer holds other parameters, or groups them otherwise. Build it as before.")
-    # What torch does not move to a GPU it keeps as it is, which would tie the run to a file that is soon deleted.
-    on_cpu = next(model.parameters()).is_cpu
-    saved = tree_map_only(Tensor, lambda tensor: tensor.clone() if on_cpu or not tensor.ndim else tensor, saved)
-    state = {indices.get(key, key): state for key, state in saved["state"].items()}
-    groups = [
-        built | group | {"params": [indices[name] for name in group["params"]]}
-        for built, group in zip(optimizer.param_groups, saved["groups"], strict=True)
-    ]
-    optimizer.load_state_dict(saved["more"] | {"state": state, "param_groups": groups})
+def _trained(policy: Policy) -> dict[str, Tensor]:
+    return policy.weights.named_masters() | _running_statistics(policy.model)
 
 
-def _names(optimizer: Optimizer, model: nn.Module) -> list[str]:
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    return [names.get(parameter, f"outside.{index}") for index, parameter in enumerate(held)]
-
-
-def running_statistics(model: nn.Module) -> dict[str, Tensor]:
+def _running_statistics(model: nn.Module) -> dict[str, Tensor]:
     """The buffers that a forward pass moves, as in batch normalisation."""
     tracking = {name: module for name, module in model.named_modules() if getattr(module, "track_running_stats", False)}
     return {key: buffer for name, module in tracking.items() for key, buffer in module.named_buffers(name)}
 
 
-def require_same(saved: dict[str, list[int]], present: dict[str, Tensor]) -> None:
+def _require_same(saved: dict[str, list[int]], present: dict[str, Tensor]) -> None:
     """`saved` holds shapes."""
     shapes = {name: list(tensor.shape) for name, tensor in present.items()}
     for name in saved | shapes:
@@ -66,19 +135,12 @@ def require_same(saved: dict[str, list[int]], present: dict[str, Tensor]) -> Non
             raise InputError(f"{name} was {then} and is {now}. Use the model and adapter of the saved run.")
 
 
-def without_copies(masters: dict[str, Tensor], folder: Path) -> dict[str, Any]:
-    """A master that a file of the saved model holds under the same name is given as that file's name."""
-    found: dict[str, Any] = dict(masters)
+def _in_files(masters: dict[str, Tensor], folder: Path) -> dict[str, str]:
+    """For each master that a file of the saved model holds under the same name, that file's name."""
+    found = {}
     for path in folder.glob("model*.safetensors"):
         with safe_open(path, "pt") as file:
             for name in masters.keys() & set(file.keys()):
                 if torch.equal(file.get_tensor(name), masters[name].cpu()):
                     found[name] = path.name
     return found
-
-
-def read_master(name: str, saved: Tensor | str, folder: Path) -> Tensor:
-    if isinstance(saved, Tensor):
-        return saved
-    with safe_open(folder / Path(saved).name, "pt") as file:
-        return file.get_tensor(name)

@@ -7,7 +7,7 @@ from typing import Any
 
 from safetensors.torch import load_file, save_file
 
-from burnish.model.load import ADAPTER_WEIGHTS, LOADED_VOCABULARY, base_model
+from burnish.model.load import ADAPTER_WEIGHTS, LOADED_VOCABULARY, base_model, has_adapter
 
 CARD = "README.md"
 
@@ -25,8 +25,24 @@ def save_weights(model: Any, folder: str | os.PathLike[str]) -> None:
         model.save_pretrained(os.fspath(folder), save_embedding_layers=False)
     finally:  # peft's card is a blank form that names the machine's paths
         card.unlink(missing_ok=True) if kept is None else card.write_bytes(kept)
-    if _was_resized(base_model(model)) or any(map(_is_adapted, embeddings(model))):
+    if _brings_embeddings(model):
         _add_embeddings(model, Path(folder, ADAPTER_WEIGHTS))
+
+
+def saved_parameters(model: Any) -> set[str]:
+    """The names of the parameters that `save_weights` may read."""
+    if not has_adapter(model):
+        return {name for name, _ in model.named_parameters()}
+    tables = {p for table in embeddings(model) for p in table.parameters()} if _brings_embeddings(model) else set()
+    return {
+        name
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad or parameter in tables or model.peft_config.keys() & name.split(".")
+    }
+
+
+def _brings_embeddings(model: Any) -> bool:
+    return _was_resized(base_model(model)) or any(map(_is_adapted, embeddings(model)))
 
 
 def embeddings(model: Any) -> list[Any]:

@@ -5,7 +5,7 @@ model. For the length of a call its parameters are swapped for the working copie
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -134,18 +134,17 @@ class Weights:
         }
 
     @torch.no_grad()
-    def load_state_dict(self, state: State) -> None:
-        """In place, since samplers read these tensors."""
+    def load_state_dict(self, state: State, read: Callable[[Any, torch.Tensor], torch.Tensor]) -> None:
+        """In place, since samplers read these tensors. `read` gives a saved tensor in the layout of a parameter."""
         for name, saved in state.items():
             if name not in self._sets:
                 self.snapshot(name)
-            members = self._members(name)
-            tensors = [saved["tensors"][self._names[member]] for member in members]
-            for member, tensor in zip(members, tensors, strict=True):
-                (member if name == "policy" else self._sets[name][member]).copy_(tensor)
             self._averages.pop(name, None)
-            if saved["average"]:
-                self._averages[name] = [t.to(m.device, copy=True) for m, t in zip(members, tensors, strict=True)]
+            for member in self._members(name):
+                tensor = read(saved["tensors"][self._names[member]], member)
+                (member if name == "policy" else self._sets[name][member]).copy_(tensor)
+                if saved["average"]:
+                    self._averages.setdefault(name, []).append(tensor.to(member.device, copy=True))
         self.refresh(frozen=True)
 
     def _members(self, name: str) -> list[nn.Parameter]:

@@ -62,7 +62,7 @@ def run_state(trainer: "BaseTrainer[Any]", loop: Loop, schedules: Mapping[str, S
         "loop": loop.state_dict(),
         "algorithm": loop.algorithm.state_dict(),
         "schedules": {name: schedule.state_dict() for name, schedule in schedules.items()},
-        "plans": {name: learner._plan() for name, learner in trainer._learners.items()},
+        "plans": {name: learner._saving.plan() for name, learner in trainer._learners.items()},
         "samplers": {name: sampler.state_dict() for name, sampler in trainer._samplers.items()},
         "episodes": episodes and episodes.bit_generator.state,
         "random": random_state(trainer.learner.policy.device),
@@ -95,7 +95,7 @@ class Resumption:
                 raise InputError("only one of the two runs has a critic.")
         if not self.changes.names & _PLANNING:
             for name, learner in trainer._learners.items():
-                learner._follow_plan(self._saved["plans"][name])
+                learner._saving.follow(self._saved["plans"][name])
 
     def restore(self, loop: Loop, schedules: Mapping[str, Schedule], *, own_optimizer: bool) -> None:
         trainer, saved, folder = self._trainer, self._saved, self.checkpoint.folder

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 from transformers.trainer_utils import TrainOutput
 
 from burnish.errors import InputError
-from burnish.learner.saving import optimizer_state
 from burnish.notices import log, warn_once
-from burnish.state import UnstorableError, flatten, save_state
+from burnish.state import UnstorableError, save_state
 from burnish.trainers import publishing, resuming
 from burnish.trainers.best import Best
 from burnish.trainers.changes import describe
@@ -171,7 +170,7 @@ class Run:
     def _digests(self) -> dict[str, str]:
         """A reference whose logprobs are precomputed is freed, so it is not in checkpoints either."""
         trainer = self._trainer
-        digests: dict[str, str] = dict(trainer._origins.of("weights", trainer.learner, type(trainer.learner)._digests))
+        digests: dict[str, str] = dict(trainer._origins.of("weights", trainer.learner, lambda it: it._saving.digests()))
         if "reference" in digests or not getattr(trainer.args, "precompute_ref_log_probs", False):
             del digests["initial"]
         return digests
@@ -179,7 +178,7 @@ class Run:
     def _optimizers_can_be_stored(self) -> bool:
         try:
             for learner in self._trainer._learners.values():
-                flatten(optimizer_state(learner.optimizer, learner.model))
+                learner._saving.require_storable()
         except UnstorableError as error:
             warn_once(f"Checkpoints hold the weights alone and cannot be resumed: the optimizer's {error}")
             return False

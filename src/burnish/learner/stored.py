@@ -1,0 +1,80 @@
+"""A tree of state whose tensors may be spread over ranks: stored from one layout, and read into any other.
+
+The tree goes into one file, with a note in place of each spread tensor. Those go into a folder beside it.
+"""
+
+import shutil
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_with_path
+
+from burnish.failures import on_first
+from burnish.model.shards import is_spread, local
+from burnish.state import SHARDS_SUFFIX, Apart, load_state, save_state
+from burnish.world import World
+
+
+def set_apart(tree: Any) -> tuple[Any, dict[str, Tensor]]:
+    """The tree with notes, and the spread tensors by their paths in it."""
+    spread: dict[str, Tensor] = {}
+
+    def note(path: Any, value: Any) -> Any:
+        if not (isinstance(value, Tensor) and is_spread(value) and type(local(value)) is Tensor):
+            return value
+        key = "/".join(str(part).strip("[']") for part in path)
+        spread[key] = value.detach()
+        return Apart(key, list(value.shape), value.dtype)
+
+    return tree_map_with_path(note, tree), spread
+
+
+def store(tree: Any, path: Path, world: World) -> None:
+    """All ranks call this. What is not spread is taken from the first."""
+    (noted, spread), folder = set_apart(tree), path.with_suffix(SHARDS_SUFFIX)
+
+    def write_tree() -> None:
+        shutil.rmtree(folder, ignore_errors=True)  # another layout's files would be read with the new ones
+        save_state(noted, path, has_apart=bool(spread))
+
+    on_first(world, write_tree)
+    if spread:
+        from burnish.learner.shard_files import write_shards
+
+        write_shards(spread, folder, world)
+
+
+class Stored:
+    """What `store` wrote. No tensor of `tree` is in memory until it is read."""
+
+    def __init__(self, path: Path) -> None:
+        self.tree, self._folder = load_state(path, mapped=True), path.with_suffix(SHARDS_SUFFIX)
+
+    def read(self, saved: Tensor | Apart, like: Any) -> Tensor:
+        """A tensor of the tree, spread as `like` is. If that is not spread, the result may still be the mapped file."""
+        if isinstance(saved, Tensor) and not is_spread(like):
+            return saved
+        target: Any = _empty(saved, like)
+        if isinstance(saved, Apart):
+            self._shards.fill(target, saved)
+        elif local(target).numel():
+            [box] = target.__create_chunk_list__()
+            local(target).copy_(saved[tuple(slice(at, at + n) for at, n in zip(box.offsets, box.sizes, strict=True))])
+        return target
+
+    @cached_property
+    def _shards(self) -> Any:
+        from burnish.learner.shard_files import ShardReader
+
+        return ShardReader(self._folder)
+
+
+def _empty(saved: Tensor | Apart, like: Any) -> Tensor:
+    if not is_spread(like):
+        return torch.empty(saved.shape, dtype=saved.dtype, device=like.device)
+    if list(saved.shape) == list(like.shape):
+        return torch.empty_like(like, dtype=saved.dtype)
+    return like.new_empty(saved.shape, dtype=saved.dtype)  # whole on every rank, as a factored moment may be
