@@ -22,10 +22,11 @@ from burnish.rollouts.keywords import copied
 from burnish.rollouts.lockstep import Lockstep
 from burnish.rollouts.rewards import read_reward
 from burnish.rollouts.rollout import Render, Rollout, as_completion
+from burnish.rollouts.shares import Share
 from burnish.rollouts.tools import FAILURES, ODDITIES, Caller
 from burnish.rollouts.transcript import Transcript
 from burnish.sampling import Sampler, SamplingParams
-from burnish.sequence import Completion, Ending, Prompt
+from burnish.sequence import Completion, Ending, Episode, Prompt
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,17 +63,19 @@ class Agent:
     reported: set[tuple[str, str]] = field(default_factory=set)
 
     def __call__(
-        self, rows: list[PromptRow], n: int, sampler: Sampler, params: SamplingParams, render: Render | None
-    ) -> tuple[list[Rollout], dict[str, float]]:
-        kinds = [self.environments.kinds[self.environments.offer.choice(row.columns)] for row in rows]
+        self, share: Share, n: int, sampler: Sampler, params: SamplingParams, render: Render | None
+    ) -> list[Rollout]:
+        rows, kinds = share.rows, self._kinds(share.rows)
         lent = {kind: iter(kind.lend(count * n)) for kind, count in Counter(kinds).items()}
-        group_seeds, episodes = self.random.integers(2**31, size=len(rows)).tolist(), list[Awaitable[Rollout]]()
+        group_seeds = self.random.integers(2**31, size=len(share.batch)).tolist()
+        seeds = [self.random.integers(2**62, size=n).tolist() for _ in share.batch]
+        episodes = list[Awaitable[Rollout]]()
         lockstep = Lockstep(len(rows) * n) if self.in_lockstep else None
-        for row, kind, group_seed in zip(rows, kinds, group_seeds, strict=True):
-            for seed in self.random.integers(2**62, size=n).tolist():
+        for place, (row, kind) in enumerate(zip(rows, kinds, strict=True), share.start):
+            for seed in seeds[place]:
                 seeded = replace(params, seed=seed)
                 episode = _Episode(self, kind, next(lent[kind]), sampler, seeded, len(episodes), lockstep)
-                episodes.append(episode.play(row, group_seed, render))
+                episodes.append(episode.play(row, group_seeds[place], render))
 
         async def together() -> list[Rollout]:
             return await asyncio.gather(*episodes)
@@ -85,7 +88,20 @@ class Agent:
                 "reset gave the members of a group different prompts, so their rewards compare tasks rather than "
                 "attempts. Give reset a parameter named seed, which a group shares, and draw the task from that."
             )
-        return rollouts, _metrics(rollouts, has_tools=any(kind.schemas for kind in kinds))
+        return rollouts
+
+    def metrics(self, batch: list[PromptRow], episodes: list[Episode], counts: Counter[str]) -> dict[str, float]:
+        endings = Counter(episode.ending for episode in episodes)
+        metrics = {f"episodes/ended_by_{ending}": endings[ending] / len(episodes) for ending in get_args(Ending)}
+        metrics["episodes/mean_turns"] = counts["turns"] / len(episodes)
+        if any(kind.schemas for kind in self._kinds(batch)):
+            metrics["tools/call_frequency"] = counts["call"] / len(episodes)
+            for name in ("failure", *FAILURES, *ODDITIES):
+                metrics[f"tools/{name}_frequency"] = counts[name] / max(counts["call"], 1)
+        return metrics
+
+    def _kinds(self, rows: list[PromptRow]) -> list[Kind]:
+        return [self.environments.kinds[self.environments.offer.choice(row.columns)] for row in rows]
 
 
 @dataclass(frozen=True)
@@ -211,14 +227,3 @@ class _Episode:
                 raise
             warn_once(f"{name} failed after a tool of the same episode had timed out. It counts as returning None.")
             return None
-
-
-def _metrics(rollouts: list[Rollout], *, has_tools: bool) -> dict[str, float]:
-    counts, endings = sum((rollout.counts for rollout in rollouts), Counter[str]()), Counter(r.ending for r in rollouts)
-    metrics = {f"episodes/ended_by_{ending}": endings[ending] / len(rollouts) for ending in get_args(Ending)}
-    metrics["episodes/mean_turns"] = counts["turns"] / len(rollouts)
-    if has_tools:
-        metrics["tools/call_frequency"] = counts["call"] / len(rollouts)
-        for name in ("failure", *FAILURES, *ODDITIES):
-            metrics[f"tools/{name}_frequency"] = counts[name] / max(counts["call"], 1)
-    return metrics

@@ -2,6 +2,7 @@
 
 import inspect
 import reprlib
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,8 +18,9 @@ from burnish.rollouts.blame import locate_exception
 from burnish.rollouts.keywords import copied
 from burnish.rollouts.rewards import RESERVED
 from burnish.rollouts.rollout import Render, Rollout, as_completion
+from burnish.rollouts.shares import Share
 from burnish.sampling import Sampler, SamplingParams
-from burnish.sequence import Ending, Prompt, Sequence
+from burnish.sequence import Ending, Episode, Prompt, Sequence
 
 _REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
 _OWN = (*_REQUIRED, "env_mask")
@@ -30,9 +32,10 @@ class CustomRollouts:
     function: Callable[[list[Any]], Any]  # of the prompts
 
     def __call__(
-        self, rows: list[PromptRow], n: int, sampler: Sampler, params: SamplingParams, render: Render | None
-    ) -> tuple[list[Rollout], dict[str, float]]:
-        rows = [row for row in rows for _ in range(n)]
+        self, share: Share, n: int, sampler: Sampler, params: SamplingParams, render: Render | None
+    ) -> list[Rollout]:
+        if not (rows := [row for row in share.rows for _ in range(n)]):
+            return []
         try:
             result = self.function([copied(row.prompt) for row in rows])
             result = on_lasting_loop(result).result() if inspect.isawaitable(result) else result
@@ -44,7 +47,10 @@ class CustomRollouts:
                 rollouts.append(self._rollout(row, values, params))
             except InputError as error:
                 raise InputError(f"For {row.label}, rollout_func gave {error}") from None
-        return rollouts, {}
+        return rollouts
+
+    def metrics(self, batch: list[PromptRow], episodes: list[Episode], counts: Counter[str]) -> dict[str, float]:
+        return {}
 
     def _dealt(self, result: Any, count: int) -> list[dict[str, Any]]:
         """Each episode's values. One that is not a list is the same for all."""

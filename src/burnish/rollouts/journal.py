@@ -13,8 +13,7 @@ FORMAT_VERSION = 1
 NAME = "completions.jsonl"
 
 
-def append(
-    path: Path,
+def lines(
     step: int | None,
     prompts: list[Any],
     completions: list[Any],
@@ -23,15 +22,19 @@ def append(
     feedback: list[str | None],
     *,
     evaluation: bool,
-) -> None:
-    """Add a line for each completion. `step` counts the optimizer steps taken before they were sampled."""
-    lines = []
+) -> list[records.Json]:
+    """A line for each completion. `step` counts the optimizer steps taken before they were sampled."""
+    made = []
     for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
         line = {"format_version": FORMAT_VERSION, "step": step, "prompt": prompt, "completion": completion}
         line["rewards"] = {name: values[index] for name, values in rewards.items()}
         line["extra"] = {name: _share(values, index, len(prompts)) for name, values in extra.items()}
         line |= {"feedback": feedback[index]} if feedback[index] else {}
-        lines.append(line | ({"evaluation": True} if evaluation else {}))
+        made.append(records.strict(line | ({"evaluation": True} if evaluation else {})))
+    return made
+
+
+def append(path: Path, lines: list[records.Json]) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         records.append_lines(path, lines)

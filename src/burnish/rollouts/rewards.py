@@ -12,7 +12,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ import numpy as np
 
 from burnish.errors import InputError
 from burnish.notices import log
+from burnish.records import Json
 from burnish.rollouts import journal, keywords
 from burnish.rollouts.background import on_lasting_loop
 from burnish.rollouts.blame import Samples, describe_exception
@@ -39,6 +40,7 @@ class Scored:
     metrics: dict[str, float]  # the mean of what log_metric was given, by name
     extra: dict[str, list[Any]]  # what log_extra was given, by column
     feedback: list[str | None]  # for each completion, a line from each function that gave any
+    lines: list[Json] = field(default_factory=list)  # for the journal, if there is one
 
 
 class Rewards:
@@ -125,16 +127,17 @@ class Rewards:
         results += [_read_all([each.get(name) for each in earned], name, samples) for name in self._earned]
         values = np.array([[number for number, _ in result] for result in results]).T
         feedback = ["\n".join(text for _, text in row if text.strip()) or None for row in zip(*results, strict=True)]
+        lines = []
         if self.journal is not None:
             step, rewards = getattr(self.trainer_state, "global_step", None), zip(self.names, values.T, strict=True)
-            journal.append(
-                self.journal, step, prompts, completions, dict(rewards), extra, feedback, evaluation=self._is_evaluating
+            lines = journal.lines(
+                step, prompts, completions, dict(rewards), extra, feedback, evaluation=self._is_evaluating
             )
         elif extra and not self._told_of_journal:
             log.info("log_extra was given %s. Set log_completions=True to keep these.", ", ".join(map(str, extra)))
             self._told_of_journal = True
         means = {name: statistics.fmean(logged) for name, logged in metrics.items()}
-        return Scored(values, means, dict(extra), feedback)
+        return Scored(values, means, dict(extra), feedback, lines)
 
     def _call_all(self, arguments: dict[str, Any], samples: Samples) -> list[list[Reward]]:
         results: list[list[Reward]] = [[] for _ in self._funcs]

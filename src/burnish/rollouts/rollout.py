@@ -8,8 +8,9 @@ from typing import Any, Protocol
 from burnish.chat import Chat
 from burnish.chat.response_template import stored_template
 from burnish.data import PromptRow
+from burnish.rollouts.shares import Share
 from burnish.sampling import Sampler, SamplingParams
-from burnish.sequence import Ending, IntArray, Prompt, Sequence
+from burnish.sequence import Ending, Episode, IntArray, Prompt, Sequence
 
 Render = Callable[[PromptRow], Prompt]
 
@@ -30,9 +31,12 @@ class Writer(Protocol):
     """What takes the place of sampling one turn."""
 
     def __call__(
-        self, rows: list[PromptRow], n: int, sampler: Sampler, params: SamplingParams, render: Render | None
-    ) -> tuple[list[Rollout], dict[str, float]]:
-        """`n` rollouts for each row, and metrics. `render` serves a row whose prompt an environment has added to."""
+        self, share: Share, n: int, sampler: Sampler, params: SamplingParams, render: Render | None
+    ) -> list[Rollout]:
+        """`n` rollouts for each row of the share. `render` serves a row whose prompt an environment has added to."""
+
+    def metrics(self, batch: list[PromptRow], episodes: list[Episode], counts: Counter[str]) -> dict[str, float]:
+        """Of a whole batch, from the sum of its rollouts' `counts`."""
 
 
 def as_completion(chat: Chat, row: PromptRow, tokens: IntArray, prompt: Prompt) -> str | list[dict[str, Any]]:

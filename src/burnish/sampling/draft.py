@@ -82,8 +82,21 @@ Group = list[Draft]
 class Decoder(Protocol):
     max_rows: int  # the most drafts that it decodes at once
 
+    @property
+    def fits(self) -> bool:
+        """Whether it can still serve its policy, whose first image may show that it needs another layout."""
+
+    def resume(self, draft: Draft) -> None:
+        """Let a draft go on from a kept sample, if it can."""
+
     def advance(self, waiting: list[Group]) -> None:
         """Take on as many groups as fit from the front of `waiting`, and make some progress."""
 
+    def evict(self) -> list[Draft]:
+        """Give up the drafts that are under way."""
+
     def release(self) -> None:
         """Nothing is left to decode: give back memory."""
+
+    def forget(self) -> None:
+        """No kept sample will be continued."""

@@ -37,11 +37,15 @@ class Engine:
         self._graphs = Graphs(policy, self._cache, CudaRecorder if policy.device.type == "cuda" else None)
         room = _MEMORY_SHARE * policy.spare_memory / self._cache.bytes_per_token
         self._scheduler = Scheduler(self._pace, max_tokens=2 ** int(np.log2(max(room, 1))))
-        self.shelf = Shelf(int(_SHELF_SHARE * policy.spare_memory / self._cache.bytes_per_token))
+        self._shelf = Shelf(int(_SHELF_SHARE * policy.spare_memory / self._cache.bytes_per_token))
+
+    @property
+    def fits(self) -> bool:
+        return self._policy.layout != "rows"
 
     def resume(self, draft: Draft) -> None:
         """Let a draft go on from a kept sample, if the rest of its prompt is plain text."""
-        kept = self.shelf.take(identity(draft.prompt)[:-1], self._policy.version)
+        kept = self._shelf.take(identity(draft.prompt)[:-1], self._policy.version)
         if kept is not None and all(media.stop <= len(kept.tokens) for media in draft.prompt.media):
             draft.resumed = kept
 
@@ -70,7 +74,6 @@ class Engine:
                     return
 
     def evict(self) -> list[Draft]:
-        """Give up the drafts that are under way."""
         drafts = [seat.draft for seat in self._scheduler.rows if not seat.draft.done]
         self.release()
         return drafts
@@ -81,6 +84,9 @@ class Engine:
         if not self._graphs.active or size > _KEPT_SHARE * self._policy.spare_memory:
             self._cache.clear()
             self._graphs.forget()
+
+    def forget(self) -> None:
+        self._shelf.clear()
 
     def _retire(self) -> bool:
         """True if a draft was kept."""
@@ -94,12 +100,12 @@ class Engine:
         return bool(kept)
 
     def _keep(self, row: int, seat: Seat) -> None:
-        draft, stems = seat.draft, self.shelf.stems
+        draft, stems = seat.draft, self._shelf.stems
         if (stem := stems.get(key := (draft.version, draft.stem))) is None:
             stem = stems[key] = Stem(draft.shared, [x.clone() for x in self._cache.prompt(seat.slot, draft.shared)])
         tokens = identity(draft.prompt.then(draft.tokens))[:-1]  # the last one was never fed
         own = [x.clone() for x in self._cache.row(row, len(tokens) - stem.length)]
-        self.shelf.put(Kept(tokens, draft.version, stem, own))
+        self._shelf.put(Kept(tokens, draft.version, stem, own))
 
     def _fill(self, seats: list[Seat], skinny: Forwards) -> None:
         """Cache all but the last token of each new prompt."""

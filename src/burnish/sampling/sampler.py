@@ -74,14 +74,18 @@ class Sampler:
             yield
         finally:
             self._num_keepers -= 1
-            if not self._num_keepers and isinstance(self._decoder, Engine):
-                self._decoder.shelf.clear()
+            if not self._num_keepers:
+                self._decoder.forget()
 
     def state_dict(self) -> State:
         return {"seed": self._seed, "num_requests": self._num_requests}
 
     def load_state_dict(self, state: State) -> None:
         self._seed, self._num_requests = state["seed"], state["num_requests"]
+
+    def _skip(self, count: int) -> None:
+        """Pass over the random numbers of this many prompts, which other ranks sample for."""
+        self._num_requests += count
 
     async def _drive(self) -> None:
         """Decode for all callers, and let each go on as soon as its own drafts are done."""
@@ -113,17 +117,17 @@ class Sampler:
         if given.media and given.media[-1].stop >= len(tokens):
             raise InputError("The prompt ends inside an image. End it with the template's generation prompt.")
         policy.check_media(given, "The prompt")
-        if policy.layout == "rows" and isinstance(self._decoder, Engine):  # its first image has shown that it must
+        if not self._decoder.fits:
             for draft in self._decoder.evict():
                 draft.restart(policy.version)
                 self._waiting.append([draft])
             self._use_stock_loop()
         limit = self._limit(len(tokens), params)
         seed = (self._seed, self._num_requests, 0) if params.seed is None else (params.seed, index, 1)
-        self._num_requests += 1
+        self._num_requests += params.seed is None
         make = partial(Draft, given, params, limit, version=policy.version, offset=policy.sight.offset(given))
         group = [make(np.random.default_rng([*seed, sample]), keep=self._num_keepers > 0) for sample in range(n)]
-        if n == 1 and isinstance(self._decoder, Engine):
+        if n == 1:
             self._decoder.resume(group[0])
         return group
 

@@ -18,10 +18,14 @@ from burnish.sequence import Prompt
 
 class StockLoop:
     max_rows = 64
+    fits = True
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._pads = self._ignores_padding()
+
+    def resume(self, draft: Draft) -> None:
+        """Every prompt is computed whole."""
 
     def advance(self, waiting: list[Group]) -> None:
         drafts: list[Draft] = []
@@ -30,8 +34,14 @@ class StockLoop:
         if drafts:
             self._generate(drafts)
 
+    def evict(self) -> list[Draft]:
+        return []  # a batch is finished in one advance
+
     def release(self) -> None:
         """Each batch frees its own cache."""
+
+    def forget(self) -> None:
+        """No sample is kept."""
 
     def _fit_together(self, drafts: list[Draft]) -> bool:
         lengths = {len(draft.prompt.tokens) for draft in drafts}
