@@ -1,6 +1,7 @@
 """What burnish tells the user, through the `burnish` logger."""
 
 import logging
+import os
 import sys
 import unicodedata
 from collections import deque
@@ -17,14 +18,21 @@ _untaken: deque[str] = deque(maxlen=100)
 
 
 class _Stderr(logging.Handler):
-    """Prints to the current stderr, unless the application has set up logging of its own. Keeps the warnings."""
+    """Prints to the current stderr, unless the application has set up logging of its own. Keeps the warnings.
+
+    Every rank of a run has the same to say, so the first says it.
+    """
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
             _untaken.append(record.getMessage())
-        if not logging.getLogger().handlers:
+        if not logging.getLogger().handlers and (record.levelno >= logging.ERROR or not _is_later_rank()):
             label = "warning: " if record.levelno >= logging.WARNING else ""
             print(f"burnish: {label}{record.getMessage()}", file=sys.stderr)
+
+
+def _is_later_rank() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") != "1" and os.environ.get("RANK", "0") != "0"
 
 
 log.addHandler(_Stderr())

@@ -87,7 +87,7 @@ def test_hf_argument_parser_fills_a_config():
     [
         (SFTConfig, "loss_type", "dtf", "nll"),
         (SFTConfig, "fp16", True, "bf16"),
-        (SFTConfig, "deepspeed", "zero3.json", "one process"),
+        (SFTConfig, "deepspeed", "zero3.json", "full_shard"),
         (SFTConfig, "do_predict", True, "evaluate"),
         (SFTConfig, "optim", "galore_adamw", "adamw_torch_fused"),
         (SFTConfig, "optim", "schedule_free_adamw", "adamw_torch_fused"),
@@ -178,15 +178,9 @@ def test_a_bad_generation_batch_gets_numbers_that_work(options, remedy):
         GRPOConfig(**options)
 
 
-def test_several_ranks_are_refused(monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(InputError, match="WORLD_SIZE is 2"):
-        SFTConfig()
-
-
 def test_a_hub_token_is_not_reported():
     args = SFTConfig(model_init_kwargs={"token": "hunter2"}, hub_token="hunter2")
-    assert "hunter2" not in args.to_json_string()
+    assert "hunter2" not in args.to_json_string() + repr(args) + str(args)
     assert args.model_init_kwargs["token"] == "hunter2"
 
 

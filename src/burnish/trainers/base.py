@@ -22,6 +22,7 @@ from burnish.algorithms.precomputed import Precomputed, Units
 from burnish.algorithms.step import Algorithm
 from burnish.chat import Chat
 from burnish.data import Effort, Examples, Format, Order, Rows, as_rows, encode_rows
+from burnish.data.agreement import encode_alike
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.model.mesh import Mesh
@@ -75,6 +76,8 @@ class BaseTrainer(ABC, Generic[Config]):
             args = self._config_class(f"{Path(model_name(model)).name or 'model'}-{method}")
         self.args = self._config_class._from_arguments(args)
         Mesh(self.args._parallel, world())  # too few processes are refused before the wait for the data
+        if not world().is_first:
+            transformers.logging.disable_progress_bar()
         if self.args.log_level != "passive":
             transformers.logging.set_verbosity(self.args.get_process_log_level())
             log.setLevel(self.args.get_process_log_level())
@@ -154,7 +157,7 @@ class BaseTrainer(ABC, Generic[Config]):
     def _prepare(self) -> None:
         split, effort = self._split, self.args._effort()
         split.effort = replace(effort, stream_rows=None, held_out=True) if split.held_out else effort
-        split.examples = self._encode(split.effort)
+        split.examples = encode_alike(split.rows, lambda: self._encode(split.effort))
         split.examples.report.show(split.title)
 
     def _encode(self, effort: Effort) -> Examples:
@@ -289,6 +292,9 @@ class BaseTrainer(ABC, Generic[Config]):
     def is_world_process_zero(self) -> bool:
         return self.accelerator.is_main_process
 
+    def is_local_process_zero(self) -> bool:
+        return self.accelerator.is_local_main_process
+
     def add_callback(self, callback: Any) -> None:
         """Add a `TrainerCallback`, or an instance of a class of them."""
         self._callbacks.handler.add_callback(callback)
@@ -357,13 +363,13 @@ class BaseTrainer(ABC, Generic[Config]):
         """All that is trained, by the subfolder that it is saved in."""
         return {"": self.learner}
 
-    def _write(self, folder: Path, *, optimizer: bool | None = None) -> None:
-        for name, learner in self._learners.items():
-            learner.save(folder / name, optimizer=optimizer)
+    def _write_tokenizers(self, folder: Path) -> None:
+        for name in self._learners:
             self.chat.save(folder / name)
 
     def end(self) -> None:
-        """A script's last call. One process has no group to leave, and `report_to` integrations close themselves."""
+        """A script's last call, which waits for every rank. `report_to` integrations close themselves."""
+        world().barrier()
 
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
@@ -379,7 +385,8 @@ class BaseTrainer(ABC, Generic[Config]):
 
     def save_state(self) -> None:
         """Write `state` to trainer_state.json in output_dir."""
-        write_trainer_state(self.state, self._callbacks.handler.callbacks, Path(self.args.output_dir))
+        if world().is_first:
+            write_trainer_state(self.state, self._callbacks.handler.callbacks, Path(self.args.output_dir))
 
     log_metrics = trainer_pt_utils.log_metrics
     save_metrics = trainer_pt_utils.save_metrics

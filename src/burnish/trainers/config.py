@@ -29,6 +29,7 @@ from burnish.trainers.ledger import (
 )
 from burnish.trainers.parallel_options import parallel_of
 from burnish.trainers.training_arguments import INHERITED
+from burnish.training.redaction import redacted
 from burnish.world import world
 
 T = TypeVar("T")
@@ -95,6 +96,17 @@ class BaseConfig(TrainingArguments):
         | honoured("micro_batch_tokens dataset_num_proc", at_least(1).or_none())
         | without_effect("pad_to_multiple_of")
     )
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "__repr__" not in vars(cls):  # or `dataclass` would write one that shows every token
+            cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
+
+    def __repr__(self) -> str:
+        shown = "".join(f"{name}={value},\n" for name, value in sorted(redacted(self).items()))
+        return f"{type(self).__name__}(\n{shown})"
+
+    __str__ = __repr__
 
     def __post_init__(self) -> None:
         self._parse_json()

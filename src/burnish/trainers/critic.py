@@ -30,9 +30,9 @@ class CriticTrainer(OnlineTrainer[Config]):
         self._refuse_media()
         if isinstance(source, nn.Module):
             peft_config = None  # an object is trained as it comes
-        source = self.model if source is None else source
+        source = policy.whole().model if source is None else source
         if isinstance(source, nn.Module) and not has_scalar_head(source):
-            source = _under_new_head(source, load_options(args)[1])
+            source = _under_new_head(source, load_options(args)[1], aside=policy.sharded)
         if isinstance(source, nn.Module) and not set(source.parameters()).isdisjoint(self.model.parameters()):
             raise InputError("The critic shares weights with the model. Give a model of its own, or leave it out.")
         if getattr(peft_config, "modules_to_save", None):
@@ -96,11 +96,15 @@ class CriticTrainer(OnlineTrainer[Config]):
         return super()._learners | ({"critic": self._critic.learner} if self._critic else {})
 
 
-def _under_new_head(model: Any, trust_remote_code: bool) -> Any:
-    """A classifier on a copy of a language model's layers. Its head starts at 0, so that it adds no noise at first."""
+def _under_new_head(model: Any, trust_remote_code: bool, *, aside: bool) -> Any:
+    """A classifier on a copy of a language model's layers. Its head starts at 0, so that it adds no noise at first.
+
+    With `aside` the copy is made on the CPU, from where it is sharded a layer at a time.
+    """
     if getattr(model, "is_quantized", False):
         raise InputError("A quantized model cannot be copied as the critic. Name one in critic_model_name_or_path.")
-    model = copy.deepcopy(model)
+    moved = {id(p): nn.Parameter(p.detach().to("cpu", copy=True), False) for p in model.parameters() if aside}
+    model = copy.deepcopy(model, moved).cpu() if aside else copy.deepcopy(model)
     if hasattr(model, "merge_and_unload"):
         model = model.merge_and_unload()
     model.config.num_labels = 1

@@ -15,6 +15,7 @@ from burnish.notices import warn_once
 from burnish.trainers.split import Split
 from burnish.training.evaluation import measure, own_randomness
 from burnish.training.predictions import Predictions
+from burnish.world import world
 
 if TYPE_CHECKING:
     from burnish.trainers.base import BaseTrainer
@@ -137,7 +138,8 @@ class Evaluation:
         named = {name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": v for name, v in metrics.items()}
         entry = trainer._callbacks.log(named)
         trainer._callbacks.fire("on_evaluate", entry)
-        return entry
+        # What ranks decide from it, such as which checkpoint is best, must not depend on a callback of one of them.
+        return world().broadcast(entry)
 
     def _measure(self, algorithm: Algorithm) -> dict[str, float]:
         trainer, steps = self._trainer, iter(range(1, algorithm.steps_per_epoch + 1))
@@ -147,7 +149,7 @@ class Evaluation:
             progress.update(num_rows, next(steps) / algorithm.steps_per_epoch)
             trainer._callbacks.fire("on_prediction_step")
 
-        with Progress(show_bar=not (trainer.args.disable_tqdm or in_training), doing="Evaluating") as progress:
+        with Progress(show_bar=trainer.args._shows_bars and not in_training, doing="Evaluating") as progress:
             return measure(algorithm, trainer.learner, on_step)
 
     def _users_metrics(self, split: Split) -> dict[str, float]:

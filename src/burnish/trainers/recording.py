@@ -11,9 +11,10 @@ import torch
 from burnish.data.preferences import PreferenceFormat, RewardFormat
 from burnish.records import Json
 from burnish.training.completions import CompletionTable
-from burnish.training.record import Recorder
+from burnish.training.record import Recorder, Unrecorded
 from burnish.training.redaction import redacted
 from burnish.training.samples import Describer
+from burnish.world import world
 
 if TYPE_CHECKING:
     from burnish.trainers.base import BaseTrainer
@@ -31,7 +32,8 @@ def recorder_for(trainer: "BaseTrainer[Any]", headline: str) -> Recorder:
     paired = isinstance(trainer._format(), PreferenceFormat | RewardFormat)
     describer = Describer(trainer.chat, weights, ("chosen", "rejected") if paired else ())
     facts = {"headline": headline, "rewards": weights}
-    return Recorder(Path(args.output_dir), lambda: _facts(trainer) | facts, describer, table)
+    recorder = Recorder if world().is_first else Unrecorded
+    return recorder(Path(args.output_dir), lambda: _facts(trainer) | facts, describer, table)
 
 
 def _facts(trainer: "BaseTrainer[Any]") -> Json:
@@ -58,6 +60,7 @@ def _chosen(trainer: "BaseTrainer[Any]") -> Json:
     return {
         "device": str(policy.device),
         "hardware": torch.cuda.get_device_name(policy.device) if policy.device.type == "cuda" else platform.machine(),
+        "processes": world().size,
         "threads": torch.get_num_threads(),
         "precision": str(policy.dtype).removeprefix("torch."),
         "layout": policy.layout,

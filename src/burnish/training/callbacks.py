@@ -5,6 +5,7 @@ transformers' `DefaultFlowCallback`, when to log, save and stop.
 """
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from transformers import DefaultFlowCallback, TrainerControl, TrainerState, TrainingArguments
@@ -14,6 +15,9 @@ from transformers.trainer_callback import CallbackHandler
 from burnish.errors import InputError
 from burnish.training.metrics import Outcome
 from burnish.training.record import Recorder
+from burnish.world import world
+
+_REQUESTS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 
 
 class Callbacks:
@@ -21,12 +25,13 @@ class Callbacks:
 
     def __init__(self, args: TrainingArguments, callbacks: Iterable[Any]) -> None:
         try:
-            reporters = [reporter() for reporter in get_reporting_integration_callbacks(args.report_to)]
+            named = get_reporting_integration_callbacks(args.report_to)
+            reporters = [reporter() for reporter in named if world().is_first]
         except (ImportError, RuntimeError, ValueError) as error:
             raise InputError(f"Cannot use report_to: {error}") from error
         self.args = args
         self.handler = CallbackHandler([DefaultFlowCallback, *reporters, *callbacks], None, None, None, None)
-        self.state, self.control = TrainerState(), TrainerControl()
+        self.state, self.control = _placed(TrainerState()), TrainerControl()
         self.recorder: Recorder | None = None  # of the latest run, which later evaluations belong to as well
         self._flops_per_token = 0
 
@@ -37,12 +42,19 @@ class Callbacks:
     def fire(self, event: str, *arguments: Any) -> None:
         self.control = getattr(self.handler, event)(self.args, self.state, self.control, *arguments)
 
+    def agree(self) -> None:
+        """Make what a callback has asked for on any rank the request of all."""
+        asked = world().gather([name for name in _REQUESTS if getattr(self.control, name)])
+        for name in chain(*asked):
+            setattr(self.control, name, True)
+
     def reset(self) -> None:
         """Start a new state for a new run."""
-        self.state = TrainerState(train_batch_size=self.args.per_device_train_batch_size)
+        self.state = _placed(TrainerState(train_batch_size=self.args.per_device_train_batch_size))
         self.control, self.recorder = TrainerControl(), None
 
     def begin(self, max_steps: int, num_epochs: int) -> None:
+        _placed(self.state)  # a checkpoint holds the first rank's
         self.state.max_steps, self.state.num_train_epochs = max_steps, num_epochs
         self.state.compute_steps(self.args, max_steps)
         self._flops_per_token = 6 * self.handler.model.num_parameters(exclude_embeddings=True)
@@ -60,6 +72,7 @@ class Callbacks:
         self.state.num_input_tokens_seen += outcome.num_tokens
         self.state.total_flos += float(self._flops_per_token * outcome.tokens_computed)
         self.fire("on_step_end")
+        self.agree()
         if self.control.should_epoch_stop and not (ends_epoch or self.should_stop):
             raise InputError(
                 "A callback set should_epoch_stop, but burnish cannot skip the rest of an epoch. "
@@ -76,3 +89,8 @@ class Callbacks:
         if self.recorder:
             self.recorder.log(self.state.global_step, entry)
         return entry
+
+
+def _placed(state: TrainerState) -> TrainerState:
+    state.is_world_process_zero, state.is_local_process_zero = world().is_first, world().local_rank == 0
+    return state

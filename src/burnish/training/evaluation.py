@@ -1,7 +1,6 @@
 """Measures one epoch of an `Algorithm` without training. It knows no method, and holds one step's tokens at a time."""
 
 import math
-import random
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from burnish.learner import Learner
 from burnish.objectives.metrics import Pool
 from burnish.rollouts.episodes import length_metrics
 from burnish.sequence import Episode, Sequence
+from burnish.training.randomness import undrawn
 
 
 def measure(algorithm: Algorithm, learner: Learner, on_step: Callable[[int], None]) -> dict[str, float]:
@@ -41,14 +41,9 @@ def measure(algorithm: Algorithm, learner: Learner, on_step: Callable[[int], Non
 @contextmanager
 def own_randomness(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the global generators, which users' rewards and tools draw from, and then put them back as they were."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(range(torch.cuda.device_count()) if device.type == "cuda" else ()):
-            set_seed(seed)
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    with undrawn(device):
+        set_seed(seed)
+        yield
 
 
 def _outline(episode: Episode) -> Episode:

@@ -21,6 +21,7 @@ from burnish.training.randomness import undrawn
 from burnish.training.record import Recorder
 from burnish.training.schedule import follows_metric
 from burnish.training.signals import Signals
+from burnish.world import world
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ class Loop:
             self._show(self.owner.evaluate())
         with self._signals, self._progress:
             if resumed:
+                callbacks.agree()
                 self._attend()
             is_over = resumed and self._is_over
             while self._in_epoch or not is_over:
@@ -121,6 +123,7 @@ class Loop:
                 break
         self._in_epoch = False
         self.callbacks.fire("on_epoch_end")
+        self.callbacks.agree()
         self._attend()
 
     def _step(self, number: int) -> tuple[Step, Outcome]:
@@ -154,30 +157,33 @@ class Loop:
         )
 
     def _attend(self) -> None:
-        """Log, evaluate and save, as the callbacks ask. A signal does not wait for an evaluation to begin."""
+        """Log, evaluate and save, as the callbacks have agreed. A signal does not wait for an evaluation to begin."""
         callbacks = self.callbacks
         if callbacks.control.should_log and self._meter.has_news:
             self._show(callbacks.log(self._meter.flush()))
+            callbacks.agree()
         if callbacks.control.should_evaluate:
             should_save = callbacks.control.should_save
             self._heed_signal()
             callbacks.control.should_save = should_save
             self._show(self.owner.evaluate())
             callbacks.control.should_evaluate = False
+            callbacks.agree()
         self._heed_signal(self._save() if callbacks.control.should_save else None)
 
     def _show(self, entry: dict[str, float]) -> None:
-        if entry:
+        if entry and world().is_first:
             self._progress.show_log(self.num_steps, entry)
 
     def _save(self) -> Checkpoint:
         with self._undrawn(True):
-            checkpoint = self.owner.save(interrupted=self._signals.held is not None)
+            checkpoint = self.owner.save(interrupted=self._signals.has_come())
             self.callbacks.fire("on_save")
+        self.callbacks.agree()
         return checkpoint
 
     def _heed_signal(self, saved: Checkpoint | None = None) -> None:
-        if self._signals.held is None:
+        if not self._signals.has_come():
             return
         if saved is None or not saved.resumable:
             saved = self._save()

@@ -178,6 +178,18 @@ class Recorder:
             self._has_failed = True
 
 
+class Unrecorded(Recorder):
+    """For all ranks but the first, which sees every step whole."""
+
+    def begin(self, step: int, *, same_run: bool = True) -> None: ...
+
+    def step(self, number: int, step: Step, outcome: Outcome) -> None: ...
+
+    def log(self, step: int, entry: Mapping[str, Any]) -> None: ...
+
+    def end(self, status: Status) -> None: ...
+
+
 def _seconds(outcome: Outcome, since_last: float, evaluating: float) -> dict[str, float]:
     """Where the time since the last step went. "other" is saving, logging and callbacks."""
     between = max(since_last - outcome.seconds, 0.0)
