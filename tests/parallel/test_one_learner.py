@@ -1,71 +1,24 @@
 """Several processes act as one learner: the same scores, norm and update as one process gives."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
-import torch
-from peft import LoraConfig
+from hypothesis import given
+from hypothesis import strategies as st
+from lessons import assert_same, save, train
 from ranks import on_ranks
-from tiny import tiny_model
 
-from burnish import Head, Learner, Parallel, Sampler, SamplingParams, Sequence, Teacher
-from burnish.objectives import CrossEntropy, PreferenceLoss
-from burnish.objectives.distillation import DistillationLoss
-from burnish.objectives.divergences import Divergence
+from burnish import Parallel
+from burnish.errors import InputError
+from burnish.learner.plan import deal
+from burnish.model.mesh import Mesh
+from burnish.world import World
 
-LAYOUTS = {
-    "replicated": (2, Parallel()),
-    "fsdp": (2, Parallel(shard=True)),
-    "kept": (2, Parallel(shard=True, reshard_after_forward=False, cpu_offload=True)),
-    "tensor": (2, Parallel(tensor=2)),
-    "hybrid": (4, Parallel(shard=True, replicas=2)),
-    "fsdp and tensor": (4, Parallel(shard=True, tensor=2)),
-}
-
-
-def sequences(lengths, seed=0):
-    rng = np.random.default_rng(seed)
-    stem = rng.integers(64, size=6)
-    return [Sequence.from_completion(stem, rng.integers(64, size=n)).with_columns(weights=0.1) for n in lengths]
-
-
-def train(folder, lora, parallel):
-    adapter = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False) if lora else None
-    torch.manual_seed(0)
-    learner = Learner(folder, peft_config=adapter, bf16=False, micro_batch_tokens=24, parallel=parallel)
-    learner.snapshot("reference")
-    learner.attach("teacher", tiny_model("llama", seed=3))
-    before = {name: tensor.clone() for name, tensor in learner.policy.export()}
-    learner.optimizer = torch.optim.SGD(learner.policy.weights.masters, lr=0.05, momentum=0.5, foreach=True)
-    uneven, alone = sequences([1, 9, 30, 2, 4]), sequences([5], seed=1)
-    pairs = [tuple(uneven[:2]), tuple(uneven[2:4])]
-    taught = [replace(s, teacher=Teacher(name)) for s, name in zip(uneven, ["teacher", "reference"] * 3, strict=False)]
-    steps = [
-        [(uneven, CrossEntropy())],
-        [(alone, CrossEntropy()), (uneven[:2], CrossEntropy())],
-        [(pairs, PreferenceLoss())],
-        [(taught, DistillationLoss(Divergence(0.5)))],
-    ]
-    numbers, sampler = [], Sampler(learner.policy)
-    for step in steps:
-        numbers += [value for units, loss in step for value in _measured(learner.forward_backward(units, loss))]
-        numbers.append(learner.optim_step(max_grad_norm=0.5)["grad_norm"])
-        learner.snapshot("reference", mix=0.3)
-    numbers += torch.cat([s.logprobs for s in learner.forward(uneven, Head(), weights="reference")]).tolist()
-    numbers += sampler.generate([[1, 2, 3]], SamplingParams(max_tokens=5))[0][0].logprobs.tolist()
-    return torch.cat([(tensor - before[name]).flatten() for name, tensor in learner.policy.export()]), numbers
-
-
-def _measured(result):
-    return [value for name, value in sorted(result.metrics.items()) if name != "tokens/computed"]
+LAYOUTS = {"replicated": Parallel(), "fsdp": Parallel(shard=True), "tensor": Parallel(tensor=2)}
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("model")
-    tiny_model("qwen3", tie_word_embeddings=True, attention_bias=True).bfloat16().save_pretrained(path)
-    return str(path)
+    return save(tmp_path_factory.mktemp("model"), attention_bias=True)
 
 
 @pytest.fixture(scope="module")
@@ -75,8 +28,30 @@ def expected(folder):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_ranks_give_the_update_of_one_process(folder, expected, layout):
-    size, parallel = LAYOUTS[layout]
-    for found in on_ranks(size, lambda: [train(folder, lora, parallel) for lora in (False, True)]):
-        for (update, numbers), (plain, plain_numbers) in zip(found, expected, strict=True):
-            assert numbers == pytest.approx(plain_numbers, rel=1e-4, abs=1e-4)
-            assert (update - plain).norm() < 1e-4 * plain.norm()
+    for found in on_ranks(2, lambda: [train(folder, lora, LAYOUTS[layout]) for lora in (False, True)]):
+        for ours, plain in zip(found, expected, strict=True):
+            assert_same(ours, plain)
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12), min_size=1, max_size=20), st.integers(1, 5))
+def test_every_unit_is_dealt_once(rows, ranks):
+    shares = deal([[np.array(row)] for row in rows], "tree", ranks)
+    assert len(shares) == ranks
+    assert sorted(index for share in shares for index in share) == list(range(len(rows)))
+
+
+def test_ranks_are_balanced_by_tokens_and_not_by_rows():
+    lengths = [100, 25, 25, 25, 25]
+    shares = deal([[np.full(length, first)] for first, length in enumerate(lengths)], "tree", 2)
+    assert [sum(lengths[index] for index in share) for share in shares] == [100, 100]
+
+
+def test_a_group_stays_on_one_rank_unless_ranks_would_idle():
+    units = [[np.array([group] * 50 + [sample] * 10)] for sample in range(4, 8) for group in range(4)]
+    assert [len({index % 4 for index in share}) for share in deal(units, "tree", 2)] == [2, 2]
+    assert [len(share) for share in deal(units[::4], "tree", 2)] == [2, 2]
+
+
+def test_a_layout_that_does_not_divide_the_ranks_is_refused():
+    with pytest.raises(InputError, match="multiple of 2 processes, not 3"):
+        Mesh(Parallel(tensor=2), World(size=3))

@@ -3,11 +3,13 @@
 A forward pass is a collective: all ranks must make the same number of them, under the same weights.
 """
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.func import functional_call
@@ -50,6 +52,8 @@ class ShardedPolicy(Policy):
             raise InputError("A quantized model cannot be sharded. Leave out FSDP and tensor parallelism.")
         if frozen:
             model.requires_grad_(False)
+        if dtype == torch.float32 and not align_frozen:
+            _widen_constants(base_model(model))
         self._mesh, self._asked, self._hollow = mesh, layout, skeleton(model)
         self._replicas: dict[str, Replica] = {}
         self._outputs: list[Tensor] = []
@@ -105,6 +109,16 @@ class ShardedPolicy(Policy):
         if self._selected not in self._replicas:
             self._replicas[self._selected] = Replica(self._hollow, self._asked)
         return self._replicas[self._selected].of(self)
+
+
+def _widen_constants(model: Any) -> None:
+    """A model that was built in its files' bf16 has rounded its constants too, such as the scale of its embeddings."""
+    computed = dict(model.named_non_persistent_buffers())
+    if rounded := [name for name, buffer in computed.items() if buffer.dtype in (torch.bfloat16, torch.float16)]:
+        with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
+            twin = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)
+        for name in rounded:
+            computed[name].data = twin.get_buffer(name)
 
 
 def _shard(model: Any, dtype: torch.dtype, device: torch.device, mesh: Mesh, align_frozen: bool) -> list[nn.Module]:

@@ -1,0 +1,110 @@
+"""Further layouts, architectures and settings of one learner on several ranks. `make test-parallel` runs these."""
+
+import os
+
+import pytest
+import torch
+from lessons import assert_same, save, sequences, train
+from ranks import on_ranks
+from tiny import tiny_model
+
+from burnish import Learner, Parallel
+from burnish.errors import InputError
+from burnish.learner import placing
+from burnish.model import sharded
+from burnish.objectives import CrossEntropy
+
+FSDP, TENSOR = Parallel(shard=True), Parallel(tensor=2)
+CASES = {
+    "offloaded, kept gathered": (2, Parallel(shard=True, reshard_after_forward=False, cpu_offload=True), "qwen3", {}),
+    "hybrid": (4, Parallel(shard=True, replicas=2), "qwen3", {}),
+    "fsdp and tensor": (4, Parallel(shard=True, tensor=2), "qwen3", {}),
+    "three ranks": (3, FSDP, "llama", {}),
+    "recomputed": (2, FSDP, "gemma2", {"activation_checkpointing": True}),
+    "recomputed, tensor": (2, TENSOR, "gemma2", {"activation_checkpointing": True}),
+    "rows": (2, FSDP, "lfm2", {}),
+    "experts": (2, FSDP, "qwen3_moe", {"router_aux_loss_coef": 0.0}),
+    "experts, tensor": (2, TENSOR, "qwen3_moe", {"router_aux_loss_coef": 0.0}),
+    "a table of positions": (2, FSDP, "gpt2", {}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_update_of_one_process(tmp_path, case):
+    size, parallel, architecture, options = CASES[case]
+    folder, adapters = save(tmp_path, architecture), (False,) if "moe" in architecture else (False, True)
+    expected = [train(folder, lora, None, **options) for lora in adapters]
+    for found in on_ranks(size, lambda: [train(folder, lora, parallel, **options) for lora in adapters]):
+        for ours, plain in zip(found, expected, strict=True):
+            assert_same(ours, plain)
+
+
+def test_bf16_agrees_to_its_precision(tmp_path):
+    folder = save(tmp_path)
+    for found in on_ranks(2, lambda: train(folder, False, FSDP, bf16=True)):
+        assert_same(found, train(folder, False, None, bf16=True), tolerance=0.1)
+
+
+def test_compiled_layers_are_used_under_fsdp(tmp_path):
+    folder = save(tmp_path)
+
+    def work():
+        learner = Learner(folder, bf16=False, compile=True, parallel=FSDP)
+        learner.forward_backward(sequences([3, 9]), CrossEntropy())
+        return len(learner.policy.kernels.forwards), learner.optim_step()["grad_norm"]
+
+    plain = Learner(folder, bf16=False)
+    plain.forward_backward(sequences([3, 9]), CrossEntropy())
+    assert on_ranks(2, work, seconds=500) == [(2, pytest.approx(plain.optim_step()["grad_norm"], rel=1e-4))] * 2
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_gradients_are_reduced_once_if_they_fit_whole(tmp_path, monkeypatch, fits):
+    folder = save(tmp_path)
+    monkeypatch.setattr(sharded, "_DEFERRED_SHARE", 0.25 * fits)
+
+    def work():
+        learner = Learner(folder, bf16=False, micro_batch_tokens=8, parallel=FSDP)
+        with torch.profiler.profile() as profile:
+            learner.forward_backward(sequences([9] * 6), CrossEntropy())
+        reductions = sum(event.name.startswith("FSDP::post_backward_reduce") for event in profile.events())
+        return reductions, train(folder, False, FSDP)
+
+    for reductions, found in on_ranks(2, work):
+        assert reductions == 3 * (1 if fits else 3)  # two layers and the root, in three micro-batches
+        assert_same(found, train(folder, False, None))
+
+
+def test_a_model_is_sharded_only_if_it_does_not_fit(tmp_path, monkeypatch):
+    folder = save(tmp_path)
+
+    def work():
+        fitting = Learner(folder, parallel=Parallel()).policy.sharded
+        monkeypatch.setattr(placing, "_MOST_SHARE", 1e-9)
+        return fitting, Learner(folder, parallel=Parallel()).policy.sharded
+
+    assert on_ranks(2, work) == [(False, True)] * 2
+
+
+@pytest.mark.parametrize("parallel", [Parallel(), FSDP, TENSOR])
+def test_ranks_start_from_the_first_ones_model_and_agree_under_dropout(parallel):
+    def work():
+        model = tiny_model("qwen3", seed=int(os.environ["RANK"]), attention_dropout=0.5)
+        learner = Learner(model, bf16=False, parallel=parallel)
+        start = torch.cat([tensor.flatten() for _, tensor in learner.policy.export()])
+        learner.forward_backward(sequences([3, 9]), CrossEntropy())
+        learner.optim_step()
+        return start, torch.cat([tensor.flatten() for _, tensor in learner.policy.export()])
+
+    (start, end), (_, other) = on_ranks(2, work)
+    assert torch.equal(start, torch.cat([p.flatten() for p in tiny_model("qwen3").parameters()]))
+    assert torch.equal(end, other)
+    assert not torch.equal(start, end)
+
+
+def test_a_model_without_a_tensor_plan_is_refused():
+    def work():
+        with pytest.raises(InputError, match="no tensor-parallel plan"):
+            Learner(tiny_model("gpt2"), parallel=TENSOR)
+
+    on_ranks(2, work)
