@@ -21,8 +21,8 @@ def compile_if_sound(policy: Policy, asked: bool | None, mesh: Mesh, *, dropout:
     large = sum(parameter.numel() for parameter in policy.model.parameters()) >= _WORTH_COMPILING
     if not (policy.device.type == "cuda" and large if asked is None else asked):
         return
-    if mesh.parallel.tensor > 1:
-        log.info("Layers that are split over ranks are not compiled.")
+    if mesh.parallel.tensor > 1 or mesh.parallel.engine == "megatron":
+        log.info("Layers that are split over ranks, or run by Megatron, are not compiled.")
         return
     log.info("Compiling, which takes about a minute the first time.")
     expected, again = (_probe(policy, dropout, router_loss) for _ in range(2))

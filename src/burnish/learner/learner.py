@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from burnish.agreement import together
 from burnish.errors import InputError
-from burnish.failures import together
 from burnish.learner import gradients
 from burnish.learner.compiling import compile_if_sound
 from burnish.learner.memory import Memory
@@ -126,7 +126,7 @@ class Learner:
 
     def _passes(self) -> Passes:
         in_step = any(policy.sharded for policy in (self.policy, *self._attached.values()))
-        return Passes(
+        return self._placing.passes(
             self.policy, self.policy_of, self._mesh, self._memory, self._router_weight, self._dropout, in_step
         )
 

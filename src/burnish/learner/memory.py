@@ -25,7 +25,8 @@ class Memory:
         self._policy = policy
         self._layers = len(policy.layers)
         self._checkpointing = checkpointing
-        room = _ACTIVATION_SHARE * policy.spare_memory / max(world.gather(_bytes_per_token(policy)))
+        per_token = policy.bytes_per_token or _bytes_per_token(policy)
+        room = _ACTIVATION_SHARE * policy.spare_memory / max(world.gather(per_token))
         # A power of two, so that small changes in free memory do not change the order of summation.
         self._capacity = 2 ** int(math.log2(max(room, 1)))  # tokens whose activations fit at once
         enough = _ENOUGH[policy.device.type]

@@ -22,6 +22,7 @@ from burnish.objectives.loss import Batch, Head, Loss, Scores
 from burnish.objectives.metrics import Metrics, Sum, detach, on_cpu
 from burnish.sequence import Sequence, Unit
 
+_Share = dict[int, UnitTokens]  # by the index of each unit
 _SMALLER = "Lower the maximum length, leave activation checkpointing unset, or train an adapter with peft_config."
 
 
@@ -31,6 +32,17 @@ class MicroBatch:
     size: int  # tokens, at most
     filler: bool = False  # run only to keep in step with ranks that have more work
     last: bool = False
+
+
+@contextmanager
+def no_second_try(tokens: int) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise InputError(
+            f"Out of memory on {tokens} tokens, and ranks that share weights cannot try again. "
+            "Lower micro_batch_tokens, turn activation checkpointing on, or use more ranks."
+        ) from error
 
 
 @dataclass
@@ -105,13 +117,13 @@ class Passes:
 
     @contextmanager
     def _own_dropout(self, learn: bool) -> Iterator[None]:
-        """Ranks with different data need different masks, and those that split one layer need the same."""
+        """Ranks with different data or layers need different masks, and those that split one layer need the same."""
         if not (learn and self.dropout and self.mesh.world.size > 1):
             yield
             return
         seed, device = self.mesh.world.broadcast(int(torch.randint(2**62, ()))), self.policy.device
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            torch.manual_seed(seed + self.mesh.data_rank)
+            torch.manual_seed(seed + self.mesh.world.rank // self.mesh.parallel.tensor)
             yield
 
     @torch.no_grad()
@@ -144,26 +156,33 @@ class Passes:
 
     def _in_micro_batches(self, units: list[Unit], indices: list[int], run: Callable[[MicroBatch], None]) -> None:
         """Call `run` over this rank's share of `indices`."""
+        dealt = self._dealt(units, indices)
+        for number, (share, every) in enumerate(dealt, 1):
+            if self.in_step:
+                self._keeping_step(self._padded(share, every), run, final=number == len(dealt))
+            else:
+                self._retrying(share, run)
+
+    def _dealt(self, units: list[Unit], indices: list[int]) -> list[tuple[_Share, _Share]]:
+        """For each kind of unit, this rank's share and all of them."""
         # A micro-batch has one teacher, whose head is applied beside the model's own, and runs the reference or not.
         kinds = defaultdict[tuple[str, bool], list[int]](list)
         for index in indices:
             scored = all("reference_logprobs" in sequence.columns for sequence in units[index])
             kinds[units[index][0].teacher.weights, scored].append(index)
-        for number, alike in enumerate(kinds.values(), 1):
+        dealt = []
+        for alike in kinds.values():
             tokens = {i: [footprint(context(s, whole=bool(self.router_weight))) for s in units[i]] for i in alike}
             places = deal(list(tokens.values()), self.policy.layout, self.mesh.data_size)[self.mesh.data_rank]
-            share = {alike[place]: tokens[alike[place]] for place in places}
-            if self.in_step:
-                self._keeping_step(self._padded(share, tokens), run, final=number == len(kinds))
-            else:
-                self._retrying(share, run)
+            dealt.append(({alike[place]: tokens[alike[place]] for place in places}, tokens))
+        return dealt
 
-    def _planned(self, share: dict[int, UnitTokens]) -> list[MicroBatch]:
+    def _planned(self, share: _Share) -> list[MicroBatch]:
         indices, memory = list(share), self.memory
         batches = plan(list(share.values()), self.policy.layout, memory.budget, memory.most) if share else []
         return [MicroBatch([indices[place] for place in places], size) for places, size in batches]
 
-    def _padded(self, share: dict[int, UnitTokens], every: dict[int, UnitTokens]) -> list[MicroBatch]:
+    def _padded(self, share: _Share, every: _Share) -> list[MicroBatch]:
         """As many micro-batches as any rank has."""
         planned, sizes = self._planned(share), {index: sum(map(len, unit)) for index, unit in every.items()}
         smallest = min(sizes, key=sizes.__getitem__)
@@ -172,15 +191,10 @@ class Passes:
 
     def _keeping_step(self, batches: list[MicroBatch], run: Callable[[MicroBatch], None], *, final: bool) -> None:
         for number, micro in enumerate(batches, 1):
-            try:
+            with no_second_try(micro.size):
                 run(replace(micro, last=final and number == len(batches)))
-            except torch.OutOfMemoryError as error:
-                raise InputError(
-                    f"Out of memory on {micro.size} tokens, and ranks that share weights cannot try again. "
-                    "Lower micro_batch_tokens, turn activation checkpointing on, or use more ranks."
-                ) from error
 
-    def _retrying(self, share: dict[int, UnitTokens], run: Callable[[MicroBatch], None]) -> None:
+    def _retrying(self, share: _Share, run: Callable[[MicroBatch], None]) -> None:
         """Plan afresh when memory runs out."""
         while share:
             for micro in self._planned(share):

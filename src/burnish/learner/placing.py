@@ -1,11 +1,14 @@
 """Loads a model as a policy: whole on each rank where it fits, and otherwise sharded."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from burnish.learner.megatron.support import refuse, require_engine, require_supported
+from burnish.learner.passes import Passes
 from burnish.model.hardware import free_memory
 from burnish.model.layouts import Layout
 from burnish.model.load import ModelSource, has_adapter, load_model
@@ -28,11 +31,13 @@ class Placing:
     def policy(self, source: ModelSource, *, layout: Layout | None = None, trained: bool, **loading: Any) -> Policy:
         """`loading` goes to `load_model`."""
         world, given = self.mesh.world, isinstance(source, nn.Module)
-        if self._shards(source, trained, loading):
+        if self.mesh.parallel.engine == "megatron":
+            policy = self._on_megatron(source, layout, trained, loading)
+        elif self._shards(source, trained, loading):
             from burnish.model.sharded import ShardedPolicy  # slow to import
 
             model = load_model(source, _CPU, self.dtype, trained=trained, mapped=True, **loading)
-            policy: Policy = ShardedPolicy(
+            policy = ShardedPolicy(
                 model, self.dtype, self.device, self.mesh, layout=layout, frozen=not trained, align_frozen=given
             )
             log.info(f"The weights are sharded over {world.size // self.mesh.parallel.replicas} ranks.")
@@ -45,6 +50,34 @@ class Placing:
         # Equal on all ranks, since it decides how they cut their work.
         policy.spare_memory = min(world.gather(policy.spare_memory // self._num_sharing))
         return policy
+
+    @property
+    def passes(self) -> type[Passes]:
+        if self.mesh.parallel.engine != "megatron":
+            return Passes
+        from burnish.learner.megatron.passes import MegatronPasses
+
+        return MegatronPasses
+
+    def _on_megatron(
+        self, source: ModelSource, layout: Layout | None, trained: bool, loading: dict[str, Any]
+    ) -> Policy:
+        parallel, given = self.mesh.parallel, isinstance(source, nn.Module)
+        require_engine(parallel, self.device)
+        if asks_to_quantize(loading.get("init_kwargs") or {}):
+            refuse("a quantized model")
+        model = load_model(source, _CPU, self.dtype, trained=trained, mapped=True, **loading)
+        require_supported(model, parallel)
+        with warnings.catch_warnings(action="ignore"):  # it misses Transformer Engine and Apex, which are not used
+            from burnish.learner.megatron.policy import MegatronPolicy
+
+        log.info(
+            f"Megatron: {parallel.tensor} tensor-parallel ranks x {parallel.pipeline} pipeline stages x "
+            f"{self.mesh.data_size} shares of the data."
+        )
+        return MegatronPolicy(
+            model, self.dtype, self.device, self.mesh, layout=layout, frozen=not trained, align_frozen=given
+        )
 
     @property
     def _num_sharing(self) -> int:

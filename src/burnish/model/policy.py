@@ -47,6 +47,7 @@ class Scored:
 
 class Policy:
     sharded = False  # whether a forward pass needs the other ranks
+    bytes_per_token: int | None = None  # of activations, where a trial pass cannot measure them
 
     def __init__(
         self,

@@ -1,0 +1,125 @@
+"""A policy that computes with Megatron. Its Hugging Face `model` only holds the weights, and is never run."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from burnish.errors import InputError
+from burnish.learner.megatron.gpt import Arrangement, build_gpt
+from burnish.learner.megatron.working import WorkingCopy, spread
+from burnish.model.attention import Window
+from burnish.model.backbone import Backbone, Projection
+from burnish.model.checks import Verdict
+from burnish.model.layouts import LAYOUTS, Inputs, Layout
+from burnish.model.load import base_model
+from burnish.model.mesh import Mesh
+from burnish.model.policy import Policy
+from burnish.model.replica import Replica, skeleton
+from burnish.model.sharded_weights import ShardedWeights
+from burnish.sequence import Sequence
+
+
+class _Head(nn.Module):
+    """Whole rows of logits, on each tensor-parallel rank of the last stage."""
+
+    def __init__(self, layer: Any, vocab_size: int) -> None:
+        super().__init__()
+        self.layer, self._vocab_size = layer, vocab_size
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        logits = gather_from_tensor_model_parallel_region(self.layer(hidden)[0], self.layer.tp_group)
+        return logits[:, : self._vocab_size]
+
+
+class _Stage(Backbone):
+    """This rank's layers. Only on the last stage are their hidden states those that the head reads."""
+
+    def __init__(self, model: Any, gpt: Any, device: torch.device) -> None:
+        self.model, self.vocab_size = gpt, model.config.vocab_size
+        self.has_router_loss, self.splits = False, True
+        self.project = Projection(_Head(gpt.output_layer, self.vocab_size) if gpt.post_process else nn.Identity())
+        self._rotary = copy.deepcopy(model.model.rotary_emb).to(device)
+
+    def __call__(self, inputs: Inputs, *, router_loss: bool = False) -> tuple[Tensor, None]:
+        assert inputs.attention is not None
+        like = inputs.tokens.new_empty(0, dtype=self.model.config.params_dtype)
+        arrangement = Arrangement(inputs.attention(Window()), *self._rotary(like, inputs.positions))
+        hidden = self.model(
+            inputs.tokens, inputs.positions, arrangement, output_processor=lambda hidden_states, **_: hidden_states
+        )
+        return hidden[:, 0], None
+
+
+class MegatronPolicy(Policy):
+    """`model` is on the CPU. What is frozen under an adapter stays there, mapped from its files."""
+
+    sharded = True
+
+    def __init__(
+        self,
+        model: Any,
+        dtype: torch.dtype,
+        device: torch.device,
+        mesh: Mesh,
+        *,
+        layout: Layout | None = None,
+        frozen: bool = False,
+        align_frozen: bool = False,
+    ) -> None:
+        self._asked, self._hollow = layout, skeleton(model)
+        self._replicas: dict[str, Replica] = {}
+        self.gpt = build_gpt(base_model(model), mesh.parallel, dtype, device)
+        if frozen:  # sharded like masters, which it may be asked to follow
+            spread(model, list(model.requires_grad_(False).parameters()), dtype, device)
+        else:
+            spread(model, [p for p in model.parameters() if p.requires_grad], torch.float32, device)
+            for parameter in model.parameters():
+                if align_frozen and not parameter.requires_grad:
+                    mesh.world.align(parameter.data)
+        weights = ShardedWeights(model, frozen=frozen)
+        self.working = WorkingCopy(model, self.gpt, weights, mesh.world)
+        super().__init__(model, dtype, layout=layout, device=device, weights=weights)
+        self.layers = list(self.gpt.decoder.layers)
+        self.spare_memory -= 4 * sum(target.numel() for target in self.working.trained)
+        self.bytes_per_token = _kept_per_token(self.gpt.config) * dtype.itemsize
+
+    def _choose_layout(self, asked: Layout | None) -> Verdict:
+        if asked not in (None, *LAYOUTS[:2]):
+            raise InputError(f"The Megatron learner does not support layout={asked!r}. Leave layout unset.")
+        self.backbone = _Stage(base_model(self.model), self.gpt, self.device)
+        return Verdict(asked or "tree", None, [])
+
+    @contextmanager
+    def running(self, *, dropout: bool = False, stock: bool = False) -> Iterator[None]:
+        """All ranks enter it together, since the working copy may have to take on other weights."""
+        self.working.hold(self._selected)
+        self.gpt.train(dropout)
+        yield
+
+    def pass_on(self, sequences: list[Sequence], recompute: int) -> Tensor:
+        """What a stage before the last hands to the next: [T, 1, H]."""
+        return self._hidden(sequences, recompute, False)[0][:, None]
+
+    def kept_head(self) -> Callable[[Tensor], Tensor]:
+        """The head with the weights that it has now, which it keeps when the working copy takes on others."""
+        head = self.backbone.project.module
+        kept = {name: parameter.clone() for name, parameter in head.named_parameters()}
+        return lambda hidden: functional_call(head, kept, hidden).float()
+
+    def whole(self) -> Policy:
+        if self._selected not in self._replicas:
+            self._replicas[self._selected] = Replica(self._hollow, self._asked)
+        return self._replicas[self._selected].of(self)
+
+
+def _kept_per_token(config: Any) -> int:
+    """About how many numbers a rank keeps for the backward pass. The first stage has a micro-batch for each stage."""
+    heads = (config.num_attention_heads + 2 * config.num_query_groups) * config.kv_channels
+    divided = (4 * config.ffn_hidden_size + 4 * heads) // config.tensor_model_parallel_size
+    return config.num_layers * (6 * config.hidden_size + divided)
