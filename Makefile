@@ -10,7 +10,7 @@ TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-oracles test-resume test-kills test-parallel lint bench bench-prepare bench-report test-gpu test-install test-video test-smolvlm test-megatron
+.PHONY: demo test test-oracles test-resume test-kills test-parallel test-ray lint bench bench-prepare bench-report test-gpu test-install test-video test-smolvlm test-megatron
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -33,6 +33,10 @@ test-kills: $(READY)
 
 test-parallel: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/parallel/check_*.py
+
+test-ray: $(READY)
+	$(PIP) install --quiet --editable ".[ray]" "$(TORCH)"
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/parallel/ray/check_ray.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

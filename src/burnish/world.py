@@ -1,9 +1,11 @@
 """The processes of a run, and how they exchange Python values. It knows no model.
 
-Every process runs the same program, so each of these calls must be made by all of them, in the same order.
+Every process runs the same program, so each of these calls must be made by all of them, in the same order. None
+belongs in an `except` or a `finally`, since an error may be one rank's alone; uncaught, it ends them all.
 """
 
 import os
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from burnish import alarm
 from burnish.errors import InputError
 
 T = TypeVar("T")
@@ -100,9 +103,13 @@ def _joined() -> World:
     if not dist.is_initialized():
         dist.init_process_group(_backend())
     group = dist.new_group(backend="gloo", timeout=_PATIENCE)
-    return World(
-        dist.get_rank(), dist.get_world_size(), local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", "1")), group
-    )
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    joined = World(dist.get_rank(), dist.get_world_size(), local_rank, local_size, group)
+    # A connection of its own, since a rank that waits at the store holds the one that it waits on.
+    store = dist.PrefixStore(joined.broadcast(uuid.uuid4().hex), dist.distributed_c10d._get_default_store().clone())
+    launcher_has_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    alarm.arm(alarm.Alarm(store, joined.rank, joined.size, launcher_has_store))
+    return joined
 
 
 def _backend() -> str:

@@ -3,7 +3,9 @@
 import importlib.metadata
 import sys
 from collections.abc import Sequence
+from functools import partial
 
+from burnish import alarm
 from burnish.cli.commands import COMMANDS
 from burnish.cli.values import did_you_mean
 from burnish.errors import InputError
@@ -17,8 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     name, *words = (sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
         if name in COMMANDS:
-            COMMANDS[name].run(name, words)
-        elif name in ("--help", "-h"):
+            return COMMANDS[name].run(name, words) or 0
+        if name in ("--help", "-h"):
             print(_overview())
         elif name == "--version":
             print(f"burnish {importlib.metadata.version('burnish')}")
@@ -28,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 f"Start with one of: {', '.join(COMMANDS)}."
             )
     except InputError as error:
-        print(f"burnish: error: {error}", file=sys.stderr)
+        alarm.report(error, 2, partial(print, f"burnish: error: {error}", file=sys.stderr))
         return 2
     except KeyboardInterrupt:
         return 130

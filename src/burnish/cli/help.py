@@ -42,7 +42,10 @@ _UNLISTED = """accelerator_config batch_eval_metrics data_seed disable_tqdm eval
     gradient_checkpointing greater_is_better hub_always_push hub_revision hub_token include_for_metrics
     include_num_input_tokens_seen log_level logging_first_step logging_strategy lr_scheduler_kwargs optim_args
     prediction_loss_only project restore_callback_states_from_checkpoint tf32 torch_compile_backend trackio_bucket_id
-    trackio_space_id trackio_static_space_id train_sampling_strategy eval_on_start hub_strategy save_only_model"""
+    trackio_space_id trackio_static_space_id train_sampling_strategy eval_on_start hub_strategy save_only_model
+    parallelism_config full_determinism"""
+_SCALING = """env_file fsdp fsdp_config launcher learner_backend max_restarts num_processes pipeline_parallel_size
+    ray_address tensor_parallel_size"""
 _COLUMN = 33
 
 
@@ -63,22 +66,23 @@ def method_help(name: str, summary: str, extras: Sequence[type], config: Any, hi
 
     sections = {
         "Required": ["model_name_or_path", "dataset_name"],
-        **{extra.__name__.removesuffix("Arguments"): served(extra) for extra in extras},
+        " and ".join(extra.__name__.removesuffix("Arguments") for extra in extras).capitalize(): served(*extras),
         name.upper(): highlights,
-        "Training": list(_TRAINING),
-        "Evaluation": list(_EVALUATION),
+        "Training and evaluation": [*_TRAINING, *_EVALUATION],
         "LoRA": ["use_peft", "lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "load_in_4bit"],
         "Loading": ["dataset_config", "dataset_train_split", "dataset_streaming", "dtype", "trust_remote_code"],
     }
+    sections = {title: options for title, options in sections.items() if options}
     explained = {option for options in sections.values() for option in options}
     others = (_honoured(config) | set(served(ModelConfig, CommandArguments, DatasetMixtureConfig))) - explained
+    unlisted = {*_UNLISTED.split(), *_SCALING.split()}
     return "\n\n".join(
         [
             f"usage: burnish {name} [--config FILE.yaml] [flags]",
             _wrap(f"{summary} Any flag can also be a key in the YAML file, which flags override."),
             *(f"{title}:\n{_explain(fields[option] for option in options)}" for title, options in sections.items()),
-            f"Less common:\n{_name(others - set(_UNLISTED.split()))}",
-            _wrap("TRL's other flags are honoured, cannot change the result, or are refused."),
+            f"Several GPUs, and secrets:\n{_name(_SCALING.split())}",
+            f"Less common (TRL's others are honoured, without effect, or refused):\n{_name(others - unlisted)}",
         ]
     )
 

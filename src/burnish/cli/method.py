@@ -2,15 +2,26 @@
 
 import pkgutil
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from burnish.cli.arguments import CommandArguments, ModelConfig, check_model_flags, get_peft_config, init_kwargs
 from burnish.cli.help import asks_for_help, method_help
+from burnish.cli.launching import LaunchArguments
 from burnish.cli.mixture import DatasetMixtureConfig, command_rows
-from burnish.cli.parser import Setting, fill, read_settings
+from burnish.cli.parser import Setting, apply_environment, fill, read_command_line, split_known
 from burnish.cli.reward_arguments import NO_REWARDS
 from burnish.errors import InputError
+from burnish.launch.recovery import OwnCheckpoints
 from burnish.notices import log
+
+
+@dataclass
+class _Placement:
+    """What a launcher needs of a config, which it does not build: that would import transformers and claim a GPU."""
+
+    output_dir: str | None = None
+    use_cpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -22,11 +33,21 @@ class Method:
     highlights: tuple[str, ...] = ()  # the config's fields that --help explains
     sides: tuple[str, ...] = ()  # what `burnish inspect` calls the sequences of a row, if they have names
 
-    def run(self, name: str, words: list[str]) -> None:
+    def run(self, name: str, words: list[str]) -> int | None:
         if asks_for_help(words):
             print(method_help(name, self.summary, self.extras, pkgutil.resolve_name(self.config), self.highlights))
-            return
-        script, mixture, model, config, extras = self.configure(read_settings(words))
+            return None
+        settings, variables = apply_environment(*read_command_line(words))
+        classes = (LaunchArguments, _Placement)
+        launch, placement = fill(classes, split_known(classes, settings)[0])
+        recovery = OwnCheckpoints(Path(placement.output_dir or "trainer_output").expanduser().absolute())
+        status: int | None = launch.launch([name, *words], variables, recovery=recovery, use_gpu=not placement.use_cpu)
+        if status is None:
+            self._train(settings)
+        return status
+
+    def _train(self, settings: list[Setting]) -> None:
+        script, mixture, model, config, extras = self.configure(settings)
         arguments = {key: value for extra in extras for key, value in extra.trainer_arguments().items()}
         has_environment = arguments.get("environment_factory") is not None  # it may bring rewards and tasks of its own
         if arguments.get("reward_funcs") == []:
@@ -54,12 +75,13 @@ class Method:
 
     def classes(self) -> tuple[type, ...]:
         """The dataclasses whose fields are this command's flags."""
-        return (CommandArguments, DatasetMixtureConfig, ModelConfig, *self.extras, pkgutil.resolve_name(self.config))
+        common = (CommandArguments, DatasetMixtureConfig, ModelConfig, LaunchArguments)
+        return (*common, *self.extras, pkgutil.resolve_name(self.config))
 
     def configure(
         self, settings: list[Setting]
     ) -> tuple[CommandArguments, DatasetMixtureConfig, ModelConfig, Any, list[Any]]:
-        script, mixture, model, *extras, config = fill(self.classes(), settings)
+        script, mixture, model, _, *extras, config = fill(self.classes(), settings)
         check_model_flags(model, [setting.name.removeprefix("no_") for setting in settings])
         config.model_init_kwargs = init_kwargs(model, config.model_init_kwargs)
         return script, mixture, model, config, extras

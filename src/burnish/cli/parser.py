@@ -14,6 +14,7 @@ from typing import Any
 from burnish.cli.config_file import read_config
 from burnish.cli.values import accepts_boolean, convert, did_you_mean
 from burnish.errors import InputError
+from burnish.launch.job import is_launched
 
 # What people type out of habit, where the nearest spelling would point at the wrong option.
 _HABITS = {
@@ -56,8 +57,22 @@ class Option:
 
 def read_settings(words: Sequence[str]) -> list[Setting]:
     settings, environment = read_command_line(words)
-    os.environ.update(environment)  # torch and transformers read it when they are imported
-    return settings
+    return apply_environment(settings, environment)[0]
+
+
+def apply_environment(settings: list[Setting], variables: dict[str, str]) -> tuple[list[Setting], dict[str, str]]:
+    """Set `variables` and, over them, those of every env_file. Returns the other settings, and all that was set."""
+    others = [setting for setting in settings if setting.name != "env_file"]
+    if is_launched():  # its launcher has done this, with files that may be on another machine
+        return others, {}
+    for setting in settings:
+        if setting.name == "env_file":
+            from burnish.launch.env_file import read_env_file
+
+            for path in convert(setting.value, list[str], where=setting.where):
+                variables = variables | read_env_file(path)
+    os.environ.update(variables)  # torch and transformers read it when they are imported
+    return others, variables
 
 
 def read_command_line(words: Sequence[str]) -> tuple[list[Setting], dict[str, str]]:
@@ -115,7 +130,7 @@ def split_known(classes: Sequence[type], settings: Sequence[Setting]) -> tuple[l
 
 def unknown_option(setting: Setting, classes: Sequence[type]) -> str:
     special, prefix = ("env", "") if setting.place else ("config", "--")
-    known = [*known_options(classes), special]
+    known = [*known_options(classes), special, "env_file"]
     habit = _HABITS.get(setting.name)
     advice = did_you_mean(habit if habit and habit in known else setting.name, known, prefix=prefix)
     return f"Unknown option {setting.where}.{advice or ' --help lists the options.'}"

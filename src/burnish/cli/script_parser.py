@@ -1,13 +1,14 @@
 """The command's way of reading flags and config files, for scripts, under TRL's name."""
 
 import dataclasses
+import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from burnish.cli.help import asks_for_help, script_help
-from burnish.cli.parser import fill, known_options, read_settings, split_known, unknown_option
+from burnish.cli.parser import apply_environment, fill, known_options, read_command_line, split_known, unknown_option
 from burnish.errors import InputError
 from burnish.notices import log
 
@@ -40,7 +41,11 @@ class TrlParser:
         if asks_for_help(words):
             print(script_help(self.prog, self.description, self.dataclass_types))
             raise SystemExit(0)
-        settings, unknown = split_known(self.dataclass_types, read_settings(words))
+        given, variables = read_command_line(words)
+        settings, others = split_known(self.dataclass_types, given)  # a script may have an env_file of its own
+        before = dict(os.environ)
+        unknown, variables = apply_environment(others, variables)
+        _warn_if_late(name for name, value in variables.items() if before.get(name) != value)
         for setting in [] if return_remaining_strings else unknown:
             complaint = unknown_option(setting, self.dataclass_types)
             if fail_with_unknown_args or not setting.place:
@@ -64,3 +69,10 @@ class TrlParser:
         known = known_options(self.dataclass_types)
         self._defaults |= kwargs
         return [word for name, value in kwargs.items() if name not in known for word in (f"--{name}", str(value))]
+
+
+def _warn_if_late(names: Iterable[str]) -> None:
+    """The hub's library reads the token when it needs it, and its other variables when it is imported."""
+    late = [name for name in names if name.startswith("HF_") and name != "HF_TOKEN"]
+    if late and "huggingface_hub.constants" in sys.modules:
+        log.warning("%s came after huggingface_hub was imported. Set it before the script starts.", ", ".join(late))

@@ -1,0 +1,167 @@
+"""How the first uncaught error of any rank ends them all. It knows a key-value store, and no collective.
+
+A rank that waits in a collective learns only that a connection has closed, and a busy one learns nothing. So the
+error goes into the store at which the ranks met, and a thread of every rank watches for it there.
+"""
+
+import atexit
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import astuple, dataclass
+from types import TracebackType
+from typing import Any, NoReturn
+
+from burnish.errors import first_line
+
+_POLL = 0.2  # seconds, as are the next two
+_HEARING = 3.0  # for every rank to learn of an error
+_LEAVING = 5.0  # for the rank that raised it to exit by itself
+_LOST_PEER = ("by peer", "Connection reset", "Broken pipe", "remote process exited", "Connection was likely closed")
+
+_alarm: "Alarm | None" = None
+_last_acts: list[Callable[[], object]] = []
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    status: int
+    summary: str
+
+
+@dataclass
+class Alarm:
+    store: Any  # under a prefix of this run's own, since a launcher that restarts its workers keeps its store
+    rank: int
+    size: int
+    launcher_has_store: bool  # or else the first rank has it, and may be the first to finish
+    quiet: bool = False  # all ranks print to one place, where the error is shown once
+
+    def __post_init__(self) -> None:
+        self._pid, self._ending, self._over = os.getpid(), threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="burnish-alarm", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+        atexit.register(self._stop)
+
+    def _stop(self) -> None:
+        """A thread that came back from the store while Python shuts down would abort the process."""
+        if os.getpid() == self._pid:
+            self._over.set()
+            self._thread.join(_POLL * 5)
+
+    def _watch(self) -> None:
+        try:
+            while (failure := self._read()) is None:
+                if self._over.wait(_POLL):
+                    return
+        except RuntimeError:
+            if self.launcher_has_store and not self._ending.locked():
+                self._leave(1, f"Rank {self.rank} ends, since its launcher is gone.")
+            return
+        if failure.rank == self.rank:  # a hung thread or a collective in a `finally` could keep it from exiting
+            time.sleep(_HEARING + _LEAVING)
+            _exit(failure.status)
+        self._follow(failure)
+
+    def sound(self, error: BaseException, status: int, show: Callable[[], object]) -> None:
+        """Show the error if it is the run's first. If it is not, end this process as the first one says."""
+        if os.getpid() != self._pid:  # a forked child shares the store's connection
+            show()
+            return
+        with suppress(RuntimeError):
+            if any(words in str(error) for words in _LOST_PEER):  # most likely an effect, so let the cause come first
+                self._await(self._read)
+            own = Failure(self.rank, status, f"{type(error).__name__}: {first_line(error)}")
+            first = Failure(*json.loads(self.store.compare_set("failure", "", json.dumps(astuple(own)))))
+            if first.rank != self.rank:
+                self._follow(first)
+        self._ending.acquire()
+        show()
+        self._meet()
+
+    def _read(self) -> Failure | None:
+        return Failure(*json.loads(self.store.get("failure"))) if self.store.check(["failure"]) else None
+
+    def _follow(self, failure: Failure) -> NoReturn:
+        reason = f"Rank {self.rank} ends, since rank {failure.rank} raised {failure.summary}"
+        self._leave(failure.status, None if self.quiet else reason)
+
+    def _leave(self, status: int, reason: str | None) -> NoReturn:
+        self._ending.acquire()  # of two threads that get here, the second waits for the end
+        try:
+            if reason:
+                os.write(2, f"burnish: {reason}\n".encode(errors="replace"))
+            for act in reversed(_last_acts):
+                act()
+            self._meet()
+        finally:
+            _exit(status)
+
+    def _meet(self) -> None:
+        """A launcher ends all ranks as soon as one exits, so none exits before all have had their say."""
+        with suppress(RuntimeError):
+            self.store.add("heard", 1)
+            self._await(lambda: self.store.add("heard", 0) >= self.size)
+
+    def _await(self, done: Callable[[], object]) -> None:
+        deadline = time.monotonic() + _HEARING
+        while not done() and time.monotonic() < deadline:
+            time.sleep(_POLL / 10)
+
+
+def arm(alarm: Alarm) -> None:
+    """From now on an uncaught error here ends the other ranks, and one of theirs ends this process."""
+    global _alarm
+    _alarm, usual = alarm, sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if isinstance(error, Exception):
+            alarm.sound(error, 1, lambda: usual(kind, error, trace))
+        else:  # after Ctrl-C the others may still be saving
+            usual(kind, error, trace)
+
+    sys.excepthook = hook
+    alarm.start()
+
+
+def report(error: BaseException, status: int, show: Callable[[], object]) -> None:
+    """For a program that catches an error only to `show` it and exit with `status`."""
+    if _alarm is None:
+        show()
+    else:
+        _alarm.sound(error, status, show)
+
+
+def keep_quiet() -> None:
+    if _alarm is not None:
+        _alarm.quiet = True
+
+
+@contextmanager
+def if_another_rank_fails(act: Callable[[], object]) -> Iterator[None]:
+    """This process then ends without unwinding. `act` is called first, from another thread, and must be brief."""
+    _last_acts.append(act)
+    try:
+        yield
+    finally:
+        _last_acts.remove(act)
+
+
+def _exit(status: int) -> NoReturn:
+    try:
+        import psutil
+
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                child.kill()
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)

@@ -1,0 +1,54 @@
+"""The flags that run a command as several ranks. It knows no command in particular."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from burnish import alarm
+from burnish.cli.arguments import option
+from burnish.errors import InputError
+from burnish.launch import local, ray_train
+from burnish.launch.job import Job, Recovery, is_launched
+
+
+@dataclass
+class LaunchArguments:
+    num_processes: int | None = option(None, "Ranks to start, one for each GPU.")
+    launcher: Literal["local", "ray"] = option("local", "What starts them: local or ray.")
+    ray_address: str | None = option(None, "An existing cluster: auto, or its head's host:port.")
+    max_restarts: int | None = option(None, "How often Ray starts again after losing a worker. Unset: 3.")
+
+    def __post_init__(self) -> None:
+        for name, least in (("num_processes", 1), ("max_restarts", 0)):
+            if (value := getattr(self, name)) is not None and value < least:
+                raise InputError(f"--{name} is {value}. Make it {least} or more.")
+        for name in ("ray_address", "max_restarts"):
+            if getattr(self, name) is not None and self.launcher != "ray":
+                raise InputError(f"--{name} has no effect without --launcher ray. Add that, or remove it.")
+
+    def launch(
+        self, words: Sequence[str], variables: Mapping[str, str], *, recovery: Recovery | None, use_gpu: bool
+    ) -> int | None:
+        """The exit status of the ranks that ran `words`, or None if this process is itself to run them."""
+        if is_launched() or "RANK" in os.environ:
+            self._join()
+            return None
+        job = Job(tuple(words), variables, recovery)
+        if self.launcher == "ray":
+            restarts = 3 if self.max_restarts is None else self.max_restarts
+            return ray_train.run(
+                job, self.num_processes, address=self.ray_address, max_restarts=restarts, use_gpu=use_gpu
+            )
+        return local.run(job, self.num_processes) if self.num_processes and self.num_processes > 1 else None
+
+    def _join(self) -> None:
+        """Before anything else can fail, so that the ranks fail together."""
+        from burnish.world import world
+
+        size = world().size
+        if is_launched():
+            alarm.keep_quiet()
+        elif self.launcher == "ray" or self.num_processes not in (None, size):
+            asked = "--launcher ray" if self.launcher == "ray" else f"--num_processes {self.num_processes}"
+            raise InputError(f"Another launcher has started this as one of {size} ranks. Leave out {asked}.")

@@ -1,0 +1,107 @@
+"""What a launcher is given, and what it and the ranks that it starts expect of each other."""
+
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Protocol
+
+LOOPBACK = "127.0.0.1"
+SIGNALS = (signal.SIGINT, signal.SIGTERM)
+PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")  # variables that only a launcher can know
+_PARENT = "BURNISH_LAUNCHER_PID"
+
+
+class Recovery(Protocol):
+    """How a job goes on after losing a worker. Both calls are made where the first rank runs."""
+
+    def before(self) -> Any:
+        """What was there before the job."""
+
+    def words(self, before: Any) -> list[str]:
+        """What to add to the command line of a restart."""
+
+
+@dataclass(frozen=True)
+class Job:
+    words: tuple[str, ...]  # after `burnish`
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # secrets among them
+    recovery: Recovery | None = None
+
+    def command(self) -> list[str]:
+        """-P keeps the working directory off the path, as the `burnish` script does: a file there hides no library."""
+        return [sys.executable, "-P", "-m", "burnish", *self.words]
+
+
+def open_store(host: str) -> Any:
+    """Where the ranks meet. Left to itself, torch would listen on every interface."""
+    from torch.distributed import TCPStore
+
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    port = listener.getsockname()[1]
+    return TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def rank_variables(place: tuple[int, int, int, int], host: str, port: int) -> dict[str, str]:
+    """What torchrun would tell a child of this process. `place` is in the order of `PLACE`."""
+    variables = dict(zip(PLACE, map(str, place), strict=True))
+    variables |= {"MASTER_ADDR": host, "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    if host == LOOPBACK:
+        interface = "lo0" if sys.platform == "darwin" else "lo"
+        variables |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+    return variables | {_PARENT: str(os.getpid()), "PYTHONUNBUFFERED": "1"}
+
+
+@cache
+def is_launched() -> bool:
+    """Whether burnish's own launcher started this process. If so, it will not outlive that launcher."""
+    if (parent := os.environ.pop(_PARENT, None)) is None:
+        return False
+
+    def watch() -> None:
+        while os.getppid() == int(parent):
+            time.sleep(0.2)
+        end_group(os.getpid())
+
+    threading.Thread(target=watch, name="burnish-launcher", daemon=True).start()
+    return True
+
+
+def end_group(pid: int) -> None:
+    """Kill a rank with all that it has started: each leads a process group."""
+    try:
+        os.killpg(pid, signal.SIGKILL)
+    except (ProcessLookupError, PermissionError):  # macOS raises the second for a group that has exited
+        return
+
+
+@contextmanager
+def passing_signals() -> Iterator[tuple[list[int], Callable[[], None]]]:
+    """The signals so far, for a launcher to pass on, and a call that takes them over from an engine's own handlers."""
+    received: list[int] = []
+    usual = {number: signal.getsignal(number) for number in (*SIGNALS, signal.SIGHUP, signal.SIGQUIT)}
+
+    def take_over() -> None:
+        for number, handler in usual.items():
+            ours = number in SIGNALS and handler != signal.SIG_IGN
+            signal.signal(number, (lambda number, _: received.append(number)) if ours else handler)
+
+    try:
+        yield received, take_over
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+
+def exit_status(statuses: Iterable[int | None], received: list[int]) -> int:
+    """One status for the job, from the ranks' own. A negative one names the signal that killed a rank."""
+    failed = [status for status in statuses if status]
+    if received and failed:
+        return 2 if 2 in failed else 128 + received[0]
+    return min((status if status > 0 else 128 - status for status in failed), default=0)

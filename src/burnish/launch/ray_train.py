@@ -1,0 +1,103 @@
+"""Runs a job through Ray Train, which places the workers and starts them again when one is lost."""
+
+import logging
+import os
+import sys
+import threading
+import time
+from concurrent.futures import Future, wait
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from burnish.errors import InputError, first_line
+from burnish.launch.job import Job, exit_status, passing_signals
+from burnish.launch.ray_cluster import existing_cluster, local_cluster, require_ray
+from burnish.notices import log
+
+_HUB = ("HF_ENDPOINT", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_IMPLICIT_TOKEN")
+_PATIENCE = 10.0  # seconds for the other ranks to exit by themselves after a fault in the input
+
+
+def run(job: Job, size: int | None, *, address: str | None, max_restarts: int, use_gpu: bool) -> int:
+    """`size` None is a worker for each GPU. Without an `address`, the cluster is a new one on this machine."""
+    require_ray()
+    job = replace(job, variables=_variables(job, is_local=address is None))
+    cluster = existing_cluster(address) if address else local_cluster(max(os.cpu_count() or 1, size or 1))
+    with passing_signals() as (received, take_over), cluster as storage:
+        import ray
+
+        take_over()
+        gpus = int(ray.cluster_resources().get("GPU", 0)) if use_gpu else 0
+        size = size or gpus or 1
+        if 0 < gpus < size and address is None:
+            raise InputError(f"--num_processes is {size}, and Ray finds {gpus} GPUs here. Give each process one.")
+        log.info("Asking Ray for %d workers, %s.", size, "each with a GPU" if gpus else "on CPUs")
+        board, finished = _start(job, size, storage, max_restarts=max_restarts, use_gpu=gpus > 0)
+        return _follow(board, finished, received, max_restarts)
+
+
+def _variables(job: Job, *, is_local: bool) -> dict[str, str]:
+    """What the ranks need of this process's environment. Ray says which GPUs they see."""
+    from huggingface_hub import get_token
+
+    variables = {name: os.environ[name] for name in _HUB if name in os.environ} | dict(job.variables)
+    variables.pop("CUDA_VISIBLE_DEVICES", None)
+    if token := get_token():
+        variables["HF_TOKEN"] = token
+    return variables | ({"HOME": str(Path.home())} if is_local else {})  # the cluster has a home of its own
+
+
+def _start(job: Job, size: int, storage: Path, *, max_restarts: int, use_gpu: bool) -> tuple[Any, "Future[object]"]:
+    import ray
+    from ray.train import FailureConfig, RunConfig, ScalingConfig
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    from burnish.launch.ray_worker import Board, SharedGpus, work
+
+    logging.getLogger("ray.train").setLevel(logging.ERROR)
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    board, folder = ray.remote(Board).options(num_cpus=0, scheduling_strategy=here).remote(), Path.cwd()
+    trainer = DataParallelTrainer(
+        lambda: work(job, folder, board),  # Ray writes a config or a runtime_env into its logs, and a closure nowhere
+        backend_config=SharedGpus(),
+        scaling_config=ScalingConfig(num_workers=size, use_gpu=use_gpu),
+        run_config=RunConfig("burnish", str(storage), failure_config=FailureConfig(max_failures=max_restarts)),
+    )
+    finished: Future[object] = Future()
+
+    def fit() -> None:
+        try:
+            finished.set_result(trainer.fit())
+        except BaseException as error:
+            finished.set_exception(error)
+
+    # On the main thread, Ray Train would answer Ctrl-C by ending the workers before they had saved.
+    threading.Thread(target=fit, name="burnish-ray", daemon=True).start()
+    return board, finished
+
+
+def _follow(board: Any, finished: "Future[object]", received: list[int], max_restarts: int) -> int:
+    """Print what the ranks print, and pass signals on, until the job is over."""
+    import ray
+
+    restarts, deadline = 0, float("inf")
+    while True:
+        is_over = bool(wait([finished], 0.2).done)
+        attempts, output, statuses = ray.get(board.collect.remote(list(received)))
+        for number, lines in output:
+            print(lines.decode(errors="replace"), end="", file=sys.stdout if number == 1 else sys.stderr, flush=True)
+        if attempts - 1 > restarts:
+            restarts = attempts - 1
+            log.warning("A worker was lost. This is restart %d of at most %d.", restarts, max_restarts)
+        if 2 in statuses:
+            deadline = min(deadline, time.monotonic() + _PATIENCE)
+        if len(received) > 1 or (received and not attempts):
+            return 128 + received[0]
+        if is_over and (error := finished.exception()):
+            causes = list(getattr(error, "worker_failures", {}).values())
+            log.error("Ray gave up after %d restarts: %s", restarts, first_line(causes[0]) if causes else error)
+            return 1
+        if is_over or time.monotonic() > deadline:
+            return exit_status(statuses, received)
