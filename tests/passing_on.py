@@ -78,3 +78,9 @@ def check_passing_on(folder, layouts, lora, architecture="qwen3"):
         as_model = Learner(str(folder / "saved"), bf16=False).policy.export()
         expected = {key.removeprefix("policy/"): value for key, value in saved.items() if key.startswith("policy/")}
         torch.testing.assert_close(dict(as_model), expected, rtol=0, atol=0)
+
+
+def exported(trainer):
+    """All trained weights in one vector."""
+    parts = (tensor for learner in trainer._learners.values() for _, tensor in learner.policy.export(frozen=False))
+    return torch.cat([tensor.flatten() for tensor in parts])

@@ -247,8 +247,8 @@ def test_finding_nothing_is_an_error(tmp_path):
 
 def test_a_newer_format_is_refused_and_not_skipped(tmp_path):
     run(tmp_path, [1, 2])
-    edit_marker(tmp_path / "checkpoint-2", format_version=2)
-    with pytest.raises(InputError, match=r"checkpoint-2 has checkpoint format 2.*Upgrade burnish"):
+    edit_marker(tmp_path / "checkpoint-2", format_version=3)
+    with pytest.raises(InputError, match=r"checkpoint-2 has checkpoint format 3.*Upgrade burnish"):
         find_checkpoint(tmp_path, True)
 
 
@@ -329,6 +329,20 @@ def test_a_live_run_keeps_its_folder_and_its_save_under_way(tmp_path):
     assert texts(first.save(2, write, resumable=False)) == dict.fromkeys(FULL, "first")
     first.end()
     run(tmp_path, [1], "second")
+
+
+def test_runs_that_save_nothing_share_a_folder_with_each_other_only(tmp_path):
+    first, second, saver = (Checkpoints(tmp_path, limit=None) for _ in range(3))
+    first.begin(None, saves=False)
+    second.begin(None, saves=False)
+    first.end()
+    with pytest.raises(InputError, match="Another run is training in"):
+        saver.begin(None)
+    second.end()
+    saver.begin(None)
+    with pytest.raises(InputError, match="Another run is training in"):
+        first.begin(None, saves=False)
+    saver.end()
 
 
 def test_a_worker_that_outlives_its_run_does_not_hold_the_folder(tmp_path):

@@ -36,7 +36,7 @@ def test_a_checkpoint_without_checksums_opens_and_its_truncation_shows(tmp_path)
         find_checkpoint(tmp_path / "out", True)
 
 
-def test_a_version_1_checkpoint_resumes_with_its_partly_used_batch(model):
+def test_a_version_1_checkpoint_resumes_with_its_partly_used_batch(model, caplog):
     def reward(completions, **_):
         scored_at.append(trainer.state.global_step)
         return high_letters(completions)
@@ -47,6 +47,7 @@ def test_a_version_1_checkpoint_resumes_with_its_partly_used_batch(model):
     trainer = grpo(model, "out", reward=reward)
     assert trainer.train(resume_from_checkpoint=True).global_step == 4
     assert scored_at == [2]
+    assert "Changed" not in caplog.text
     # Another processor may round differently. A step moves a weight by about 1e-2.
     expected = load_file(STORED / "version-1/step-2.safetensors")
     torch.testing.assert_close(load_file("out/checkpoint-2/model.safetensors"), expected, atol=1e-5, rtol=0)
@@ -74,6 +75,16 @@ def test_a_run_outlives_a_truncated_checkpoint_and_a_full_disk(model, caplog):
 
     grpo(model, "out").train(resume_from_checkpoint=True)
     assert weights("out/checkpoint-4") == unbroken
+
+
+def test_two_live_runs_that_save_nothing_may_have_one_output_dir(model):
+    def reward(completions, **_):
+        steps.append(grpo(model, "out", save_strategy="no", max_steps=1).train().global_step)
+        return high_letters(completions)
+
+    steps = []
+    steps.append(grpo(model, "out", reward=reward, save_strategy="no", max_steps=2).train().global_step)
+    assert steps == [1, 2]
 
 
 def test_a_script_that_is_run_again_works_and_loses_nothing(model, caplog):

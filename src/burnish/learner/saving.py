@@ -3,6 +3,7 @@
 Nothing here depends on how the ranks were laid out, so any layout loads what any other saved.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +12,8 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from burnish.agreement import on_first
 from burnish.errors import InputError
-from burnish.failures import together
 from burnish.learner.memory import Memory
 from burnish.learner.optimizer_state import load_optimizer_state, optimizer_state
 from burnish.learner.stored import Stored, set_apart, store
@@ -35,17 +36,12 @@ class Saving:
 
     def save(self, folder: Path, world: World, *, optimizer: bool | None) -> None:
         """The first rank writes the model, and each its own shards of the rest."""
-        policy, in_files = self.policy, {}
-        trained = _trained(policy)
-        with together(world), gathered(policy, folder, here=world.is_first) as model:
-            if model is not None:
-                save_weights(model, folder)
-                if optimizer is not None:
-                    in_files = _in_files({n: p for n, p in model.named_parameters() if n in trained}, folder)
+        policy, trained = self.policy, _trained(self.policy)
+        in_files = _save_model(policy, folder, world, listing=trained.keys() if optimizer is not None else ())
         if optimizer is None:
             return
         state: State = {
-            "masters": trained | world.broadcast(in_files),
+            "masters": trained | in_files,
             "shapes": {name: list(tensor.shape) for name, tensor in trained.items()},
         }
         if optimizer:
@@ -114,6 +110,17 @@ class Saving:
     @property
     def _policies(self) -> dict[str, Policy]:
         return {"policy": self.policy} | self.attached
+
+
+def _save_model(policy: Policy, folder: Path, world: World, *, listing: Container[str]) -> dict[str, str]:
+    """Returns the files that hold the listed parameters."""
+
+    def write() -> dict[str, str]:
+        save_weights(model, folder)
+        return _in_files({name: parameter for name, parameter in model.named_parameters() if name in listing}, folder)
+
+    with gathered(policy, folder, world) as model:
+        return on_first(world, write)
 
 
 def _trained(policy: Policy) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_with_path
 
-from burnish.failures import on_first
+from burnish.agreement import on_first
 from burnish.model.shards import is_spread, local
 from burnish.state import SHARDS_SUFFIX, Apart, load_state, save_state
 from burnish.world import World

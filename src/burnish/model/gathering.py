@@ -4,53 +4,60 @@ import mmap
 import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from burnish.agreement import together
 from burnish.model.load import has_adapter
 from burnish.model.policy import Policy
 from burnish.model.saving import saved_parameters
+from burnish.world import World
 
 _ALIGNMENT = 64
 
 
 @contextmanager
-def gathered(policy: Policy, folder: Path, *, here: bool) -> Iterator[Any]:
-    """The model with all that a save reads of it, or None unless `here`. All ranks must enter together.
+def gathered(policy: Policy, folder: Path, world: World) -> Iterator[Any]:
+    """The model, which on the first rank has all that a save reads of it. All ranks must enter together.
 
     One tensor at a time is in memory. The rest wait in a nameless file in `folder`.
     """
     if not policy.sharded:
-        yield policy.model if here else None
+        yield policy.model
         return
     model, wanted = policy.model, saved_parameters(policy.model)
     tensors = policy.weights.export("policy", policy.device, frozen=not wanted <= policy.weights.named_masters().keys())
-    with ExitStack() as stack:
-        try:
-            if here:
-                folder.mkdir(parents=True, exist_ok=True)
-                file = stack.enter_context(tempfile.TemporaryFile(dir=folder))
-                kept = ((name, tensor) for name, tensor in tensors if name in wanted)
-                stack.enter_context(_holding(model, _parked(kept, file, widen=not has_adapter(model))))
-        finally:  # the other ranks wait for this one's part of every tensor, also when its disk is full
-            deque(tensors, maxlen=0)
-        yield _unwrapped(model) if here else None
+    kept = ((name, tensor) for name, tensor in tensors if name in wanted)
+    parked, failure = {}, None
+    try:
+        if world.is_first:
+            parked = _parked(kept, folder, widen=not has_adapter(model))
+    except OSError as error:
+        failure = error
+    deque(tensors, maxlen=0)  # each tensor needs every rank's part, also when the disk is full
+    with together(world):
+        if failure:
+            raise failure
+    with _holding(model, parked):
+        yield _unwrapped(model)
 
 
-def _parked(tensors: Iterable[tuple[str, Tensor]], file: IO[bytes], *, widen: bool) -> dict[str, Tensor]:
+def _parked(tensors: Iterable[tuple[str, Tensor]], folder: Path, *, widen: bool) -> dict[str, Tensor]:
     """Written and only then mapped, since a full disk under a mapping kills the process."""
+    folder.mkdir(parents=True, exist_ok=True)
     places = {}
-    for name, tensor in tensors:
-        here = tensor.to("cpu", torch.float32 if widen and tensor.is_floating_point() else tensor.dtype)
-        places[name] = file.tell(), here.dtype, here.shape
-        file.write(here.reshape(-1).view(torch.uint8).numpy().data)
-        file.write(bytes(-file.tell() % _ALIGNMENT))
-    file.flush()
-    memory = mmap.mmap(file.fileno(), 0)
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for name, tensor in tensors:
+            here = tensor.to("cpu", torch.float32 if widen and tensor.is_floating_point() else tensor.dtype)
+            places[name] = file.tell(), here.dtype, here.shape
+            file.write(here.reshape(-1).view(torch.uint8).numpy().data)
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+        file.flush()
+        memory = mmap.mmap(file.fileno(), 0)
     return {
         name: torch.frombuffer(memory, dtype=dtype, count=shape.numel(), offset=offset).view(shape)
         for name, (offset, dtype, shape) in places.items()

@@ -8,12 +8,14 @@ from typing import Any
 
 from transformers import TrainerState
 
+from burnish.agreement import on_first
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.notices import log, warn_once
 from burnish.trainers.config import BaseConfig
 from burnish.training.checkpoints import verify
 from burnish.training.disk import changing
+from burnish.world import world
 
 
 @dataclass(frozen=True)
@@ -86,20 +88,24 @@ class Best:
 
     def finish(self, learners: Mapping[str, Learner]) -> None:
         """Load the best weights if asked to. As in transformers, a limit of 1 then leaves their checkpoint alone."""
-        args, folder, output_dir = self.args, self.folder, Path(self.args.output_dir)
+        args, folder = self.args, self.folder
         if folder is None:
             if args.load_best_model_at_end:
                 log.warning("No checkpoint was found to be the best, so the model keeps its last weights.")
             return
         if args.load_best_model_at_end:
             try:
-                verify(folder)
+                on_first(world(), lambda: verify(folder))
             except InputError as error:  # raising would cost the script its last weights too
                 log.warning("%s The model keeps its last weights.", error)
                 return
             for name, learner in learners.items():
                 learner.load(folder / name, optimizer=False)
             log.info("Loaded the best model, with %s %.4g, from %s.", self._metric, self.state.best_metric, folder)
+        on_first(world(), lambda: self._drop_last(folder))
+
+    def _drop_last(self, folder: Path) -> None:
+        args, output_dir = self.args, Path(self.args.output_dir)
         last = output_dir / f"checkpoint-{self.state.global_step}"
         is_here = folder.is_dir() and folder.parent.samefile(output_dir)  # a resumed run's best can be another run's
         if args.save_total_limit == 1 and is_here and last.is_dir() and not last.samefile(folder):

@@ -12,6 +12,7 @@ from burnish.state import State
 from burnish.trainers.chat_loading import load_options
 from burnish.training.redaction import redacted
 from burnish.training.schedule import Schedule
+from burnish.world import world
 
 if TYPE_CHECKING:
     from burnish.trainers.base import BaseTrainer
@@ -21,13 +22,14 @@ _BYSTANDERS = """output_dir resume_from logging_ log_ save_ eval_ per_device_eva
     report_to run_name project disable_tqdm load_best restore_callback include_for include_num batch_eval
     prediction_ dataset_num_proc num_completions_to_print num_generations_eval"""
 _FIXED = ("optim", "teacher_model_kind")  # the saved state means nothing under another value
+_ONE_PROCESS = {"num_processes": 1, "tensor_parallel_size": 1, "pipeline_parallel_size": 1}  # where a run names none
 _SHOWN = reprlib.Repr()
 _SHOWN.maxstring = 120
 
 
 @dataclass(frozen=True)
 class Changes:
-    names: set[str] = field(default_factory=set)  # of options, and "data"
+    names: set[str] = field(default_factory=set)  # of options, and "data", "batch" and "step size"
     phrases: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
@@ -39,6 +41,7 @@ def describe(trainer: "BaseTrainer[Any]", weights: dict[str, str]) -> State:
     args, rewards = trainer.args, getattr(trainer, "_rewards", None)
     options = {name: value for name, value in redacted(args).items() if _matters(name, args._ledger.get(name))}
     options["model_init_kwargs"] = redacted(load_options(args)[0])
+    options["num_processes"] = world().size
     adapter = redacted(getattr(trainer.model, "active_peft_config", None)) or {}
     for name in ("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version"):
         adapter.pop(name, None)
@@ -49,6 +52,7 @@ def describe(trainer: "BaseTrainer[Any]", weights: dict[str, str]) -> State:
         "options": options | redacted(given) | {"peft_config": adapter},
         "template": xxhash.xxh3_64_hexdigest(templates),
         "weights": weights,
+        "batch_size": args._batch_size,
         "data": _data(trainer, len(trainer._examples.owners)),
     }
 
@@ -57,7 +61,8 @@ def compare(trainer: "BaseTrainer[Any]", then: State, now: State) -> Changes:
     """Refuses a change that a run cannot go on through."""
     if then["method"] != now["method"]:
         raise InputError(f"it was trained with {then['method']}, not {now['method']}.")
-    changes = Changes()
+    changes = Changes(_batch_changes(then, now))
+    then = then | {"options": _ONE_PROCESS | then["options"]}
     for name in [name for name in now["options"] if name in then["options"]]:  # another version may have others
         for path, old, new in _differences(name, then["options"][name], now["options"][name]):
             if name in _FIXED:
@@ -73,6 +78,18 @@ def compare(trainer: "BaseTrainer[Any]", then: State, now: State) -> Changes:
         changes.names.add("data")
         changes.phrases.append(phrase)
     return changes
+
+
+def _batch_changes(then: State, now: State) -> set[str]:
+    """Batches count over all ranks, so another number of ranks can make up for another size on each."""
+
+    def sizes(given: State) -> dict[str, Any]:
+        options = given["options"]
+        size = given.get("batch_size", options["per_device_train_batch_size"])
+        num_batches = options["gradient_accumulation_steps"]
+        return {"batch": (size, num_batches), "step size": size * num_batches}
+
+    return {name for name, size in sizes(now).items() if size != sizes(then)[name]}
 
 
 def optimizer_changes(schedule: Schedule, saved: State) -> list[str]:

@@ -2,6 +2,9 @@
 
 An upload reads links to the model's own files. So training can go on meanwhile, and whatever else is in
 output_dir, such as the run's record with the users' data, never leaves the machine.
+
+The first rank does all of this. The others take part only in saving a sharded model, so that any other can be saved
+from under `if trainer.is_world_process_zero()`.
 """
 
 import os
@@ -16,15 +19,18 @@ from typing import TYPE_CHECKING, Any
 from huggingface_hub import CommitInfo
 from transformers import TrainerCallback
 
+from burnish.agreement import on_first
 from burnish.errors import InputError
 from burnish.learner.saving import STATE_FILE
 from burnish.model.load import base_model, has_adapter
 from burnish.model.saving import CARD
 from burnish.notices import log, warn_once
+from burnish.state import SHARDS_SUFFIX
 from burnish.trainers.hub import Repository
 from burnish.trainers.model_card import Card, hub_name, is_ours
 from burnish.training.checkpoints import publish, require_writable
 from burnish.training.exports import saved_model
+from burnish.world import ALONE, World, world
 
 if TYPE_CHECKING:
     from burnish.trainers.base import BaseTrainer
@@ -48,13 +54,23 @@ class Publisher(TrainerCallback):
     def _output_dir(self) -> Path:
         return Path(self._trainer.args.output_dir)
 
+    @property
+    def _savers(self) -> World:
+        return world() if any(learner.policy.sharded for learner in self._trainer._learners.values()) else ALONE
+
+    @property
+    def _takes_part(self) -> bool:
+        return world().is_first or self._savers is not ALONE
+
     def save_model(self, folder: Path) -> None:
         names = self._export(folder)
-        if self._trainer.args.push_to_hub:
+        if self._trainer.args.push_to_hub and world().is_first:
             self._push(folder, names, "Model save").result()
 
     def create_model_card(self, model_name: str | None, dataset_name: str | None, tags: str | list[str] | None) -> None:
         self.describe(model_name=model_name, dataset_name=dataset_name, tags=tags)
+        if not world().is_first:
+            return
         require_writable(self._output_dir)
         if is_ours(readme := self._output_dir / CARD):
             readme.write_bytes(self._card(self._output_dir))
@@ -63,8 +79,12 @@ class Publisher(TrainerCallback):
 
     def push_to_hub(self, message: str | None, blocking: bool, card: dict[str, Any], **place: Any) -> Any:
         self.describe(**card)
-        self._trainer.create_model_card(**card)  # a subclass may write its own
-        upload = self._push(self._output_dir, self._export(self._output_dir), message, **place)
+        if self._takes_part:
+            on_first(self._savers, lambda: self._trainer.create_model_card(**card))  # a subclass may write its own
+        names = self._export(self._output_dir)
+        if not world().is_first:
+            return None
+        upload = self._push(self._output_dir, names, message, **place)
         return upload.result() if blocking else upload
 
     @contextmanager
@@ -73,10 +93,7 @@ class Publisher(TrainerCallback):
         if not self._trainer.args.push_to_hub:
             yield
             return
-        self._repository = self._open()
-        self._wait()
-        for left in self._output_dir.glob(f"{_SCRATCH}*"):  # by a run that was killed
-            shutil.rmtree(left, ignore_errors=True)
+        self._trainer.hub_model_id = on_first(world(), self._connect)
         self._trainer.add_callback(self)
         try:
             yield
@@ -84,8 +101,15 @@ class Publisher(TrainerCallback):
             self._trainer.remove_callback(self)
         self._wait()
 
+    def _connect(self) -> str:
+        self._repository = self._open()
+        self._wait()
+        for left in self._output_dir.glob(f"{_SCRATCH}*"):  # by a run that was killed
+            shutil.rmtree(left, ignore_errors=True)
+        return self._repository.repo_id
+
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if args.hub_strategy == "end":
+        if args.hub_strategy == "end" or not world().is_first:
             return
         # A skipped model is soon replaced by a later one, but under all_checkpoints a skipped checkpoint is not.
         if (
@@ -186,21 +210,26 @@ class Publisher(TrainerCallback):
         """Returns the names that it wrote."""
         names: list[str] = []
 
-        def write(staged: Path) -> None:
-            self._trainer._write(staged)
+        def finish(staged: Path) -> None:
             if is_ours(folder / CARD):
                 (staged / CARD).write_bytes(self._card(folder))
             names.extend(path.name for path in staged.iterdir())
 
-        require_writable(folder)
-        publish(folder, write)
+        def write(staged: Path) -> None:
+            write_models(self._trainer, staged, self._savers)
+            on_first(self._savers, lambda: finish(staged))
+
+        if self._takes_part:
+            on_first(self._savers, lambda: require_writable(folder))
+            publish(folder, write, self._savers)
         return names
 
     def _stage_model(self, staged: Path, saved: Path, names: list[str], home: Path) -> None:
         """Those files of `saved`, with the user's README.md from `home` or else a card that names the repository."""
 
         def left_out(folder: str, found: list[str]) -> set[str]:
-            return {CARD, STATE_FILE, *(set(found) - set(names) if Path(folder) == saved else ())}
+            shards = (name for name in found if name.endswith(SHARDS_SUFFIX))
+            return {CARD, STATE_FILE, *shards, *(set(found) - set(names) if Path(folder) == saved else ())}
 
         shutil.copytree(saved, staged, ignore=left_out, copy_function=_link, dirs_exist_ok=True)
         readme = home / CARD
@@ -231,6 +260,13 @@ class Publisher(TrainerCallback):
             settings=settings,
         )
         return card.text().encode()
+
+
+def write_models(trainer: "BaseTrainer[Any]", folder: Path, ranks: World, *, optimizer: bool | None = None) -> None:
+    """All that the trainer trains, each with the tokenizer. `optimizer` is as in `Learner.save`."""
+    for name, learner in trainer._learners.items():
+        learner._saving.save(folder / name, ranks, optimizer=optimizer)
+    on_first(ranks, lambda: trainer._write_tokenizers(folder))
 
 
 def _link(source: str, target: str) -> None:
@@ -278,7 +314,7 @@ def push_to_hub(
 ) -> Any:
     """Save to output_dir, and upload the model's files. `kwargs` are `create_model_card`'s.
 
-    Returns the `CommitInfo`, or unless `blocking` a `Future` of it.
+    Returns the `CommitInfo`, or unless `blocking` a `Future` of it. Ranks other than the first get None.
     """
     return publisher(self).push_to_hub(
         commit_message, blocking, kwargs, token=token, revision=revision, private=private

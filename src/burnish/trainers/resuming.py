@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import TrainingArguments
 
+from burnish.agreement import together
 from burnish.algorithms.step import Algorithm
 from burnish.chat import Chat
 from burnish.errors import InputError
@@ -24,14 +25,16 @@ from burnish.training.loop import Loop
 from burnish.training.randomness import random_state, set_random_state
 from burnish.training.schedule import Schedule
 from burnish.training.trainer_state import read_trainer_state, restore_callbacks
+from burnish.world import world
 
 if TYPE_CHECKING:
     from burnish.trainers.base import BaseTrainer
 
 RUN_FILE = "run.safetensors"
 _AS_MODEL = "To train on from its weights with a new optimizer, give its folder as the model, and do not resume."
-_PLANNING = {"micro_batch_tokens", "activation_checkpointing", "gradient_checkpointing", "layout", "bf16"}
-_BATCHING = {"data", "per_device_train_batch_size", "gradient_accumulation_steps"}
+_LAYOUT = {"num_processes", "fsdp", "fsdp_config", "tensor_parallel_size", "pipeline_parallel_size", "learner_backend"}
+_PLANNING = _LAYOUT | {"micro_batch_tokens", "activation_checkpointing", "gradient_checkpointing", "layout", "bf16"}
+_ORDER = {"data", "step size", "seed", "data_seed"}
 _STARTING_VALUES = {"kl_coefficient": {"beta", "kl_coef"}, "entropy": {"entropy_coef"}}  # of a method's controllers
 _GENERAL = {option.name for option in fields(TrainingArguments)} | _PLANNING | {"model", "critic_learning_rate"}
 
@@ -55,7 +58,9 @@ def find(trainer: "BaseTrainer[Any]", asked: Any) -> Checkpoint | None:
 
 
 def run_state(trainer: "BaseTrainer[Any]", loop: Loop, schedules: Mapping[str, Schedule], given: State) -> State:
+    """All ranks call this. They differ only in the global generators."""
     episodes = getattr(trainer, "_episode_random", None)
+    first, *others = world().gather(random_state(trainer.learner.policy.device))
     return {
         "given": given,
         "dates": {name: chat._date.isoformat() for name, chat in _chats(trainer).items() if chat._date},
@@ -65,7 +70,8 @@ def run_state(trainer: "BaseTrainer[Any]", loop: Loop, schedules: Mapping[str, S
         "plans": {name: learner._saving.plan() for name, learner in trainer._learners.items()},
         "samplers": {name: sampler.state_dict() for name, sampler in trainer._samplers.items()},
         "episodes": episodes and episodes.bit_generator.state,
-        "random": random_state(trainer.learner.policy.device),
+        "random": first,
+        "random_of_others": others,
     }
 
 
@@ -74,7 +80,8 @@ class Resumption:
 
     def __init__(self, trainer: "BaseTrainer[Any]", checkpoint: Checkpoint) -> None:
         self._trainer, self.checkpoint = trainer, checkpoint
-        self._saved: State = load_state(checkpoint.folder / RUN_FILE)
+        with together(world()):
+            self._saved: State = load_state(checkpoint.folder / RUN_FILE)
         self.changes = Changes()
 
     def restore_dates(self) -> None:
@@ -90,7 +97,7 @@ class Resumption:
         """Note what has changed, and split the work as the saved run did, whatever memory is free today."""
         trainer = self._trainer
         with self._refusing():
-            self.changes = compare(trainer, self._saved["given"], given)
+            self.changes = world().first(lambda: compare(trainer, self._saved["given"], given))
             if self._saved["plans"].keys() != trainer._learners.keys():
                 raise InputError("only one of the two runs has a critic.")
         if not self.changes.names & _PLANNING:
@@ -122,7 +129,7 @@ class Resumption:
             log.info("Resuming from %s, after step %d of %d.", folder, step, max_steps)
         if self.changes.phrases:
             moved = " Rows follow from the step's number, so some may be repeated or skipped."
-            moved *= bool(self.changes.names & (_BATCHING | {"seed", "data_seed"}))
+            moved *= bool(self.changes.names & _ORDER)
             log.warning("Changed since the checkpoint: %s. The run goes on with these.%s", self.changes, moved)
         if self._trainer.args.ignore_data_skip:
             log.info("ignore_data_skip has no effect: going to the saved place in the data takes no time.")
@@ -131,7 +138,7 @@ class Resumption:
         """A controller starts again from a new starting value, and samples are not used under other options."""
         state, changed = self._saved["algorithm"], self.changes.names
         state = {key: value for key, value in state.items() if not changed & _STARTING_VALUES.get(key, set())}
-        if state.get("batch") and (changed & _BATCHING or changed - _GENERAL):
+        if state.get("batch") and changed - _GENERAL:
             log.info("The partly used generation batch is sampled again, since its options have changed.")
             state["batch"] = []
         algorithm.load_state_dict(state)
@@ -143,7 +150,9 @@ class Resumption:
                 sampler.load_state_dict(saved["samplers"][name])
         if saved["episodes"] and (episodes := getattr(trainer, "_episode_random", None)):
             episodes.bit_generator.state = saved["episodes"]
-        set_random_state(saved["random"], trainer.learner.policy.device)
+        # Under another layout all ranks start alike, as in a new run: those that split a layer must draw the same.
+        states = [saved["random"], *saved.get("random_of_others", ())]
+        set_random_state(states[0 if self.changes.names & _LAYOUT else world().rank], trainer.learner.policy.device)
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:

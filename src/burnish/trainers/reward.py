@@ -72,8 +72,8 @@ class RewardTrainer(BaseTrainer[RewardConfig]):
         loss = RankingLoss(self.args.center_rewards_coefficient or 0.0)
         return RewardModelling(self._examples, self._order(), loss, self._pad)
 
-    def _write(self, folder: Path, *, optimizer: bool | None = None) -> None:
-        super()._write(folder, optimizer=optimizer)
+    def _write_tokenizers(self, folder: Path) -> None:
+        super()._write_tokenizers(folder)
         tokenizer = copy.copy(self._tokenizer)
         tokenizer.padding_side = "right"  # on the left, padding would shift the positions of the text
         tokenizer.init_kwargs = tokenizer.init_kwargs | {"padding_side": "right", ENDS_WITH_EOS: True}

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from transformers.trainer_utils import TrainOutput
 
+from burnish.agreement import on_first, together
+from burnish.alarm import if_another_rank_fails
 from burnish.errors import InputError
 from burnish.notices import log, warn_once
 from burnish.state import UnstorableError, save_state
@@ -21,6 +23,7 @@ from burnish.training.checkpoints import Checkpoint, Checkpoints, require_writab
 from burnish.training.loop import Loop, LoopSettings
 from burnish.training.schedule import Schedule, follows_metric, group_settings, scheduler_state
 from burnish.training.trainer_state import has_stopped_early, write_trainer_state
+from burnish.world import world
 
 if TYPE_CHECKING:
     from burnish.trainers.base import BaseTrainer
@@ -39,8 +42,9 @@ class Origins:
 
 
 def train(trainer: "BaseTrainer[Any]", resume_from_checkpoint: Any) -> TrainOutput:
-    require_writable(Path(trainer.args.output_dir))
-    found = resuming.find(trainer, resume_from_checkpoint)
+    with together(world()):
+        require_writable(Path(trainer.args.output_dir))
+    found = on_first(world(), lambda: resuming.find(trainer, resume_from_checkpoint))
     summary = Run(trainer, resuming.Resumption(trainer, found) if found else None).train()
     return TrainOutput(trainer.state.global_step, summary["train_loss"], summary)
 
@@ -62,7 +66,7 @@ class Run:
         self._metric_schedulers = [s.scheduler for s in self._schedules.values() if follows_metric(s.scheduler)]
         self._best = Best(args, trainer.state)
         self._best.check(self._metric_schedulers)
-        self._checkpoints = Checkpoints(Path(args.output_dir), limit=args.save_total_limit)
+        self._checkpoints = Checkpoints(Path(args.output_dir), limit=args.save_total_limit, world=world())
         if resumption:
             resumption.restore(self._loop, self._schedules, own_optimizer=trainer.optimizer is trainer._own_optimizer)
             if resumption.changes.names & {"metric_for_best_model", "greater_is_better"}:
@@ -73,7 +77,8 @@ class Run:
         trainer, loop, resumption = self._trainer, self._loop, self._resumption
         resumed = resumption.checkpoint if resumption else None
         with ExitStack() as stack:
-            self._checkpoints.begin(resumed, needed=_local_base(trainer.model))
+            saves = trainer.args.save_strategy != "no" or trainer.args.load_best_model_at_end
+            self._checkpoints.begin(resumed, needed=_local_base(trainer.model), saves=saves)
             stack.callback(self._checkpoints.end)
             stack.enter_context(publishing.publisher(trainer).pushing())
             if resumption:
@@ -83,6 +88,7 @@ class Run:
                 self._stay_stopped()
             same_run = resumed is not None and resumed.folder.absolute().parent.samefile(trainer.args.output_dir)
             loop.recorder.begin(loop.num_steps, same_run=same_run)
+            stack.enter_context(if_another_rank_fails(lambda: loop.recorder.end("failed")))
             trainer._callbacks.recorder = loop.recorder
             try:
                 summary = loop.run()
@@ -114,11 +120,11 @@ class Run:
         resumable = (interrupted or not trainer.args.save_only_model) and self._optimizers_can_be_stored()
 
         def write(folder: Path) -> None:
-            trainer._write(folder, optimizer=resumable)
-            write_trainer_state(trainer.state, trainer._callbacks.handler.callbacks, folder)
+            publishing.write_models(trainer, folder, world(), optimizer=resumable)
+            on_first(world(), lambda: write_trainer_state(trainer.state, trainer._callbacks.handler.callbacks, folder))
             if resumable:
                 state = resuming.run_state(trainer, self._loop, self._schedules, self._given)
-                save_state(state, folder / resuming.RUN_FILE)
+                on_first(world(), lambda: save_state(state, folder / resuming.RUN_FILE))
 
         self._best.note_save()
         folder = self._checkpoints.save(step, write, resumable=resumable, best=self._best.folder)
@@ -149,7 +155,7 @@ class Run:
                 max_steps=max_steps,
                 max_grad_norm=args.max_grad_norm or None,
                 num_rows=trainer._examples.report.num_rows,
-                show_bar=not args.disable_tqdm,
+                show_bar=args._shows_bars,
                 eval_on_start=bool(args.eval_on_start),
             ),
             followers=trainer._followers(),

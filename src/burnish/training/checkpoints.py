@@ -4,19 +4,24 @@ import itertools
 import os
 import re
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from burnish import records
+from burnish.agreement import on_first
 from burnish.errors import InputError
 from burnish.notices import log
 from burnish.rollouts import journal
-from burnish.training.disk import changing, locked, recover
+from burnish.training.disk import Change, changing, locked, recover
 from burnish.training.exports import publish, saved_model
 from burnish.training.marker import MARKER, Checkpoint, DamagedError, seal, verify
+from burnish.world import ALONE, World
 
 __all__ = ["Checkpoint", "Checkpoints", "find_checkpoint", "publish", "require_writable", "verify"]
+
+_PAUSES = (0, 0.1, 0.3, 1)  # seconds: a run that will share the folder has it to itself while it tidies up
 
 
 def require_writable(folder: Path) -> None:
@@ -31,26 +36,21 @@ def require_writable(folder: Path) -> None:
 class Checkpoints:
     """The saves of one run. Between `begin` and `end` the folder is this run's alone, with all its checkpoints."""
 
-    def __init__(self, output_dir: Path, *, limit: int | None) -> None:
-        self._output_dir, self._limit = output_dir, limit
+    def __init__(self, output_dir: Path, *, limit: int | None, world: World = ALONE) -> None:
+        """All ranks make the same calls. Only the first locks, renames and deletes."""
+        self._output_dir, self._limit, self._world = output_dir, limit, world
         self._lock = ExitStack()
 
-    def begin(self, resumed: Checkpoint | None, *, needed: Path | None = None) -> None:
-        """Claim the folder, and move aside what is not this run's past. `needed` is a base model that must stay."""
-        folder = self._output_dir
+    def begin(self, resumed: Checkpoint | None, *, needed: Path | None = None, saves: bool = True) -> None:
+        """Claim the folder, and move aside what is not this run's past. `needed` is a base model that must stay.
+
+        Runs that do not expect to make `saves` can share a folder with each other.
+        """
         self.end()
-        require_writable(folder)
-        if (folder / MARKER).exists():
-            raise InputError(f"output_dir {folder} is itself a checkpoint. Choose another folder, such as its parent.")
-        with ExitStack() as lock:
-            if not lock.enter_context(locked(folder)):
-                raise InputError(f"Another run is training in {folder}. Give this one its own output_dir.")
-            recover(folder)
-            if resumed and folder.resolve() in (resumed.folder.parent.resolve(), resumed.folder.resolve().parent):
-                self._go_back_to(resumed, needed)
-            else:
-                self._start_afresh(needed)
-            self._lock = lock.pop_all()
+        if self._world.size > 1:
+            with changing(self._output_dir, self._world):
+                pass  # which shows before the first step whether all ranks see the same folder
+        on_first(self._world, lambda: self._claim(resumed, needed, shared=not (saves or resumed)))
 
     def end(self) -> None:
         """Leave the folder to the next run."""
@@ -58,18 +58,42 @@ class Checkpoints:
 
     def save(self, step: int, write: Callable[[Path], None], *, resumable: bool, best: Path | None = None) -> Path:
         """Make `checkpoint-<step>` of what `write` saves, then delete the oldest beyond the limit, but never `best`."""
-        name = f"checkpoint-{step}"
-        with changing(self._output_dir) as change:
-            (staged := change.staged / name).mkdir()
+        name, world = f"checkpoint-{step}", self._world
+        with changing(self._output_dir, world) as change:
+            on_first(world, (staged := change.staged / name).mkdir)
             write(staged)
-            seal(staged, step, resumable=resumable)
-            change.install(name)
-            if self._limit and self._limit > 0:
-                others = [path for _, path in _numbered(self._output_dir) if path.name != name]
-                spare = [path for path in others if best is None or path.resolve() != best.resolve()]
-                for path in spare[: max(len(others) + 1 - self._limit, 0)]:
-                    change.remove(path.name)
+            seal(staged, step, resumable=resumable, world=world)
+            on_first(world, lambda: self._rotate(change, name, best))
         return self._output_dir / name
+
+    def _rotate(self, change: Change, name: str, best: Path | None) -> None:
+        change.install(name)
+        if self._limit and self._limit > 0:
+            others = [path for _, path in _numbered(self._output_dir) if path.name != name]
+            spare = [path for path in others if best is None or path.resolve() != best.resolve()]
+            for path in spare[: max(len(others) + 1 - self._limit, 0)]:
+                change.remove(path.name)
+
+    def _claim(self, resumed: Checkpoint | None, needed: Path | None, *, shared: bool) -> None:
+        folder = self._output_dir
+        require_writable(folder)
+        if (folder / MARKER).exists():
+            raise InputError(f"output_dir {folder} is itself a checkpoint. Choose another folder, such as its parent.")
+        with ExitStack() as lock:
+            if is_held := lock.enter_context(locked(folder)):
+                recover(folder)
+                if resumed and folder.resolve() in (resumed.folder.parent.resolve(), resumed.folder.resolve().parent):
+                    self._go_back_to(resumed, needed)
+                else:
+                    self._start_afresh(needed)
+            for pause in _PAUSES if shared else ():
+                lock.close()
+                time.sleep(pause)
+                if is_held := lock.enter_context(locked(folder, shared=True)):
+                    break
+            if not is_held:
+                raise InputError(f"Another run is training in {folder}. Give this one its own output_dir.")
+            self._lock = lock.pop_all()
 
     def _start_afresh(self, needed: Path | None) -> None:
         folder = self._output_dir

@@ -12,11 +12,13 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from burnish.agreement import on_first, together
 from burnish.errors import InputError
+from burnish.world import ALONE, World
 
 SCRATCH_PREFIX = ".saving-"
 FORMAT_VERSION = 1
@@ -50,20 +52,37 @@ class Change:
 
 
 @contextmanager
-def changing(folder: Path) -> Iterator[Change]:
-    """Carry out a change to `folder` when the block ends. If the block raises, the folder stays as it was."""
-    with _naming_a_full_disk(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        recover(folder)
-        change = Change(folder, Path(folder, Path(tempfile.mkdtemp(dir=folder, prefix=SCRATCH_PREFIX)).name))
-        with locked(change.scratch):
-            try:
-                change.staged.mkdir()
-                (change.scratch / "old").mkdir()
-                yield change
+def changing(folder: Path, world: World = ALONE) -> Iterator[Change]:
+    """Carry out a change to `folder` when the block ends. If the block raises, the folder stays as it was.
+
+    Every rank of `world` may write into `staged`. The first rank's renames are the ones that are made.
+    """
+    with _naming_a_full_disk(folder), ExitStack() as stack:
+        change = Change(folder, folder / on_first(world, lambda: stack.enter_context(_scratch(folder)).name))
+        if blind := [rank for rank, sees in enumerate(world.gather(change.staged.is_dir())) if not sees]:
+            raise InputError(
+                f"Rank {blind[0]} does not see what rank 0 writes to {folder}. "
+                "Choose a folder on a file system that all machines share, by a path that is the same on each."
+            )
+        yield change
+        world.barrier()
+        with together(world), stack:
+            if world.is_first:
                 _commit(change)
-            finally:
-                _finish(change.scratch)
+
+
+@contextmanager
+def _scratch(folder: Path) -> Iterator[Path]:
+    folder.mkdir(parents=True, exist_ok=True)
+    recover(folder)
+    scratch = Path(folder, Path(tempfile.mkdtemp(dir=folder, prefix=SCRATCH_PREFIX)).name)
+    with locked(scratch):
+        try:
+            (scratch / "new").mkdir()
+            (scratch / "old").mkdir()
+            yield scratch
+        finally:
+            _finish(scratch)
 
 
 def recover(folder: Path) -> None:
@@ -142,7 +161,7 @@ def _naming_a_full_disk(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[bool]:
+def locked(folder: Path, *, shared: bool = False) -> Iterator[bool]:
     """Hold the folder's lock, which dies with the process. False if another holds it; True where there are no locks."""
     if sys.platform == "win32":
         yield True
@@ -153,7 +172,7 @@ def locked(folder: Path) -> Iterator[bool]:
     _held.add(descriptor)
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except OSError as error:
             free = not isinstance(error, BlockingIOError)
         yield free

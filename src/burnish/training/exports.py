@@ -5,8 +5,10 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from burnish.agreement import on_first
 from burnish.notices import log
-from burnish.training.disk import changing
+from burnish.training.disk import Change, changing
+from burnish.world import ALONE, World
 
 _FULL = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 _ADAPTER = re.compile(r"adapter_model\.(safetensors|bin)")
@@ -53,29 +55,34 @@ def saved_model(folder: Path) -> list[str]:
     return names
 
 
-def publish(folder: Path, write: Callable[[Path], None]) -> None:
+def publish(folder: Path, write: Callable[[Path], None], world: World = ALONE) -> None:
     """Replace the model in `folder` with what `write` saves into the empty folder that it is given.
 
     The old weights leave first and the new ones arrive last, so that no mixture of the two models ever loads.
     """
-    with changing(folder) as change:
+    with changing(folder, world) as change:
         write(change.staged)
-        weights = _weights(change.staged)
-        others = sorted(path.name for path in change.staged.iterdir() if path.name not in weights)
-        old = saved_model(folder) if weights else []
-        if _is_base_of(change.staged, folder):
-            old = [name for name in old if _ADAPTER.fullmatch(name)]
-        if old:
-            log.info("Replacing the saved model in %s.", folder)
-        for name in old:
-            if name not in (*others, _CARD):
-                change.remove(name)
-        for name in (*others, *reversed(weights)):
-            if name in old or not (folder / name).is_dir() or (folder / name).is_symlink():
-                change.install(name)
-            else:  # a folder of the user's that has the same name keeps its other files
-                for path in (change.staged / name).iterdir():
-                    change.install(f"{name}/{path.name}")
+        on_first(world, lambda: _replace(change))
+
+
+def _replace(change: Change) -> None:
+    folder = change.folder
+    weights = _weights(change.staged)
+    others = sorted(path.name for path in change.staged.iterdir() if path.name not in weights)
+    old = saved_model(folder) if weights else []
+    if _is_base_of(change.staged, folder):
+        old = [name for name in old if _ADAPTER.fullmatch(name)]
+    if old:
+        log.info("Replacing the saved model in %s.", folder)
+    for name in old:
+        if name not in (*others, _CARD):
+            change.remove(name)
+    for name in (*others, *reversed(weights)):
+        if name in old or not (folder / name).is_dir() or (folder / name).is_symlink():
+            change.install(name)
+        else:  # a folder of the user's that has the same name keeps its other files
+            for path in (change.staged / name).iterdir():
+                change.install(f"{name}/{path.name}")
 
 
 def _weights(folder: Path) -> list[str]:

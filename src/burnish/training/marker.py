@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import ChainMap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,13 @@ from typing import Any
 import xxhash
 from safetensors import SafetensorError, safe_open
 
+from burnish.agreement import on_first, together
 from burnish.errors import InputError
+from burnish.state import SHARDS_SUFFIX
+from burnish.world import ALONE, World
 
 MARKER = "burnish_checkpoint.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 has no shards, and is written wherever that is enough
 
 
 @dataclass(frozen=True)
@@ -33,13 +37,20 @@ class DamagedError(InputError):
         return f"{self.folder} is not a whole checkpoint: {self.fault}."
 
 
-def seal(folder: Path, step: int, *, resumable: bool) -> None:
-    """Write the marker for the files that the folder holds now."""
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    files = {p.relative_to(folder).as_posix(): {"size": p.stat().st_size, "xxh128": _checksum(p)} for p in paths}
-    marker = {"format_version": FORMAT_VERSION, "step": step, "resumable": resumable, "files": files}
+def seal(folder: Path, step: int, *, resumable: bool, world: World = ALONE) -> None:
+    """Write the marker for the files that the folder holds now. The ranks share the reading."""
+    paths = on_first(world, lambda: sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file()))
+    with together(world):
+        own = {
+            path: {"size": (folder / path).stat().st_size, "xxh128": _checksum(folder / path)}
+            for path in paths[world.rank :: world.size]
+        }
+    found = ChainMap(*world.gather(own))
+    version = FORMAT_VERSION if any(path.parent.suffix == SHARDS_SUFFIX for path in paths) else 1
+    files = {path.as_posix(): found[path] for path in paths}
+    marker = {"format_version": version, "step": step, "resumable": resumable, "files": files}
     marker["xxh128"] = _own_checksum(marker)
-    (folder / MARKER).write_text(json.dumps(marker, indent=1) + "\n", encoding="utf-8")
+    on_first(world, lambda: (folder / MARKER).write_text(json.dumps(marker, indent=1) + "\n", encoding="utf-8"))
 
 
 def verify(folder: Path) -> Checkpoint:
