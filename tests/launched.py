@@ -70,6 +70,12 @@ def holding(text, folder):
     return found
 
 
+def command_line(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.cmdline()
+    return []
+
+
 def is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
@@ -104,7 +110,7 @@ class Running:
         self.until(lambda: self.process.poll() is not None, seconds)
         deadline = time.monotonic() + 15
         while left := list(filter(is_alive, self.started)):
-            assert time.monotonic() < deadline, [process.cmdline() for process in left]
+            assert time.monotonic() < deadline, list(map(command_line, left))
             time.sleep(0.1)
         return self.process.returncode
 

@@ -109,6 +109,8 @@ class Alarm:
         with suppress(RuntimeError):
             self.store.add("heard", 1)
             self._await(lambda: self.store.add("heard", 0) >= self.size)
+        if self.rank == 0 and not self.launcher_has_store:  # the others' last look at the store should find it
+            time.sleep(_POLL * 5)
 
     def _await(self, done: Callable[[], object]) -> None:
         deadline = time.monotonic() + _HEARING

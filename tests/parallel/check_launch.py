@@ -8,7 +8,15 @@ import time
 
 import psutil
 import pytest
-from launched import BIN, SECRET, assert_the_env_file_reached_both_ranks_and_nothing_else, prepare, running, seen
+from launched import (
+    BIN,
+    SECRET,
+    assert_the_env_file_reached_both_ranks_and_nothing_else,
+    command_line,
+    prepare,
+    running,
+    seen,
+)
 from ranks import free_port
 
 SCRIPT = """
@@ -47,7 +55,7 @@ def test_two_ranks_train_on_loopback_with_the_env_file(tmp_path):
     with own(tmp_path) as job:
         job.until_step(1)
         assert job.listening() == {"127.0.0.1"}
-        assert not any(SECRET in " ".join(process.cmdline()) for process in job.started if process.is_running())
+        assert not any(SECRET in " ".join(command_line(process)) for process in job.started)
         (tmp_path / "hold-1").unlink()
         assert job.finish() == 0, job.output()
     assert_the_env_file_reached_both_ranks_and_nothing_else(job)

@@ -14,11 +14,14 @@ from launched import (
     BIN,
     SECRET,
     assert_the_env_file_reached_both_ranks_and_nothing_else,
+    command_line,
     holding,
     prepare,
     running,
     seen,
 )
+
+from burnish.training.marker import seal
 
 RAY = ("--launcher", "ray", "--num_processes", "2")
 CLUSTER = """
@@ -67,18 +70,17 @@ def steps(folder):
 
 def test_two_workers_train_and_recover_from_two_kills_beside_an_earlier_runs_checkpoint(tmp_path, scratch):
     command = [BIN / "burnish", *prepare(tmp_path), "--save_steps", "2"]
-    with running([*command, "--max_steps", "2"], tmp_path) as earlier:
-        assert earlier.finish() == 0, earlier.output()
-    (tmp_path / "seen-0.jsonl").unlink()
+    (earlier := tmp_path / "out" / "checkpoint-2").mkdir(parents=True)
+    seal(earlier, 2, resumable=True)
     (home := tmp_path / "home").mkdir()
     (tmp_path / "hold-2").touch()
     with running([*command, *RAY], tmp_path, HOME=str(home), TMPDIR=str(scratch)) as job:
 
         def ranks():
-            return [p for p in job.started if p.is_running() and p.cmdline()[1:4] == ["-P", "-m", "burnish"]]
+            return [p for p in job.started if command_line(p)[1:4] == ["-P", "-m", "burnish"]]
 
         job.until(ranks)
-        assert (tmp_path / "out" / "checkpoint-2").exists()  # still the earlier run's
+        assert earlier.exists()
         ranks()[0].kill()
         job.until_step(2)
         assert steps(tmp_path) == [0, 1, 2]
@@ -107,6 +109,7 @@ def test_an_existing_cluster_gets_the_env_file_and_the_drivers_login_and_saves_a
     (tmp_path / "login" / "token").write_text(READ_TOKEN)
     (tmp_path / "hold-1").touch()
     nodes = {"HF_HOME": str(tmp_path / "nodes"), "HF_TOKEN": None, "HF_HUB_OFFLINE": None, "HF_ENDPOINT": hub.url}
+    nodes |= {"RAY_AUTH_TOKEN": "0123456789abcdef" * 4}
     with running([sys.executable, "-c", CLUSTER], tmp_path / "cluster", TMPDIR=str(scratch), **nodes) as cluster:
         cluster.until((address := tmp_path / "cluster" / "address").exists)
         driver = nodes | {"HF_HOME": str(tmp_path / "login"), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
