@@ -98,5 +98,5 @@ def test_too_few_processes_are_refused_before_anything_is_loaded(tmp_path):
 def test_fsdp_config_can_ask_for_activation_checkpointing(tmp_path):
     root = save_models(tmp_path)
     asked = build(root, "sft", fsdp=True, fsdp_config={"activation_checkpointing": True})
-    assert asked.learner._memory.checkpointing
-    assert not build(root, "sft", fsdp=True).learner._memory.checkpointing
+    assert asked.learner._memory._checkpointing
+    assert not build(root, "sft", fsdp=True).learner._memory._checkpointing

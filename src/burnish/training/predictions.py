@@ -99,6 +99,8 @@ def _outputs(learner: Learner, sequences: list[Sequence]) -> Tensor:
     if policy.backbone.scalar:
         values = [scores.values for scores in learner.forward(sequences) if scores.values is not None]
         return torch.stack(values).to(policy.device)
+    if learner._mesh.parallel.engine == "megatron":  # whose ranks run only through its schedules
+        policy = policy.whole()
     longest = max(len(sequence.tokens) for sequence in sequences)
     logits = torch.zeros(len(sequences), longest, policy.vocab_size, device=policy.device)
     with policy.running(stock=True):
