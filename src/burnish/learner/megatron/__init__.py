@@ -1,1 +1,1 @@
-"""A learner's passes on megatron-core. The masters stay in Hugging Face form; Megatron's model is their working copy."""
+"""A learner's passes on megatron-core. Its model is a working copy of masters that stay in Hugging Face form."""

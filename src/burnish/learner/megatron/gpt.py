@@ -90,6 +90,7 @@ def _config(model: Any, parallel: Parallel, dtype: torch.dtype) -> Any:
         pipeline_dtype=dtype,
         perform_initialization=False,
         calculate_per_token_loss=True,  # so that the schedules do not divide a loss
+        cuda_graph_modules=[],  # its own default is deprecated
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even without experts
     )

@@ -1,7 +1,7 @@
 """Which models Megatron's GPT can compute exactly, and where their weights go in it. It imports no Megatron."""
 
 from collections.abc import Mapping
-from importlib.util import find_spec
+from importlib.metadata import distributions
 from typing import Any, Literal, NoReturn
 
 import torch
@@ -36,7 +36,7 @@ LAST_STAGE: Names = {"decoder.final_layernorm": ("none", ("model.norm",)), "outp
 def require_engine(parallel: Parallel, device: torch.device) -> None:
     if parallel.shard or parallel.cpu_offload or parallel.replicas > 1:
         refuse("FSDP or its offloading")
-    if find_spec("megatron") is None:
+    if not any(distributions(name="megatron-core")):
         raise InputError("The Megatron learner needs Python 3.12 or newer, and: pip install 'burnish[megatron]'")
     try:
         current = torch.device(torch.cuda.current_device())

@@ -1,4 +1,4 @@
-"""Megatron's model as the working copy of sharded masters: weights go in, and gradients come back, a tensor at a time."""
+"""Megatron's model as the working copy of sharded masters. Weights and gradients cross a tensor at a time."""
 
 from collections import defaultdict
 from collections.abc import Iterator
