@@ -76,8 +76,8 @@ class Alarm:
             show()
             return
         with suppress(RuntimeError):
-            if any(words in str(error) for words in _LOST_PEER):  # most likely an effect, so let the cause come first
-                self._await(self._read)
+            if isinstance(error, RuntimeError) and any(words in str(error) for words in _LOST_PEER):
+                self._await(self._read)  # it is most likely an effect, so let the cause come first
             own = Failure(self.rank, status, f"{type(error).__name__}: {first_line(error)}")
             first = Failure(*json.loads(self.store.compare_set("failure", "", json.dumps(astuple(own)))))
             if first.rank != self.rank:

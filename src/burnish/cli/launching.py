@@ -31,7 +31,7 @@ class LaunchArguments:
         self, words: Sequence[str], variables: Mapping[str, str], *, recovery: Recovery | None, use_gpu: bool
     ) -> int | None:
         """The exit status of the ranks that ran `words`, or None if this process is itself to run them."""
-        if is_launched() or "RANK" in os.environ:
+        if is_launched() or int(os.environ.get("WORLD_SIZE", "1")) > 1:
             self._join()
             return None
         job = Job(tuple(words), variables, recovery)

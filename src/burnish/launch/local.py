@@ -37,6 +37,7 @@ def run(job: Job, size: int) -> int:
             for handler in context.subprocess_handlers.values():
                 end_group(handler.proc.pid)
                 handler.proc.wait()
+            context.close()
     return exit_status(statuses, received)
 
 

@@ -31,8 +31,9 @@ def local_cluster(cpus: int) -> Iterator[Path]:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True)))
         # Without this file in its home, Ray asks three clouds' metadata addresses where it is, statistics or not.
         (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-        (home / ".ray").mkdir()
-        (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))  # Ray would make one too, and announce it
+        (home / ".ray").mkdir(0o700)
+        (token := home / ".ray" / "auth_token").touch(0o600)
+        token.write_text(secrets.token_hex(32))  # Ray would make one too, and announce it
         private = {
             "RAY_worker_niceness": "0",  # the ranks inherit it, and Ray's 15 would have them yield to everything
             "HOME": str(home),
