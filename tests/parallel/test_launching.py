@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import huggingface_hub.constants  # noqa: F401, as a script has by the time it parses its flags
 import pytest
 import torch
 from ranks import free_port
