@@ -93,7 +93,7 @@ class Placing:
         if world.size == 1 or parallel.shard is not None or quantized:
             return world.size > 1 and bool(parallel.shard)
         with torch.random.fork_rng(devices=[]):
-            options = loading | {"peft_config": None}
+            options: dict[str, Any] = loading | {"peft_config": None}
             model = (
                 source
                 if isinstance(source, nn.Module)
