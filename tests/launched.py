@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import time
@@ -86,7 +87,9 @@ class Running:
     def __init__(self, command, folder, env):
         self.folder, self.started = folder, set()
         with (folder / "output").open("w") as output:
+            usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
             self.process = subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=output)
+            signal.signal(signal.SIGINT, usual)
 
     def output(self):
         return (self.folder / "output").read_text()

@@ -111,7 +111,8 @@ def _run(command: list[str], variables: dict[str, str], rank: int, board: Any) -
                 if status is not None:
                     return status
                 if signals and not passed:
-                    child.send_signal(passed := signals[0])
+                    passed = signals[0]
+                    child.terminate()  # it saves at this too, and may have inherited a blocked SIGINT from Ray
                 time.sleep(0 if output else _POLL)
         finally:
             end_group(child.pid)
