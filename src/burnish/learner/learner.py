@@ -18,16 +18,14 @@ from burnish.learner.memory import Memory
 from burnish.learner.passes import Passes
 from burnish.learner.placing import Placing
 from burnish.learner.saving import Saving
-from burnish.model.hardware import choose_device, choose_dtype, keep_freed_memory
 from burnish.model.layouts import Layout
 from burnish.model.load import ModelSource
-from burnish.model.mesh import Mesh, Parallel
+from burnish.model.mesh import Parallel
 from burnish.model.policy import Policy
 from burnish.notices import log
 from burnish.objectives.loss import Head, Loss, Scores
 from burnish.objectives.metrics import Metrics, combine
 from burnish.sequence import Sequence, Unit
-from burnish.world import world
 
 
 class Result:
@@ -72,13 +70,8 @@ class Learner:
     ) -> None:
         if micro_batch_tokens is not None and micro_batch_tokens < 1:
             raise InputError(f"micro_batch_tokens={micro_batch_tokens} must be positive, or unset to choose itself.")
-        place = choose_device(device)
-        dtype = choose_dtype(place, bf16)
-        if place.type == "cpu":
-            keep_freed_memory()
-        self._mesh = Mesh(parallel, world()) if parallel else Mesh()
-        self._placing = Placing(self._mesh, place, dtype)
-        self.policy = self._placing.policy(
+        placing = Placing.choose(device, bf16, parallel)
+        policy = placing.policy(
             model,
             layout=layout,
             trained=True,
@@ -87,7 +80,23 @@ class Learner:
             trust_remote_code=trust_remote_code,
             scalar_head=scalar_head,
         )
-        self.model = self.policy.model
+        self._adopt(
+            placing, policy, dropout, micro_batch_tokens, activation_checkpointing, router_aux_loss_coef, compile
+        )
+        if not dropout and any(isinstance(m, nn.Dropout) and m.p for m in self.model.modules()):
+            log.info("Dropout is off, so that the same weights always give the same logprobs.")
+
+    def _adopt(
+        self,
+        placing: Placing,
+        policy: Policy,
+        dropout: bool,
+        micro_batch_tokens: int | None,
+        activation_checkpointing: bool | None,
+        router_aux_loss_coef: float | None,
+        compile: bool | None,
+    ) -> None:
+        self._placing, self._mesh, self.policy, self.model = placing, placing.mesh, policy, policy.model
         if not self.policy.weights.masters:
             raise InputError("No parameter of the model is trainable. Load an adapter with is_trainable=True.")
         self.optimizer: torch.optim.Optimizer = torch.optim.AdamW(
@@ -97,8 +106,6 @@ class Learner:
         self._router_weight, self._dropout = _router_weight(self.policy, router_aux_loss_coef), dropout
         self._attached: dict[str, Policy] = {}
         compile_if_sound(self.policy, compile, self._mesh, dropout=dropout, router_loss=bool(self._router_weight))
-        if not dropout and any(isinstance(m, nn.Dropout) and m.p for m in self.model.modules()):
-            log.info("Dropout is off, so that the same weights always give the same logprobs.")
 
     @torch.no_grad()
     def forward(

@@ -9,13 +9,14 @@ from torch import nn
 
 from burnish.learner.megatron.support import refuse, require_engine, require_supported
 from burnish.learner.passes import Passes
-from burnish.model.hardware import free_memory
+from burnish.model.hardware import choose_device, choose_dtype, free_memory, keep_freed_memory
 from burnish.model.layouts import Layout
 from burnish.model.load import ModelSource, has_adapter, load_model
-from burnish.model.mesh import Mesh
+from burnish.model.mesh import Mesh, Parallel
 from burnish.model.policy import Policy
 from burnish.model.quantized import asks_to_quantize
 from burnish.notices import log
+from burnish.world import world
 
 _CPU = torch.device("cpu")
 _TRAINED_BYTES = 24  # a master, a working copy, their gradients, two moments and a reference
@@ -27,6 +28,14 @@ class Placing:
     mesh: Mesh
     device: torch.device
     dtype: torch.dtype
+
+    @staticmethod
+    def choose(device: str | torch.device | None, bf16: bool | None, parallel: Parallel | None) -> "Placing":
+        place = choose_device(device)
+        dtype = choose_dtype(place, bf16)
+        if place.type == "cpu":
+            keep_freed_memory()
+        return Placing(Mesh(parallel, world()) if parallel else Mesh(), place, dtype)
 
     def policy(self, source: ModelSource, *, layout: Layout | None = None, trained: bool, **loading: Any) -> Policy:
         """`loading` goes to `load_model`."""

@@ -22,6 +22,7 @@ from burnish.remote_code import load_pretrained, pick_hub_options
 ModelSource = str | os.PathLike[str] | nn.Module
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 LOADED_VOCABULARY = "_burnish_loaded_vocabulary"  # on a model loaded here: its size then, by which a resize shows
+UNCHANGED = "_burnish_unchanged"  # on a model whose own weights are known to be those of its files
 
 
 def load_model(
@@ -70,7 +71,7 @@ def load_model(
         raise InputError("The model is spread over several devices: load it without device_map.")
     if peft_config is not None:
         with _seeming(model, dtype, peft_config) if mapped and model is not source else nullcontext():
-            model = _add_adapter(model, peft_config, (init_kwargs or {}).get("revision"))
+            model = add_adapter(model, peft_config, (init_kwargs or {}).get("revision"))
     if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
         raise InputError("Adapters that insert virtual tokens are not supported: use LoraConfig.")
     if getattr(model, "is_quantized", False):
@@ -176,7 +177,7 @@ def _seeming(model: Any, dtype: torch.dtype, config: Any) -> Iterator[None]:
             parameter.data = data
 
 
-def _add_adapter(model: Any, peft_config: Any, revision: str | None) -> Any:
+def add_adapter(model: Any, peft_config: Any, revision: str | None) -> Any:
     import peft
 
     if has_adapter(model):

@@ -16,6 +16,16 @@ def skeleton(model: Any) -> Any:
     return copy.deepcopy(model, hollow)
 
 
+def twin(model: Any) -> Any:
+    """Modules and buffers of its own, with frozen parameters in the memory of `model`'s."""
+    return copy.deepcopy(model, {id(p): _frozen_view(p) for p in model.parameters()})
+
+
+def _frozen_view(parameter: nn.Parameter) -> nn.Parameter:
+    """A quantized parameter is more than its data, and is shared as it is."""
+    return nn.Parameter(parameter.data, False) if type(parameter) is nn.Parameter else parameter
+
+
 class Replica:
     def __init__(self, hollow: Any, layout: Layout | None) -> None:
         self._hollow, self._layout = hollow, layout

@@ -7,7 +7,7 @@ from typing import Any
 
 from safetensors.torch import load_file, save_file
 
-from burnish.model.load import ADAPTER_WEIGHTS, LOADED_VOCABULARY, base_model, has_adapter
+from burnish.model.load import ADAPTER_WEIGHTS, LOADED_VOCABULARY, UNCHANGED, base_model, has_adapter
 
 CARD = "README.md"
 
@@ -42,6 +42,8 @@ def saved_parameters(model: Any) -> set[str]:
 
 
 def _brings_embeddings(model: Any) -> bool:
+    if getattr(base_model(model), UNCHANGED, False):
+        return False
     return _was_resized(base_model(model)) or any(map(_is_adapted, embeddings(model)))
 
 

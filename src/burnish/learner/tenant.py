@@ -1,0 +1,137 @@
+"""One of several learners on the same base. A call that fails leaves its gradient as it was."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from burnish.errors import InputError
+from burnish.learner import gradients
+from burnish.learner.learner import Learner
+from burnish.learner.placing import Placing
+from burnish.model.lora import Adapter
+from burnish.model.policy import Policy
+from burnish.model.shards import whole
+from burnish.objectives.loss import Batch, Head, Loss, Scores
+from burnish.objectives.metrics import Metrics, Sum, combine
+from burnish.objectives.token_sums import Likelihood, TokenSum
+from burnish.sequence import FloatArray, Sequence
+
+
+@dataclass(frozen=True)
+class Adam:
+    learning_rate: float = 1e-4
+    beta1: float = 0.9
+    beta2: float = 0.95
+    eps: float = 1e-12
+    weight_decay: float = 0.0
+    grad_clip_norm: float = 0.0  # 0 does not clip
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            least = 1e-30 if name == "eps" else 0  # any smaller, and a gradient of 0 would be divided by 0
+            most = 1 if name.startswith("beta") else math.inf
+            if not least <= value < most:
+                raise InputError(f"{name}={value} is out of range: make it at least {least}, and less than {most}.")
+
+
+@dataclass(frozen=True)
+class _Reporting:
+    """Passes each logprob, and whose it is, out among the metrics, which are gathered from all ranks."""
+
+    loss: Loss
+
+    @property
+    def head(self) -> Head:
+        return self.loss.head
+
+    def __call__(self, scores: Scores, batch: Batch) -> tuple[Tensor, Metrics]:
+        logprobs = scores.logprobs if scores.candidate_logprobs is None else scores.candidate_logprobs
+        return self.loss(scores, batch)[0], {"logprobs": Sum(logprobs), "places": Sum(batch.per_sequence("place"))}
+
+
+class Tenant(Learner):
+    def __init__(self, placing: Placing, policy: Policy, **options: Any) -> None:
+        self._adopt(placing, policy, dropout=False, router_aux_loss_coef=0.0, **options)
+
+    def run(self, sequences: list[Sequence], loss: TokenSum, *, learn: bool) -> tuple[list[FloatArray], float]:
+        """Each sequence's logprobs, or those of its candidates, and the loss. With `learn`, its gradient is added."""
+        by_width = defaultdict[tuple[int, ...], list[tuple[Sequence]]](list)
+        for place, sequence in enumerate(sequences):
+            _check_columns(sequence, loss, f"Datum {place}")
+            self.policy.check(sequence, f"Datum {place}")
+            by_width[_shape(sequence)[1:]].append((sequence.with_columns(place=place),))
+        parts: list[Metrics] = []
+        with self._all_or_nothing() if learn else nullcontext():
+            for width, units in by_width.items():
+                reporting = _Reporting(replace(loss, head=Head(candidates=bool(width))))
+                parts += self._passes().losses(list(units), reporting, learn=learn)[0]
+            total = combine({"loss": part["loss"]} for part in parts).get("loss", 0.0)
+            if learn and not math.isfinite(total + float(gradients.total_norm(self.policy, self._mesh))):
+                raise InputError(
+                    "The loss or its gradient is not finite, so none of it was added. "
+                    "Check the size of the inputs and of the learning rate."
+                )
+        return _by_sequence(parts, sequences), total
+
+    def step(self, adam: Adam) -> dict[str, float]:
+        for group in self.optimizer.param_groups:
+            group.update(betas=(adam.beta1, adam.beta2), eps=adam.eps, weight_decay=adam.weight_decay)
+        return self.optim_step(learning_rate=adam.learning_rate, max_grad_norm=adam.grad_clip_norm)
+
+    def adapter(self) -> Adapter:
+        """A copy, which later steps leave alone."""
+        tensors = {
+            name.replace(".default.", "."): whole(master, self.policy.device).to("cpu", copy=True)
+            for name, master in self.policy.weights.named_masters().items()
+        }
+        return Adapter(self.model.peft_config["default"], tensors)
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        earlier = {master: master.grad for master in self.policy.weights.masters if master.grad is not None}
+        self.zero_grad()
+        try:
+            yield
+        except BaseException:
+            self.zero_grad()
+            raise
+        finally:
+            for master, gradient in earlier.items():
+                master.grad = gradient if master.grad is None else gradient.add_(master.grad)
+
+
+def _shape(sequence: Sequence) -> tuple[int, ...]:
+    return (sequence.targets if sequence.candidates is None else sequence.candidates).shape
+
+
+def _check_columns(sequence: Sequence, loss: TokenSum, what: str) -> None:
+    """Before any pass, since within one only the rank that has the sequence would notice."""
+    if sequence.candidates is not None and not isinstance(loss, Likelihood):
+        raise InputError(f"{what} has several targets for each position, which only cross_entropy takes.")
+    if set(sequence.columns) != set(loss.columns):
+        raise InputError(
+            f"{what} has the inputs {sorted(sequence.columns)} beside its targets, but this loss takes "
+            f"{sorted(loss.columns)}. Give exactly those."
+        )
+    for name, column in sequence.columns.items():
+        if column.shape != _shape(sequence):
+            raise InputError(f"{what} has {name} of shape {column.shape}. Give them its targets', {_shape(sequence)}.")
+        if not np.isfinite(column).all():
+            raise InputError(f"{what} has {name} that are not finite. Replace them, with 0 where they do not count.")
+
+
+def _by_sequence(parts: list[Metrics], sequences: list[Sequence]) -> list[FloatArray]:
+    found: dict[int, FloatArray] = {}
+    for part in parts:
+        places = part["places"].values.long().tolist()
+        shapes = [_shape(sequences[place]) for place in places]
+        pieces = torch.split(part["logprobs"].values.flatten().cpu(), [math.prod(shape) for shape in shapes])
+        found |= {place: piece.view(shape).numpy() for place, piece, shape in zip(places, pieces, shapes, strict=True)}
+    return [found[place] for place in range(len(sequences))]
