@@ -413,6 +413,13 @@ class Chat:
         apart = {counts[index] for index in trained_turns(messages)} if every_turn else ()
         return self._expander.expand(self._vocabulary, render, visuals, apart)
 
+    def _image(self, image: Any) -> Prompt:
+        """The ids that stand for one decoded image, for a caller that writes the rest of the prompt itself."""
+        if isinstance(self._grammar, str):
+            raise InputError("This model cannot see images. Use a vision-language model that has a chat template.")
+        served = self._expander.alone(self._vocabulary, image)
+        return Prompt(np.asarray(served.ids, dtype=np.int64), served.media)
+
     def _as_served(self, served: Served) -> Served:
         """A tokenizer adds nothing to a render. A processor adds its tokenizer's BOS, unless the template did."""
         if not self._is_processor:

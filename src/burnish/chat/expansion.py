@@ -89,6 +89,12 @@ class Expander:
         self._made = made
         return served.then(Served(vocabulary.encode(text[done:])))
 
+    def alone(self, vocabulary: Vocabulary, image: Any) -> Served:
+        """What the processor makes of one placeholder, without the text that a template puts around it."""
+        if "image" not in self._placeholders:
+            raise InputError("This model cannot see images. Use a vision-language model.")
+        return self._process(vocabulary, self._placeholders["image"], [("image", image)])
+
     def _find_placeholder(self, kind: str, render: Renderer, vocabulary: Vocabulary) -> None:
         before, after = probes.sentinel("text", 0), probes.sentinel("text", 1)
         with suppress(InputError):

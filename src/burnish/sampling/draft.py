@@ -55,7 +55,7 @@ class Draft:
             self.version = version
         self.tokens.append(token)
         self.logprobs.append(logprob)
-        if token in self.params.stop_tokens:
+        if self.params._ends(self.tokens):
             self.finish_reason = "stop"
         elif len(self.tokens) == self.limit:
             self.finish_reason = "length"

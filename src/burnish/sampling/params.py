@@ -36,3 +36,7 @@ class SamplingParams:
     def filters(self) -> bool:
         """Whether some tokens are ruled out."""
         return bool(self.top_p < 1 or self.top_k or self.min_p or self.temperature == 0)
+
+    def _ends(self, tokens: list[int]) -> bool:
+        """Whether a completion stops at the last of these tokens. It is asked after each one."""
+        return tokens[-1] in self.stop_tokens

@@ -1,0 +1,212 @@
+import asyncio
+import base64
+import io
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from pictured import noise, save_seeing, small_processor
+from tinker.proto.response_conv import deserialize_sample_response
+from tiny import save_lettered
+
+from burnish import InputError, Sequence
+from burnish.sampling.engine import Engine
+from burnish.server import stations, wire
+from burnish.server.samplers import Samplers
+from burnish.server.workshop import Adam, Lora, Workshop
+
+PROMPT = [5, 9, 14, 20]
+
+
+@pytest.fixture(scope="module")
+def workshop(tmp_path_factory):
+    workshop = Workshop(save_lettered(tmp_path_factory.mktemp("model")), {"device": "cpu", "bf16": False})
+    workshop.create("m", Lora(2, seed=0))
+    return workshop
+
+
+@pytest.fixture(scope="module")
+def samplers(workshop):
+    samplers = Samplers(workshop)
+    samplers.open("base", None)
+    return samplers
+
+
+def trained(workshop):
+    workshop.run("m", [Sequence(PROMPT, [3], [7], {"weights": [1]})], "cross_entropy", {}, learn=True)
+    workshop.step("m", Adam(0.01))
+    return workshop.adapter("m")
+
+
+def text(tokens):
+    return {"type": "encoded_text", "tokens": tokens}
+
+
+async def ask(samplers, name="base", chunks=None, options=None, **params):
+    body = {"prompt": {"chunks": chunks or [text(PROMPT)]}, "sampling_params": {"max_tokens": 6, "stop": []} | params}
+    return deserialize_sample_response(await samplers.sample(name, wire.read_sample(body | (options or {}))))
+
+
+def together(*calls):
+    async def run():
+        return await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 60)
+
+    return asyncio.run(run())
+
+
+def one(*args, **params):
+    return asyncio.run(ask(*args, **params)).sequences[0]
+
+
+@torch.no_grad()
+def plain(model, tokens, temperature=1.0, **inputs):
+    return (model(input_ids=torch.tensor([tokens]), **inputs).logits[0, :-1] / temperature).log_softmax(-1)
+
+
+def picked(table, tokens):
+    return table[range(len(tokens)), tokens]
+
+
+@pytest.mark.parametrize("source", ["base", "memory", "folder"])
+def test_logprobs_are_the_plain_models(workshop, samplers, tmp_path, source):
+    model = transformers.AutoModelForCausalLM.from_pretrained(workshop.name)
+    if source != "base":
+        adapter = trained(workshop)
+        workshop.save("m", tmp_path, optimizer=False)
+        samplers.open(source, adapter if source == "memory" else tmp_path)
+        model = peft.PeftModel.from_pretrained(model, tmp_path)
+        trained(workshop)
+    options = {"num_samples": 2, "prompt_logprobs": True, "topk_prompt_logprobs": 3, "topk_sample_logprobs": 2}
+    reply = asyncio.run(ask(samplers, source, options=options, temperature=0.7, seed=0))
+    assert reply.sequences[0].tokens != reply.sequences[1].tokens
+    for sample in reply.sequences:
+        table = plain(model, PROMPT + sample.tokens, 0.7)[3:]
+        np.testing.assert_allclose(sample.logprobs, picked(table, sample.tokens), atol=1e-4)
+        np.testing.assert_allclose(sample.topk_logprobs_np.logprobs, table.topk(2).values, atol=1e-4)
+    table = plain(model, PROMPT)
+    assert reply.prompt_logprobs[0] is reply.topk_prompt_logprobs[0] is None
+    np.testing.assert_allclose(reply.prompt_logprobs[1:], picked(table, PROMPT[1:]), atol=1e-4)
+    assert [[token for token, _ in row] for row in reply.topk_prompt_logprobs[1:]] == table.topk(3).indices.tolist()
+
+
+def test_only_the_asked_end_of_a_prompt_is_scored(samplers):
+    whole, end, single = together(
+        ask(samplers, options={"prompt_logprobs": True}),
+        ask(samplers, options={"prompt_logprobs": True, "prompt_logprobs_last_n": 1}),
+        ask(samplers, chunks=[text([5])], options={"prompt_logprobs": True, "topk_prompt_logprobs": 2}),
+    )
+    assert end.prompt_logprobs == [None, None, None, pytest.approx(whole.prompt_logprobs[-1], abs=1e-5)]
+    assert single.prompt_logprobs == single.topk_prompt_logprobs == [None]
+
+
+def test_a_seed_fixes_the_tokens_and_none_gives_fresh_ones(samplers):
+    replies = together(*(ask(samplers, seed=seed, max_tokens=12) for seed in (None, -3, None, -3)))
+    fresh, first, other, second = (reply.sequences[0].tokens for reply in replies)
+    assert first == second == one(samplers, seed=-3, max_tokens=12).tokens
+    assert fresh != other
+
+
+def test_each_extreme_filter_is_greedy(samplers):
+    settings = [{"temperature": 0}, {"temperature": 1e-60}, {"top_k": 1}, {"top_p": 1e-60}]
+    replies = together(*(ask(samplers, **setting) for setting in settings))
+    assert len({tuple(reply.sequences[0].tokens) for reply in replies}) == 1
+
+
+def test_stops_end_a_sample_and_stay_in_it(workshop, samplers, monkeypatch):
+    free = one(samplers, seed=1, max_tokens=10)
+    assert (len(free.tokens), free.stop_reason) == (10, "length")
+    word = workshop.chat.decode(free.tokens[2:5], verbatim=True)
+    for stop in (word, ["never", word], [free.tokens[4]]):
+        stopped = one(samplers, seed=1, max_tokens=10, stop=stop)
+        assert (stopped.tokens, stopped.stop_reason) == (free.tokens[:5], "stop")
+    monkeypatch.setattr(workshop.chat, "stop_tokens", frozenset([free.tokens[1]]))
+    assert [len(one(samplers, seed=1, stop=stop).tokens) for stop in (None, word, [])] == [2, 2, 6]
+
+
+def test_a_sample_ends_at_the_length_limit(workshop, samplers, monkeypatch):
+    monkeypatch.setattr(workshop, "max_length", 7)
+    assert [len(one(samplers, max_tokens=limit).tokens) for limit in (None, 10**30)] == [3, 3]
+
+
+def test_bad_requests_leave_the_others_alone(samplers):
+    faults = {
+        "token id 1000000000000000000000": ask(samplers, chunks=[text([10**21])]),
+        "empty": ask(samplers, chunks=[text([])]),
+        "temperature": ask(samplers, temperature=float("nan")),
+        "top_p": ask(samplers, top_p=0),
+        "max_tokens": ask(samplers, max_tokens=0),
+        "stop holds": ask(samplers, stop=[-1]),
+        "stop takes": ask(samplers, stop=[""]),
+        "min_p": ask(samplers, min_p=0.1),
+        "malformed": ask(samplers, seed="x"),
+        "prompt_alt_tokens_k": ask(samplers, options={"prompt_alt_tokens_k": 2}),
+        "topk_prompt_logprobs": ask(samplers, options={"topk_prompt_logprobs": 10**6}),
+        "closed or unknown": ask(samplers, "nobody"),
+    }
+    good, *errors = together(ask(samplers, seed=2), *faults.values())
+    assert good.sequences[0].tokens == one(samplers, seed=2).tokens
+    for words, error in zip(faults, errors, strict=True):
+        assert isinstance(error, InputError) and words in str(error)
+
+
+def test_a_failed_batch_fails_only_its_cause(samplers, monkeypatch):
+    prefill, sizes = Engine._prefill, []
+
+    def failing(self, seats):
+        sizes.append(len(seats))
+        if any(seat.draft.prompt.tokens[0] == 13 for seat in seats):
+            raise torch.OutOfMemoryError
+        prefill(self, seats)
+
+    monkeypatch.setattr(Engine, "_prefill", failing)
+    good, bad = together(ask(samplers, seed=2), ask(samplers, chunks=[text([13, 4])]))
+    assert sizes == [2, 1, 1] and isinstance(bad, torch.OutOfMemoryError)
+    assert good.sequences[0].tokens == one(samplers, seed=2).tokens
+
+
+def test_many_adapters_take_turns_on_a_few_stations_that_share_the_base(workshop, monkeypatch):
+    built, build = [], stations.Station
+    monkeypatch.setattr(stations, "Station", lambda *args: built.append(build(*args)) or built[-1])
+    monkeypatch.setattr(stations, "MAX_STATIONS", 2)
+    samplers, names = Samplers(workshop), list("abcde")
+    for name in names:
+        samplers.open(name, trained(workshop))
+    alone = [one(samplers, name, seed=0).logprobs for name in names]
+    assert len(built) == 1 and len(set(map(tuple, alone))) == len(names)
+    replies = together(*(ask(samplers, name, seed=0) for name in names * 2))
+    np.testing.assert_allclose([reply.sequences[0].logprobs for reply in replies], alone * 2, atol=1e-4)
+    assert len(built) == 2
+    own = {p.data_ptr() for name, p in built[0].policy.model.named_parameters() if ".lora_" not in name}
+    assert own == {p.data_ptr() for p in workshop.base().model.parameters()}
+
+
+def test_an_image_is_what_the_processor_makes_of_it(tmp_path):
+    processor, image = small_processor(), noise(0)
+    samplers = Samplers(Workshop(save_seeing(tmp_path, processor), {"device": "cpu", "bf16": False}))
+    samplers.open("base", None)
+    inputs = processor(text=["Look:<image> What?"], images=[[image]], add_special_tokens=False, return_tensors="pt")
+    tokens = inputs.pop("input_ids")[0].tolist()
+    before, after = (processor.tokenizer.encode(words, add_special_tokens=False) for words in ("Look:", " What?"))
+    image.save(file := io.BytesIO(), "png")
+    chunk = {"type": "image", "format": "png", "data": base64.b64encode(file.getvalue()).decode()}
+    count = len(tokens) - len(before + after)
+    reply, wrong = together(
+        *(
+            ask(
+                samplers,
+                "base",
+                [text(before), chunk | {"expected_tokens": n}, text(after)],
+                {"prompt_logprobs": True},
+                seed=0,
+            )
+            for n in (count, count + 1)
+        )
+    )
+    assert isinstance(wrong, InputError) and f"makes {count} tokens" in str(wrong)
+    model, (sample,) = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path), reply.sequences
+    del inputs["attention_mask"]
+    whole = tokens + sample.tokens
+    expected = picked(plain(model, whole, **inputs), whole[1:])
+    np.testing.assert_allclose(reply.prompt_logprobs[1:] + sample.logprobs, expected, atol=1e-4)
