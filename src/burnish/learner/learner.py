@@ -14,7 +14,7 @@ from burnish.agreement import together
 from burnish.errors import InputError
 from burnish.learner import gradients
 from burnish.learner.compiling import compile_if_sound
-from burnish.learner.memory import Memory
+from burnish.learner.memory import Memory, require_budget
 from burnish.learner.passes import Passes
 from burnish.learner.placing import Placing
 from burnish.learner.saving import Saving
@@ -68,8 +68,7 @@ class Learner:
         scalar_head: bool = False,
         parallel: Parallel | None = None,
     ) -> None:
-        if micro_batch_tokens is not None and micro_batch_tokens < 1:
-            raise InputError(f"micro_batch_tokens={micro_batch_tokens} must be positive, or unset to choose itself.")
+        require_budget(micro_batch_tokens)
         placing = Placing.choose(device, bf16, parallel)
         policy = placing.policy(
             model,

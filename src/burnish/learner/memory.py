@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from burnish.errors import InputError
 from burnish.model.policy import Policy
 from burnish.model.shards import local
 from burnish.objectives.loss import Head
@@ -18,6 +19,11 @@ _ENOUGH = {"cpu": 1024, "cuda": 8192}
 _FEWEST = 256
 _ACTIVATION_SHARE = 0.6  # of the spare memory; the rest is for the head, the sampler and fragmentation
 _PROBE_TOKENS = 64
+
+
+def require_budget(tokens: int | None) -> None:
+    if tokens is not None and tokens < 1:
+        raise InputError(f"micro_batch_tokens={tokens} must be positive, or unset to choose itself.")
 
 
 class Memory:

@@ -1,7 +1,7 @@
 """Loads a model as a policy: whole on each rank where it fits, and otherwise sharded."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -37,28 +37,55 @@ class Placing:
             keep_freed_memory()
         return Placing(Mesh(parallel, world()) if parallel else Mesh(), place, dtype)
 
-    def policy(self, source: ModelSource, *, layout: Layout | None = None, trained: bool, **loading: Any) -> Policy:
-        """`loading` goes to `load_model`."""
-        world, given = self.mesh.world, isinstance(source, nn.Module)
-        if self.mesh.parallel.engine == "megatron":
-            policy = self._on_megatron(source, layout, trained, loading)
+    def policy(
+        self,
+        source: ModelSource,
+        *,
+        layout: Layout | None = None,
+        trained: bool,
+        pool: dict[str, torch.Tensor] | None = None,
+        quiet: bool = False,
+        **loading: Any,
+    ) -> Policy:
+        """`loading` goes to `load_model`.
+
+        Models with the same frozen weights, read from files, may have one `pool`. Where they are spread over ranks,
+        the first puts its part of those weights there, and the others compute with that.
+        """
+        world, parallel = self.mesh.world, self.mesh.parallel
+        given = isinstance(source, nn.Module) and pool is None
+        options: dict[str, Any] = {"layout": layout, "frozen": not trained, "quiet": quiet}
+        spreading, note = options | {"align_frozen": given, "pool": pool}, None
+        if parallel.engine == "megatron":
+            policy = self._on_megatron(source, trained, loading, spreading)
+            note = (
+                f"Megatron: {parallel.tensor} tensor-parallel ranks x {parallel.pipeline} pipeline stages x "
+                f"{self.mesh.data_size} shares of the data."
+            )
         elif self._shards(source, trained, loading):
             from burnish.model.sharded import ShardedPolicy  # slow to import
 
             model = load_model(source, _CPU, self.dtype, trained=trained, mapped=True, **loading)
-            policy = ShardedPolicy(
-                model, self.dtype, self.device, self.mesh, layout=layout, frozen=not trained, align_frozen=given
-            )
-            log.info(f"The weights are sharded over {world.size // self.mesh.parallel.replicas} ranks.")
+            policy = ShardedPolicy(model, self.dtype, self.device, self.mesh, **spreading)
+            note = f"The weights are sharded over {world.size // parallel.replicas} ranks."
         else:
             model = load_model(source, self.device, self.dtype, trained=trained, **loading)
             for parameter in model.parameters():  # what was drawn at random may differ between ranks
                 if given or (trained and parameter.requires_grad):
                     world.align(parameter.data)
-            policy = Policy(model, self.dtype, layout=layout, frozen=not trained)
+            policy = Policy(model, self.dtype, **options)
+        if note and not quiet:
+            log.info(note)
         # Equal on all ranks, since it decides how they cut their work.
         policy.spare_memory = min(world.gather(policy.spare_memory // self._num_sharing))
         return policy
+
+    def settled(self, source: ModelSource, **loading: Any) -> tuple["Placing", bool]:
+        """A placing that treats all adapters on this base alike, and whether it spreads them over ranks."""
+        if self.mesh.parallel.engine == "megatron":
+            return self, True
+        shard = self._shards(source, True, loading | {"peft_config": "any"})
+        return replace(self, mesh=replace(self.mesh, parallel=replace(self.mesh.parallel, shard=shard))), shard
 
     @property
     def passes(self) -> type[Passes]:
@@ -69,24 +96,17 @@ class Placing:
         return MegatronPasses
 
     def _on_megatron(
-        self, source: ModelSource, layout: Layout | None, trained: bool, loading: dict[str, Any]
+        self, source: ModelSource, trained: bool, loading: dict[str, Any], options: dict[str, Any]
     ) -> Policy:
-        parallel, given = self.mesh.parallel, isinstance(source, nn.Module)
-        require_engine(parallel, self.device)
+        require_engine(self.mesh.parallel, self.device)
         if asks_to_quantize(loading.get("init_kwargs") or {}):
             refuse("a quantized model")
         model = load_model(source, _CPU, self.dtype, trained=trained, mapped=True, **loading)
-        require_supported(model, parallel)
+        require_supported(model, self.mesh.parallel)
         with warnings.catch_warnings(action="ignore"):  # it misses Transformer Engine and Apex, which are not used
             from burnish.learner.megatron.policy import MegatronPolicy
 
-        log.info(
-            f"Megatron: {parallel.tensor} tensor-parallel ranks x {parallel.pipeline} pipeline stages x "
-            f"{self.mesh.data_size} shares of the data."
-        )
-        return MegatronPolicy(
-            model, self.dtype, self.device, self.mesh, layout=layout, frozen=not trained, align_frozen=given
-        )
+        return MegatronPolicy(model, self.dtype, self.device, self.mesh, **options)
 
     @property
     def _num_sharing(self) -> int:

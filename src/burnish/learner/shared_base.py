@@ -1,16 +1,19 @@
 """One copy of a model's weights, on which any number of learners each train an adapter of their own."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from burnish.errors import InputError
+from burnish.learner.memory import require_budget
 from burnish.learner.placing import Placing
 from burnish.learner.tenant import Tenant
 from burnish.model.layouts import Layout
 from burnish.model.load import UNCHANGED, has_adapter, load_model
-from burnish.model.lora import with_lora
+from burnish.model.lora import Lora, lora_config, with_lora
 from burnish.model.mesh import Parallel
 from burnish.model.policy import Policy
 from burnish.model.replica import twin
@@ -33,24 +36,48 @@ class SharedBase:
         compile: bool | None = None,
         parallel: Parallel | None = None,
     ) -> None:
-        self._placing = placing = Placing.choose(device, bf16, parallel)
-        self._layout, self._revision = layout, (model_init_kwargs or {}).get("revision")
+        require_budget(micro_batch_tokens)
+        self._name, self._layout = model, layout
+        self._init_kwargs, self._trust_remote_code = dict(model_init_kwargs or {}), trust_remote_code
         self._options = {
             "micro_batch_tokens": micro_batch_tokens,
             "activation_checkpointing": activation_checkpointing,
             "compile": bool(compile),
         }
-        options = {"dtype": placing.dtype, **(model_init_kwargs or {})}
-        self.model = load_model(
-            model, placing.device, placing.dtype, init_kwargs=options, trust_remote_code=trust_remote_code
+        self._placing, self._spread = Placing.choose(device, bf16, parallel).settled(
+            model, init_kwargs=self._init_kwargs, trust_remote_code=trust_remote_code
         )
-        if has_adapter(self.model):
-            raise InputError(f"{model} is an adapter. Name its base model, or merge the two with `burnish merge`.")
-        setattr(self.model.requires_grad_(False), UNCHANGED, True)
-        self.whole = Policy(twin(self.model), placing.dtype, layout=layout, frozen=True)
+        self.model = self._load(mapped=self._spread)  # never run, and never given an adapter
+        self._pool: dict[str, Tensor] = {}
+        # A trial fills the pool, and shows before any client comes that this model can be trained here.
+        trial = self._policy(lora_config(self.model, Lora(1, train_attn=False, train_mlp=False)), 0, quiet=False)
+        self.vocab_size, self._spare_memory = trial.vocab_size, trial.spare_memory
+
+    @cached_property
+    def whole(self) -> Policy:
+        """The base by itself, which needs no other rank. Where the tenants' is spread, this is one more copy."""
+        model = self._load(mapped=False) if self._spread else twin(self.model)
+        return Policy(model, self._placing.dtype, layout=self._layout, frozen=True, quiet=True)
 
     def tenant(self, config: Any, seed: int | None) -> Tenant:
-        model = with_lora(twin(self.model), config, seed, self._revision)
-        policy = Policy(model, self._placing.dtype, layout=self._layout, quiet=True)
-        policy.spare_memory = self.whole.spare_memory
+        policy = self._policy(config, seed, quiet=True)
+        policy.spare_memory = self._spare_memory  # it decides the order of summation, which must not vary with company
         return Tenant(self._placing, policy, **self._options)
+
+    def _policy(self, config: Any, seed: int | None, *, quiet: bool) -> Policy:
+        model = with_lora(twin(self.model), config, seed, self._init_kwargs.get("revision"))
+        return self._placing.policy(model, layout=self._layout, trained=True, pool=self._pool, quiet=quiet)
+
+    def _load(self, *, mapped: bool) -> Any:
+        dtype = self._placing.dtype
+        model = load_model(
+            self._name,
+            torch.device("cpu") if mapped else self._placing.device,
+            dtype,
+            init_kwargs=self._init_kwargs | {"dtype": "auto" if mapped else dtype},
+            trust_remote_code=self._trust_remote_code,
+        )
+        if has_adapter(model):
+            raise InputError(f"{self._name} is an adapter. Name its base model, or merge the two with `burnish merge`.")
+        setattr(model, UNCHANGED, True)
+        return model.requires_grad_(False)

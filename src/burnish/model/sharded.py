@@ -4,7 +4,7 @@ A forward pass is a collective: all ranks must make the same number of them, und
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -47,6 +47,8 @@ class ShardedPolicy(Policy):
         layout: Layout | None = None,
         frozen: bool = False,
         align_frozen: bool = False,
+        pool: dict[str, Tensor] | None = None,
+        quiet: bool = False,
     ) -> None:
         if getattr(model, "is_quantized", False):
             raise InputError("A quantized model cannot be sharded. Leave out FSDP and tensor parallelism.")
@@ -57,10 +59,15 @@ class ShardedPolicy(Policy):
         self._mesh, self._asked, self._hollow = mesh, layout, skeleton(model)
         self._replicas: dict[str, Replica] = {}
         self._outputs: list[Tensor] = []
+        if pool:
+            _replace_frozen(model, lambda name, like: torch.empty_like(like, device="meta", dtype=pool[name].dtype))
         per_head = _shard(model, dtype, device, mesh, align_frozen)
+        if pool is not None:  # before the first forward pass, at which FSDP2 takes hold of the shards
+            _replace_frozen(model, lambda name, own: pool.setdefault(name, own.detach()))
         model.register_forward_hook(self._note_output)
         self._parts = [module for module in model.modules() if isinstance(module, FSDPModule)]
-        super().__init__(model, dtype, layout=layout, device=device, weights=ShardedWeights(model, frozen=frozen))
+        weights = ShardedWeights(model, frozen=frozen)
+        super().__init__(model, dtype, layout=layout, quiet=quiet, device=device, weights=weights)
         self.partial = [
             parameter for module in per_head for parameter in module.parameters() if parameter.requires_grad
         ]
@@ -121,6 +128,17 @@ def _widen_constants(model: Any) -> None:
             computed[name].data = twin.get_buffer(name)
 
 
+def _replace_frozen(model: nn.Module, other: Callable[[str, Tensor], Tensor]) -> None:
+    """`other` is given a parameter, under the name that it has whichever layers are adapted."""
+    fresh = {
+        parameter: nn.Parameter(other(name.replace(".base_layer", ""), parameter), False)
+        for name, parameter in model.named_parameters()
+        if not parameter.requires_grad
+    }
+    named = {name: fresh[p] for name, p in model.named_parameters(remove_duplicate=False) if p in fresh}
+    model.load_state_dict(named, strict=False, assign=True)
+
+
 def _shard(model: Any, dtype: torch.dtype, device: torch.device, mesh: Mesh, align_frozen: bool) -> list[nn.Module]:
     """Returns the modules whose gradients are still to be added up over tensor-parallel ranks."""
     parallel, devices, layers = mesh.parallel, mesh.devices(device), decoder_layers(base_model(model))
@@ -129,7 +147,7 @@ def _shard(model: Any, dtype: torch.dtype, device: torch.device, mesh: Mesh, ali
     # The embeddings, the head and any vision tower stay in the root's group, which is gathered for the whole pass.
     for module in [*layers, model]:
         for parameter in module.parameters():
-            if local(parameter) is parameter:
+            if local(parameter) is parameter and not parameter.is_meta:
                 wanted = torch.float32 if parameter.requires_grad else dtype
                 parameter.data = parameter.data.to(device, wanted if parameter.is_floating_point() else None)
                 if parameter.requires_grad or align_frozen:

@@ -31,7 +31,7 @@ class Workshop:
         self._base = SharedBase(model, **self._options)
         self._tenants: dict[str, Tenant] = {}
         config = self._base.model.config.get_text_config()
-        self.vocab_size: int = self._base.model.get_output_embeddings().out_features
+        self.vocab_size: int = self._base.vocab_size
         self.max_length: int = getattr(config, "max_position_embeddings", None) or _UNSTATED_LENGTH
 
     @cached_property
@@ -43,8 +43,7 @@ class Workshop:
         )
 
     def base(self) -> Policy:
-        """The whole model without an adapter, for sampling. Only the first rank has it."""
-        assert self._base.whole is not None
+        """The whole model without an adapter, for sampling. It needs no other rank."""
         return self._base.whole
 
     def create(self, model_id: str, lora: Lora) -> None:

@@ -71,10 +71,16 @@ class MegatronPolicy(Policy):
         layout: Layout | None = None,
         frozen: bool = False,
         align_frozen: bool = False,
+        pool: dict[str, Tensor] | None = None,
+        quiet: bool = False,
     ) -> None:
         self._asked, self._hollow = layout, skeleton(model)
         self._replicas: dict[str, Replica] = {}
         self.gpt = build_gpt(base_model(model), mesh.parallel, dtype, device)
+        filled = bool(pool)
+        if pool is not None:
+            for name, parameter in self.gpt.named_parameters():
+                parameter.data = pool.setdefault(name, parameter.data)
         if frozen:  # sharded like masters, which it may be asked to follow
             spread(model, list(model.requires_grad_(False).parameters()), dtype, device)
         else:
@@ -83,8 +89,8 @@ class MegatronPolicy(Policy):
                 if align_frozen and not parameter.requires_grad:
                     mesh.world.align(parameter.data)
         weights = ShardedWeights(model, frozen=frozen)
-        self.working = WorkingCopy(model, self.gpt, weights, mesh.world)
-        super().__init__(model, dtype, layout=layout, device=device, weights=weights)
+        self.working = WorkingCopy(model, self.gpt, weights, mesh.world, holds_frozen=filled)
+        super().__init__(model, dtype, layout=layout, quiet=quiet, device=device, weights=weights)
         self.layers = list(self.gpt.decoder.layers)
         self.spare_memory -= 4 * sum(target.numel() for target in self.working.trained)
         self.bytes_per_token = _kept_per_token(self.gpt.config) * dtype.itemsize

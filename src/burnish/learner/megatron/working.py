@@ -38,7 +38,7 @@ def _everyone(device_type: str) -> DeviceMesh:
 class WorkingCopy:
     """Its methods are collectives."""
 
-    def __init__(self, model: Any, gpt: Any, weights: Weights, world: World) -> None:
+    def __init__(self, model: Any, gpt: Any, weights: Weights, world: World, *, holds_frozen: bool = False) -> None:
         self._weights, self._names = weights, {parameter: name for name, parameter in model.named_parameters()}
         self._device = next(gpt.parameters()).device
         self._pieces = defaultdict[nn.Parameter, list[Piece]](list)
@@ -51,7 +51,7 @@ class WorkingCopy:
         for target in self.trained:
             target.requires_grad_().register_post_accumulate_grad_hook(self._accumulate)
         self._gradients: dict[Tensor, Tensor] = {}
-        self._held = "", (-1, -1)
+        self._held = "", (-1, weights.changes[1] if holds_frozen else -1)
 
     @torch.no_grad()
     def hold(self, name: str) -> None:
