@@ -10,8 +10,8 @@ from burnish.errors import InputError
 from burnish.notices import log
 
 
-def option(default: Any, help: str) -> Any:
-    return dataclasses.field(default=default, metadata={"help": help})
+def option(default: Any, help: str, **metadata: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"help": help, **metadata})
 
 
 def changed(arguments: Any) -> list[str]:

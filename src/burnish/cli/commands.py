@@ -16,8 +16,9 @@ class Tool:
     summary: str
     main: str  # "module:function", called with the name, the summary and the words
 
-    def run(self, name: str, words: list[str]) -> None:
-        pkgutil.resolve_name(self.main)(name, self.summary, words)
+    def run(self, name: str, words: list[str]) -> int | None:
+        status: int | None = pkgutil.resolve_name(self.main)(name, self.summary, words)
+        return status
 
 
 METHODS = {
@@ -146,4 +147,5 @@ COMMANDS: dict[str, Method | Inspect | Tool] = {
     "chat": Tool("Talk to a model or an adapter in the terminal.", "burnish.cli.chat:run"),
     "merge": Tool("Fold an adapter into its base, and save the result as one model.", "burnish.cli.merge:run"),
     "report": Tool("Write one offline page on runs: curves, samples, time and warnings.", "burnish.cli.report:run"),
+    "serve": Tool("Let programs for the Tinker SDK train and sample here.", "burnish.cli.serve:run"),
 }

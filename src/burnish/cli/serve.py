@@ -1,0 +1,117 @@
+"""`burnish serve`: flags in, a server for the Tinker SDK out."""
+
+import importlib.util
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
+
+from burnish.cli.arguments import ModelConfig, init_kwargs, option
+from burnish.cli.frozen import require_at_least
+from burnish.cli.help import asks_for_help, command_help
+from burnish.cli.launching import LaunchArguments
+from burnish.cli.method import _hide_loading_bars
+from burnish.cli.parser import apply_environment, fill, read_command_line
+from burnish.errors import InputError
+from burnish.notices import log
+from burnish.server.address import KEY, key_for
+from burnish.server.limits import Limits
+
+if TYPE_CHECKING:
+    from burnish.server.workshop import Workshop
+
+_NEEDS = ("fastapi", "tinker", "uvicorn")
+_CLOSING = (
+    f"Clients must send the key in {KEY}, if it is set here or in an --env_file. Any --host but loopback needs one."
+)
+
+
+@dataclass
+class ServeArguments:
+    model_name_or_path: list[str] | None = option(None, "The base models to offer: hub names or saved folders.")
+    host: str = option("127.0.0.1", "The address to listen on.")
+    port: int = option(8000, "The port. 0 takes a free one, and prints it.")
+    output_dir: str = option("server_output", "Where checkpoints and their index are kept.")
+
+    def __post_init__(self) -> None:
+        if not self.model_name_or_path:
+            raise InputError("--model_name_or_path is missing. Give one or more hub names or saved folders.")
+
+
+@dataclass
+class LearnerArguments:
+    bf16: bool | None = option(None, "Compute in bfloat16. Unset: wherever the hardware is fast at it.")
+    use_cpu: bool = option(False, "Leave the GPU alone.")
+    trust_remote_code: bool = option(False, "Run Python code that ships with a model or its tokenizer.")
+    micro_batch_tokens: int | None = option(None, "Tokens in one forward pass. Changes memory, not the update.")
+    fsdp: str | None = option(None, "Shard the weights, as in training.", nargs="?", const="full_shard")
+    tensor_parallel_size: int = option(1, "Processes that split each layer among them.")
+    pipeline_parallel_size: int = option(1, "Processes that each hold some of the layers. Needs megatron.")
+    learner_backend: Literal["torch", "megatron"] = option("torch", "What runs the model: torch or megatron.")
+    # Without a help text, --help lists these by name alone.
+    fsdp_config: dict[str, Any] | str | None = None
+    activation_checkpointing: bool | None = None
+    layout: Literal["tree", "packed", "rows"] | None = None
+    model_revision: str | None = None
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] | None = None
+    attn_implementation: str | None = None
+    model_init_kwargs: dict[str, Any] | None = None
+    parallelism_config: ClassVar[None] = None
+
+    def __post_init__(self) -> None:
+        sizes = ("micro_batch_tokens", "tensor_parallel_size", "pipeline_parallel_size")
+        require_at_least(1, **{name: getattr(self, name) for name in sizes})
+
+    def options(self) -> dict[str, Any]:
+        """A workshop's."""
+        from burnish.trainers.parallel_options import fsdp_settings, parallel_of
+
+        shared = {name: value for name, value in vars(self).items() if name in ModelConfig.__dataclass_fields__}
+        if (fsdp := fsdp_settings(cast(Any, self))) is None and self.fsdp_config:
+            raise InputError("--fsdp_config has no effect without --fsdp. Add that, or remove it.")
+        recomputes = self.activation_checkpointing
+        return {
+            "model_init_kwargs": init_kwargs(ModelConfig(**shared), self.model_init_kwargs),
+            "device": "cpu" if self.use_cpu else None,
+            "parallel": parallel_of(cast(Any, self)),
+            "activation_checkpointing": (fsdp or {}).get("activation_checkpointing")
+            if recomputes is None
+            else recomputes,
+            **{name: getattr(self, name) for name in ("bf16", "trust_remote_code", "micro_batch_tokens", "layout")},
+        }
+
+
+_SECTIONS = {"Server": ServeArguments, "Limits": Limits, "Learner": LearnerArguments, "Several GPUs": LaunchArguments}
+
+
+def run(name: str, summary: str, words: list[str]) -> int | None:
+    if asks_for_help(words):
+        print(command_help(name, summary, _SECTIONS, _CLOSING))
+        return None
+    settings, variables = apply_environment(*read_command_line(words))
+    flags, limits, learner, launch = fill(list(_SECTIONS.values()), settings)
+    if not all(map(importlib.util.find_spec, _NEEDS)):
+        raise InputError("burnish serve needs FastAPI, uvicorn and the Tinker SDK: pip install 'burnish[server]'")
+    if key := key_for(flags.host):
+        variables |= {KEY: key}  # a rank on another machine does not inherit it
+    status: int | None = launch.launch([name, *words], variables, recovery=None, use_gpu=not learner.use_cpu)
+    if status is not None:
+        return status
+
+    from burnish.server.running import serve
+
+    load = partial(_load, flags.model_name_or_path, learner.options(), limits.max_length)
+    folder = Path(flags.output_dir).expanduser().absolute()
+    return serve(load, host=flags.host, port=flags.port, key=key, folder=folder, limits=limits)
+
+
+def _load(models: list[str], options: dict[str, Any], max_length: int | None) -> list["Workshop"]:
+    from burnish.server.workshop import Workshop
+
+    _hide_loading_bars()
+    workshops = [Workshop(model, options) for model in dict.fromkeys(models)]
+    for workshop in workshops:
+        if max_length is not None and max_length > workshop.max_length:
+            log.warning("%s takes %d tokens, so that is its limit.", workshop.name, workshop.max_length)
+        workshop.max_length = min(max_length or workshop.max_length, workshop.max_length)
+    return workshops

@@ -1,0 +1,111 @@
+"""The web application: the routes of sessions and futures, with all the others and the guard around them."""
+
+import asyncio
+from functools import partial
+
+from fastapi import APIRouter, FastAPI, Request
+from fastapi.responses import JSONResponse, Response
+from starlette.types import ASGIApp
+from tinker import types
+
+from burnish.errors import InputError
+from burnish.server import checkpoint_routes, model_routes, sampling_routes, training_routes
+from burnish.server.guard import Guard
+from burnish.server.limits import Limits, Refusal
+from burnish.server.service import Json, Service, read
+
+_HEALTH = "/api/v1/healthz"
+_HOLD = 30.0  # seconds; the SDK gives up on a request after 45, and polls again at once
+
+
+def build_app(service: Service, key: str | None) -> ASGIApp:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.include_router(_session_routes(service))
+    for module in (training_routes, sampling_routes, model_routes):
+        app.include_router(module.router(service))
+    app.include_router(_server_routes(service))
+    app.include_router(checkpoint_routes.router(service.catalog))
+
+    @app.api_route("/{path:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
+    async def unsupported(path: str, request: Request) -> None:
+        raise Refusal(404, f"{request.method} /{path:.200} is not supported by this server.")
+
+    @app.exception_handler(InputError)
+    async def refuse(request: Request, error: InputError) -> Response:
+        return JSONResponse({"detail": str(error)}, error.status if isinstance(error, Refusal) else 422)
+
+    open_paths = (_HEALTH, checkpoint_routes.DOWNLOADS)  # a download's link is signed
+    return Guard(
+        app, key, open_paths, service.limits.max_request_bytes, partial(training_routes.use_up_number, service)
+    )
+
+
+def _server_routes(service: Service) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.get(_HEALTH)
+    async def health() -> Json:
+        return {"status": "ok"}
+
+    @routes.post("/api/v1/client/config")
+    async def config() -> Json:
+        return _client_config(service.limits)
+
+    @routes.post("/api/v1/client/dynamic_config")
+    async def dynamic_config() -> Json:
+        return {}
+
+    @routes.post("/api/v1/telemetry")
+    async def discard_telemetry() -> Json:
+        return {"status": "accepted"}
+
+    @routes.get("/api/v1/get_server_capabilities")
+    async def capabilities() -> Json:
+        models = [
+            {"model_name": name, "max_context_length": workshop.max_length, "trainable": True, "sampleable": True}
+            for name, workshop in service.workshops.items()
+        ]
+        return {"supported_models": models}
+
+    return routes
+
+
+def _client_config(limits: Limits) -> Json:
+    """What keeps the SDK within the limits by itself."""
+    return {
+        # When it sends a batch's chunks together and one is refused, it never sends the first, and then waits for it.
+        "parallel_fwdbwd_chunks": False,
+        "fwdbwd_max_chunk_bytes_count": limits.max_request_bytes // 2,
+        "fwdbwd_dispatch_bytes_semaphore_size": 2 * limits.max_request_bytes,
+        "sample_max_concurrent_requests": max(limits.max_queued_requests // 2, 1),
+    }
+
+
+def _session_routes(service: Service) -> APIRouter:
+    routes, sessions = APIRouter(prefix="/api/v1"), service.sessions
+
+    @routes.post("/retrieve_future")
+    async def retrieve_future(request: Request) -> Response:
+        request_id = read(types.FutureRetrieveRequest, await request.body()).request_id
+        if (reply := await sessions.of(request_id).poll(request_id, _HOLD)) is None:
+            return JSONResponse({"type": "try_again", "request_id": request_id, "queue_state": "active"}, 408)
+        return Response(reply.body, media_type=reply.media_type)
+
+    @routes.post("/create_session")
+    async def create_session(request: Request) -> Json:
+        read(types.CreateSessionRequest, await request.body())
+        return {"session_id": service.new_session().id}
+
+    @routes.post("/session_heartbeat")
+    async def heartbeat(request: Request) -> Json:
+        # 410 is what tells the SDK to stop sending them.
+        sessions.of(read(types.SessionHeartbeatRequest, await request.body()).session_id, status=410)
+        return {"type": "session_heartbeat"}
+
+    @routes.post("/sessions/{session_id}/finish")
+    async def finish(session_id: str) -> Json:
+        if (closing := sessions.end(session_id)) is not None:
+            await asyncio.wait([closing], timeout=_HOLD)
+        return {}
+
+    return routes

@@ -1,0 +1,54 @@
+"""Hands work from the HTTP thread to the one thread that owns the models. It does not know what the work is.
+
+A training call blocks that thread's loop. Samples are coroutines on it, which is how they come to be batched.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Compute:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._turn = asyncio.Lock()  # first come, first served
+        self._num_sampling = 0
+        self._none_sampling = asyncio.Event()
+        self._sampling_until = 0.0
+
+    async def call(self, function: Callable[[], T]) -> T:
+        return await self._send(self._call(function))
+
+    async def sample(self, function: Callable[[], Awaitable[T]]) -> T:
+        return await self._send(self._sample(function))
+
+    async def _send(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, self._loop))
+
+    async def _call(self, function: Callable[[], T]) -> T:
+        """Samples get as much time as the last call took, or busy trainers would leave them one token for each."""
+        async with self._turn:
+            if self._num_sampling:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(self._sampling_until - time.monotonic()):
+                        await self._none_sampling.wait()
+            start = time.monotonic()
+            try:
+                return function()
+            finally:
+                end = time.monotonic()
+                self._sampling_until = end + (end - start)
+
+    async def _sample(self, function: Callable[[], Awaitable[T]]) -> T:
+        self._num_sampling += 1
+        self._none_sampling.clear()
+        try:
+            return await function()
+        finally:
+            self._num_sampling -= 1
+            if not self._num_sampling:
+                self._none_sampling.set()
