@@ -104,7 +104,7 @@ def command_help(name: str, summary: str, sections: Mapping[str, type], closing:
     """For a command that does not train. Fields without a help text are listed by name."""
     parts, others = [f"usage: burnish {name} [--config FILE.yaml] [flags]", _wrap(summary)], list[str]()
     for title, cls in sections.items():
-        parts.append(f"{title}:\n{_explain(field for field in dataclasses.fields(cls) if field.metadata)}")
+        parts.append(f"{title}:\n{_explain((field for field in dataclasses.fields(cls) if field.metadata), brief={})}")
         others += [field.name for field in dataclasses.fields(cls) if not field.metadata]
     parts += [f"Less common:\n{_name(others)}"] if others else []
     return "\n\n".join([*parts, *([_wrap(closing)] if closing else [])])
@@ -130,10 +130,10 @@ def _name(options: Iterable[str]) -> str:
     return _wrap(" ".join(f"--{option}" for option in sorted(options)), first="  ", rest="  ")
 
 
-def _explain(fields: Iterable[dataclasses.Field[Any]]) -> str:
+def _explain(fields: Iterable[dataclasses.Field[Any]], brief: Mapping[str, str] = _BRIEF) -> str:
     lines = []
     for field in fields:
-        meaning = _BRIEF.get(field.name) or field.metadata.get("help", "")
+        meaning = brief.get(field.name) or field.metadata.get("help", "")
         is_unset = any(field.default is unset for unset in (None, False, dataclasses.MISSING))
         text, flag = meaning if is_unset else f"{meaning} [{field.default}]".lstrip(), f"  --{field.name}"
         lines.append(_wrap(text, first=f"{flag} ".ljust(_COLUMN), rest=" " * _COLUMN) or flag)

@@ -9,12 +9,14 @@ from starlette.types import ASGIApp
 from tinker import types
 
 from burnish.errors import InputError
+from burnish.notices import visible
 from burnish.server import checkpoint_routes, model_routes, sampling_routes, training_routes
 from burnish.server.guard import Guard
 from burnish.server.limits import Limits, Refusal
 from burnish.server.service import Json, Service, read
 
 _HEALTH = "/api/v1/healthz"
+_OPEN_POLLS = 384  # of one sampling client; each is a connection, and many systems allow a process 1024
 _HOLD = 30.0  # seconds; the SDK gives up on a request after 45, and polls again at once
 
 
@@ -32,7 +34,7 @@ def build_app(service: Service, key: str | None) -> ASGIApp:
 
     @app.exception_handler(InputError)
     async def refuse(request: Request, error: InputError) -> Response:
-        return JSONResponse({"detail": str(error)}, error.status if isinstance(error, Refusal) else 422)
+        return JSONResponse({"detail": visible(str(error))}, error.status if isinstance(error, Refusal) else 422)
 
     open_paths = (_HEALTH, checkpoint_routes.DOWNLOADS)  # a download's link is signed
     return Guard(
@@ -77,7 +79,7 @@ def _client_config(limits: Limits) -> Json:
         "parallel_fwdbwd_chunks": False,
         "fwdbwd_max_chunk_bytes_count": limits.max_request_bytes // 2,
         "fwdbwd_dispatch_bytes_semaphore_size": 2 * limits.max_request_bytes,
-        "sample_max_concurrent_requests": max(limits.max_queued_requests // 2, 1),
+        "sample_max_concurrent_requests": min(max(limits.max_queued_requests // 2, 1), _OPEN_POLLS),
     }
 
 

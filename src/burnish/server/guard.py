@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from burnish.server.address import is_loopback
 from burnish.server.limits import Refusal
 
-_HEAD = 256  # bytes of an oversized body, enough to tell whose it is
+HEAD = 512  # bytes of an oversized body, enough to tell whose it is
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Guard:
         chunks, size, head = list[bytes](), 0, b""
         async for chunk in request.stream():
             size += len(chunk)
-            head += chunk[: _HEAD - len(head)]
+            head += chunk[: HEAD - len(head)]
             if size <= self.max_bytes:
                 chunks.append(chunk)
         if size > self.max_bytes:

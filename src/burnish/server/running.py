@@ -4,10 +4,11 @@ The main thread computes, since torch keeps the current GPU and its modes for ea
 """
 
 import asyncio
+import resource
 import signal
 import socket
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import uvicorn
@@ -39,6 +40,9 @@ def serve(
             signal.signal(number, signal.SIG_IGN)
         ranks.follow()
         return 0
+    with suppress(ValueError, OSError):  # every open poll is a connection
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with listen(host, port) as listener, closing(Catalog(folder)) as catalog:
         ranks = Ranks(load())
         received = _catch_signals()

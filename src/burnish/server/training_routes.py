@@ -1,5 +1,6 @@
 """The routes that take their turn in a model's line: passes, optimizer steps and saves."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from tinker import types
 from burnish.errors import InputError
 from burnish.server import wire
 from burnish.server.futures import Result, Work
+from burnish.server.guard import HEAD
 from burnish.server.service import Json, Service, read, read_json
 from burnish.server.sessions import Session
 from burnish.server.workshop import Adam, Workshop
@@ -63,20 +65,25 @@ def router(service: Service) -> APIRouter:
 
 
 def use_up_number(service: Service, body: bytes, error: InputError) -> None:
-    """For a pass that cannot be read whole. Its first two fields say whose it is; failing that, it leaves a gap."""
+    """For a request that cannot be read whole. If its start does not say whose it is, it leaves a gap."""
 
     def refuse(target: _Target) -> Call:
         raise error
 
-    for length in range(128):
+    if place := _place_in_line(body):
         with suppress(InputError):
-            call = wire.read_pass(body[:length])
-            if call.model_id and call.seq_id:
-                break
-    else:
-        return
-    with suppress(InputError):
-        _submit(service, call.model_id, call.seq_id, 0, refuse)
+            _submit(service, *place, 0, refuse)
+
+
+def _place_in_line(body: bytes) -> tuple[str, int] | None:
+    """The SDK writes both before anything long, in JSON as in protobuf."""
+    if found := re.match(rb'{"model_id": ?"([\w:]+)",.*?"seq_id": ?(\d+),', body[:HEAD]):
+        return found[1].decode(), int(found[2])
+    for length in range(HEAD):
+        with suppress(InputError):
+            if (call := wire.read_pass(body[:length])).model_id and call.seq_id:
+                return call.model_id, call.seq_id
+    return None
 
 
 def _submit(service: Service, model_id: str, seq_id: int, size: int, prepare: Callable[[_Target], Call]) -> Json:
