@@ -5,12 +5,13 @@ PIP := $(BIN)/python -m pip
 READY := .venv/.installed
 VIDEO := .venv/video
 MEGATRON := .venv/megatron
+COOKBOOK := .venv/cookbook
 TORCH := torch==2.13.0
 TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-oracles test-resume test-kills test-parallel test-ray lint bench bench-prepare bench-report test-gpu test-install test-video test-smolvlm test-megatron
+.PHONY: demo test test-oracles test-resume test-kills test-parallel test-ray test-server lint bench bench-prepare bench-report test-gpu test-install test-video test-smolvlm test-megatron
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -37,6 +38,9 @@ test-parallel: $(READY)
 test-ray: $(READY)
 	$(PIP) install --quiet --editable ".[ray]" "$(TORCH)"
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/parallel/ray/check_ray.py
+
+test-server: $(READY) $(COOKBOOK)/.installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/server/check_*.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -68,11 +72,17 @@ test-video: $(VIDEO)/.installed
 test-megatron: $(MEGATRON)/.installed
 	OMP_NUM_THREADS=1 $(MEGATRON)/bin/python -m pytest tests/megatron/check_*.py
 
+# The cookbook gets only the dependencies that its training loops import and that .venv lacks.
+$(COOKBOOK)/.installed: | $(READY)
+	$(PIP) install --quiet --upgrade --target $(COOKBOOK) aiohttp blobfile chz cloudpickle pyrage termcolor tiktoken
+	$(PIP) install --quiet --upgrade --target $(COOKBOOK) --no-deps tinker-cookbook==0.8.1
+	touch $@
+
 # megatron-core needs Python 3.12, and imports triton, which only the CUDA builds of torch bring along.
 $(MEGATRON)/.installed: pyproject.toml
 	test -x $(MEGATRON)/bin/pip || micromamba create --yes --quiet --prefix $(CURDIR)/$(MEGATRON) \
 		--override-channels --channel conda-forge python=3.12 'pytorch=2.13.0=cpu*' pip
-	$(MEGATRON)/bin/python -m pip install --quiet --editable ".[dev,megatron]" triton
+	$(MEGATRON)/bin/python -m pip install --quiet --editable ".[dev,megatron,server]" triton
 	touch $@
 
 # Video processors need torchvision, which must be built against the same torch. conda-forge has such a pair for CPUs.
