@@ -63,7 +63,7 @@ def test_a_model_without_a_template_continues_text(talk, tmp_path, caplog):
 def test_help_for_the_commands_that_do_not_train_imports_nothing_heavy():
     code = (
         "import sys; from burnish.cli import main\n"
-        "assert [main([name, '--help']) for name in ('eval', 'chat', 'merge')] == [0, 0, 0]\n"
+        "assert [main([name, '--help']) for name in ('eval', 'chat', 'merge', 'serve')] == [0] * 4\n"
         "assert not {'torch', 'transformers', 'datasets'} & sys.modules.keys()"
     )
     output = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout

@@ -16,7 +16,7 @@ from burnish.server.limits import Limits, Refusal
 from burnish.server.service import Json, Service, read
 
 _HEALTH = "/api/v1/healthz"
-_OPEN_POLLS = 384  # of one sampling client; each is a connection, and many systems allow a process 1024
+_OPEN_POLLS = 256  # of one sampling client; each costs it two connections, and many systems allow it 1024
 _HOLD = 30.0  # seconds; the SDK gives up on a request after 45, and polls again at once
 
 
