@@ -137,6 +137,22 @@ def test_refused_requests_leave_the_gradient_as_it_was(workshop):
     assert same(train(workshop, "a"), train(workshop, "clean"))
 
 
+def test_a_failure_halfway_through_a_request_leaves_the_gradient_as_it_was(workshop):
+    for name in "clean", "a":
+        workshop.create(name, Lora(4, seed=1))
+        workshop.run(name, data(7), "cross_entropy", {}, learn=True)
+    passes = iter([None])  # the second micro-batch finds it empty
+    layer = workshop._tenants["a"].policy.layers[0]
+    with layer.register_forward_hook(lambda *_: next(passes)), pytest.raises(StopIteration):
+        workshop.run("a", data(), "cross_entropy", {}, learn=True)
+    assert same(train(workshop, "a"), train(workshop, "clean"))
+
+
+def test_a_precision_that_could_not_be_shared_is_refused(workshop):
+    with pytest.raises(InputError, match="Drop dtype"):
+        Workshop(workshop.name, {"model_init_kwargs": {"dtype": "float16"}})
+
+
 def test_datums_may_have_any_number_of_targets_at_a_position(workshop):
     workshop.create("a", Lora(2))
     one, two, three, _ = data()

@@ -39,6 +39,9 @@ class SharedBase:
         require_budget(micro_batch_tokens)
         self._name, self._layout = model, layout
         self._init_kwargs, self._trust_remote_code = dict(model_init_kwargs or {}), trust_remote_code
+        # In any precision but that of computing, each tenant would need a converted copy of its own.
+        if any(self._init_kwargs.pop(key, None) not in (None, "auto") for key in ("dtype", "torch_dtype")):
+            raise InputError("A shared base is held in the precision that it computes in. Drop dtype, and set bf16.")
         self._options = {
             "micro_batch_tokens": micro_batch_tokens,
             "activation_checkpointing": activation_checkpointing,
