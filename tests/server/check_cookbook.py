@@ -44,6 +44,8 @@ def _loopback_only(monkeypatch):
             strays.append(host)
             raise ConnectionRefusedError(host)
 
+    # The loops fetch the hosted service's price list, and have no setting against it.
+    monkeypatch.setattr("tinker_cookbook.utils.cost_estimation._download_pricing", lambda url, timeout: [])
     monkeypatch.setattr(socket.socket, "connect", lambda self, address: admit(address[0]) or connect(self, address))
     monkeypatch.setattr(socket, "getaddrinfo", lambda host, *a, **k: admit(host) or resolve(host, *a, **k))
     yield
@@ -52,7 +54,7 @@ def _loopback_only(monkeypatch):
 
 def settings(server, folder):
     names = {"model_name": server.model, "recipe_name": "check", "renderer_name": RENDERER}
-    return names | {"log_path": str(folder / "log"), "learning_rate": 0.02, "lora_rank": 8, "save_every": 5}
+    return names | {"log_path": str(folder / "log"), "lora_rank": 8, "save_every": 5}
 
 
 def logged(folder, file, key):
@@ -67,7 +69,8 @@ def test_the_supervised_loop_learns_evaluates_and_saves(server, tmp_path):
         model_name_for_tokenizer=server.model, renderer_name=RENDERER, max_length=64, batch_size=4
     )
     data = FromConversationFileBuilder(common_config=common, file_path=str(tmp_path / "rows.jsonl"), test_size=4)
-    asyncio.run(supervised.main(supervised.Config(dataset_builder=data, num_epochs=3, **settings(server, tmp_path))))
+    config = supervised.Config(dataset_builder=data, learning_rate=0.02, num_epochs=3, **settings(server, tmp_path))
+    asyncio.run(supervised.main(config))
     for key in ("train_mean_nll", "test/nll"):
         losses = logged(tmp_path, "metrics.jsonl", key)
         assert losses[-1] < losses[0] / 2
@@ -93,10 +96,10 @@ class Capitals(RLDataset):
         self.renderer = renderer
 
     def get_batch(self, index):
-        return [ProblemGroupBuilder(lambda: Capital(self.renderer), num_envs=16) for _ in range(2)]
+        return [ProblemGroupBuilder(lambda: Capital(self.renderer), num_envs=32) for _ in range(2)]
 
     def __len__(self):
-        return 10
+        return 20
 
 
 @chz.chz
@@ -110,11 +113,12 @@ class CapitalsBuilder(RLDatasetBuilder):
 def test_the_reinforcement_loop_learns(server, tmp_path):
     config = reinforcement.Config(
         dataset_builder=CapitalsBuilder(model=server.model),
+        learning_rate=0.005,
         max_tokens=2,
         loss_fn="importance_sampling",
         **settings(server, tmp_path),
     )
     asyncio.run(reinforcement.main(config))
     correct = logged(tmp_path, "metrics.jsonl", "env/all/correct")
-    assert correct[0] < 0.7 and fmean(correct[-3:]) > 0.85
+    assert fmean(correct[:2]) < 0.7 and fmean(correct[-3:]) > 0.85
     assert max(map(abs, logged(tmp_path, "metrics.jsonl", "optim/kl_sample_train_v1"))) < 1e-4

@@ -4,6 +4,7 @@ The main thread computes, since torch keeps the current GPU and its modes for ea
 """
 
 import asyncio
+import gc
 import resource
 import signal
 import socket
@@ -35,7 +36,7 @@ def serve(
 ) -> int:
     """Every rank calls this. Returns the exit status."""
     if not world().is_first:
-        ranks = Ranks(load())
+        ranks = _loaded(load)
         for number in SIGNALS:  # the first rank gets the signal too, and stops the others between two calls
             signal.signal(number, signal.SIG_IGN)
         ranks.follow()
@@ -44,12 +45,20 @@ def serve(
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with listen(host, port) as listener, closing(Catalog(folder)) as catalog:
-        ranks = Ranks(load())
+        ranks = _loaded(load)
         received = _catch_signals()
         asyncio.run(_compute(ranks.workshops, catalog, limits, key, listener, received))
         ranks.stop()
     log.info("Stopped. Saved checkpoints stay in %s.", folder)
     return 128 + received[0]
+
+
+def _loaded(load: Callable[[], list[Workshop]]) -> Ranks:
+    """Releasing a model collects garbage while all clients wait, so what stays for good is exempted from that."""
+    ranks = Ranks(load())
+    gc.collect()
+    gc.freeze()
+    return ranks
 
 
 def _catch_signals() -> list[int]:
