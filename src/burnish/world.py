@@ -106,7 +106,8 @@ def _joined() -> World:
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     joined = World(dist.get_rank(), dist.get_world_size(), local_rank, local_size, group)
     # A connection of its own, since a rank that waits at the store holds the one that it waits on.
-    store = dist.PrefixStore(joined.broadcast(uuid.uuid4().hex), dist.distributed_c10d._get_default_store().clone())
+    shared: Any = dist.distributed_c10d._get_default_store()
+    store = dist.PrefixStore(joined.broadcast(uuid.uuid4().hex), shared.clone())
     launcher_has_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     alarm.arm(alarm.Alarm(store, joined.rank, joined.size, launcher_has_store))
     return joined

@@ -76,7 +76,7 @@ class Online(Algorithm):
 
     def step(self, number: int) -> Step:
         self._reset_accounts()
-        parts, made, num_rows = [], {}, 0
+        parts, made, num_rows = [], dict[int, Sequence](), 0
         for share in self.cadence.shares(number):
             # A run that is resumed under other options may start in the middle of a batch that it never sampled.
             if rows := share.prompts or (self._spent and self.cadence.prompts(number)):

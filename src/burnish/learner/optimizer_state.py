@@ -56,5 +56,5 @@ def _held(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _names(optimizer: Optimizer, model: nn.Module) -> list[str]:
-    names = {parameter: name for name, parameter in model.named_parameters()}
+    names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     return [names.get(parameter, f"outside.{index}") for index, parameter in enumerate(_held(optimizer))]

@@ -55,7 +55,8 @@ class Placing:
         world, parallel = self.mesh.world, self.mesh.parallel
         given = isinstance(source, nn.Module) and pool is None
         options: dict[str, Any] = {"layout": layout, "frozen": not trained, "quiet": quiet}
-        spreading, note = options | {"align_frozen": given, "pool": pool}, None
+        spreading: dict[str, Any] = options | {"align_frozen": given, "pool": pool}
+        note = None
         if parallel.engine == "megatron":
             policy = self._on_megatron(source, trained, loading, spreading)
             note = (

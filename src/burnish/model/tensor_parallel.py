@@ -67,7 +67,7 @@ def _can_split(parent: nn.Module, block: Block) -> bool:
 
 def _require_even(config: Any, styles: Block, ranks: int) -> None:
     sizes = {name: getattr(config, name, None) or 0 for name in ("num_attention_heads", "num_key_value_heads")}
-    widths = {getattr(m, "base_layer", m).out_features for m, style in styles.items() if style == "colwise"}
+    widths: set[Any] = {getattr(m, "base_layer", m).out_features for m, style in styles.items() if style == "colwise"}
     for name, size in [*sizes.items(), *(("layer width", width) for width in widths)]:
         if size % ranks:
             raise InputError(f"{ranks} tensor-parallel ranks cannot share the model's {name} of {size}. Use fewer.")

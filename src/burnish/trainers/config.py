@@ -118,12 +118,12 @@ class BaseConfig(TrainingArguments):
         self.activation_checkpointing = self.gradient_checkpointing = checkpointing
         hidden = self._hidden_from_transformers()
         kept = {name: getattr(self, name) for name in hidden}
-        vars(self).update(hidden)
+        self.__dict__.update(hidden)
         try:
             super().__post_init__()
         except ValueError as error:
             raise InputError(str(error)) from error
-        vars(self).update(kept)
+        self.__dict__.update(kept)
 
     def _hidden_from_transformers(self) -> dict[str, Any]:
         """What it is shown in place of the options that it would misread."""
