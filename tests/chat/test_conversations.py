@@ -160,6 +160,7 @@ def test_other_spellings_give_the_same_ids(qwen3):
         ([{"content": "Hi"}], "Message 0.*role"),
         ([{"role": "user", "text": "Hi"}], 'no "content"'),
         (dialogue("Hi", 4), "Message 1.*int"),
+        (dialogue("Hi", None), "Message 1.*null"),
         (dialogue([{"type": "image"}], "A cat."), "'image'"),
         (dialogue("\ud800", "4"), "Unicode"),
         (with_call("{broken"), "not a JSON object"),

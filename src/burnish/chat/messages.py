@@ -141,6 +141,8 @@ def _read_message(raw: Any, index: int, escape: Escape) -> Message:
         raise InputError("It has an image or a video, which a model cannot write. Move that to a user message.")
     if "content" not in raw and not (calls or reasoning):
         raise InputError(f'It has no "content", only {sorted(map(str, raw))}.')
+    if role == "assistant" and "content" not in given and not (calls or reasoning) and given.get("weight", 1):
+        raise InputError('Its "content" is null. Fill it in, or write "" if the answer is meant to be empty.')
     if given.get("weight", 1) not in (0, 1):
         raise InputError(f"It has weight {given['weight']!r}. Use 1 to train on a turn and 0 to leave it out.")
     return Message(
