@@ -55,10 +55,10 @@ class Server:
 
 
 @contextmanager
-def serving(model, folder, *flags, command=("-m", "burnish")):
+def serving(model, folder, *flags, command=("-m", "burnish"), key=KEY):
     """While it runs, the SDK's variables point at it, so that no client can fall back on the hosted service."""
     words = ["serve", "--model_name_or_path", model, "--port", "0", "--output_dir", "kept", "--bf16", "false"]
-    with running([sys.executable, *command, *words, "--use_cpu", *flags], folder, TINKER_API_KEY=KEY) as job:
+    with running([sys.executable, *command, *words, "--use_cpu", *flags], folder, TINKER_API_KEY=key) as job:
         job.until(lambda: re.search(r"Serving on \S+\n", job.output()))
         url = re.search(r"Serving on (\S+)", job.output())[1]
         variables = {"TINKER_BASE_URL": url, "TINKER_API_KEY": KEY, "TINKER_TELEMETRY": "0", "no_proxy": "127.0.0.1"}
@@ -162,6 +162,7 @@ def assert_ranks_train_as_one_process_does(model, folder, *flags, **options):
             sampler = trainer.save_weights_and_get_sampling_client().result(PATIENCE)
             scored = sampler.compute_logprobs(types.ModelInput.from_ints(lettered()[0])).result(PATIENCE)
             np.testing.assert_allclose(scored[1:], logprobs(trainer, lesson()[:1])[0], atol=1e-4)
-        assert server.job.listening() == {"127.0.0.1"}
+        assert {host.removeprefix("::ffff:") for host in server.job.listening()} == {"127.0.0.1"}
         server.job.process.terminate()
-        server.job.finish(60)
+        assert server.job.finish(60) == 143, server.job.output()
+        assert "Stopped." in server.job.output()

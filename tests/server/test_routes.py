@@ -44,7 +44,7 @@ def creation(session, number=0, **lora):
 @pytest.fixture
 def run(workshop, tmp_path):
     async def serve(test, catalog):
-        limits = Limits(max_models=1, max_request_bytes=2000)
+        limits = Limits(max_models=1, max_lora_rank=300, max_request_bytes=2000)
         service = Service({"base": workshop}, catalog, limits, Compute(asyncio.get_running_loop()))
         await asyncio.wait_for(test(Caller(build_app(service, None))), 20)
 
@@ -66,6 +66,17 @@ def test_only_a_live_model_takes_a_place(run, workshop):
         with pytest.raises(ValueError, match="no model"):
             workshop.adapter(f"{first}:train:1")
         assert "model_id" in await caller.result("create_model", **creation(second))
+
+    run(test)
+
+
+def test_the_operators_limit_alone_bounds_the_rank(run):
+    async def test(caller):
+        session = await caller.session()
+        for rank in (0, 301):
+            reply = await caller.http.post("create_model", json=creation(session, rank=rank))
+            assert reply.status_code == 422 and "allows 1 to 300 (--max_lora_rank)" in reply.text
+        assert "model_id" in await caller.result("create_model", **creation(session, rank=300))
 
     run(test)
 

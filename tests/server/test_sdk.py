@@ -232,7 +232,12 @@ def test_checkpoints_are_listed_described_and_deleted(server, service):
     info = rest.get_weights_info_by_tinker_path(state).result(PATIENCE)
     assert (info.lora_rank, info.train_attn, info.train_mlp) == (4, True, False)
     rest.set_checkpoint_ttl_from_tinker_path(state, None).result(PATIENCE)
+    with refused("exists. Choose another name, or delete it"):
+        trainer.save_weights_for_sampler("a").result(PATIENCE)
+    unused = service.create_sampling_client(sampling).result(PATIENCE)
     rest.delete_checkpoint_from_tinker_path(sampling).result(PATIENCE)
+    with refused("was deleted"):
+        unused.compute_logprobs(types.ModelInput.from_ints([5, 6])).result(PATIENCE)
     assert [(c.tinker_path, c.expires_at) for c in listed()] == [(state, None)]
     with refused("no checkpoint"):
         service.create_sampling_client(sampling).result(PATIENCE)

@@ -53,7 +53,6 @@ class LearnerArguments:
     activation_checkpointing: bool | None = None
     layout: Literal["tree", "packed", "rows"] | None = None
     model_revision: str | None = None
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] | None = None
     attn_implementation: str | None = None
     model_init_kwargs: dict[str, Any] | None = None
     parallelism_config: ClassVar[None] = None

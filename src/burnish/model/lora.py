@@ -16,7 +16,6 @@ from burnish.model.layers import decoder_layers
 from burnish.model.load import add_adapter
 
 ALPHA = 32
-MOST_RANK = 256
 _MIXES_TOKENS = re.compile(r"attn|attention|mixer|mamba|conv")  # the roles that transformers gives a layer's parts
 _ROUTES = re.compile(r"(^|\.)(gate|router|shared_expert_gate)(\.|$)")
 
@@ -30,8 +29,8 @@ class Lora:
     train_unembed: bool = True
 
     def __post_init__(self) -> None:
-        if not 1 <= self.rank <= MOST_RANK:
-            raise InputError(f"rank={self.rank} is out of range: make it from 1 to {MOST_RANK}.")
+        if self.rank < 1:
+            raise InputError(f"rank={self.rank} is out of range: make it at least 1.")
         if not (self.train_attn or self.train_mlp or self.train_unembed):
             raise InputError("Nothing would be trained. Turn on train_attn, train_mlp or train_unembed.")
 

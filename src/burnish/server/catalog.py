@@ -75,6 +75,8 @@ class Entry:
         try:
             return marker.verify(self.folder).folder
         except marker.DamagedError as error:
+            if not self.folder.exists():
+                raise MissingError(f"{self.path} was deleted or replaced, or has expired. Use another.") from error
             raise InputError(f"{self.path} is damaged: {error.fault}. Load another checkpoint.") from error
 
     def files(self) -> dict[str, Path]:
@@ -141,7 +143,8 @@ class Catalog:
             )
         key, expires = (self.run(model_id).id, kind, name), _expiry(ttl)
         if not overwrite and (taken := self._entries(_ONE, *key)):
-            raise InputError(f"{taken[0].path} exists. Choose another name, delete it, or save with overwrite=True.")
+            remedy = "save with overwrite=True" if kind == "weights" else "delete it"  # only save_state can overwrite
+            raise InputError(f"{taken[0].path} exists. Choose another name, or {remedy}.")
         with self._new_folder(name) as folder:
             with disk.changing(self._store) as change:
                 staged = change.staged / folder

@@ -45,5 +45,6 @@ class Limits:
         return 16 * self.max_request_bytes
 
     def check(self, name: str, what: str, value: int) -> None:
-        if not 1 <= value <= (most := getattr(self, name)):
+        most = getattr(self, name)
+        if not 1 <= value <= most:
             raise InputError(f"{what} is {value}, and this server allows 1 to {most} (--{name}).")
