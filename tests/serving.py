@@ -121,10 +121,10 @@ def lesson(texts=TEXTS):
     return [datum(tokens) for tokens in lettered(texts)]
 
 
-def teach(trainer, steps, data=None):
+def teach(trainer, steps, data=None, adam=ADAM):
     """Each step's loss. All requests are sent before the first result is read."""
     data = data or lesson()
-    sent = [(trainer.forward_backward(data, "cross_entropy"), trainer.optim_step(ADAM)) for _ in range(steps)]
+    sent = [(trainer.forward_backward(data, "cross_entropy"), trainer.optim_step(adam)) for _ in range(steps)]
     return [(scored.result(PATIENCE), stepped.result(PATIENCE))[0].metrics["loss:sum"] for scored, stepped in sent]
 
 
