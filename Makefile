@@ -36,8 +36,8 @@ test-parallel: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/parallel/check_*.py
 
 test-ray: $(READY)
-	$(PIP) install --quiet --editable ".[ray]" "$(TORCH)"
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/parallel/ray/check_ray.py
+	$(PIP) install --quiet --editable ".[ray,server]" "$(TORCH)"
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/parallel/ray/check_*.py
 
 test-server: $(READY) $(COOKBOOK)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/server/check_*.py
