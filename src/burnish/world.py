@@ -4,6 +4,7 @@ Every process runs the same program, so each of these calls must be made by all 
 belongs in an `except` or a `finally`, since an error may be one rank's alone; uncaught, it ends them all.
 """
 
+import logging
 import os
 import uuid
 from collections.abc import Callable
@@ -17,9 +18,36 @@ import torch.distributed as dist
 
 from burnish import alarm
 from burnish.errors import InputError
+from burnish.notices import log
 
 T = TypeVar("T")
 _PATIENCE = timedelta(days=1)  # a rank may prepare data, wait for rewards or upload for long; a lost one shows at once
+
+
+class _Relay(logging.Handler):
+    """Only the first rank prints, so a warning that is another's alone travels to it with the next `gather`."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._known: set[str] = set()
+        self._new: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.WARNING and (message := record.getMessage()) not in self._known:
+            self._known.add(message)
+            self._new.append(message)
+
+    def take(self) -> list[str]:
+        return [self._new.pop(0) for _ in range(len(self._new))]
+
+    def repeat(self, rank: int, messages: list[str]) -> None:
+        for message in messages:
+            if message not in self._known:
+                self._known.add(message)
+                log.warning("On rank %d: %s", rank, message)
+
+
+_relay = _Relay()
 
 
 @dataclass(frozen=True)
@@ -38,9 +66,11 @@ class World:
         """Every rank's value, in order."""
         if self.size == 1:
             return [value]
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.group)
-        return values
+        sent: list[Any] = [None] * self.size
+        dist.all_gather_object(sent, (value, _relay.take()), group=self.group)
+        for rank, (_, warnings) in enumerate(sent if self.is_first else []):
+            _relay.repeat(rank, warnings)
+        return [each for each, _ in sent]
 
     def broadcast(self, value: T) -> T:
         """The first rank's value."""
@@ -102,6 +132,7 @@ def _joined() -> World:
         torch.cuda.set_device(local_rank)
     if not dist.is_initialized():
         dist.init_process_group(_backend())
+    log.addHandler(_relay)
     group = dist.new_group(backend="gloo", timeout=_PATIENCE)
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     joined = World(dist.get_rank(), dist.get_world_size(), local_rank, local_size, group)

@@ -1,6 +1,8 @@
 """Further layouts, architectures and settings of one learner on several ranks. `make test-parallel` runs these."""
 
 import os
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,8 +12,8 @@ from tiny import tiny_model
 
 from burnish import Learner, Parallel
 from burnish.errors import InputError
-from burnish.learner import placing
-from burnish.model import sharded
+from burnish.learner import compiling, placing
+from burnish.model import kernels, sharded
 from burnish.objectives import CrossEntropy
 
 FSDP, TENSOR = Parallel(shard=True), Parallel(tensor=2)
@@ -108,3 +110,69 @@ def test_a_model_without_a_tensor_plan_is_refused():
             Learner(tiny_model("gpt2"), parallel=TENSOR)
 
     on_ranks(2, work)
+
+
+def next_norm(learner):
+    learner.forward_backward(sequences([3, 9, 5, 7]), CrossEntropy())
+    return learner.optim_step()["grad_norm"]
+
+
+@pytest.mark.parametrize("stage", ["forward", "backward"])
+def test_sharded_ranks_go_on_without_a_compiler_that_fails_halfway(tmp_path, monkeypatch, stage):
+    def fail(*_):
+        raise RuntimeError("no compiler")
+
+    def broken(layers, device):
+        def forward(*args, plain=layers[0].forward, **options):
+            output = fail() if stage == "forward" else plain(*args, **options).clone()
+            output.register_hook(fail)
+            return output.clone()
+
+        return replace(kernels.PLAIN, forwards={layers[0]: forward})
+
+    folder = save(tmp_path)
+    monkeypatch.setattr(compiling, "compiled_kernels", broken)
+    found = on_ranks(2, lambda: next_norm(Learner(folder, bf16=False, compile=True, parallel=FSDP)))
+    assert found == [pytest.approx(next_norm(Learner(folder, bf16=False)), rel=1e-4)] * 2
+
+
+def test_sharded_ranks_forget_what_an_interrupted_step_left_behind(tmp_path):
+    class Interrupted(CrossEntropy):
+        def __call__(self, scores, batch):
+            if calls:
+                raise KeyboardInterrupt
+            calls.append(batch)
+            return super().__call__(scores, batch)
+
+    def work():
+        learner = Learner(folder, bf16=False, micro_batch_tokens=8, parallel=FSDP)
+        with pytest.raises(KeyboardInterrupt):
+            learner.forward_backward(sequences([9] * 6), Interrupted())
+        learner.zero_grad()
+        return next_norm(learner)
+
+    folder, calls = save(tmp_path), []
+    assert on_ranks(2, work) == [pytest.approx(next_norm(Learner(folder, bf16=False)), rel=1e-4)] * 2
+
+
+def test_a_learner_takes_the_gpu_of_its_rank_and_refuses_to_share_one(monkeypatch):
+    def work(gpus):
+        torch.distributed.init_process_group("gloo")
+        selected = [0]
+        with monkeypatch.context() as patch:
+            for name, stand_in in {
+                "is_available": lambda: True,
+                "is_bf16_supported": lambda **_: True,
+                "device_count": lambda: gpus,
+                "set_device": selected.append,
+                "current_device": lambda: selected[-1],
+                "get_device_properties": lambda device: SimpleNamespace(uuid=device.index),
+            }.items():
+                patch.setattr(torch.cuda, name, stand_in)
+            try:
+                return str(placing.Placing.choose(None, None, Parallel()).device)
+            except InputError as error:
+                return str(error)
+
+    assert on_ranks(2, lambda: work(2)) == ["cuda:0", "cuda:1"]
+    assert all("Ranks 0 and 1 are on the same GPU" in said for said in on_ranks(2, lambda: work(1)))

@@ -11,7 +11,8 @@ from burnish import Parallel
 from burnish.errors import InputError
 from burnish.learner.plan import deal
 from burnish.model.mesh import Mesh
-from burnish.world import World
+from burnish.notices import log, take_warnings
+from burnish.world import World, world
 
 LAYOUTS = {"replicated": Parallel(), "fsdp": Parallel(shard=True), "tensor": Parallel(tensor=2)}
 
@@ -31,6 +32,16 @@ def test_ranks_give_the_update_of_one_process(folder, expected, layout):
     for found in on_ranks(2, lambda: [train(folder, lora, LAYOUTS[layout]) for lora in (False, True)]):
         for ours, plain in zip(found, expected, strict=True):
             assert_same(ours, plain)
+
+
+def test_the_first_rank_repeats_a_warning_that_is_anothers_alone():
+    def work():
+        ranks, _ = world(), take_warnings()
+        for message in ["Of all.", "Of the later ones."][: 1 + bool(ranks.rank)]:
+            log.warning(message)
+        return ranks.gather(ranks.rank), ranks.gather(None), take_warnings()
+
+    assert on_ranks(3, work)[0] == ([0, 1, 2], [None] * 3, ["Of all.", "On rank 1: Of the later ones."])
 
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12), min_size=1, max_size=20), st.integers(1, 5))

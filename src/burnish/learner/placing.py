@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from burnish.errors import InputError
 from burnish.learner.megatron.support import refuse, require_engine, require_supported
 from burnish.learner.passes import Passes
 from burnish.model.hardware import choose_device, choose_dtype, free_memory, keep_freed_memory
@@ -16,7 +17,7 @@ from burnish.model.mesh import Mesh, Parallel
 from burnish.model.policy import Policy
 from burnish.model.quantized import asks_to_quantize
 from burnish.notices import log
-from burnish.world import world
+from burnish.world import World, world
 
 _CPU = torch.device("cpu")
 _TRAINED_BYTES = 24  # a master, a working copy, their gradients, two moments and a reference
@@ -31,11 +32,14 @@ class Placing:
 
     @staticmethod
     def choose(device: str | torch.device | None, bf16: bool | None, parallel: Parallel | None) -> "Placing":
+        mesh = Mesh(parallel, world()) if parallel else Mesh()  # first, since joining selects this rank's GPU
         place = choose_device(device)
         dtype = choose_dtype(place, bf16)
         if place.type == "cpu":
             keep_freed_memory()
-        return Placing(Mesh(parallel, world()) if parallel else Mesh(), place, dtype)
+        elif mesh.world.size > 1:
+            _require_own_gpu(mesh.world, place)
+        return Placing(mesh, place, dtype)
 
     def policy(
         self,
@@ -66,15 +70,17 @@ class Placing:
         elif self._shards(source, trained, loading):
             from burnish.model.sharded import ShardedPolicy  # slow to import
 
-            model = load_model(source, _CPU, self.dtype, trained=trained, mapped=True, **loading)
+            model = self._load(source, _CPU, trained=trained, mapped=True, **loading)
             policy = ShardedPolicy(model, self.dtype, self.device, self.mesh, **spreading)
             note = f"The weights are sharded over {world.size // parallel.replicas} ranks."
         else:
-            model = load_model(source, self.device, self.dtype, trained=trained, **loading)
+            model = self._load(source, self.device, trained=trained, **loading)
             for parameter in model.parameters():  # what was drawn at random may differ between ranks
                 if given or (trained and parameter.requires_grad):
                     world.align(parameter.data)
             policy = Policy(model, self.dtype, **options)
+            if parallel.shard and trained:
+                note = "The weights are not sharded, since there is only one process."
         if note and not quiet:
             log.info(note)
         # Equal on all ranks, since it decides how they cut their work.
@@ -96,13 +102,18 @@ class Placing:
 
         return MegatronPasses
 
+    def _load(self, source: ModelSource, device: torch.device, **loading: Any) -> Any:
+        model = load_model(source, device, self.dtype, **loading)
+        self.mesh.world.barrier()  # another machine's download may take longer than NCCL would wait
+        return model
+
     def _on_megatron(
         self, source: ModelSource, trained: bool, loading: dict[str, Any], options: dict[str, Any]
     ) -> Policy:
         require_engine(self.mesh.parallel, self.device)
         if asks_to_quantize(loading.get("init_kwargs") or {}):
             refuse("a quantized model")
-        model = load_model(source, _CPU, self.dtype, trained=trained, mapped=True, **loading)
+        model = self._load(source, _CPU, trained=trained, mapped=True, **loading)
         require_supported(model, self.mesh.parallel)
         with warnings.catch_warnings(action="ignore"):  # it misses Transformer Engine and Apex, which are not used
             from burnish.learner.megatron.policy import MegatronPolicy
@@ -135,3 +146,10 @@ class Placing:
             for p in model.parameters()
         )
         return any(world.gather(size > _MOST_SHARE * free_memory(self.device) / self._num_sharing))
+
+
+def _require_own_gpu(ranks: World, device: torch.device) -> None:
+    gpus = ranks.gather(str(torch.cuda.get_device_properties(device).uuid))
+    for rank, used in enumerate(gpus):
+        if (other := gpus.index(used)) != rank:
+            raise InputError(f"Ranks {other} and {rank} are on the same GPU. Start one process for each GPU.")

@@ -38,6 +38,9 @@ class Replica:
         changes = source.weights.changes
         if self._policy is None:
             self._policy = Policy(self._filled(source), source.dtype, layout=self._layout, frozen=True, quiet=True)
+            # What is free now includes the room for an optimizer that has yet to take its first step.
+            size = sum(parameter.nbytes for parameter in self._policy.model.parameters())
+            self._policy.spare_memory = max(0, source.spare_memory - size)
         elif changes != self._copied:
             parameters = dict(self._policy.model.named_parameters())
             for name, tensor in source.export(frozen=changes[1] != self._copied[1]):

@@ -17,14 +17,14 @@ from torch.func import functional_call
 from burnish.errors import InputError
 from burnish.model.backbone import backbone_of
 from burnish.model.checks import Verdict, choose_layout_by_miniature
+from burnish.model.fsdp_weights import FsdpWeights
 from burnish.model.head import Teaching
 from burnish.model.layers import decoder_layers
 from burnish.model.layouts import Layout
 from burnish.model.load import base_model
-from burnish.model.mesh import Mesh
+from burnish.model.mesh import Mesh, Parallel
 from burnish.model.policy import Policy
 from burnish.model.replica import Replica, skeleton
-from burnish.model.sharded_weights import ShardedWeights
 from burnish.model.shards import local
 from burnish.model.tensor_parallel import TensorPlan
 from burnish.sequence import Sequence
@@ -66,11 +66,12 @@ class ShardedPolicy(Policy):
             _replace_frozen(model, lambda name, own: pool.setdefault(name, own.detach()))
         model.register_forward_hook(self._note_output)
         self._parts = [module for module in model.modules() if isinstance(module, FSDPModule)]
-        weights = ShardedWeights(model, frozen=frozen)
+        weights = self._fsdp = FsdpWeights(model, device, frozen=frozen)
         super().__init__(model, dtype, layout=layout, quiet=quiet, device=device, weights=weights)
         self.partial = [
             parameter for module in per_head for parameter in module.parameters() if parameter.requires_grad
         ]
+        self.spare_memory -= _gathered_bytes(model, self.layers, dtype, mesh.parallel)
         whole_gradients = 4 * sum(master.numel() for master in self.weights.masters) // mesh.parallel.tensor
         self._defers = all(mesh.world.gather(whole_gradients < _DEFERRED_SHARE * self.spare_memory))
         self.spare_memory -= whole_gradients * self._defers
@@ -85,6 +86,9 @@ class ShardedPolicy(Policy):
         with super().running(dropout=dropout, stock=stock):
             try:
                 yield
+            except BaseException:
+                self._fsdp.end_pass()
+                raise
             finally:
                 self._outputs.clear()
                 for part in self._parts:
@@ -116,6 +120,17 @@ class ShardedPolicy(Policy):
         if self._selected not in self._replicas:
             self._replicas[self._selected] = Replica(self._hollow, self._asked)
         return self._replicas[self._selected].of(self)
+
+
+def _gathered_bytes(model: Any, layers: list[nn.Module], dtype: torch.dtype, parallel: Parallel) -> int:
+    """What is whole during a pass: all that lies outside the layers and two of those, or else all of them."""
+    sizes = {
+        parameter: parameter.numel() // (parallel.tensor if "tensor" in parameter.device_mesh.mesh_dim_names else 1)
+        for parameter in model.parameters()
+    }
+    active = sizes.keys() - {parameter for layer in layers[:-2] for parameter in layer.parameters()}
+    weights = sum(sizes[parameter] for parameter in (active if parallel.reshard_after_forward else sizes))
+    return dtype.itemsize * weights + 4 * sum(sizes[parameter] for parameter in active if parameter.requires_grad)
 
 
 def _widen_constants(model: Any) -> None:

@@ -31,7 +31,7 @@ class ShardedWeights(Weights):
         """FSDP2 has put them on the masters."""
 
     def discard_gradients(self) -> None:
-        """No micro-batch is run again, since the other ranks have gone on."""
+        """There are no working copies here."""
 
     def refresh(self, *, frozen: bool = False) -> None:
         self._note_change(frozen=frozen)

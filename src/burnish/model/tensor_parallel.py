@@ -1,5 +1,6 @@
 """Splits a model's attention and MLP blocks over ranks, as its own `tp_plan` says, adapters included."""
 
+import logging
 import re
 from collections import defaultdict
 from typing import Any
@@ -14,6 +15,9 @@ from burnish.notices import log
 
 _PER_HEAD = "replicated_with_grad_allreduce"  # such as a norm of queries: each rank's gradient covers its own heads
 Block = dict[nn.Module, str]  # a block's children, and their styles
+
+# It would advise every rank on how torch gathers a tensor that is both split and sharded.
+logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
 
 
 class TensorPlan:
