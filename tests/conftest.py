@@ -1,4 +1,5 @@
 import os
+import signal
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["BURNISH_CACHE"] = "off"  # for fixtures that outlive a test; each test gets a cache of its own
@@ -8,6 +9,7 @@ from hypothesis import settings
 
 from burnish import notices
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs with Ctrl-C ignored
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
