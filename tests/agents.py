@@ -96,7 +96,7 @@ def scripted(chat, *turns):
     """Turn n of every episode is `turns[n]`, or the last: text to which a stop is added, or ids. Yields the prompts."""
     asked, tokenizer = [], getattr(chat.processing_class, "tokenizer", chat.processing_class)
 
-    async def sample(sampler, prompt, params):
+    async def sample(sampler, prompt, params, affinity):
         asked.append(prompt)
         number = chat.decode(prompt.tokens, verbatim=True).count(f"{START}assistant") - 1
         turn = turns[min(number, len(turns) - 1)]

@@ -1,4 +1,4 @@
-"""The one exception for faults that the user can mend."""
+"""The exceptions for faults that the user can mend."""
 
 
 class InputError(ValueError):
@@ -10,6 +10,10 @@ class InputError(ValueError):
 
 class PixelsError(InputError):
     """An image or a video that cannot be decoded or processed, however the conversation is written."""
+
+
+class SamplerLostError(InputError):
+    """No server is left to sample from. A run saves a checkpoint before it lets this through."""
 
 
 def first_line(error: BaseException) -> str:

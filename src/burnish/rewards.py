@@ -10,6 +10,7 @@ from typing import Any
 from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse, verify
 
 from burnish.errors import InputError
+from burnish.threads import claim_training_thread
 
 __all__ = [
     "accuracy_reward",
@@ -65,6 +66,7 @@ def _after(text: str, delimiters: list[str]) -> str | None:
 def _judge(
     texts: list[str | None], solution: list[Any], log_extra: Callable[[str, list[Any]], None] | None
 ) -> list[float | None]:
+    claim_training_thread()
     # math-verify times out by signal, which only the main thread may ask for.
     timeout = _TIMEOUT_SECONDS if threading.current_thread() is threading.main_thread() else None
     rewards: list[float | None] = []

@@ -149,7 +149,16 @@ class Completion:
     tokens: IntArray  # [C]
     logprobs: FloatArray  # [C], after temperature, over the whole vocabulary
     finish_reason: FinishReason
-    version: int  # how many optimizer steps the sampling weights had taken
+    version: int  # how many optimizer steps the weights had taken that wrote the first token
+    updates: tuple[tuple[int, int], ...] = ()  # (index of a token, version): where newer weights took over
+
+    @property
+    def versions(self) -> IntArray:
+        """[C], the version that wrote each token."""
+        versions = np.full(len(self.tokens), self.version)
+        for start, version in self.updates:
+            versions[start:] = version
+        return versions
 
 
 @dataclass(frozen=True, eq=False)

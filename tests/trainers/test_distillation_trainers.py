@@ -85,11 +85,11 @@ def test_the_student_approaches_its_teacher(method, model, teacher):
 def test_ssd_sharpens_and_samples_from_the_weights_that_it_is_told(live, model, caplog):
     options = SHORT | {"top_k": 1, "filter_empty": False, "sample_from_live_model": live}
     trainer = build("SSD", model, PROMPTS, LEARN | options)
-    before = [sequence.columns["sampler_logprobs"] for sequence in trainer._algorithm().generate([0, 1])]
+    before = [e.sequence.columns["sampler_logprobs"] for group in trainer._algorithm().sample([0, 1]) for e in group]
     trainer.train()
     losses = logged(trainer, "ssd/cross_entropy_loss")
     assert losses[-1] < 0.8 * losses[0]
-    after = [sequence.columns["sampler_logprobs"] for sequence in trainer._algorithm().generate([0, 1])]
+    after = [e.sequence.columns["sampler_logprobs"] for group in trainer._algorithm().sample([0, 1]) for e in group]
     assert np.allclose(before, after, atol=1e-5) != live
     assert "expected gradient is zero" not in caplog.text
 

@@ -11,7 +11,8 @@ from burnish.notices import log
 class Share:
     """One of the equal parts of a generation batch, as used by one step."""
 
-    prompts: list[int] | None  # rows to sample from first; None goes on with the last generation batch
+    batch: int
+    is_first: bool  # of all the batch's uses
     index: int
     of: int
 
@@ -51,14 +52,19 @@ class Cadence:
         self.on_policy = accumulation % self._uses == 0  # no sample outlives the weights that wrote it
 
     def shares(self, step: int) -> list[Share]:
-        return [
-            Share(None if n % self._uses else self._order.batch(n // self._uses), n % self._parts, self._parts)
-            for n in self._span(step)
-        ]
+        return [Share(n // self._uses, n % self._uses == 0, n % self._parts, self._parts) for n in self._span(step)]
 
-    def prompts(self, step: int) -> list[int]:
-        """The rows of the generation batch that this step starts with."""
-        return self._order.batch(self._span(step).start // self._uses)
+    def rows(self, batch: int) -> list[int]:
+        return self._order.batch(batch)
+
+    def first_batch(self, step: int) -> int:
+        """The first generation batch that no step before this one has used."""
+        return -(-self._span(step).start // self._uses)
+
+    def steps_of(self, batch: int) -> range:
+        epoch, start = divmod(batch * self._uses, self._shares_per_epoch)
+        first, last = (epoch * self.steps_per_epoch + n // self._accumulation for n in (start, start + self._uses - 1))
+        return range(first, last + 1)
 
     def reuses_after(self, step: int) -> bool:
         """Whether the next step starts with a share of this step's generation batch."""

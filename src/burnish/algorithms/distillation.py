@@ -10,6 +10,7 @@ from burnish.algorithms.parts import Part, as_units, weigh
 from burnish.algorithms.step import Algorithm, Step
 from burnish.data import Order, PromptRow
 from burnish.objectives.distillation import DistillationLoss
+from burnish.rollouts.ahead import Ahead, EveryStep, Request
 from burnish.rollouts.episodes import Collector
 from burnish.sequence import Episode, Teacher, Unit
 
@@ -29,22 +30,26 @@ class Sources:
     student_share: float = 1.0
     other: Collector | None = None
     seed: int = 0
+    max_staleness: int = 0
 
     def draw(self, step: int) -> Collector | None:
         return self.student if np.random.default_rng([self.seed, step]).random() < self.student_share else self.other
 
 
 class Distillation(Algorithm):
+    ahead: Ahead
+
     def __init__(self, lesson: Callable[[int], Lesson], order: Order, sources: Sources, loss: DistillationLoss) -> None:
         self._lesson, self._order, self._sources, self._loss = lesson, order, sources, loss
         self.steps_per_epoch = order.batches_per_epoch
+        self.ahead = Ahead(sources.max_staleness, EveryStep(), lambda step: self._request(step, self._lessons(step)))
 
     def step(self, number: int) -> Step:
-        lessons = list(map(self._lesson, self._order.batch(number)))
+        lessons = self._lessons(number)
         written, metrics, seconds = [lesson.given for lesson in lessons], dict[str, float](), dict[str, float]()
         groups: list[list[Episode]] = []
-        if collect := self._sources.draw(number):
-            collected = collect([lesson.prompt for lesson in lessons], 1)
+        if request := self._request(number, lessons):
+            collected = self.ahead.take(number, request)
             written = [(episode.sequence,) for [episode] in collected.groups]
             metrics, seconds, groups = collected.metrics, collected.seconds, collected.groups
         # A teacher that has no row in this step has no divergence either, rather than one of 0.
@@ -68,3 +73,10 @@ class Distillation(Algorithm):
             num_rows=len(lessons),
             divisor=targets.total(),
         )
+
+    def _lessons(self, step: int) -> list[Lesson]:
+        return list(map(self._lesson, self._order.batch(step)))
+
+    def _request(self, step: int, lessons: list[Lesson]) -> Request | None:
+        collect = self._sources.draw(step)
+        return Request(collect, [lesson.prompt for lesson in lessons], 1) if collect else None

@@ -62,19 +62,18 @@ class GRPO(Online):
     def __init__(
         self, prompts: Prompts, learner: Learner, collect: Collector, settings: GRPOSettings, pieces: Pieces
     ) -> None:
-        super().__init__(len(prompts), settings.schedule)
-        self._prompts, self._learner, self._collect = prompts, learner, collect
-        self._settings, self._pieces, self.loss = settings, pieces, settings.loss
+        super().__init__(prompts, collect, settings.schedule)
+        self._learner, self._settings, self._pieces, self.loss = learner, settings, pieces, settings.loss
         self.reduction = settings.reduction
         self._num_groups = 0  # made so far: it names the next one, and seeds its batch's draws
         self._parts: list[Part] = []  # of the present step
 
-    def generate(self, rows: list[int]) -> list[Sequence]:
+    def generate(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
         pieces, random = self._pieces, np.random.default_rng([self._settings.schedule.seed, self._num_groups])
-        groups = self._draw(rows)
+        groups = self._grouped(episodes)
         if pieces.dynamic_sampling:
             groups, metrics = pieces.dynamic_sampling.refill(
-                groups, lambda n: self._draw(self.cadence.spare(n)), random
+                groups, lambda n: self._grouped(self.sample(self.cadence.spare(n))), random
             )
             self.record(metrics)
         batch = self._remember([sequence for group in groups for sequence in self._masked(group)])
@@ -108,7 +107,7 @@ class GRPO(Online):
         if pieces.kl_penalty and pieces.kl_penalty.target is not None:
             state["kl_coefficient"] = pieces.kl_penalty.coefficient
         if pieces.replay:
-            state["replay"] = pieces.replay.stored
+            state["replay"] = list(pieces.replay.stored)
         if pieces.entropy:
             state["entropy"] = {"coefficient": pieces.entropy.coefficient, "bonus": self.loss.entropy_coef}
         return state
@@ -132,12 +131,11 @@ class GRPO(Online):
         assert functions is not None
         return reward_metrics(scores, weighted_sum(scores, torch.from_numpy(functions.weights)), functions.names)
 
-    def _draw(self, rows: list[int]) -> list[Group]:
-        """Sample, score and filter."""
+    def _grouped(self, episodes: list[list[Episode]]) -> list[Group]:
+        """Filter them, and total their rewards."""
         functions, credit = self._collect.rewards, self._settings.credit
         assert functions is not None
         weights = torch.from_numpy(functions.weights)
-        episodes = self.sample(self._collect, [self._prompts[row] for row in rows])
         if keep := self._pieces.group_filter:
             episodes = keep(episodes, weighted_sum(scores_of(episodes), weights))
         self.record(self.judge(episodes))

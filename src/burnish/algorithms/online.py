@@ -10,10 +10,11 @@ from statistics import fmean
 from burnish.algorithms.cadence import Cadence
 from burnish.algorithms.parts import Part, num_counted
 from burnish.algorithms.step import Algorithm, Step
-from burnish.data import PromptRow
+from burnish.data import Prompts
 from burnish.objectives import Loss
 from burnish.objectives.reductions import Reduction
-from burnish.rollouts.episodes import Collector
+from burnish.rollouts.ahead import Ahead, Request
+from burnish.rollouts.episodes import Collected, Collector
 from burnish.sequence import Episode, Sequence, Unit
 from burnish.state import State
 
@@ -28,6 +29,7 @@ class Schedule:
     shuffle: bool
     seed: int
     every_row: bool = False
+    max_staleness: int = 0
 
     def single_pass(self, num_generations: int, size: int) -> "Schedule":
         """For evaluation: every row once and in order, with a step for about `size` completions."""
@@ -48,11 +50,12 @@ class Online(Algorithm):
 
     loss: Loss
     reduction: Reduction = "sequence"
+    ahead: Ahead
 
-    def __init__(self, num_rows: int, schedule: Schedule) -> None:
-        self._num_generations = schedule.num_generations
+    def __init__(self, prompts: Prompts, collect: Collector, schedule: Schedule) -> None:
+        self._prompts, self._collect, self._num_generations = prompts, collect, schedule.num_generations
         self.cadence = Cadence(
-            num_rows,
+            len(prompts),
             schedule.batch_size * schedule.steps_per_generation // schedule.num_generations,
             parts=schedule.steps_per_generation,
             iterations=schedule.num_iterations,
@@ -61,14 +64,15 @@ class Online(Algorithm):
             seed=schedule.seed,
             every_row=schedule.every_row,
         )
+        self.ahead = Ahead(schedule.max_staleness, self.cadence, lambda batch: self.request(self.cadence.rows(batch)))
         self.steps_per_epoch = self.cadence.steps_per_epoch
         self._batch: list[Sequence] = []
         self._spent = True  # whether no later step will use it
         self._reset_accounts()
 
     @abstractmethod
-    def generate(self, rows: list[int]) -> list[Sequence]:
-        """A generation batch, with the columns that stay fixed however often it is used."""
+    def generate(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
+        """A generation batch from these rows' episodes, with the columns that stay fixed however often it is used."""
 
     @abstractmethod
     def units(self, parts: list[Part]) -> list[Unit]:
@@ -79,8 +83,9 @@ class Online(Algorithm):
         parts, made, num_rows = [], dict[int, Sequence](), 0
         for share in self.cadence.shares(number):
             # A run that is resumed under other options may start in the middle of a batch that it never sampled.
-            if rows := share.prompts or (self._spent and self.cadence.prompts(number)):
-                self._batch, self._spent = self.generate(rows), False
+            if share.is_first or self._spent:
+                rows, episodes = self.cadence.rows(share.batch), self._entered(self.ahead.take(share.batch))
+                self._batch, self._spent = self.generate(rows, episodes), False
                 num_rows += len(rows)
                 made |= {id(sequence.tokens): sequence for sequence in self._batch}  # added columns keep the array
             parts.append(Part(self._batch[share.cut(len(self._batch))], self._batch))
@@ -98,9 +103,14 @@ class Online(Algorithm):
     def load_state_dict(self, state: State) -> None:
         self._batch, self._spent = state["batch"], not state["batch"]
 
-    def sample(self, collect: Collector, prompts: list[PromptRow]) -> list[list[Episode]]:
-        """A group of episodes for each prompt."""
-        collected = collect(prompts, self._num_generations)
+    def request(self, rows: list[int]) -> Request:
+        return Request(self._collect, [self._prompts[row] for row in rows], self._num_generations)
+
+    def sample(self, rows: list[int]) -> list[list[Episode]]:
+        """A group of episodes for each of these rows, which are not among the planned ones."""
+        return self._entered(self.ahead.collect(self.request(rows)))
+
+    def _entered(self, collected: Collected) -> list[list[Episode]]:
         self.record(collected.metrics)
         self._seconds.update(collected.seconds)
         self.num_tokens += sum(len(episode.sequence.tokens) for group in collected.groups for episode in group)

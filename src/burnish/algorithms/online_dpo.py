@@ -12,6 +12,7 @@ from burnish.algorithms.step import Algorithm, Step
 from burnish.data import Order, Prompts
 from burnish.objectives.advantages import flat_groups, weighted_sum
 from burnish.objectives.preference import SampledPreferenceLoss
+from burnish.rollouts.ahead import Ahead, EveryStep, Request
 from burnish.rollouts.episodes import Collector
 from burnish.sequence import Episode
 
@@ -21,19 +22,22 @@ class OnlineDPOSettings:
     betas: tuple[float, ...]  # one for each epoch; the last goes on
     loss_type: str
     missing_eos_penalty: float
+    max_staleness: int
 
 
 class OnlineDPO(Algorithm):
     """A batch counts prompts, and each is sampled for one step. The learner must hold weights named "reference"."""
 
     headline = "objective/scores"
+    ahead: Ahead
 
     def __init__(self, prompts: Prompts, order: Order, collect: Collector, settings: OnlineDPOSettings) -> None:
         self._prompts, self._order, self._collect, self._settings = prompts, order, collect, settings
         self.steps_per_epoch = order.batches_per_epoch
+        self.ahead = Ahead(settings.max_staleness, EveryStep(), self._request)
 
     def step(self, number: int) -> Step:
-        collected = self._collect([self._prompts[row] for row in self._order.batch(number)], 2)
+        collected = self.ahead.take(number)
         settings, groups = self._settings, collected.groups
         rewards = self._rewards(groups)
         gaps, tied = rewards[:, 0] - rewards[:, 1], flat_groups(rewards).tolist()  # a side without a score ties
@@ -64,6 +68,9 @@ class OnlineDPO(Algorithm):
         if "objective/scores" not in metrics:
             return {}
         return {"objective/rlhf_reward": metrics["objective/scores"] + metrics["objective/non_score_reward"]}
+
+    def _request(self, step: int) -> Request:
+        return Request(self._collect, [self._prompts[row] for row in self._order.batch(step)], 2)
 
     def _rewards(self, groups: list[list[Episode]]) -> Tensor:
         """[pairs, 2]."""

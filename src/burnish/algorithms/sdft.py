@@ -7,6 +7,7 @@ import numpy as np
 from burnish.algorithms.self_distillation import SelfDistillation, SelfTeaching
 from burnish.data import PromptRow
 from burnish.data.prompts import privileged_context, reworded
+from burnish.rollouts.ahead import Request
 from burnish.sequence import Episode, Prompt, Sequence
 
 
@@ -19,18 +20,25 @@ class SDFT(SelfDistillation):
         super().__init__(setup)
         self._template, self._from_teacher, self._num_skipped = template, generate_from_teacher, num_skipped
 
-    def generate(self, rows: list[int]) -> list[Sequence]:
-        collect, prompts = self.setup.collect, [self.setup.prompts[row] for row in rows]
-        shown, asked = [self.setup.prompts.examples[row][1].prompt for row in rows], prompts
-        if self._from_teacher:
-            collect = replace(collect, render=self._for_teacher)
-            asked = [replace(p, tokens=t.tokens, media=t.media) for p, t in zip(prompts, shown, strict=True)]
+    def request(self, rows: list[int]) -> Request:
+        request = super().request(rows)
+        if not self._from_teacher:
+            return request
+        shown = zip(request.rows, map(self._shown, rows), strict=True)
+        asked = [replace(row, tokens=prompt.tokens, media=prompt.media) for row, prompt in shown]
+        return Request(replace(request.collect, render=self._for_teacher), asked, request.n)
+
+    def generate(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
+        prompts = [self.setup.prompts[row] for row in rows]
         batch = [
             self._lesson(row, teacher_prompt, episode)
-            for row, teacher_prompt, group in zip(prompts, shown, self.sample(collect, asked), strict=True)
+            for row, teacher_prompt, group in zip(prompts, map(self._shown, rows), episodes, strict=True)
             for episode in group
         ]
         return batch if self._from_teacher else self.with_old_logprobs(batch)
+
+    def _shown(self, row: int) -> Prompt:
+        return self.setup.prompts.examples[row][1].prompt
 
     def _lesson(self, row: PromptRow, shown: Prompt, episode: Episode) -> Sequence:
         sequence, chat, opened = episode.sequence, self.setup.collect.chat, episode.prompt

@@ -37,18 +37,17 @@ class SDPO(SelfDistillation):
         self._settings = settings
         self._num_batches = self._num_untaught = 0
 
-    def generate(self, rows: list[int]) -> list[Sequence]:
+    def generate(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
         settings, functions = self._settings, self.setup.collect.rewards
         assert functions is not None
-        groups = self.sample(self.setup.collect, [self.setup.prompts[row] for row in rows])
         prompts = [self.setup.prompts[row] for row in rows]  # afresh, since a reward function may have edited its own
-        rewards = weighted_sum(scores_of(groups), torch.from_numpy(functions.weights))
+        rewards = weighted_sum(scores_of(episodes), torch.from_numpy(functions.weights))
         succeeded = rewards >= settings.success_threshold
-        hints = list(map(settings.reprompter.hints, prompts, groups, succeeded.tolist()))
-        batch = [sequence for group in map(self._group, prompts, groups, hints) for sequence in group]
+        hints = list(map(settings.reprompter.hints, prompts, episodes, succeeded.tolist()))
+        batch = [sequence for group in map(self._group, prompts, episodes, hints) for sequence in group]
         metrics = _hint_metrics(hints, batch)
         metrics["success_group_fraction"] = float(succeeded.any(-1).double().mean())
-        self.record(self.judge(groups) | _prefixed(metrics))
+        self.record(self.judge(episodes) | _prefixed(metrics))
         if settings.reprompter.use_feedback and not (self._num_batches or metrics["feedback_available_fraction"]):
             warn_once(
                 "include_environment_feedback is set, but no sample of the first batch had any. Add the column "

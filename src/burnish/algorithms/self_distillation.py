@@ -31,7 +31,7 @@ class SelfDistillation(Online):
     name: ClassVar[str]
 
     def __init__(self, setup: SelfTeaching) -> None:
-        super().__init__(len(setup.prompts), setup.schedule)
+        super().__init__(setup.prompts, setup.collect, setup.schedule)
         self.setup, self.loss = setup, setup.loss
 
     def taught(self, sequence: Sequence, teacher_prompt: Prompt | None) -> Sequence:

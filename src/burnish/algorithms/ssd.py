@@ -9,7 +9,7 @@ from burnish.data import Prompts
 from burnish.notices import warn_once
 from burnish.objectives import CrossEntropy
 from burnish.rollouts.episodes import Collector
-from burnish.sequence import Sequence, Unit
+from burnish.sequence import Episode, Sequence, Unit
 
 _SHORTEST_LINE = 10  # characters
 
@@ -18,9 +18,8 @@ class SSD(Online):
     reduction = "token"
 
     def __init__(self, prompts: Prompts, collect: Collector, schedule: Schedule, *, filter_empty: bool) -> None:
-        super().__init__(len(prompts), schedule)
-        self._prompts, self._collect, self._filter_empty = prompts, collect, filter_empty
-        self.loss = CrossEntropy()
+        super().__init__(prompts, collect, schedule)
+        self._filter_empty, self.loss = filter_empty, CrossEntropy()
         params = collect.params
         if params.temperature == params.repetition_penalty == 1 and not params.filters:
             warn_once(
@@ -28,9 +27,8 @@ class SSD(Online):
                 "leave none: the expected gradient is zero. Set temperature, top_k or top_p."
             )
 
-    def generate(self, rows: list[int]) -> list[Sequence]:
-        groups = self.sample(self._collect, [self._prompts[row] for row in rows])
-        batch = [episode.sequence for group in groups for episode in group]
+    def generate(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
+        batch = [episode.sequence for group in episodes for episode in group]
         kept = [not (self._filter_empty and _is_stub(self._collect.chat.decode(s.targets))) for s in batch]
         self.record({"ssd/active_sample_ratio": fmean(kept)})
         if not any(kept):

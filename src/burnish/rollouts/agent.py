@@ -3,7 +3,8 @@
 import asyncio
 import reprlib
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, get_args
@@ -13,7 +14,7 @@ import numpy as np
 from burnish.chat import Chat
 from burnish.chat.parser import PARSING, TOOL_PARSING
 from burnish.data import PromptRow
-from burnish.errors import InputError, PixelsError
+from burnish.errors import InputError, PixelsError, SamplerLostError
 from burnish.notices import warn_once
 from burnish.rollouts import background
 from burnish.rollouts.contents import Content, as_content, joined
@@ -21,11 +22,10 @@ from burnish.rollouts.environments import Environments, Instance, Kind
 from burnish.rollouts.keywords import copied
 from burnish.rollouts.lockstep import Lockstep
 from burnish.rollouts.rewards import read_reward
-from burnish.rollouts.rollout import Render, Rollout, as_completion
-from burnish.rollouts.shares import Share
+from burnish.rollouts.rollout import Commission, Rollout, as_completion
 from burnish.rollouts.tools import FAILURES, ODDITIES, Caller
 from burnish.rollouts.transcript import Transcript
-from burnish.sampling import Sampler, SamplingParams
+from burnish.sampling.base import Affinity
 from burnish.sequence import Completion, Ending, Episode, Prompt
 
 
@@ -62,33 +62,45 @@ class Agent:
     in_lockstep: bool = False  # slower with slow tools, but even the last bits of logprobs are repeatable
     reported: set[tuple[str, str]] = field(default_factory=set)
 
-    def __call__(
-        self, share: Share, n: int, sampler: Sampler, params: SamplingParams, render: Render | None
-    ) -> list[Rollout]:
+    def start(self, commission: Commission) -> AbstractContextManager[list[Rollout]]:
+        share, n = commission.share, commission.n
         rows, kinds = share.rows, self._kinds(share.rows)
-        lent = {kind: iter(kind.lend(count * n)) for kind, count in Counter(kinds).items()}
+        lent = {kind: kind.lend(count * n) for kind, count in Counter(kinds).items()}
+        instances = {kind: iter(each) for kind, each in lent.items()}
         group_seeds = self.random.integers(2**31, size=len(share.batch)).tolist()
         seeds = [self.random.integers(2**62, size=n).tolist() for _ in share.batch]
-        episodes = list[Awaitable[Rollout]]()
+        plays = list[Callable[[], Awaitable[Rollout]]]()
         lockstep = Lockstep(len(rows) * n) if self.in_lockstep else None
         for place, (row, kind) in enumerate(zip(rows, kinds, strict=True), share.start):
+            affinity = Affinity()
             for seed in seeds[place]:
-                seeded = replace(params, seed=seed)
-                episode = _Episode(self, kind, next(lent[kind]), sampler, seeded, len(episodes), lockstep)
-                episodes.append(episode.play(row, group_seeds[place], render))
+                episode = _Episode(self, kind, next(instances[kind]), commission, seed, affinity, len(plays), lockstep)
+                plays.append(partial(episode.play, row, group_seeds[place]))
+        return self._played(plays, lent, commission)
 
+    @contextmanager
+    def _played(
+        self, plays: list[Callable[[], Awaitable[Rollout]]], lent: dict[Kind, list[Instance]], commission: Commission
+    ) -> Iterator[list[Rollout]]:
         async def together() -> list[Rollout]:
-            return await asyncio.gather(*episodes)
+            return await asyncio.gather(*(play() for play in plays))
 
-        with sampler.episodes():
-            rollouts = background.run(together())
+        try:
+            with nullcontext() if commission.desk else commission.sampler.episodes():
+                rollouts = background.run(together())
+            self._check_groups(rollouts, commission.n)
+            yield rollouts
+        finally:  # only now, since reward functions may look at the environments
+            for kind, instances in lent.items():
+                kind.take_back(instances)
+
+    def _check_groups(self, rollouts: list[Rollout], n: int) -> None:
         prompts = [rollout.sequence.tokens[: -len(rollout.completion_ids)] for rollout in rollouts]
         if not all(np.array_equal(prompt, prompts[index - index % n]) for index, prompt in enumerate(prompts)):
             warn_once(
                 "reset gave the members of a group different prompts, so their rewards compare tasks rather than "
                 "attempts. Give reset a parameter named seed, which a group shares, and draw the task from that."
             )
-        return rollouts
 
     def metrics(self, batch: list[PromptRow], episodes: list[Episode], counts: Counter[str]) -> dict[str, float]:
         endings = Counter(episode.ending for episode in episodes)
@@ -109,23 +121,31 @@ class _Episode:
     agent: Agent
     kind: Kind
     instance: Instance
-    sampler: Sampler
-    params: SamplingParams
+    commission: Commission
+    seed: int
+    affinity: Affinity
     number: int
     lockstep: Lockstep | None
 
-    async def play(self, row: PromptRow, group_seed: int, render: Render | None) -> Rollout:
-        chat, limits = self.agent.chat, self.agent.limits
+    async def play(self, row: PromptRow, group_seed: int) -> Rollout:
+        chat, limits, sampler, render = (
+            self.agent.chat,
+            self.agent.limits,
+            self.commission.sampler,
+            self.commission.render,
+        )
         caller = Caller(self.kind, self.instance, limits.tool_seconds, limits.result_length, self.agent.reported)
         try:
             opened, prompt = await self._reset(row, group_seed), row.served
             if opened is not row:
                 prompt = render(opened) if render else chat.prompt(opened.prompt, **opened.options)
-            transcript = Transcript(chat, opened, prompt, self.sampler._limit(len(prompt.tokens), self.params))
+            transcript = Transcript(chat, opened, prompt, sampler._limit(len(prompt.tokens), self.commission.params))
             ending = await self._converse(opened, transcript, caller)
             if self.lockstep:
                 self.lockstep.leave()
             earned = await self._reward()
+        except SamplerLostError:
+            raise
         except InputError as error:
             raise InputError(f"In an episode of {row.label}: {error}") from error.__cause__ or error
         return Rollout(
@@ -133,6 +153,7 @@ class _Episode:
             ending=ending,
             completion=transcript.messages,
             completion_ids=transcript.context.tokens[len(prompt.tokens) :],
+            version=transcript.version,
             prompt=None if opened is row else opened.prompt,
             fields={"environments": self.instance.environment} if self.kind.has_environment else {},
             earned=earned,
@@ -157,11 +178,9 @@ class _Episode:
     async def _converse(self, row: PromptRow, transcript: Transcript, caller: Caller) -> Ending:
         limits, responder, num_rounds = self.agent.limits, self.kind.responder, 0
         while True:
-            assert self.params.seed is not None
-            params = replace(self.params, max_tokens=transcript.room, seed=self.params.seed + transcript.num_turns)
             if self.lockstep:
                 await self.lockstep.wait(self.number)
-            [completion] = await self.sampler.sample(transcript.context, params)
+            completion = await self._sample(transcript)
             transcript.add_turn(completion, turn := self._read(row, completion, transcript.context))
             is_last = transcript.num_turns == limits.turns
             if completion.finish_reason == "length":
@@ -189,6 +208,13 @@ class _Episode:
                 fits = transcript.add_answers(caller.without_images(answers, error))
             if not fits:
                 return "no_room"
+
+    async def _sample(self, transcript: Transcript) -> Completion:
+        sampler, desk = self.commission.sampler, self.commission.desk
+        params = replace(self.commission.params, max_tokens=transcript.room, seed=self.seed + transcript.num_turns)
+        sample = partial(desk.sample, sampler) if desk else sampler.sample
+        [completion] = await sample(transcript.context, params, affinity=self.affinity)
+        return completion
 
     def _read(self, row: PromptRow, completion: Completion, prompt: Prompt) -> Any:
         chat, schemas = self.agent.chat, list(self.kind.schemas.values())

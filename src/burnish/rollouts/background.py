@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 _Jobs = SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
-_PULSE = 0.1  # seconds. A signal that comes just before a wait, or to another thread, does not end that wait.
+PULSE = 0.1  # seconds. A signal that comes just before a wait, or to another thread, does not end that wait.
 
 
 class CallTimeoutError(Exception):
@@ -123,7 +123,7 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
     task = loop.create_task(coroutine)
 
     def pulse() -> None:
-        loop.call_later(_PULSE, pulse)
+        loop.call_later(PULSE, pulse)
 
     def finish() -> T:
         pulse()
@@ -135,13 +135,21 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
         return finish()
     future = Worker().submit(finish)
     try:
-        while not future.done():
-            wait([future], _PULSE)
-        return future.result()
+        return waited(future)
     finally:
         with suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(task.cancel)
         wait([future])  # the model must be at rest before anybody else uses it
+
+
+def waited(future: Future[T]) -> T:
+    """Its result. Ctrl-C ends the wait, and cancels it."""
+    try:
+        while not future.done():
+            wait([future], PULSE)
+        return future.result()
+    finally:
+        future.cancel()
 
 
 def _unless_interrupted(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

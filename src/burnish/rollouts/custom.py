@@ -4,7 +4,7 @@ import inspect
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +17,7 @@ from burnish.rollouts.background import on_lasting_loop
 from burnish.rollouts.blame import locate_exception
 from burnish.rollouts.keywords import copied
 from burnish.rollouts.rewards import RESERVED
-from burnish.rollouts.rollout import Render, Rollout, as_completion
-from burnish.rollouts.shares import Share
-from burnish.sampling import Sampler, SamplingParams
+from burnish.rollouts.rollout import Commission, Rollout, as_completion
 from burnish.sequence import Ending, Episode, Prompt, Sequence
 
 _REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
@@ -31,11 +29,12 @@ class CustomRollouts:
     chat: Chat
     function: Callable[[list[Any]], Any]  # of the prompts
 
-    def __call__(
-        self, share: Share, n: int, sampler: Sampler, params: SamplingParams, render: Render | None
-    ) -> list[Rollout]:
-        if not (rows := [row for row in share.rows for _ in range(n)]):
-            return []
+    def start(self, commission: Commission) -> AbstractContextManager[list[Rollout]]:
+        """The function may use the model, so the training thread sees it through."""
+        rows = [row for row in commission.share.rows for _ in range(commission.n)]
+        return nullcontext(self._write(rows, commission) if rows else [])
+
+    def _write(self, rows: list[PromptRow], commission: Commission) -> list[Rollout]:
         try:
             result = self.function([copied(row.prompt) for row in rows])
             result = on_lasting_loop(result).result() if inspect.isawaitable(result) else result
@@ -44,7 +43,7 @@ class CustomRollouts:
         rollouts = []
         for row, values in zip(rows, self._dealt(result, len(rows)), strict=True):
             try:
-                rollouts.append(self._rollout(row, values, params))
+                rollouts.append(self._rollout(row, values, commission))
             except InputError as error:
                 raise InputError(f"For {row.label}, rollout_func gave {error}") from None
         return rollouts
@@ -67,7 +66,7 @@ class CustomRollouts:
             columns[key] = values if is_list else [values] * count
         return [{key: values[index] for key, values in columns.items()} for index in range(count)]
 
-    def _rollout(self, row: PromptRow, values: dict[str, Any], params: SamplingParams) -> Rollout:
+    def _rollout(self, row: PromptRow, values: dict[str, Any], commission: Commission) -> Rollout:
         asked, written = (_flat(values, key, "iu").astype(np.int64) for key in _REQUIRED[:2])
         if row.media and not np.array_equal(asked, row.tokens):
             raise InputError("prompt_ids that do not hold the row's images. Use those of trainer.chat.prompt(prompt).")
@@ -86,10 +85,10 @@ class CustomRollouts:
                     f"{len(values['logprobs'])} logprobs. Give a finite one for each of its {len(own)} ids."
                 )
             sequence = sequence.with_columns(sampler_logprobs=logprobs)
-        ending: Ending = "answer" if {written[-1], written[own][-1]} & params.stop_tokens else "length"
+        ending: Ending = "answer" if {written[-1], written[own][-1]} & commission.params.stop_tokens else "length"
         completion = as_completion(self.chat, row, written, prompt) if own.all() else self._whole(row, written)
         fields = {key: value for key, value in values.items() if key not in _OWN}
-        return Rollout(sequence, ending, completion, written, fields=fields)
+        return Rollout(sequence, ending, completion, written, commission.sampler._version, fields=fields)
 
     def _whole(self, row: PromptRow, written: np.ndarray) -> Any:
         """Several turns as one text, since parsing would end at the first stop."""

@@ -5,8 +5,10 @@ It knows nothing of tokens or of the order of turns.
 
 import inspect
 import reprlib
+from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from transformers.utils import get_json_schema
 
@@ -69,9 +71,10 @@ class Kind:
     """The tools that are given, and what one factory's environments add to them. It keeps their instances."""
 
     def __init__(self, tools: list[Any], factory: Callable[[], Any] | None, seconds: float | None) -> None:
-        self._factory, self._instances = factory, [Instance()]
-        run(self.fill(self._instances[0], seconds))
-        first = self._instances[0].environment
+        self._factory, self._idle = factory, deque([Instance()])
+        self._holders = WeakValueDictionary[int, Instance]()  # by the id of their environment
+        run(self.fill(self._idle[0], seconds))
+        first = self._idle[0].environment
         methods = {} if factory is None else _methods(first)
         self.name = type(first).__name__
         self.has_environment, self.has_reward = factory is not None, callable(getattr(first, "get_reward", None))
@@ -94,15 +97,16 @@ class Kind:
         return self._functions[name] if name in self._functions else getattr(instance.environment, name)
 
     def lend(self, count: int) -> list[Instance]:
-        """For the episodes of a batch, once those of the last have been scored. A new one has yet to be filled."""
-        self._instances = [instance for instance in self._instances if not instance.spoilt]
-        self._instances += [Instance() for _ in range(count - len(self._instances))]
-        return self._instances[:count]
+        """For the episodes of one batch. A new one has yet to be filled."""
+        return [self._idle.popleft() if self._idle else Instance() for _ in range(count)]
+
+    def take_back(self, instances: list[Instance]) -> None:
+        self._idle.extendleft(instance for instance in reversed(instances) if not instance.spoilt)
 
     async def fill(self, instance: Instance, seconds: float | None) -> None:
         if self._factory is not None and instance.environment is None:
             made = await instance.require("environment_factory", self._factory, seconds)
-            if made is not None and any(made is other.environment for other in self._instances):
+            if made is not None and self._holders.setdefault(id(made), instance) is not instance:
                 raise InputError("environment_factory gave the same object twice. Make a new one on each call.")
             instance.environment = made
 

@@ -2,20 +2,28 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from burnish.chat import Chat
 from burnish.data import PromptRow
+from burnish.errors import SamplerLostError
 from burnish.records import Json
 from burnish.rollouts import journal
+from burnish.rollouts.desk import Desk
 from burnish.rollouts.parcel import Parcel
 from burnish.rollouts.rewards import Rewards, Scored
-from burnish.rollouts.rollout import Render, Rollout, Writer, as_completion
-from burnish.rollouts.shares import Share, deal
-from burnish.sampling import Sampler, SamplingParams
-from burnish.sequence import Episode, FinishReason, Sequence
+from burnish.rollouts.rollout import Commission, Render, Rollout, Writer
+from burnish.rollouts.shares import deal
+from burnish.rollouts.single_turns import single_turns
+from burnish.sampling import SamplingParams
+from burnish.sampling.base import BaseSampler
+from burnish.sequence import Episode, FinishReason
 from burnish.world import World, world
 
 _USUAL_LENGTH = 512  # of a completion that has no limit, for dealing the prompts
@@ -24,6 +32,7 @@ _USUAL_LENGTH = 512  # of a completion that has no limit, for dealing the prompt
 @dataclass(frozen=True)
 class Collected:
     groups: list[list[Episode]]  # one group for each prompt
+    versions: list[int]  # for each episode, of the oldest weights that wrote a token
     metrics: dict[str, float]
     seconds: dict[str, float]
 
@@ -33,6 +42,7 @@ class Part:
     """What one rank has collected, as it is sent to the others."""
 
     parcel: Parcel
+    versions: list[int]
     counts: Counter[str]
     logged: dict[str, float]  # by reward functions
     lines: list[Json]  # for the journal
@@ -46,7 +56,7 @@ class Part:
 @dataclass(frozen=True)
 class Collector:
     chat: Chat
-    sampler: Sampler
+    sampler: BaseSampler
     rewards: Rewards | None
     params: SamplingParams
     writer: Writer | None = None  # None: an episode is one sampled turn
@@ -55,33 +65,37 @@ class Collector:
 
     def __call__(self, rows: list[PromptRow], n: int) -> Collected:
         """All ranks call this with the same rows. Each works on its share, and all get the whole."""
+        return self.gather(self._start(rows, n, None), rows, n)
+
+    def start_for(self, step: int, desk: Desk, rows: list[PromptRow], n: int) -> Callable[[], Part]:
+        """Begin the batch of a later step, on all ranks. Another thread calls the result, and `gather` ends it."""
+        return replace(self, rewards=self.rewards and self.rewards.for_step(step, desk))._start(rows, n, desk)
+
+    def _start(self, rows: list[PromptRow], n: int, desk: Desk | None) -> Callable[[], Part]:
         started = time.perf_counter()
         self.sampler.update()
-        updating = time.perf_counter() - started
         share = deal(rows, n * (self.params.max_tokens or _USUAL_LENGTH), self.world.size)[self.world.rank]
-        collected = self.gather(self.collect(share, n), rows, n)
-        return replace(collected, seconds=collected.seconds | {"sampling": collected.seconds["sampling"] + updating})
+        commission = Commission(share, n, self.sampler, self.params, self.render, desk)
+        writing = self.writer.start(commission) if self.writer else single_turns(self.chat, commission)
+        return partial(self._finish, writing, _repeated(share.rows, n), started)
 
-    def collect(self, share: Share, n: int) -> Part:
-        """Sample and score, with no word to another rank. The sampler must be up to date."""
-        started = time.perf_counter()
-        if self.writer is None:
-            rollouts = self._single_turns(share, n)
-        else:
-            rollouts = self.writer(share, n, self.sampler, self.params, self.render)
-        sampled_at, rows = time.perf_counter(), _repeated(share.rows, n)
-        scored = self._score(rows, rollouts)
+    def _finish(self, writing: AbstractContextManager[list[Rollout]], rows: list[PromptRow], started: float) -> Part:
+        """It has no word with another rank."""
+        with writing as rollouts:
+            sampled_at = time.perf_counter()
+            scored = self._score(rows, rollouts)
         return Part(
             parcel=Parcel.of(list(map(_episode, rollouts, scored.values, scored.feedback)), rows),
+            versions=[rollout.version for rollout in rollouts],
             counts=sum((rollout.counts for rollout in rollouts), Counter[str]()),
             logged=scored.metrics,
             lines=scored.lines,
             seconds={"sampling": sampled_at - started, "rewards": time.perf_counter() - sampled_at},
         )
 
-    def gather(self, own: Part, rows: list[PromptRow], n: int) -> Collected:
+    def gather(self, finish: Callable[[], Part], rows: list[PromptRow], n: int) -> Collected:
         """Join all ranks' parts of the batch `rows`. The first rank keeps the journal."""
-        parts, repeated, episodes = self.world.gather(own), _repeated(rows, n), list[Episode]()
+        parts, repeated, episodes = self._all_parts(finish), _repeated(rows, n), list[Episode]()
         for part in parts:
             episodes += part.parcel.open(repeated[len(episodes) : len(episodes) + part.size])
         if self.world.is_first and self.rewards and self.rewards.journal:
@@ -90,25 +104,22 @@ class Collector:
         written = self.writer.metrics(rows, episodes, counts) if self.writer else {}
         return Collected(
             groups=[episodes[start : start + n] for start in range(0, len(episodes), n)],
+            versions=[version for part in parts for version in part.versions],
             metrics=length_metrics(episodes) | written | _logged_metrics(parts),
             seconds=max((part.seconds for part in parts), key=lambda seconds: sum(seconds.values())),
         )
 
-    def _single_turns(self, share: Share, n: int) -> list[Rollout]:
-        rows, prompts = share.rows, [row.served for row in share.rows]
-        self.sampler._skip(share.start)
-        groups = self.sampler.generate(prompts, self.params, n)
-        self.sampler._skip(len(share.batch) - share.stop)
-        return [
-            Rollout(
-                Sequence.from_completion(prompt, turn.tokens).with_columns(sampler_logprobs=turn.logprobs),
-                "answer" if turn.finish_reason == "stop" else "length",
-                as_completion(self.chat, row, turn.tokens, prompt),
-                turn.tokens,
-            )
-            for row, prompt, group in zip(rows, prompts, groups, strict=True)
-            for turn in group
-        ]
+    def _all_parts(self, finish: Callable[[], Part]) -> list[Part]:
+        """A rank that has lost its servers tells the others, since they must save a checkpoint together."""
+        own: Part | str
+        try:
+            own = finish()
+        except SamplerLostError as error:
+            own = str(error)
+        parts: list[Any] = self.world.gather(own)
+        if losses := [part for part in parts if isinstance(part, str)]:
+            raise SamplerLostError(losses[0])
+        return parts
 
     def _score(self, rows: list[PromptRow], rollouts: list[Rollout]) -> Scored:
         if self.rewards is None or not rows:

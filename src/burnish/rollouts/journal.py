@@ -23,7 +23,7 @@ def lines(
     *,
     evaluation: bool,
 ) -> list[records.Json]:
-    """A line for each completion. `step` counts the optimizer steps taken before they were sampled."""
+    """A line for each completion. `step` counts the optimizer steps taken before the one that uses them."""
     made = []
     for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
         line = {"format_version": FORMAT_VERSION, "step": step, "prompt": prompt, "completion": completion}

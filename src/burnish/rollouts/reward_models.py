@@ -26,6 +26,7 @@ from burnish.notices import warn_once
 from burnish.remote_code import load_pretrained
 from burnish.rollouts.blame import SampleError
 from burnish.sequence import IntArray
+from burnish.threads import claim_training_thread
 
 # Set by the reward trainer, in the model's config and in the saved tokenizer's, since an adapter has no config.
 ENDS_WITH_EOS = "scores_text_with_eos"
@@ -82,6 +83,7 @@ class RewardModel:
     def __call__(
         self, prompts: list[Any], completions: list[Any], tools: Any = None, chat_template_kwargs: Any = None
     ) -> list[float]:
+        claim_training_thread()
         rows, nothing = [], [None] * len(prompts)
         for index, row in enumerate(
             zip(prompts, completions, tools or nothing, chat_template_kwargs or nothing, strict=True)

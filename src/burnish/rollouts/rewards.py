@@ -4,17 +4,19 @@ It knows nothing of groups, advantages or tokenizers, and it reports the weights
 """
 
 import concurrent.futures
+import copy
 import functools
 import inspect
 import math
 import reprlib
 import statistics
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -24,7 +26,9 @@ from burnish.records import Json
 from burnish.rollouts import journal, keywords
 from burnish.rollouts.background import on_lasting_loop
 from burnish.rollouts.blame import Samples, describe_exception
+from burnish.rollouts.desk import Desk
 from burnish.rollouts.metric_names import logged_as
+from burnish.threads import NeedsTrainingThread, movable
 
 RewardFunc = Callable[..., Any]
 Reward = tuple[float, str]  # NaN where it does not apply, and feedback, which may be empty
@@ -67,7 +71,17 @@ class Rewards:
         self._earned = earned
         self.trainer_state: Any = None
         self.journal: Path | None = None  # the file that keeps the completions
-        self._told_of_journal = self._is_evaluating = False
+        self._told_of_journal, self._is_evaluating = threading.Event(), False
+        self._desk: Desk | None = None
+        self._on_training_thread: set[int] = set()  # the functions that have claimed it
+
+    def for_step(self, step: int, desk: Desk) -> Self:
+        """These rewards for another thread, which see the trainer's state as the step that trains would show it."""
+        ahead = copy.copy(self)
+        ahead._desk, ahead.trainer_state = desk, copy.copy(self.trainer_state)
+        if self.trainer_state is not None:
+            ahead.trainer_state.global_step = step
+        return ahead
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -123,7 +137,7 @@ class Rewards:
             "log_extra": lambda column, values: extra[column].extend(values),
         }
         samples = Samples(labels, completions)
-        results = self._call_all(arguments, samples)
+        results = self._call_all(arguments, samples, [metrics, extra])
         results += [_read_all([each.get(name) for each in earned], name, samples) for name in self._earned]
         values = np.array([[number for number, _ in result] for result in results]).T
         feedback = ["\n".join(text for _, text in row if text.strip()) or None for row in zip(*results, strict=True)]
@@ -133,13 +147,35 @@ class Rewards:
             lines = journal.lines(
                 step, prompts, completions, dict(rewards), extra, feedback, evaluation=self._is_evaluating
             )
-        elif extra and not self._told_of_journal:
-            log.info("log_extra was given %s. Set log_completions=True to keep these.", ", ".join(map(str, extra)))
-            self._told_of_journal = True
-        means = {name: statistics.fmean(logged) for name, logged in metrics.items()}
+        elif extra:
+            self._tell_of_journal(", ".join(map(str, extra)))
+        means = {name: statistics.fmean(logged) for name, logged in metrics.items() if logged}
         return Scored(values, means, dict(extra), feedback, lines)
 
-    def _call_all(self, arguments: dict[str, Any], samples: Samples) -> list[list[Reward]]:
+    def _tell_of_journal(self, columns: str) -> None:
+        if not self._told_of_journal.is_set():
+            self._told_of_journal.set()
+            log.info("log_extra was given %s. Set log_completions=True to keep these.", columns)
+
+    def _call(self, index: int, arguments: dict[str, Any], logs: list[dict[str, list[Any]]]) -> Any:
+        """Plain functions stay on this thread. One that needs the training thread is moved there, and begins again."""
+        call = functools.partial(self._funcs[index], **arguments)
+        if self._desk is None:
+            return call()
+        self._desk.require_open()
+        if index not in self._on_training_thread:
+            lengths = [{name: len(values) for name, values in logged.items()} for logged in logs]
+            with suppress(NeedsTrainingThread), movable():
+                return call()
+            for logged, before in zip(logs, lengths, strict=True):
+                for name, values in logged.items():
+                    del values[before.get(name, 0) :]
+            self._on_training_thread.add(index)
+        return self._desk.call(call)
+
+    def _call_all(
+        self, arguments: dict[str, Any], samples: Samples, logs: list[dict[str, list[Any]]]
+    ) -> list[list[Reward]]:
         results: list[list[Reward]] = [[] for _ in self._funcs]
         given = [keywords.wanted(arguments, parameters) for parameters in self._parameters]
         running: dict[concurrent.futures.Future[Any], int] = {}
@@ -152,9 +188,8 @@ class Rewards:
                 raise InputError(f"Reward function {self.names[index]} {account}") from error
 
         try:
-            # Plain functions stay on the caller's thread, where signal-based timeouts work.
-            for index, func in enumerate(self._funcs):
-                result = attempt(index, functools.partial(func, **given[index]))
+            for index in range(len(self._funcs)):
+                result = attempt(index, functools.partial(self._call, index, given[index], logs))
                 if inspect.isawaitable(result):
                     running[on_lasting_loop(result)] = index
                 else:

@@ -31,6 +31,10 @@ class Transcript:
     def num_turns(self) -> int:
         return len(self._turns)
 
+    @property
+    def version(self) -> int:
+        return min(completion.version for _, completion in self._turns)
+
     def add_turn(self, completion: Completion, message: dict[str, Any]) -> None:
         self._turns.append((len(self.context.tokens), completion))
         self.context = self.context.then(completion.tokens)

@@ -11,26 +11,25 @@ from numpy.typing import ArrayLike
 from burnish.errors import InputError
 from burnish.model.policy import Policy
 from burnish.notices import log
+from burnish.sampling.base import Affinity, BaseSampler
 from burnish.sampling.draft import Decoder, Draft, Group
 from burnish.sampling.engine import Engine
 from burnish.sampling.params import SamplingParams
 from burnish.sampling.stock import StockLoop
 from burnish.sequence import Completion, Prompt
-from burnish.state import State
 
 _TURNS = 8  # of the event loop between two stretches of decoding: enough for a caller to come back with its next prompt
 
 
-class Sampler:
+class Sampler(BaseSampler):
     """Samples from `learner.policy`. It reads the learner's tensors in place, so it is never out of date.
 
     Of weights that are sharded it reads a whole copy, which all ranks bring up to date together: in `update`.
     """
 
     def __init__(self, policy: Policy, *, seed: int = 0) -> None:
-        self._source = policy
+        super().__init__(policy, seed)
         self._policy = policy = policy.whole()
-        self._seed, self._num_requests = seed, 0
         self._waiting: list[Group] = []
         self._num_callers = self._num_keepers = 0
         self._awaited: dict[asyncio.Future[None], Group] = {}
@@ -44,7 +43,6 @@ class Sampler:
     def generate(
         self, prompts: Iterable[Prompt | ArrayLike], params: SamplingParams, n: int = 1
     ) -> list[list[Completion]]:
-        """`n` completions of each prompt, decoded together."""
         self.update()
         groups = [self._drafts(prompt, params, n, index) for index, prompt in enumerate(prompts)]
         with self._queued(groups):
@@ -52,7 +50,9 @@ class Sampler:
                 self._decoder.advance(self._waiting)
         return [[draft.completion() for draft in group] for group in groups]
 
-    async def sample(self, prompt: Prompt | ArrayLike, params: SamplingParams, n: int = 1) -> list[Completion]:
+    async def sample(
+        self, prompt: Prompt | ArrayLike, params: SamplingParams, n: int = 1, *, affinity: Affinity | None = None
+    ) -> list[Completion]:
         """`n` completions of one prompt. Calls that run concurrently on one event loop are decoded together."""
         group, finished = self._drafts(prompt, params, n, 0), asyncio.get_running_loop().create_future()
         with self._queued([group]):
@@ -63,12 +63,10 @@ class Sampler:
         return [draft.completion() for draft in group]
 
     def update(self) -> None:
-        """Take up the learner's present weights. `generate` does so by itself."""
         self._source.whole()
 
     @contextmanager
     def episodes(self) -> Iterator[None]:
-        """Within this, a prompt that continues an earlier prompt and its completion computes only the rest."""
         self._num_keepers += 1
         try:
             yield
@@ -76,16 +74,6 @@ class Sampler:
             self._num_keepers -= 1
             if not self._num_keepers:
                 self._decoder.forget()
-
-    def state_dict(self) -> State:
-        return {"seed": self._seed, "num_requests": self._num_requests}
-
-    def load_state_dict(self, state: State) -> None:
-        self._seed, self._num_requests = state["seed"], state["num_requests"]
-
-    def _skip(self, count: int) -> None:
-        """Pass over the random numbers of this many prompts, which other ranks sample for."""
-        self._num_requests += count
 
     async def _drive(self) -> None:
         """Decode for all callers, and let each go on as soon as its own drafts are done."""
@@ -106,14 +94,8 @@ class Sampler:
                     future.set_result(None)
 
     def _drafts(self, prompt: Prompt | ArrayLike, params: SamplingParams, n: int, index: int) -> Group:
-        policy, given = self._policy, Prompt.of(prompt)
+        policy, given = self._policy, self._checked(prompt, n)
         tokens = given.tokens
-        if tokens.ndim != 1 or not len(tokens) or n < 1:
-            raise InputError(
-                "Sampling needs a prompt that is a flat list of at least one token id, and n of at least 1."
-            )
-        policy.check_tokens(tokens, "The prompt")
-        policy.check_length(len(tokens) + 1, "The prompt, with one token to sample,")
         if given.media and given.media[-1].stop >= len(tokens):
             raise InputError("The prompt ends inside an image. End it with the template's generation prompt.")
         policy.check_media(given, "The prompt")
@@ -122,25 +104,12 @@ class Sampler:
                 draft.restart(policy.version)
                 self._waiting.append([draft])
             self._use_stock_loop()
-        limit = self._limit(len(tokens), params)
-        seed = (self._seed, self._num_requests, 0) if params.seed is None else (params.seed, index, 1)
-        self._num_requests += params.seed is None
+        limit, seed = self._limit(len(tokens), params), self._next_seed(params, index)
         make = partial(Draft, given, params, limit, version=policy.version, offset=policy.sight.offset(given))
         group = [make(np.random.default_rng([*seed, sample]), keep=self._num_keepers > 0) for sample in range(n)]
         if n == 1:
             self._decoder.resume(group[0])
         return group
-
-    def _limit(self, length: int, params: SamplingParams) -> int:
-        """The most tokens that may follow a prompt of this length."""
-        policy = self._policy
-        context = policy.max_positions or getattr(policy.model.config.get_text_config(), "max_position_embeddings", 0)
-        limit = params.max_tokens or context - length
-        if limit < 1:
-            raise InputError("The model states no context length beyond this prompt: set a limit on new tokens.")
-        if policy.max_positions:
-            limit = min(limit, policy.max_positions - length)
-        return limit
 
     def _use_stock_loop(self) -> None:
         log.info("Sampling uses the model's own cache, with a copy of the prompt for each sample.")

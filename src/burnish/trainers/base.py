@@ -28,6 +28,7 @@ from burnish.learner import Learner
 from burnish.model.mesh import Mesh
 from burnish.notices import log, warn_once
 from burnish.sampling import Sampler
+from burnish.sampling.base import BaseSampler
 from burnish.sequence import Prompt
 from burnish.trainers import optimizers as optimization
 from burnish.trainers import publishing, run
@@ -224,7 +225,7 @@ class BaseTrainer(ABC, Generic[Config]):
             return (Follower("reference", args.ref_model_sync_steps, args.ref_model_mixup_alpha),)
         return ()
 
-    def _sampler(self, weights: str = "policy") -> Sampler:
+    def _sampler(self, weights: str = "policy") -> BaseSampler:
         """Kept, so that a second run does not repeat the first one's random numbers."""
         if weights not in self._samplers:
             seed = self.args.seed + len(self._samplers) + 2**32 * self._split.held_out
@@ -266,7 +267,7 @@ class BaseTrainer(ABC, Generic[Config]):
         return self._split.examples
 
     @property
-    def _samplers(self) -> dict[str, Sampler]:
+    def _samplers(self) -> dict[str, BaseSampler]:
         return self._split.samplers
 
     @property

@@ -67,7 +67,8 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig]):
         collect, order = self._collector(), self._order() if self._split.held_out else self._whole_steps()
         measured = tuple(self._teachers.models) if self._teachers.routed else ()
         loss = DistillationLoss(Divergence(self.args.beta), collect.params.temperature, measured)
-        return Distillation(partial(self._lesson, self._prompts), order, Sources(collect), loss)
+        sources = Sources(collect, max_staleness=self._max_staleness)
+        return Distillation(partial(self._lesson, self._prompts), order, sources, loss)
 
     def _whole_steps(self) -> Order:
         args, num_rows = self.args, len(self._prompts)

@@ -1,4 +1,4 @@
-"""The limits on an episode with tools or an environment."""
+"""What all methods that sample share: the limits on an episode, and how far ahead it may be written."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,7 @@ from burnish.trainers.ledger import POSITIVE, Ledger, at_least, honoured
 
 EPISODE_LEDGER: Ledger = (
     honoured("max_tool_calling_iterations", at_least(0).or_none())
+    | honoured("max_staleness", at_least(0))
     | honoured("max_turns max_tool_result_length", at_least(1).or_none())
     | honoured("tool_timeout environment_timeout", POSITIVE.or_none())
 )
@@ -19,3 +20,4 @@ class EpisodeOptions:
     tool_timeout: float | None = option(60.0, "Seconds for a tool call. After that the model reads an error.")
     environment_timeout: float | None = option(600.0, "Seconds for an environment's other calls, such as reset.")
     max_tool_result_length: int | None = option(10_000, "Characters of a tool's result that the model is shown.")
+    max_staleness: int = option(0, "Optimizer steps by which sampling and rewards may run ahead of training.")

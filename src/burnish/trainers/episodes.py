@@ -45,6 +45,11 @@ class EpisodeTrainer(BaseTrainer[Config]):
         """Whether a sample is more than one turn from the built-in sampler."""
         return self._environments is not None or self._rollout_func is not None
 
+    @property
+    def _max_staleness(self) -> int:
+        assert isinstance(self.args, EpisodeOptions)
+        return 0 if self._split.held_out else self.args.max_staleness
+
     def _default_rows(self) -> Any:
         """A single environment can set every task, after prompts that are empty."""
         offer = self._environments and self._environments.offer

@@ -95,4 +95,4 @@ class GKDTrainer(EpisodeTrainer[GKDConfig]):
         student = Collector(self.chat, self._sampler(), None, params, self._writer())
         writer = None if self._rollout_func else student.writer  # a rollout_func knows only the student
         teacher = Collector(self.chat, self._sampler(ONLY), None, params, writer) if args.seq_kd else None
-        return Distillation(lesson, order, Sources(student, args.lmbda, teacher, args.seed), loss)
+        return Distillation(lesson, order, Sources(student, args.lmbda, teacher, args.seed, self._max_staleness), loss)

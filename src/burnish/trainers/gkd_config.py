@@ -42,7 +42,11 @@ class GKDConfig(EpisodeOptions, TeacherOptions, SFTConfig):
         return [("seq_kd", self.lmbda < 1, "lmbda below 1")]
 
     def _tunings(self) -> list[Condition]:
-        sampled = ("temperature max_new_tokens", self.lmbda or self.seq_kd, "sampling: lmbda above 0, or seq_kd")
+        sampled = (
+            "temperature max_new_tokens max_staleness",
+            self.lmbda or self.seq_kd,
+            "sampling: lmbda above 0, or seq_kd",
+        )
         return [*super()._tunings(), sampled]
 
     def _format(self, *, held_out: bool = False) -> AnsweredFormat:

@@ -112,6 +112,7 @@ class OnlineTrainer(EpisodeTrainer[Config]):
             num_iterations=args.num_iterations,
             shuffle=bool(args.shuffle_dataset) and args.train_sampling_strategy == "random",
             seed=args._order_seed,
+            max_staleness=self._max_staleness,
         )
 
 

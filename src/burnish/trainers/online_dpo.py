@@ -67,6 +67,9 @@ class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig]):
         if self._split.held_out:  # that of the latest step
             betas = (betas[: max(math.ceil(self.state.epoch), 1)][-1],)
         settings = OnlineDPOSettings(
-            betas=betas, loss_type=args.loss_type, missing_eos_penalty=args.missing_eos_penalty or 0.0
+            betas=betas,
+            loss_type=args.loss_type,
+            missing_eos_penalty=args.missing_eos_penalty or 0.0,
+            max_staleness=self._max_staleness,
         )
         return OnlineDPO(self._prompts, self._order(), self._collector(), settings)

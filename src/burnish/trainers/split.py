@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from burnish.algorithms.precomputed import Precomputed
 from burnish.data import Effort, Examples, Prompts, Rows
 from burnish.data.layouts import Layout
-from burnish.sampling import Sampler
+from burnish.sampling.base import BaseSampler
 
 
 @dataclass(eq=False)
@@ -14,7 +14,7 @@ class Split:
 
     rows: Rows
     title: str | None = None  # what messages call an evaluation set
-    samplers: dict[str, Sampler] = field(default_factory=dict)
+    samplers: dict[str, BaseSampler] = field(default_factory=dict)
     precomputed: Precomputed | None = None
     step_rows: int | None = None  # None: the trainer chooses
     effort: Effort = field(init=False)

@@ -2,14 +2,16 @@
 
 import math
 import time
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from torch.optim.lr_scheduler import LRScheduler
 
 from burnish.algorithms.follower import Follower
 from burnish.algorithms.step import Algorithm, Step
+from burnish.errors import SamplerLostError
 from burnish.learner import Learner
 from burnish.notices import log
 from burnish.state import State
@@ -86,7 +88,8 @@ class Loop:
         )
         if settings.eval_on_start and not resumed:
             self._show(self.owner.evaluate())
-        with self._signals, self._progress:
+        ahead = self.algorithm.ahead.running(settings.max_steps) if self.algorithm.ahead else nullcontext()
+        with self._signals, self._progress, self._saving_if_lost(), ahead:
             if resumed:
                 callbacks.agree()
                 self._attend()
@@ -129,7 +132,7 @@ class Loop:
     def _step(self, number: int) -> tuple[Step, Outcome]:
         self.callbacks.fire("on_step_begin")
         start = time.perf_counter()
-        step = self.algorithm.step(number)
+        step = self._prepare(number)
         result = self.learner.forward_backward(step.units, step.loss)
         self.callbacks.end_backward()
         learning_rate = float(self.learner.optimizer.param_groups[0]["lr"])
@@ -156,6 +159,29 @@ class Loop:
             metrics=metrics,
         )
 
+    def _prepare(self, number: int) -> Step:
+        algorithm = self.algorithm
+        if algorithm.ahead is None:
+            return algorithm.step(number)
+        before = algorithm.state_dict()
+        try:
+            algorithm.ahead.advance(number)
+            step = algorithm.step(number)
+        except SamplerLostError:
+            algorithm.load_state_dict(before)  # for the checkpoint, which must hold nothing of half a step
+            raise
+        return replace(step, metrics={**step.metrics, **algorithm.ahead.staleness()})
+
+    @contextmanager
+    def _saving_if_lost(self) -> Iterator[None]:
+        try:
+            yield
+        except SamplerLostError as error:
+            if not self.num_steps:
+                raise
+            saved = self._save(interrupted=True)
+            raise SamplerLostError(f"{error} {_account('Stopped', saved)}") from error
+
     def _attend(self) -> None:
         """Log, evaluate and save, as the callbacks have agreed. A signal does not wait for an evaluation to begin."""
         callbacks = self.callbacks
@@ -175,9 +201,9 @@ class Loop:
         if entry and world().is_first:
             self._progress.show_log(self.num_steps, entry)
 
-    def _save(self) -> Checkpoint:
+    def _save(self, *, interrupted: bool = False) -> Checkpoint:
         with self._undrawn(True):
-            checkpoint = self.owner.save(interrupted=self._signals.has_come())
+            checkpoint = self.owner.save(interrupted=interrupted or self._signals.has_come())
             self.callbacks.fire("on_save")
         self.callbacks.agree()
         return checkpoint
@@ -187,10 +213,14 @@ class Loop:
             return
         if saved is None or not saved.resumable:
             saved = self._save()
-        how = "To go on, run this again with resume_from_checkpoint=True (--resume_from_checkpoint)."
-        log.warning("Interrupted after step %d, and saved %s. %s", saved.step, saved.folder, how * saved.resumable)
+        log.warning(_account("Interrupted", saved))
         self._signals.release()
 
     def _undrawn(self, wanted: bool) -> AbstractContextManager[None]:
         """For what a run does only because it is saved or resumed."""
         return undrawn(self.learner.policy.device) if wanted else nullcontext()
+
+
+def _account(what: str, saved: Checkpoint) -> str:
+    how = " To go on, run this again with resume_from_checkpoint=True (--resume_from_checkpoint)."
+    return f"{what} after step {saved.step}, and saved {saved.folder}.{how * saved.resumable}"

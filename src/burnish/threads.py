@@ -1,0 +1,47 @@
+"""Lets code that is run in the background ask for the training thread instead.
+
+Two things need that thread: the device, and time limits by signal, which Python grants to the main thread alone.
+"""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+_is_movable = ContextVar("is_movable", default=False)
+
+
+class NeedsTrainingThread(BaseException):
+    """Not an `Exception`, since reward functions often turn any of those into a reward of 0."""
+
+
+def claim_training_thread() -> None:
+    if _is_movable.get():
+        raise NeedsTrainingThread
+
+
+@contextmanager
+def movable() -> Iterator[None]:
+    """For a call that can be made again on the training thread, if it raises `NeedsTrainingThread`."""
+    token = _is_movable.set(True)
+    try:
+        yield
+    finally:
+        _is_movable.reset(token)
+
+
+@contextmanager
+def watching_signals() -> Iterator[None]:
+    """Within this, a movable call that sets a signal's handler claims the training thread."""
+    plain = signal.signal
+
+    def watched(*arguments: Any, **keywords: Any) -> Any:
+        claim_training_thread()
+        return plain(*arguments, **keywords)
+
+    signal.signal = watched
+    try:
+        yield
+    finally:
+        signal.signal = plain
