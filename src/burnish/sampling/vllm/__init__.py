@@ -1,0 +1,1 @@
+"""Sampling on stock `vllm serve` processes, over HTTP. vLLM itself is never imported."""

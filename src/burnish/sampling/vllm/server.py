@@ -1,0 +1,134 @@
+"""One vLLM server over HTTP. It knows no route, and tells a fault of the server from a refusal of the request."""
+
+import base64
+import json
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import aiohttp
+
+from burnish.errors import InputError, first_line
+from burnish.notices import visible
+from burnish.records import Json
+
+_CONNECT_SECONDS = 30
+_IDLE_SECONDS = 2  # under the 5 after which the server closes a connection, perhaps just as it is used again
+_BUSY = (408, 429)
+_QUOTED = 400  # characters of a server's message
+
+
+class ServerError(Exception):
+    """Unreachable, timed out, 5xx or malformed: worth trying again, or elsewhere."""
+
+
+class RefusedError(Exception):
+    """A 4xx reply, with the server's own message."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Server:
+    """All its calls belong on one event loop."""
+
+    def __init__(self, address: str) -> None:
+        self.url, self._authorization = _split(address)  # the url holds no credentials, so it is safe to print
+        self._session: aiohttp.ClientSession | None = None
+
+    async def call(
+        self,
+        route: str,
+        body: Json | None = None,
+        *,
+        method: str = "POST",
+        params: dict[str, str] | None = None,
+        seconds: float | None = None,
+    ) -> Any:
+        """The reply's JSON, or its text if it is not declared as JSON. Without `seconds` it may take any time."""
+        timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS)
+        try:
+            async with self._connected().request(
+                method, self.url + route, json=body, params=params, timeout=timeout, allow_redirects=False
+            ) as response:
+                status, is_json = response.status, response.content_type == "application/json"
+                text = (await response.read()).decode(errors="replace")
+        except TimeoutError:
+            raise ServerError(f"it did not answer {route} in time") from None
+        except aiohttp.ClientConnectorError as error:
+            reason = os.strerror(error.errno) if (error.errno or 0) > 1 else error.strerror or type(error).__name__
+            raise ServerError(f"it cannot be reached ({reason})") from None
+        except (aiohttp.ClientError, OSError) as error:  # not chained: these errors carry the request's headers
+            raise ServerError(f"its connection broke ({type(error).__name__})") from None
+        if status >= 500 or status in _BUSY:
+            raise ServerError(f"it answered {route} with {status} ({_message(text) or 'no reason given'})")
+        if status >= 300:
+            raise RefusedError(status, _message(text))
+        try:
+            return json.loads(text) if is_json and text else text
+        except ValueError:
+            raise ServerError(f"its reply to {route} is not JSON") from None
+
+    async def close(self) -> None:
+        """A later call connects again."""
+        session, self._session = self._session, None
+        if session is not None:
+            await session.close()
+
+    def _connected(self) -> aiohttp.ClientSession:
+        if self._session is None:
+            key = os.environ.get("VLLM_API_KEY", "").strip()
+            authorization = self._authorization or (key and f"Bearer {key}")
+            self._session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
+                headers={"Authorization": authorization} if authorization else None,
+                trust_env=False,  # the servers are private, so a proxy for the internet would not reach them
+            )
+        return self._session
+
+
+def addresses(given: str | Iterable[str]) -> list[str]:
+    """One address, a list, or several separated by commas. Each is checked."""
+    listed = [given] if isinstance(given, str) else list(given)
+    found = [address for each in listed for address in re.split(r"[,\s]+", each) if address]
+    urls = [_split(address)[0] for address in found]
+    if not urls:
+        raise InputError("No vLLM server is named. Give an address such as http://sampler-1:8000.")
+    if twice := [url for url in urls if urls.count(url) > 1]:
+        raise InputError(f"The vLLM server {twice[0]} is named twice. Name each once.")
+    return found
+
+
+def _split(address: str) -> tuple[str, str | None]:
+    """The address to call, and the header for any user and password in it."""
+    try:
+        parts = urlsplit(address if "://" in address else f"http://{address}")
+        host, port = parts.hostname, parts.port
+    except ValueError:
+        host = None
+    if not host or parts.scheme not in ("http", "https") or parts.query or parts.fragment or "@" in parts.path:
+        raise InputError(  # the address is not quoted, since it may hold a password
+            "A vLLM server's address is not valid. Write each as http://HOST:PORT, with no query, and "
+            "percent-encode any user and password."
+        )
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)  # what a server listens on, and cannot be called at
+    place = (f"[{host}]" if ":" in host else host) + (f":{port}" if port is not None else "")
+    url = f"{parts.scheme}://{place}{parts.path.rstrip('/').removesuffix('/v1')}"
+    if parts.username is None:
+        return url, None
+    login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+    return url, "Basic " + base64.b64encode(login.encode()).decode()
+
+
+def _message(text: str) -> str:
+    """vLLM's routes wrap their errors in several ways."""
+    try:
+        found = json.loads(text)
+    except ValueError:
+        found = text
+    while isinstance(found, dict) and (key := next((k for k in ("error", "message", "detail") if k in found), None)):
+        found = found[key]
+    return visible(first_line(Exception(found))[:_QUOTED])
