@@ -1,6 +1,6 @@
 """Teach a small model a checkable task with GRPO: name the last word of a list, and say nothing else.
 
-python examples/demo.py [--seed 0]
+python examples/demo.py [--seed 0] [--max_staleness 0]
 """
 
 import argparse
@@ -53,7 +53,8 @@ def examine(title, trainer, rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    seed = parser.parse_args().seed
+    parser.add_argument("--max_staleness", type=int, default=0)
+    args = parser.parse_args()
     held_out = make_rows(HELD_OUT_WORDS, 100, random.Random(0))
 
     with tempfile.TemporaryDirectory() as folder:
@@ -66,9 +67,10 @@ def main():
             max_completion_length=8,
             logging_strategy="no",
             save_strategy="no",
-            seed=seed,
+            seed=args.seed,
+            max_staleness=args.max_staleness,
         )
-        trainer = GRPOTrainer(MODEL, last_word, config, make_rows(TRAIN_WORDS, 400, random.Random(seed)))
+        trainer = GRPOTrainer(MODEL, last_word, config, make_rows(TRAIN_WORDS, 400, random.Random(args.seed)))
         examine("Before", trainer, held_out)
         trainer.train()
         examine("After", trainer, held_out)

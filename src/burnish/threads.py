@@ -4,9 +4,10 @@ Two things need that thread: the device, and time limits by signal, which Python
 """
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 _is_movable = ContextVar("is_movable", default=False)
@@ -33,15 +34,15 @@ def movable() -> Iterator[None]:
 
 @contextmanager
 def watching_signals() -> Iterator[None]:
-    """Within this, a movable call that sets a signal's handler claims the training thread."""
-    plain = signal.signal
+    """Within this, a movable call that sets a signal's handler or timer claims the training thread."""
+    plain = {name: getattr(signal, name) for name in ("signal", "alarm", "setitimer") if hasattr(signal, name)}
 
-    def watched(*arguments: Any, **keywords: Any) -> Any:
+    def watched(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         claim_training_thread()
-        return plain(*arguments, **keywords)
+        return function(*arguments, **keywords)
 
-    signal.signal = watched
+    vars(signal).update({name: partial(watched, function) for name, function in plain.items()})
     try:
         yield
     finally:
-        signal.signal = plain
+        vars(signal).update(plain)

@@ -9,6 +9,7 @@ import threading
 import time
 
 import agents
+import math_verify
 import numpy as np
 import pytest
 import torch
@@ -207,10 +208,9 @@ def test_rewards_that_need_the_training_thread_are_moved_there(runs):
     def timed(completion_ids, log_extra, **_):
         log_extra("note", ["seen"] * len(completion_ids))
         try:
-            signal.signal(signal.SIGALRM, signal.signal(signal.SIGALRM, signal.SIG_IGN))
+            return [float(math_verify.verify(math_verify.parse("1/2"), math_verify.parse("0.5")))] * len(completion_ids)
         except Exception:
             return [0.0] * len(completion_ids)
-        return [1.0] * len(completion_ids)
 
     def accurate(**given):
         rewards = accuracy_reward(given["completions"], ["1"] * len(given["completions"]))
