@@ -1,6 +1,7 @@
 """What a policy loss must know of the weights that sampled, recorded before they change."""
 
 from burnish.algorithms.controllers import KLPenalty
+from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.objectives import Head, Scores
 from burnish.objectives.policy_gradient import PolicyLoss
@@ -11,8 +12,14 @@ from burnish.sequence import Sequence
 def anchor(
     batch: list[Sequence], learner: Learner, loss: PolicyLoss, penalty: KLPenalty | None, *, outlives: bool
 ) -> tuple[list[Sequence], dict[str, float]]:
-    """`batch` with those columns, and metrics. It takes one pass, and mostly none unless it `outlives` the weights."""
-    old = outlives and loss.needs_old_logprobs
+    """`batch` with those columns, and metrics. It takes one pass, and mostly none unless it `outlives` the weights.
+
+    Of a stale sample only the sampler's logprobs are left. The penalty's KL is the present weights' even then, as its
+    gradient requires.
+    """
+    if loss.stale and loss.needs_old_logprobs:
+        batch = anchored_to_sampler(batch)
+    old = outlives and loss.needs_old_logprobs and not loss.stale
     reference = (outlives and loss.head.reference) or penalty is not None
     top_k = min(loss.surrogate.num_candidates, learner.policy.vocab_size)
     if not (old or reference or top_k):
@@ -28,3 +35,14 @@ def anchor(
     scores = learner.forward(batch, Head(loss.temperature, reference=reference, top_k=top_k))
     batch = list(map(anchored, batch, scores))
     return penalty.charge(batch, scores) if penalty else (batch, {})
+
+
+def anchored_to_sampler(batch: list[Sequence]) -> list[Sequence]:
+    """Ratios that start from the sampler correct for older weights and for its arithmetic at once."""
+    require_logprobs(batch, "stale samples are corrected by them. Return them, or set max_staleness=0")
+    return [sequence.with_columns(old_logprobs=sequence.columns["sampler_logprobs"]) for sequence in batch]
+
+
+def require_logprobs(batch: list[Sequence], reason: str) -> None:
+    if not all("sampler_logprobs" in sequence.columns for sequence in batch):
+        raise InputError(f"rollout_func returned logprobs=None, but {reason}.")

@@ -10,7 +10,7 @@ from itertools import chain
 import numpy as np
 import torch
 
-from burnish.algorithms.anchors import anchor
+from burnish.algorithms.anchors import anchor, require_logprobs
 from burnish.algorithms.controllers import EntropyController, KLPenalty
 from burnish.algorithms.credit import Credit
 from burnish.algorithms.critic import Critic
@@ -21,7 +21,6 @@ from burnish.algorithms.online import Online, Schedule
 from burnish.algorithms.parts import Part, as_units, weigh
 from burnish.algorithms.replay import ReplayBuffer
 from burnish.data import Prompts
-from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.objectives.advantages import weighted_sum
 from burnish.objectives.policy_gradient import PolicyLoss
@@ -63,7 +62,8 @@ class GRPO(Online):
         self, prompts: Prompts, learner: Learner, collect: Collector, settings: GRPOSettings, pieces: Pieces
     ) -> None:
         super().__init__(prompts, collect, settings.schedule)
-        self._learner, self._settings, self._pieces, self.loss = learner, settings, pieces, settings.loss
+        self._learner, self._settings, self._pieces = learner, settings, pieces
+        self.loss = replace(settings.loss, stale=settings.schedule.max_staleness > 0)
         self.reduction = settings.reduction
         self._num_groups = 0  # made so far: it names the next one, and seeds its batch's draws
         self._parts: list[Part] = []  # of the present step
@@ -161,8 +161,8 @@ class GRPO(Online):
     def _remember(self, batch: list[Sequence]) -> list[Sequence]:
         """Add the columns that only the present weights can give."""
         pieces = self._pieces
-        if self.loss.surrogate.from_sampler and "sampler_logprobs" not in batch[0].columns:
-            raise InputError("rollout_func returned logprobs=None, but this loss starts from them. Return them.")
+        if self.loss.surrogate.from_sampler:
+            require_logprobs(batch, "this loss starts from them. Return them")
         if pieces.critic:
             batch = [s.with_columns(old_values=v) for s, v in zip(batch, pieces.critic.values(batch), strict=True)]
         outlives = not self.cadence.on_policy or pieces.replay is not None

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from burnish.algorithms.anchors import anchored_to_sampler
 from burnish.algorithms.online import Online, Schedule
 from burnish.algorithms.parts import Part, as_units, weigh
 from burnish.data import Prompts
@@ -39,9 +40,11 @@ class SelfDistillation(Online):
         return replace(sequence, teacher=Teacher(self.setup.teacher, view))
 
     def with_old_logprobs(self, batch: list[Sequence]) -> list[Sequence]:
-        if self.cadence.on_policy or (self.loss.ratio_cap is None and self.loss.policy is None):
+        if self.loss.ratio_cap is None and self.loss.policy is None:
             return batch
-        return self._with_logprobs("old_logprobs", batch, batch, "policy")
+        if self.setup.schedule.max_staleness:
+            return anchored_to_sampler(batch)
+        return batch if self.cadence.on_policy else self._with_logprobs("old_logprobs", batch, batch, "policy")
 
     def weighed(self, parts: list[Part]) -> list[Part]:
         return weigh(parts, "sequence", mask="distillation_mask", into="distillation_weights")

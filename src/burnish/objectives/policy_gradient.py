@@ -29,6 +29,7 @@ class PolicyLoss:
     off_policy_threshold: float | None = None  # drop losers that are this much less likely now (arXiv:2512.02556)
     entropy_coef: float | None = None  # 0 logs the bonus's metrics without applying it
     temperature: float = 1.0
+    stale: bool = False  # the learner never scores the samples with the weights that wrote them
 
     @property
     def head(self) -> Head:
@@ -100,10 +101,11 @@ class PolicyLoss:
         return (samples.batch["entropy_weights"] * entropy.where(uncertain, 0)).sum()
 
     def _sampler_gap(self, samples: Samples) -> Metrics:
-        """How far the sampler's logprobs are from the trainer's, where both come from the same weights."""
+        """How far the sampler's logprobs are from the trainer's, under the same weights unless it is `stale`."""
         if not self.needs_old_logprobs or "sampler_logprobs" not in samples.batch:
             return {}
-        gap = (samples.old_logprobs - samples.batch["sampler_logprobs"]).abs()
+        own = samples.scores.logprobs.detach() if self.stale else samples.old_logprobs
+        gap = (own - samples.batch["sampler_logprobs"]).abs()
         name = "sampling/sampling_logp_difference"
         return {f"{name}/mean": Mean(gap, samples.counted), f"{name}/max": Max(gap, samples.counted)}
 

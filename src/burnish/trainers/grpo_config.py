@@ -175,6 +175,11 @@ class GRPOConfig(PolicyConfig):
                 self.cast_lm_head_to_fp32 and self.bf16 is not False,
                 "cast_lm_head_to_fp32 cannot widen the output layer alone. Set bf16=False to compute all in float32.",
             ),
+            (
+                self.max_staleness and self.divergence_type.startswith("topk"),
+                f"divergence_type={self.divergence_type!r} scores the sampler's likeliest tokens with the weights that "
+                "sampled, which a stale sample has outlived. Use binary_tv or binary_kl, or set max_staleness=0.",
+            ),
             (self.clip_cov_lb >= self.clip_cov_ub, "clip_cov_lb leaves no room below clip_cov_ub. Lower it."),
         ]
 

@@ -62,6 +62,7 @@ class SDPOTrainer(SelfDistillationTrainer[SDPOConfig]):
                 level=cast(Level, args.importance_sampling_level),
                 beta=args.beta,
                 temperature=args._sampling()["temperature"],
+                stale=self._max_staleness > 0,
             )
         reprompter = Reprompter(
             chat=self.chat,

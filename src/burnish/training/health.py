@@ -109,7 +109,8 @@ class Health:
         if (entropy := metrics.get("entropy")) and self._nearly_solved is not None:
             floor = min(_LOW_ENTROPY, _ENTROPY_LEFT * self._first.setdefault("entropy", entropy))
             readings[COLLAPSE] = [float(entropy < floor and not self._nearly_solved)]
-        if gap := metrics.get("sampling/sampling_logp_difference/mean"):
+        # The gap of a stale sample is mostly what has been learned since.
+        if (gap := metrics.get("sampling/sampling_logp_difference/mean")) and not metrics.get("staleness/max"):
             readings[GAP] = [gap]
         return readings
 
