@@ -147,10 +147,11 @@ class Completion:
     """What a sampler wrote. A stop token is the last of `tokens`; none is added when the limit cuts it off."""
 
     tokens: IntArray  # [C]
-    logprobs: FloatArray  # [C], after temperature, over the whole vocabulary
+    logprobs: FloatArray  # [C], after temperature. A server's are also after top-k and the like, and any penalty
     finish_reason: FinishReason
     version: int  # how many optimizer steps the weights had taken that wrote the first token
     updates: tuple[tuple[int, int], ...] = ()  # (index of a token, version): where newer weights took over
+    candidates: IntArray | None = None  # [C, K], what each token was drawn from, if a server says. It fills its own row
 
     @property
     def versions(self) -> IntArray:
@@ -159,6 +160,12 @@ class Completion:
         for start, version in self.updates:
             versions[start:] = version
         return versions
+
+
+def widened(candidates: IntArray, tokens: IntArray, width: int) -> IntArray:
+    """[S, K] -> [S, width], with each row filled up by its one of the [S] `tokens`."""
+    missing = width - candidates.shape[1]
+    return np.hstack([candidates, tokens[:, None].repeat(missing, 1)]) if missing else candidates
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 
 from burnish.chat import Chat
 from burnish.data import PromptRow
@@ -27,8 +28,9 @@ def single_turns(chat: Chat, commission: Commission) -> AbstractContextManager[l
 
 
 def _rollout(chat: Chat, row: PromptRow, turn: Completion) -> Rollout:
+    sequence = Sequence.from_completion(row.served, turn.tokens).with_columns(sampler_logprobs=turn.logprobs)
     return Rollout(
-        Sequence.from_completion(row.served, turn.tokens).with_columns(sampler_logprobs=turn.logprobs),
+        replace(sequence, candidates=turn.candidates),
         "answer" if turn.finish_reason == "stop" else "length",
         as_completion(chat, row, turn.tokens, row.served),
         turn.tokens,

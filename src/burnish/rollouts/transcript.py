@@ -1,5 +1,6 @@
 """An episode's ids and messages as they grow. Sampled ids are appended as they are, and never pass through text."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from burnish.data import PromptRow
 from burnish.errors import InputError
 from burnish.rollouts.contents import joined
 from burnish.rollouts.tools import UNNAMED
-from burnish.sequence import Completion, Prompt, Sequence
+from burnish.sequence import Completion, IntArray, Prompt, Sequence, widened
 
 Messages = list[dict[str, Any]]
 _TURN = {"role": "assistant", "content": "."}
@@ -67,7 +68,14 @@ class Transcript:
             trained[start : start + len(completion.tokens)] = True
         logprobs = np.concatenate([completion.logprobs for _, completion in self._turns])
         sequence = Sequence.from_mask(self.context.tokens, trained, self.context.media)
-        return sequence.with_columns(sampler_logprobs=logprobs)
+        return replace(sequence, candidates=self._candidates()).with_columns(sampler_logprobs=logprobs)
+
+    def _candidates(self) -> IntArray | None:
+        turns = [(turn.candidates, turn.tokens) for _, turn in self._turns if turn.candidates is not None]
+        if len(turns) < len(self._turns):
+            return None
+        width = max(candidates.shape[1] for candidates, _ in turns)
+        return np.concatenate([widened(*turn, width) for turn in turns])
 
     def _bridge(self, shown: Messages) -> Prompt:
         return self._chat.bridge(
