@@ -100,7 +100,7 @@ def test_hf_argument_parser_fills_a_config():
         (SFTConfig, "assistant_only_loss", "false", "True"),
         (SFTConfig, "layout", "trees", "'tree'"),
         (SFTConfig, "model_init_kwargs", "{dtype", "JSON"),
-        (GRPOConfig, "use_vllm", True, "own engine"),
+        (GRPOConfig, "vllm_mode", "remote", "server"),
         (GRPOConfig, "loss_type", "cisco", "dr_grpo"),
         (GRPOConfig, "temperature", 0, "above 0"),
         (GRPOConfig, "num_generations", 1, "2 or more"),
@@ -115,7 +115,7 @@ def test_a_refusal_names_the_option_and_the_remedy(config_class, name, value, re
 
 
 def test_options_without_effect_pass_and_the_surprising_ones_say_so(caplog):
-    GRPOConfig(use_liger_kernel=True, vllm_server_port=1, dataloader_num_workers=2, per_device_eval_batch_size=1)
+    GRPOConfig(use_liger_kernel=True, vllm_model_impl="x", dataloader_num_workers=2, per_device_eval_batch_size=1)
     assert not caplog.messages
     GRPOConfig(num_completions_to_print=2)
     assert "num_completions_to_print has no effect without log_completions" in caplog.text

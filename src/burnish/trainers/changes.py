@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 # Options that start so say how a run is watched and kept, and nothing about what it learns.
 _BYSTANDERS = """output_dir resume_from logging_ log_ save_ eval_ per_device_eval_ do_ hub_ push_to_hub trackio_
     report_to run_name project disable_tqdm load_best restore_callback include_for include_num batch_eval
-    prediction_ dataset_num_proc num_completions_to_print num_generations_eval"""
+    prediction_ dataset_num_proc num_completions_to_print num_generations_eval vllm_server_ vllm_weight"""
 _FIXED = ("optim", "teacher_model_kind")  # the saved state means nothing under another value
 _ONE_PROCESS = {"num_processes": 1, "tensor_parallel_size": 1, "pipeline_parallel_size": 1}  # where a run names none
 _SHOWN = reprlib.Repr()

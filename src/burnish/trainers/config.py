@@ -226,9 +226,11 @@ class BaseConfig(TrainingArguments):
         return cls(**{option.name: getattr(args, option.name) for option in fields(args) if option.name in ours})
 
     def to_dict(self) -> dict[str, Any]:
-        """The options as `report_to` integrations record them, without the hub token of any model's options."""
+        """The options as `report_to` integrations record them, without a model's hub token or a server's password."""
         options = super().to_dict()
         for name, value in options.items():
             if name.endswith("model_init_kwargs") and "token" in (value or {}):
                 options[name] = value | {"token": "<TOKEN>"}
+            elif name == "vllm_server_base_url":
+                options[name] = redacted(value)
         return options

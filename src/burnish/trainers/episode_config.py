@@ -1,12 +1,14 @@
-"""What all methods that sample share: the limits on an episode, and how far ahead it may be written."""
+"""What all methods that sample share: the limits on an episode, and where and how far ahead it may be written."""
 
 from dataclasses import dataclass
 
 from burnish.trainers.config import option
 from burnish.trainers.ledger import POSITIVE, Ledger, at_least, honoured
+from burnish.trainers.vllm_options import VLLM_LEDGER, VLLMOptions
 
 EPISODE_LEDGER: Ledger = (
-    honoured("max_tool_calling_iterations", at_least(0).or_none())
+    VLLM_LEDGER
+    | honoured("max_tool_calling_iterations", at_least(0).or_none())
     | honoured("max_staleness", at_least(0))
     | honoured("max_turns max_tool_result_length", at_least(1).or_none())
     | honoured("tool_timeout environment_timeout", POSITIVE.or_none())
@@ -14,7 +16,7 @@ EPISODE_LEDGER: Ledger = (
 
 
 @dataclass
-class EpisodeOptions:
+class EpisodeOptions(VLLMOptions):
     max_tool_calling_iterations: int | None = option(None, "The most turns of an episode whose calls are answered.")
     max_turns: int | None = option(100, "The most assistant turns in an episode.")
     tool_timeout: float | None = option(60.0, "Seconds for a tool call. After that the model reads an error.")

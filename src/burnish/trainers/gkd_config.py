@@ -38,6 +38,14 @@ class GKDConfig(EpisodeOptions, TeacherOptions, SFTConfig):
         | refused("assistant_only_loss dataset_text_field packing dataset_kwargs", _LAST_ANSWER)
     )
 
+    def validate(self) -> None:
+        super().validate()
+        self._check_vllm()
+
+    @property
+    def _samples_from_policy(self) -> bool:
+        return self.lmbda > 0
+
     def _requirements(self) -> list[Condition]:
         return [("seq_kd", self.lmbda < 1, "lmbda below 1")]
 
@@ -47,7 +55,7 @@ class GKDConfig(EpisodeOptions, TeacherOptions, SFTConfig):
             self.lmbda or self.seq_kd,
             "sampling: lmbda above 0, or seq_kd",
         )
-        return [*super()._tunings(), sampled]
+        return [*super()._tunings(), sampled, *self._vllm_tunings()]
 
     def _format(self, *, held_out: bool = False) -> AnsweredFormat:
         return AnsweredFormat(max_length=self.max_length, truncation_mode=self.truncation_mode)

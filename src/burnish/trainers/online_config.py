@@ -21,7 +21,6 @@ from burnish.trainers.ledger import (
     without_effect,
 )
 
-_NO_VLLM = "No effect without use_vllm."
 _ENGINE = "No effect: burnish samples with its own engine."
 # The keys that `generation_kwargs` may hold, and the option that each overrides.
 _GENERATION_KEYS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")} | {
@@ -63,19 +62,6 @@ class OnlineConfig(EpisodeOptions, BaseConfig):
     use_transformers_paged: bool = option(False, _ENGINE)
     use_transformers_continuous_batching: bool = option(False, _ENGINE)
     transformers_continuous_batching_config: dict[str, Any] | str | None = option(None, _ENGINE)
-    use_vllm: bool = option(False, "Not supported: sample with vLLM.")
-    vllm_mode: str = option("colocate", _NO_VLLM)
-    vllm_model_impl: str = option("vllm", _NO_VLLM)
-    vllm_enable_sleep_mode: bool = option(False, _NO_VLLM)
-    vllm_structured_outputs_regex: str | None = option(None, _NO_VLLM)
-    vllm_server_base_url: str | None = option(None, _NO_VLLM)
-    vllm_server_host: str = option("0.0.0.0", _NO_VLLM)
-    vllm_server_port: int = option(8000, _NO_VLLM)
-    vllm_server_timeout: float = option(240.0, _NO_VLLM)
-    vllm_group_port: int = option(51216, _NO_VLLM)
-    vllm_gpu_memory_utilization: float = option(0.3, _NO_VLLM)
-    vllm_max_model_length: int | None = option(None, _NO_VLLM)
-    vllm_tensor_parallel_size: int = option(1, _NO_VLLM)
 
     _format_class: ClassVar[type[Format]] = PromptFormat
     _ledger: ClassVar[Ledger] = (
@@ -91,26 +77,24 @@ class OnlineConfig(EpisodeOptions, BaseConfig):
         | honoured("top_p", number(lambda value: 0 < value <= 1, "above 0 and at most 1"))
         | honoured("top_k", at_least(0).or_none())
         | honoured("min_p", number(lambda value: 0 <= value <= 1, "from 0 to 1").or_none())
-        | refused("use_vllm", "Leave it out: burnish samples with its own engine, on the weights that it trains.")
         | refused("log_completions_hub_repo", "Leave it out; log_completions writes them to a file.")
         | honoured("num_completions_to_print", at_least(0).or_none())
         | without_effect(
             """disable_dropout dataloader_drop_last log_multimodal
             cache_implementation ds3_gather_for_generation use_transformers_paged
-            use_transformers_continuous_batching transformers_continuous_batching_config vllm_mode vllm_model_impl
-            vllm_enable_sleep_mode vllm_structured_outputs_regex vllm_server_base_url vllm_server_host
-            vllm_server_port vllm_server_timeout vllm_group_port vllm_gpu_memory_utilization vllm_max_model_length
-            vllm_tensor_parallel_size"""
+            use_transformers_continuous_batching transformers_continuous_batching_config"""
         )
     )
 
     def validate(self) -> None:
         super().validate()
+        self._check_vllm()
         self._sampling()
         self._settle_generation_batch()
 
     def _tunings(self) -> list[Condition]:
-        return [("num_completions_to_print log_unique_prompts", self.log_completions, "log_completions")]
+        printing = ("num_completions_to_print log_unique_prompts", self.log_completions, "log_completions")
+        return [printing, *self._vllm_tunings()]
 
     def _rows_for(self, num_steps: int) -> int:
         assert self.generation_batch_size and self.steps_per_generation

@@ -48,7 +48,7 @@ class OnlineDPOConfig(OnlineConfig):
     generation_batch_size: int | None = option(None, _FIXED)
     steps_per_generation: int | None = option(None, _FIXED)
     num_iterations: int = option(1, _FIXED)
-    vllm_gpu_memory_utilization: float = option(0.55, "No effect without use_vllm.")
+    vllm_gpu_memory_utilization: float = option(0.55, "No effect: a server takes this from `vllm serve`.")
 
     _ledger: ClassVar[Ledger] = (
         OnlineConfig._ledger

@@ -21,3 +21,7 @@ class SSDConfig(OwnSamplesConfig):
     _ledger: ClassVar[Ledger] = (
         OwnSamplesConfig._ledger | UNSCORED_LEDGER | honoured("filter_empty sample_from_live_model", SWITCH)
     )
+
+    @property
+    def _samples_from_policy(self) -> bool:
+        return bool(self.sample_from_live_model)

@@ -92,8 +92,8 @@ class Server:
 
 def addresses(given: str | Iterable[str]) -> list[str]:
     """One address, a list, or several separated by commas. Each is checked."""
-    listed = [given] if isinstance(given, str) else list(given)
-    found = [address for each in listed for address in re.split(r"[,\s]+", each) if address]
+    listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    found = [address for each in listed for address in re.split(r"[,\s]+", str(each)) if address]
     urls = [_split(address)[0] for address in found]
     if not urls:
         raise InputError("No vLLM server is named. Give an address such as http://sampler-1:8000.")
@@ -109,7 +109,8 @@ def _split(address: str) -> tuple[str, str | None]:
         host, port = parts.hostname, parts.port
     except ValueError:
         host = None
-    if not host or parts.scheme not in ("http", "https") or parts.query or parts.fragment or "@" in parts.path:
+    is_hidden = "@" not in address or ("://" in address and host and "@" not in parts.path)  # or records would show it
+    if not host or not is_hidden or parts.scheme not in ("http", "https") or parts.query or parts.fragment:
         raise InputError(  # the address is not quoted, since it may hold a password
             "A vLLM server's address is not valid. Write each as http://HOST:PORT, with no query, and "
             "percent-encode any user and password."
