@@ -10,7 +10,7 @@ from burnish.algorithms.step import Algorithm
 from burnish.data import as_rows
 from burnish.data.progress import Progress
 from burnish.data.report import Report
-from burnish.errors import InputError
+from burnish.errors import InputError, SamplerLostError
 from burnish.notices import warn_once
 from burnish.trainers.split import Split
 from burnish.training.evaluation import measure, own_randomness
@@ -174,7 +174,7 @@ def blaming(title: str | None) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        if title is None:
+        if title is None or isinstance(error, SamplerLostError):  # which is no fault of the set
             raise
         raise InputError(f"{title}: {error}") from error.__cause__ or error
 
