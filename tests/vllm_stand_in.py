@@ -9,6 +9,7 @@ import copy
 import json
 import socket
 import threading
+import time
 from collections import deque
 from pathlib import Path
 
@@ -19,6 +20,13 @@ from aiohttp import web
 
 _LOADING = threading.Lock()  # from_pretrained patches torch for the whole process
 _DEFAULTS = {"n": 1, "max_tokens": 16, "temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "seed": 0}
+
+
+def until(holds, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not holds():
+        assert time.monotonic() < deadline, "it did not happen"
+        time.sleep(0.005)
 
 
 def refusal(status, message):
