@@ -153,12 +153,12 @@ class StandIn:
         assert body["method"] == "reload_weights"
         folder = Path(body["kwargs"]["weights_path"])
         if not any(folder.glob("*.safetensors")):
-            return refusal(500, f"Cannot find any model weights with `{folder}`")
+            return refusal(500, f"Call to collective_rpc method failed: Cannot find any model weights with `{folder}`")
         if body["kwargs"].get("is_checkpoint_format", True):
             try:
                 self.model = _load(folder, config=copy.deepcopy(self.base.config))  # a server keeps its own config
             except Exception as error:
-                return refusal(500, str(error))
+                return refusal(500, f"Call to collective_rpc method failed: {error}")
         return {"results": [None]}
 
     def _load_adapter(self, body, _):

@@ -1,5 +1,6 @@
 """Folds an adapter into its base, and checks on some tokens that the model still computes the same."""
 
+import copy
 import re
 from typing import Any
 
@@ -44,6 +45,33 @@ def merged(model: Any, dtype: torch.dtype) -> tuple[Any, float]:
         if (part := getattr(plain.config, name)) is not None:
             part.dtype = dtype
     return plain, drift
+
+
+def adapted_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """The outermost modules that peft has put in the place of the model's own, by path."""
+    found: dict[str, nn.Module] = {}
+    for path, module in model.named_modules():
+        is_wrapper = hasattr(module, "base_layer") or hasattr(module, "unload_and_optionally_merge_module")
+        if is_wrapper and not any(path.startswith(f"{outer}.") for outer in found):
+            found[path] = module
+    return found
+
+
+@torch.no_grad()
+def folded(module: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The fp32 parameters of the plain module, where an adapted one has these. It merges a copy."""
+    own = dict(module.named_parameters())
+    if own.keys() != tensors.keys():
+        raise InputError("peft cannot merge this adapter a layer at a time, since layers share its weights. Use LoRA.")
+    filled = {id(own[name]): nn.Parameter(tensor.to(torch.float32, copy=True)) for name, tensor in tensors.items()}
+    twin = copy.deepcopy(module, filled).to(next(iter(tensors.values())).device).eval()
+    try:
+        if hasattr(twin, "unload_and_optionally_merge_module"):
+            return dict(twin.unload_and_optionally_merge_module(True, False, None).named_parameters())
+        twin.merge()
+    except (NotImplementedError, ValueError) as error:
+        raise InputError(f"peft cannot merge this adapter: {first_line(error)}") from error
+    return dict(twin.get_base_layer().named_parameters())
 
 
 def _probe(model: Any) -> torch.Tensor:

@@ -116,6 +116,10 @@ class ShardedPolicy(Policy):
             head = {name: parameter.clone() for name, parameter in projection.module.named_parameters()}
         return Teaching(hidden, lambda part: projection.finish(functional_call(projection.module, head, part).float()))
 
+    @property
+    def _outline(self) -> Any:
+        return self._hollow
+
     def whole(self) -> Policy:
         if self._selected not in self._replicas:
             self._replicas[self._selected] = Replica(self._hollow, self._asked)

@@ -118,6 +118,10 @@ class MegatronPolicy(Policy):
         kept = {name: parameter.clone() for name, parameter in head.named_parameters()}
         return lambda hidden: functional_call(head, kept, hidden).float()
 
+    @property
+    def _outline(self) -> Any:
+        return self._hollow
+
     def whole(self) -> Policy:
         if self._selected not in self._replicas:
             self._replicas[self._selected] = Replica(self._hollow, self._asked)

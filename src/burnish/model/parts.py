@@ -1,0 +1,69 @@
+"""A policy's weights as a checkpoint of the plain model has them, a layer at a time, with any adapter folded in."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
+
+from burnish.agreement import together
+from burnish.model.layers import decoder_layers
+from burnish.model.load import base_model
+from burnish.model.merging import adapted_modules, folded
+from burnish.model.policy import Policy
+from burnish.world import World
+
+Part = dict[str, Tensor]
+
+
+def hand_over(policy: Policy, world: World, take: Callable[[Iterator[Part]], None]) -> None:
+    """Give the parts to `take` on the first rank, as copies on the CPU. All ranks call this together."""
+    tensors, failure = exported(policy), None
+    try:
+        if world.is_first:
+            take(_parts(policy, tensors))
+    except Exception as error:
+        failure = error
+    deque(tensors, maxlen=0)  # each tensor needs every rank's share, also after a failure
+    with together(world):
+        if failure:
+            raise failure
+
+
+def exported(policy: Policy, *, frozen: bool = True) -> Iterator[tuple[str, Tensor]]:
+    """`Policy.export`, under the names that the tensors have inside any peft wrapper."""
+    prefix = next(path for path, module in policy.model.named_modules() if module is base_model(policy.model))
+    for name, tensor in policy.export(frozen=frozen):
+        yield name.removeprefix(prefix).lstrip("."), tensor
+
+
+def _parts(policy: Policy, tensors: Iterator[tuple[str, Tensor]]) -> Iterator[Part]:
+    model = base_model(policy._outline)
+    layers, adapted = set(decoder_layers(model)), adapted_modules(model)
+    paths = [f"{path}." for path, module in model.named_modules() if module in layers]
+    for _, named in groupby(tensors, lambda pair: next(filter(pair[0].startswith, paths), None)):
+        part = dict(named)
+        for path, module in adapted.items():
+            if own := {name.removeprefix(f"{path}."): part.pop(name) for name in list(part) if _is_in(name, path)}:
+                part |= {f"{path}.{name}": tensor.to(policy.dtype) for name, tensor in folded(module, own).items()}
+        yield _as_saved(model, part)
+    if buffers := _saved_buffers(base_model(policy.model), adapted):
+        yield _as_saved(model, buffers)
+
+
+def _is_in(name: str, path: str) -> bool:
+    return name.startswith(f"{path}.")
+
+
+def _saved_buffers(model: Any, adapted: dict[str, nn.Module]) -> Part:
+    computed = dict(model.named_non_persistent_buffers(remove_duplicate=False))
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name not in computed}
+    return {name: buffer for name, buffer in buffers.items() if not any(_is_in(name, path) for path in adapted)}
+
+
+def _as_saved(model: Any, part: Part) -> Part:
+    """transformers renames and fuses some tensors as it loads them, such as a mixture's experts."""
+    saved = revert_weight_conversion(model, part)
+    return {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in saved.items()}

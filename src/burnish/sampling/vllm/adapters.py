@@ -1,0 +1,62 @@
+"""Which adapters vLLM serves as they are, and those in the one form that it reads."""
+
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from burnish.model.layers import decoder_layers
+from burnish.model.load import ADAPTER_WEIGHTS, base_model
+from burnish.model.merging import adapted_modules
+from burnish.model.saving import saved_parameters
+
+_LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # other initialisations change its weights
+_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank takes
+
+
+def obstacle(model: Any) -> str | None:
+    """Why the server cannot put this model's adapter on a base of its own, if it cannot."""
+    import peft
+
+    (config, *others), adapted = model.peft_config.values(), adapted_modules(base_model(model))
+    if others or not isinstance(config, peft.LoraConfig) or config.peft_type != peft.PeftType.LORA:
+        return "it is not one LoRA adapter"
+    if config.init_lora_weights not in _LEAVE_THE_BASE or config.layer_replication:
+        return "it has changed the model under it"
+    inside = {module for layer in decoder_layers(base_model(model)) for module in layer.modules()}
+    for path, module in adapted.items():
+        if module not in inside or not isinstance(getattr(module, "base_layer", None), nn.Linear):
+            return f"it changes {path}, which is not a linear map in a decoder layer"
+        if getattr(module, "lora_variant", None) or module.merged:
+            return "it is a variant of LoRA"
+    if strays := sorted(name for name in saved_parameters(model) if not _is_factor(name)):
+        return f"it brings {strays[0].removeprefix('base_model.model.')}"
+    return f"its rank is above {_RANKS[-1]}" if rank_of(model) > _RANKS[-1] else None
+
+
+def _is_factor(name: str) -> bool:
+    return name.endswith(".weight") and name.split(".")[-3] in ("lora_A", "lora_B")
+
+
+def rank_of(model: Any) -> int:
+    return max(rank for module in adapted_modules(base_model(model)).values() for rank in module.r.values())
+
+
+def rank_flag(model: Any) -> str:
+    return f"--max-lora-rank {next(allowed for allowed in _RANKS if allowed >= rank_of(model))}"
+
+
+def write_adapter(model: Any, tensors: dict[str, Tensor], folder: Path) -> None:
+    """With one rank and a scale of 1 throughout, so that the server has no pattern or scaling rule to interpret."""
+    import peft
+
+    (name,), rank, adapted = model.peft_config, rank_of(model), adapted_modules(base_model(model))
+    factors = {}
+    for path, module in adapted.items():
+        down, up = (tensors[f"{path}.lora_{side}.{name}.weight"].float().cpu() for side in "AB")
+        missing = rank - len(down)
+        factors[f"base_model.model.{path}.lora_A.weight"] = nn.functional.pad(down, (0, 0, 0, missing))
+        factors[f"base_model.model.{path}.lora_B.weight"] = nn.functional.pad(up * module.scaling[name], (0, missing))
+    peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=list(adapted)).save_pretrained(str(folder))
+    save_file(factors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})

@@ -1,0 +1,79 @@
+"""Checks that a server computes what the learner does, and reports the logprobs that training needs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from burnish.errors import InputError
+from burnish.model.policy import Policy
+from burnish.objectives.loss import Scores
+from burnish.sampling.vllm.server import RefusedError, Server, ServerError
+from burnish.sampling.vllm.shipping import Shipment, refusal
+from burnish.sequence import FloatArray, IntArray, Sequence
+
+_ROUTE = "/inference/v1/generate"
+_LENGTH = 48
+_TOLERANCE = 0.25  # of the mean gap between logprobs. Single tokens, as where a mixture picks another expert, vary more
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    tokens: IntArray  # [L]
+    logprobs: FloatArray  # [L - 1], the learner's
+    is_quantized: bool
+
+
+def probe(policy: Policy, forward: Callable[[list[Sequence]], list[Scores]]) -> Probe:
+    """`forward` is the learner's, which all ranks call together."""
+    size = policy.vocab_size
+    # Common tokens, clear of the placeholders at either end. The last is one that a smaller vocabulary lacks.
+    drawn = np.random.default_rng(0).integers(size // 100, max(size // 10, min(size, 64)), _LENGTH)
+    tokens = np.append(drawn[: (policy.max_positions or _LENGTH + 2) - 2], size - 1)
+    (scores,) = forward([Sequence.from_completion(tokens[:1], tokens[1:])])
+    return Probe(tokens, scores.logprobs.numpy(), bool(getattr(policy.model, "is_quantized", False)))
+
+
+async def check(server: Server, shipment: Shipment, probe: Probe) -> None:
+    """For a server that holds the shipment, which is of the weights that were probed."""
+    logprobs, of_the_only_choice = await _score(server, shipment, probe)
+    if not abs(of_the_only_choice) < 1e-3:
+        raise InputError(
+            f"The server at {server.url} does not report the logprobs that it samples from. Start it with "
+            "--logprobs-mode processed_logprobs."
+        )
+    if (gap := float(np.abs(logprobs - probe.logprobs).mean())) <= _TOLERANCE:
+        return
+    found = f"The logprobs of the server at {server.url} differ from the trained model's by {gap:.2g} on average"
+    if probe.is_quantized:
+        raise InputError(f"{found}. Start it from the model that is trained, quantized in the same way.")
+    raise InputError(f"{found}. Start it from the model and revision that is trained, without quantization.")
+
+
+async def _score(server: Server, shipment: Shipment, probe: Probe) -> tuple[FloatArray, float]:
+    """The prompt's logprobs, and that of an unlikely token where no other is allowed: 0, once that is accounted for."""
+    tokens = probe.tokens.tolist()
+    only = tokens[1 + int(probe.logprobs[:-1].argmin())]
+    choice = {"max_tokens": 1, "temperature": 1.0, "top_k": 1, "allowed_token_ids": [only]}  # some servers need top_k
+    body = {"token_ids": tokens, "sampling_params": choice | {"logprobs": 0, "prompt_logprobs": 0, "detokenize": False}}
+    try:
+        reply = await server.call(_ROUTE, body | ({"model": shipment.adapter} if shipment.adapter else {}))
+    except RefusedError as error:
+        if shipment.adapter and shipment.adapter in str(error):
+            raise ServerError("it has lost its adapter") from None
+        if error.status in (403, 404):
+            raise InputError(
+                f"The server at {server.url} does not take token ids. Start it with --enable-scale-out."
+            ) from None
+        if error.status == 400:
+            raise InputError(
+                f"The server at {server.url} refused a prompt of the trained model's tokens ({error}). Start it from "
+                "the model that is trained, or from a saved copy if its vocabulary has been resized."
+            ) from None
+        raise refusal(server, _ROUTE, error) from None
+    try:
+        scored = zip(reply["prompt_logprobs"][1:], tokens[1:], strict=True)
+        logprobs = np.array([entries[str(token)]["logprob"] for entries, token in scored], dtype=np.float32)
+        return logprobs, float(reply["choices"][0]["logprobs"]["content"][0]["logprob"])
+    except (LookupError, TypeError, ValueError):
+        raise ServerError(f"its reply to {_ROUTE} lacks the logprobs that were asked for") from None

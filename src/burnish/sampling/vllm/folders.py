@@ -1,0 +1,216 @@
+"""Weights that reach the servers through a folder which both sides see: an adapter, or the whole model."""
+
+import asyncio
+import json
+import os
+import shutil
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from burnish.agreement import on_first
+from burnish.errors import InputError, first_line
+from burnish.model.load import base_model
+from burnish.model.parts import Part, exported, hand_over
+from burnish.model.policy import Policy
+from burnish.sampling.vllm import adapters
+from burnish.sampling.vllm.server import RefusedError, Server, ServerError
+from burnish.sampling.vllm.shipping import (
+    AS_STARTED,
+    Labels,
+    Shipment,
+    command,
+    label_on,
+    paused,
+    refusal,
+    replaceable,
+    replacing,
+)
+from burnish.world import World
+
+_OWNER = "owner"
+_ABANDONED_SECONDS = 24 * 3600
+_LAGS = (0.5, 1, 2, 4)  # seconds for a network file system to show the server what was just written
+_LOAD = "/v1/load_lora_adapter"
+
+
+class _FolderShipper:
+    """Keeps a folder of the run's own, with one inside it for each shipment."""
+
+    def __init__(self, policy: Policy, folder: Path, world: World) -> None:
+        self._policy, self._world, self._labels = policy, world, Labels(world)
+        self._folder = folder.expanduser().absolute() / self._labels.run
+
+    def discard(self, shipment: Shipment) -> None:
+        if self._world.is_first:
+            shutil.rmtree(self._folder / shipment.label, ignore_errors=True)
+
+    def close(self) -> None:
+        if self._world.is_first:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    @contextmanager
+    def _writing(self, label: str) -> Iterator[Path]:
+        """The folder gets its name once it is whole."""
+        draft = self._folder / f".{label}"
+        try:
+            if not self._folder.exists():
+                _sweep(self._folder.parent)
+                self._folder.mkdir(parents=True)
+                (self._folder / _OWNER).write_text(f"{socket.gethostname()} {os.getpid()}", encoding="utf-8")
+            draft.mkdir()
+            yield draft
+            for path in draft.rglob("*.safetensors"):  # written for their owner alone, who may not run the server
+                path.chmod(draft.stat().st_mode & 0o666)
+            draft.rename(self._folder / label)
+        except (OSError, SafetensorError) as error:
+            raise InputError(
+                f"Cannot write weights for the vLLM servers to {self._folder.parent}: {first_line(error)}. "
+                "Free some space, or choose another vllm_weights_dir."
+            ) from error
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _unseen(self, server: Server) -> InputError:
+        return InputError(
+            f"The server at {server.url} does not see the weights in {self._folder.parent}. Set vllm_weights_dir to a "
+            "folder that the trainer and every server share, by a path that is the same on each."
+        )
+
+
+class AdapterShipper(_FolderShipper):
+    """Each version is an adapter with a name of its own, so that a request in flight keeps the one it began with."""
+
+    def pack(self) -> Shipment:
+        policy, label = self._policy, self._labels.next(self._policy.version)
+        is_all_trained = len(policy.weights.masters) == 2 * len(adapters.adapted_modules(policy._outline))
+        tensors = {name: tensor for name, tensor in exported(policy, frozen=not is_all_trained) if ".lora_" in name}
+
+        def write() -> None:
+            with self._writing(label) as folder:
+                adapters.write_adapter(policy._outline, tensors, folder)
+
+        on_first(self._world, write)
+        return Shipment(policy.version, label, label)
+
+    async def install(self, server: Server, shipment: Shipment) -> None:
+        if await label_on(server) not in (None, AS_STARTED):
+            raise InputError(
+                f"Another run has replaced the weights of the server at {server.url}, so they are not the base of "
+                "this adapter. Restart the server."
+            )
+        for lag in _LAGS:
+            if await self._load(server, shipment):
+                return
+            await asyncio.sleep(lag)
+        raise self._unseen(server)
+
+    async def retire(self, server: Server, shipment: Shipment) -> None:
+        with suppress(RefusedError):  # a server that has restarted does not know it
+            await server.call("/v1/unload_lora_adapter", {"lora_name": shipment.adapter})
+
+    async def _load(self, server: Server, shipment: Shipment) -> bool:
+        """False if the server does not find the folder."""
+        flags = f"--enable-lora {adapters.rank_flag(self._policy._outline)}"
+        try:
+            await server.call(_LOAD, {"lora_name": shipment.adapter, "lora_path": str(self._folder / shipment.label)})
+        except RefusedError as error:
+            if "No adapter found" in str(error):
+                return False
+            if error.status == 404:
+                raise InputError(
+                    f"The server at {server.url} takes no adapters. Start it with {flags}, and with "
+                    "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 in its environment."
+                ) from None
+            if "already been loaded" not in str(error):
+                raise refusal(server, _LOAD, error) from None
+        except ServerError as error:  # vLLM answers 500 to whatever its workers object to
+            if any(sign in str(error) for sign in ("max_lora_rank", "LoRA is not enabled", "lora_manager")):
+                raise InputError(
+                    f"The server at {server.url} cannot take this adapter. Start it with {flags}."
+                ) from None
+            if any(sign in str(error) for sign in ("expected target modules", "must match the size", "shape")):
+                raise InputError(
+                    f"The adapter does not fit the model of the server at {server.url}: {error}. Start the server from "
+                    'the model that is trained. If it is, set vllm_weight_transfer="merged".'
+                ) from None
+            raise
+        return True
+
+
+class WholeShipper(_FolderShipper):
+    """Each version replaces the server's weights, also under the requests in flight."""
+
+    def pack(self) -> Shipment:
+        label = self._labels.next(self._policy.version)
+
+        def write(parts: Iterator[Part]) -> None:
+            with self._writing(label) as folder:
+                files = {}
+                for number, part in enumerate(parts):
+                    save_file(part, folder / (file := f"model-{number:05}.safetensors"), metadata={"format": "pt"})
+                    files |= dict.fromkeys(part, file)
+                index = json.dumps({"metadata": {}, "weight_map": files})
+                (folder / "model.safetensors.index.json").write_text(index, encoding="utf-8")
+                base_model(self._policy.model).config.to_json_file(folder / "config.json")
+                (folder / "empty").mkdir()
+                save_file({}, folder / "empty" / "model.safetensors")
+
+        hand_over(self._policy, self._world, write)
+        return Shipment(self._policy.version, None, label)
+
+    async def install(self, server: Server, shipment: Shipment) -> None:
+        folder, held = self._folder / shipment.label, await replaceable(server)
+        is_known = held.startswith(self._labels.run)
+        async with paused(server):
+            if held == shipment.label:
+                return
+            if not is_known:
+                await self._require_seen(server, folder)
+            async with replacing(server, shipment.label):
+                if (failure := await _reload(server, folder)) and is_known:
+                    raise failure
+                if failure:
+                    raise InputError(
+                        f"The server at {server.url} cannot load the trained model's weights: {failure}. Restart it "
+                        "from the model that is trained, or from a saved copy if its vocabulary has been resized."
+                    )
+
+    async def retire(self, server: Server, shipment: Shipment) -> None:
+        pass
+
+    async def _require_seen(self, server: Server, folder: Path) -> None:
+        """A reload drops the old weights before it looks for the new. This one loads nothing, and drops nothing."""
+        for lag in _LAGS:
+            if not await _reload(server, folder / "empty", is_checkpoint_format=False):
+                return
+            await asyncio.sleep(lag)
+        raise self._unseen(server)
+
+
+async def _reload(server: Server, folder: Path, **options: bool) -> ServerError | None:
+    """What its workers objected to, if anything. A fault of the server itself is raised."""
+    body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder), **options}}
+    try:
+        await command(server, "/collective_rpc", body)
+    except ServerError as error:
+        if "collective_rpc method failed" not in str(error):
+            raise
+        return error
+    return None
+
+
+def _sweep(folder: Path) -> None:
+    """Remove what killed runs have left: at once if they ran on this machine, and otherwise after a day."""
+    for owner in folder.glob(f"burnish-*/{_OWNER}"):
+        with suppress(OSError, ValueError):
+            host, process = owner.read_text(encoding="utf-8").split()
+            is_old = time.time() - owner.parent.stat().st_mtime > _ABANDONED_SECONDS
+            if is_old or (host == socket.gethostname() and not psutil.pid_exists(int(process))):
+                shutil.rmtree(owner.parent)
