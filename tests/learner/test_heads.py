@@ -77,6 +77,25 @@ def test_candidates_top_tokens_and_collision(device):
         torch.testing.assert_close(scores.collision, logprobs.exp().square().sum(-1).log())
 
 
+def test_logprobs_within_candidates_count_each_once_for_the_policy_and_the_reference(device):
+    learner, rng = Learner(tiny_model(), device=device, bf16=False), np.random.default_rng(0)
+    learner.snapshot("reference")
+    move(learner)
+
+    def with_sets(sequence):
+        others = (sequence.targets[:, None] + 1 + rng.permutation(63)[: rng.integers(1, 6)]) % 64
+        return replace(sequence, candidates=np.where(rng.random(others.shape) < 0.3, sequence.targets[:, None], others))
+
+    def plain(sequence, model=learner.model):
+        rows = zip(distributions(model, sequence, 0.7), sequence.targets, sequence.candidates, strict=True)
+        return torch.stack([row[own] - row[list({own, *others})].logsumexp(0) for row, own, others in rows])
+
+    sequences, head = list(map(with_sets, forest(0))), Head(0.7, reference=True, within_candidates=True)
+    assert_same_gradient(learner, sequences, Weighted(head, "logprobs"), plain)
+    for sequence, scores in zip(sequences, learner.forward(sequences, head), strict=True):
+        torch.testing.assert_close(scores.reference, plain(sequence, tiny_model().to(device)).cpu())
+
+
 @pytest.mark.parametrize("layout", ["tree", "rows"])
 def test_each_sequence_is_compared_with_its_own_teacher_and_view(layout, device):
     learner = Learner(tiny_model(), device=device, bf16=False, layout=layout, micro_batch_tokens=60)

@@ -33,6 +33,7 @@ def findings(changes):
         (CUT, (26, "cut_off")),
         ({"entropy": 0.01}, (30, "entropy_collapse")),
         ({GAP: 0.3}, (22, "sampler_gap")),
+        ({"sampling/frac_suppressed_tokens": 0.7}, (25, "suppressed_tokens")),
         (SKIPPED, (23, "nonfinite_gradient")),
     ],
 )

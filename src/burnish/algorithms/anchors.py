@@ -1,9 +1,11 @@
 """What a policy loss must know of the weights that sampled, recorded before they change."""
 
+from dataclasses import replace
+
 from burnish.algorithms.controllers import KLPenalty
 from burnish.errors import InputError
 from burnish.learner import Learner
-from burnish.objectives import Head, Scores
+from burnish.objectives import Scores
 from burnish.objectives.policy_gradient import PolicyLoss
 from burnish.objectives.trust_region import with_candidates
 from burnish.sequence import Sequence
@@ -17,9 +19,10 @@ def anchor(
     Of a stale sample only the sampler's logprobs are left. The penalty's KL is the present weights' even then, as its
     gradient requires.
     """
-    if loss.stale and loss.needs_old_logprobs:
+    _check(batch, loss)
+    if loss.anchored_to_sampler:
         batch = anchored_to_sampler(batch)
-    old = outlives and loss.needs_old_logprobs and not loss.stale
+    old = outlives and loss.needs_old_logprobs and not loss.anchored_to_sampler
     reference = (outlives and loss.head.reference) or penalty is not None
     top_k = min(loss.surrogate.num_candidates, learner.policy.vocab_size)
     if not (old or reference or top_k):
@@ -32,17 +35,34 @@ def anchor(
             sequence = sequence.with_columns(reference_logprobs=scores.reference.numpy())
         return with_candidates(sequence, scores) if top_k else sequence
 
-    scores = learner.forward(batch, Head(loss.temperature, reference=reference, top_k=top_k))
+    scores = learner.forward(batch, replace(loss.head._plain, reference=reference, top_k=top_k))
     batch = list(map(anchored, batch, scores))
     return penalty.charge(batch, scores) if penalty else (batch, {})
 
 
 def anchored_to_sampler(batch: list[Sequence]) -> list[Sequence]:
     """Ratios that start from the sampler correct for older weights and for its arithmetic at once."""
-    require_logprobs(batch, "stale samples are corrected by them. Return them, or set max_staleness=0")
+    _require_logprobs(batch, "stale samples are corrected by them. Return them, or set max_staleness=0")
     return [sequence.with_columns(old_logprobs=sequence.columns["sampler_logprobs"]) for sequence in batch]
 
 
-def require_logprobs(batch: list[Sequence], reason: str) -> None:
+def _check(batch: list[Sequence], loss: PolicyLoss) -> None:
+    if loss.surrogate.from_sampler:
+        _require_logprobs(batch, "this loss starts from them. Return them")
+    if loss.correction:
+        _require_logprobs(
+            batch,
+            "the correction for the sampler reads them. Return them, or leave out tis_ratio_type and the masks on its "
+            "ratio, and with vLLM servers set vllm_importance_sampling_correction=False",
+        )
+    if loss.head.within_candidates and any(sequence.candidates is None for sequence in batch):
+        raise InputError(
+            "Under top_k, top_p or min_p a server's logprobs are normalised over the tokens that it drew from, and "
+            "the samples do not say which those were. Start each server with --return-sampling-mask, or leave those "
+            "options out. A rollout_func cannot return them."
+        )
+
+
+def _require_logprobs(batch: list[Sequence], reason: str) -> None:
     if not all("sampler_logprobs" in sequence.columns for sequence in batch):
         raise InputError(f"rollout_func returned logprobs=None, but {reason}.")

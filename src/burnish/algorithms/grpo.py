@@ -10,7 +10,7 @@ from itertools import chain
 import numpy as np
 import torch
 
-from burnish.algorithms.anchors import anchor, require_logprobs
+from burnish.algorithms.anchors import anchor
 from burnish.algorithms.controllers import EntropyController, KLPenalty
 from burnish.algorithms.credit import Credit
 from burnish.algorithms.critic import Critic
@@ -161,8 +161,6 @@ class GRPO(Online):
     def _remember(self, batch: list[Sequence]) -> list[Sequence]:
         """Add the columns that only the present weights can give."""
         pieces = self._pieces
-        if self.loss.surrogate.from_sampler:
-            require_logprobs(batch, "this loss starts from them. Return them")
         if pieces.critic:
             batch = [s.with_columns(old_values=v) for s, v in zip(batch, pieces.critic.values(batch), strict=True)]
         outlives = not self.cadence.on_policy or pieces.replay is not None

@@ -133,7 +133,7 @@ class Passes:
             return None
         if "reference_logprobs" in (batch := Batch(sequences, self.policy.device)):
             return batch["reference_logprobs"]
-        return self._score(sequences, Head(head.temperature), "reference").logprobs
+        return self._score(sequences, head._plain, "reference").logprobs
 
     def _score(self, sequences: list[Sequence], head: Head, weights: str) -> Scores:
         policy, teaching = self.policy_of(weights), self._teaching(sequences, head)

@@ -37,15 +37,21 @@ def score(
     divergence = None
     if head.divergence is not None and taught is not None:
         divergence = head.divergence(logprobs, _tempered(taught, head).log_softmax(-1))
+    own = logprobs.gather(-1, targets[:, None])
+    listed = None if candidates is None else logprobs.gather(-1, candidates)
+    if head.within_candidates:
+        assert candidates is not None and listed is not None
+        others = listed.masked_fill(candidates == targets[:, None], -torch.inf)
+        own = torch.cat([own, others], -1).log_softmax(-1)
     return Scores(
-        logprobs=logprobs.gather(-1, targets[:, None])[:, 0],
+        logprobs=own[:, 0],
         entropy=_entropy(logprobs, head),
         correct=(logits.argmax(-1) == targets).float() if head.correct else None,
         mean_logit=logits.detach().mean(-1) if head.mean_logit else None,
         collision=(2 * fixed).logsumexp(-1) if head.collision else None,
         top_tokens=top_tokens,
         top_logprobs=top_logprobs,
-        candidate_logprobs=None if candidates is None else logprobs.gather(-1, candidates),
+        candidate_logprobs=listed if head.candidates else None,
         divergence=divergence,
     )
 

@@ -27,7 +27,7 @@ from burnish.model.tree import build_tree
 from burnish.model.weights import Weights
 from burnish.notices import log, warn_once
 from burnish.objectives.loss import Head, Scores, upload
-from burnish.sequence import IntArray, Prompt, Sequence
+from burnish.sequence import IntArray, Prompt, Sequence, widened
 
 _CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
 _STATE_BYTES = 18  # for each trained number: two gradients, two moments and a reference, not yet allocated at load
@@ -109,6 +109,11 @@ class Policy:
         """These weights as they are now, in a form that this process can run by itself."""
         return self
 
+    @property
+    def _outline(self) -> Any:
+        """The model's modules as they were before any sharding. Their parameters may be hollow."""
+        return self.model
+
     def export(self, *, frozen: bool = True) -> Iterator[tuple[str, Tensor]]:
         """Each parameter by name, whole and in the precision of computing. All ranks must read it together."""
         for name, tensor in self.weights.export(self._selected, self.device, frozen=frozen):
@@ -142,10 +147,8 @@ class Policy:
             values = hidden.index_select(0, upload(nodes, self.device))[:, 0].float()
             return Scored(Scores(torch.zeros_like(values), values=values), router, num_computed)
         pairs = nodes * self.vocab_size + np.concatenate([sequence.targets for sequence in sequences])
-        inverse = None
-        if (
-            teaching is None and not head.candidates
-        ):  # sequences that share a token and its target share the head's work
+        inverse, listed = None, head.candidates or head.within_candidates
+        if teaching is None and not listed:  # sequences that share a token and its target share the head's work
             pairs, inverse = np.unique(pairs, return_inverse=True)
         rows, targets = upload(np.stack(np.divmod(pairs, self.vocab_size)), self.device)
         scores = score_in_chunks(
@@ -155,7 +158,7 @@ class Policy:
             head,
             rows=self.chunk_rows,
             scorer=self.kernels.scorer,
-            candidates=upload(_candidates(sequences), self.device) if head.candidates else None,
+            candidates=upload(_candidates(sequences, head), self.device) if listed else None,
             teaching=teaching,
         )
         if inverse is not None:
@@ -264,8 +267,11 @@ def context(sequence: Sequence, *, whole: bool = False) -> Prompt:
     return prompt if whole else prompt.first(sequence.at.max(initial=0) + 1)
 
 
-def _candidates(sequences: list[Sequence]) -> IntArray:
+def _candidates(sequences: list[Sequence], head: Head) -> IntArray:
     found = [sequence.candidates for sequence in sequences if sequence.candidates is not None]
+    if not head.candidates and len(found) == len(sequences):  # as sets, they may differ in size
+        width = max(ids.shape[1] for ids in found)
+        found = [widened(ids, sequence.targets, width) for ids, sequence in zip(found, sequences, strict=True)]
     if len(found) < len(sequences) or len({ids.shape[1] for ids in found}) > 1:
         raise InputError("The loss scores candidates: give every Sequence the same number of them for each target.")
     return np.concatenate(found)

@@ -31,6 +31,13 @@ class Head:
     candidates: bool = False  # score each sequence's `candidates`
     # [n, V] logprobs of the model, and of each sequence's teacher without gradient -> [n]. It sees a chunk at a time.
     divergence: Callable[[Tensor, Tensor], Tensor] | None = None
+    # Normalise `logprobs` and `reference` over the target and its `candidates`, which may repeat it to fill a row.
+    within_candidates: bool = False
+
+    @property
+    def _plain(self) -> "Head":
+        """The same logprobs, and nothing else."""
+        return Head(self.temperature, within_candidates=self.within_candidates)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The one loss on sampled tokens, put together from a surrogate, masks, a KL term and an entropy bonus."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -8,16 +8,17 @@ from torch import Tensor
 from burnish.objectives.kl import Estimator, kl_estimate
 from burnish.objectives.loss import Batch, Head, Scores
 from burnish.objectives.metrics import Max, Mean, Metrics, Sum
+from burnish.objectives.mismatch import Correction, Support, gap_metrics
 from burnish.objectives.ratios import Level, Samples, Surrogate
 from burnish.objectives.surrogates import Clip
 
 
 @dataclass(frozen=True)
 class PolicyLoss:
-    """sum(weights * (surrogate * masks + beta * KL)) - entropy_coef * sum(entropy_weights * entropy).
+    """sum(weights * (surrogate * correction * masks + beta * KL)) - entropy_coef * sum(entropy_weights * entropy).
 
     Reads the columns `weights` and `advantages`, `old_logprobs` if the weights have changed since sampling, and
-    `entropy_weights` for the bonus. `sampler_logprobs` is optional, unless the surrogate's ratios start from it.
+    `entropy_weights` for the bonus. `sampler_logprobs` is optional, unless ratios or a correction start from it.
     """
 
     surrogate: Surrogate = field(default_factory=Clip)
@@ -30,6 +31,8 @@ class PolicyLoss:
     entropy_coef: float | None = None  # 0 logs the bonus's metrics without applying it
     temperature: float = 1.0
     stale: bool = False  # the learner never scores the samples with the weights that wrote them
+    correction: Correction | None = None
+    sampler_support: Support = "vocabulary"  # with "candidates", every logprob here is normalised over those
 
     @property
     def head(self) -> Head:
@@ -39,6 +42,7 @@ class PolicyLoss:
             reference=bool(self.beta),
             entropy_gradient=bool(self.entropy_coef),
             candidates=bool(self.surrogate.num_candidates),
+            within_candidates=self.sampler_support == "candidates",
         )
 
     @property
@@ -53,6 +57,11 @@ class PolicyLoss:
         return reads_ratio and not self.surrogate.from_sampler
 
     @property
+    def anchored_to_sampler(self) -> bool:
+        """Whether that column must be the sampler's logprobs, since no weight makes up for the samples' age."""
+        return self.stale and self.needs_old_logprobs and not (self.correction and self.correction.weight)
+
+    @property
     def idle_without_advantage(self) -> bool:
         """Whether a sequence whose advantages are all 0 has no gradient."""
         return self.surrogate.proportional and not self.beta and not self.entropy_coef
@@ -61,12 +70,12 @@ class PolicyLoss:
         assert scores.entropy is not None
         weights = batch["weights"]
         samples = Samples(scores, batch, self._old(scores, batch), batch["advantages"], weights != 0, self.level)
-        losses, own = self.surrogate(samples)
+        losses, own = self._corrected(samples)
         metrics = {"entropy": Mean(scores.entropy, samples.counted), **own, **self._sampler_gap(samples)}
         uncertain = self._uncertain(scores.entropy, samples)
         losses = losses.where(uncertain, 0)
         if self.off_policy_threshold is not None:
-            losses = losses.where(~_stale(samples, self.off_policy_threshold), 0)
+            losses = losses.where(~_off_policy(samples, self.off_policy_threshold), 0)
         if self.beta:
             kl = self._kl(samples)
             losses, metrics["kl"] = losses + self.beta * kl, Mean(kl, samples.counted)
@@ -80,6 +89,19 @@ class PolicyLoss:
         if self.surrogate.from_sampler:
             return batch["sampler_logprobs"]
         return batch["old_logprobs"] if "old_logprobs" in batch else scores.logprobs.detach()
+
+    def _corrected(self, samples: Samples) -> tuple[Tensor, Metrics]:
+        if self.correction is None:
+            return self.surrogate(samples)
+        factors, metrics = self.correction(self._mismatch(samples), samples)
+        losses, own = self.surrogate(replace(samples, factors=factors))
+        return losses if self.surrogate.takes_factors else losses * factors, {**own, **metrics}
+
+    def _mismatch(self, samples: Samples) -> Tensor:
+        """[N], the learner's logprobs less the sampler's: the old ones, unless those are the sampler's own."""
+        borrowed = self.surrogate.from_sampler or self.anchored_to_sampler
+        own = samples.scores.logprobs.detach() if borrowed else samples.old_logprobs
+        return (own - samples.batch["sampler_logprobs"]).where(samples.counted, 0)
 
     def _uncertain(self, entropy: Tensor, samples: Samples) -> Tensor:
         """[N], the counted tokens that pass the entropy mask."""
@@ -102,15 +124,12 @@ class PolicyLoss:
 
     def _sampler_gap(self, samples: Samples) -> Metrics:
         """How far the sampler's logprobs are from the trainer's, under the same weights unless it is `stale`."""
-        if not self.needs_old_logprobs or "sampler_logprobs" not in samples.batch:
+        if not self.needs_old_logprobs or "sampler_logprobs" not in samples.batch or self.sampler_support == "unknown":
             return {}
-        own = samples.scores.logprobs.detach() if self.stale else samples.old_logprobs
-        gap = (own - samples.batch["sampler_logprobs"]).abs()
-        name = "sampling/sampling_logp_difference"
-        return {f"{name}/mean": Mean(gap, samples.counted), f"{name}/max": Max(gap, samples.counted)}
+        return gap_metrics(self._mismatch(samples), samples.counted)
 
 
-def _stale(samples: Samples, threshold: float) -> Tensor:
+def _off_policy(samples: Samples, threshold: float) -> Tensor:
     """[N], true under a negative advantage in a sequence whose mean logprob has fallen by more than `threshold`."""
     batch = samples.batch
     sampled = batch["sampler_logprobs"] if "sampler_logprobs" in batch else samples.old_logprobs  # noqa: SIM401

@@ -31,6 +31,7 @@ class Samples:
     advantages: Tensor  # [N]
     counted: Tensor  # [N], true where a target has weight
     level: Level
+    factors: Tensor | None = None  # [N], the correction for the sampler, for a surrogate that `takes_factors`
 
     @cached_property
     def log_ratio(self) -> Tensor:
@@ -85,6 +86,7 @@ class Surrogate(ABC):
     proportional: ClassVar[bool] = True  # an advantage of 0 gives no gradient
     reads_ratio: ClassVar[bool] = True
     has_levels: ClassVar[bool] = True  # `Samples.level` changes it
+    takes_factors: ClassVar[bool] = False  # it applies `Samples.factors` itself, and its loss is not multiplied by them
     from_sampler: bool = False  # ratios start from the column `sampler_logprobs`
 
     @property

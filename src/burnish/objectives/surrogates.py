@@ -67,22 +67,30 @@ class Sapo(Surrogate):
 
 @dataclass(frozen=True)
 class Vespo(Surrogate):
-    """Weighs a sequence by w^k exp(lambda (1 - w)), where w is the product of its ratios (arXiv:2602.10693)."""
+    """Weighs a sequence by w^k exp(lambda (1 - w)), where w is the product of its ratios (arXiv:2602.10693).
+
+    Corrections for the sampler enter that product. A token that one of them drops is left out of it, and has no loss.
+    """
 
     k_pos: float = 2.0
     lambda_pos: float = 3.0
     k_neg: float = 3.0
     lambda_neg: float = 2.0
     has_levels = False
+    takes_factors = True
 
     def __call__(self, samples: Samples) -> tuple[Tensor, Metrics]:
         batch, positive = samples.batch, samples.advantages >= 0
-        total = batch.sum(samples.log_ratio.detach().clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO))
-        log_w = total.clamp(math.log(1e-8), MAX_LOG_RATIO)[batch.owner]
+        terms, kept = samples.log_ratio.detach().clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO), samples.counted
+        if samples.factors is not None:
+            kept = kept & (samples.factors > 0)
+            terms = (terms + samples.factors.log()).where(kept, 0)
+        log_w = batch.sum(terms).clamp(math.log(1e-8), MAX_LOG_RATIO)[batch.owner]
         k = torch.where(positive, self.k_pos, self.k_neg)
         decay = torch.where(positive, self.lambda_pos, self.lambda_neg).clamp(min=1e-4)
         phi = (k * log_w - decay * log_w.expm1()).exp()
-        return samples.reinforce(phi), {"vespo/phi_seq_mean": Mean(samples.sequence_mean(phi), samples.lengths > 0)}
+        metrics = {"vespo/phi_seq_mean": Mean(samples.sequence_mean(phi), samples.lengths > 0)}
+        return samples.reinforce(phi.where(kept, 0)), metrics
 
 
 @dataclass(frozen=True)

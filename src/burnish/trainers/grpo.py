@@ -59,7 +59,7 @@ class GRPOTrainer(CriticTrainer[GRPOConfig]):
             raise InputError("advantage_estimator decides whether there is a critic. Set it before making a trainer.")
         settings = GRPOSettings(
             schedule=self._schedule(),
-            loss=choices.policy_loss(args),
+            loss=args._loss(),
             reduction=choices.reduction(args),
             credit=choices.credit(args),
             mask_truncated_completions=args.mask_truncated_completions,

@@ -7,9 +7,10 @@ from burnish.algorithms.credit import Estimator
 from burnish.algorithms.filtering import MEASURES
 from burnish.errors import InputError
 from burnish.objectives import kl
+from burnish.objectives.policy_gradient import PolicyLoss
 from burnish.objectives.trust_region import Divergence
 from burnish.trainers.config import Condition, option
-from burnish.trainers.grpo_choices import LOSS_TYPES, REDUCTIONS, SURROGATES, reduction, surrogate_name
+from burnish.trainers.grpo_choices import LOSS_TYPES, REDUCTIONS, SURROGATES, policy_loss, reduction, surrogate_name
 from burnish.trainers.ledger import (
     FINITE,
     NON_NEGATIVE,
@@ -20,17 +21,16 @@ from burnish.trainers.ledger import (
     at_least,
     honoured,
     one_of,
-    without_effect,
 )
+from burnish.trainers.mismatch_config import MismatchConfig
 from burnish.trainers.policy_config import PolicyConfig, scale_name
 from burnish.trainers.reference_config import SHARE
 
-_NO_VLLM = "No effect without use_vllm."
 _CLIPPED = ("regular", "dual_clip", "gspo", "clip_cov")
 
 
 @dataclass
-class GRPOConfig(PolicyConfig):
+class GRPOConfig(MismatchConfig, PolicyConfig):
     """Options for `GRPOTrainer`. Those that TRL has keep its names and defaults, and the others start switched off."""
 
     loss_type: str = option("dapo", f"A policy term with its way of averaging: {', '.join(LOSS_TYPES)}.")
@@ -89,14 +89,10 @@ class GRPOConfig(PolicyConfig):
     replay_buffer_size: int = option(0, "Earlier groups kept to stand in for flat ones.")
 
     cast_lm_head_to_fp32: bool = option(False, "Needs bf16=False, which computes every layer in float32.")
-    vllm_importance_sampling_correction: bool = option(True, _NO_VLLM)
-    vllm_importance_sampling_mode: str = option("sequence_mask", _NO_VLLM)
-    vllm_importance_sampling_clip_max: float | None = option(3.0, _NO_VLLM)
-    vllm_importance_sampling_clip_min: float | None = option(None, _NO_VLLM)
-    vllm_importance_sampling_cap: float | None = option(None, _NO_VLLM)
 
     _ledger: ClassVar[Ledger] = (
-        PolicyConfig._ledger
+        MismatchConfig._ledger
+        | PolicyConfig._ledger
         | honoured("loss_type", one_of(*LOSS_TYPES))
         | honoured("policy_loss_type", one_of(*SURROGATES).or_none())
         | honoured("loss_reduction", one_of(*REDUCTIONS).or_none())
@@ -124,10 +120,6 @@ class GRPOConfig(PolicyConfig):
         | honoured("replay_buffer_size", at_least(0))
         | honoured("use_bias_correction_kl use_kl_in_reward use_adaptive_entropy", SWITCH)
         | honoured("advantage_batch_normalize zero_variance_filter cast_lm_head_to_fp32", SWITCH)
-        | without_effect(
-            """vllm_importance_sampling_correction vllm_importance_sampling_mode
-            vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min vllm_importance_sampling_cap"""
-        )
     )
 
     def validate(self) -> None:
@@ -136,6 +128,9 @@ class GRPOConfig(PolicyConfig):
         for is_wrong, message in self._conflicts():
             if is_wrong:
                 raise InputError(message)
+
+    def _uncorrected_loss(self) -> PolicyLoss:
+        return policy_loss(self)
 
     @property
     def _compares_groups(self) -> bool:
@@ -179,6 +174,11 @@ class GRPOConfig(PolicyConfig):
                 self.max_staleness and self.divergence_type.startswith("topk"),
                 f"divergence_type={self.divergence_type!r} scores the sampler's likeliest tokens with the weights that "
                 "sampled, which a stale sample has outlived. Use binary_tv or binary_kl, or set max_staleness=0.",
+            ),
+            (
+                self._uses_servers and self.divergence_type.startswith("topk"),
+                f"divergence_type={self.divergence_type!r} needs the probabilities of the sampler's likeliest tokens, "
+                "and vLLM servers are not asked for those. Use binary_tv or binary_kl.",
             ),
             (self.clip_cov_lb >= self.clip_cov_ub, "clip_cov_lb leaves no room below clip_cov_ub. Lower it."),
         ]

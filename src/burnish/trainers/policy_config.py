@@ -38,7 +38,7 @@ class PolicyConfig(ReferenceOptions, OnlineConfig):
         return self.epsilon, self.epsilon if self.epsilon_high is None else self.epsilon_high
 
     def _requirements(self) -> list[Condition]:
-        return [("sync_ref_model", self.beta, "beta above 0")]
+        return [*super()._requirements(), ("sync_ref_model", self.beta, "beta above 0")]
 
     def _tunings(self) -> list[Condition]:
         return [*super()._tunings(), self._sync_tunings]

@@ -12,8 +12,6 @@ from burnish.algorithms.grpo import GRPO, GRPOSettings, Pieces
 from burnish.algorithms.online import Schedule
 from burnish.errors import InputError
 from burnish.objectives.kl import Estimator
-from burnish.objectives.policy_gradient import PolicyLoss
-from burnish.objectives.surrogates import Clip
 from burnish.objectives.value import ValueLoss
 from burnish.rollouts.episodes import Collector
 from burnish.trainers.base import Optimizers
@@ -112,8 +110,7 @@ class PPOTrainer(CriticTrainer[PPOConfig]):
             missing_eos_penalty=args.missing_eos_penalty or 0.0,
             whiten_rewards=bool(args.whiten_rewards),
         )
-        loss = PolicyLoss(Clip(args.cliprange, args.cliprange), temperature=collect.params.temperature)
-        settings = GRPOSettings(schedule=self._schedule(), loss=loss, reduction="token", credit=credit)
+        settings = GRPOSettings(schedule=self._schedule(), loss=args._loss(), reduction="token", credit=credit)
         value_loss = ValueLoss(args.cliprange_value, args.vf_coef)
         pieces = Pieces(
             critic=self._critic if self._split.held_out else self._ready_critic(value_loss, "token"),

@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 from burnish.data import Format
 from burnish.data.token_prompts import TokenPromptFormat
 from burnish.errors import InputError
+from burnish.objectives.policy_gradient import PolicyLoss
+from burnish.objectives.surrogates import Clip
 from burnish.trainers.config import option
 from burnish.trainers.ledger import (
     NON_NEGATIVE,
@@ -19,7 +21,7 @@ from burnish.trainers.ledger import (
     refused,
     without_effect,
 )
-from burnish.trainers.online_config import OnlineConfig
+from burnish.trainers.mismatch_config import MismatchConfig
 from burnish.trainers.reference_config import SHARE
 from burnish.world import world
 
@@ -28,7 +30,7 @@ _DERIVED = "Not supported: it follows from the batch options."
 
 
 @dataclass
-class PPOConfig(OnlineConfig):
+class PPOConfig(MismatchConfig):
     """Each generation batch is cut into `num_mini_batches` optimizer steps, and passed over `num_ppo_epochs` times."""
 
     learning_rate: float = option(3e-6, "The peak learning rate.")
@@ -73,7 +75,7 @@ class PPOConfig(OnlineConfig):
 
     _format_class: ClassVar[type[Format]] = TokenPromptFormat
     _ledger: ClassVar[Ledger] = (
-        OnlineConfig._ledger
+        MismatchConfig._ledger
         | honoured("num_generations response_length num_ppo_epochs num_mini_batches", at_least(1))
         | honoured("total_episodes", at_least(1).or_none())
         | honoured("stop_token_id", at_least(0).or_none())
@@ -117,6 +119,9 @@ class PPOConfig(OnlineConfig):
                     f"total_episodes makes {steps} steps, and max_steps is {self.max_steps}. Set only one."
                 )
             self.max_steps: int = steps
+
+    def _uncorrected_loss(self) -> PolicyLoss:
+        return PolicyLoss(Clip(self.cliprange, self.cliprange), temperature=self._sampling()["temperature"])
 
     @property
     def _steps_per_batch(self) -> int:

@@ -7,8 +7,6 @@ from transformers import TrainingArguments
 from burnish.algorithms.controllers import KLPenalty
 from burnish.algorithms.credit import Credit
 from burnish.algorithms.grpo import GRPO, GRPOSettings, Pieces
-from burnish.objectives.policy_gradient import PolicyLoss
-from burnish.objectives.surrogates import Clip
 from burnish.trainers.base import Optimizers
 from burnish.trainers.online import OnlineTrainer
 from burnish.trainers.rloo_config import RLOOConfig
@@ -49,7 +47,7 @@ class RLOOTrainer(OnlineTrainer[RLOOConfig]):
         bounds = args.reward_clip_range
         settings = GRPOSettings(
             schedule=self._schedule(),
-            loss=PolicyLoss(Clip(*args._clip_range), level="product", temperature=collect.params.temperature),
+            loss=args._loss(),
             reduction="sequence",
             credit=Credit(
                 estimator="rloo",

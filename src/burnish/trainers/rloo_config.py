@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from burnish.objectives.policy_gradient import PolicyLoss
+from burnish.objectives.surrogates import Clip
 from burnish.trainers.config import option
 from burnish.trainers.ledger import SWITCH, Ledger, Values, honoured
+from burnish.trainers.mismatch_config import MismatchConfig
 from burnish.trainers.policy_config import PolicyConfig
 
 
@@ -15,7 +18,7 @@ def _is_range(value: object) -> bool:
 
 
 @dataclass
-class RLOOConfig(PolicyConfig):
+class RLOOConfig(MismatchConfig, PolicyConfig):
     """Options for `RLOOTrainer`, with the names and defaults of TRL's."""
 
     num_generations: int = option(2, "Completions sampled for each prompt.")
@@ -24,7 +27,11 @@ class RLOOConfig(PolicyConfig):
     reward_clip_range: list[float] | None = option(None, "The lowest and highest reward that counts.")
 
     _ledger: ClassVar[Ledger] = (
-        PolicyConfig._ledger
+        MismatchConfig._ledger
+        | PolicyConfig._ledger
         | honoured("normalize_advantages", SWITCH)
         | honoured("reward_clip_range", Values(_is_range, "two numbers, the lower first").or_none())
     )
+
+    def _uncorrected_loss(self) -> PolicyLoss:
+        return PolicyLoss(Clip(*self._clip_range), level="product", temperature=self._sampling()["temperature"])

@@ -13,6 +13,7 @@ from burnish.objectives.ratios import Level
 from burnish.objectives.surrogates import Clip
 from burnish.trainers.base import Optimizers
 from burnish.trainers.grpo_choices import LOSS_TYPES
+from burnish.trainers.mismatch_config import server_distortions
 from burnish.trainers.sdpo_config import SDPOConfig
 from burnish.trainers.self_distillation import SelfDistillationTrainer
 
@@ -63,6 +64,7 @@ class SDPOTrainer(SelfDistillationTrainer[SDPOConfig]):
                 beta=args.beta,
                 temperature=args._sampling()["temperature"],
                 stale=self._max_staleness > 0,
+                sampler_support="unknown" if any(server_distortions(args)) else "vocabulary",
             )
         reprompter = Reprompter(
             chat=self.chat,

@@ -58,7 +58,16 @@ GAP = Symptom(
     lambda gap: gap > _WIDE_GAP,
     "The sampler and the learner disagree: their logprobs of the same tokens differ by {mean:.2g} on average, so the "
     "gradient is biased. With a rollout_func, return logprobs from the present weights at the same temperature. "
-    "Otherwise set bf16=False.",
+    "Start vLLM servers with the learner's dtype. Otherwise set bf16=False.",
+)
+SUPPRESSED = Symptom(
+    "suppressed_tokens",
+    5,
+    lambda share: share > _MANY,
+    "The correction for the sampler leaves little to train on: in the last {count} steps it dropped {mean:.0%} of the "
+    "tokens, or weighed them by under 0.1. A product of ratios falls towards 0 on long completions, so set "
+    'vllm_importance_sampling_mode="token_truncate", or tis_ratio_type="token". Widen any mask that you have set.',
+    judges_short_runs=True,
 )
 SKIPPED = Symptom(
     "nonfinite_gradient",
@@ -74,7 +83,8 @@ class Health:
     """Tells of each symptom once. Findings map a message to its symptom's kind."""
 
     def __init__(self) -> None:
-        self._readings = {s: deque[float](maxlen=s.window) for s in (FLAT, CUT_OFF, COLLAPSE, GAP, SKIPPED)}
+        symptoms = (FLAT, CUT_OFF, COLLAPSE, GAP, SUPPRESSED, SKIPPED)
+        self._readings = {symptom: deque[float](maxlen=symptom.window) for symptom in symptoms}
         self._first: dict[str, float] = {}
         self._best_reward = float("-inf")
         self._nearly_solved: bool | None = None  # None while no reward has been seen
@@ -112,6 +122,8 @@ class Health:
         # The gap of a stale sample is mostly what has been learned since.
         if (gap := metrics.get("sampling/sampling_logp_difference/mean")) and not metrics.get("staleness/max"):
             readings[GAP] = [gap]
+        if "sampling/frac_suppressed_tokens" in metrics:
+            readings[SUPPRESSED] = [metrics["sampling/frac_suppressed_tokens"]]
         return readings
 
     def _judge(self, symptom: Symptom) -> dict[str, str]:

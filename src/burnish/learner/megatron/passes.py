@@ -98,7 +98,7 @@ class MegatronPasses(Passes):
             ]
             example = units[next(iter(every))]  # a rank with no share must follow the others from weights to weights
             if head.reference:
-                self._add_reference(works, example, Head(head.temperature))
+                self._add_reference(works, example, head._plain)
             if head.divergence is not None:
                 self._add_teaching(works, self._under(example[0].teacher.weights))
             _schedule(policy, works, score, dropout=dropout)
