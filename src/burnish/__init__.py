@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from burnish.rollouts.environments import responder as responder
     from burnish.sampling import Sampler as Sampler
     from burnish.sampling import SamplingParams as SamplingParams
+    from burnish.sampling import VLLMSampler as VLLMSampler
     from burnish.sequence import Completion as Completion
     from burnish.sequence import Sequence as Sequence
     from burnish.sequence import Teacher as Teacher
@@ -117,6 +118,7 @@ _HOMES = {
     "Sequence": "sequence",
     "Teacher": "sequence",
     "TrlParser": "cli.script_parser",
+    "VLLMSampler": "sampling",
     "apply_chat_template": "chat.examples",
     "get_dataset": "cli.mixture",
     "get_peft_config": "cli.arguments",

@@ -2,5 +2,6 @@
 
 from burnish.sampling.params import SamplingParams
 from burnish.sampling.sampler import Sampler
+from burnish.sampling.vllm.sampler import VLLMSampler
 
-__all__ = ["Sampler", "SamplingParams"]
+__all__ = ["Sampler", "SamplingParams", "VLLMSampler"]

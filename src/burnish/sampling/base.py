@@ -68,6 +68,10 @@ class BaseSampler(ABC):
         future.set_result(self.generate(prompts, params, n))
         return future
 
+    def _expect(self, length: int, params: SamplingParams) -> None:
+        """Before a run with prompts of up to this length: see to it that what would fail later is refused now."""
+        return
+
     def _skip(self, count: int) -> None:
         """Pass over the random numbers of this many prompts, which other ranks sample for."""
         self._num_requests += count

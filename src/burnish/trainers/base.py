@@ -27,7 +27,7 @@ from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.model.mesh import Mesh
 from burnish.notices import log, warn_once
-from burnish.sampling import Sampler
+from burnish.sampling import Sampler, VLLMSampler
 from burnish.sampling.base import BaseSampler
 from burnish.sequence import Prompt
 from burnish.trainers import optimizers as optimization
@@ -59,6 +59,7 @@ class BaseTrainer(ABC, Generic[Config]):
     compute_metrics: Any = None
     preprocess_logits_for_metrics: Any = None
     _shown: Shown | None = None  # what compute_metrics is given, if the method takes one
+    _servers: VLLMSampler | None = None
     _scalar_head = _has_reference = _freed_reference = False
 
     @abstractmethod
@@ -227,10 +228,33 @@ class BaseTrainer(ABC, Generic[Config]):
 
     def _sampler(self, weights: str = "policy") -> BaseSampler:
         """Kept, so that a second run does not repeat the first one's random numbers."""
-        if weights not in self._samplers:
-            seed = self.args.seed + len(self._samplers) + 2**32 * self._split.held_out
-            self._samplers[weights] = Sampler(self.learner.policy_of(weights), seed=seed)
-        return self._samplers[weights]
+        kept, servers = self._samplers.get(weights), self._servers if weights == "policy" else None
+        if kept and not (kept._is_remote or servers):  # servers last for one run
+            return kept
+        seed = self.args.seed + len(self._samplers) + 2**32 * self._split.held_out
+        sampler = servers._fork(seed) if servers else Sampler(self.learner.policy_of(weights), seed=seed)
+        if kept:
+            sampler.load_state_dict(kept.state_dict())
+        self._samplers[weights] = sampler
+        return sampler
+
+    def _make_servers(self) -> VLLMSampler | None:
+        """Not yet connected."""
+        return None
+
+    @contextmanager
+    def _with_servers(self) -> Iterator[None]:
+        """Within this, a run and its evaluations share any vLLM servers."""
+        if self._servers is not None:
+            yield
+            return
+        self._servers = servers = self._make_servers()
+        try:
+            yield
+        finally:
+            self._servers = None
+            if servers:
+                servers.close()
 
     def _order(self, num_rows: int | None = None, *, dataset_seed: int | None = None) -> Order:
         """The batches of a method that trains on the dataset's own completions. A stream keeps its order."""
@@ -323,7 +347,8 @@ class BaseTrainer(ABC, Generic[Config]):
             self._prepare()  # the run's length was changed after the stream was read
             self._fit_to_model()
         self._evaluation.prepare()
-        return run.train(self, resume_from_checkpoint)
+        with self._with_servers():
+            return run.train(self, resume_from_checkpoint)
 
     def _prepare_optimizer(self, max_steps: int) -> LRScheduler:
         if self.optimizer is None:
@@ -381,7 +406,7 @@ class BaseTrainer(ABC, Generic[Config]):
         """
         self._callbacks.args = self.args
         self.args.validate()
-        with self._while_evaluating():
+        with self._with_servers(), self._while_evaluating():
             return self._evaluation(eval_dataset, metric_key_prefix)
 
     def save_state(self) -> None:

@@ -1,7 +1,8 @@
-"""What lets a trainer that samples take `tools`, `environment_factory` and `rollout_func`."""
+"""What lets a trainer that samples take `tools`, `environment_factory` and `rollout_func`, and use servers."""
 
 from collections.abc import Collection
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from burnish.rollouts.agent import Agent, Limits, check_template
 from burnish.rollouts.custom import CustomRollouts
 from burnish.rollouts.environments import Environments
 from burnish.rollouts.rollout import Writer
+from burnish.sampling.vllm.sampler import NO_MEDIA, VLLMSampler
 from burnish.trainers.base import BaseTrainer, Config
 from burnish.trainers.episode_config import EpisodeOptions
 
@@ -49,6 +51,25 @@ class EpisodeTrainer(BaseTrainer[Config]):
     def _max_staleness(self) -> int:
         assert isinstance(self.args, EpisodeOptions)
         return 0 if self._split.held_out else self.args.max_staleness
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        assert isinstance(self.args, EpisodeOptions)
+        if self.args._uses_servers and (found := self._examples.first_with_media()):
+            raise InputError(f"There is an image or a video in {self._rows.label(found[0])}, and {NO_MEDIA}")
+
+    def _make_servers(self) -> VLLMSampler | None:
+        args = self.args
+        assert isinstance(args, EpisodeOptions)
+        if not args._uses_servers:
+            return None
+        return VLLMSampler(
+            self.learner,
+            args._server_addresses,
+            weights_dir=args.vllm_weights_dir or Path(self.args.output_dir),
+            weight_transfer=args.vllm_weight_transfer,
+            timeout=args.vllm_server_timeout,
+        )
 
     def _default_rows(self) -> Any:
         """A single environment can set every task, after prompts that are empty."""

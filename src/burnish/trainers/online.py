@@ -91,8 +91,9 @@ class OnlineTrainer(EpisodeTrainer[Config]):
             keeps = self.args.log_completions
             self._rewards.journal = Path(self.args.output_dir, "completions.jsonl") if keeps else None
         params = SamplingParams(**self.args._sampling(), stop_tokens=self.chat.stop_tokens)
-        writer = self._writer(scored=self._rewards is not None)
-        return Collector(self.chat, self._sampler(weights), self._rewards, params, writer)
+        writer, sampler = self._writer(scored=self._rewards is not None), self._sampler(weights)
+        sampler._expect(self._examples.longest()[1], params)
+        return Collector(self.chat, sampler, self._rewards, params, writer)
 
     def _schedule(self) -> Schedule:
         schedule = self._training_schedule()

@@ -76,6 +76,8 @@ class Run:
     def train(self) -> dict[str, float]:
         trainer, loop, resumption = self._trainer, self._loop, self._resumption
         resumed = resumption.checkpoint if resumption else None
+        if trainer._servers:  # so that they are checked before anything in output_dir is moved aside
+            trainer._servers.update()
         with ExitStack() as stack:
             saves = trainer.args.save_strategy != "no" or trainer.args.load_best_model_at_end
             self._checkpoints.begin(resumed, needed=_local_base(trainer.model), saves=saves)

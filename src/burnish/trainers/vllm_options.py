@@ -20,7 +20,7 @@ VLLM_LEDGER: Ledger = (
     | honoured("vllm_server_port", integer(lambda value: 0 < value < 2**16, "from 1 to 65535"))
     | honoured("vllm_server_timeout", POSITIVE)
     | honoured("vllm_weights_dir", _PATH)
-    | honoured("vllm_weight_transfer", one_of("folder", "nccl"))
+    | honoured("vllm_weight_transfer", one_of("folder", "merged", "nccl"))
     | without_effect("vllm_structured_outputs_regex", "No sampler is held to a pattern. With use_vllm it is refused.")
     | without_effect(
         """vllm_model_impl vllm_enable_sleep_mode vllm_gpu_memory_utilization vllm_max_model_length
@@ -38,7 +38,7 @@ class VLLMOptions:
     vllm_server_port: int = option(8000, "The one server's port, if vllm_server_base_url is unset.")
     vllm_server_timeout: float = option(240.0, "Seconds for which a server may be silent, or none may be left.")
     vllm_weights_dir: str | None = option(None, "A folder that the servers can read. Unset: one in output_dir.")
-    vllm_weight_transfer: str = option("folder", "How full weights reach the servers: folder or nccl.")
+    vllm_weight_transfer: str = option("folder", "folder; merged, which sends an adapter within the model; or nccl.")
     vllm_group_port: int = option(51216, "No effect: the nccl transfer chooses its own ports.")
     vllm_structured_outputs_regex: str | None = option(None, "Not supported: hold completions to a pattern.")
     vllm_model_impl: str = option("vllm", _OF_THE_SERVER)

@@ -1,0 +1,138 @@
+"""Tokens in, tokens out, on vLLM servers that are kept at a learner's weights."""
+
+import asyncio
+import copy
+import os
+from collections.abc import Coroutine, Iterable
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol, Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from burnish.errors import InputError
+from burnish.model.policy import Policy
+from burnish.objectives.loss import Scores
+from burnish.sampling.base import Affinity, BaseSampler
+from burnish.sampling.params import SamplingParams
+from burnish.sampling.vllm.checking import probe
+from burnish.sampling.vllm.choosing import choose_shipper
+from burnish.sampling.vllm.fleet import Fleet
+from burnish.sampling.vllm.link import Link, result_of
+from burnish.sampling.vllm.server import addresses
+from burnish.sampling.vllm.wire import Order, check_temperature
+from burnish.sequence import Completion, Prompt, Sequence
+
+T = TypeVar("T")
+NO_MEDIA = "vLLM servers are sent token ids alone. Use the built-in sampler: leave out use_vllm."
+_MOST_AT_ONCE = 32  # completions in one request, which may not exceed a server's --max-num-seqs
+
+
+class Source(Protocol):
+    """A `Learner`."""
+
+    @property
+    def policy(self) -> Policy: ...
+
+    def forward(self, sequences: list[Sequence]) -> list[Scores]: ...
+
+
+class VLLMSampler(BaseSampler):
+    """Samples on running `vllm serve` processes. They read the learner's weights from a folder in `weights_dir`.
+
+    All ranks call `update` together, and each then samples by itself. Use it in a `with`, or `close` it.
+    """
+
+    _is_remote = True
+
+    def __init__(
+        self,
+        learner: Source,
+        servers: str | Iterable[str],
+        *,
+        weights_dir: str | os.PathLike[str],
+        weight_transfer: str = "folder",
+        timeout: float = 240.0,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(policy := learner.policy, seed)
+        if not 0 < timeout < float("inf"):
+            raise InputError(f"timeout={timeout} is out of range: make it a number of seconds above 0.")
+        make_shipper = partial(choose_shipper, policy, folder=Path(weights_dir).absolute(), transfer=weight_transfer)
+        self._link = Link(policy, addresses(servers), timeout, make_shipper, lambda: probe(policy, learner.forward))
+
+    def __enter__(self) -> Self:
+        try:
+            self.update()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def generate(
+        self, prompts: Iterable[Prompt | ArrayLike], params: SamplingParams, n: int = 1
+    ) -> list[list[Completion]]:
+        self.update()
+        return result_of(self._submit(list(map(Prompt.of, prompts)), params, n))
+
+    async def sample(
+        self, prompt: Prompt | ArrayLike, params: SamplingParams, n: int = 1, *, affinity: Affinity | None = None
+    ) -> list[Completion]:
+        """From the weights of the last `update`, or of a later one. Any thread's loop may await this."""
+        orders = self._orders(prompt, params, n, 0)
+        return await asyncio.wrap_future(self._link.submit(partial(_group, orders, affinity or Affinity())))
+
+    def update(self) -> None:
+        self._link.update()
+
+    def close(self) -> None:
+        """Cancel what is under way, unload the adapters and remove the files. A later `update` connects again."""
+        self._link.close()
+
+    def _fork(self, seed: int) -> Self:
+        """A sampler with random numbers of its own, on the same connections."""
+        fork = copy.copy(self)
+        fork._seed, fork._num_requests = seed, 0
+        return fork
+
+    def _expect(self, length: int, params: SamplingParams) -> None:
+        check_temperature(params.temperature)
+        self._link.context = length + self._limit(length, params)
+
+    def _submit(self, prompts: list[Prompt], params: SamplingParams, n: int) -> Future[list[list[Completion]]]:
+        groups = [self._orders(prompt, params, n, index) for index, prompt in enumerate(prompts)]
+        return self._link.submit(partial(_groups, groups))
+
+    def _orders(self, prompt: Prompt | ArrayLike, params: SamplingParams, n: int, index: int) -> list[Order]:
+        given = self._checked(prompt, n)
+        if given.media:
+            raise InputError(f"The prompt holds an image or a video, and {NO_MEDIA}")
+        check_temperature(params.temperature)
+        limit, most = self._limit(len(given.tokens), params), _MOST_AT_ONCE if params.temperature else 1
+        seed = int(np.random.default_rng(self._next_seed(params, index)).integers(2**62))
+        make = partial(Order, given.tokens, params, limit, vocab_size=self._policy.vocab_size)
+        return [make(min(most, n - start), seed + start) for start in range(0, n, most)]
+
+
+async def _groups(groups: list[list[Order]], fleet: Fleet) -> list[list[Completion]]:
+    return await _all(_group(orders, Affinity(), fleet) for orders in groups)
+
+
+async def _group(orders: list[Order], affinity: Affinity, fleet: Fleet) -> list[Completion]:
+    parts = await _all(fleet.sample(order, affinity) for order in orders)
+    return [completion for part in parts for completion in part]
+
+
+async def _all(calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """The first to fail cancels the rest."""
+    tasks = list(map(asyncio.create_task, calls))
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
