@@ -45,11 +45,11 @@ class StandIn:
         self.noise = 0.0  # the size of a fixed error in its logits
         self.token_seconds = 0.0
         self.script = None  # of the prompt's ids: the ids to write, whatever the model prefers
+        self.is_frozen = False  # it takes connections, and answers nothing
         assert set(flags) <= set(vars(self))
         vars(self).update(flags)
         self.faults = deque()  # each spoils one request: a status, "hang", "drop", "garbage", "abort", or an edit
         self.on_token = None  # called with the stand-in before each token of a sample
-        self.is_frozen = False  # it takes connections, and answers nothing
         self.routes, self.requests, self.answered = [], [], []  # the last two: bodies that ask for samples
         self._place = _socket(0)  # bound throughout, so that nobody else can take the port while it is dead
         self.port = self._place.getsockname()[1]

@@ -229,7 +229,7 @@ class BaseTrainer(ABC, Generic[Config]):
     def _sampler(self, weights: str = "policy") -> BaseSampler:
         """Kept, so that a second run does not repeat the first one's random numbers."""
         kept, servers = self._samplers.get(weights), self._servers if weights == "policy" else None
-        if kept and not (kept._is_remote or servers):  # servers last for one run
+        if kept and (servers._shares_link(kept) if servers else not kept._is_remote):  # a link lasts for one run
             return kept
         seed = self.args.seed + len(self._samplers) + 2**32 * self._split.held_out
         sampler = servers._fork(seed) if servers else Sampler(self.learner.policy_of(weights), seed=seed)

@@ -59,7 +59,6 @@ def find(trainer: "BaseTrainer[Any]", asked: Any) -> Checkpoint | None:
 
 def run_state(trainer: "BaseTrainer[Any]", loop: Loop, schedules: Mapping[str, Schedule], given: State) -> State:
     """All ranks call this. They differ only in the global generators."""
-    episodes = getattr(trainer, "_episode_random", None)
     first, *others = world().gather(random_state(trainer.learner.policy.device))
     return {
         "given": given,
@@ -68,11 +67,27 @@ def run_state(trainer: "BaseTrainer[Any]", loop: Loop, schedules: Mapping[str, S
         "algorithm": loop.algorithm.state_dict(),
         "schedules": {name: schedule.state_dict() for name, schedule in schedules.items()},
         "plans": {name: learner._saving.plan() for name, learner in trainer._learners.items()},
-        "samplers": {name: sampler.state_dict() for name, sampler in trainer._samplers.items()},
-        "episodes": episodes and episodes.bit_generator.state,
+        **draws(trainer),
         "random": first,
         "random_of_others": others,
     }
+
+
+def draws(trainer: "BaseTrainer[Any]") -> State:
+    """Where the random numbers of samples and of environments' tasks stand."""
+    episodes = getattr(trainer, "_episode_random", None)
+    return {
+        "samplers": {name: sampler.state_dict() for name, sampler in trainer._samplers.items()},
+        "episodes": episodes and episodes.bit_generator.state,
+    }
+
+
+def restore_draws(trainer: "BaseTrainer[Any]", saved: State) -> None:
+    for name, sampler in trainer._samplers.items():
+        if name in saved["samplers"]:
+            sampler.load_state_dict(saved["samplers"][name])
+    if saved["episodes"] and (episodes := getattr(trainer, "_episode_random", None)):
+        episodes.bit_generator.state = saved["episodes"]
 
 
 class Resumption:
@@ -145,11 +160,7 @@ class Resumption:
 
     def _restore_randomness(self) -> None:
         trainer, saved = self._trainer, self._saved
-        for name, sampler in trainer._samplers.items():
-            if name in saved["samplers"]:
-                sampler.load_state_dict(saved["samplers"][name])
-        if saved["episodes"] and (episodes := getattr(trainer, "_episode_random", None)):
-            episodes.bit_generator.state = saved["episodes"]
+        restore_draws(trainer, saved)
         # Under another layout all ranks start alike, as in a new run: those that split a layer must draw the same.
         states = [saved["random"], *saved.get("random_of_others", ())]
         set_random_state(states[0 if self.changes.names & _LAYOUT else world().rank], trainer.learner.policy.device)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -131,6 +132,9 @@ class Run:
         self._best.note_save()
         folder = self._checkpoints.save(step, write, resumable=resumable, best=self._best.folder)
         return Checkpoint(folder, step, resumable)
+
+    def mark(self) -> Callable[[], None]:
+        return partial(resuming.restore_draws, self._trainer, resuming.draws(self._trainer))
 
     def _stay_stopped(self) -> None:
         """Call this after on_train_begin, which clears any request to stop."""

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -42,6 +42,9 @@ class Owner(Protocol):
         """The entry that was logged, or an empty one if there is nothing to evaluate on."""
 
     def save(self, *, interrupted: bool) -> Checkpoint: ...
+
+    def mark(self) -> Callable[[], None]:
+        """A call that takes the samplers' random numbers back to where they are now."""
 
 
 @dataclass
@@ -163,12 +166,13 @@ class Loop:
         algorithm = self.algorithm
         if algorithm.ahead is None:
             return algorithm.step(number)
-        before = algorithm.state_dict()
+        before, rewind = algorithm.state_dict(), self.owner.mark()
         try:
             algorithm.ahead.advance(number)
             step = algorithm.step(number)
         except SamplerLostError:
             algorithm.load_state_dict(before)  # for the checkpoint, which must hold nothing of half a step
+            rewind()
             raise
         return replace(step, metrics={**step.metrics, **algorithm.ahead.staleness()})
 

@@ -100,6 +100,9 @@ class VLLMSampler(BaseSampler):
         fork._seed, fork._num_requests = seed, 0
         return fork
 
+    def _shares_link(self, other: BaseSampler) -> bool:
+        return isinstance(other, VLLMSampler) and other._link is self._link
+
     def _expect(self, length: int, params: SamplingParams) -> None:
         check_temperature(params.temperature)
         self._link.context = length + self._limit(length, params)
@@ -114,7 +117,8 @@ class VLLMSampler(BaseSampler):
             raise InputError(f"The prompt holds an image or a video, and {NO_MEDIA}")
         check_temperature(params.temperature)
         limit, most = self._limit(len(given.tokens), params), _MOST_AT_ONCE if params.temperature else 1
-        seed = int(np.random.default_rng(self._next_seed(params, index)).integers(2**62))
+        root, *key = self._next_seed(params, index)  # apart, or a long seed could pass for a short one and a count
+        seed = int(np.random.default_rng(np.random.SeedSequence(root, spawn_key=key)).integers(2**62))
         make = partial(Order, given.tokens, params, limit, vocab_size=self._policy.vocab_size)
         return [make(min(most, n - start), seed + start) for start in range(0, n, most)]
 

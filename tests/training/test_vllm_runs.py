@@ -1,0 +1,260 @@
+"""Trainers that sample on stand-in vLLM servers."""
+
+import json
+import sys
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+
+import agents
+import numpy as np
+import pictured
+import pytest
+import torch
+from algorithms.test_every_method import ASKED, CASES
+from peft import LoraConfig
+from ranks import on_ranks
+from resuming import Runs, checkpoint, trained, weights
+from tiny import save_lettered
+from training.test_staleness import at_step_end, logged, prompts, watched
+from vllm_stand_in import StandIn, until
+
+import burnish
+from burnish import InputError
+from burnish.cli import main
+from burnish.errors import SamplerLostError
+from burnish.sampling.vllm import fleet
+
+STEPS = {"max_steps": 3, "logging_steps": 1, "save_steps": 0, "per_device_train_batch_size": 8}
+KINDS = pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    return Runs(tmp_path_factory.mktemp("vllm"))
+
+
+@pytest.fixture
+def serve(runs, monkeypatch):
+    monkeypatch.setattr(fleet, "_PULSE", 0.02)
+    with ExitStack() as stack:
+        yield lambda model=runs.model, **flags: stack.enter_context(StandIn(model, **flags))
+    assert not [thread for thread in threading.enumerate() if thread.name == "burnish-vllm"]
+
+
+def on(*servers):
+    return {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": ",".join(s.url for s in servers)}
+
+
+def grpo(runs, options, *, lora=False, **arguments):
+    """A trainer that keeps its weights after each step, under the step's number."""
+    adapter = LoraConfig(r=4, init_lora_weights=False) if lora else None
+    trainer = watched(runs("grpo", STEPS | options, **{"peft_config": adapter, "train_dataset": ASKED} | arguments))
+    trainer.learner.snapshot("0")
+    trainer.add_callback(at_step_end(lambda step, _: trainer.learner.snapshot(str(step))))
+    return trainer
+
+
+def wrote(trainer, version, sequences):
+    """For each of their targets, whether these weights give it the server's logprob."""
+    scores = torch.cat([each.logprobs for each in trainer.learner.forward(sequences, weights=str(version))])
+    return np.abs(scores.numpy() - np.concatenate([s.columns["sampler_logprobs"] for s in sequences])) < 1e-3
+
+
+def assert_on_policy(trainer, first=0):
+    for step, sequences in enumerate(trainer.steps, first):
+        assert wrote(trainer, step, sequences).all()
+        assert step == first or not wrote(trainer, step - 1, sequences).all(), "stale weights would have passed"
+
+
+def dying(server, after):
+    """It dies in the middle of a sample, once it has answered so many requests."""
+    server.on_token = lambda _: len(server.answered) >= after and server.kill()
+    return server
+
+
+@KINDS
+def test_grpo_trains_on_what_a_server_writes_with_the_weights_of_each_step(runs, serve, lora):
+    server = serve()
+    options = on(server) | {"eval_strategy": "steps", "eval_steps": 1}
+    trainer = trained(lambda: grpo(runs, options, lora=lora, train_dataset=ASKED[:2], eval_dataset=ASKED[5:6]))
+    assert_on_policy(trainer)
+    assert len(server.answered) == 3 * 2 + 3, "evaluation samples there too"
+    assert ("/v1/load_lora_adapter" in server.routes, "/pause" in server.routes) == (lora, not lora)
+    assert not server.adapters and not list(Path(trainer.args.output_dir).glob("burnish-*"))
+    assert trainer.evaluate()["eval_reward"] == trainer.state.log_history[-3]["eval_reward"]
+    trainer.train()
+    seeds = [body["sampling_params"]["seed"] for body in server.answered]
+    assert len(set(seeds)) == 2 * 3 * 2 + 1, "a second run has new random numbers, and evaluation the same"
+
+
+@pytest.mark.parametrize("case", ["rloo", "online_dpo", "ppo", "distillation", "gkd", "sdft", "sdpo"])
+def test_other_methods_sample_on_servers(runs, serve, case):
+    server = serve()
+    trained(lambda: runs(case, STEPS | on(server) | {"max_steps": 1} | ({"lmbda": 1.0} if case == "gkd" else {})))
+    assert server.answered
+
+
+def test_weights_other_than_the_policy_are_sampled_here(runs, serve, caplog):
+    server = serve()
+    trained(lambda: runs("ssd", STEPS | on(server) | {"max_steps": 1}))
+    assert not server.routes and "use_vllm has no effect without samples from the model that is trained" in caplog.text
+
+
+def test_colocate_is_the_built_in_sampler_and_says_so_once(runs, caplog):
+    colocated, plain = (trained(lambda v=v: runs("rloo", {"use_vllm": v, "max_steps": 1})) for v in (True, False))
+    assert torch.equal(weights(colocated), weights(plain))
+    assert caplog.text.count('"colocate" samples with the built-in engine') == 1
+
+
+def test_every_config_that_samples_has_the_options_and_hides_a_password():
+    secret = {
+        "use_vllm": True,
+        "vllm_mode": "server",
+        "vllm_server_base_url": "http://a.invalid,http://me:SECRET@b.invalid",
+    }
+    for name in {name for name, *_ in CASES.values()} - {"SFT", "DPO", "KTO", "Reward"}:
+        args = getattr(burnish, f"{name}Config")(**secret)
+        assert "SECRET" not in f"{args} {args.to_json_string()} {args.to_sanitized_dict()}"
+        with pytest.raises(InputError, match="vllm_structured_outputs_regex is not supported"):
+            getattr(burnish, f"{name}Config")(use_vllm=True, vllm_structured_outputs_regex="a+")
+
+
+@pytest.mark.parametrize(
+    ("flags", "options", "words"),
+    [
+        (None, {}, "logprobs"),
+        ({"max_model_len": 200}, {"max_completion_length": 300}, r"--max-model-len 3\d\d or more"),
+        ({}, {"temperature": 3.0}, "from 0.01 to 2"),
+        ({"is_frozen": True}, {"vllm_server_timeout": 0.2}, "No vLLM server has been usable.*in time"),
+    ],
+)
+def test_a_wrong_model_or_server_is_refused_before_anything_is_written(runs, serve, tmp_path, flags, options, words):
+    server = serve(save_lettered(tmp_path, num_hidden_layers=1, seed=7)) if flags is None else serve(**flags)
+    trainer = grpo(runs, on(server) | options, lora=True)
+    with pytest.raises(InputError, match=words):
+        trainer.train()
+    assert not server.requests and not server.adapters and not list(Path(trainer.args.output_dir).glob("*"))
+
+
+def test_images_are_refused_before_training(serve, tmp_path):
+    model, server = pictured.save_seeing(tmp_path / "model", pictured.small_processor()), serve()
+    with pytest.raises(InputError, match=r"image or a video in .*leave out use_vllm"):
+        pictured.build("GRPO", model, [pictured.says(pictured.noise(0), "What?")], tmp_path, options=on(server))
+
+
+@KINDS
+def test_a_server_that_dies_in_a_step_loses_no_episode_and_is_taken_back(runs, serve, lora, caplog):
+    unbroken = trained(lambda: grpo(runs, on(serve()) | {"max_steps": 4}, lora=lora))
+    lost, other = dying(serve(), after=1), serve()
+
+    def revive(step, _):
+        if step == 2:
+            lost.on_token = None
+            lost.start()
+            until(lambda: "has the present weights" in caplog.text)
+
+    broken = grpo(runs, on(lost, other) | {"max_steps": 4}, lora=lora, callbacks=[at_step_end(revive)])
+    broken.train()
+    assert f"{lost.url} is left out" in caplog.text
+    assert (len(lost.requests), len(lost.answered), len(other.answered)) == (4, 3, 5)
+    assert torch.equal(weights(broken), weights(unbroken))
+    assert_on_policy(broken)
+
+
+@pytest.mark.parametrize("staleness", [0, 2])
+def test_tool_episodes_stay_on_one_server_until_it_dies(serve, tmp_path, staleness):
+    tokenizer = agents.agent_tokenizer()
+
+    def script(prompt):
+        turn = "Done." if tokenizer.decode(prompt).count("<call>") == 2 else agents.call("add", a=1, b=2)
+        return tokenizer.encode(turn + agents.END)
+
+    lost, other = (serve(agents.model_for(tokenizer, num_hidden_layers=1), script=script) for _ in range(2))
+    options = on(dying(lost, after=2), other) | {"per_device_train_batch_size": 4, "max_staleness": staleness}
+    options |= {"max_completion_length": 400}
+    given = {"model": agents.model_for(tokenizer, num_hidden_layers=1), "tools": [agents.add]}
+    rows = [{"prompt": agents.user(text)} for text in "XY"]
+    trainer = agents.build(tmp_path, options=options, train_dataset=rows, **given)
+    trainer.train()
+    [scored] = trainer.scored
+    assert [[message["content"] for message in each[1::2]] for each in scored.completions] == [["3", "3"]] * 4
+    assert len(lost.requests) > len(lost.answered) == 2 and len(other.answered) == 4 * 3 - 2
+    assert len({"X" in tokenizer.decode(body["token_ids"]) for body in lost.requests}) == 1
+
+
+@KINDS
+def test_no_trained_token_is_older_than_max_staleness(runs, serve, lora):
+    servers = serve(token_seconds=0.01), serve()
+    trainer = trained(lambda: grpo(runs, on(*servers) | {"max_staleness": 2, "max_steps": 6}, lora=lora))
+    for step, sequences in enumerate(trainer.steps):
+        assert np.any([wrote(trainer, v, sequences) for v in range(max(step - 2, 0), step + 1)], axis=0).all()
+    assert max(logged(trainer, "staleness/max")) == 2
+
+
+@pytest.mark.parametrize("when", ["training", "evaluation"])
+def test_with_no_server_left_the_run_saves_and_goes_on_from_there(runs, serve, when):
+    options = {"eval_strategy": "steps", "eval_steps": 2, "max_steps": 4}
+    unbroken = trained(lambda: grpo(runs, on(serve()) | options, eval_dataset=ASKED[:1]))
+    lost = dying(serve(), after=4 if when == "evaluation" else 5)
+    broken = grpo(runs, on(lost) | options | {"vllm_server_timeout": 2}, eval_dataset=ASKED[:1])
+    with pytest.raises(SamplerLostError, match=r"^No vLLM server .* Stopped after step 2, and saved"):
+        broken.train()
+    resumed = grpo(runs, on(serve()) | options | {"output_dir": broken.args.output_dir}, eval_dataset=ASKED[:1])
+    resumed.train(resume_from_checkpoint=checkpoint(broken, 2))
+    assert prompts(broken) + prompts(resumed) == prompts(unbroken)
+    assert torch.equal(weights(resumed), weights(unbroken))
+    rewards = [[entry.get("eval_reward") for entry in t.state.log_history] for t in (resumed, unbroken)]
+    assert rewards[0] == rewards[1]
+
+
+def test_the_command_ends_with_status_2_and_shows_no_password(runs, serve, tmp_path, monkeypatch, capsys, caplog):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ASKED))
+    Path("marks.py").write_text("def reward(completions):\n    return [len(set(str(c))) for c in completions]")
+    words = f"""grpo --model_name_or_path {runs.model} --dataset_name rows.jsonl --output_dir out --max_steps 3
+        --use_cpu --reward_funcs marks.py:reward --max_completion_length 4 --use_vllm --vllm_mode server --bf16 false
+        --vllm_server_timeout 2 --vllm_server_base_url""".split()
+    lost, other = (server.url.replace("//", "//me:SECRET@") for server in (dying(serve(), after=1), serve()))
+    assert main([*words, lost]) == 2
+    said = capsys.readouterr().err
+    assert "burnish: error: No vLLM server has been usable for 2 s" in said and "--resume_from_checkpoint" in said
+    assert main([*words, f"{lost},{other}", "--resume_from_checkpoint"]) == 0
+    assert "after step 1 of 3" in caplog.text and "Changed since" not in caplog.text
+    assert "SECRET" not in said + "".join(capsys.readouterr()) + caplog.text
+    assert not [path for path in Path("out").rglob("*") if path.is_file() and b"SECRET" in path.read_bytes()]
+
+
+@KINDS
+def test_two_ranks_sample_their_shares_and_train_as_one_though_a_server_dies(runs, serve, tmp_path, lora):
+    options = {"optim": "sgd", "learning_rate": 0.1, "per_device_train_batch_size": 16}
+    expected = weights(trained(lambda: grpo(runs, on(serve()) | options, lora=lora)))
+    lost, other = dying(serve(), after=3), serve()
+    options |= on(lost, other) | {"per_device_train_batch_size": 8, "output_dir": str(tmp_path)}
+    for found in on_ranks(2, lambda: weights(trained(lambda: grpo(runs, options, lora=lora)))):
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    assert len(lost.requests) > len(lost.answered) >= 3
+
+
+def test_a_later_rank_waits_for_a_restarted_server_and_both_stop_when_it_is_gone(runs, serve, tmp_path):
+    server = serve()
+
+    def fail(_):
+        if len(server.answered) == 2 and len(server.requests) <= 4:
+            server.forget()
+        elif len(server.answered) >= 8:
+            server.kill()
+
+    server.on_token = fail
+    options = {"per_device_train_batch_size": 4, "max_steps": 9, "vllm_server_timeout": 5, "output_dir": str(tmp_path)}
+
+    def work():
+        trainer = grpo(runs, on(server) | options)
+        with pytest.raises(SamplerLostError, match="Stopped after step"):
+            trainer.train()
+        assert_on_policy(trainer)
+        return trainer.state.global_step
+
+    first, second = on_ranks(2, work)
+    assert first == second >= 2 and (tmp_path / f"checkpoint-{first}").is_dir()
