@@ -7,10 +7,14 @@ The traps: a prefix cache that survives a reload, the model's own stops unless `
 import asyncio
 import copy
 import json
+import multiprocessing
+import os
+import signal
 import socket
 import threading
 import time
 from collections import deque
+from contextlib import contextmanager
 from pathlib import Path
 
 import peft
@@ -252,6 +256,42 @@ class StandIn:
     def _logits(self, model, rows):
         logits = model(input_ids=rows, use_cache=False).logits.float()
         return logits + self.noise * torch.arange(logits.shape[-1]).mul(1.7).sin()
+
+
+@contextmanager
+def killed_and_replaced(model, *, after):
+    """A stand-in in a process that gets SIGKILL amid a sample, once it has answered so many, and another on its port.
+
+    Yields the address, the first process, and a call that starts the second. Both are forked before the run starts.
+    """
+    server, forking = StandIn(model), multiprocessing.get_context("fork")
+    is_wanted = forking.Event()
+
+    def live(is_first):
+        torch.set_num_threads(1)
+        if is_first:
+            server.on_token = lambda _: len(server.answered) >= after and os.kill(os.getpid(), signal.SIGKILL)
+        else:
+            is_wanted.wait()
+        server.start()
+        server._thread.join()
+
+    processes = [forking.Process(target=live, args=(is_first,), daemon=True) for is_first in (True, False)]
+    with server._place:
+        try:
+            for process in processes:
+                process.start()
+            until(lambda: _listens(server.port))
+            yield server.url, processes[0], is_wanted.set
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def _listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def _processed(logits, seen, params):

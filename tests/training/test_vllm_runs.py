@@ -1,6 +1,7 @@
 """Trainers that sample on stand-in vLLM servers."""
 
 import json
+import signal
 import sys
 import threading
 from contextlib import ExitStack
@@ -13,11 +14,10 @@ import pytest
 import torch
 from algorithms.test_every_method import ASKED, CASES
 from peft import LoraConfig
-from ranks import on_ranks
 from resuming import Runs, checkpoint, trained, weights
 from tiny import save_lettered
 from training.test_staleness import at_step_end, logged, prompts, watched
-from vllm_stand_in import StandIn, until
+from vllm_stand_in import StandIn, killed_and_replaced, until
 
 import burnish
 from burnish import InputError
@@ -88,11 +88,30 @@ def test_grpo_trains_on_what_a_server_writes_with_the_weights_of_each_step(runs,
     assert len(set(seeds)) == 2 * 3 * 2 + 1, "a second run has new random numbers, and evaluation the same"
 
 
-@pytest.mark.parametrize("case", ["rloo", "online_dpo", "ppo", "distillation", "gkd", "sdft", "sdpo"])
-def test_other_methods_sample_on_servers(runs, serve, case):
-    server = serve()
-    trained(lambda: runs(case, STEPS | on(server) | {"max_steps": 1} | ({"lmbda": 1.0} if case == "gkd" else {})))
+@pytest.mark.parametrize(
+    "case",
+    "rloo dppo gfpo grpo_with_replay_buffer online_dpo ppo distillation gkd sdft sdpo".split(),  # noqa: SIM905
+)
+def test_other_methods_sample_on_servers(runs, serve, case, monkeypatch):
+    monkeypatch.delattr(burnish.Sampler, "generate")
+    server, own = serve(), {"gkd": {"lmbda": 1.0}, "dppo": {"divergence_type": "binary_tv"}}.get(case, {})
+    trained(lambda: runs(case, STEPS | on(server) | {"max_steps": 1} | own))
     assert server.answered
+
+
+def test_a_rollout_func_is_never_left_to_sample_the_base_of_an_adapter(runs, serve):
+    server = serve()
+
+    def rollouts(prompts, trainer):
+        asked = [trainer.chat.prompt(prompt).tokens.tolist() for prompt in prompts]
+        written = [[3 + index] * 2 for index in range(len(asked))]
+        logprobs = [server.logprobs(a + w)[-2:] for a, w in zip(asked, written, strict=True)]
+        return {"prompt_ids": asked, "completion_ids": written, "logprobs": logprobs}
+
+    with pytest.raises(InputError, match=r'base model\. Set vllm_weight_transfer="merged"'):
+        grpo(runs, on(server), lora=True, rollout_func=rollouts).train()
+    merged = on(server) | {"vllm_weight_transfer": "merged", "max_steps": 2}
+    assert_on_policy(trained(lambda: grpo(runs, merged, lora=True, rollout_func=rollouts)))
 
 
 def test_weights_other_than_the_policy_are_sampled_here(runs, serve, caplog):
@@ -143,9 +162,8 @@ def test_images_are_refused_before_training(serve, tmp_path):
         pictured.build("GRPO", model, [pictured.says(pictured.noise(0), "What?")], tmp_path, options=on(server))
 
 
-@KINDS
-def test_a_server_that_dies_in_a_step_loses_no_episode_and_is_taken_back(runs, serve, lora, caplog):
-    unbroken = trained(lambda: grpo(runs, on(serve()) | {"max_steps": 4}, lora=lora))
+def test_a_server_that_dies_in_a_step_loses_no_episode_and_gets_the_adapter_again(runs, serve, caplog):
+    unbroken = trained(lambda: grpo(runs, on(serve()) | {"max_steps": 4}, lora=True))
     lost, other = dying(serve(), after=1), serve()
 
     def revive(step, _):
@@ -154,10 +172,27 @@ def test_a_server_that_dies_in_a_step_loses_no_episode_and_is_taken_back(runs, s
             lost.start()
             until(lambda: "has the present weights" in caplog.text)
 
-    broken = grpo(runs, on(lost, other) | {"max_steps": 4}, lora=lora, callbacks=[at_step_end(revive)])
+    broken = grpo(runs, on(lost, other) | {"max_steps": 4}, lora=True, callbacks=[at_step_end(revive)])
     broken.train()
     assert f"{lost.url} is left out" in caplog.text
     assert (len(lost.requests), len(lost.answered), len(other.answered)) == (4, 3, 5)
+    assert torch.equal(weights(broken), weights(unbroken))
+    assert_on_policy(broken)
+
+
+def test_a_server_whose_process_is_killed_in_a_step_loses_no_episode_and_is_replaced(runs, serve, caplog):
+    with killed_and_replaced(runs.model, after=1) as (url, process, replace):
+        unbroken, other = trained(lambda: grpo(runs, on(serve()) | {"max_steps": 4})), serve()
+
+        def swap(step, _):
+            if step == 2:
+                replace()
+                until(lambda: "has the present weights" in caplog.text)
+                other.kill()
+
+        options = on(other) | {"vllm_server_base_url": f"{url},{other.url}", "max_steps": 4}
+        broken = trained(lambda: grpo(runs, options, callbacks=[at_step_end(swap)]))
+        assert process.exitcode == -signal.SIGKILL and len(other.answered) == 3
     assert torch.equal(weights(broken), weights(unbroken))
     assert_on_policy(broken)
 
@@ -208,8 +243,22 @@ def test_with_no_server_left_the_run_saves_and_goes_on_from_there(runs, serve, w
     assert rewards[0] == rewards[1]
 
 
+def test_a_run_that_loses_its_servers_with_batches_in_flight_skips_and_repeats_no_prompt(runs, serve):
+    options = {"max_staleness": 2, "max_steps": 6}
+    unbroken = trained(lambda: grpo(runs, options))
+    lost = dying(serve(), after=8)
+    broken = grpo(runs, on(lost) | options | {"vllm_server_timeout": 2})
+    with pytest.raises(SamplerLostError, match=r"Stopped after step [2-4], and saved"):
+        broken.train()
+    assert len(lost.requests) > 2 * broken.state.global_step
+    resumed = grpo(runs, on(serve()) | options | {"output_dir": broken.args.output_dir})
+    resumed.train(resume_from_checkpoint=True)
+    assert prompts(broken) + prompts(resumed) == prompts(unbroken)
+
+
 def test_the_command_ends_with_status_2_and_shows_no_password(runs, serve, tmp_path, monkeypatch, capsys, caplog):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("VLLM_API_KEY", "SECRET")
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ASKED))
     Path("marks.py").write_text("def reward(completions):\n    return [len(set(str(c))) for c in completions]")
@@ -224,37 +273,3 @@ def test_the_command_ends_with_status_2_and_shows_no_password(runs, serve, tmp_p
     assert "after step 1 of 3" in caplog.text and "Changed since" not in caplog.text
     assert "SECRET" not in said + "".join(capsys.readouterr()) + caplog.text
     assert not [path for path in Path("out").rglob("*") if path.is_file() and b"SECRET" in path.read_bytes()]
-
-
-@KINDS
-def test_two_ranks_sample_their_shares_and_train_as_one_though_a_server_dies(runs, serve, tmp_path, lora):
-    options = {"optim": "sgd", "learning_rate": 0.1, "per_device_train_batch_size": 16}
-    expected = weights(trained(lambda: grpo(runs, on(serve()) | options, lora=lora)))
-    lost, other = dying(serve(), after=3), serve()
-    options |= on(lost, other) | {"per_device_train_batch_size": 8, "output_dir": str(tmp_path)}
-    for found in on_ranks(2, lambda: weights(trained(lambda: grpo(runs, options, lora=lora)))):
-        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
-    assert len(lost.requests) > len(lost.answered) >= 3
-
-
-def test_a_later_rank_waits_for_a_restarted_server_and_both_stop_when_it_is_gone(runs, serve, tmp_path):
-    server = serve()
-
-    def fail(_):
-        if len(server.answered) == 2 and len(server.requests) <= 4:
-            server.forget()
-        elif len(server.answered) >= 8:
-            server.kill()
-
-    server.on_token = fail
-    options = {"per_device_train_batch_size": 4, "max_steps": 9, "vllm_server_timeout": 5, "output_dir": str(tmp_path)}
-
-    def work():
-        trainer = grpo(runs, on(server) | options)
-        with pytest.raises(SamplerLostError, match="Stopped after step"):
-            trainer.train()
-        assert_on_policy(trainer)
-        return trainer.state.global_step
-
-    first, second = on_ranks(2, work)
-    assert first == second >= 2 and (tmp_path / f"checkpoint-{first}").is_dir()

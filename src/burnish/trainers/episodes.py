@@ -9,6 +9,7 @@ import numpy as np
 
 from burnish.data import Format
 from burnish.errors import InputError
+from burnish.model.load import has_adapter
 from burnish.rollouts.agent import Agent, Limits, check_template
 from burnish.rollouts.custom import CustomRollouts
 from burnish.rollouts.environments import Environments
@@ -63,6 +64,11 @@ class EpisodeTrainer(BaseTrainer[Config]):
         assert isinstance(args, EpisodeOptions)
         if not args._uses_servers:
             return None
+        if self._rollout_func is not None and has_adapter(self.model) and args.vllm_weight_transfer == "folder":
+            raise InputError(
+                "rollout_func cannot know the adapter's name on the vLLM servers, which changes at every step, so it "
+                'would sample from the base model. Set vllm_weight_transfer="merged".'
+            )
         return VLLMSampler(
             self.learner,
             args._server_addresses,
