@@ -6,12 +6,13 @@ READY := .venv/.installed
 VIDEO := .venv/video
 MEGATRON := .venv/megatron
 COOKBOOK := .venv/cookbook
+VLLM := .venv/vllm
 TORCH := torch==2.13.0
 TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-oracles test-resume test-kills test-parallel test-ray test-server lint bench bench-prepare bench-report test-gpu test-install test-video test-smolvlm test-megatron
+.PHONY: demo test test-oracles test-resume test-kills test-parallel test-ray test-server lint bench bench-prepare bench-report test-gpu test-install test-video test-smolvlm test-megatron test-vllm
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -41,6 +42,9 @@ test-ray: $(READY)
 
 test-server: $(READY) $(COOKBOOK)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/server/check_*.py
+
+test-vllm: $(READY) $(VLLM)/.installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/vllm_server/check_*.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -92,16 +96,26 @@ $(VIDEO)/.installed: pyproject.toml
 	$(VIDEO)/bin/python -m pip install --quiet --editable ".[dev]"
 	touch $@
 
-# PyPI's Linux build of torch brings gigabytes of CUDA libraries, so without an NVIDIA GPU take the CPU build: from
-# pip's own sources if they offer it, and otherwise from PyTorch's index.
+# vLLM pins another transformers than ours. Its command looks for a distribution called `vllm`, and this one is not.
+$(VLLM)/.installed: tests/vllm_server/requirements.txt | $(READY)
+	test -x $(VLLM)/bin/pip || $(PYTHON) -m venv $(VLLM)
+	$(call cpu_torch,$(VLLM)/bin/pip)
+	$(VLLM)/bin/pip install --quiet --no-deps --requirement $<
+	cd $(VLLM)/lib/python*/site-packages && mkdir -p vllm-0.32.0+cpu.dist-info && \
+		printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n' > vllm-0.32.0+cpu.dist-info/METADATA
+	touch $@
+
+# From pip's own sources if they offer it, and otherwise from PyTorch's index.
+cpu_torch = $(1) install --quiet --no-deps "$(TORCH)+cpu" 2>/dev/null || \
+	$(1) install --quiet --no-deps --index-url $(TORCH_CPU_INDEX) "$(TORCH)+cpu"
+
+# PyPI's Linux build of torch brings gigabytes of CUDA libraries, so without an NVIDIA GPU take the CPU build.
 $(READY): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	if [ "$$(uname -s)" != Linux ] || nvidia-smi -L >/dev/null 2>&1; then \
 		$(PIP) install --quiet "$(TORCH)"; \
-	elif $(PIP) install --quiet --dry-run --no-deps "$(TORCH)+cpu" >/dev/null 2>&1; then \
-		$(PIP) install --quiet "$(TORCH)+cpu"; \
 	else \
-		$(PIP) install --quiet --no-deps --index-url $(TORCH_CPU_INDEX) "$(TORCH)+cpu"; \
+		$(call cpu_torch,$(PIP)); \
 	fi
 	$(PIP) install --quiet --editable ".[dev,server]" "$(TORCH)"
 	touch $@

@@ -11,12 +11,15 @@ from burnish.model.saving import embeddings
 from burnish.notices import log
 from burnish.sampling.vllm.adapters import obstacle
 from burnish.sampling.vllm.folders import AdapterShipper, WholeShipper
+from burnish.sampling.vllm.native import NativeShipper
 from burnish.sampling.vllm.shipping import Shipper
 from burnish.world import world
 
 
 def choose_shipper(policy: Policy, *, folder: Path, transfer: str) -> Shipper:
-    """`transfer` is "folder", "merged" or "nccl". All ranks call this together."""
+    """All ranks call this together."""
+    if transfer not in ("folder", "merged", "nccl"):
+        raise InputError(f'weight_transfer={transfer!r} is unknown: make it "folder", "merged" or "nccl".')
     model = policy._outline
     if has_adapter(model):
         reason = obstacle(model) if transfer == "folder" else f"vllm_weight_transfer is {transfer!r}"
@@ -24,7 +27,7 @@ def choose_shipper(policy: Policy, *, folder: Path, transfer: str) -> Shipper:
             return AdapterShipper(policy, folder, world())
         _require_mergeable(model, reason)
         log.info(f"The vLLM servers get the whole model, with the adapter merged in, because {reason}.")
-    return WholeShipper(policy, folder, world())
+    return NativeShipper(policy, world()) if transfer == "nccl" else WholeShipper(policy, folder, world())
 
 
 def _require_mergeable(model: Any, reason: str) -> None:

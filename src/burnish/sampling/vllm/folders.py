@@ -27,6 +27,7 @@ from burnish.sampling.vllm.shipping import (
     Shipment,
     command,
     label_on,
+    misfit,
     paused,
     refusal,
     replaceable,
@@ -177,10 +178,7 @@ class WholeShipper(_FolderShipper):
                 if (failure := await _reload(server, folder)) and is_known:
                     raise failure
                 if failure:
-                    raise InputError(
-                        f"The server at {server.url} cannot load the trained model's weights: {failure}. Restart it "
-                        "from the model that is trained, or from a saved copy if its vocabulary has been resized."
-                    )
+                    raise misfit(server, failure)
 
     async def retire(self, server: Server, shipment: Shipment) -> None:
         pass

@@ -119,3 +119,10 @@ def refusal(server: Server, route: str, error: RefusedError) -> InputError:
         else "Check that this is the address of `vllm serve`, version 0.32 or later."
     )
     return InputError(f"The server at {server.url} refused {route} with {error.status} ({error}). {remedy}")
+
+
+def misfit(server: Server, error: ServerError) -> InputError:
+    return InputError(
+        f"The server at {server.url} cannot load the trained model's weights: {error}. Restart it from the model that "
+        "is trained, or from a saved copy if its vocabulary has been resized."
+    )
