@@ -6,6 +6,7 @@ from plain import forest
 from burnish.model import tiles
 from burnish.model.attention import Scoring, Window
 from burnish.model.blocks import BlockAttention
+from burnish.model.kernels import disagreement
 from burnish.model.tree import build_tree
 
 
@@ -34,3 +35,23 @@ def test_blocks_give_the_values_and_gradients_of_one_dense_mask(most_keys, windo
     torch.testing.assert_close(found, expected)
     gradients = [torch.autograd.grad(output.sin().sum(), inputs) for output in (found, expected)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("spread", [1, 6], ids=["soft", "sharp"])
+def test_tiles_in_bf16_are_about_as_exact_as_sdpa(spread, monkeypatch):
+    """Sharp attention has large logits, which bf16 could not hold."""
+    torch.manual_seed(0)
+    tree = build_tree([sequence.tokens for sequence in forest(0, longest=160)])
+    given = [(torch.randn(1, n, len(tree), 16) * scale).bfloat16() for n, scale in ((4, spread), (2, spread), (2, 1))]
+    pull = torch.randn(1, len(tree), 4, 16).bfloat16()
+
+    def run(most_keys, dtype):
+        monkeypatch.setattr(tiles, "MOST_KEYS", most_keys)
+        inputs = [tensor.to(dtype, copy=True).requires_grad_() for tensor in given]
+        output = BlockAttention(tree, torch.device("cpu"), Window())(None, *inputs, Scoring(0.3))
+        assert output.dtype == dtype
+        return output.detach(), *torch.autograd.grad(output, inputs, pull.to(dtype))
+
+    results = run(tiles.MOST_KEYS, torch.bfloat16), run(0, torch.bfloat16), run(0, torch.float32)
+    for tiled, plain, exact in zip(*results, strict=True):
+        assert disagreement(tiled, exact) < 2 * disagreement(plain, exact)

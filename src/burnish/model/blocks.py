@@ -77,8 +77,7 @@ def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, scoring: S
     if scoring.softcap is not None or scoring.sinks is not None:
         products = torch.einsum("bqgrd,bkgd->bgrqk", query.unflatten(2, (key.shape[2], -1)), key)
         return torch.einsum("bgrqk,bkgd->bqgrd", scoring.weights(products, block.bias), value).flatten(2, 3)
-    cpu_fp32 = query.device.type == "cpu" and query.dtype == torch.float32
-    if cpu_fp32 and len(block.keys) <= tiles.MOST_KEYS and not scoring.dropout:
+    if query.device.type == "cpu" and len(block.keys) <= tiles.MOST_KEYS and not scoring.dropout:
         query, key, value = query.squeeze(0), key.squeeze(0), value.squeeze(0)
         return tiles.tiled_attention(query, key, value, block.bias, scoring.scale)[None]
     # A causal kernel skips half of its square, which pays for some idle queries in place of the ancestors.

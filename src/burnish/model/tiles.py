@@ -1,7 +1,7 @@
 """Attention over a short context on a CPU, as batched matrix products. Its plain twin is SDPA.
 
 SDPA's CPU kernel works in tiles too small for BLAS to reach its speed, and recomputes the weights in the backward
-pass. For a few hundred keys it is cheaper to keep them.
+pass. For a few hundred keys it is cheaper to keep them. In bf16, as in SDPA, the logits and their softmax are in fp32.
 """
 
 from typing import Any
@@ -35,15 +35,15 @@ class _Tiled(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float) -> Tensor:
         heads, kv_heads, seen = query.shape[1], key.shape[1], len(key) - len(query)
         query = _by_kv_head(query, kv_heads)
-        key, value = key.transpose(0, 1) * scale, value.transpose(0, 1)
+        key, value = key.transpose(0, 1).float() * scale, value.transpose(0, 1).contiguous()
         weights, outputs = [], []
         for tile, rows in zip(query.split(_TILE * heads // kv_heads, 1), bias.split(_TILE), strict=True):
             seen += len(rows)
-            logits = torch.bmm(tile, key[:, :seen].mT)
+            logits = torch.bmm(tile.float(), key[:, :seen].mT)
             logits.view(kv_heads, len(rows), -1, seen).add_(rows[:, None, :seen])
-            weights.append(logits.softmax(-1))
+            weights.append(logits.softmax(-1).to(value.dtype))
             outputs.append(torch.bmm(weights[-1], value[:, :seen]))
-        ctx.save_for_backward(query, key, value.contiguous(), *weights)
+        ctx.save_for_backward(query, key.to(value.dtype), value, *weights)
         ctx.scale = scale
         return _by_token(outputs, heads)
 
@@ -52,7 +52,7 @@ class _Tiled(torch.autograd.Function):
         query, key, value, *weights = ctx.saved_tensors
         rows = weights[0].shape[1]
         d_outputs = _by_kv_head(gradient, len(key)).split(rows, 1)
-        d_queries, d_key, d_value = [], key.new_zeros(key.shape), torch.zeros_like(value)
+        d_queries, d_key, d_value = [], torch.zeros(key.shape), torch.zeros(value.shape)
         for tile, weight, d_output in zip(query.split(rows, 1), weights, d_outputs, strict=True):
             seen = weight.shape[-1]
             d_logits = torch._softmax_backward_data(torch.bmm(d_output, value[:, :seen].mT), weight, -1, weight.dtype)

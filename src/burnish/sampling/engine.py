@@ -54,8 +54,7 @@ class Engine:
         """Decode a few tokens, but no further than the end of a draft that somebody may want to continue."""
         policy = self._policy
         with policy.running():
-            plain_cpu = (policy.device.type, policy.dtype) == ("cpu", torch.float32)
-            skinny = skinny_linears(policy.model) if plain_cpu else {}
+            skinny = skinny_linears(policy.model) if policy.device.type == "cpu" else {}
             self._retire()
             for draft in chain.from_iterable(waiting):
                 if draft.version != policy.version:  # what it meant to share was computed under older weights

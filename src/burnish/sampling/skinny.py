@@ -19,10 +19,13 @@ from burnish.notices import log
 Product = Callable[[Tensor, Tensor], Tensor]  # [R, K] inputs and [N, K] weights, both contiguous -> [R, N]
 _STREAMED_FROM = 2**16  # numbers in a weight; a smaller one stays in the cache, and is not worth a compiler's time
 _LANES = 16
+_MOST_BF16_ROWS = 32  # torch is as fast with more
+_WORD = 4  # bytes
+_INSTRUCTIONS = {torch.float32: ["-mavx2", "-mfma"], torch.bfloat16: ["-mavx512bf16", "-mavx512vl"]}
 
 
 def skinny_linears(model: nn.Module) -> Forwards:
-    """Forwards for the fp32 linear layers of `model`, with the weights that it holds now."""
+    """Forwards for the linear layers of `model`, with the weights that it holds now."""
     plain = [m for m in model.modules() if type(m) is nn.Linear and "forward" not in vars(m)]
     return {module: partial(_linear, _product_for(module.weight), module.weight, module.bias) for module in plain}
 
@@ -35,24 +38,26 @@ def _linear(product: Product, weight: Tensor, bias: Tensor | None, inputs: Tenso
 
 
 def _product_for(weight: Tensor) -> Product:
-    fits = weight.dtype == torch.float32 and weight.is_contiguous() and weight.shape[1] % 8 == 0
-    return streaming_product() if fits and weight.numel() >= _STREAMED_FROM else transposed_product
+    fits = weight.is_contiguous() and weight.shape[1] * weight.itemsize % (8 * _WORD) == 0
+    return streaming_product(weight.dtype) if fits and weight.numel() >= _STREAMED_FROM else transposed_product
 
 
 def transposed_product(inputs: Tensor, weight: Tensor) -> Tensor:
     """(W x')' rather than x W', since BLAS spends most on repacking its second operand."""
+    if weight.dtype != torch.float32:  # which is not done by BLAS
+        return nn.functional.linear(inputs, weight)
     return torch.mm(weight, inputs.t()).t().contiguous()
 
 
 @cache
-def streaming_product() -> Product:
+def streaming_product(dtype: torch.dtype) -> Product:
     """The kernel in skinny.c, compiled on first use, if this machine can build it and it matches its twin."""
-    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+    if not has_instructions(dtype):
         return transposed_product
     try:
-        product = partial(_stream, _build())
-        inputs, weight = torch.randn(72, 40, generator=torch.Generator().manual_seed(0)).split([19, 53])
-        if not disagreement(product(inputs, weight), transposed_product(inputs, weight)) < tolerance(torch.float32):
+        product = partial(_stream, _build(dtype))
+        inputs, weight = torch.randn(72, 48, generator=torch.Generator().manual_seed(0)).to(dtype).split([19, 53])
+        if not disagreement(product(inputs, weight), transposed_product(inputs, weight)) < tolerance(dtype):
             raise Unsupported
     except (OSError, subprocess.CalledProcessError, Unsupported):
         log.info("Sampling is slower, since its CPU kernel could not be built. It needs a C compiler with OpenMP.")
@@ -60,8 +65,14 @@ def streaming_product() -> Product:
     return product
 
 
-def _build() -> Callable[..., None]:
-    flags = ["-O3", "-mavx2", "-mfma", "-fopenmp", "-shared", "-fPIC"]
+def has_instructions(dtype: torch.dtype) -> bool:
+    if dtype == torch.bfloat16:
+        return torch.cpu._is_avx512_bf16_supported()
+    return dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+def _build(dtype: torch.dtype) -> Callable[..., None]:
+    flags = ["-O3", *_INSTRUCTIONS[dtype], "-fopenmp", "-shared", "-fPIC"]
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(__file__).with_suffix(".c"), f"{folder}/skinny.so"
         subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True, capture_output=True)
@@ -71,10 +82,12 @@ def _build() -> Callable[..., None]:
 
 
 def _stream(kernel: Callable[..., None], inputs: Tensor, weight: Tensor) -> Tensor:
-    if inputs.dtype != torch.float32 or not inputs.numel():  # the kernel trusts its pointers
+    if inputs.dtype != weight.dtype or not inputs.numel():  # the kernel trusts its pointers
+        return transposed_product(inputs, weight)
+    if weight.dtype == torch.bfloat16 and len(inputs) > _MOST_BF16_ROWS:
         return transposed_product(inputs, weight)
     (rows, depth), size = inputs.shape, weight.shape[0]
     outputs, panels = inputs.new_empty(rows, size), inputs.new_empty(rows + _LANES, depth)
     pointers = inputs.data_ptr(), weight.data_ptr(), outputs.data_ptr(), panels.data_ptr()
-    kernel(*pointers, rows, size, depth, torch.get_num_threads())
+    kernel(*pointers, rows, size, depth * weight.itemsize // _WORD, torch.get_num_threads())
     return outputs
