@@ -24,6 +24,7 @@ SETTINGS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_HOST_IP": "127.0.0.1",  # or it finds its address by a route to a public host
     "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CACHE_ROOT": str(VLLM.parents[1] / "cache"),
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_SERVER_DEV_MODE": "1",
@@ -64,7 +65,7 @@ class Real:
         self._home.cleanup()
 
     def start(self):
-        places = dict.fromkeys(("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT", "TMPDIR"), self._home.name)
+        places = dict.fromkeys(("VLLM_CONFIG_ROOT", "TMPDIR"), self._home.name)
         with self.log.open("ab") as log:
             self._process = subprocess.Popen(
                 self._command, env=os.environ | places | self._settings, stdout=log, stderr=log, start_new_session=True

@@ -47,7 +47,7 @@ def merged(model: Any, dtype: torch.dtype) -> tuple[Any, float]:
     return plain, drift
 
 
-def adapted_modules(model: nn.Module) -> dict[str, nn.Module]:
+def adapted_modules(model: nn.Module) -> dict[str, Any]:
     """The outermost modules that peft has put in the place of the model's own, by path."""
     found: dict[str, nn.Module] = {}
     for path, module in model.named_modules():

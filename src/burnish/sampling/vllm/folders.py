@@ -153,7 +153,7 @@ class WholeShipper(_FolderShipper):
 
         def write(parts: Iterator[Part]) -> None:
             with self._writing(label) as folder:
-                files = {}
+                files: dict[str, str] = {}
                 for number, part in enumerate(parts):
                     save_file(part, folder / (file := f"model-{number:05}.safetensors"), metadata={"format": "pt"})
                     files |= dict.fromkeys(part, file)

@@ -110,7 +110,7 @@ class NativeShipper:
     def _drop(self, server: Server) -> threading.Thread:
         """In the background, since an abort waits for the device."""
         sender = self._senders.pop(server, None)
-        (thread := threading.Thread(target=sender and sender.abort, daemon=True)).start()
+        (thread := threading.Thread(target=sender.abort if sender else None, daemon=True)).start()
         return thread
 
 
@@ -121,23 +121,24 @@ def _require_gpu(device: torch.device) -> None:
 
 async def _num_workers(server: Server) -> int:
     """Its settings are read first: a sender that has begun to wait for workers cannot be called off."""
+    settings = await command(server, "/server_info", method="GET", params={"config_format": "json"})
+    size = await command(server, "/get_world_size", method="GET")
     try:
-        settings = await command(server, "/server_info", method="GET", params={"config_format": "json"})
-        if (settings["vllm_config"]["weight_transfer_config"] or {}).get("backend") != "nccl":
-            raise InputError(
-                f"The server at {server.url} takes no weights over NCCL. Start it with "
-                """--weight-transfer-config '{"backend": "nccl"}'."""
-            )
-        return int((await command(server, "/get_world_size", method="GET"))["world_size"])
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        if isinstance(error, InputError):
-            raise
+        backend = (settings["vllm_config"]["weight_transfer_config"] or {}).get("backend")
+        count = int(size["world_size"])
+    except (LookupError, TypeError, ValueError, AttributeError):
         raise ServerError("its account of its settings is malformed") from None
+    if backend != "nccl":
+        raise InputError(
+            f"The server at {server.url} takes no weights over NCCL. Start it with "
+            """--weight-transfer-config '{"backend": "nccl"}'."""
+        )
+    return count
 
 
-async def _both(request: Awaitable[Any], blocking: Callable[[], None]) -> None:
+async def _both(request: Awaitable[Any], blocking: Callable[[], object]) -> None:
     """The two ends of a collective. The thread is nobody's to wait for, since its peer may never come."""
-    outcome = Future[None]()
+    outcome = Future[object]()
     outcome.set_running_or_notify_cancel()
 
     def run() -> None:
