@@ -12,7 +12,7 @@ from burnish import InputError, SamplingParams, VLLMSampler
 from burnish.sampling.vllm import folders
 from burnish.sequence import Prompt
 
-TOLERANCE = 0.2
+TOLERANCE = 1e-3
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +22,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model):
-    with Real(model, "--dtype bfloat16 --enable-lora --max-lora-rank 16 --max-loras 3") as server:
+    with Real(model, "--dtype float32 --enable-lora --max-lora-rank 16 --max-loras 3") as server:
         yield server
         assert not server.adapters()
 
@@ -45,7 +45,7 @@ def connected(server, model, tmp_path):
 )
 def test_grpo_trains_on_the_adapter_of_each_step(server, model, tmp_path, options):
     trainer = grpo(server, model, tmp_path, peft_config=lora(**options), learning_rate=3e-3)
-    assert_on_policy(trainer, TOLERANCE, "tiny, LoRA, bfloat16")
+    assert_on_policy(trainer, TOLERANCE, "tiny, LoRA, fp32")
 
 
 def test_sampling_runs_ahead(server, model, tmp_path):
