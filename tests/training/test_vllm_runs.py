@@ -80,7 +80,8 @@ def test_grpo_trains_on_what_a_server_writes_with_the_weights_of_each_step(runs,
     trainer = trained(lambda: grpo(runs, options, lora=lora, train_dataset=ASKED[:2], eval_dataset=ASKED[5:6]))
     assert_on_policy(trainer)
     assert len(server.answered) == 3 * 2 + 3, "evaluation samples there too"
-    assert ("/v1/load_lora_adapter" in server.routes, "/pause" in server.routes) == (lora, not lora)
+    sent = server.routes.count("/v1/load_lora_adapter"), server.routes.count("/pause")
+    assert sent == ((4, 0) if lora else (0, 4)), "each version is sent once"
     assert not server.adapters and not list(Path(trainer.args.output_dir).glob("burnish-*"))
     assert trainer.evaluate()["eval_reward"] == trainer.state.log_history[-3]["eval_reward"]
     trainer.train()
@@ -112,6 +113,34 @@ def test_a_rollout_func_is_never_left_to_sample_the_base_of_an_adapter(runs, ser
         grpo(runs, on(server), lora=True, rollout_func=rollouts).train()
     merged = on(server) | {"vllm_weight_transfer": "merged", "max_steps": 2}
     assert_on_policy(trained(lambda: grpo(runs, merged, lora=True, rollout_func=rollouts)))
+
+
+def test_a_configs_sampling_options_reach_the_server(runs, serve):
+    server, chosen = serve(), {"temperature": 0.8, "top_p": 0.9, "top_k": 20, "min_p": 0.01, "repetition_penalty": 1.1}
+    runs("online_dpo", STEPS | on(server) | chosen | {"max_steps": 1}).train()
+    sent = chosen | {"n": 2, "max_tokens": 6, "stop_token_ids": [0], "ignore_eos": True}
+    assert server.requests and all(sent.items() <= body["sampling_params"].items() for body in server.requests)
+
+
+def test_turns_that_were_drawn_under_filters_are_scored_among_the_same_tokens(serve, tmp_path):
+    class Nagging:
+        def reset(self):
+            pass
+
+        @burnish.responder
+        def respond(self, messages):
+            return "Again."
+
+    tokenizer = agents.agent_tokenizer()
+    model = agents.model_for(tokenizer, num_hidden_layers=1)
+    model.lm_head.register_forward_hook(lambda *call: call[-1].index_fill(-1, torch.tensor(tokenizer.eos_token_id), 3))
+    options = on(serve(model, sampling_mask=True)) | {"top_k": 20, "top_p": 0.8, "max_turns": 3}
+    options |= {"max_completion_length": 400}
+    given = {"model": model, "environment_factory": Nagging, "peft_config": LoraConfig(r=4, init_lora_weights=False)}
+    trainer = agents.build(tmp_path, options=options, **given)
+    trainer.train()
+    logs = trainer.state.log_history[0]
+    assert logs["episodes/mean_turns"] == 3 and logs["sampling/sampling_logp_difference/max"] < 1e-3
 
 
 def test_weights_other_than_the_policy_are_sampled_here(runs, serve, caplog):

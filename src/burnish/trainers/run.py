@@ -77,6 +77,7 @@ class Run:
     def train(self) -> dict[str, float]:
         trainer, loop, resumption = self._trainer, self._loop, self._resumption
         resumed = resumption.checkpoint if resumption else None
+        trainer.learner.refresh()
         if trainer._servers:  # so that they are checked before anything in output_dir is moved aside
             trainer._servers.update()
         with ExitStack() as stack:

@@ -77,7 +77,6 @@ class Loop:
         self._meter.load_state_dict(state["meter"])
 
     def begin(self) -> None:
-        self.learner.refresh()
         self.learner.zero_grad()
         num_epochs = math.ceil(self.settings.max_steps / self.algorithm.steps_per_epoch)
         with self._undrawn(self.num_steps > 0):

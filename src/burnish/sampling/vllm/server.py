@@ -59,7 +59,8 @@ class Server:
         except TimeoutError:
             raise ServerError(f"it did not answer {route} in time") from None
         except aiohttp.ClientConnectorError as error:
-            reason = os.strerror(error.errno) if (error.errno or 0) > 1 else error.strerror or type(error).__name__
+            code = error.errno or 0
+            reason = os.strerror(code) if code > 1 else error.strerror or type(error).__name__
             raise ServerError(f"it cannot be reached ({reason})") from None
         except (aiohttp.ClientError, OSError) as error:  # not chained: these errors carry the request's headers
             raise ServerError(f"its connection broke ({type(error).__name__})") from None
