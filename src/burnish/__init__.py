@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from burnish.cli.script_parser import TrlParser as TrlParser
     from burnish.errors import InputError as InputError
     from burnish.learner import Learner as Learner
-    from burnish.model.mesh import Parallel as Parallel
+    from burnish.mesh import Parallel as Parallel
     from burnish.objectives import Batch as Batch
     from burnish.objectives import Head as Head
     from burnish.objectives import Mean as Mean
@@ -92,7 +92,7 @@ _HOMES = {
     "KTOConfig": "trainers.kto_config",
     "KTOTrainer": "trainers.kto",
     "Learner": "learner",
-    "Parallel": "model.mesh",
+    "Parallel": "mesh",
     "Mean": "objectives",
     "ModelConfig": "cli.arguments",
     "OnlineDPOConfig": "trainers.online_dpo_config",

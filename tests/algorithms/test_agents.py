@@ -144,7 +144,7 @@ def test_grpo_with_tools_makes_trls_update(tmp_path):
         made = '<tool_call>\n{"name": "add", "arguments": {"a": 2, "b": 3}}\n</tool_call>'
         return tokenizer.encode(("Five" if "<tool_response>" in prompt else next(firsts) or made) + END)
 
-    async def ours(sampler, prompt, params):
+    async def ours(sampler, prompt, params, affinity):
         ids = np.array(write(prompt.tokens))
         return [burnish.Completion(ids, np.zeros(len(ids)), "stop", 0)]
 

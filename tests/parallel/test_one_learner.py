@@ -10,7 +10,7 @@ from ranks import on_ranks
 from burnish import Parallel
 from burnish.errors import InputError
 from burnish.learner.plan import deal
-from burnish.model.mesh import Mesh
+from burnish.mesh import Mesh
 from burnish.notices import log, take_warnings
 from burnish.world import World, world
 

@@ -14,11 +14,11 @@ from tiny import tiny_model
 from vllm_stand_in import StandIn, until
 
 from burnish import Head, InputError, Learner, Sampler, SamplingParams, Sequence, VLLMSampler
+from burnish.addresses import addresses
 from burnish.errors import SamplerLostError
 from burnish.objectives import CrossEntropy
 from burnish.sampling.base import Affinity
 from burnish.sampling.vllm import fleet
-from burnish.sampling.vllm.server import addresses
 
 PROMPT, SHORT = [5, 9, 2], SamplingParams(max_tokens=4)
 KINDS = pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])

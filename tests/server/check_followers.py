@@ -6,7 +6,7 @@ from ranks import on_ranks
 from tiny import tiny_model
 from workshop_session import OPTIONS, on_all_ranks, session
 
-from burnish.model.mesh import Parallel
+from burnish.mesh import Parallel
 from burnish.server import followers
 from burnish.server.workshop import Workshop
 from burnish.world import world

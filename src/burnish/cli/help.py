@@ -44,6 +44,11 @@ _UNLISTED = """accelerator_config batch_eval_metrics data_seed disable_tqdm eval
     prediction_loss_only project restore_callback_states_from_checkpoint tf32 torch_compile_backend trackio_bucket_id
     trackio_space_id trackio_static_space_id train_sampling_strategy eval_on_start hub_strategy save_only_model
     parallelism_config full_determinism"""
+# These tune a correction or a connection whose own switch is listed.
+_FINE = """geo_mask_high geo_mask_low product_mask_high product_mask_low sequence_tis_ratio_clip_high
+    token_tis_ratio_clip_high token_mask_is_threshold_high token_mask_is_threshold_low outlier_token_is_threshold_high
+    outlier_token_is_threshold_low vllm_importance_sampling_cap vllm_importance_sampling_clip_max
+    vllm_importance_sampling_clip_min vllm_importance_sampling_mode vllm_server_host vllm_server_port"""
 _SCALING = """env_file fsdp fsdp_config launcher learner_backend max_restarts num_processes pipeline_parallel_size
     ray_address tensor_parallel_size"""
 _COLUMN = 33
@@ -75,7 +80,7 @@ def method_help(name: str, summary: str, extras: Sequence[type], config: Any, hi
     sections = {title: options for title, options in sections.items() if options}
     explained = {option for options in sections.values() for option in options}
     others = (_honoured(config) | set(served(ModelConfig, CommandArguments, DatasetMixtureConfig))) - explained
-    unlisted = {*_UNLISTED.split(), *_SCALING.split()}
+    unlisted = {*_UNLISTED.split(), *_FINE.split(), *_SCALING.split()}
     return "\n\n".join(
         [
             f"usage: burnish {name} [--config FILE.yaml] [flags]",

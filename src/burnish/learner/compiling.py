@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from burnish.errors import first_line
+from burnish.mesh import Mesh
 from burnish.model.attention import Unsupported
 from burnish.model.kernels import PLAIN, compiled_kernels, disagreement, tolerance
-from burnish.model.mesh import Mesh
 from burnish.model.policy import Policy, Scored
 from burnish.model.shards import local
 from burnish.notices import log

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from burnish.model.mesh import Mesh
+from burnish.mesh import Mesh
 from burnish.model.policy import Policy
 from burnish.model.shards import local, num_parts, sum_over
 

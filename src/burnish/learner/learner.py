@@ -18,9 +18,9 @@ from burnish.learner.memory import Memory, require_budget
 from burnish.learner.passes import Passes
 from burnish.learner.placing import Placing
 from burnish.learner.saving import Saving
+from burnish.mesh import Parallel
 from burnish.model.layouts import Layout
 from burnish.model.load import ModelSource
-from burnish.model.mesh import Parallel
 from burnish.model.policy import Policy
 from burnish.notices import log
 from burnish.objectives.loss import Head, Loss, Scores

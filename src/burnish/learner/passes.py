@@ -13,9 +13,9 @@ from burnish.errors import InputError
 from burnish.learner import gradients
 from burnish.learner.memory import Memory
 from burnish.learner.plan import UnitTokens, deal, plan
+from burnish.mesh import Mesh
 from burnish.model.head import Teaching
 from burnish.model.media import footprint
-from burnish.model.mesh import Mesh
 from burnish.model.policy import Policy, context
 from burnish.notices import warn_once
 from burnish.objectives.loss import Batch, Head, Loss, Scores

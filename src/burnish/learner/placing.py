@@ -10,10 +10,10 @@ from torch import nn
 from burnish.errors import InputError
 from burnish.learner.megatron.support import refuse, require_engine, require_supported
 from burnish.learner.passes import Passes
+from burnish.mesh import Mesh, Parallel
 from burnish.model.hardware import choose_device, choose_dtype, free_memory, keep_freed_memory
 from burnish.model.layouts import Layout
 from burnish.model.load import ModelSource, has_adapter, load_model
-from burnish.model.mesh import Mesh, Parallel
 from burnish.model.policy import Policy
 from burnish.model.quantized import asks_to_quantize
 from burnish.notices import log

@@ -11,10 +11,10 @@ from burnish.errors import InputError
 from burnish.learner.memory import require_budget
 from burnish.learner.placing import Placing
 from burnish.learner.tenant import Tenant
+from burnish.mesh import Parallel
 from burnish.model.layouts import Layout
 from burnish.model.load import UNCHANGED, has_adapter, load_model
 from burnish.model.lora import Lora, lora_config, with_lora
-from burnish.model.mesh import Parallel
 from burnish.model.policy import Policy
 from burnish.model.replica import twin
 

@@ -15,6 +15,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.func import functional_call
 
 from burnish.errors import InputError
+from burnish.mesh import Mesh, Parallel
 from burnish.model.backbone import backbone_of
 from burnish.model.checks import Verdict, choose_layout_by_miniature
 from burnish.model.fsdp_weights import FsdpWeights
@@ -22,7 +23,6 @@ from burnish.model.head import Teaching
 from burnish.model.layers import decoder_layers
 from burnish.model.layouts import Layout
 from burnish.model.load import base_model
-from burnish.model.mesh import Mesh, Parallel
 from burnish.model.policy import Policy
 from burnish.model.replica import Replica, skeleton
 from burnish.model.shards import local

@@ -25,7 +25,7 @@ from burnish.data import Effort, Examples, Format, Order, Rows, as_rows, encode_
 from burnish.data.agreement import encode_alike
 from burnish.errors import InputError
 from burnish.learner import Learner
-from burnish.model.mesh import Mesh
+from burnish.mesh import Mesh
 from burnish.notices import log, warn_once
 from burnish.sampling import Sampler, VLLMSampler
 from burnish.sampling.base import BaseSampler

@@ -11,7 +11,7 @@ from transformers import TrainingArguments
 
 from burnish.data import Effort, Format
 from burnish.errors import InputError
-from burnish.model.mesh import Parallel
+from burnish.mesh import Parallel
 from burnish.notices import warn_once
 from burnish.trainers.ledger import (
     MAPPING,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from burnish.errors import InputError
-from burnish.model.mesh import Parallel
+from burnish.mesh import Parallel
 from burnish.trainers.ledger import (
     SWITCH,
     Entry,

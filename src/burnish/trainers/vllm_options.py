@@ -3,9 +3,9 @@
 import os
 from dataclasses import dataclass
 
+from burnish.addresses import addresses
 from burnish.errors import InputError
 from burnish.notices import warn_once
-from burnish.sampling.vllm.server import addresses
 from burnish.trainers.config import Condition, option
 from burnish.trainers.ledger import POSITIVE, SWITCH, Ledger, Values, honoured, integer, one_of, without_effect
 

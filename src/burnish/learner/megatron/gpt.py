@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from burnish.errors import InputError
+from burnish.mesh import Parallel
 from burnish.model.attention import Attention, Scoring
-from burnish.model.mesh import Parallel
 from burnish.world import require_group
 
 logging.getLogger(GPTModel.__module__).setLevel(logging.ERROR)  # its notice of deprecation is not for our users

@@ -13,12 +13,12 @@ from torch.func import functional_call
 from burnish.errors import InputError
 from burnish.learner.megatron.gpt import Arrangement, build_gpt
 from burnish.learner.megatron.working import WorkingCopy, spread
+from burnish.mesh import Mesh
 from burnish.model.attention import Window
 from burnish.model.backbone import Backbone, Projection
 from burnish.model.checks import Verdict
 from burnish.model.layouts import LAYOUTS, Inputs, Layout
 from burnish.model.load import base_model
-from burnish.model.mesh import Mesh
 from burnish.model.policy import Policy
 from burnish.model.replica import Replica, skeleton
 from burnish.model.sharded_weights import ShardedWeights

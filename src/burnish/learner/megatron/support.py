@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from burnish.errors import InputError
+from burnish.mesh import Parallel
 from burnish.model.load import base_model, has_adapter, has_scalar_head
-from burnish.model.mesh import Parallel
 
 # Which dimension of a weight the tensor-parallel ranks divide. "heads" is a norm that each applies to its own heads.
 Split = Literal["outputs", "inputs", "heads", "none"]

@@ -12,6 +12,7 @@ from typing import Any, Protocol, Self, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from burnish.addresses import addresses
 from burnish.errors import InputError
 from burnish.model.policy import Policy
 from burnish.objectives.loss import Scores
@@ -21,7 +22,6 @@ from burnish.sampling.vllm.checking import probe
 from burnish.sampling.vllm.choosing import choose_shipper
 from burnish.sampling.vllm.fleet import Fleet
 from burnish.sampling.vllm.link import Link, result_of
-from burnish.sampling.vllm.server import addresses
 from burnish.sampling.vllm.wire import Order, check_temperature
 from burnish.sequence import Completion, Prompt, Sequence
 

@@ -1,16 +1,13 @@
 """One vLLM server over HTTP. It knows no route, and tells a fault of the server from a refusal of the request."""
 
-import base64
 import json
 import os
-import re
-from collections.abc import Iterable
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 import aiohttp
 
-from burnish.errors import InputError, first_line
+from burnish.addresses import split_address
+from burnish.errors import first_line
 from burnish.notices import visible
 from burnish.records import Json
 
@@ -36,7 +33,7 @@ class Server:
     """All its calls belong on one event loop."""
 
     def __init__(self, address: str) -> None:
-        self.url, self._authorization = _split(address)  # the url holds no credentials, so it is safe to print
+        self.url, self._authorization = split_address(address)  # the url holds no credentials, so it is safe to print
         self._session: aiohttp.ClientSession | None = None
 
     async def call(
@@ -89,40 +86,6 @@ class Server:
                 trust_env=False,  # the servers are private, so a proxy for the internet would not reach them
             )
         return self._session
-
-
-def addresses(given: str | Iterable[str]) -> list[str]:
-    """One address, a list, or several separated by commas. Each is checked."""
-    listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    found = [address for each in listed for address in re.split(r"[,\s]+", str(each)) if address]
-    urls = [_split(address)[0] for address in found]
-    if not urls:
-        raise InputError("No vLLM server is named. Give an address such as http://sampler-1:8000.")
-    if twice := [url for url in urls if urls.count(url) > 1]:
-        raise InputError(f"The vLLM server {twice[0]} is named twice. Name each once.")
-    return found
-
-
-def _split(address: str) -> tuple[str, str | None]:
-    """The address to call, and the header for any user and password in it."""
-    try:
-        parts = urlsplit(address if "://" in address else f"http://{address}")
-        host, port = parts.hostname, parts.port
-    except ValueError:
-        host = None
-    is_hidden = "@" not in address or ("://" in address and host and "@" not in parts.path)  # or records would show it
-    if not host or not is_hidden or parts.scheme not in ("http", "https") or parts.query or parts.fragment:
-        raise InputError(  # the address is not quoted, since it may hold a password
-            "A vLLM server's address is not valid. Write each as http://HOST:PORT, with no query, and "
-            "percent-encode any user and password."
-        )
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)  # what a server listens on, and cannot be called at
-    place = (f"[{host}]" if ":" in host else host) + (f":{port}" if port is not None else "")
-    url = f"{parts.scheme}://{place}{parts.path.rstrip('/').removesuffix('/v1')}"
-    if parts.username is None:
-        return url, None
-    login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
-    return url, "Basic " + base64.b64encode(login.encode()).decode()
 
 
 def _message(text: str) -> str:
