@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from pathlib import Path
 from queue import Queue
 
 import numpy as np
@@ -15,8 +16,9 @@ import pytest
 import torch
 from aiohttp import web
 from peft import IA3Config, LoraConfig
+from safetensors.torch import load_file
 from tiny import tiny_model
-from vllm_stand_in import StandIn, until
+from vllm_stand_in import StandIn, refusal, until
 
 from burnish import InputError, Learner, SamplingParams, Sequence, VLLMSampler
 from burnish.objectives import CrossEntropy
@@ -95,6 +97,45 @@ def test_an_adapter_that_vllm_cannot_serve_is_merged_for_it(serve, connect, capl
 )
 def test_full_weights_are_written_as_a_checkpoint_has_them(serve, connect, name, options):
     assert_follows(*connect(serve(tiny_model(name, seed=1, **options)), model=tiny_model(name, **options)))
+
+
+class OnCpu(StandIn):
+    """Its tied head changes only when it is loaded by its own name. Without `has_head` that name is unknown."""
+
+    has_head = True
+
+    async def _handle(self, request):
+        if request.path == "/server_info":
+            return web.json_response({"vllm_config": "model='tiny', device_config=cpu, seed=0"})
+        return await super()._handle(request)
+
+    def _collective_rpc(self, body, request):
+        folder, head = Path(body["kwargs"]["weights_path"]), self.model.lm_head.weight.detach().clone()
+        if (folder / "model.safetensors").exists() and (alone := load_file(folder / "model.safetensors")):
+            if not self.has_head:
+                return refusal(500, "Call to collective_rpc method failed: There is no module or parameter named it")
+            reply, head = {"results": [None]}, alone["lm_head.weight"]
+        else:
+            reply = super()._collective_rpc(body, request)
+        if self.has_head:
+            self.model.lm_head.weight = torch.nn.Parameter(head)
+        return reply
+
+
+@pytest.mark.parametrize(
+    ("has_head", "adapter"),
+    [
+        (True, None),
+        (False, None),
+        (True, LoraConfig(modules_to_save=["embed_tokens", "lm_head"], ensure_weight_tying=True)),
+    ],
+    ids=["full", "headless", "saved"],
+)
+def test_a_tied_head_is_renewed_on_a_server_that_keeps_a_copy_of_it(serve, connect, has_head, adapter):
+    servers = [serve(tiny_model(tie_word_embeddings=True), OnCpu) for _ in range(2)]
+    for server in servers:
+        server.has_head = has_head
+    assert_follows(*connect(*servers, model=tiny_model(tie_word_embeddings=True), adapter=adapter))
 
 
 def test_an_adapter_that_can_be_neither_served_nor_merged_is_refused(serve, connect):

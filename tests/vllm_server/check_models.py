@@ -25,11 +25,11 @@ def test_grpo_on_a_real_model_with_full_weights(smol, tmp_path):
 
 
 def test_grpo_on_a_real_model_with_lora_whose_export_is_then_served(smol, tmp_path):
-    with Real(smol, "--dtype bfloat16 --enable-lora") as server:
+    with Real(smol, "--dtype float32 --enable-lora") as server:
         trainer = grpo(
             server, smol, tmp_path, peft_config=LoraConfig(target_modules="all-linear"), max_steps=3, learning_rate=3e-3
         )
-    assert_on_policy(trainer, 0.2, "SmolLM2, LoRA, bfloat16")
+    assert_on_policy(trainer, 1e-3, "SmolLM2, LoRA, fp32")
     trainer.save_model()
     assert main(["merge", "--model_name_or_path", str(tmp_path), "--output_dir", str(tmp_path / "merged")]) == 0
     tokens = trainer.steps[-1][0].tokens.tolist()
@@ -41,6 +41,19 @@ def test_grpo_on_a_real_model_with_lora_whose_export_is_then_served(smol, tmp_pa
     print(f"\nGAP SmolLM2, merged export, fp32: at most {np.abs(served - last).max():.2g}")
     assert np.abs(served - last).max() < 1e-3 < np.abs(served - first).mean()
     assert chat["choices"][0]["message"]["content"]
+
+
+def test_grpo_with_lora_on_a_bfloat16_server(tmp_path):
+    model, adapter = save_servable(tmp_path / "model"), LoraConfig(lora_alpha=32, target_modules="all-linear")
+    with Real(model, "--dtype bfloat16 --enable-lora") as server:
+        trainer = grpo(server, model, tmp_path, peft_config=adapter, learning_rate=3e-3)
+    assert_on_policy(trainer, 0.2, "tiny, LoRA, bfloat16")
+
+
+def test_a_model_that_has_no_head_in_vllm_is_served(tmp_path):
+    model = save_servable(tmp_path / "model", "gemma2", sliding_window=512, final_logit_softcapping=30.0)
+    with Real(model) as server:
+        assert_on_policy(grpo(server, model, tmp_path), 1e-3, "tiny Gemma 2, full, fp32")
 
 
 def test_experts_and_tied_embeddings_arrive_under_the_names_that_vllm_reads(tmp_path):

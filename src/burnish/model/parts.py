@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -13,6 +14,7 @@ from burnish.model.layers import decoder_layers
 from burnish.model.load import base_model
 from burnish.model.merging import adapted_modules, folded
 from burnish.model.policy import Policy
+from burnish.model.saving import embeddings
 from burnish.world import World
 
 Part = dict[str, Tensor]
@@ -37,6 +39,19 @@ def exported(policy: Policy, *, frozen: bool = True) -> Iterator[tuple[str, Tens
     prefix = next(path for path, module in policy.model.named_modules() if module is base_model(policy.model))
     for name, tensor in policy.export(frozen=frozen):
         yield name.removeprefix(prefix).lstrip("."), tensor
+
+
+def tied_head(policy: Policy) -> tuple[str, str] | None:
+    """The name that the head would have in a checkpoint, and that of the embeddings, if they are one tensor."""
+    model = base_model(policy._outline)
+    table, *heads = embeddings(model)
+    if not heads or heads[0].weight is not table.weight:
+        return None
+    paths = {module: path for path, module in model.named_modules()}
+    (head,), (source,) = (
+        revert_weight_conversion(model, {f"{paths[module]}.weight": torch.empty(0)}) for module in (heads[0], table)
+    )
+    return head, source
 
 
 def _parts(policy: Policy, tensors: Iterator[tuple[str, Tensor]]) -> Iterator[Part]:

@@ -5,19 +5,20 @@ import json
 import os
 import shutil
 import socket
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from burnish.agreement import on_first
 from burnish.errors import InputError, first_line
 from burnish.model.load import base_model
-from burnish.model.parts import Part, exported, hand_over
+from burnish.model.parts import Part, exported, hand_over, tied_head
 from burnish.model.policy import Policy
 from burnish.sampling.vllm import adapters
 from burnish.sampling.vllm.server import RefusedError, Server, ServerError
@@ -38,6 +39,7 @@ from burnish.world import World
 _OWNER = "owner"
 _ABANDONED_SECONDS = 24 * 3600
 _LAGS = (0.5, 1, 2, 4)  # seconds for a network file system to show the server what was just written
+_INDEX = "model.safetensors.index.json"
 _LOAD = "/v1/load_lora_adapter"
 
 
@@ -59,7 +61,7 @@ class _FolderShipper:
     @contextmanager
     def _writing(self, label: str) -> Iterator[Path]:
         """The folder gets its name once it is whole."""
-        draft = self._folder / f".{label}"
+        draft = self._folder / f"{label}.draft"
         try:
             if not self._folder.exists():
                 _sweep(self._folder.parent)
@@ -148,6 +150,12 @@ class AdapterShipper(_FolderShipper):
 class WholeShipper(_FolderShipper):
     """Each version replaces the server's weights, also under the requests in flight."""
 
+    def __init__(self, policy: Policy, folder: Path, world: World) -> None:
+        super().__init__(policy, folder, world)
+        self._tie = tied_head(policy)
+        self._copies_head: dict[Server, bool] = {}
+        self._lock = threading.Lock()
+
     def pack(self) -> Shipment:
         label = self._labels.next(self._policy.version)
 
@@ -158,7 +166,7 @@ class WholeShipper(_FolderShipper):
                     save_file(part, folder / (file := f"model-{number:05}.safetensors"), metadata={"format": "pt"})
                     files |= dict.fromkeys(part, file)
                 index = json.dumps({"metadata": {}, "weight_map": files})
-                (folder / "model.safetensors.index.json").write_text(index, encoding="utf-8")
+                (folder / _INDEX).write_text(index, encoding="utf-8")
                 base_model(self._policy.model).config.to_json_file(folder / "config.json")
                 (folder / "empty").mkdir()
                 save_file({}, folder / "empty" / "model.safetensors")
@@ -169,12 +177,16 @@ class WholeShipper(_FolderShipper):
     async def install(self, server: Server, shipment: Shipment) -> None:
         folder, held = self._folder / shipment.label, await replaceable(server)
         is_known = held.startswith(self._labels.run)
+        if self._tie and not is_known:
+            self._copies_head[server] = await _is_on_cpu(server)
         async with paused(server):
             if held == shipment.label:
                 return
             if not is_known:
                 await self._require_seen(server, folder)
             async with replacing(server, shipment.label):
+                if self._copies_head.get(server):
+                    await self._send_head(server, shipment)
                 if (failure := await _reload(server, folder)) and is_known:
                     raise failure
                 if failure:
@@ -183,6 +195,27 @@ class WholeShipper(_FolderShipper):
     async def retire(self, server: Server, shipment: Shipment) -> None:
         pass
 
+    async def _send_head(self, server: Server, shipment: Shipment) -> None:
+        """On a CPU, vLLM computes a tied head from a packed copy, which a reload of the embeddings leaves stale.
+
+        No other server is sent it, since some of vLLM's models have no head to load it into.
+        """
+        name = f"{shipment.label}/head"
+        await asyncio.to_thread(self._write_head, name)
+        if failure := await _reload(server, self._folder / name):
+            if "no module or parameter named" not in str(failure):
+                raise failure
+            self._copies_head[server] = False
+
+    def _write_head(self, name: str) -> None:
+        assert self._tie is not None
+        (head, table), whole = self._tie, (self._folder / name).parent
+        with self._lock:
+            if not (self._folder / name).exists():
+                files = json.loads((whole / _INDEX).read_text(encoding="utf-8"))["weight_map"]
+                with safe_open(whole / files[table], "pt") as shard, self._writing(name) as folder:
+                    save_file({head: shard.get_tensor(table)}, folder / "model.safetensors")
+
     async def _require_seen(self, server: Server, folder: Path) -> None:
         """A reload drops the old weights before it looks for the new. This one loads nothing, and drops nothing."""
         for lag in _LAGS:
@@ -190,6 +223,12 @@ class WholeShipper(_FolderShipper):
                 return
             await asyncio.sleep(lag)
         raise self._unseen(server)
+
+
+async def _is_on_cpu(server: Server) -> bool:
+    with suppress(RefusedError):
+        return "device_config=cpu" in str(await server.call("/server_info", method="GET"))
+    return False
 
 
 async def _reload(server: Server, folder: Path, **options: bool) -> ServerError | None:
