@@ -5,12 +5,13 @@ import pytest
 from huggingface_hub import snapshot_download
 from peft import LoraConfig
 from tiny import INST
-from vllm_server.measuring import assert_on_policy, grpo, learner_of
+from vllm_server.measuring import PROMPT, assert_on_policy, grpo, learner_of, step
 from vllm_server.real import Real, save_servable
 
 from burnish import InputError, Sequence, VLLMSampler
 from burnish.cli import main
 from burnish.sampling.vllm import native, nccl
+from burnish.sampling.vllm.choosing import choose_shipper
 
 
 @pytest.fixture(scope="module")
@@ -56,10 +57,16 @@ def test_a_model_that_has_no_head_in_vllm_is_served(tmp_path):
         assert_on_policy(grpo(server, model, tmp_path), 1e-3, "tiny Gemma 2, full, fp32")
 
 
-def test_experts_and_tied_embeddings_arrive_under_the_names_that_vllm_reads(tmp_path):
-    model = save_servable(tmp_path / "model", "qwen3_moe", moe_intermediate_size=128, tie_word_embeddings=True)
-    with Real(model) as server:
-        assert_on_policy(grpo(server, model, tmp_path), 1e-3, "tiny mixture, full, fp32")
+def test_experts_are_shipped_as_vllm_reads_them_and_a_reload_that_garbles_them_is_caught(tmp_path):
+    """On a CPU, vLLM packs experts for its kernel at the start and not after a reload, even of its own checkpoint."""
+    model = save_servable(tmp_path / "model", "qwen3_moe", moe_intermediate_size=128, initializer_range=0.1)
+    step(learner := learner_of(model))
+    label = choose_shipper(learner.policy, folder=tmp_path, transfer="folder").pack().label
+    [scores] = learner.forward([Sequence.from_completion(PROMPT[:1], PROMPT[1:])])
+    with Real(next(tmp_path.glob(f"*/{label}")), f"--dtype float32 --tokenizer {model}") as server:
+        assert np.abs(server.logprobs(PROMPT) - scores.logprobs.numpy()).max() < 1e-3
+        with pytest.raises(InputError, match="differ from the trained model's"):
+            VLLMSampler(learner, server.url, weights_dir=tmp_path).__enter__()
 
 
 def test_a_server_with_wrong_flags_is_told_the_right_ones(tmp_path, monkeypatch):
