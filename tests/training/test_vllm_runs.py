@@ -1,6 +1,7 @@
 """Trainers that sample on stand-in vLLM servers."""
 
 import json
+import runpy
 import signal
 import sys
 import threading
@@ -17,6 +18,7 @@ from peft import LoraConfig
 from resuming import Runs, checkpoint, trained, weights
 from tiny import save_lettered
 from training.test_staleness import at_step_end, logged, prompts, watched
+from transformers import HfArgumentParser
 from vllm_stand_in import StandIn, killed_and_replaced, until
 
 import burnish
@@ -302,3 +304,71 @@ def test_the_command_ends_with_status_2_and_shows_no_password(runs, serve, tmp_p
     assert "after step 1 of 3" in caplog.text and "Changed since" not in caplog.text
     assert "SECRET" not in said + "".join(capsys.readouterr()) + caplog.text
     assert not [path for path in Path("out").rglob("*") if path.is_file() and b"SECRET" in path.read_bytes()]
+
+
+@pytest.mark.parametrize("how", ["flag", "yaml"])
+def test_the_command_takes_the_addresses_as_a_list(runs, serve, tmp_path, monkeypatch, how):
+    monkeypatch.chdir(tmp_path)
+    servers = serve(), serve()
+    first, second = (server.url.replace("//", "//me:SECRET@") for server in servers)
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ASKED))
+    Path("run.yaml").write_text(f"vllm_server_base_url:\n  - {first}\n  - {second}\n")
+    words = f"""distillation --model_name_or_path {runs.model} --teacher_model_name_or_path {runs.teacher} --use_cpu
+        --dataset_name rows.jsonl --output_dir out --max_steps 1 --max_completion_length 2 --bf16 false --use_vllm
+        --vllm_mode server {"--config run.yaml" if how == "yaml" else f"--vllm_server_base_url {first}, {second}"}"""
+    assert main(words.split()) == 0
+    assert all(server.answered for server in servers)
+    assert not [path for path in Path("out").rglob("*") if path.is_file() and b"SECRET" in path.read_bytes()]
+
+
+def test_transformers_own_parser_reads_the_addresses():
+    [args] = HfArgumentParser(burnish.GRPOConfig).parse_args_into_dataclasses(["--vllm_server_base_url", "a.invalid"])
+    assert args._server_addresses == ["a.invalid"]
+
+
+def test_a_port_in_the_host_is_refused_by_the_options_name():
+    with pytest.raises(InputError, match="vllm_server_host is more than a host"):
+        burnish.GRPOConfig(use_vllm=True, vllm_mode="server", vllm_server_host="sampler.invalid:8001")
+
+
+@pytest.mark.parametrize(
+    ("flags", "options", "words"),
+    [({"max_model_len": 200}, {"max_new_tokens": 300}, "--max-model-len"), ({}, {"temperature": 3.0}, "0.01 to 2")],
+)
+def test_gkd_checks_the_servers_before_it_trains_on_the_datasets_answers(runs, serve, flags, options, words):
+    trainer = runs("gkd", STEPS | on(serve(**flags)) | options | {"lmbda": 1e-6})
+    with pytest.raises(InputError, match=words):
+        trainer.train()
+    assert not trainer.state.global_step
+
+
+def test_an_evaluation_prompt_that_a_server_has_no_room_for_is_refused_before_training(runs, serve):
+    server, long = serve(max_model_len=100), [{"prompt": [{"role": "user", "content": "ab" * 60}]}]
+    trainer = grpo(runs, on(server) | {"eval_strategy": "steps", "eval_steps": 2}, eval_dataset={"a": ASKED, "b": long})
+    with pytest.raises(InputError, match="--max-model-len"):
+        trainer.train()
+    assert not server.requests
+
+
+def test_a_server_needs_no_room_for_text_that_it_is_not_sent(runs, serve):
+    options = STEPS | on(serve(max_model_len=100)) | {"max_steps": 1}
+    hinted = [row | {"privileged_context": "ab" * 60} for row in ASKED[:4]]
+    answered = [row | {"completion": [{"role": "assistant", "content": "ab" * 60}]} for row in ASKED[:4]]
+    runs("gkd", options | {"lmbda": 1.0}, train_dataset=answered).train()
+    runs("sdft", options, train_dataset=hinted).train()
+    server = serve(max_model_len=100)
+    with pytest.raises(InputError, match="--max-model-len"):
+        runs("sdft", options | on(server) | {"generate_from_teacher": True}, train_dataset=hinted).train()
+    assert not server.requests
+
+
+def test_several_evaluation_sets_get_the_weights_once(runs, serve):
+    server, options = serve(), {"eval_strategy": "steps", "eval_steps": 1, "max_steps": 2}
+    grpo(runs, on(server) | options, eval_dataset={"a": ASKED[:1], "b": ASKED[1:2]}).train()
+    assert server.routes.count("/pause") == 3
+
+
+def test_the_fleet_needs_no_module_that_windows_lacks(monkeypatch):
+    monkeypatch.setitem(sys.modules, "resource", None)
+    monkeypatch.delattr("os.sysconf")
+    assert runpy.run_path(fleet.__file__)["Fleet"]([], None, rank=0, timeout=1, context=0)

@@ -181,6 +181,12 @@ class Examples:
         entry = self._table[self._table["length"].argmax()]
         return int(entry["row"]), int(entry["length"])
 
+    def longest_prompt(self, member: int = 0) -> int:
+        """The most tokens before the targets, among the sequences at this place in their examples."""
+        indices = self._starts[:-1] + member
+        untrained = self._table["length"][indices] - self.num_targets[indices]
+        return len(self.sequence(indices[untrained.argmax()]).prompt.tokens)
+
     def _sequence(self, entry: tuple[Any, ...]) -> Sequence:
         _, start, length, num_targets, labels, numbers = entry
         values = self._values[start : start + length]

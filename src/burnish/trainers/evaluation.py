@@ -59,9 +59,12 @@ class Evaluation:
     def prepare(self) -> None:
         """Before training: encode and check every set that the run will evaluate."""
         self.check()
-        if self._trainer.args._evaluates:
-            for title, dataset in self._own_sets().items():
-                self._split(title, dataset)
+        self.scheduled()
+
+    def scheduled(self) -> list[Split]:
+        """The sets that a run evaluates by itself."""
+        own = self._own_sets() if self._trainer.args._evaluates else {}
+        return [self._split(title, dataset) for title, dataset in own.items()]
 
     def precompute(self) -> None:
         """Before the reference is freed: take its logprobs for every set, also one that only `evaluate()` will read."""
@@ -80,7 +83,9 @@ class Evaluation:
     def __call__(self, given: Any, prefix: str) -> dict[str, float]:
         self.check()
         metrics: dict[str, float] = {}
-        for suffix, split in self._chosen(given):
+        chosen = self._chosen(given)
+        self._trainer.learner.refresh()  # once, since every copy of the weights is brought up to date after it
+        for suffix, split in chosen:
             metrics |= self._evaluate(split, prefix + suffix)
         return metrics
 
@@ -124,7 +129,6 @@ class Evaluation:
 
     def _evaluate(self, split: Split, prefix: str) -> dict[str, float]:
         trainer, start = self._trainer, time.perf_counter()
-        trainer.learner.refresh()
         with blaming(split.title), own_randomness(trainer.args.seed, trainer.learner.policy.device):
             algorithm = self._algorithm(split)
             metrics = self._measure(algorithm) | self._users_metrics(split)

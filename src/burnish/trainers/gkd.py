@@ -93,6 +93,8 @@ class GKDTrainer(EpisodeTrainer[GKDConfig]):
             return Distillation(lesson, order, Sources(None), loss)
         params = SamplingParams(args.max_new_tokens, args.temperature, stop_tokens=self.chat.stop_tokens)
         student = Collector(self.chat, self._sampler(), None, params, self._writer())
+        if student.sampler._is_remote:
+            student.sampler._expect(self._examples.longest_prompt(), params)
         writer = None if self._rollout_func else student.writer  # a rollout_func knows only the student
         teacher = Collector(self.chat, self._sampler(ONLY), None, params, writer) if args.seq_kd else None
         return Distillation(lesson, order, Sources(student, args.lmbda, teacher, args.seed, self._max_staleness), loss)

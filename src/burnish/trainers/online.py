@@ -60,6 +60,11 @@ class OnlineTrainer(EpisodeTrainer[Config]):
     def _prompts(self) -> Prompts:
         return self._split.prompts
 
+    @property
+    def _sampled_after(self) -> int:
+        """Which of an example's prompts."""
+        return 0
+
     def _while_evaluating(self) -> AbstractContextManager[Any]:
         return self._rewards.evaluating() if self._rewards else nullcontext()
 
@@ -92,7 +97,9 @@ class OnlineTrainer(EpisodeTrainer[Config]):
             self._rewards.journal = Path(self.args.output_dir, "completions.jsonl") if keeps else None
         params = SamplingParams(**self.args._sampling(), stop_tokens=self.chat.stop_tokens)
         writer, sampler = self._writer(scored=self._rewards is not None), self._sampler(weights)
-        sampler._expect(self._examples.longest()[1], params)
+        if sampler._is_remote:
+            splits = [self._split, *([] if self._split.held_out else self._evaluation.scheduled())]
+            sampler._expect(max(split.examples.longest_prompt(self._sampled_after) for split in splits), params)
         return Collector(self.chat, sampler, self._rewards, params, writer)
 
     def _schedule(self) -> Schedule:

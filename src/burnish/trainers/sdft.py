@@ -11,6 +11,10 @@ class SDFTTrainer(SelfDistillationTrainer[SDFTConfig]):
 
     _config_class = SDFTConfig
 
+    @property
+    def _sampled_after(self) -> int:
+        return 1 if self.args.generate_from_teacher else 0
+
     def _algorithm(self) -> SDFT:
         if self._rollout_func is not None and self.args.generate_from_teacher:
             raise InputError("rollout_func is given the student's prompts. Leave out generate_from_teacher.")

@@ -33,7 +33,9 @@ VLLM_LEDGER: Ledger = (
 class VLLMOptions:
     use_vllm: bool = option(False, 'With vllm_mode="server", sample on vLLM servers.')
     vllm_mode: str = option("colocate", "server: running `vllm serve` processes. colocate: the built-in sampler.")
-    vllm_server_base_url: str | None = option(None, "The servers' addresses, separated by commas.")
+    vllm_server_base_url: None | str | list[str] = option(  # noqa: RUF036, as HfArgumentParser fails on None last
+        None, "The servers' addresses, in a list or separated by commas."
+    )
     vllm_server_host: str = option("0.0.0.0", "The one server's host, if vllm_server_base_url is unset.")
     vllm_server_port: int = option(8000, "The one server's port, if vllm_server_base_url is unset.")
     vllm_server_timeout: float = option(240.0, "Seconds for which a server may be silent, or none may be left.")
@@ -61,7 +63,7 @@ class VLLMOptions:
         if self.vllm_server_base_url is not None:
             return addresses(self.vllm_server_base_url)
         host = str(self.vllm_server_host)
-        if "@" in host or "/" in host:
+        if "@" in host or "/" in host or host.count(":") == 1:
             raise InputError("vllm_server_host is more than a host. Give a whole address as vllm_server_base_url.")
         return addresses(f"{f'[{host}]' if host.count(':') > 1 else host}:{self.vllm_server_port}")
 

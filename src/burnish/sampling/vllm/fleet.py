@@ -5,7 +5,7 @@ installs weights. What protects the others is that every reply names the weights
 """
 
 import asyncio
-import resource
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -75,7 +75,7 @@ class Fleet:
         self._floor = -1  # the oldest release that a new request may use
         self._left_at = monotonic()
         self._news, self._watchers = asyncio.Event(), list[asyncio.Task[None]]()
-        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        files = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 0  # Windows has no such limit
         self._sockets = asyncio.Semaphore(files // 2 if files > 0 else 2**20)
 
     async def announce(self, release: Release) -> None:
