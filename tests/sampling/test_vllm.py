@@ -258,6 +258,20 @@ def test_a_server_that_returns_is_updated_and_checked_before_it_gets_a_request(c
     assert all(gap(learner, completion) < 1e-3 and completion.version == 2 for completion in found)
 
 
+def test_a_server_that_was_left_out_keeps_no_adapter_that_was_retired_meanwhile(connect, caplog):
+    learner, sampler, silent, _ = connect(2, lora=True, timeout=2)
+    silent.is_frozen = True
+    step(learner)
+    sampler.update()
+    silent.is_frozen = False
+    until(lambda: f"{silent.url} has the present weights" in caplog.text)
+    step(learner)
+    sampler.update()
+    assert len(silent.adapters) == 1
+    sampler.close()
+    assert not silent.adapters
+
+
 def test_with_none_left_it_waits_for_one_and_then_says_why_it_stops(connect):
     learner, sampler, server = connect(timeout=2)
     server.on_token = lambda _: (

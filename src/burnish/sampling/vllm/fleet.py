@@ -6,7 +6,7 @@ installs weights. What protects the others is that every reply names the weights
 
 import asyncio
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -53,6 +53,7 @@ class _Member:
     holds: Release | None = None  # None: it is left out
     fault: str = ""  # why
     installed: Release | None = None
+    given: set[Shipment] = field(default_factory=set)  # and not yet taken back
     tried: Release | None = None
     refusal: Exception | None = None  # of `tried`, for a reason that trying again would not mend
     checked: set[int] = field(default_factory=set)  # versions
@@ -122,7 +123,7 @@ class Fleet:
         """All the others. No server reads their files any more."""
         old = [release.shipment for release in self._releases if release.number not in needed]
         self._releases = [release for release in self._releases if release.number in needed]
-        await self._unload(old, self._timeout)
+        await self._unload(self._timeout)
         return old
 
     async def close(self) -> None:
@@ -130,7 +131,8 @@ class Fleet:
         for task in running:
             task.cancel()
         await asyncio.gather(*running, return_exceptions=True)
-        await self._unload([release.shipment for release in self._releases], _PARTING_SECONDS)
+        self._releases = []
+        await self._unload(_PARTING_SECONDS)
         for member in self._members:
             await member.server.close()
 
@@ -262,6 +264,7 @@ class Fleet:
             return
         try:
             if not self._rank and not (member.installed is release and _name(release) in names):
+                member.given.add(release.shipment)
                 async with asyncio.timeout(self._timeout):
                     await self._shipper.install(member.server, release.shipment)
                 member.installed = release
@@ -297,15 +300,18 @@ class Fleet:
             if not quietly:
                 _warn(member)
 
-    async def _unload(self, shipments: Iterable[Shipment], seconds: float) -> None:
+    async def _unload(self, seconds: float) -> None:
+        """What has been retired, also while a server was left out."""
+        kept = {release.shipment for release in self._releases}
+
         async def unload(member: _Member) -> None:
             with suppress(ServerError, TimeoutError):  # its watcher will find out
                 async with asyncio.timeout(seconds):
-                    for shipment in shipments:
+                    for shipment in member.given - kept:
                         await self._shipper.retire(member.server, shipment)
+                        member.given.remove(shipment)
 
-        if not self._rank:
-            await asyncio.gather(*(unload(member) for member in self._members if member.holds or member.refusal))
+        await asyncio.gather(*(unload(member) for member in self._members if member.holds or member.refusal))
 
     async def _await_server(self, is_there: Callable[[], bool]) -> None:
         while not is_there():
