@@ -1,5 +1,6 @@
 """What reward functions are shown of a sampled reply."""
 
+from concurrent.futures import Future
 from unittest.mock import Mock
 
 import numpy as np
@@ -24,7 +25,9 @@ def test_rewards_see_a_parsed_reply_only_after_add_response_schema(prepare, expe
     tokenizer = prepare(tokenizer_for("qwen3", "roles"))
     chat, asked, seen = Chat(tokenizer), [{"role": "user", "content": "2+2?"}], []
     ids = np.array(tokenizer.encode("<think>\nr\n</think>\n\n4<|im_end|>"))
-    sampler = Mock(generate=lambda *_: [[Completion(ids, np.zeros(len(ids), np.float32), "stop", 0)]])
+    sampled = Future()
+    sampled.set_result([[Completion(ids, np.zeros(len(ids), np.float32), "stop", 0)]])
+    sampler = Mock(_submit=lambda *_: sampled)
 
     def reward(completions):
         seen.extend(completions)
