@@ -14,7 +14,7 @@ import socket
 import threading
 import time
 from collections import deque
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import peft
@@ -97,6 +97,8 @@ class StandIn:
         listener = await asyncio.get_running_loop().create_server(server, sock=listening)
         while not self._is_dead:
             await asyncio.sleep(0.01)
+        with suppress(OSError):  # a rank that was forked has a copy, which would go on taking connections
+            listening.shutdown(socket.SHUT_RDWR)
         listener.close()
         await asyncio.sleep(0.01)
         for connection in server.connections:

@@ -19,6 +19,7 @@ from burnish.errors import SamplerLostError
 from burnish.objectives import CrossEntropy
 from burnish.sampling.base import Affinity
 from burnish.sampling.vllm import fleet
+from burnish.sampling.vllm.server import Server, ServerError
 
 PROMPT, SHORT = [5, 9, 2], SamplingParams(max_tokens=4)
 KINDS = pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
@@ -270,6 +271,27 @@ def test_a_server_that_was_left_out_keeps_no_adapter_that_was_retired_meanwhile(
     assert len(silent.adapters) == 1
     sampler.close()
     assert not silent.adapters
+
+
+def test_a_command_after_a_failed_one_does_not_meet_the_connection_that_the_server_drops():
+    async def answer(reader, writer):
+        asked = await reader.readuntil(b"\r\n\r\n")
+        echo = b"Connection: close\r\n" * (b"Connection: close" in asked)  # as uvicorn does
+        writer.write(b"HTTP/1.1 %d -\r\n%bContent-Length: 2\r\n\r\nok" % (500 if b"/fail" in asked else 200, echo))
+        await reader.read(1)  # no second request is answered
+        writer.close()
+
+    async def commands():
+        async with await asyncio.start_server(answer, "127.0.0.1") as listener:
+            server = Server(f"127.0.0.1:{listener.sockets[0].getsockname()[1]}")
+            try:
+                with pytest.raises(ServerError, match="500"):
+                    await server.call("/fail")
+                return await server.call("/resume")
+            finally:
+                await server.close()
+
+    assert asyncio.run(commands()) == "ok"
 
 
 def test_with_none_left_it_waits_for_one_and_then_says_why_it_stops(connect):

@@ -47,9 +47,17 @@ class Server:
     ) -> Any:
         """The reply's JSON, or its text if it is not declared as JSON. Without `seconds` it may take any time."""
         timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS)
+        # After a 500, vLLM drops the connection without saying so, and the next command would find it broken.
+        headers = None if route.startswith("/inference/") else {"Connection": "close"}
         try:
             async with self._connected().request(
-                method, self.url + route, json=body, params=params, timeout=timeout, allow_redirects=False
+                method,
+                self.url + route,
+                json=body,
+                params=params,
+                headers=headers,
+                timeout=timeout,
+                allow_redirects=False,
             ) as response:
                 status, is_json = response.status, response.content_type == "application/json"
                 text = (await response.read()).decode(errors="replace")
