@@ -7,6 +7,8 @@ from urllib.parse import unquote, urlsplit
 
 from burnish.errors import InputError
 
+_ROUTE = r"(/v1(/chat)?(/completions)?)?/*$"  # as clients of the OpenAI protocol are given it
+
 
 def addresses(given: str | Iterable[str]) -> list[str]:
     """One address, a list, or several separated by commas. Each is checked."""
@@ -35,7 +37,7 @@ def split_address(address: str) -> tuple[str, str | None]:
         )
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)  # what a server listens on, and cannot be called at
     place = (f"[{host}]" if ":" in host else host) + (f":{port}" if port is not None else "")
-    url = f"{parts.scheme}://{place}{parts.path.rstrip('/').removesuffix('/v1')}"
+    url = f"{parts.scheme}://{place}{re.sub(_ROUTE, '', parts.path)}"
     if parts.username is None:
         return url, None
     login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"

@@ -13,7 +13,7 @@ class PixelsError(InputError):
 
 
 class SamplerLostError(InputError):
-    """No server is left to sample from. A run saves a checkpoint before it lets this through."""
+    """No server is left, or one refuses a request. A run saves a checkpoint before it lets this through."""
 
 
 def first_line(error: BaseException) -> str:

@@ -1,16 +1,29 @@
-"""Lets code that is run in the background ask for the training thread instead.
+"""How the training thread waits for the background, and how code there asks for that thread instead.
 
 Two things need that thread: the device, and time limits by signal, which Python grants to the main thread alone.
 """
 
 import signal
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
+PULSE = 0.1  # seconds. A signal that comes just before a wait, or to another thread, does not end that wait.
 _is_movable = ContextVar("is_movable", default=False)
+
+
+def waited(future: Future[T]) -> T:
+    """Its result. Ctrl-C ends the wait, and cancels it."""
+    try:
+        while not future.done():
+            wait([future], PULSE)
+        return future.result()
+    finally:
+        future.cancel()
 
 
 class NeedsTrainingThread(BaseException):

@@ -14,7 +14,7 @@ from tiny import tiny_model
 from vllm_stand_in import StandIn, until
 
 from burnish import Head, InputError, Learner, Sampler, SamplingParams, Sequence, VLLMSampler
-from burnish.addresses import addresses
+from burnish.addresses import addresses, split_address
 from burnish.errors import SamplerLostError
 from burnish.objectives import CrossEntropy
 from burnish.sampling.base import Affinity
@@ -330,3 +330,9 @@ def test_a_password_is_sent_and_never_shown(tmp_path, caplog):
         with pytest.raises(InputError, match="not valid") as refusal:
             addresses(address)
         assert "SECRET" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("tail", ["", "/", "/v1", "/v1/", "/v1/completions", "/v1/chat/completions"])
+def test_an_address_may_end_as_an_openai_client_takes_it(tail):
+    assert split_address(f"sampler:8001{tail}") == ("http://sampler:8001", None)
+    assert split_address(f"https://proxy/one{tail}") == ("https://proxy/one", None)

@@ -274,6 +274,15 @@ def test_with_no_server_left_the_run_saves_and_goes_on_from_there(runs, serve, w
     assert rewards[0] == rewards[1]
 
 
+def test_a_request_that_is_refused_later_loses_no_step(runs, serve):
+    server = serve()
+    server.faults.extend([None] * 4 + [400])
+    broken = grpo(runs, on(server) | {"max_steps": 4})
+    with pytest.raises(InputError, match=r"refused a request: It went wrong.* Stopped after step 2, and saved"):
+        broken.train()
+    assert Path(checkpoint(broken, 2)).is_dir()
+
+
 def test_a_run_that_loses_its_servers_with_batches_in_flight_skips_and_repeats_no_prompt(runs, serve):
     options = {"max_staleness": 2, "max_steps": 6}
     unbroken = trained(lambda: grpo(runs, options))

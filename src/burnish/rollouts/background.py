@@ -14,9 +14,10 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from burnish.threads import PULSE, waited
+
 T = TypeVar("T")
 _Jobs = SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
-PULSE = 0.1  # seconds. A signal that comes just before a wait, or to another thread, does not end that wait.
 
 
 class CallTimeoutError(Exception):
@@ -140,16 +141,6 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
         with suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(task.cancel)
         wait([future])  # the model must be at rest before anybody else uses it
-
-
-def waited(future: Future[T]) -> T:
-    """Its result. Ctrl-C ends the wait, and cancels it."""
-    try:
-        while not future.done():
-            wait([future], PULSE)
-        return future.result()
-    finally:
-        future.cancel()
 
 
 def _unless_interrupted(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

@@ -18,6 +18,7 @@ from burnish.rollouts import background
 from burnish.sampling import SamplingParams
 from burnish.sampling.base import Affinity, BaseSampler
 from burnish.sequence import Completion, Prompt
+from burnish.threads import PULSE
 
 T = TypeVar("T")
 
@@ -64,7 +65,7 @@ class Desk:
                 elif until is None or until.done():
                     return
                 else:
-                    self._bell.wait(background.PULSE)
+                    self._bell.wait(PULSE)
 
     def close(self) -> None:
         """Whoever waits here, or comes later, is cancelled."""

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from burnish.chat import Chat
 from burnish.data import PromptRow
-from burnish.rollouts.background import waited
 from burnish.rollouts.rollout import Commission, Rollout, as_completion
 from burnish.sequence import Completion, Sequence
+from burnish.threads import waited
 
 
 def single_turns(chat: Chat, commission: Commission) -> AbstractContextManager[list[Rollout]]:

@@ -167,13 +167,13 @@ class Fleet:
                 reply = await self._call(member, order, adapter)
             return order.read(reply, adapter, partial(self._version_of, release))
         except NoRoomError:
-            raise InputError(_no_room(url, len(order.tokens) + order.limit)) from None
+            raise SamplerLostError(_no_room(url, len(order.tokens) + order.limit)) from None
         except RefusedError as error:
             if error.status not in _BAD_REQUEST:  # as from a server that has restarted, and lost the adapter
                 raise ServerError(f"it answered {ROUTE} with {error.status} ({error})") from None
             if "maximum model length" in str(error):
-                raise InputError(_no_room(url, len(order.tokens) + order.limit)) from None
-            raise InputError(
+                raise SamplerLostError(_no_room(url, len(order.tokens) + order.limit)) from None
+            raise SamplerLostError(
                 f"The vLLM server {url} refused a request: {str(error).rstrip('.')}. "
                 "Change that sampling option, or the server's flags."
             ) from None

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -14,10 +14,10 @@ from burnish.model.policy import Policy
 from burnish.sampling.vllm.checking import Probe
 from burnish.sampling.vllm.fleet import Fleet, Release
 from burnish.sampling.vllm.shipping import Shipper
+from burnish.threads import waited
 from burnish.world import world
 
 T = TypeVar("T")
-_PULSE = 0.1  # seconds. A signal that goes to another thread does not end a wait.
 
 
 @dataclass(eq=False)
@@ -70,7 +70,7 @@ class Link:
             link.close()
 
     def _run(self, call: Callable[[Fleet], Coroutine[Any, Any, T]]) -> T:
-        return result_of(self.submit(call))
+        return waited(self.submit(call))
 
 
 class _Open:
@@ -96,13 +96,3 @@ class _Open:
 
         with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
             runner.run(live())
-
-
-def result_of(future: Future[T]) -> T:
-    """Ctrl-C ends the wait, and cancels the work."""
-    try:
-        while not future.done():
-            wait([future], _PULSE)
-        return future.result()
-    finally:
-        future.cancel()

@@ -21,9 +21,10 @@ from burnish.sampling.params import SamplingParams
 from burnish.sampling.vllm.checking import probe
 from burnish.sampling.vllm.choosing import choose_shipper
 from burnish.sampling.vllm.fleet import Fleet
-from burnish.sampling.vllm.link import Link, result_of
+from burnish.sampling.vllm.link import Link
 from burnish.sampling.vllm.wire import Order, check_temperature
 from burnish.sequence import Completion, Prompt, Sequence
+from burnish.threads import waited
 
 T = TypeVar("T")
 NO_MEDIA = "vLLM servers are sent token ids alone. Use the built-in sampler: leave out use_vllm."
@@ -78,7 +79,7 @@ class VLLMSampler(BaseSampler):
         self, prompts: Iterable[Prompt | ArrayLike], params: SamplingParams, n: int = 1
     ) -> list[list[Completion]]:
         self.update()
-        return result_of(self._submit(list(map(Prompt.of, prompts)), params, n))
+        return waited(self._submit(list(map(Prompt.of, prompts)), params, n))
 
     async def sample(
         self, prompt: Prompt | ArrayLike, params: SamplingParams, n: int = 1, *, affinity: Affinity | None = None
