@@ -9,6 +9,7 @@ from resuming import Runs
 
 import burnish
 from burnish import InputError, SamplingParams
+from burnish.objectives.mismatch import Bounds, Correction
 
 SHORT = {"max_steps": 2, "logging_steps": 1, "save_steps": 0, "per_device_train_batch_size": 8}
 STALE = SHORT | {"max_staleness": 1}
@@ -60,7 +61,7 @@ def silent(prompts, trainer):
     ("options", "weight"),
     [
         ({"policy_loss_type": "importance_sampling", "temperature": 0.7}, lambda s: s.ratio),
-        ({"epsilon": 0.1}, lambda s: unclipped(s.ratio, s.advantages, 0.1)),
+        ({"epsilon": 0.01, "token_tis_ratio_clip_high": 1.2}, lambda s: s.ratio.clamp(max=1.2)),
         ({"importance_sampling_level": "sequence"}, lambda s: unclipped(geometric(s), s.advantages, 0.2)),
         ({"loss_type": "cispo", "epsilon_high": 1.05}, lambda s: s.ratio.clamp(max=1.05)),
         ({"loss_type": "sapo"}, sapo),
@@ -69,7 +70,7 @@ def silent(prompts, trainer):
         ({"policy_loss_type": "rollout_is"}, lambda s: s.ratio * between(s.ratio, 0.8, 1.2)),
         # The weight takes the place of the clipped ratio to the sampler, and a mask joins either.
         ({"tis_ratio_type": "token", "token_tis_ratio_clip_high": 1.1, "epsilon": 0}, lambda s: s.ratio.clamp(max=1.1)),
-        ({"token_mask_is_threshold_low": 0.95, "epsilon": 9}, lambda s: s.ratio * (s.ratio >= 0.95)),
+        ({"token_mask_is_threshold_low": 0.95}, lambda s: s.ratio.clamp(max=2) * (s.ratio >= 0.95)),
         ({"policy_loss_type": "dppo", "token_mask_is_threshold_high": 1}, lambda s: s.ratio * (s.ratio <= 1)),
     ],
     ids=lambda value: str(value) if isinstance(value, dict) else "",
@@ -82,7 +83,7 @@ def test_rloo_weighs_a_stale_completion_by_its_product_and_ppo_each_token(runs):
     rloo = last_step(runs("rloo", STALE | {"epsilon": 0.5}))
     assert_weighed(rloo, lambda s: len(s.ratio) * unclipped(s.ratio.prod(), s.advantages, 0.5))
     ppo = last_step(runs("ppo", STALE | {"num_ppo_epochs": 1}))
-    assert_weighed(ppo, lambda s: unclipped(s.ratio, s.advantages, 0.2))
+    assert_weighed(ppo, lambda s: s.ratio.clamp(max=2))
 
 
 def test_the_kl_of_a_stale_sample_is_weighed_too(runs):
@@ -201,12 +202,18 @@ def test_what_would_bias_the_gradient_or_do_nothing_is_refused(method, options, 
         getattr(burnish, f"{method}Config")(**options)
 
 
+def test_the_weight_of_a_stale_token_takes_the_place_of_trls(caplog):
+    config = burnish.GRPOConfig(**SERVERS, max_staleness=1, vllm_importance_sampling_clip_max=5.0)
+    assert config._loss().correction == Correction(Bounds("token", high=2.0))
+    assert "vllm_importance_sampling_clip_max has no effect" in caplog.text
+
+
 @pytest.mark.parametrize(
     "options",
     [
         {},
         {"use_vllm": True, "vllm_mode": "colocate"},
-        SERVERS | {"max_staleness": 1},
+        SERVERS | {"max_staleness": 1, "loss_type": "sapo"},
         SERVERS | {"policy_loss_type": "rollout_is"},
         SERVERS | {"vllm_importance_sampling_correction": False, "repetition_penalty": 1.1, "top_p": 0.5},
     ],

@@ -1,7 +1,7 @@
 """The corrections in runs that sample on a stand-in for a vLLM server."""
 
 import pytest
-from corrected import assert_weighed, between, last_step, logprobs_of, twin, unclipped
+from corrected import assert_weighed, between, last_step, logprobs_of, twin
 from plain import distance
 from resuming import Runs
 from transformers import AutoModelForCausalLM
@@ -44,7 +44,7 @@ def test_rloo_and_ppo_are_corrected_too(runs, case, options):
 
 def test_a_stale_sample_from_a_server_is_weighed_once_among_the_tokens_that_were_left(runs):
     step = served(runs, "grpo", PLAIN | FILTERED | {"max_staleness": 1}, sampling_mask=True, noise=0.02)
-    assert_weighed(step, lambda s: unclipped(s.ratio, s.advantages, 0.2))
+    assert_weighed(step, lambda s: s.ratio.clamp(max=2))
 
 
 def test_under_filters_the_policy_the_old_and_the_reference_share_the_servers_tokens(runs):

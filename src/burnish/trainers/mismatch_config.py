@@ -7,6 +7,7 @@ from typing import ClassVar
 from burnish.errors import InputError
 from burnish.objectives.mismatch import Bounds, Correction, Scope, Support
 from burnish.objectives.policy_gradient import PolicyLoss
+from burnish.objectives.surrogates import Clip
 from burnish.trainers.config import Condition, option
 from burnish.trainers.ledger import NON_NEGATIVE, POSITIVE, SWITCH, Ledger, honoured, one_of
 from burnish.trainers.online_config import OnlineConfig
@@ -97,9 +98,16 @@ class MismatchConfig(OnlineConfig):
         is_open = surrogate.reads_ratio and not (surrogate.from_sampler or self.max_staleness or self.tis_ratio_type)
         return bool(self._uses_servers and self.vllm_importance_sampling_correction and is_open)
 
+    @property
+    def _tis(self) -> str | None:
+        """A clip around a stale sampler would silence the very tokens that the steps since have been learning."""
+        loss = self._uncorrected_loss()
+        clips_tokens = type(loss.surrogate) is Clip and loss.level == "token"
+        return self.tis_ratio_type or ("token" if self.max_staleness and clips_tokens else None)
+
     def _correction(self) -> Correction | None:
         weight, masks = None, self._masks()
-        if kind := self.tis_ratio_type:
+        if kind := self._tis:
             weight = Bounds(_SCOPES[kind], high=getattr(self, f"{kind}_tis_ratio_clip_high"))
         elif self._corrects_servers:
             weight = self._vllm_bounds()
@@ -170,7 +178,7 @@ class MismatchConfig(OnlineConfig):
             *super()._requirements(),
             (f"tis_ratio_type sequence_mask_metric {_THRESHOLDS}", surrogate.reads_ratio, "a loss that has a ratio"),
             ("tis_ratio_type", not surrogate.from_sampler, "a loss whose own ratio does not start from the sampler"),
-            ("token_tis_ratio_clip_high", self.tis_ratio_type == "token", 'tis_ratio_type="token"'),
+            ("token_tis_ratio_clip_high", self._tis == "token", 'tis_ratio_type="token"'),
             ("sequence_tis_ratio_clip_high", self.tis_ratio_type == "sequence", 'tis_ratio_type="sequence"'),
             (
                 "geo_mask_low geo_mask_high",
