@@ -33,8 +33,10 @@ test-resume: $(READY)
 test-kills: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/training/check_kills.py
 
+# Memory is measured in a process of its own: forked ranks inherit the allocator's settings from any earlier learner.
 test-parallel: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/parallel/check_*.py
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(filter-out %_memory.py,$(wildcard tests/parallel/check_*.py))
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/parallel/check_sharded_memory.py
 
 test-ray: $(READY)
 	$(PIP) install --quiet --editable ".[ray,server]" "$(TORCH)"
