@@ -10,9 +10,9 @@ from burnish.model.policy import Policy
 from burnish.objectives.loss import Scores
 from burnish.sampling.vllm.server import RefusedError, Server, ServerError
 from burnish.sampling.vllm.shipping import Shipment, refusal
+from burnish.sampling.vllm.wire import ROUTE
 from burnish.sequence import FloatArray, IntArray, Sequence
 
-_ROUTE = "/inference/v1/generate"
 _LENGTH = 48
 _TOLERANCE = 0.25  # of the mean gap between logprobs. Single tokens, as where a mixture picks another expert, vary more
 
@@ -57,7 +57,7 @@ async def _score(server: Server, shipment: Shipment, probe: Probe) -> tuple[Floa
     choice = {"max_tokens": 1, "temperature": 1.0, "top_k": 1, "allowed_token_ids": [only]}  # some servers need top_k
     body = {"token_ids": tokens, "sampling_params": choice | {"logprobs": 0, "prompt_logprobs": 0, "detokenize": False}}
     try:
-        reply = await server.call(_ROUTE, body | ({"model": shipment.adapter} if shipment.adapter else {}))
+        reply = await server.call(ROUTE, body | ({"model": shipment.adapter} if shipment.adapter else {}))
     except RefusedError as error:
         if shipment.adapter and shipment.adapter in str(error):
             raise ServerError("it has lost its adapter") from None
@@ -70,10 +70,10 @@ async def _score(server: Server, shipment: Shipment, probe: Probe) -> tuple[Floa
                 f"The server at {server.url} refused a prompt of the trained model's tokens ({error}). Start it from "
                 "the model that is trained, or from a saved copy if its vocabulary has been resized."
             ) from None
-        raise refusal(server, _ROUTE, error) from None
+        raise refusal(server, ROUTE, error) from None
     try:
         scored = zip(reply["prompt_logprobs"][1:], tokens[1:], strict=True)
         logprobs = np.array([entries[str(token)]["logprob"] for entries, token in scored], dtype=np.float32)
         return logprobs, float(reply["choices"][0]["logprobs"]["content"][0]["logprob"])
     except (LookupError, TypeError, ValueError):
-        raise ServerError(f"its reply to {_ROUTE} lacks the logprobs that were asked for") from None
+        raise ServerError(f"its reply to {ROUTE} lacks the logprobs that were asked for") from None
