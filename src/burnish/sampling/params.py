@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from burnish.errors import InputError
+from burnish.sampling.stop_strings import StopStrings
 
 
 @dataclass(frozen=True)
@@ -16,9 +17,15 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     stop_tokens: frozenset[int] = frozenset()
     seed: int | None = None  # None draws one from the sampler's own seed
+    stop_strings: StopStrings | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop_tokens", frozenset(self.stop_tokens))
+        if not isinstance(self.stop_strings, StopStrings | None):
+            raise InputError(
+                f"The sampler knows only token ids, so it cannot find stop_strings={self.stop_strings!r}. "
+                "Give StopStrings(strings, tokenizer)."
+            )
         rules = {
             "max_tokens": (self.max_tokens is None or self.max_tokens >= 1, "at least 1"),
             "temperature": (0 <= self.temperature < math.inf, "0 or more"),
@@ -37,6 +44,11 @@ class SamplingParams:
         """Whether some tokens are ruled out."""
         return bool(self.top_p < 1 or self.top_k or self.min_p or self.temperature == 0)
 
+    @property
+    def can_stop(self) -> bool:
+        """Whether a completion can end before its limit."""
+        return bool(self.stop_tokens or self.stop_strings)
+
     def _ends(self, tokens: list[int]) -> bool:
         """Whether a completion stops at the last of these tokens. It is asked after each one."""
-        return tokens[-1] in self.stop_tokens
+        return tokens[-1] in self.stop_tokens or (self.stop_strings is not None and self.stop_strings.ends(tokens))
