@@ -9,6 +9,8 @@ from hypothesis import settings
 
 from burnish import notices
 
+collect_ignore = ["cuda_paths"]  # they need the environments of `make test-cuda-paths`
+
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs with Ctrl-C ignored
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
