@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from burnish.rollouts.environments import responder as responder
     from burnish.sampling import Sampler as Sampler
     from burnish.sampling import SamplingParams as SamplingParams
+    from burnish.sampling import StopStrings as StopStrings
     from burnish.sampling import VLLMSampler as VLLMSampler
     from burnish.sequence import Completion as Completion
     from burnish.sequence import Sequence as Sequence
@@ -116,6 +117,7 @@ _HOMES = {
     "Scores": "objectives",
     "ScriptArguments": "cli.arguments",
     "Sequence": "sequence",
+    "StopStrings": "sampling",
     "Teacher": "sequence",
     "TrlParser": "cli.script_parser",
     "VLLMSampler": "sampling",

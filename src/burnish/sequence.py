@@ -144,7 +144,7 @@ Unit = tuple[Sequence, ...]
 
 @dataclass(frozen=True, eq=False)
 class Completion:
-    """What a sampler wrote. A stop token is the last of `tokens`; none is added when the limit cuts it off."""
+    """What a sampler wrote. A stop is the last of `tokens`. None is added after a stop string, or at the limit."""
 
     tokens: IntArray  # [C]
     logprobs: FloatArray  # [C], after temperature. A server's are also after top-k and the like, and any penalty

@@ -1,6 +1,7 @@
 """`burnish chat` from a pipe, against plain transformers."""
 
 import io
+import json
 import subprocess
 import sys
 
@@ -68,3 +69,11 @@ def test_help_for_the_commands_that_do_not_train_imports_nothing_heavy():
     )
     output = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
     assert all(flag in output for flag in ("--pass_threshold", "--system_prompt", "--base_model_name_or_path"))
+
+
+def test_a_stop_string_ends_a_reply_even_across_two_writes(talk, model):
+    whole = plain_reply(model, "Be brief.", "Hi")
+    given = json.dumps({"stop_strings": whole[6:10]})
+    out = talk("Hi\n", "--system_prompt", "Be brief.", "--generation_kwargs", given)
+    assert out == visible(whole[:10], "\n\t") + "\n"
+    assert not talk("Hi\n", "--generation_kwargs", '{"stop_strings": ""}', status=2)

@@ -10,10 +10,10 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 from peft import LoraConfig
-from tiny import tiny_model
+from tiny import letter_tokenizer, tiny_model
 from vllm_stand_in import StandIn, until
 
-from burnish import Head, InputError, Learner, Sampler, SamplingParams, Sequence, VLLMSampler
+from burnish import Head, InputError, Learner, Sampler, SamplingParams, Sequence, StopStrings, VLLMSampler
 from burnish.addresses import addresses, split_address
 from burnish.errors import SamplerLostError
 from burnish.objectives import CrossEntropy
@@ -90,6 +90,17 @@ def test_it_stops_where_the_built_in_sampler_does_and_never_at_the_models_own_st
         assert group[0].finish_reason == reason
     named = "temperature top_p top_k min_p repetition_penalty presence_penalty frequency_penalty min_tokens seed"
     assert set(named.split()) < set(server.requests[0]["sampling_params"])
+
+
+def test_what_a_server_writes_past_a_stop_string_is_dropped(connect):
+    _, sampler, server = connect()
+    server.sampling_mask, tokenizer = True, letter_tokenizer()
+    free = one(sampler, SamplingParams(12, top_k=8, seed=1))
+    strings = StopStrings(tokenizer.decode(free.tokens[2:5]), tokenizer)
+    cut = one(sampler, SamplingParams(12, top_k=8, seed=1, stop_strings=strings))
+    assert (free.finish_reason, cut.finish_reason) == ("length", "stop")
+    for name in ("tokens", "logprobs", "candidates", "versions"):
+        np.testing.assert_array_equal(getattr(cut, name), getattr(free, name)[:5])
 
 
 def test_samples_follow_from_the_seed_and_differ_from_each_other(connect):

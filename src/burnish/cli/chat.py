@@ -47,7 +47,8 @@ class Conversation:
                 params = replace(self.params, max_tokens=min(room, self.piece or room))
                 [[completion]] = self.sampler.generate([prompt.then(tokens)], params)
                 tokens += completion.tokens.tolist()
-                has_stopped = completion.finish_reason == "stop"
+                end = params._end(tokens)  # a stop string may have begun in an earlier piece
+                tokens, has_stopped = tokens[:end], end is not None
                 so_far = chat.decode(tokens).rstrip("\ufffd")  # a character can span several tokens
                 yield so_far[shown:]
                 shown = max(shown, len(so_far))

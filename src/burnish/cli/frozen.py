@@ -90,6 +90,7 @@ class Sampling:
     top_k: int | None = option(0, "Sample from this many of the likeliest tokens. 0: from all.")
     min_p: float | None = option(None, "Skip tokens less likely than this share of the likeliest.")
     repetition_penalty: float = option(1.0, "Above 1, makes tokens that have appeared less likely.")
+    generation_kwargs: dict[str, Any] | None = option(None, "Overrides for those, and stop_strings, as in training.")
     seed: int = option(42, "Seeds all that is random.")
 
     def __post_init__(self) -> None:
@@ -97,10 +98,12 @@ class Sampling:
         require_at_least(0, seed=self.seed)
 
     def params(self, chat: "Chat") -> "SamplingParams":
-        from burnish.sampling import SamplingParams
+        from burnish.trainers.generation_kwargs import chosen_sampling, sampling_params
+        from burnish.trainers.ledger import NON_NEGATIVE, honoured
+        from burnish.trainers.online_config import OnlineConfig
 
-        filters = (self.top_p, self.top_k or 0, self.min_p, self.repetition_penalty)
-        return SamplingParams(self.max_completion_length, self.temperature, *filters, chat.stop_tokens)
+        ledger = OnlineConfig._ledger | honoured("temperature", NON_NEGATIVE)  # only training divides by it
+        return sampling_params(chosen_sampling(self, ledger), chat)
 
 
 def require_at_least(least: int, **flags: int | None) -> None:

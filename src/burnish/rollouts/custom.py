@@ -85,7 +85,8 @@ class CustomRollouts:
                     f"{len(values['logprobs'])} logprobs. Give a finite one for each of its {len(own)} ids."
                 )
             sequence = sequence.with_columns(sampler_logprobs=logprobs)
-        ending: Ending = "answer" if {written[-1], written[own][-1]} & commission.params.stop_tokens else "length"
+        has_stopped = any(commission.params._ends(ids.tolist()) for ids in (written, written[own]))
+        ending: Ending = "answer" if has_stopped else "length"
         completion = as_completion(self.chat, row, written, prompt) if own.all() else self._whole(row, written)
         fields = {key: value for key, value in values.items() if key not in _OWN}
         return Rollout(sequence, ending, completion, written, commission.sampler._version, fields=fields)

@@ -1,8 +1,6 @@
 """Turns a Tinker sample request's settings into the sampler's, within the bounds that keep a shared batch sound."""
 
 import secrets
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 from tinker.types import SampleRequest
@@ -10,20 +8,13 @@ from tinker.types import SampleRequest
 from burnish.chat.chat import Chat
 from burnish.errors import InputError
 from burnish.sampling.params import SamplingParams
+from burnish.sampling.stop_strings import StopStrings, checked_strings
 from burnish.server.chunks import checked_ids
 from burnish.server.workshop import Workshop
 
 MAX_TOP_LOGPROBS, MAX_TOP_CELLS = 128, 2**25  # for each position, and for all the samples of a request
 MAX_STOPS, MAX_STOP_BYTES = 64, 256
 _TINY, _HUGE = 1e-6, 1e6  # the sampler divides by the temperature, and multiplies by top_p, in fp32
-
-
-@dataclass(frozen=True)
-class _Params(SamplingParams):
-    spells_stop: Callable[[list[int]], bool] | None = None
-
-    def _ends(self, tokens: list[int]) -> bool:
-        return super()._ends(tokens) or (self.spells_stop is not None and self.spells_stop(tokens))
 
 
 def sampling_params(request: SampleRequest, length: int, workshop: Workshop) -> SamplingParams:
@@ -42,14 +33,14 @@ def sampling_params(request: SampleRequest, length: int, workshop: Workshop) -> 
     texts = [stop for stop in stops if isinstance(stop, str)]
     ids = checked_ids(np.array([] if texts else stops, dtype=object), workshop.vocab_size, "stop").tolist()
     own = workshop.chat.stop_tokens if stops or given.stop is None else frozenset()  # `[]` asks for no stop at all
-    return _Params(
+    return SamplingParams(
         max_tokens=limit,
         temperature=_TINY if 0 < given.temperature < _TINY else given.temperature,
         top_p=_TINY if 0 < given.top_p < _TINY else given.top_p,
         top_k=given.top_k if 0 < given.top_k < workshop.vocab_size else 0,
         stop_tokens=own.union(ids),
         seed=secrets.randbits(64) if given.seed is None else given.seed % 2**64,
-        spells_stop=_watcher(texts, workshop.chat) if texts else None,
+        stop_strings=_stop_strings(texts, workshop.chat) if texts else None,
     )
 
 
@@ -65,16 +56,8 @@ def num_scored(request: SampleRequest, length: int) -> int:
     return last
 
 
-def _watcher(texts: list[str], chat: Chat) -> Callable[[list[int]], bool]:
-    """Whether a completion's last tokens spell one of `texts`."""
+def _stop_strings(texts: list[str], chat: Chat) -> StopStrings:
     sizes = [len(text.encode(errors="replace")) for text in texts]
     if len(texts) > MAX_STOPS or not 1 <= min(sizes) <= max(sizes) <= MAX_STOP_BYTES:
         raise InputError(f"stop takes at most {MAX_STOPS} strings, each of 1 to {MAX_STOP_BYTES} bytes.")
-    # A token is at least one byte. Another goes in front, since some tokenizers drop the space that starts a text.
-    window, lead = max(sizes), len(chat.decode([chat.eos_token_id], verbatim=True))
-
-    def spells_stop(tokens: list[int]) -> bool:
-        tail = chat.decode([chat.eos_token_id, *tokens[-window:]], verbatim=True)[lead:]
-        return any(text in tail for text in texts)
-
-    return spells_stop
+    return StopStrings(checked_strings(texts, "stop"), chat)

@@ -14,9 +14,9 @@ from burnish.errors import InputError
 from burnish.objectives.distillation import DistillationLoss
 from burnish.objectives.divergences import Divergence
 from burnish.rollouts.episodes import Collector
-from burnish.sampling import SamplingParams
 from burnish.trainers.base import Optimizers
 from burnish.trainers.episodes import EpisodeTrainer
+from burnish.trainers.generation_kwargs import sampling_params
 from burnish.trainers.gkd_config import GKDConfig
 from burnish.trainers.split import Split
 from burnish.trainers.teachers import ONLY, Teachers
@@ -91,7 +91,7 @@ class GKDTrainer(EpisodeTrainer[GKDConfig]):
         order, loss = self._order(dataset_seed=args._dataset_seed), DistillationLoss(Divergence(args.beta))
         if self._split.held_out:  # as in TRL, on the dataset's own answers
             return Distillation(lesson, order, Sources(None), loss)
-        params = SamplingParams(args.max_new_tokens, args.temperature, stop_tokens=self.chat.stop_tokens)
+        params = sampling_params(args._sampling(), self.chat)
         student = Collector(self.chat, self._sampler(), None, params, self._writer())
         if student.sampler._is_remote:
             student.sampler._expect(self._examples.longest_prompt(), params)

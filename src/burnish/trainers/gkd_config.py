@@ -1,12 +1,13 @@
 """The options of generalised knowledge distillation."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from burnish.data.prompts import AnsweredFormat
 from burnish.trainers.config import Condition, option
 from burnish.trainers.episode_config import EPISODE_LEDGER, EpisodeOptions
-from burnish.trainers.ledger import POSITIVE, SWITCH, Ledger, at_least, honoured, refused
+from burnish.trainers.generation_kwargs import HELP, chosen_sampling
+from burnish.trainers.ledger import MAPPING, POSITIVE, SWITCH, Ledger, at_least, honoured, refused
 from burnish.trainers.reference_config import SHARE
 from burnish.trainers.sft_config import SFTConfig
 from burnish.trainers.teacher_config import BETA, TEACHER_LEDGER, TeacherOptions
@@ -24,6 +25,7 @@ class GKDConfig(EpisodeOptions, TeacherOptions, SFTConfig):
     temperature: float = option(0.9, "Divides the logits in sampling. The loss is at temperature 1.")
     max_new_tokens: int = option(128, "The most tokens in a sampled completion.")
     disable_dropout: bool = option(True, "Train the student without dropout.")
+    generation_kwargs: dict[str, Any] | str | None = option(None, HELP)
 
     _ledger: ClassVar[Ledger] = (
         SFTConfig._ledger
@@ -33,6 +35,7 @@ class GKDConfig(EpisodeOptions, TeacherOptions, SFTConfig):
         | honoured("seq_kd disable_dropout", SWITCH)
         | honoured("temperature", POSITIVE)
         | honoured("max_new_tokens", at_least(1))
+        | honoured("generation_kwargs", MAPPING)
         | refused("loss_type", "beta chooses GKD's loss.", unless=lambda value: value in ("nll", "chunked_nll"))
         | refused("completion_only_loss", _LAST_ANSWER, unless=lambda value: value is not False)
         | refused("assistant_only_loss dataset_text_field packing dataset_kwargs", _LAST_ANSWER)
@@ -41,6 +44,10 @@ class GKDConfig(EpisodeOptions, TeacherOptions, SFTConfig):
     def validate(self) -> None:
         super().validate()
         self._check_vllm()
+        self._sampling()
+
+    def _sampling(self) -> dict[str, Any]:
+        return chosen_sampling(self, self._ledger, {name: name for name in ("temperature", "max_new_tokens")})
 
     @property
     def _samples_from_policy(self) -> bool:
@@ -51,7 +58,7 @@ class GKDConfig(EpisodeOptions, TeacherOptions, SFTConfig):
 
     def _tunings(self) -> list[Condition]:
         sampled = (
-            "temperature max_new_tokens max_staleness",
+            "temperature max_new_tokens generation_kwargs max_staleness",
             self.lmbda or self.seq_kd,
             "sampling: lmbda above 0, or seq_kd",
         )

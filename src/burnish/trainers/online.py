@@ -14,9 +14,9 @@ from burnish.rollouts.blame import SampleError
 from burnish.rollouts.episodes import Collector
 from burnish.rollouts.reward_models import RewardModel, is_reward_model
 from burnish.rollouts.rewards import Rewards
-from burnish.sampling import SamplingParams
 from burnish.trainers.chat_loading import load_options
 from burnish.trainers.episodes import EpisodeTrainer
+from burnish.trainers.generation_kwargs import sampling_params
 from burnish.trainers.online_config import OnlineConfig
 
 Config = TypeVar("Config", bound=OnlineConfig)
@@ -95,7 +95,7 @@ class OnlineTrainer(EpisodeTrainer[Config]):
             self._rewards.trainer_state = self.state
             keeps = self.args.log_completions
             self._rewards.journal = Path(self.args.output_dir, "completions.jsonl") if keeps else None
-        params = SamplingParams(**self.args._sampling(), stop_tokens=self.chat.stop_tokens)
+        params = sampling_params(self.args._sampling(), self.chat)
         writer, sampler = self._writer(scored=self._rewards is not None), self._sampler(weights)
         if sampler._is_remote:
             splits = [self._split, *([] if self._split.held_out else self._evaluation.scheduled())]

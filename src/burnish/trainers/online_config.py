@@ -8,13 +8,13 @@ from burnish.data import Format, PromptFormat
 from burnish.errors import InputError
 from burnish.trainers.config import BaseConfig, Condition, option
 from burnish.trainers.episode_config import EPISODE_LEDGER, EpisodeOptions
+from burnish.trainers.generation_kwargs import HELP, chosen_sampling
 from burnish.trainers.ledger import (
     MAPPING,
     POSITIVE,
     SWITCH,
     Ledger,
     at_least,
-    check,
     honoured,
     number,
     refused,
@@ -22,10 +22,6 @@ from burnish.trainers.ledger import (
 )
 
 _ENGINE = "No effect: burnish samples with its own engine."
-# The keys that `generation_kwargs` may hold, and the option that each overrides.
-_GENERATION_KEYS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")} | {
-    "max_new_tokens": "max_completion_length"
-}
 
 
 @dataclass
@@ -49,7 +45,7 @@ class OnlineConfig(EpisodeOptions, BaseConfig):
     top_k: int | None = option(0, "Sample from this many of the likeliest tokens. 0: from all.")
     min_p: float | None = option(None, "Skip tokens less likely than this share of the likeliest.")
     repetition_penalty: float = option(1.0, "Above 1, makes tokens that have appeared less likely.")
-    generation_kwargs: dict[str, Any] | str | None = option(None, "Overrides for the sampling options above.")
+    generation_kwargs: dict[str, Any] | str | None = option(None, HELP)
 
     log_completions: bool = option(False, "Print scored completions at each log, and write all to completions.jsonl.")
     log_multimodal: bool = option(True, "No effect: completions are logged as text.")
@@ -103,17 +99,8 @@ class OnlineConfig(EpisodeOptions, BaseConfig):
         return num_batches * self.generation_batch_size // self.num_generations
 
     def _sampling(self) -> dict[str, Any]:
-        """The arguments of `SamplingParams`, with `generation_kwargs` applied."""
-        assert not isinstance(self.generation_kwargs, str)
-        chosen = {name: getattr(self, name) for name in _GENERATION_KEYS.values()}
-        for key, value in (self.generation_kwargs or {}).items():
-            if key in _GENERATION_KEYS:
-                check(f"generation_kwargs[{key!r}]", value, self._ledger[_GENERATION_KEYS[key]])
-                chosen[_GENERATION_KEYS[key]] = value
-            elif (key, value) != ("do_sample", True):
-                raise InputError(f"generation_kwargs[{key!r}] is not supported. Use {', '.join(_GENERATION_KEYS)}.")
-        chosen["max_tokens"] = chosen.pop("max_completion_length")
-        return chosen | {"top_k": chosen["top_k"] or 0}
+        """The options of sampling, with `generation_kwargs` applied."""
+        return chosen_sampling(self, self._ledger)
 
     def _settle_generation_batch(self) -> None:
         """Fill in `generation_batch_size` and `steps_per_generation`, which must hold whole groups and batches."""

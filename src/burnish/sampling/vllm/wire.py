@@ -71,7 +71,13 @@ class Order:
         tokens = self._ids(choice["token_ids"])
         (_, version), *updates = _versions(choice["weight_versions"], len(tokens), version_of)
         logprobs, reason = _logprobs(choice, tokens), self._reason(choice, tokens)
-        return Completion(tokens, logprobs, reason, version, tuple(updates), self._candidates(choice, tokens))
+        candidates = self._candidates(choice, tokens)
+        # A server that is asked for ids alone sees no text, so it writes on past a stop string. The rest is dropped.
+        if self.params.stop_strings and (end := self.params._end(tokens.tolist())):
+            tokens, logprobs, reason = tokens[:end], logprobs[:end], "stop"
+            updates = [update for update in updates if update[0] < end]
+            candidates = None if candidates is None else candidates[:end]
+        return Completion(tokens, logprobs, reason, version, tuple(updates), candidates)
 
     def _ids(self, given: Any) -> IntArray:
         ids = np.array(given)
