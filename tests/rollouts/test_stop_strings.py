@@ -53,8 +53,7 @@ def test_a_completion_ends_where_transformers_ends_it(merged, strings, written, 
     ids = merged.encode(written)
     assert merged.decode(ids[: end(merged, strings, ids)]) == kept
     theirs = transformers.StopStringCriteria(merged, strings)
-    if kept.isascii():  # it reads each token by itself, so it misses a character that spans two
-        assert merged.decode(next(ids[:n] for n in range(1, 99) if theirs(torch.tensor([ids[:n]]), None))) == kept
+    assert merged.decode(next(ids[:n] for n in range(1, 99) if theirs(torch.tensor([ids[:n]]), None))) == kept
 
 
 @given(st.text("ab \né😀", min_size=1), st.lists(st.text("ab \né😀", min_size=1, max_size=2), min_size=1, max_size=2))
