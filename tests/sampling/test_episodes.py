@@ -4,14 +4,14 @@ import asyncio
 
 import numpy as np
 import pytest
+from decoders import engine_sampler
 from plain import forest
 from tiny import tiny_model
 from vision import picture, tiny_vlm
 
 from burnish import Learner, Sampler, SamplingParams
 from burnish.objectives import CrossEntropy
-from burnish.sampling.engine import Engine
-from burnish.sampling.scheduler import PACES, Pace
+from burnish.sampling.engine.limits import LIMITS, EngineLimits
 from burnish.sequence import Prompt
 
 pytestmark = pytest.mark.device
@@ -35,11 +35,9 @@ def play(sampler, prompts, observations):
     return asyncio.run(together())
 
 
-def assert_kept_equals_afresh(learner, prompts, observations, pace=None):
+def assert_kept_equals_afresh(learner, prompts, observations, limits=None):
     """Returns the number of tokens that went through the model in each way."""
-    sampler, counts = Sampler(learner.policy), []
-    if pace:
-        sampler._decoder = Engine(learner.policy, pace)
+    sampler, counts = engine_sampler(learner.policy, limits) if limits else Sampler(learner.policy), []
     learner.model.get_input_embeddings().register_forward_hook(lambda _, args, __: counts.append(args[0].numel()))
     with sampler.episodes():
         kept = play(sampler, prompts, observations)
@@ -51,12 +49,12 @@ def assert_kept_equals_afresh(learner, prompts, observations, pace=None):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2", "gpt_oss"])
-@pytest.mark.parametrize("pace", [PACES["cpu"], PACES["cuda"], Pace(4, 1, 1)], ids=str)
-def test_a_later_turn_computes_only_what_was_appended(architecture, pace, device):
+@pytest.mark.parametrize("limits", [LIMITS["cpu"], LIMITS["cuda"], EngineLimits(4)], ids=str)
+def test_a_later_turn_computes_only_what_was_appended(architecture, limits, device):
     learner = Learner(tiny_model(architecture), device=device, bf16=False)
     prompts, observations = [Prompt.of(range(10, 60)), Prompt.of([9])], [[11, 12, 13], [], range(20, 50), [14], []]
-    kept, afresh = assert_kept_equals_afresh(learner, prompts, observations, pace)
-    assert kept < afresh / (2 if pace.burst == 1 else 1)
+    kept, afresh = assert_kept_equals_afresh(learner, prompts, observations, limits)
+    assert kept < afresh / (2 if limits.burst == 1 else 1)
 
 
 @pytest.mark.parametrize("architecture", ["qwen2_vl", "gemma3"])
@@ -65,7 +63,7 @@ def test_images_in_prompts_and_observations(architecture, first, device):
     learner = Learner(tiny_vlm(architecture), device=device, bf16=False)
     prompts = [picture(architecture, seed).then([9]) for seed in (0, 2)] if first else [Prompt.of([9, 10])]
     observations = [[11, 12], picture(architecture, 1).then([13]), [14, 15], []]
-    if architecture == "gemma3" and not first:  # drafts that were under way start again, with other random numbers
+    if architecture == "gemma3" and not first:  # requests that were under way go on in the stock loop
         assert len(play(Sampler(learner.policy), prompts, observations)) == 3
         assert learner.policy.layout == "rows"
     assert_kept_equals_afresh(learner, prompts, observations)

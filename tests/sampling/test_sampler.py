@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from decoders import engine_sampler, stock_sampler, tokens_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from plain import forest, plain_logprobs, seeds
@@ -12,9 +13,7 @@ from tiny import ARCHITECTURES, tiny_model
 
 from burnish import InputError, Learner, Sampler, SamplingParams, Sequence
 from burnish.objectives import CrossEntropy
-from burnish.sampling.engine import Engine
-from burnish.sampling.scheduler import PACES, Pace
-from burnish.sampling.stock import StockLoop
+from burnish.sampling.engine.limits import LIMITS, EngineLimits
 
 pytestmark = pytest.mark.device
 STOPS = frozenset(range(4))
@@ -23,16 +22,6 @@ STOPS = frozenset(range(4))
 @functools.cache
 def make_learner(architecture, device):
     return Learner(tiny_model(architecture), device=device, bf16=False)
-
-
-def with_decoder(policy, decoder):
-    sampler = Sampler(policy)
-    sampler._decoder = decoder
-    return sampler
-
-
-def tokens_of(groups):
-    return [[completion.tokens.tolist() for completion in group] for group in groups]
 
 
 def assert_plain_logprobs(model, prompts, groups, temperature=1.0):
@@ -52,15 +41,19 @@ def test_logprobs_are_the_plain_models(architecture, device):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2"])
-@pytest.mark.parametrize("pace", [PACES["cpu"], PACES["cuda"], Pace(5, 1, 1), Pace(7, 4, 8)], ids=str)
+@pytest.mark.parametrize(
+    ("limits", "pages"),
+    [(LIMITS["cpu"], None), (LIMITS["cuda"], None), (EngineLimits(5), 14), (EngineLimits(7, 4, True, 24), 18)],
+    ids=["cpu", "cuda", "few pages", "few pages in bursts"],
+)
 @settings(max_examples=3)
 @given(seed=seeds, n=st.integers(1, 9), penalty=st.sampled_from([1.0, 1.3]))
-def test_the_engine_writes_what_the_stock_loop_writes(architecture, pace, device, seed, n, penalty):
+def test_the_engine_writes_what_the_stock_loop_writes(architecture, limits, pages, device, seed, n, penalty):
     policy = make_learner(architecture, device).policy
     prompts = [sequence.tokens for sequence in forest(seed, count=4)]
     params = SamplingParams(70, repetition_penalty=penalty, stop_tokens=frozenset({0, 1}), seed=seed)
-    fast = with_decoder(policy, Engine(policy, pace)).generate(prompts, params, n)
-    assert tokens_of(fast) == tokens_of(with_decoder(policy, StockLoop(policy)).generate(prompts, params, n))
+    fast = engine_sampler(policy, limits, pages=pages).generate(prompts, params, n)
+    assert tokens_of(fast) == tokens_of(stock_sampler(policy).generate(prompts, params, n))
 
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])
@@ -84,7 +77,7 @@ def test_groups_wait_their_turn_when_the_cache_would_outgrow_memory(device, capl
     prompts, params = [range(n, 30) for n in range(6)], SamplingParams(20, stop_tokens=STOPS, seed=0)
     expected = tokens_of(Sampler(policy).generate(prompts, params, 3))
     assert "Memory limits" not in caplog.text
-    policy.spare_memory = 500_000
+    policy.spare_memory = 100_000
     assert tokens_of(Sampler(policy).generate(prompts, params, 3)) == expected
     assert "Memory limits" in caplog.text
 

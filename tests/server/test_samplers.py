@@ -12,7 +12,7 @@ from tinker.proto.response_conv import deserialize_sample_response
 from tiny import save_lettered
 
 from burnish import InputError, Sequence
-from burnish.sampling.engine import Engine
+from burnish.sampling.engine.model_runner import ModelRunner
 from burnish.server import stations, wire
 from burnish.server.samplers import Samplers
 from burnish.server.workshop import Adam, Lora, Workshop
@@ -152,17 +152,17 @@ def test_bad_requests_leave_the_others_alone(samplers):
 
 
 def test_a_failed_batch_fails_only_its_cause(samplers, monkeypatch):
-    prefill, sizes = Engine._prefill, []
+    prefill, sizes = ModelRunner._prefill, []
 
-    def failing(self, seats):
-        sizes.append(len(seats))
-        if any(seat.draft.prompt.tokens[0] == 13 for seat in seats):
-            raise torch.OutOfMemoryError
-        prefill(self, seats)
+    def failing(self, prefills, path):
+        sizes.append(len(prefills))
+        if any(each.text.tokens[0] == 13 for each in prefills):
+            raise torch.AcceleratorError
+        prefill(self, prefills, path)
 
-    monkeypatch.setattr(Engine, "_prefill", failing)
+    monkeypatch.setattr(ModelRunner, "_prefill", failing)
     good, bad = together(ask(samplers, seed=2), ask(samplers, chunks=[text([13, 4])]))
-    assert sizes == [2, 1, 1] and isinstance(bad, torch.OutOfMemoryError)
+    assert sizes == [2, 1, 1] and isinstance(bad, torch.AcceleratorError)
     assert good.sequences[0].tokens == one(samplers, seed=2).tokens
 
 

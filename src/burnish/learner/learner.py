@@ -22,6 +22,7 @@ from burnish.mesh import Parallel
 from burnish.model.layouts import Layout
 from burnish.model.load import ModelSource
 from burnish.model.policy import Policy
+from burnish.model.reclaim import reclaim_memory
 from burnish.notices import log
 from burnish.objectives.loss import Head, Loss, Scores
 from burnish.objectives.metrics import Metrics, combine
@@ -131,6 +132,7 @@ class Learner:
         return Result(*self._passes().losses(checked, loss, learn=learn))
 
     def _passes(self) -> Passes:
+        reclaim_memory()
         in_step = any(policy.sharded for policy in (self.policy, *self._attached.values()))
         return self._placing.passes(
             self.policy, self.policy_of, self._mesh, self._memory, self._router_weight, self._dropout, in_step
@@ -138,6 +140,7 @@ class Learner:
 
     def optim_step(self, *, learning_rate: float | None = None, max_grad_norm: float | None = None) -> dict[str, float]:
         """Clip, step and zero. Returns "grad_norm", taken before clipping. A non-finite gradient is not applied."""
+        reclaim_memory()
         masters = self.policy.weights.masters
         if learning_rate is not None:
             for group in self.optimizer.param_groups:

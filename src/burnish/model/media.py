@@ -80,7 +80,7 @@ class Sight:
         if positions is not None and self._rope_index is not None:
             grid = np.zeros((3, tokens.size), dtype=np.int64)
             for prompt, path in zip(prompts, paths, strict=True):
-                grid[:, path] = self._positions(prompt)
+                grid[:, path] = self.positions(prompt)
             positions = upload(grid.reshape(3, *shape), self._device)
         true = None if np.array_equal(tokens, disguised) else upload(tokens, self._device)
         return replace(
@@ -91,9 +91,9 @@ class Sight:
         """The position of any text after the last media, less its index. Under mRoPE an image takes few positions."""
         if self._rope_index is None or not prompt.media:
             return 0
-        return int(self._positions(prompt)[:, -1].max()) + 1 - len(prompt.tokens)
+        return int(self.positions(prompt)[:, -1].max()) + 1 - len(prompt.tokens)
 
-    def _positions(self, prompt: Prompt) -> IntArray:
+    def positions(self, prompt: Prompt) -> IntArray:
         """[3, L], or [L] for plain text, from the model itself."""
         if self._rope_index is None or not prompt.media:
             return np.arange(len(prompt.tokens))

@@ -69,8 +69,9 @@ class Scores:
 
 
 def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
-    """Copy an array to the device. A blocking copy would wait for all the work queued there."""
-    return torch.tensor(array).to(device, non_blocking=True)
+    """Copy an array to the device. Unless it comes from pinned memory, a copy can wait for the work queued there."""
+    tensor = torch.tensor(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 class Batch:

@@ -22,6 +22,7 @@ from burnish.data.columns import Columns
 from burnish.errors import InputError
 from burnish.learner.plan import plan
 from burnish.model.load import ModelSource, base_model
+from burnish.model.reclaim import reclaim_memory
 from burnish.notices import warn_once
 from burnish.remote_code import load_pretrained
 from burnish.rollouts.blame import SampleError
@@ -146,6 +147,7 @@ class RewardModel:
     @contextmanager
     def _scoring(self, rows: list[IntArray]) -> Iterator[int]:
         """Yields the id to pad with. A model without one is lent an id that ends no row, so it reads each row's end."""
+        reclaim_memory()
         config, was_training = self._config, self.model.training
         own = getattr(config, "pad_token_id", None)
         unused = min(set(range(len(rows) + 1)) - {int(row[-1]) for row in rows})

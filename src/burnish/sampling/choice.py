@@ -1,81 +1,132 @@
-"""From logits to the next token, on the device, with each row's own settings."""
+"""From logits to the next token, on the device, with each row's own settings.
 
-from dataclasses import dataclass
+Nothing here sorts the vocabulary or waits for the device, and at most one more tensor of the logits' size is allocated,
+unless a row has a repetition penalty.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from burnish.objectives.loss import upload
-from burnish.sampling.draft import Draft
+from burnish.sampling.request import Request
+
+_BLOCK = 1024  # logits
+_WEIGHT_BITS = 30  # of a float32 from 0 to 1
+_BELOW_ONE = 1 - 2.0**-40
 
 
-@dataclass(frozen=True)
-class Rules:
-    """The settings of R rows. The optional parts cost time, and are there only if some row needs them."""
+class SamplingTensors(NamedTuple):
+    """The settings of R rows, each [R, 1]. The optional ones cost time, and are there only if some row needs them."""
 
-    temperature: Tensor  # [R, 1]
-    filters: Tensor | None  # [3, R, 1]: top_k, top_p, min_p
-    penalty: Tensor | None  # [R, 1]
+    temperature: Tensor
+    greedy: Tensor | None
+    top_k: Tensor | None
+    top_p: Tensor | None
+    min_p: Tensor | None
+    penalty: Tensor | None
     seen: Tensor | None  # [R, V], the tokens to penalise; `choose` keeps it up to date
 
+    @property
+    def features(self) -> tuple[bool, ...]:
+        """Which settings are there. Compiled code and graphs are made for each combination that occurs."""
+        return tuple(setting is not None for setting in self)
+
     @staticmethod
-    def of(drafts: list[Draft], vocab_size: int, device: torch.device) -> "Rules":
-        params = [draft.params for draft in drafts]
+    def of(requests: list[Request], vocab_size: int, device: torch.device) -> "SamplingTensors":
         table = [
-            (
-                p.temperature or 1,
-                (p.top_k or vocab_size) if p.temperature else 1,
-                p.top_p,
-                p.min_p or 0,
-                p.repetition_penalty,
-            )
-            for p in params
+            (p.temperature or 1, not p.temperature, p.top_k or vocab_size, p.top_p, p.min_p or 0, p.repetition_penalty)
+            for p in (request.params for request in requests)
         ]
-        columns = upload(np.array(table, dtype=np.float32).T.copy(), device)[..., None]
-        filters = columns[1:4] if any(p.filters for p in params) else None
-        if all(p.repetition_penalty == 1 for p in params):
-            return Rules(columns[0], filters, None, None)
-        seen = np.zeros((len(drafts), vocab_size), dtype=bool)
-        for row, draft in zip(seen, drafts, strict=True):
-            row[draft.prompt.tokens] = row[draft.tokens] = True
-        return Rules(columns[0], filters, columns[4], upload(seen, device))
+        values = np.array(table, dtype=np.float32).T.copy()
+        temperature, *columns = upload(values, device)[..., None]
+        needed = ((False, vocab_size, 1, 0, 1) != values[1:].T).any(0)
+        greedy, top_k, top_p, min_p, penalty = (c if need else None for c, need in zip(columns, needed, strict=True))
+        seen = None
+        if penalty is not None:
+            places = np.concatenate([row * vocab_size + request.text.tokens for row, request in enumerate(requests)])
+            seen = torch.zeros(len(requests), vocab_size, dtype=torch.bool, device=device)
+            seen.view(-1).index_fill_(0, upload(places, device), True)
+        return SamplingTensors(temperature, greedy, top_k, top_p, min_p, penalty, seen)
 
 
-def draw_uniforms(drafts: list[Draft], steps: int, device: torch.device) -> Tensor:
-    """[R, steps] numbers in [0, 1), one for each token to come."""
-    return upload(np.stack([draft.rng.random(steps) for draft in drafts]), device)
-
-
-def choose(logits: Tensor, rules: Rules, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """[R, V] fp32 logits and [R, 1] uniforms -> [R, 1] tokens and their logprobs.
+def choose(logits: Tensor, settings: SamplingTensors, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """[R, V] fp32 logits, which are overwritten, and [R, 1] fp64 uniforms -> [R, 1] tokens and their logprobs.
 
     The logprob is the one that a learner computes: after temperature, but before any penalty or filter.
     """
-    logprobs = (logits / rules.temperature).log_softmax(-1)
-    if rules.penalty is None or rules.seen is None:
-        probs = logprobs.exp()
-    else:
-        penalised = torch.where(logits < 0, logits * rules.penalty, logits / rules.penalty)
-        probs = (torch.where(rules.seen, penalised, logits) / rules.temperature).softmax(-1)
-    if rules.filters is not None:
-        ranked, ranking = probs.sort(dim=-1, descending=True, stable=True)
-        probs = probs.scatter(-1, ranking, _filter(ranked, *rules.filters))
-    tokens = _invert(probs, uniforms)
-    if rules.seen is not None:
-        rules.seen.scatter_(-1, tokens, True)
-    return tokens, logprobs.gather(-1, tokens)
+    if settings.penalty is None or settings.seen is None:
+        weights = _to_weights(logits, settings.temperature)
+        total = weights.sum(-1, keepdim=True)
+        tokens = _draw(weights, settings, uniforms)
+        return tokens, (weights.gather(-1, tokens) / total).log()
+    penalised = torch.where(logits < 0, logits * settings.penalty, logits / settings.penalty)
+    tokens = _draw(_to_weights(torch.where(settings.seen, penalised, logits), settings.temperature), settings, uniforms)
+    settings.seen.scatter_(-1, tokens, True)
+    return tokens, (logits / settings.temperature).log_softmax(-1).gather(-1, tokens)
 
 
-def _filter(probs: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
-    """Zero the tail of [R, V] probabilities in falling order. Each filter sees what the one before it left."""
-    probs = probs * (torch.arange(probs.shape[-1], device=probs.device) < top_k)
-    mass = probs.cumsum(-1)
-    in_nucleus = (mass - probs < top_p * mass[:, -1:]) | (top_p == 1)
-    return probs * (in_nucleus & (probs >= min_p * probs[:, :1]))
+def _to_weights(logits: Tensor, temperature: Tensor) -> Tensor:
+    """In place: probabilities, scaled so that each row's largest is 1."""
+    return logits.sub_(logits.amax(-1, keepdim=True)).div_(temperature).exp_()
+
+
+def _draw(weights: Tensor, settings: SamplingTensors, uniforms: Tensor) -> Tensor:
+    _filter(weights, settings)
+    tokens = _invert(weights, uniforms)
+    return tokens if settings.greedy is None else torch.where(settings.greedy > 0, weights.argmax(-1, True), tokens)
+
+
+def _filter(weights: Tensor, settings: SamplingTensors) -> None:
+    """Zero the tail in place. Each filter sees what the one before it left, and tokens that tie are treated alike."""
+    if settings.top_k is None and settings.top_p is None and settings.min_p is None:
+        return
+    scratch = torch.empty_like(weights)
+    if settings.top_k is not None:
+        weights.mul_(_at_least(weights, _threshold(weights, settings.top_k, scratch, by_mass=False), scratch))
+    if settings.top_p is not None:
+        threshold = _threshold(weights, settings.top_p * weights.sum(-1, keepdim=True), scratch, by_mass=True)
+        weights.mul_(_at_least(weights, threshold * (settings.top_p < 1), scratch))
+    if settings.min_p is not None:
+        weights.mul_(_at_least(weights, settings.min_p, scratch))
+
+
+def _at_least(weights: Tensor, threshold: Tensor, scratch: Tensor) -> Tensor:
+    """1 where a weight reaches its row's threshold, and otherwise 0, in the memory of `scratch`."""
+    return scratch.copy_(weights).ge_(threshold)
+
+
+def _threshold(weights: Tensor, wanted: Tensor, scratch: Tensor, *, by_mass: bool) -> Tensor:
+    """[R, 1]: the largest threshold that leaves `wanted` tokens in each row, or that much mass.
+
+    Positive floats are ordered as their bits are, so bisection finds it exactly, one bit in each pass.
+    """
+    bits = torch.zeros_like(wanted, dtype=torch.int32)
+    for bit in reversed(range(_WEIGHT_BITS)):
+        trial = bits | (1 << bit)
+        kept = _at_least(weights, trial.view(torch.float32), scratch)
+        left = (kept.mul_(weights) if by_mass else kept).sum(-1, keepdim=True)
+        bits = torch.where(left >= wanted, trial, bits)
+    return bits.view(torch.float32)
 
 
 def _invert(weights: Tensor, uniforms: Tensor) -> Tensor:
-    """Sample by inverting the distribution function, in fp64 so that the rarest tokens keep their share."""
-    mass = weights.cumsum(-1, dtype=torch.float64)
-    return torch.searchsorted(mass, uniforms * mass[:, -1:], right=True).clamp(max=weights.shape[-1] - 1)
+    """Invert the distribution function in two levels: over blocks of the vocabulary, and then within one block."""
+    size = weights.shape[-1]
+    whole = size - size % _BLOCK
+    sums = [weights[:, :whole].unflatten(-1, (-1, _BLOCK)).sum(-1)] if whole else []
+    block, within = _locate(torch.cat([*sums, weights[:, whole:].sum(-1, keepdim=True)], -1), uniforms)
+    tokens = block * _BLOCK + torch.arange(min(size, _BLOCK), device=weights.device)
+    place, _ = _locate(weights.gather(-1, tokens.clamp(max=size - 1)) * (tokens < size), within)
+    return block * _BLOCK + place
+
+
+def _locate(masses: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """Which of [R, N] masses a uniform number falls in, and how far into it. In fp64, for the rarest tokens' sake."""
+    masses = masses.double()
+    ends = masses.cumsum(-1)
+    target = uniforms.clamp(0, _BELOW_ONE) * ends[:, -1:]
+    index = (ends[:, :-1] <= target).sum(-1, keepdim=True)
+    return index, 1 - (ends.gather(-1, index) - target) / masses.gather(-1, index)

@@ -1,5 +1,7 @@
 """Batched decoding through the model's own `generate` and cache: for any model, and the engine's plain twin."""
 
+from collections import Counter
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,74 +12,100 @@ from burnish.model.layouts import Inputs
 from burnish.model.load import base_model
 from burnish.model.policy import Policy
 from burnish.objectives.loss import upload
-from burnish.sampling.choice import Rules, choose, draw_uniforms
-from burnish.sampling.draft import Draft, Group
+from burnish.sampling.choice import SamplingTensors, choose
 from burnish.sampling.params import SamplingParams
+from burnish.sampling.request import Request, RequestQueue, SamplerStats, out_of_memory, warn_short_of_memory
 from burnish.sequence import Prompt
+
+_MAX_ROWS = 64
 
 
 class StockLoop:
-    max_rows = 64
     fits = True
 
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+    def __init__(self, policy: Policy, waiting: RequestQueue, stats: SamplerStats) -> None:
+        self._policy, self._waiting, self._stats = policy, waiting, stats
+        self._max_rows = _MAX_ROWS
         self._pads = self._ignores_padding()
 
-    def resume(self, draft: Draft) -> None:
-        """Every prompt is computed whole."""
+    def check(self, request: Request) -> None:
+        """What the model's own cache takes shows only by trying."""
 
-    def advance(self, waiting: list[Group]) -> None:
-        drafts: list[Draft] = []
-        while waiting and (not drafts or self._fit_together(drafts + waiting[0])):
-            drafts += waiting.pop(0)
-        if drafts:
-            self._generate(drafts)
-
-    def evict(self) -> list[Draft]:
-        return []  # a batch is finished in one advance
+    def advance(self, *, keep: bool) -> None:
+        """Finish one batch. Every prompt is computed whole, so there is nothing to keep."""
+        requests = self._next_batch()
+        try:
+            if requests:
+                self._generate(requests)
+            return
+        except torch.OutOfMemoryError:
+            pass
+        if len(requests) == 1:
+            [request] = requests
+            request.fail(out_of_memory(request, len(request.text.tokens), "It ran out with no other in its batch"))
+            return
+        warn_short_of_memory()
+        self._max_rows = len(requests) // 2
+        for request in reversed(requests):
+            if not request.done:
+                self._waiting.put_back(request)
+                self._stats.preemptions += 1
 
     def release(self) -> None:
         """Each batch frees its own cache."""
+        self._max_rows = _MAX_ROWS
 
-    def forget(self) -> None:
-        """No sample is kept."""
+    def _next_batch(self) -> list[Request]:
+        requests, counts = list[Request](), Counter[object]()
+        while self._waiting:
+            for request in self._waiting.next_turn(counts):
+                if requests and not self._fit_together([*requests, request]):
+                    return requests
+                self._waiting.take(request)
+                requests.append(request)
+                counts[request.caller] += 1
+        return requests
 
-    def _fit_together(self, drafts: list[Draft]) -> bool:
-        lengths = {len(draft.prompt.tokens) for draft in drafts}
+    def _fit_together(self, requests: list[Request]) -> bool:
+        lengths = {len(request.prompt.tokens) + len(request.tokens) for request in requests}
         # Finished rows are carried along to the end, and must stay within the table of positions.
-        reach, limit = max(lengths) + max(draft.limit for draft in drafts), self._policy.max_positions
-        return len(drafts) <= self.max_rows and (self._pads or len(lengths) == 1) and reach <= (limit or reach)
+        reach, limit = max(lengths) + _most_steps(requests), self._policy.max_positions
+        return len(requests) <= self._max_rows and (self._pads or len(lengths) == 1) and reach <= (limit or reach)
 
     def _ignores_padding(self) -> bool:
         """Whether a prompt's tokens are the same whichever ids pad it. Some recurrent layers read the padding."""
         found = []
         for pad in (0, 1):
             params = SamplingParams(temperature=0)
-            drafts = [Draft(Prompt.of(range(2, 2 + length)), params, 2, np.random.default_rng(0)) for length in (2, 5)]
-            self._generate(drafts, pad)
-            found.append(drafts[0].logprobs)
+            requests = [
+                Request(Prompt.of(range(2, 2 + length)), params, 2, np.random.default_rng(0)) for length in (2, 5)
+            ]
+            self._generate(requests, pad)
+            found.append(requests[0].logprobs)
         return found[0] == found[1]
 
-    def _generate(self, drafts: list[Draft], pad: int = 0) -> None:
+    def _generate(self, requests: list[Request], pad: int = 0) -> None:
         policy = self._policy
-        width = max(len(draft.prompt.tokens) for draft in drafts)
-        tokens, mask = np.full((len(drafts), width), pad), np.zeros((len(drafts), width), dtype=np.int64)
-        prompts = [draft.prompt for draft in drafts]
+        prompts = [request.text for request in requests]  # one that was interrupted goes on from its tokens
+        width = max(len(prompt.tokens) for prompt in prompts)
+        tokens, mask = np.full((len(requests), width), pad), np.zeros((len(requests), width), dtype=np.int64)
         paths = [(row + 1) * width + np.arange(-len(prompt.tokens), 0) for row, prompt in enumerate(prompts)]
         for prompt, path in zip(prompts, paths, strict=True):
             tokens.flat[path], mask.flat[path] = prompt.tokens, 1
         inputs = policy.sight.show(Inputs(upload(tokens, policy.device), upload(mask, policy.device)), prompts, paths)
-        rules = Rules.of(drafts, policy.vocab_size, policy.device)
+        self._stats.prefill_tokens += int(mask.sum())
+        settings = SamplingTensors.of(requests, policy.vocab_size, policy.device)
 
         def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
-            chosen, logprobs = choose(logits.float(), rules, draw_uniforms(drafts, 1, policy.device))
-            for draft, (token,), (logprob,) in zip(drafts, chosen.tolist(), logprobs.tolist(), strict=True):
-                draft.add(token, logprob, policy.version)
+            uniforms = np.stack([request.uniforms(len(request.tokens), 1) for request in requests])
+            chosen, logprobs = choose(logits.float(), settings, upload(uniforms, policy.device))
+            self._stats.decode_steps += 1
+            for request, (token,), (logprob,) in zip(requests, chosen.tolist(), logprobs.tolist(), strict=True):
+                request.add(token, logprob, policy.version)
             return torch.full_like(logits, -torch.inf).scatter_(-1, chosen, 0.0)
 
         def finished(*_: object, **__: object) -> Tensor:
-            return torch.tensor([draft.done for draft in drafts], device=policy.device)
+            return torch.tensor([request.done for request in requests], device=policy.device)
 
         # `generate` fills whatever is not set from the model's own generation config, so that is set aside.
         blank = {base_model(policy.model): GenerationConfig(), policy.model: GenerationConfig()}
@@ -85,8 +113,12 @@ class StockLoop:
             policy.model.generate(
                 input_ids=inputs.tokens,
                 attention_mask=inputs.counts,
-                generation_config=GenerationConfig(max_new_tokens=max(draft.limit for draft in drafts), use_cache=True),
+                generation_config=GenerationConfig(max_new_tokens=_most_steps(requests), use_cache=True),
                 logits_processor=[force_our_choice],
                 stopping_criteria=[finished],
                 **inputs.extra,
             )
+
+
+def _most_steps(requests: list[Request]) -> int:
+    return max(request.limit - len(request.tokens) for request in requests)

@@ -35,7 +35,6 @@ class Station:
 
     @torch.no_grad()
     def take(self, adapter: Adapter) -> None:
-        # On a GPU the cache outlasts an adapter, and would hand its NaNs to the next one.
         if not all(tensor.isfinite().all() for tensor in adapter.tensors.values()):
             raise InputError("The sampler's weights are not finite. Resume from an earlier checkpoint.")
         self._held = lambda: None

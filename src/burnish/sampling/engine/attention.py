@@ -1,0 +1,183 @@
+"""Attention over the paged cache in plain torch: what a CPU runs, and the twin of the Triton kernel.
+
+A forward pass is one row of T tokens from R requests. Each layer first stores their keys and values, so a request can
+read pages that another fills in the same pass.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import cache, partial
+from itertools import takewhile
+from typing import Protocol, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from burnish.model.attention import Attention, AttentionFactory, Scoring, Window
+from burnish.model.blocks import SuffixAttention
+from burnish.objectives.loss import upload
+from burnish.sampling.engine.kv_cache import ATTRIBUTE, LayerCache
+from burnish.sampling.engine.pages import NULL_PAGE, PAGE_SIZE, pages_for
+from burnish.sampling.engine.scheduler import Prefill, ScheduledRequest
+from burnish.sequence import IntArray
+
+DecodeAttention = Callable[[Tensor, Window], Attention]
+"""From [R] indices of the rows' new tokens within their sequences, which are -1 for rows that are idle."""
+
+
+class AttentionBackend(Protocol):
+    def padded(self, num_tokens: int) -> int:
+        """How many tokens a prefill of this many is padded to."""
+
+    def prefill(self, prefills: list[Prefill]) -> AttentionFactory:
+        """For the tokens of these, one after another."""
+
+    def decode(self, rows: list[ScheduledRequest]) -> DecodeAttention:
+        """For the next steps of these requests, each of which has one token in a step."""
+
+
+def page_table(rows: list[list[int]]) -> IntArray:
+    table = np.full((len(rows), max(1, *map(len, rows))), NULL_PAGE)
+    for row, pages in zip(table, rows, strict=True):
+        row[: len(pages)] = pages
+    return table
+
+
+def cache_of(module: nn.Module) -> LayerCache:
+    return cast(LayerCache, getattr(module, ATTRIBUTE))
+
+
+class PlainBackend:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def padded(self, num_tokens: int) -> int:
+        return num_tokens
+
+    def prefill(self, prefills: list[Prefill]) -> AttentionFactory:
+        return partial(_Prefill, prefills, self._device)
+
+    def decode(self, rows: list[ScheduledRequest]) -> DecodeAttention:
+        return partial(_Decode, _SharedPrefixes(rows, self._device))
+
+
+class _Pages:
+    """A [B, W] page table, from which tensors of the cache are read."""
+
+    def __init__(self, table: IntArray, device: torch.device) -> None:
+        self.table = upload(table, device)
+        self.length = table.shape[1] * PAGE_SIZE
+        self._places = cache(partial(_by_head, self.table[:, None]))
+
+    def read(self, stored: Tensor) -> Tensor:
+        """[B * KV heads, W * PAGE_SIZE, D], as a copy."""
+        found = stored.flatten(0, 1).index_select(0, self._places(stored.shape[1]))
+        return found.view(-1, self.length, stored.shape[-1])
+
+
+def _by_head(pages: Tensor, heads: int) -> Tensor:
+    """[B, 1, W] pages -> their [B * heads * W] places among the (page, head) pairs of the cache."""
+    return (pages * heads + torch.arange(heads, device=pages.device)[:, None]).flatten()
+
+
+class _Slots:
+    """Where T new tokens go: a page and an index within the sequence for each."""
+
+    def __init__(self, pages: Tensor, indices: Tensor) -> None:
+        self._places = cache(partial(self._find, pages, indices % PAGE_SIZE))
+
+    @staticmethod
+    def _find(pages: Tensor, offsets: Tensor, heads: int) -> Tensor:
+        return _by_head(pages[:, None, None], heads) * PAGE_SIZE + offsets.repeat_interleave(heads)
+
+    def write(self, layer: LayerCache, key: Tensor, value: Tensor) -> None:
+        """[1, KV heads, T, D] each."""
+        for stored, new in ((layer.keys, key), (layer.values, value)):
+            by_token = new.transpose(1, 2).reshape(-1, new.shape[-1]).to(stored.dtype)
+            stored.flatten(0, 2).index_copy_(0, self._places(new.shape[1]), by_token)
+
+
+class _Prefill(Attention):
+    def __init__(self, prefills: list[Prefill], device: torch.device, window: Window) -> None:
+        indices = [np.arange(prefill.start, prefill.stop) for prefill in prefills]
+        pages = [np.array(p.pages)[own // PAGE_SIZE] for p, own in zip(prefills, indices, strict=True)]
+        self._slots = _Slots(*upload(np.stack([np.concatenate(pages), np.concatenate(indices)]), device))
+        self._sizes = list(map(len, indices))
+        self._parts = [
+            (
+                p.stop,
+                _Pages(page_table([p.pages[: pages_for(p.stop)]]), device),
+                SuffixAttention(p.stop, p.stop - p.start, device, window),
+            )
+            for p in prefills
+        ]
+
+    def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        layer = cache_of(module)
+        self._slots.write(layer, key, value)
+        outputs = []
+        for (length, pages, attend), own in zip(self._parts, query.to(layer.dtype).split(self._sizes, 2), strict=True):
+            keys, values = (pages.read(stored)[None, :, :length] for stored in (layer.keys, layer.values))
+            outputs.append(attend(module, own, keys, values, scoring))
+        return torch.cat(outputs, 1)
+
+
+class _SharedPrefixes:
+    """Splits each row's pages in two: a prefix, which is read once for all rows of its group, and its own rest."""
+
+    def __init__(self, rows: list[ScheduledRequest], device: torch.device) -> None:
+        readers = Counter(page for row in rows for page in row.pages)
+        groups: dict[tuple[int, ...], list[int]] = {}
+        for index, row in enumerate(rows):
+            # A row that shares nothing still puts its prompt first, so that the own parts are of similar length.
+            prompt = row.pages[: (len(row.request.prompt.tokens) - 1) // PAGE_SIZE]
+            prefix = tuple(takewhile(lambda page: readers[page] > 1, row.pages)) or tuple(prompt)
+            groups.setdefault(prefix, []).append(index)
+        seats = np.zeros((len(groups), max(map(len, groups.values()))), dtype=np.int64)  # a free seat names any row
+        group, seat, num_shared = np.zeros((3, len(rows)), dtype=np.int64)
+        for number, (prefix, members) in enumerate(groups.items()):
+            seats[number, : len(members)] = members
+            group[members], seat[members], num_shared[members] = number, range(len(members)), len(prefix)
+        self.shared = _Pages(page_table(list(map(list, groups))), device)
+        self.own = _Pages(page_table([row.pages[n:] for row, n in zip(rows, num_shared, strict=True)]), device)
+        self.num_shared = upload(num_shared * PAGE_SIZE, device)[:, None]  # [R, 1], tokens
+        self._regrouping = cache(partial(self._places, *(upload(x, device) for x in (seats, group, seat))))
+
+    @staticmethod
+    def _places(seats: Tensor, group: Tensor, seat: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+        """From [R * heads] to [groups * heads * seats], and back."""
+        back = _by_head(group[:, None, None], heads) * seats.shape[1] + seat.repeat_interleave(heads)
+        return _by_head(seats[:, None], heads), back
+
+    def multiply(self, left: Tensor, right: Tensor, heads: int) -> Tensor:
+        """[R * heads, n, a] @ its group's [groups * heads, a, b] -> [R * heads, n, b]."""
+        there, back = self._regrouping(heads)
+        grouped = left.index_select(0, there).view(len(right), -1, left.shape[2])
+        return torch.bmm(grouped, right).view(-1, left.shape[1], right.shape[2]).index_select(0, back)
+
+
+class _Decode(Attention):
+    """Two matrix products under one softmax: with the group's prefix, and with the row's own tokens."""
+
+    def __init__(self, prefixes: _SharedPrefixes, indices: Tensor, window: Window) -> None:
+        self._prefixes = prefixes
+        last, idle, num_shared = indices[:, None], indices[:, None] < 0, prefixes.num_shared
+        shared = torch.arange(prefixes.shared.length, device=indices.device)
+        own = num_shared + torch.arange(prefixes.own.length, device=indices.device)
+        first = window.first(last)
+        visible = torch.cat([(first <= shared) & (shared < num_shared), (first <= own) & (own <= last)], -1)
+        self._bias = torch.where(visible | idle, 0.0, -torch.inf)[:, None, None]  # a row that saw nothing would be NaN
+        pages = prefixes.own.table.gather(1, (last - num_shared).clamp(min=0) // PAGE_SIZE)
+        self._slots = _Slots(pages.masked_fill(idle, NULL_PAGE)[:, 0], indices)
+
+    def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        layer, prefixes, (_, heads, rows, _) = cache_of(module), self._prefixes, key.shape
+        shared, own = prefixes.shared, prefixes.own
+        self._slots.write(layer, key, value)
+        query = query.transpose(1, 2).reshape(rows * heads, -1, query.shape[-1]).to(layer.dtype)
+        products = [prefixes.multiply(query, shared.read(layer.keys).mT, heads), query.bmm(own.read(layer.keys).mT)]
+        weights = scoring.weights(torch.cat(products, -1).unflatten(0, (rows, heads)), self._bias).flatten(0, 1)
+        output = prefixes.multiply(weights[..., : shared.length], shared.read(layer.values), heads)
+        output += weights[..., shared.length :].bmm(own.read(layer.values))
+        return output.view(1, rows, -1, value.shape[-1])

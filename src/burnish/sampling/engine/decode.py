@@ -1,0 +1,82 @@
+"""One decoding step as a function of fixed-shape tensors. It never waits for the device, so a graph can replay it."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from burnish.model.backbone import Backbone
+from burnish.model.layouts import Inputs
+from burnish.objectives.loss import upload
+from burnish.sampling.choice import SamplingTensors
+from burnish.sampling.engine.attention import DecodeAttention
+from burnish.sampling.engine.scheduler import ScheduledRequest
+
+Chooser = Callable[[Tensor, SamplingTensors, Tensor], tuple[Tensor, Tensor]]
+"""Like `choose`, but from the output of the model's head, before any scale or soft cap."""
+
+STOPPED = -1  # in place of a row's next token
+_STOP_TOKENS = 8  # for each row. The host finds any others, and stop strings, when it reads the burst
+
+
+class DecodeBatch(NamedTuple):
+    """R rows during a burst of S steps. Each step updates these tensors in place."""
+
+    token: Tensor  # [R, 1], the one to feed next
+    index: Tensor  # [R, 1], of that token within its sequence
+    end: Tensor  # [R, 1], the index at which a row has reached its limit
+    offset: Tensor  # [R, 1], a position less its index
+    step: Tensor  # [R, 1], within the burst
+    stop_tokens: Tensor  # [R, _STOP_TOKENS]
+    uniforms: Tensor  # [R, S]
+    tokens: Tensor  # [R, S]
+    logprobs: Tensor  # [R, S]
+    settings: SamplingTensors
+
+    @staticmethod
+    def of(
+        rows: list[ScheduledRequest], num_rows: int, steps: int, vocab_size: int, device: torch.device
+    ) -> "DecodeBatch":
+        """Idle rows fill the batch up to `num_rows`."""
+        state, uniforms = np.zeros((5, num_rows, 1), dtype=np.int64), np.zeros((num_rows, steps))
+        stop_tokens = np.full((num_rows, _STOP_TOKENS), STOPPED)
+        for number, row in enumerate(rows):
+            request = row.request
+            token = (request.tokens or request.prompt.tokens)[-1]
+            state[:4, number, 0] = token, row.num_cached, row.num_cached + row.remaining, request.offset
+            uniforms[number] = request.uniforms(row.num_sampled, steps)
+            stops = list(islice(request.params.stop_tokens, _STOP_TOKENS))
+            stop_tokens[number, : len(stops)] = stops
+        requests = [row.request for row in rows]
+        token, index, end, offset, step = upload(state, device)
+        return DecodeBatch(
+            token,
+            index,
+            end,
+            offset,
+            step,
+            upload(stop_tokens, device),
+            upload(uniforms, device),
+            torch.zeros(num_rows, steps, dtype=torch.int64, device=device),
+            torch.zeros(num_rows, steps, device=device),
+            SamplingTensors.of(requests + requests[:1] * (num_rows - len(rows)), vocab_size, device),
+        )
+
+
+def decode_step(backbone: Backbone, attention: DecodeAttention, choose: Chooser, batch: DecodeBatch) -> Tensor:
+    """Give each row one more token, unless it has stopped. Returns the [R, H] hidden states that they came from."""
+    live = (batch.token != STOPPED) & (batch.index < batch.end)
+    ids, positions = (batch.token * live).T, ((batch.index + batch.offset) * live).T
+    indices = torch.where(live, batch.index, -1)[:, 0]
+    hidden, _ = backbone(Inputs(ids, torch.ones_like(ids), positions, partial(attention, indices)))
+    tokens, logprobs = choose(backbone.project.module(hidden), batch.settings, batch.uniforms.gather(1, batch.step))
+    batch.tokens.scatter_(1, batch.step, tokens)
+    batch.logprobs.scatter_(1, batch.step, logprobs)
+    batch.token.copy_(torch.where(live & (tokens != batch.stop_tokens).all(1, keepdim=True), tokens, STOPPED))
+    batch.index.add_(live)
+    batch.step.add_(live)
+    return hidden * live

@@ -1,0 +1,188 @@
+"""Runs the scheduler's requests through the model, by the fastest means that have matched the plain ones."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from burnish.errors import first_line
+from burnish.model.attention import Unsupported
+from burnish.model.kernels import PLAIN, disagreement, tolerance
+from burnish.model.layers import Forwards, attached
+from burnish.model.policy import Policy
+from burnish.notices import log
+from burnish.objectives.loss import upload
+from burnish.sampling.engine.attention import AttentionBackend, DecodeAttention, PlainBackend
+from burnish.sampling.engine.compiled_choice import CompiledChoice, choose_from_head
+from burnish.sampling.engine.decode import Chooser, DecodeBatch, decode_step
+from burnish.sampling.engine.graphs import CudaRecorder, Graphs, Recorder, graph_sizes
+from burnish.sampling.engine.kv_cache import ATTRIBUTE, KVCache
+from burnish.sampling.engine.limits import EngineLimits
+from burnish.sampling.engine.prefill import in_passes, prefill_inputs
+from burnish.sampling.engine.scheduler import Prefill, ScheduledRequest
+from burnish.sampling.params import SamplingParams
+from burnish.sampling.request import Request, SamplerStats
+from burnish.sampling.skinny import skinny_linears
+from burnish.sequence import Prompt
+
+_PROBE_PAGES = ([3, 1, 4], [2, 5])
+_PROBE_LENGTHS = (40, 21)
+
+
+class Burst:
+    """Decoding steps that have been launched. Their tokens travel to the host while the device goes on."""
+
+    def __init__(self, rows: list[ScheduledRequest], batch: DecodeBatch, steps: int, version: int) -> None:
+        self.rows = {row: number for number, row in enumerate(rows)}
+        self.next_tokens = batch.token.clone()
+        self._steps, self._version = steps, version
+        self._results = [x.to("cpu", non_blocking=True, copy=True) for x in (batch.tokens, batch.logprobs)]
+        self._arrival = torch.cuda.current_stream().record_event() if batch.tokens.is_cuda else None
+
+    def deliver(self) -> None:
+        """Wait for the tokens, and add them to the requests. A preempted one draws the same tokens again later."""
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        for row, tokens, logprobs in zip(self.rows, *(x.tolist() for x in self._results), strict=False):
+            for token, logprob in zip(tokens[: self._steps] if row.is_running else (), logprobs, strict=False):
+                row.request.add(token, logprob, self._version)
+
+
+@dataclass(frozen=True)
+class _Path:
+    """A way to run the model."""
+
+    backend: AttentionBackend
+    forwards: Forwards  # in place of those of the model's layers
+
+
+class ModelRunner:
+    def __init__(self, policy: Policy, cache: KVCache, limits: EngineLimits, stats: SamplerStats) -> None:
+        self._policy, self._cache, self._limits, self._stats = policy, cache, limits, stats
+        self._path = _Path(PlainBackend(policy.device), {})
+        self._choose: Chooser = partial(choose_from_head, policy.backbone.project)
+        self._few_rows: Forwards = {}
+        self._is_probed = policy.device.type == "cpu"
+        self._make_recorder: Callable[[], Recorder] | None = None
+        self._graphs: Graphs | None = None
+        self._addresses: list[int] = []
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Around all other calls. The first time, the cache must be empty."""
+        with self._policy.running(), attached(ATTRIBUTE, self._cache.layers):
+            if not self._is_probed:
+                self._choose_path()
+            if self._policy.device.type == "cpu":
+                self._few_rows = skinny_linears(self._policy.model)
+            yield
+
+    def follow_weights(self) -> None:
+        """Weights change in place, which graphs follow. But a snapshot that is taken again has new tensors."""
+        addresses = [parameter.data_ptr() for parameter in self._policy.model.parameters()]
+        if addresses != self._addresses:
+            self._addresses, self._graphs = addresses, None
+
+    def prefill(self, prefills: list[Prefill], most: int) -> None:
+        """In forward passes of about `most` tokens."""
+        for part in in_passes(prefills, most):
+            self._prefill(part, self._path)
+            self._stats.prefill_tokens += sum(prefill.stop - prefill.start for prefill in part)
+
+    def decode(self, rows: list[ScheduledRequest], unread: Burst | None) -> Burst:
+        """Launch a burst. The rows of an `unread` one take their next token from it, on the device."""
+        policy, path = self._policy, self._path
+        steps = min(self._limits.burst, max(row.remaining for row in rows))
+        num_rows = len(rows) if isinstance(path.backend, PlainBackend) else graph_sizes(len(rows))[-1]
+        batch = DecodeBatch.of(rows, num_rows, self._limits.burst, policy.vocab_size, policy.device)
+        if unread is not None:
+            pairs = np.array([(number, unread.rows[row]) for number, row in enumerate(rows) if row in unread.rows])
+            targets, sources = upload(pairs.reshape(-1, 2).T.astype(np.int64), policy.device)
+            batch.token.index_copy_(0, targets, unread.next_tokens.index_select(0, sources))
+        attention = path.backend.decode(rows)
+        if graphs := self._graphs_for(batch, attention):
+            batch = graphs.run(batch, steps)
+        else:
+            for _ in range(steps):
+                self._step(path, attention, self._choose, batch)
+        self._stats.decode_steps += steps
+        for row in rows:
+            row.num_cached += min(steps, row.remaining)
+        return Burst(rows, batch, steps, policy.version)
+
+    def _prefill(self, prefills: list[Prefill], path: _Path) -> Tensor:
+        inputs = prefill_inputs(self._policy, prefills, path.backend)
+        is_small = inputs.tokens.numel() <= self._limits.max_rows
+        with attached("forward", path.forwards), attached("forward", self._few_rows if is_small else {}):
+            return self._policy.backbone(inputs)[0]
+
+    def _step(self, path: _Path, attention: DecodeAttention, choose: Chooser, batch: DecodeBatch) -> Tensor:
+        with attached("forward", path.forwards), attached("forward", self._few_rows):
+            return decode_step(self._policy.backbone, attention, choose, batch)
+
+    def _graphs_for(self, batch: DecodeBatch, attention: DecodeAttention) -> Graphs | None:
+        if self._make_recorder is None:
+            return None
+        try:
+            if self._graphs is None:
+                step = partial(self._step, self._path, attention, self._choose)
+                self._graphs = Graphs(step, self._make_recorder(), tolerance(self._policy.dtype), self._stats)
+            if not self._graphs.has(batch):
+                self._graphs.capture(batch)
+        except torch.OutOfMemoryError:
+            self._graphs = None
+            raise
+        except Exception as error:  # such as a model that reads a tensor on the host
+            log.warning(f"Decoding cannot be replayed as a graph, so sampling is slower: {first_line(error)}")
+            self._make_recorder = self._graphs = None
+        return self._graphs
+
+    def _choose_path(self) -> None:
+        """Take up the Triton kernel and then the compiled layers, each if it gives the plain hidden states."""
+        policy = self._policy
+        expected = self._probe(self._path)
+        try:
+            from burnish.sampling.engine.triton_attention import TritonBackend  # a CPU build of torch has no Triton
+
+            self._adopt(_Path(TritonBackend(policy.device), {}), expected)
+            self._make_recorder = CudaRecorder
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # compilers fail in many ways, and none of them should end a run
+            log.warning(f"The attention kernel is not used, so sampling is much slower: {first_line(error)}")
+        if self._make_recorder is not None and policy.kernels is not PLAIN:
+            self._choose = CompiledChoice(policy.backbone.project)
+            try:
+                self._adopt(_Path(self._path.backend, policy.kernels.forwards), expected)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                log.warning(f"The compiled layers are not used, so sampling is slower: {first_line(error)}")
+        self._is_probed = True
+
+    def _adopt(self, path: _Path, expected: Tensor) -> None:
+        error = disagreement(self._probe(path), expected)
+        if not error <= tolerance(self._policy.dtype):
+            raise Unsupported(f"its hidden states are {error:.1%} off")
+        self._path = path
+
+    def _probe(self, path: _Path) -> Tensor:
+        """The hidden states of a small prefill and of a decoding step after it, in a cache of their own."""
+        policy, rng = self._policy, np.random.default_rng(0)
+        prefills, rows = [], []
+        for pages, length in zip(_PROBE_PAGES, _PROBE_LENGTHS, strict=True):
+            text = Prompt(rng.integers(policy.vocab_size, size=min(length, policy.max_positions or length)))
+            prefills.append(Prefill(text, pages, 0, len(text.tokens) - 1))
+            rows.append(ScheduledRequest(Request(text, SamplingParams(), 1, rng), pages, len(text.tokens) - 1))
+        batch = DecodeBatch.of(rows, len(rows), 1, policy.vocab_size, policy.device)
+        try:
+            self._cache.grow(sum(map(len, _PROBE_PAGES)))
+            prefilled = self._prefill(prefills, path)
+            choose = partial(choose_from_head, policy.backbone.project)
+            return torch.cat([prefilled, self._step(path, path.backend.decode(rows), choose, batch)])
+        finally:
+            self._cache.free()
