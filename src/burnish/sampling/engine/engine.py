@@ -76,12 +76,19 @@ class Engine:
             self._usual_pages = scheduler.pages.size
         self._scheduler = self._unread = None
         self._prefill_tokens = self._limits.prefill_tokens
+        was_large = self._is_large
         self._cache.free()
+        if was_large:  # or the optimizer's state would settle in the middle of the blocks that the next cache needs
+            torch.cuda.empty_cache()
 
     def give_back(self) -> None:
-        if self._cache.nbytes > _TRAINING_SHARE * self._policy.spare_memory:
+        if self._is_large:
             self._read()
             self.release()
+
+    @property
+    def _is_large(self) -> bool:
+        return self._cache.nbytes > max(0, _TRAINING_SHARE * self._policy.spare_memory)
 
     def _step(self, scheduler: Scheduler) -> bool:
         """Start what fits, launch a burst, and read one. True if a request has finished."""

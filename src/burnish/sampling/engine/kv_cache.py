@@ -33,6 +33,9 @@ class LayerCache:
 
 
 def _resized(old: Tensor, num_pages: int) -> Tensor:
+    # torch's allocator would give up its unused blocks too, but only after a failure that it reports to the user.
+    if old.is_cuda and torch.cuda.mem_get_info(old.device)[0] < 2 * num_pages * old.stride(0) * old.itemsize:
+        torch.cuda.empty_cache()
     # Zeros, since plain attention gives an unwritten slot the weight 0, and 0 * NaN is NaN.
     new = old.new_zeros(num_pages, *old.shape[1:])
     new[: len(old)] = old[:num_pages]
@@ -59,7 +62,7 @@ class KVCache:
     def free(self) -> None:
         self.num_pages = 0
         for layer in self.layers.values():
-            layer.keys, layer.values = _resized(layer.keys, 0), _resized(layer.values, 0)
+            layer.keys, layer.values = layer.keys[:0].clone(), layer.values[:0].clone()
 
     def copy_pages(self, copies: dict[int, int]) -> None:
         """{target: source}. All sources are read before any target is written."""
