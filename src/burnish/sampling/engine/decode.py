@@ -27,8 +27,8 @@ class DecodeBatch(NamedTuple):
     """R rows during a burst of S steps. Each step updates these tensors in place."""
 
     token: Tensor  # [R, 1], the one to feed next
-    index: Tensor  # [R, 1], of that token within its sequence
-    end: Tensor  # [R, 1], the index at which a row has reached its limit
+    length: Tensor  # [R, 1], the tokens before that one, which is its index within its sequence
+    end: Tensor  # [R, 1], the length at which a row has reached its limit
     offset: Tensor  # [R, 1], a position less its index
     step: Tensor  # [R, 1], within the burst
     stop_tokens: Tensor  # [R, _STOP_TOKENS]
@@ -52,10 +52,10 @@ class DecodeBatch(NamedTuple):
             stops = list(islice(request.params.stop_tokens, _STOP_TOKENS))
             stop_tokens[number, : len(stops)] = stops
         requests = [row.request for row in rows]
-        token, index, end, offset, step = upload(state, device)
+        token, length, end, offset, step = upload(state, device)
         return DecodeBatch(
             token,
-            index,
+            length,
             end,
             offset,
             step,
@@ -69,14 +69,14 @@ class DecodeBatch(NamedTuple):
 
 def decode_step(backbone: Backbone, attention: DecodeAttention, choose: Chooser, batch: DecodeBatch) -> Tensor:
     """Give each row one more token, unless it has stopped. Returns the [R, H] hidden states that they came from."""
-    live = (batch.token != STOPPED) & (batch.index < batch.end)
-    ids, positions = (batch.token * live).T, ((batch.index + batch.offset) * live).T
-    indices = torch.where(live, batch.index, -1)[:, 0]
+    live = (batch.token != STOPPED) & (batch.length < batch.end)
+    ids, positions = (batch.token * live).T, ((batch.length + batch.offset) * live).T
+    indices = torch.where(live, batch.length, -1)[:, 0]
     hidden, _ = backbone(Inputs(ids, torch.ones_like(ids), positions, partial(attention, indices)))
     tokens, logprobs = choose(backbone.project.module(hidden), batch.settings, batch.uniforms.gather(1, batch.step))
     batch.tokens.scatter_(1, batch.step, tokens)
     batch.logprobs.scatter_(1, batch.step, logprobs)
     batch.token.copy_(torch.where(live & (tokens != batch.stop_tokens).all(1, keepdim=True), tokens, STOPPED))
-    batch.index.add_(live)
+    batch.length.add_(live)
     batch.step.add_(live)
     return hidden * live
