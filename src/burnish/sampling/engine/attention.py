@@ -142,7 +142,8 @@ class _SharedPrefixes:
         self.shared = _Pages(page_table(list(map(list, groups))), device)
         self.own = _Pages(page_table([row.pages[n:] for row, n in zip(rows, num_shared, strict=True)]), device)
         self.num_shared = upload(num_shared * PAGE_SIZE, device)[:, None]  # [R, 1], tokens
-        self._regrouping = cache(partial(self._places, *(upload(x, device) for x in (seats, group, seat))))
+        places = partial(self._places, upload(seats, device), upload(group, device), upload(seat, device))
+        self._regrouping = cache(places)
 
     @staticmethod
     def _places(seats: Tensor, group: Tensor, seat: Tensor, heads: int) -> tuple[Tensor, Tensor]:
