@@ -42,7 +42,7 @@ class SamplingTensors(NamedTuple):
         ]
         values = np.array(table, dtype=np.float32).T.copy()
         temperature, *columns = upload(values, device)[..., None]
-        needed = np.not_equal(values[1:].T, (False, vocab_size, 1, 0, 1)).any(0)
+        needed = [(row != off).any() for row, off in zip(values[1:], (False, vocab_size, 1, 0, 1), strict=True)]
         greedy, top_k, top_p, min_p, penalty = (c if need else None for c, need in zip(columns, needed, strict=True))
         seen = None
         if penalty is not None:
