@@ -24,10 +24,10 @@ TIMINGS = ("time", "per_second")
 class Runs:
     """Builds trainers on one tiny model, each with a folder of its own unless it is given `output_dir`."""
 
-    def __init__(self, root):
+    def __init__(self, root, **model_options):
         self.root, self._count = root, 0
-        self.model = save_lettered(root / "model", num_hidden_layers=1)
-        self.teacher = save_lettered(root / "teacher", num_hidden_layers=1, hidden_size=16, seed=1)
+        self.model = save_lettered(root / "model", num_hidden_layers=1, **model_options)
+        self.teacher = save_lettered(root / "teacher", num_hidden_layers=1, hidden_size=16, seed=1, **model_options)
 
     def __call__(self, case, options=None, **arguments):
         """Three rows or prompts make an epoch end within the run."""

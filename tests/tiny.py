@@ -51,9 +51,11 @@ def save_tiny(folder, tokenizer_name=INST, architecture="llama", **options):
     return str(folder)
 
 
-def letter_tokenizer():
+def letter_tokenizer(end_id=0):
     """One token for each letter, a ChatML template, and no pad token. Its models run many times faster than INST's."""
-    vocabulary = {token: index for index, token in enumerate(["<|im_end|>", "<|im_start|>", "¿", *string.printable])}
+    tokens = ["<|im_start|>", "¿", *string.printable]
+    tokens.insert(end_id, "<|im_end|>")
+    vocabulary = {token: index for index, token in enumerate(tokens)}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="¿"))
     backend.decoder = tokenizers.decoders.Fuse()
     tokenizer = transformers.PreTrainedTokenizerFast(
@@ -66,9 +68,9 @@ def letter_tokenizer():
     return tokenizer
 
 
-def save_lettered(folder, architecture="llama", **options):
+def save_lettered(folder, architecture="llama", *, end_id=0, **options):
     """Save a tiny model with `letter_tokenizer`, and return the folder's name."""
-    tokenizer = letter_tokenizer()
-    tiny_model(architecture, vocab_size=len(tokenizer), eos_token_id=0, **options).save_pretrained(folder)
+    tokenizer = letter_tokenizer(end_id)
+    tiny_model(architecture, vocab_size=len(tokenizer), eos_token_id=end_id, **options).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

@@ -28,6 +28,16 @@ long null_copied; /* bytes, within the device, by plain copies and not by kernel
 
 #define COUNT(counter, amount) __sync_add_and_fetch(&counter, amount)
 
+/* A process that has used the card leaves its counters in the file that NULL_CUDA_COUNTS names. */
+__attribute__((destructor)) static void write_counters(void) {
+    const char *name = getenv("NULL_CUDA_COUNTS");
+    FILE *file = name && null_launches ? fopen(name, "w") : NULL;
+    if (!file) return;
+    fprintf(file, "{\"launches\": %ld, \"triton_launches\": %ld, \"captures\": %ld, \"replays\": %ld}\n",
+            null_launches, null_triton_launches, null_captures, null_replays);
+    fclose(file);
+}
+
 /* ---- Errors and handles ---- */
 
 static __thread int last_error;

@@ -70,6 +70,7 @@ def environment(card, folder):
         "TRITON_CACHE_DIR": str(folder.parent / "triton"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     }
 
 

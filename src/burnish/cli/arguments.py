@@ -111,13 +111,20 @@ def get_quantization_config(model_args: ModelConfig) -> Any:
     )
 
 
-def init_kwargs(model: ModelConfig, model_init_kwargs: dict[str, Any] | None) -> dict[str, Any] | None:
+def init_kwargs(
+    model: ModelConfig, model_init_kwargs: dict[str, Any] | None, *, use_cpu: bool, bf16: bool | None
+) -> dict[str, Any] | None:
     """`model_init_kwargs` with the model's flags laid over it."""
+    quantization = get_quantization_config(model)
+    if model.load_in_4bit and model.dtype in (None, "auto"):  # transformers would multiply in fp32
+        from burnish.model.hardware import choose_device, choose_dtype
+
+        quantization.bnb_4bit_compute_dtype = choose_dtype(choose_device("cpu" if use_cpu else None), bf16)
     flags = {
         "revision": model.model_revision,
         "dtype": model.dtype,
         "attn_implementation": model.attn_implementation,
-        "quantization_config": get_quantization_config(model),
+        "quantization_config": quantization,
     }
     return (model_init_kwargs or {}) | {key: value for key, value in flags.items() if value is not None} or None
 

@@ -48,7 +48,7 @@ class FrozenModel:
     def options(self) -> dict[str, Any]:
         """The arguments for `from_pretrained`."""
         shared = {name: value for name, value in vars(self).items() if name in ModelConfig.__dataclass_fields__}
-        options = init_kwargs(ModelConfig(**shared), self.model_init_kwargs) or {}
+        options = init_kwargs(ModelConfig(**shared), self.model_init_kwargs, use_cpu=self.use_cpu, bf16=self.bf16) or {}
         return options | {"trust_remote_code": self.trust_remote_code or options.get("trust_remote_code") is True}
 
     def hardware(self) -> tuple["torch.device", "torch.dtype"]:

@@ -83,7 +83,9 @@ class Method:
     ) -> tuple[CommandArguments, DatasetMixtureConfig, ModelConfig, Any, list[Any]]:
         script, mixture, model, _, *extras, config = fill(self.classes(), settings)
         check_model_flags(model, [setting.name.removeprefix("no_") for setting in settings])
-        config.model_init_kwargs = init_kwargs(model, config.model_init_kwargs)
+        config.model_init_kwargs = init_kwargs(
+            model, config.model_init_kwargs, use_cpu=config.use_cpu, bf16=config.bf16
+        )
         return script, mixture, model, config, extras
 
 

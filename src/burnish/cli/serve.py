@@ -70,7 +70,9 @@ class LearnerArguments:
             raise InputError("--fsdp_config has no effect without --fsdp. Add that, or remove it.")
         recomputes = self.activation_checkpointing
         return {
-            "model_init_kwargs": init_kwargs(ModelConfig(**shared), self.model_init_kwargs),
+            "model_init_kwargs": init_kwargs(
+                ModelConfig(**shared), self.model_init_kwargs, use_cpu=self.use_cpu, bf16=self.bf16
+            ),
             "device": "cpu" if self.use_cpu else None,
             "parallel": parallel_of(cast(Any, self)),
             "activation_checkpointing": (fsdp or {}).get("activation_checkpointing")

@@ -15,8 +15,9 @@ from torch import nn
 from transformers.utils import cached_file, find_adapter_config_file
 
 from burnish.errors import InputError
+from burnish.model.hub_kernels import asks_for_kernels, fetching_nothing, import_bitsandbytes, settle_kernels
 from burnish.model.layers import decoder_layers
-from burnish.model.quantized import NEEDS_ADAPTER, asks_to_quantize, keep_trainable
+from burnish.model.quantized import NEEDS_ADAPTER, asks_to_quantize, keep_trainable, warn_of_slow_products
 from burnish.remote_code import load_pretrained, pick_hub_options
 
 ModelSource = str | os.PathLike[str] | nn.Module
@@ -50,6 +51,10 @@ def load_model(
     else:
         options = {"trust_remote_code": trust_remote_code, **(init_kwargs or {})}
         adapter = find_adapter(os.fspath(source), options)
+        if mapped and asks_for_kernels(options):
+            raise InputError("Hub kernels need the whole model on one device. Leave use_kernels out of its options.")
+        if adapter or asks_to_quantize(options):
+            import_bitsandbytes()
         if asks_to_quantize(options):
             if trained and peft_config is None and not adapter:
                 raise InputError(NEEDS_ADAPTER)
@@ -78,7 +83,9 @@ def load_model(
         if trained and not has_adapter(model):
             raise InputError(NEEDS_ADAPTER)
         keep_trainable(model)
-    return model.to(device)
+        warn_of_slow_products(model, device, dtype)
+    settle_kernels(model.to(device), asked=asks_for_kernels(init_kwargs or {}))
+    return model
 
 
 def has_adapter(model: nn.Module) -> bool:
@@ -157,7 +164,7 @@ def _load_weights(name: str, dtype: torch.dtype | str, scalar_head: bool, option
     if scalar_head:
         auto, options["num_labels"] = transformers.AutoModelForSequenceClassification, 1
     options["dtype"] = options.pop("torch_dtype", None) or options.get("dtype") or dtype
-    model = load_pretrained(auto.from_pretrained, name, **options)
+    model = load_pretrained(auto.from_pretrained, name, **fetching_nothing(auto, config, options))
     setattr(model, LOADED_VOCABULARY, model.config.get_text_config().vocab_size)
     return model
 
@@ -178,6 +185,7 @@ def _seeming(model: Any, dtype: torch.dtype, config: Any) -> Iterator[None]:
 
 
 def add_adapter(model: Any, peft_config: Any, revision: str | None) -> Any:
+    import_bitsandbytes()
     import peft
 
     if has_adapter(model):

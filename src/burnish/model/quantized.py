@@ -4,9 +4,11 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from burnish.errors import InputError
+from burnish.notices import warn_once
 
 NEEDS_ADAPTER = (
     "Quantized weights cannot be trained themselves. Add an adapter with peft_config (--use_peft), "
@@ -34,6 +36,13 @@ def keep_trainable(model: nn.Module) -> None:
                 f"bnb_4bit_quant_storage={parameter.dtype} is not supported, since a change of precision would "
                 "spoil the packed weights. Leave it out."
             )
+
+
+def warn_of_slow_products(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """transformers has 4-bit layers multiply in fp32 unless told otherwise, and a GPU is much slower at that."""
+    in_fp32 = any(getattr(module, "compute_dtype", None) == torch.float32 for module in model.modules())
+    if in_fp32 and device.type == "cuda" and dtype != torch.float32:
+        warn_once('4-bit weights are multiplied in fp32, which is slow. Set bnb_4bit_compute_dtype="bfloat16".')
 
 
 def _is_news(record: logging.LogRecord) -> bool:

@@ -21,6 +21,7 @@ from burnish.data.canonical import template_options
 from burnish.data.columns import Columns
 from burnish.errors import InputError
 from burnish.learner.plan import plan
+from burnish.model.hub_kernels import fetching_nothing, import_bitsandbytes, settle_kernels
 from burnish.model.load import ModelSource, base_model
 from burnish.model.reclaim import reclaim_memory
 from burnish.notices import warn_once
@@ -75,6 +76,7 @@ class RewardModel:
         if not isinstance(source, nn.Module):
             model = _load(os.fspath(source), dtype, self._tokenizer, options)
         self.model = model.to(device)
+        settle_kernels(model)
         self._config = self.model.config.get_text_config()
         self._vocabulary = Vocabulary(self._tokenizer)
         self._max_positions = _position_limit(self.model)
@@ -177,6 +179,7 @@ def _load(name: str, dtype: torch.dtype, tokenizer: Any, options: dict[str, Any]
     hub = {key: value for key, value in options.items() if key != "trust_remote_code"}
     if not load_pretrained(lambda name, **_: find_adapter_config_file(name, **hub), name, **options):
         return _load_classifier(name, dtype, options, needs_head=True)
+    import_bitsandbytes()
     import peft  # slow to import, and needed only with adapters
 
     adapter = peft.PeftConfig.from_pretrained(name, **hub)
@@ -198,6 +201,7 @@ def _load_classifier(name: str, dtype: torch.dtype, options: dict[str, Any], *, 
     if not needs_head and not any("Classification" in kind for kind in config.architectures or ()):
         config.num_labels = 1
     auto = transformers.AutoModelForSequenceClassification
+    options = fetching_nothing(auto, config, options)
     model, report = load_pretrained(
         auto.from_pretrained, name, config=config, dtype=dtype, output_loading_info=True, **options
     )

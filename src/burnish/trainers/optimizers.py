@@ -11,6 +11,7 @@ from transformers import TrainingArguments
 from transformers.training_args import OptimizerNames
 
 from burnish.errors import InputError
+from burnish.model.hub_kernels import import_bitsandbytes
 from burnish.notices import warn_once
 
 Recipe = tuple[Any, dict[str, Any]]  # an optimizer's class, and its keyword arguments
@@ -19,6 +20,8 @@ Recipe = tuple[Any, dict[str, Any]]  # an optimizer's class, and its keyword arg
 def named_recipe(args: TrainingArguments) -> Recipe:
     """What `optim` and `optim_args` ask for."""
     name = OptimizerNames(args.optim).value
+    if any(word in name for word in ("8bit", "32bit", "bnb", "ademamix")):
+        import_bitsandbytes()
     try:
         optimizer_class, options = transformers.Trainer.get_optimizer_cls_and_kwargs(args)
     except (ImportError, ValueError) as error:

@@ -1,0 +1,121 @@
+"""On a GPU, transformers fetches kernels from the hub by several routes. The hub is offline here, so a fetch raises."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from cuda_paths.shapes import CUDA, lora
+from tiny import save_lettered
+from transformers.utils import is_kernels_available
+
+from burnish import InputError, Learner, Sequence
+from burnish.cli.frozen import FrozenModel
+from burnish.objectives import CrossEntropy
+from burnish.rollouts.reward_models import RewardModel
+
+needs_kernels = pytest.mark.skipif(not is_kernels_available(), reason="nothing can be fetched without `kernels`")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return save_lettered(tmp_path / "model", hidden_size=64, head_dim=16, intermediate_size=64)
+
+
+def edit_config(folder, **changes):
+    file = Path(folder, "config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def trained(source, **options):
+    """With dropout, the model is switched to training mode and back."""
+    learner = Learner(source, dropout=True, **options)
+    learner.forward_backward([Sequence.from_completion([1, 2, 3], [4, 5]).with_columns(weights=1)], CrossEntropy())
+    assert not any(getattr(module, "use_kernels", False) for module in learner.model.modules())
+    return learner
+
+
+@pytest.mark.parametrize("given", ["name", "object"])
+@pytest.mark.parametrize("adapter", [None, lora()], ids=["full", "lora"])
+def test_a_model_and_its_teacher_fetch_nothing(folder, given, adapter):
+    load = str if given == "name" else transformers.AutoModelForCausalLM.from_pretrained
+    learner = trained(load(folder), peft_config=adapter)
+    learner.attach("teacher", load(folder))
+
+
+def test_a_saved_adapter_fetches_nothing(folder, tmp_path):
+    Learner(folder, peft_config=lora()).model.save_pretrained(tmp_path / "adapter")
+    trained(str(tmp_path / "adapter"))
+
+
+@pytest.mark.parametrize("given", ["name", "object in training mode"])
+def test_a_reward_model_fetches_nothing(folder, given):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1).train()
+    model.save_pretrained(folder)
+    reward = RewardModel(folder if given == "name" else model, device=CUDA)
+    assert reward(["1+1="], ["2"]) == [0.0]
+    assert not reward.model.train().use_kernels
+
+
+@pytest.mark.warns("attn_implementation='flash_attention_2' is not used")
+def test_a_flash_attention_that_is_not_installed_is_not_fetched(folder):
+    learner = trained(folder, model_init_kwargs={"attn_implementation": "flash_attention_2"})
+    assert learner.model.config._attn_implementation == "sdpa"
+
+
+def test_a_models_files_cannot_choose_a_hub_kernel(folder):
+    edit_config(folder, attn_implementation="kernels-community/flash-attn2")
+    assert trained(folder).model.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.warns("The fp8 weights are unpacked")
+def test_quantized_weights_that_need_hub_kernels_are_unpacked_or_refused(folder):
+    edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]})
+    assert type(trained(folder).model.model.layers[0].mlp.up_proj) is torch.nn.Linear
+    edit_config(folder, quantization_config={"quant_method": "eetq"})
+    with pytest.raises(InputError, match="use_kernels=True"):
+        Learner(folder)
+
+
+@needs_kernels
+def test_kernels_that_are_asked_for_are_chosen_on_the_gpu_for_training_and_then_kept(folder, monkeypatch):
+    from kernels import Mode
+
+    chosen = []
+
+    def kernelize(model, *, device, mode, **_):
+        chosen.append((device, mode))
+
+    monkeypatch.setattr(transformers.integrations.hub_kernels, "_kernels_kernelize", kernelize)
+    trained(folder, model_init_kwargs={"use_kernels": True})
+    assert [choice for choice in chosen if choice[0] == "cuda"] == [("cuda", Mode.TRAINING)]
+
+
+@needs_kernels
+def test_bitsandbytes_is_imported_out_of_reach_of_the_hub(folder, monkeypatch):
+    """Its import fetches a kernel only on some CPUs, so this watches whether it could."""
+    reachable = []
+
+    class Watcher:
+        def find_spec(self, name, *_):
+            if name == "bitsandbytes.backends.cpu.ops":
+                reachable.append(sys.modules.get("kernels", "not imported") is not None)
+
+    monkeypatch.setattr(sys, "meta_path", [Watcher(), *sys.meta_path])
+    trained(folder, peft_config=lora())
+    assert reachable == [False]
+
+
+@pytest.mark.card("T4", "4090")
+def test_load_in_4bit_multiplies_in_the_precision_of_the_run(folder, card):
+    policy = FrozenModel(model_name_or_path=folder, load_in_4bit=True).load_policy()
+    assert policy.dtype == (torch.float32 if card == "T4" else torch.bfloat16)
+    assert policy.layers[0].mlp.up_proj.compute_dtype == policy.dtype
+
+
+@pytest.mark.warns("4-bit weights are multiplied in fp32")
+def test_a_script_is_told_of_transformers_slow_default_for_4_bits(folder):
+    quantization = transformers.BitsAndBytesConfig(load_in_4bit=True)
+    trained(folder, peft_config=lora(), model_init_kwargs={"quantization_config": quantization})
