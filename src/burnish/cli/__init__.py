@@ -1,6 +1,5 @@
 """The `burnish` command. Importing it must stay quick, so torch and transformers load only once a command runs."""
 
-import importlib.metadata
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -9,6 +8,7 @@ from burnish import alarm
 from burnish.cli.commands import COMMANDS
 from burnish.cli.values import did_you_mean
 from burnish.errors import InputError
+from burnish.versions import VERSION
 
 __all__ = ["main"]
 _COLUMN = 16
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if name in ("--help", "-h"):
             print(_overview())
         elif name == "--version":
-            print(f"burnish {importlib.metadata.version('burnish')}")
+            print(f"burnish {VERSION}")
         else:
             raise InputError(
                 f"Unknown command {name.partition('=')[0]}.{did_you_mean(name, COMMANDS)} "

@@ -1,7 +1,6 @@
 """Keeps stores between runs, each under a hash of all that decided its content. A fault here never stops a run."""
 
 import hashlib
-import importlib.metadata
 import os
 import re
 import shutil
@@ -14,6 +13,7 @@ from typing import IO
 
 from burnish.data.store import FORMAT_VERSION, Examples, verify
 from burnish.notices import log
+from burnish.versions import version_of
 
 _LIBRARIES = ("burnish", "datasets", "jinja2", "pyarrow", "tokenizers", "transformers")
 _OWN_FILE = re.compile(r"[0-9a-f]{32}\.(examples|[0-9a-f]{32}\.partial)")
@@ -87,7 +87,7 @@ def _reason(error: Exception) -> str:
 def _code_version() -> str:
     """The source of this layer and those below it, since a checkout changes while its version number does not."""
     root = Path(__file__).parents[1]
-    digest = hashlib.sha256(repr([importlib.metadata.version(name) for name in _LIBRARIES]).encode())
+    digest = hashlib.sha256(repr([version_of(name) for name in _LIBRARIES]).encode())
     for path in sorted(path for pattern in ("*.py", "chat/**/*.py", "data/**/*.py") for path in root.glob(pattern)):
         digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -1,7 +1,6 @@
 """The README.md of a saved model. It quotes a fixed list of options, so that no secret or local path can reach it."""
 
 import hashlib
-import importlib.metadata
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -13,6 +12,7 @@ import yaml
 
 from burnish.chat import Chat
 from burnish.model.load import base_model, has_scalar_head
+from burnish.versions import version_of
 
 FORMAT_VERSION = 1
 _SEAL = re.compile(rb"(?s)(.*)<!-- burnish card \d+ (\w+): once edited, it is never rewritten -->\s*")
@@ -56,7 +56,7 @@ class Card:
             parts.append(f"Generation stops at {' or '.join(f'`{stop}`' for stop in self.stops)}.")
         if self.settings:
             parts += ["## Training", _table("Option", self.settings.items())]
-        parts += ["## Versions", _table("Library", ((name, importlib.metadata.version(name)) for name in _LIBRARIES))]
+        parts += ["## Versions", _table("Library", ((name, version_of(name)) for name in _LIBRARIES))]
         body = "\n\n".join(parts) + "\n\n"
         seal = f"burnish card {FORMAT_VERSION} {_digest(body.encode())}: once edited, it is never rewritten"
         return f"{body}<!-- {seal} -->\n"

@@ -1,8 +1,6 @@
 """Tells the record what only a trainer knows: its options, what chose itself, and its data."""
 
 import platform
-from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +12,7 @@ from burnish.training.completions import CompletionTable
 from burnish.training.record import Recorder, Unrecorded
 from burnish.training.redaction import redacted
 from burnish.training.samples import Describer
+from burnish.versions import version_of
 from burnish.world import world
 
 if TYPE_CHECKING:
@@ -72,8 +71,4 @@ def _chosen(trainer: "BaseTrainer[Any]") -> Json:
 
 
 def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for name in _LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions
+    return {"python": platform.python_version()} | {name: version_of(name) for name in _LIBRARIES}

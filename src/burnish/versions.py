@@ -1,0 +1,12 @@
+"""The versions of burnish and its libraries."""
+
+import importlib.metadata
+
+VERSION = "0.1.0"  # the build reads it from here, so it is known when burnish runs from source too
+
+
+def version_of(library: str) -> str:
+    try:
+        return VERSION if library == "burnish" else importlib.metadata.version(library)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
