@@ -3,9 +3,9 @@ import pytest
 import torch
 from plain import forest
 
-from burnish.model import tiles
+from burnish.model import blocks, tiles
 from burnish.model.attention import Scoring, Window
-from burnish.model.blocks import BlockAttention
+from burnish.model.blocks import BlockAttention, SuffixAttention
 from burnish.model.kernels import disagreement
 from burnish.model.tree import build_tree
 
@@ -35,6 +35,37 @@ def test_blocks_give_the_values_and_gradients_of_one_dense_mask(most_keys, windo
     torch.testing.assert_close(found, expected)
     gradients = [torch.autograd.grad(output.sin().sum(), inputs) for output in (found, expected)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("window", [Window(), Window(70), Window(90, chunked=True)], ids=str)
+@pytest.mark.parametrize("extra", ["nothing", "softcap", "sinks"])
+@pytest.mark.parametrize("suffix", [None, 50], ids=["tree", "suffix"])
+def test_bands_of_queries_give_what_whole_blocks_give(suffix, extra, window, device, monkeypatch):
+    monkeypatch.setattr(tiles, "MOST_KEYS", 0)
+    torch.manual_seed(0)
+    tree, device = build_tree([sequence.tokens for sequence in forest(0, longest=160)]), torch.device(device)
+    shapes = (6, suffix or len(tree)), (2, len(tree)), (2, len(tree))
+    inputs = [torch.randn(1, *shape, 8, device=device, requires_grad=True) for shape in shapes]
+    sinks = [torch.randn(6, device=device, requires_grad=True)] if extra == "sinks" else []
+    scoring = Scoring(0.3, 0.0, 2.0 if extra == "softcap" else None, *sinks)
+
+    def run(band):
+        monkeypatch.setattr(blocks, "_BAND", band)
+        monkeypatch.setattr(blocks, "_BAND_WITH_WEIGHTS", band)
+        attend = SuffixAttention(len(tree), suffix, device, window) if suffix else BlockAttention(tree, device, window)
+        output = attend(None, *inputs, scoring)
+        return output, *torch.autograd.grad(output.sin().sum(), inputs + sinks)
+
+    torch.testing.assert_close(run(7), run(len(tree)), atol=1e-4, rtol=1e-4)
+
+
+def test_a_band_drops_the_same_weights_when_it_is_computed_again(monkeypatch):
+    monkeypatch.setattr(blocks, "_BAND", 7)
+    query, key, value = (torch.randn(1, 2, length, 8, requires_grad=True) for length in (20, 60, 60))
+    output = SuffixAttention(60, 20, torch.device("cpu"), Window())(None, query, key, value, Scoring(0.3, dropout=0.5))
+    # The output is linear in the values, so this holds only if both passes drop the same.
+    torch.testing.assert_close((torch.autograd.grad(output.sum(), value)[0] * value).sum(), output.sum())
 
 
 @pytest.mark.parametrize("spread", [1, 6], ids=["soft", "sharp"])

@@ -1,11 +1,14 @@
-"""Attention over a tree, one branch at a time. It runs anywhere, and never builds a [T, T] mask."""
+"""Attention over a tree, one branch at a time. It runs anywhere, in memory linear in the length of a branch."""
 
-from functools import cached_property
+from collections.abc import Iterator
+from functools import cached_property, partial
 from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.backends import cuda
+from torch.utils.checkpoint import checkpoint
 
 from burnish.model import tiles
 from burnish.model.attention import Attention, Scoring, Window
@@ -14,6 +17,8 @@ from burnish.objectives.loss import upload
 from burnish.sequence import IntArray
 
 _MERGE_UP_TO = 64  # tokens; below this, one call for several branches beats a call for each
+# The most queries that are masked at once. Their mask, or their weights, then take about as much memory as the keys.
+_BAND, _BAND_WITH_WEIGHTS = 1024, 128
 
 
 class _Block:
@@ -30,9 +35,30 @@ class _Block:
     @cached_property
     def bias(self) -> Tensor:
         """[size, keys], -inf where a key is hidden."""
-        tree, keys, rows = self._tree, self.keys, self._queries[:, None]
-        visible = (keys <= rows) & (rows < tree.end[keys]) & (tree.positions[keys] >= self._earliest[:, None])
-        return torch.where(upload(visible, self._device), 0.0, -torch.inf)
+        return self.bias_of(slice(None), slice(None))
+
+    def bias_of(self, queries: slice, keys: slice) -> Tensor:
+        """A part of `bias`, made on the device and not kept."""
+        query, earliest = self._query_table[:, queries, None]
+        key, end, position = self._key_table[:, keys]
+        return torch.where((key <= query) & (query < end) & (position >= earliest), 0.0, -torch.inf)
+
+    def bands(self, size: int) -> Iterator[tuple[slice, slice]]:
+        """Runs of `size` queries, each with the run of keys that it can see."""
+        positions, ancestors = self._tree.positions[self.keys], len(self.keys) - self.size
+        for start in range(0, self.size, size):
+            queries = slice(start, min(start + size, self.size))
+            first = int(np.argmax(positions >= self._earliest[queries].min()))
+            yield queries, slice(first, ancestors + queries.stop)
+
+    @cached_property
+    def _query_table(self) -> Tensor:
+        return upload(np.stack([self._queries, self._earliest]).astype(np.int32), self._device)
+
+    @cached_property
+    def _key_table(self) -> Tensor:
+        tree, keys = self._tree, self.keys
+        return upload(np.stack([keys, tree.end[keys], tree.positions[keys]]).astype(np.int32), self._device)
 
 
 class BlockAttention(Attention):
@@ -74,24 +100,49 @@ def _boundaries(tree: Tree) -> list[int]:
 
 def _attend(block: _Block, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
     """[1, Q, H, D] queries, which are the last Q of the [1, K, KV heads, D] keys -> [1, Q, H, D]."""
-    if scoring.softcap is not None or scoring.sinks is not None:
-        products = torch.einsum("bqgrd,bkgd->bgrqk", query.unflatten(2, (key.shape[2], -1)), key)
-        return torch.einsum("bgrqk,bkgd->bqgrd", scoring.weights(products, block.bias), value).flatten(2, 3)
-    if query.device.type == "cpu" and len(block.keys) <= tiles.MOST_KEYS and not scoring.dropout:
-        query, key, value = query.squeeze(0), key.squeeze(0), value.squeeze(0)
-        return tiles.tiled_attention(query, key, value, block.bias, scoring.scale)[None]
-    # A causal kernel skips half of its square, which pays for some idle queries in place of the ancestors.
-    ancestors = len(block.keys) - block.size
-    causal = bool(block.causal and ancestors <= block.size)
-    idle = ancestors if causal else 0
-    output = nn.functional.scaled_dot_product_attention(
-        (nn.functional.pad(query, (0, 0, 0, 0, idle, 0)) if idle else query).transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
-        attn_mask=None if causal else block.bias.to(query.dtype),
-        dropout_p=scoring.dropout,
-        is_causal=causal,
-        scale=scoring.scale,
-        enable_gqa=True,
+    if not _needs_weights(scoring):
+        if query.device.type == "cpu" and len(block.keys) <= tiles.MOST_KEYS and not scoring.dropout:
+            query, key, value = query.squeeze(0), key.squeeze(0), value.squeeze(0)
+            return tiles.tiled_attention(query, key, value, block.bias, scoring.scale)[None]
+        # A causal kernel skips half of its square, which pays for some idle queries in place of the ancestors.
+        if block.causal and (idle := len(block.keys) - block.size) <= block.size:
+            padded = nn.functional.pad(query, (0, 0, 0, 0, idle, 0)) if idle else query
+            output = _sdpa(padded, key, value, None, scoring)
+            return output[:, idle:] if idle else output
+    band_size = _BAND_WITH_WEIGHTS if _needs_weights(scoring) else _BAND
+    if block.size <= band_size:
+        return _masked(query, key, value, block.bias, scoring)
+
+    def attend_band(band: Tensor, queries: slice, keys: slice) -> Tensor:
+        return _masked(band, key[:, keys], value[:, keys], block.bias_of(queries, keys), scoring)
+
+    # Each band is computed again in the backward pass, so only one band's mask and weights exist at a time.
+    run = partial(checkpoint, attend_band, use_reentrant=False, preserve_rng_state=bool(scoring.dropout))
+    bands = zip(query.split(band_size, 1), block.bands(band_size), strict=True)
+    return torch.cat([(run if torch.is_grad_enabled() else attend_band)(band, *runs) for band, runs in bands], 1)
+
+
+def _needs_weights(scoring: Scoring) -> bool:
+    """SDPA has neither soft caps nor sinks, so for those the [H, Q, K] weights are built."""
+    return scoring.softcap is not None or scoring.sinks is not None
+
+
+def _masked(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Scoring) -> Tensor:
+    if not _needs_weights(scoring):
+        return _sdpa(query, key, value, bias.to(query.dtype), scoring)
+    products = torch.einsum("bqgrd,bkgd->bgrqk", query.unflatten(2, (key.shape[2], -1)), key)
+    return torch.einsum("bgrqk,bkgd->bqgrd", scoring.weights(products, bias), value).flatten(2, 3)
+
+
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scoring: Scoring) -> Tensor:
+    """Causal where there is no `bias`."""
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    causal, sharers = bias is None, query.shape[1] // key.shape[1]
+    if query.is_cuda and sharers > 1:
+        # Where no fused kernel takes grouped heads, SDPA would keep [H, Q, K] weights. Repeated heads are far smaller.
+        grouped = cuda.SDPAParams(query, key, value, bias, scoring.dropout, causal, True)
+        if not (cuda.can_use_flash_attention(grouped) or cuda.can_use_efficient_attention(grouped)):
+            key, value = (x[:, :, None].expand(-1, -1, sharers, -1, -1).flatten(1, 2) for x in (key, value))
+    return nn.functional.scaled_dot_product_attention(
+        query, key, value, bias, scoring.dropout, causal, scale=scoring.scale, enable_gqa=True
     ).transpose(1, 2)
-    return output[:, idle:] if idle else output
