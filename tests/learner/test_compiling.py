@@ -14,7 +14,8 @@ from transformers.utils import is_kernels_available
 from burnish import Head, Learner
 from burnish.learner import compiling
 from burnish.model import flex
-from burnish.model.kernels import PLAIN
+from burnish.model.blocks import BlockAttention
+from burnish.model.kernels import PLAIN, Kernels
 from burnish.objectives import ClippedPolicyLoss, CrossEntropy, PreferenceLoss
 
 pytestmark = pytest.mark.device
@@ -79,20 +80,46 @@ def skewed(*args):
     return replace(scores, logprobs=2 * scores.logprobs - scores.logprobs.detach())
 
 
-def broken(*args):
+def broken(*args, **options):
     raise RuntimeError("no compiler found\nand a long log")
 
 
 @pytest.mark.parametrize(
-    ("scorer", "reason"), [(skewed, "its gradients are 100.0% off"), (broken, "no compiler found")]
+    ("scorer", "reason"), [(skewed, "the gradients are 100.0% off"), (broken, "no compiler found")]
 )
 def test_a_fast_path_that_is_wrong_or_cannot_compile_is_dropped_with_one_message(
     scorer, reason, device, monkeypatch, caplog
 ):
     monkeypatch.setattr(compiling, "compiled_kernels", lambda *_: replace(PLAIN, scorer=scorer))
     learner = Learner(tiny_model(), device=device, bf16=False, compile=True)
+    assert learner.policy.kernels is PLAIN
     assert [r.message for r in caplog.records if r.levelname == "WARNING"] == [
-        f"The compiled path is not used, so training is slower: {reason}"
+        f"The model's head will run uncompiled, so training is slower: {reason}"
+    ]
+    learner.forward_backward(forest(0), CrossEntropy())
+    assert distance(take_gradient(learner.model), plain_gradient(learner.model, forest(0))) < 1e-4
+
+
+@pytest.mark.parametrize("part", ["attention", "layers", "head"])
+def test_a_part_that_fails_leaves_the_others_compiled(part, device, monkeypatch, caplog):
+    class Fast(BlockAttention):
+        pass
+
+    def compiled(layers, _):
+        return Kernels(
+            attention=broken if part == "attention" else Fast,
+            forwards={layer: broken if part == "layers" else layer.forward for layer in layers},
+            scorer=broken if part == "head" else functools.partial(PLAIN.scorer),
+        )
+
+    monkeypatch.setattr(compiling, "compiled_kernels", compiled)
+    monkeypatch.setattr(flex, "SmallBlockFlexAttention", broken)
+    learner = Learner(tiny_model(), device=device, bf16=False, compile=True)
+    kept = learner.policy.kernels
+    is_fast = {"attention": kept.attention is Fast, "layers": kept.forwards, "head": kept.scorer is not PLAIN.scorer}
+    assert [name for name, fast in is_fast.items() if not fast] == [part]
+    assert [r.message for r in caplog.records if r.levelname == "WARNING"] == [
+        f"The model's {part} will run uncompiled, so training is slower: no compiler found"
     ]
     learner.forward_backward(forest(0), CrossEntropy())
     assert distance(take_gradient(learner.model), plain_gradient(learner.model, forest(0))) < 1e-4

@@ -1,4 +1,9 @@
-"""Switches a policy to compiled kernels, once they have matched the plain ones on this model and this machine."""
+"""Switches a policy to compiled kernels, once they have matched the plain ones on this model and this machine.
+
+If they do not match as a whole, the attention, the layers and the head are tried in turn, and each that works is kept.
+"""
+
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -7,7 +12,7 @@ from torch import Tensor
 from burnish.errors import first_line
 from burnish.mesh import Mesh
 from burnish.model.attention import Unsupported
-from burnish.model.kernels import PLAIN, compiled_kernels, disagreement, tolerance
+from burnish.model.kernels import Kernels, compiled_kernels, disagreement, separate_parts, tolerance
 from burnish.model.policy import Policy, Scored
 from burnish.model.shards import local
 from burnish.notices import log
@@ -15,6 +20,7 @@ from burnish.objectives.loss import Head
 from burnish.sequence import Sequence
 
 _WORTH_COMPILING = 50_000_000  # parameters
+_Probed = tuple[Tensor, Tensor]  # logprobs and gradients
 
 
 def compile_if_sound(policy: Policy, asked: bool | None, mesh: Mesh, *, dropout: bool, router_loss: bool) -> None:
@@ -26,26 +32,40 @@ def compile_if_sound(policy: Policy, asked: bool | None, mesh: Mesh, *, dropout:
         return
     log.info("Compiling, which takes about a minute the first time.")
     expected, again = (_probe(policy, dropout, router_loss) for _ in range(2))
+
+    def try_kernels(kernels: Kernels) -> str | None:
+        """Switch to `kernels` if they work on every rank. Otherwise stay with the last that did, and say why."""
+        before, policy.kernels, failure = policy.kernels, kernels, None
+        try:
+            _require_match(_probe(policy, dropout, router_loss), expected, again, policy.dtype)
+        except Exception as error:  # compilers fail in many ways, and none of them should end a run
+            failure = first_line(error)
+        if failure := next(filter(None, mesh.world.gather(failure)), None):
+            policy.kernels = before
+            policy.weights.clear_gradients()
+        return failure
+
     # In rows, a model's own token mixing may loop over lengths in Python, and would compile anew for each.
-    policy.kernels = compiled_kernels([] if policy.layout == "rows" else policy.layers, policy.device)
-    failure = None
-    try:
-        for what, found, plain, other in zip(
-            ("logprobs", "gradients"), _probe(policy, dropout, router_loss), expected, again, strict=True
-        ):
-            error = disagreement(found, plain)
-            if not error <= tolerance(policy.dtype) + 2 * disagreement(other, plain):  # the second term is dropout
-                raise Unsupported(f"its {what} are {error:.1%} off")
-    except Exception as error:  # compilers fail in many ways, and none of them should end a run
-        failure = first_line(error)
-    if failure := next(filter(None, mesh.world.gather(failure)), None):
-        policy.kernels = PLAIN
-        policy.weights.clear_gradients()
-        log.warning(f"The compiled path is not used, so training is slower: {failure}")
+    whole = compiled_kernels([] if policy.layout == "rows" else policy.layers, policy.device)
+    if try_kernels(whole) is None:
+        return
+    for part, ways in separate_parts(whole).items():
+        for fields in ways:
+            if (failure := try_kernels(replace(policy.kernels, **fields))) is None:
+                break
+        else:
+            log.warning(f"The model's {part} will run uncompiled, so training is slower: {failure}")
+
+
+def _require_match(found: _Probed, expected: _Probed, again: _Probed, dtype: torch.dtype) -> None:
+    for what, fast, plain, other in zip(("logprobs", "gradients"), found, expected, again, strict=True):
+        error = disagreement(fast, plain)
+        if not error <= tolerance(dtype) + 2 * disagreement(other, plain):  # the second term is dropout
+            raise Unsupported(f"the {what} are {error:.1%} off")
 
 
 @torch.enable_grad()
-def _probe(policy: Policy, dropout: bool, router_loss: bool) -> tuple[Tensor, Tensor]:
+def _probe(policy: Policy, dropout: bool, router_loss: bool) -> _Probed:
     """The logprobs of a small tree that spans several attention blocks, and a sample of their gradient."""
     rng = np.random.default_rng(0)
     length = min(300, (policy.max_positions or 600) // 2)

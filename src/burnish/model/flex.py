@@ -1,7 +1,7 @@
 """Attention over a tree as one FlexAttention kernel. Its plain twin is `BlockAttention`."""
 
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -29,6 +29,8 @@ def _kernel() -> Any:
 
 
 class FlexAttention(Attention):
+    kernel_options: ClassVar[dict[str, int] | None] = None  # torch chooses by the card and the size of a head
+
     def __init__(self, tree: Tree, device: torch.device, window: Window) -> None:
         self.mask = block_mask(tree, device, window)
         self._kernel = _kernel()
@@ -42,12 +44,27 @@ class FlexAttention(Attention):
             "block_mask": self.mask,
             "scale": scoring.scale,
             "enable_gqa": True,
+            "kernel_options": self.kernel_options,
         }
         if scoring.sinks is None:
             return self._kernel(query, key, value, **options).transpose(1, 2)
         output, extra = self._kernel(query, key, value, return_aux=AuxRequest(lse=True), **options)
         kept = torch.sigmoid(extra.lse - scoring.sinks[:, None])  # the share of weight that the sink leaves
         return (output * kept[..., None].to(output.dtype)).transpose(1, 2)
+
+
+class SmallBlockFlexAttention(FlexAttention):
+    """For cards whose shared memory cannot hold the blocks that torch chooses. It is slower where those fit."""
+
+    kernel_options: ClassVar[dict[str, int] | None] = {
+        "BLOCK_M": 32,
+        "BLOCK_N": 32,
+        "BLOCK_M1": 16,
+        "BLOCK_N1": 32,
+        "BLOCK_M2": 32,
+        "BLOCK_N2": 16,
+        "num_stages": 1,
+    }
 
 
 def block_mask(tree: Tree, device: torch.device, window: Window) -> BlockMask:

@@ -43,6 +43,21 @@ def compiled_kernels(layers: list[nn.Module], device: torch.device) -> Kernels:
     return Kernels(flex.FlexAttention, flex.padded_length, forwards, scorer)
 
 
+def separate_parts(kernels: Kernels) -> dict[str, list[dict[str, Any]]]:
+    """Each compiled part by its name, with the fields that turn it on. Where there are several ways, fastest first."""
+    parts: dict[str, list[dict[str, Any]]] = {}
+    if kernels.attention is not PLAIN.attention:
+        from burnish.model.flex import SmallBlockFlexAttention
+
+        kinds = kernels.attention, SmallBlockFlexAttention
+        parts["attention"] = [{"attention": kind, "length": kernels.length} for kind in kinds]
+    if kernels.forwards:
+        parts["layers"] = [{"forwards": kernels.forwards}]
+    if kernels.scorer is not PLAIN.scorer:
+        parts["head"] = [{"scorer": kernels.scorer}]
+    return parts
+
+
 def disagreement(found: torch.Tensor, expected: torch.Tensor) -> float:
     return float((found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30))
 
