@@ -12,6 +12,7 @@ from burnish.model.blocks import BlockAttention
 from burnish.model.head import Scorer, score
 from burnish.model.layers import Forwards
 from burnish.model.layouts import TreeAttention
+from burnish.notices import log
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,9 @@ PLAIN = Kernels()
 
 def compiled_kernels(layers: list[nn.Module], device: torch.device) -> Kernels:
     """Layers are compiled one by one, for any length. Those of one class share their code, so it is built once."""
-    forwards = {layer: torch.compile(layer.forward, dynamic=True) for layer in layers}
+    forwards = {layer: torch.compile(layer.forward, dynamic=True) for layer in filter(_keeps_its_classes, layers)}
+    if len(forwards) < len(layers):
+        log.info("Layers with an adapter on their experts are not compiled.")
     scorer = torch.compile(score, dynamic=True)
     if device.type == "cpu":  # where FlexAttention has no backward pass
         return Kernels(forwards=forwards, scorer=scorer)
@@ -56,6 +59,11 @@ def separate_parts(kernels: Kernels) -> dict[str, list[dict[str, Any]]]:
     if kernels.scorer is not PLAIN.scorer:
         parts["head"] = [{"scorer": kernels.scorer}]
     return parts
+
+
+def _keeps_its_classes(layer: nn.Module) -> bool:
+    """LoRA on `target_parameters` gives a module a new class in every call, each of which would be compiled anew."""
+    return not any(type(module).__name__ == "ParamWrapper" for module in layer.modules())
 
 
 def disagreement(found: torch.Tensor, expected: torch.Tensor) -> float:

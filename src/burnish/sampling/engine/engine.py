@@ -121,7 +121,7 @@ class Engine:
 
     def _follow_weights(self) -> None:
         """Nothing that older weights have computed is read again, so each logprob is exactly that of one version."""
-        weights = self._policy.version, self._policy.weights.changes
+        weights = self._policy.version, self._policy.weights.changes, self._runner.adapter_settings
         if weights != self._weights:
             self._read()
             self.release()

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from burnish.errors import first_line
 from burnish.model.attention import Unsupported
@@ -16,9 +17,11 @@ from burnish.model.layers import Forwards, attached
 from burnish.model.policy import Policy
 from burnish.notices import log
 from burnish.objectives.loss import upload
+from burnish.sampling.engine.adapters import MergedAdapters, adapted_layers, adapter_settings
 from burnish.sampling.engine.attention import AttentionBackend, DecodeAttention, PlainBackend
 from burnish.sampling.engine.compiled_choice import CompiledChoice, choose_from_head
 from burnish.sampling.engine.decode import Chooser, DecodeBatch, decode_step
+from burnish.sampling.engine.experts import grouped, plain_experts
 from burnish.sampling.engine.graphs import CudaRecorder, Graphs, Recorder, graph_sizes
 from burnish.sampling.engine.kv_cache import ATTRIBUTE, KVCache
 from burnish.sampling.engine.limits import EngineLimits
@@ -58,6 +61,14 @@ class _Path:
 
     backend: AttentionBackend
     forwards: Forwards  # in place of those of the model's layers
+    experts: list[nn.Module] = field(default_factory=list)  # that use the grouped product
+    adapters: MergedAdapters | None = None
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        merged = self.adapters.forwards if self.adapters else {}
+        with attached("forward", self.forwards), attached("forward", merged), grouped(self.experts):
+            yield
 
 
 class ModelRunner:
@@ -69,7 +80,8 @@ class ModelRunner:
         self._is_probed = policy.device.type == "cpu"
         self._make_recorder: Callable[[], Recorder] | None = None
         self._graphs: Graphs | None = None
-        self._addresses: list[int] = []
+        self._adapted = adapted_layers(policy.model)
+        self._captured: object = None  # what graphs hold fixed
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -81,11 +93,17 @@ class ModelRunner:
                 self._few_rows = skinny_linears(self._policy.model)
             yield
 
+    @property
+    def adapter_settings(self) -> object:
+        return adapter_settings(self._adapted)
+
     def follow_weights(self) -> None:
         """Weights change in place, which graphs follow. But a snapshot that is taken again has new tensors."""
-        addresses = [parameter.data_ptr() for parameter in self._policy.model.parameters()]
-        if addresses != self._addresses:
-            self._addresses, self._graphs = addresses, None
+        captured = [parameter.data_ptr() for parameter in self._policy.model.parameters()], self.adapter_settings
+        if captured != self._captured:
+            self._captured, self._graphs = captured, None
+        if self._path.adapters:
+            self._path.adapters.refresh()
 
     def prefill(self, prefills: list[Prefill], most: int) -> None:
         """In forward passes of about `most` tokens."""
@@ -117,11 +135,11 @@ class ModelRunner:
     def _prefill(self, prefills: list[Prefill], path: _Path) -> Tensor:
         inputs = prefill_inputs(self._policy, prefills, path.backend)
         is_small = inputs.tokens.numel() <= self._limits.max_rows
-        with attached("forward", path.forwards), attached("forward", self._few_rows if is_small else {}):
+        with path.taken(), attached("forward", self._few_rows if is_small else {}):
             return self._policy.backbone(inputs)[0]
 
     def _step(self, path: _Path, attention: DecodeAttention, choose: Chooser, batch: DecodeBatch) -> Tensor:
-        with attached("forward", path.forwards), attached("forward", self._few_rows):
+        with path.taken(), attached("forward", self._few_rows):
             return decode_step(self._policy.backbone, attention, choose, batch)
 
     def _graphs_for(self, batch: DecodeBatch, attention: DecodeAttention) -> Graphs | None:
@@ -142,29 +160,28 @@ class ModelRunner:
         return self._graphs
 
     def _choose_path(self) -> None:
-        """Take up the Triton kernel and then the compiled layers, each if it gives the plain hidden states."""
+        """Take up one fast means after another, each if the hidden states stay those of the plain path."""
         policy = self._policy
         expected = self._probe(self._path)
-        try:
+        with _or_warn("The attention kernel is not used, so sampling is much slower"):
             from burnish.sampling.engine.triton_attention import TritonBackend  # a CPU build of torch has no Triton
 
-            self._adopt(_Path(TritonBackend(policy.device), {}), expected)
+            self._adopt(expected, backend=TritonBackend(policy.device))
             self._make_recorder = CudaRecorder
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # compilers fail in many ways, and none of them should end a run
-            log.warning(f"The attention kernel is not used, so sampling is much slower: {first_line(error)}")
+        if experts := plain_experts(policy.model):
+            with _or_warn("The kernel for experts is not used, so sampling is slower"):
+                self._adopt(expected, experts=experts)
+        if self._adapted:
+            with _or_warn("The adapter is not merged, so sampling is slower"):
+                self._adopt(expected, adapters=MergedAdapters(policy))
         if self._make_recorder is not None and policy.kernels is not PLAIN:
             self._choose = CompiledChoice(policy.backbone.project)
-            try:
-                self._adopt(_Path(self._path.backend, policy.kernels.forwards), expected)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                log.warning(f"The compiled layers are not used, so sampling is slower: {first_line(error)}")
+            with _or_warn("The compiled layers are not used, so sampling is slower"):
+                self._adopt(expected, forwards=policy.kernels.forwards)
         self._is_probed = True
 
-    def _adopt(self, path: _Path, expected: Tensor) -> None:
+    def _adopt(self, expected: Tensor, **means: Any) -> None:
+        path = replace(self._path, **means)
         error = disagreement(self._probe(path), expected)
         if not error <= tolerance(self._policy.dtype):
             raise Unsupported(f"its hidden states are {error:.1%} off")
@@ -186,3 +203,13 @@ class ModelRunner:
             return torch.cat([prefilled, self._step(path, path.backend.decode(rows), choose, batch)])
         finally:
             self._cache.free()
+
+
+@contextmanager
+def _or_warn(consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # compilers fail in many ways, and none of them should end a run
+        log.warning(f"{consequence}: {first_line(error)}")
