@@ -16,7 +16,7 @@ from burnish.model.kernels import disagreement, tolerance
 from burnish.model.layers import Forwards
 from burnish.notices import log
 
-Product = Callable[[Tensor, Tensor], Tensor]  # [R, K] inputs and [N, K] weights, both contiguous -> [R, N]
+Product = Callable[[Tensor, Tensor], Tensor]  # [..., K] inputs and [N, K] weights, both contiguous -> [..., N]
 _STREAMED_FROM = 2**16  # numbers in a weight; a smaller one stays in the cache, and is not worth a compiler's time
 _LANES = 16
 _MOST_BF16_ROWS = 32  # torch is as fast with more
@@ -31,10 +31,8 @@ def skinny_linears(model: nn.Module) -> Forwards:
 
 
 def _linear(product: Product, weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    outputs = product(inputs.reshape(-1, weight.shape[1]).contiguous(), weight)
-    if bias is not None:
-        outputs += bias
-    return outputs.view(*inputs.shape[:-1], weight.shape[0])
+    outputs = product(inputs.contiguous(), weight)
+    return outputs if bias is None else outputs.add_(bias)
 
 
 def _product_for(weight: Tensor) -> Product:
@@ -46,7 +44,8 @@ def transposed_product(inputs: Tensor, weight: Tensor) -> Tensor:
     """(W x')' rather than x W', since BLAS spends most on repacking its second operand."""
     if weight.dtype != torch.float32:  # which is not done by BLAS
         return nn.functional.linear(inputs, weight)
-    return torch.mm(weight, inputs.t()).t().contiguous()
+    outputs = torch.mm(weight, inputs.view(-1, weight.shape[1]).t()).t().contiguous()
+    return outputs.view(*inputs.shape[:-1], len(weight))
 
 
 @cache
@@ -82,12 +81,13 @@ def _build(dtype: torch.dtype) -> Callable[..., None]:
 
 
 def _stream(kernel: Callable[..., None], inputs: Tensor, weight: Tensor) -> Tensor:
-    if inputs.dtype != weight.dtype or not inputs.numel():  # the kernel trusts its pointers
+    size, depth = weight.shape
+    rows = inputs.numel() // depth
+    if inputs.dtype != weight.dtype or inputs.shape[-1] != depth or not rows:  # the kernel trusts its pointers
         return transposed_product(inputs, weight)
-    if weight.dtype == torch.bfloat16 and len(inputs) > _MOST_BF16_ROWS:
+    if weight.dtype == torch.bfloat16 and rows > _MOST_BF16_ROWS:
         return transposed_product(inputs, weight)
-    (rows, depth), size = inputs.shape, weight.shape[0]
-    outputs, panels = inputs.new_empty(rows, size), inputs.new_empty(rows + _LANES, depth)
+    outputs, panels = inputs.new_empty(*inputs.shape[:-1], size), inputs.new_empty(rows + _LANES, depth)
     pointers = inputs.data_ptr(), weight.data_ptr(), outputs.data_ptr(), panels.data_ptr()
     kernel(*pointers, rows, size, depth * weight.itemsize // _WORD, torch.get_num_threads())
     return outputs
