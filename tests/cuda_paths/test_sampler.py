@@ -156,7 +156,7 @@ def test_a_step_copies_no_cache_and_never_waits(compile):
         assert counts.compiles == 0
 
 
-CHOICES = {"plain": {}, "top_p": {"top_p": 0.95}, "greedy": {"temperature": 0}}
+CHOICES = {"plain": {}, "top_p": {"top_p": 0.95}, "greedy": {"temperature": 0}, "penalty": {"repetition_penalty": 1.1}}
 ALL_CHOICES = {"top_k": 20, "top_p": 0.95, "min_p": 0.01}
 
 

@@ -1,13 +1,14 @@
 """The plain and the compiled way to run a model's layers, attention and head."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
+from burnish.errors import first_line
 from burnish.model.blocks import BlockAttention
 from burnish.model.head import Scorer, score
 from burnish.model.layers import Forwards
@@ -64,6 +65,17 @@ def separate_parts(kernels: Kernels) -> dict[str, list[dict[str, Any]]]:
 def _keeps_its_classes(layer: nn.Module) -> bool:
     """LoRA on `target_parameters` gives a module a new class in every call, each of which would be compiled anew."""
     return not any(type(module).__name__ == "ParamWrapper" for module in layer.modules())
+
+
+@contextmanager
+def falling_back(consequence: str) -> Iterator[None]:
+    """Around the trial of a fast path. Compilers fail in many ways, and none of them should end a run."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        log.warning(f"{consequence}: {first_line(error)}")
 
 
 def disagreement(found: torch.Tensor, expected: torch.Tensor) -> float:

@@ -1,7 +1,7 @@
 """From logits to the next token, on the device, with each row's own settings.
 
-Nothing here sorts the vocabulary or waits for the device, and at most one more tensor of the logits' size is allocated,
-unless a row has a repetition penalty.
+Nothing here sorts the vocabulary or waits for the device, and the logits are worked on in place. The filters and the
+repetition penalty each take one more tensor of their size.
 """
 
 from typing import NamedTuple
@@ -62,10 +62,19 @@ def choose(logits: Tensor, settings: SamplingTensors, uniforms: Tensor) -> tuple
         total = weights.sum(-1, keepdim=True)
         tokens = _draw(weights, settings, uniforms)
         return tokens, (weights.gather(-1, tokens) / total).log()
-    penalised = torch.where(logits < 0, logits * settings.penalty, logits / settings.penalty)
-    tokens = _draw(_to_weights(torch.where(settings.seen, penalised, logits), settings.temperature), settings, uniforms)
-    settings.seen.scatter_(-1, tokens, True)
-    return tokens, (logits / settings.temperature).log_softmax(-1).gather(-1, tokens)
+    weights = _to_weights(_penalised(logits, settings.seen, settings.penalty), settings.temperature)
+    tokens = _draw(weights, settings, uniforms)
+    rows = torch.arange(len(tokens), device=tokens.device)[:, None]
+    settings.seen[rows, tokens] = torch.ones_like(tokens, dtype=torch.bool)
+    # From the logit, since the token's weight without the penalty may be too small for fp32.
+    below_top = (logits.gather(-1, tokens) - logits.amax(-1, keepdim=True)) / settings.temperature
+    return tokens, below_top - _to_weights(logits, settings.temperature).sum(-1, keepdim=True).log()
+
+
+def _penalised(logits: Tensor, seen: Tensor, penalty: Tensor) -> Tensor:
+    """A copy in which the logit of a seen token is divided by the penalty, or multiplied by it if it is negative."""
+    exponents = logits.sign().neg_().mul_(seen)
+    return torch.pow(penalty, exponents, out=exponents).mul_(logits)
 
 
 def _to_weights(logits: Tensor, temperature: Tensor) -> Tensor:

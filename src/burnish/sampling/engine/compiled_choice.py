@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from burnish.errors import first_line
 from burnish.model.attention import Unsupported
 from burnish.model.backbone import Projection
-from burnish.notices import log
+from burnish.model.kernels import falling_back
 from burnish.sampling.choice import SamplingTensors, choose
 
 _Choice = tuple[Tensor, Tensor]
@@ -43,7 +42,7 @@ class CompiledChoice:
 
     def _checked(self, *arguments: Tensor | SamplingTensors) -> Callable[..., _Choice]:
         compiled = torch.compile(choose_from_head, dynamic=False, fullgraph=True)
-        try:
+        with falling_back("The choice of tokens is not compiled, so sampling is slower"):
             (tokens, logprobs), (plain_tokens, plain_logprobs) = (
                 self._run(function, *tree_map_only(Tensor, Tensor.clone, arguments))
                 for function in (compiled, choose_from_head)
@@ -52,9 +51,5 @@ class CompiledChoice:
             wrong = (tokens != plain_tokens) | ((logprobs - plain_logprobs).abs() > _LOGPROB_TOLERANCE)
             if (count := int(wrong.sum())) > len(wrong) // 2:
                 raise Unsupported(f"{count} of {len(wrong)} rows differ")
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # compilers fail in many ways, and none of them should end a run
-            log.warning(f"The choice of tokens is not compiled, so sampling is slower: {first_line(error)}")
-            return choose_from_head
-        return compiled
+            return compiled
+        return choose_from_head

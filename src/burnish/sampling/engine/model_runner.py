@@ -10,12 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from burnish.errors import first_line
 from burnish.model.attention import Unsupported
-from burnish.model.kernels import PLAIN, disagreement, tolerance
+from burnish.model.kernels import PLAIN, disagreement, falling_back, tolerance
 from burnish.model.layers import Forwards, attached
 from burnish.model.policy import Policy
-from burnish.notices import log
 from burnish.objectives.loss import upload
 from burnish.sampling.engine.adapters import MergedAdapters, adapted_layers, adapter_settings
 from burnish.sampling.engine.attention import AttentionBackend, DecodeAttention, PlainBackend
@@ -145,38 +143,36 @@ class ModelRunner:
     def _graphs_for(self, batch: DecodeBatch, attention: DecodeAttention) -> Graphs | None:
         if self._make_recorder is None:
             return None
-        try:
-            if self._graphs is None:
+        graphs, self._graphs = self._graphs, None  # a capture that fails takes the others with it
+        with falling_back("Decoding cannot be replayed as a graph, so sampling is slower"):
+            if graphs is None:
                 step = partial(self._step, self._path, attention, self._choose)
-                self._graphs = Graphs(step, self._make_recorder(), tolerance(self._policy.dtype), self._stats)
-            if not self._graphs.has(batch):
-                self._graphs.capture(batch)
-        except torch.OutOfMemoryError:
-            self._graphs = None
-            raise
-        except Exception as error:  # such as a model that reads a tensor on the host
-            log.warning(f"Decoding cannot be replayed as a graph, so sampling is slower: {first_line(error)}")
-            self._make_recorder = self._graphs = None
+                graphs = Graphs(step, self._make_recorder(), tolerance(self._policy.dtype), self._stats)
+            if not graphs.has(batch):
+                graphs.capture(batch)
+            self._graphs = graphs
+        if self._graphs is None:
+            self._make_recorder = None
         return self._graphs
 
     def _choose_path(self) -> None:
         """Take up one fast means after another, each if the hidden states stay those of the plain path."""
         policy = self._policy
         expected = self._probe(self._path)
-        with _or_warn("The attention kernel is not used, so sampling is much slower"):
+        with falling_back("The attention kernel is not used, so sampling is much slower"):
             from burnish.sampling.engine.triton_attention import TritonBackend  # a CPU build of torch has no Triton
 
             self._adopt(expected, backend=TritonBackend(policy.device))
             self._make_recorder = CudaRecorder
         if experts := plain_experts(policy.model):
-            with _or_warn("The kernel for experts is not used, so sampling is slower"):
+            with falling_back("The kernel for experts is not used, so sampling is slower"):
                 self._adopt(expected, experts=experts)
         if self._adapted:
-            with _or_warn("The adapter is not merged, so sampling is slower"):
+            with falling_back("The adapter is not merged, so sampling is slower"):
                 self._adopt(expected, adapters=MergedAdapters(policy))
         if self._make_recorder is not None and policy.kernels is not PLAIN:
             self._choose = CompiledChoice(policy.backbone.project)
-            with _or_warn("The compiled layers are not used, so sampling is slower"):
+            with falling_back("The compiled layers are not used, so sampling is slower"):
                 self._adopt(expected, forwards=policy.kernels.forwards)
         self._is_probed = True
 
@@ -203,13 +199,3 @@ class ModelRunner:
             return torch.cat([prefilled, self._step(path, path.backend.decode(rows), choose, batch)])
         finally:
             self._cache.free()
-
-
-@contextmanager
-def _or_warn(consequence: str) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # compilers fail in many ways, and none of them should end a run
-        log.warning(f"{consequence}: {first_line(error)}")
