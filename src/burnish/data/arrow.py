@@ -8,7 +8,6 @@ from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
-import datasets
 import pyarrow
 import pyarrow.parquet
 
@@ -105,6 +104,8 @@ class StreamRows(Rows):
 
 def read_parquet(path: Path, name: str) -> Rows:
     """Unpacked a batch at a time into a temporary file, which is mapped into memory as a `Dataset`'s files are."""
+    import datasets
+
     try:
         with path.open("rb") as packed, tempfile.TemporaryFile() as file:
             source = pyarrow.parquet.ParquetFile(packed)
@@ -122,6 +123,8 @@ def read_parquet(path: Path, name: str) -> Rows:
 
 def _decoders(features: Any, *, inner: bool = False) -> Iterator[Any]:
     """The features of a row's images and videos. Left on, they would decode a chunk at once, with no limit or label."""
+    import datasets
+
     if isinstance(features, datasets.Image | datasets.Video):
         if getattr(features, "mode", None) is None:
             yield features

@@ -1,4 +1,7 @@
-"""Finding the rows that the user means: a hub name, a folder, a file, or an object."""
+"""Finding the rows that the user means: a hub name, a folder, a file, or an object.
+
+`datasets` is imported only where it is used, so that lists and text files train on a machine that lacks it.
+"""
 
 import glob
 import os
@@ -6,10 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-import datasets
-from datasets.data_files import DataFilesDict, get_data_patterns
-from datasets.exceptions import DatasetsError
 
 from burnish.data.arrow import ArrowRows, StreamRows, read_parquet
 from burnish.data.json_files import read_json
@@ -51,6 +50,8 @@ def load_rows(
 
 def load_dataset(source: str, name: str | None = None, **options: Any) -> Any:
     """`datasets.load_dataset`, which here takes a file too, and whose complaints are short."""
+    import datasets
+
     path = Path(source).expanduser()
     if path.is_file():
         options["data_files"] = glob.escape(path.name)
@@ -68,25 +69,31 @@ def as_rows(dataset: Any) -> Rows:
     """`Rows` from a `Dataset`, an `IterableDataset`, a list of dicts, or a source that `load_rows` takes."""
     if isinstance(dataset, str | os.PathLike):
         return load_rows(dataset)
-    if isinstance(dataset, datasets.IterableDataset):
-        return StreamRows(dataset)
     if isinstance(dataset, Rows):
         rows = dataset
-    elif isinstance(dataset, datasets.Dataset):
-        rows = ArrowRows(dataset)
     elif isinstance(dataset, list | tuple):
         rows = ListRows(dataset)
-    elif isinstance(dataset, datasets.DatasetDict | datasets.IterableDatasetDict):
-        splits = ", ".join(map(str, dataset))
-        raise InputError(f'The dataset holds splits ({splits}). Pass one of them, as in dataset["train"].')
     else:
-        raise InputError(
-            "The dataset must be a Dataset or IterableDataset of `datasets`, a list of dicts or a path, "
-            f"not {type(dataset).__name__}."
-        )
+        rows = _from_datasets(dataset)
     if rows.length == 0:
         raise InputError("The dataset is empty: it holds no rows.")
     return rows
+
+
+def _from_datasets(dataset: Any) -> Rows:
+    import datasets
+
+    if isinstance(dataset, datasets.IterableDataset):
+        return StreamRows(dataset)
+    if isinstance(dataset, datasets.Dataset):
+        return ArrowRows(dataset)
+    if isinstance(dataset, datasets.DatasetDict | datasets.IterableDatasetDict):
+        splits = ", ".join(map(str, dataset))
+        raise InputError(f'The dataset holds splits ({splits}). Pass one of them, as in dataset["train"].')
+    raise InputError(
+        "The dataset must be a Dataset or IterableDataset of `datasets`, a list of dicts or a path, "
+        f"not {type(dataset).__name__}."
+    )
 
 
 class _Streamed(Rows):
@@ -131,6 +138,8 @@ def _read_file(path: Path, name: str) -> Rows:
 
 
 def _load_folder(folder: Path, config: str | None, split: str, source: str) -> Any:
+    import datasets
+
     if any((folder / name).is_file() for name in ("dataset_dict.json", "state.json")):
         _refuse_config(config, source)
         saved = _load(source, lambda: datasets.load_from_disk(str(folder)))
@@ -149,6 +158,9 @@ def _load_folder(folder: Path, config: str | None, split: str, source: str) -> A
 
 def _files_by_split(folder: Path, config: str | None) -> Mapping[str, list[str]]:
     """Splits as `datasets` finds them: declared in the folder's README, or else told by the files' names."""
+    import datasets
+    from datasets.data_files import DataFilesDict, get_data_patterns
+
     card = folder / "README.md"
     if config is not None or (card.is_file() and b"\nconfigs:" in card.read_bytes()):
         return datasets.load_dataset_builder(str(folder), config).config.data_files
@@ -165,6 +177,8 @@ def _refuse_copies(names: list[str], source: str) -> None:
 
 
 def _load(subject: str, loader: Callable[[], Any]) -> Any:
+    from datasets.exceptions import DatasetsError
+
     try:
         return loader()
     except (OSError, ValueError, RuntimeError, DatasetsError) as error:
