@@ -1,66 +1,130 @@
-"""burnish's defaults against TRL's fastest setting, each run in a process of its own. Prints a table.
+"""burnish's defaults against TRL, both at the script's own batch size and at its fastest. Prints a table.
 
-python benchmarks/compare.py [--steps N] [WORKLOAD ...]
+python benchmarks/compare.py [--steps N] [--resume] [WORKLOAD ...]
+
+Each run has a process of its own, and is added to bench.jsonl as soon as it ends.
 """
 
 import argparse
-import importlib.util
 import json
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from workloads import WORKLOADS
+from measure import ON_GPU, size_of
+from workloads import WORKLOADS, build
 
 from burnish.model.hardware import choose_device, choose_dtype
 
 HEADER = """\
-| Workload | Floor | burnish | TRL, fastest | Speed-up | Peak memory | TRL's, without checkpointing | TRL's, with |
+| Workload | Floor | burnish | TRL, same script | Lead | TRL, fastest | Lead | TRL's fastest setting |
 | --- | --- | --- | --- | --- | --- | --- | --- |"""
+SAME_SCRIPT = ("script", "script+checkpointing")
 
 
-def trl_settings():
-    """With and without activation checkpointing, in the faster precision, and with Liger on a GPU that has it."""
-    device = choose_device(None)
-    bf16 = choose_dtype(device, None) == torch.bfloat16
-    precision = {"bf16": bf16, "model_init_kwargs": {"dtype": "bfloat16" if bf16 else "float32"}}
-    settings = [precision | {"gradient_checkpointing": on} for on in (False, True)]
-    if device.type == "cuda" and importlib.util.find_spec("liger_kernel"):
-        settings.append(settings[0] | {"use_liger_kernel": True})
-    return settings
+def trl_settings(name, small=False):
+    """The options to try TRL with, by name. Every one of them takes the same optimizer step as the script."""
+    size = size_of(small)
+    workload = build(name, size, steps=1)
+    bf16 = choose_dtype(choose_device(None), None) == torch.bfloat16
+    script = {"bf16": bf16, "gradient_checkpointing": False, "model_init_kwargs": {"dtype": "float32"}}
+    light = script | {"model_init_kwargs": {"dtype": "bfloat16" if bf16 else "float32"}}
+    prefix = "bf16-weights+" if bf16 else ""
+    tuned = {f"{prefix}micro-batches": light | workload.small_micro_batches(size.split)}
+    if not ON_GPU:
+        return {"script": script} | tuned
+    # A GPU may be faster on large batches in spite of their padding, or may not hold them without checkpointing.
+    if bf16:
+        tuned["bf16-weights"] = light
+    if workload.method == "SFT":  # TRL's other trainers lack the option or ignore it
+        flash = {"attn_implementation": "flash_attention_2"} if bf16 and find_spec("flash_attn") else {}
+        loading = {"model_init_kwargs": light["model_init_kwargs"] | flash}
+        tuned[f"{prefix}padding-free"] = light | loading | {"padding_free": True, "max_length": None}
+    if find_spec("liger_kernel"):
+        tuned |= {f"{label}+liger": options | {"use_liger_kernel": True} for label, options in tuned.items()}
+    return {"script": script, "script+checkpointing": script | {"gradient_checkpointing": True}} | tuned
 
 
-def measure(workload, steps, library, options):
-    script = Path(__file__).with_name("measure.py")
-    command = [sys.executable, script, workload, library, "--options", json.dumps(options)]
-    command += ["--steps", str(steps)] if steps else []
+def trl_steps(name):
+    """On a GPU, a step in which TRL samples takes half a minute and varies little, so one is timed after one."""
+    return {"warmup": 1, "steps": 1} if ON_GPU and build(name, size_of(False), steps=1).samples else {}
+
+
+def baselines(runs):
+    """Of TRL's finished runs by setting: the fastest with the script's own batches and weights, and of them all."""
+
+    def fastest(labels):
+        return min((label for label in labels if label in runs), key=lambda label: runs[label]["step_s"], default=None)
+
+    return fastest(SAME_SCRIPT), fastest(runs)
+
+
+def in_new_process(name, library, options, *, small=False, **counts):
+    """What `measure` returns, or else the end of what it printed, under "error"."""
+    command = [sys.executable, Path(__file__).with_name("measure.py"), name, library, "--options", json.dumps(options)]
+    command += ["--small"] * small + [f"--{key}={count}" for key, count in counts.items() if count]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
-        sys.exit(f"{workload} failed in {library} with {options}:\n{done.stderr[-2000:]}")
-    line = done.stdout.splitlines()[-1]
-    print(workload, library, json.dumps(options), line, file=sys.stderr, flush=True)
-    return json.loads(line)
+        return {"error": f"Exit status {done.returncode}. {done.stderr[-2000:]}"}
+    return json.loads(done.stdout.splitlines()[-1])
 
 
-def table_row(workload, steps):
-    first, *others = trl_settings()
+class Runs:
+    """Runs as they are asked for, each of which is added to a file of JSON lines."""
+
+    def __init__(self, file, *, resume):
+        self._file = file
+        self._earlier = list(map(json.loads, file.read_text().splitlines())) if resume and file.exists() else []
+
+    def __call__(self, **asked):
+        for line in reversed(self._earlier):
+            if line["run"] == asked and "error" not in line["found"]:
+                return line["found"]
+        found = in_new_process(**asked)
+        line = json.dumps({"run": asked, "found": found})
+        with self._file.open("a") as file:
+            print(line, file=file)
+        print(line, file=sys.stderr, flush=True)
+        return found
+
+
+def table_row(name, run, steps, small):
+    def theirs(options):
+        counts = {"steps": steps} if steps else trl_steps(name)
+        return run(name=name, library="trl", options=options, small=small, **counts)
+
+    def cell(found):
+        return f"{found['step_s']:.3g} s, {found['peak_gib']:.1f} GiB"
+
     # Ours runs between TRL's, so that a machine that drifts favours neither.
-    theirs = [measure(workload, steps, "trl", first)]
-    ours = measure(workload, steps, "burnish", {})
-    theirs += [measure(workload, steps, "trl", options) for options in others]
-    fastest = min(run["step_s"] for run in theirs)
-    times = [f"{seconds:.3g} s" for seconds in (ours["floor_s"], ours["step_s"], fastest)]
-    peaks = [f"{run['peak_gib']:.1f} GiB" for run in (ours, *theirs[:2])]
-    return "| " + " | ".join([workload, *times, f"{fastest / ours['step_s']:.1f}x", *peaks]) + " |"
+    (first, options), *others = trl_settings(name, small).items()
+    tried = {first: theirs(options)}
+    ours = run(name=name, library="burnish", options={}, small=small, steps=steps)
+    if "error" in ours:
+        sys.exit(f"{name} failed in burnish. {ours['error']}")
+    tried |= {label: theirs(options) for label, options in others}
+    finished = {label: found for label, found in tried.items() if "error" not in found}
+    cells, (script, fastest) = [f"`{name}`", f"{ours['floor_s']:.3g} s", cell(ours)], baselines(finished)
+    for found in map(finished.get, (script, fastest)):
+        cells += [cell(found), f"{found['step_s'] / ours['step_s']:.1f}x"] if found else ["Failed", ""]
+    failed = [f"{label} failed" for label in tried if label not in finished]
+    return "| " + " | ".join([*cells, "; ".join(filter(None, [fastest, *failed]))]) + " |"
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=WORKLOADS)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=", ".join(WORKLOADS))
     parser.add_argument("--steps", type=int, help="steps to time after the warm-up")
+    parser.add_argument("--output", type=Path, default=Path("bench.jsonl"))
+    parser.add_argument("--resume", action="store_true", help="take the runs that the output already has from there")
+    parser.add_argument("--small", action="store_true", help="a tiny model and short rows, to see that it runs")
     args = parser.parse_args()
-    print(HEADER, *(table_row(workload, args.steps) for workload in args.workloads), sep="\n")
+    if unknown := set(args.workloads) - set(WORKLOADS):
+        parser.error(f"there is no workload {', '.join(unknown)}. Choose from {', '.join(WORKLOADS)}.")
+    run = Runs(args.output, resume=args.resume)
+    print(HEADER, *(table_row(name, run, args.steps, args.small) for name in args.workloads), sep="\n")
 
 
 if __name__ == "__main__":

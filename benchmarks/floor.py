@@ -6,10 +6,10 @@ from statistics import fmean
 import torch
 
 
-def _seconds(work, device):
+def best_seconds(work, device, tries=6):
     """The best of several tries."""
     times = []
-    for _ in range(6):
+    for _ in range(tries):
         start = time.perf_counter()
         work()
         if device.type == "cuda":
@@ -22,14 +22,29 @@ def rates(device, dtype):
     """Operations per second in a large matrix product, and bytes per second in a large read."""
     side = 8192 if device.type == "cuda" else 2048
     matrix, block = torch.randn(side, side, device=device, dtype=dtype), torch.ones(2**27, device=device)
-    return 2 * side**3 / _seconds(lambda: matrix @ matrix, device), block.nbytes / _seconds(block.sum, device)
+    return 2 * side**3 / best_seconds(lambda: matrix @ matrix, device), block.nbytes / best_seconds(block.sum, device)
+
+
+def copy_rate(device):
+    """Bytes per second in a large copy, counting those read and those written."""
+    source, target = torch.ones(2, 2**28 if device.type == "cuda" else 2**25, device=device)
+    return 2 * source.nbytes / best_seconds(lambda: target.copy_(source), device)
+
+
+def cache_bytes(policy):
+    """Of one token's keys and values."""
+    return sum(site.heads * (site.key_size + site.value_size) for site in policy.sites) * policy.dtype.itemsize
+
+
+def decode_bytes(policy, cached):
+    """What a decoding step must read: the weights, and the keys and values of `cached` tokens."""
+    weights = sum(parameter.numel() for parameter in policy.model.parameters()) * policy.dtype.itemsize
+    return weights + cached * cache_bytes(policy)
 
 
 def decode_floor(policy, work, bandwidth):
     """Seconds to read the weights and the live cache once for each new token, a group's prompt counted once."""
-    weights = sum(parameter.numel() for parameter in policy.model.parameters()) * policy.dtype.itemsize
-    per_token = sum(site.heads * (site.key_size + site.value_size) for site in policy.sites) * policy.dtype.itemsize
-    return work["longest"] * (weights + per_token * (work["computed"] - work["targets"] / 2)) / bandwidth
+    return work["longest"] * decode_bytes(policy, work["computed"] - work["targets"] / 2) / bandwidth
 
 
 def step_floor(workload, policy, work):

@@ -20,9 +20,14 @@ class Size:
     new_tokens: int
     warmup: int
     steps: int
+    split: int  # how many small micro-batches TRL is given in place of one of the script's
 
 
-SIZES = {"cpu": Size(8, 160, 48, 2, 48, warmup=1, steps=4), "gpu": Size(16, 400, 200, 8, 256, warmup=3, steps=8)}
+SIZES = {
+    "cpu": Size(8, 160, 48, 2, 48, warmup=1, steps=4, split=8),
+    "gpu": Size(16, 400, 200, 8, 256, warmup=3, steps=8, split=4),
+    "small": Size(4, 24, 8, 2, 8, warmup=1, steps=1, split=4),  # with a tiny model, to see that a setting runs
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,14 @@ class Workload:
     arguments: dict = field(default_factory=dict)
     passes: int = 3  # forward passes' worth of products in training: a backward pass is two, or one under an adapter
     samples: bool = False
+
+    def small_micro_batches(self, split):
+        """Options for the same step in smaller pieces, in which TRL pads less."""
+        rows = self.options["per_device_train_batch_size"]
+        # TRL's KTO estimates its KL term from the other rows of a micro-batch. GRPO keeps two as well.
+        fewer = max(rows // split, 2 if self.method in ("KTO", "GRPO") else 1)
+        pieces = self.options.get("gradient_accumulation_steps", 1) * rows // fewer
+        return {"per_device_train_batch_size": fewer, "gradient_accumulation_steps": pieces}
 
 
 def arbitrary_reward(completions, **_):
@@ -49,7 +62,7 @@ def look(word: str) -> str:
     return f"{word} {VOCABULARY}"
 
 
-def build(name, size, steps, teacher):
+def build(name, size, steps, teacher=None):
     rng = random.Random(0)
 
     def words(count):
