@@ -1,4 +1,4 @@
-# Every target sets up .venv by itself. PYTHON picks the interpreter that it is made from: 3.11 or newer.
+# Every target but gpu-check sets up .venv by itself. PYTHON picks the interpreter that it is made from: 3.11 or newer.
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip
@@ -12,7 +12,7 @@ TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-oracles test-resume test-kills test-parallel test-ray test-server lint bench bench-prepare bench-report test-gpu test-install test-video test-smolvlm test-megatron test-vllm
+.PHONY: demo test test-oracles test-resume test-kills test-parallel test-ray test-server lint bench bench-prepare bench-report gpu-check test-install test-video test-smolvlm test-megatron test-vllm
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -55,7 +55,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
-	$(BIN)/python benchmarks/compare.py
+	$(BIN)/python benchmarks/compare.py $(ARGS)
 
 bench-prepare: $(READY)
 	$(BIN)/python benchmarks/prepare.py
@@ -63,8 +63,9 @@ bench-prepare: $(READY)
 bench-report: $(READY)
 	$(BIN)/python benchmarks/report.py
 
-test-gpu: $(READY)
-	$(BIN)/python -m pytest tests --device cuda -m device
+# This one installs nothing, since a borrowed machine may have no network. STAGE=1 runs one stage.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(STAGE:%=--stage %) $(ARGS)
 
 test-install: $(READY)
 	$(BIN)/python tests/cli/check_install.py
