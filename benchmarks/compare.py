@@ -29,8 +29,9 @@ def trl_settings(name, small=False):
     size = size_of(small)
     workload = build(name, size, steps=1)
     bf16 = choose_dtype(choose_device(None), None) == torch.bfloat16
-    script = {"bf16": bf16, "gradient_checkpointing": False, "model_init_kwargs": {"dtype": "float32"}}
-    light = script | {"model_init_kwargs": {"dtype": "bfloat16" if bf16 else "float32"}}
+    loading = {"dtype": "float32", "use_kernels": False}  # on a GPU, transformers would fetch kernels from the hub
+    script = {"bf16": bf16, "gradient_checkpointing": False, "model_init_kwargs": loading}
+    light = script | {"model_init_kwargs": loading | {"dtype": "bfloat16" if bf16 else "float32"}}
     prefix = "bf16-weights+" if bf16 else ""
     tuned = {f"{prefix}micro-batches": light | workload.small_micro_batches(size.split)}
     if not ON_GPU:
@@ -40,8 +41,8 @@ def trl_settings(name, small=False):
         tuned["bf16-weights"] = light
     if workload.method == "SFT":  # TRL's other trainers lack the option or ignore it
         flash = {"attn_implementation": "flash_attention_2"} if bf16 and find_spec("flash_attn") else {}
-        loading = {"model_init_kwargs": light["model_init_kwargs"] | flash}
-        tuned[f"{prefix}padding-free"] = light | loading | {"padding_free": True, "max_length": None}
+        unpadded = {"padding_free": True, "max_length": None, "model_init_kwargs": light["model_init_kwargs"] | flash}
+        tuned[f"{prefix}padding-free"] = light | unpadded
     if find_spec("liger_kernel"):
         tuned |= {f"{label}+liger": options | {"use_liger_kernel": True} for label, options in tuned.items()}
     return {"script": script, "script+checkpointing": script | {"gradient_checkpointing": True}} | tuned

@@ -21,8 +21,8 @@ os.environ["BURNISH_CACHE"] = "off"
 import torch
 import transformers
 from floor import step_floor
+from random_models import save_random
 from scripted import scripted_model
-from shapes import save_random
 from workloads import SIZES, TOKENIZER, WORKLOADS, build
 
 ON_GPU = torch.cuda.is_available()

@@ -7,7 +7,7 @@ from statistics import fmean
 import peft
 import torch
 from floor import cache_bytes
-from shapes import random_model, word_tokenizer
+from random_models import random_model, word_tokenizer
 from workloads import VOCABULARY
 
 from burnish import GRPOConfig, GRPOTrainer, Sampler, SamplingParams

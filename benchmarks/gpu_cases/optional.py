@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 import torch
 import transformers
-from shapes import save_random
+from random_models import save_random
 
 from burnish import Sampler, SamplingParams
 from burnish.model.hardware import choose_device, choose_dtype

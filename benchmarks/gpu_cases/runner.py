@@ -1,4 +1,4 @@
-"""Runs each case in a process of its own, since a CUDA error spoils a process. It never touches the GPU itself."""
+"""Runs each case in a process of its own, since a CUDA error spoils a process."""
 
 import hashlib
 import json

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 import torch
 from floor import best_seconds, cache_bytes, copy_rate, decode_bytes
-from shapes import random_model
+from random_models import random_model
 from torch.profiler import ProfilerActivity, profile
 
 from burnish import Sampler, SamplingParams

@@ -8,7 +8,7 @@ import time
 from contextlib import contextmanager, suppress
 
 import torch
-from shapes import save_random
+from random_models import save_random
 
 from burnish import Learner, SamplingParams, VLLMSampler
 from gpu_cases.case import Skipped

@@ -44,6 +44,6 @@ CASES = {
     "lacks": Case(lambda check: __import__("no_such_package")),
     "skips": Case(skips),
     "rival": Case(raises, rival=True),
-    "hangs": Case(hangs, seconds=3),
+    "hangs": Case(hangs, seconds=4),
     "reads": Case(lambda check: check.measure("seen", check.others["within"]["error"])),
 }

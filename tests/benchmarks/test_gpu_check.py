@@ -5,22 +5,16 @@ import os
 import subprocess
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import pytest
 
-HERE = Path(__file__).resolve().parent
-BENCHMARKS = HERE.parents[1] / "benchmarks"
 MACHINE = {"commit": "abc", "sources": "123", "versions": {"torch": "2"}, "card": {"name": "H100"}, "small": False}
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def run(tmp_path):
     """Runs these cases as one stage, and returns what the file then says of every case."""
-    for folder in (BENCHMARKS, HERE):
-        monkeypatch.syspath_prepend(folder)
-        monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
     from gpu_cases.record import Record
     from gpu_cases.runner import run_stage
     from made_up_cases import CASES
@@ -39,8 +33,8 @@ def started(capsys):
     return [line.split()[0] for line in capsys.readouterr().out.splitlines()]
 
 
-def test_without_a_card_it_says_so_and_fails(tmp_path):
-    command = [sys.executable, BENCHMARKS / "gpu_check.py"]
+def test_without_a_card_it_says_so_and_fails(benchmarks, tmp_path):
+    command = [sys.executable, benchmarks / "gpu_check.py"]
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(command, cwd=tmp_path, env=hidden, capture_output=True, text=True)
     assert done.returncode == 1
@@ -77,7 +71,7 @@ def test_a_case_is_stopped_at_its_limit_with_what_it_started_and_keeps_what_it_m
 
 def test_a_stage_stops_in_time_and_a_rerun_takes_up_the_rest_before_the_failures(run, capsys):
     run("over", "within")
-    cases = run("skips", "hangs", "reads", seconds=2.5)
+    cases = run("skips", "hangs", "reads", seconds=3)
     assert cases["hangs"]["status"] == cases["reads"]["status"] == "not run"
     capsys.readouterr()
     cases = run("over", "within", "reads")

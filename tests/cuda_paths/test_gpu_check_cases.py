@@ -1,0 +1,53 @@
+"""The cases of `make gpu-check` run to their end with no fallback. Their numbers mean nothing on this card."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+BENCHMARKS = Path(__file__).resolve().parents[2] / "benchmarks"
+sys.path.append(str(BENCHMARKS))
+
+from gpu_cases import correctness, optional, sampling  # noqa: E402
+from gpu_cases.case import Check, run_case  # noqa: E402
+
+pytestmark = pytest.mark.slow
+CASES = correctness.CASES | sampling.CASES | {"qlora": optional.CASES["qlora"]}
+del CASES["kernels"]  # the profiler needs a real driver
+WARNINGS = {"full-cache": "Memory limits", "out-of-memory": "Memory ran out", "toy-grpo": "Nothing is being learned"}
+# These limits need values or time. All others, such as those on steps, captures and preemptions, must hold here too.
+UNKNOWABLE = ("change_by_update", "last_reward", "fall_in_loss", "rows_")
+
+
+@pytest.fixture
+def _traced_only(monkeypatch):
+    """Other tests build the kernels, which would take a minute in each of these."""
+    compile = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda function, dynamic=None, **_: compile(function, dynamic=dynamic, backend="eager")
+    )
+
+
+@pytest.mark.usefixtures("_traced_only")
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=pytest.mark.warns(WARNINGS[name])) if name in WARNINGS else name for name in CASES],
+)
+def test_a_case_runs_at_its_full_size(name, tmp_path):
+    found = run_case(CASES[name], Check(tmp_path, small=False, others={}))
+    assert found["status"] in ("passed", "failed"), found["traceback"] or found
+    assert found["measurements"]
+    missed = [name for name, entry in found["measurements"].items() if entry.get("ok") is False]
+    assert not [name for name in missed if not name.startswith(UNKNOWABLE)], found
+
+
+def test_the_command_compiles_a_step_cold_and_warm_and_records_it(tmp_path):
+    subprocess.run(
+        [sys.executable, BENCHMARKS / "gpu_check.py", "--small", "--stage=3", "sft"], cwd=tmp_path, check=True
+    )
+    record = json.loads((tmp_path / "gpu-check.json").read_text())
+    assert (record["card"]["name"], record["small"]) == ("Null H100", True)
+    assert {"step_s", "cold_start_s", "warm_start_s"} <= set(record["cases"]["sft"]["measurements"])
