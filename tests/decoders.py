@@ -10,7 +10,7 @@ def engine_sampler(policy, limits=None, *, pages=None):
     sampler = Sampler(policy)
     sampler._decoder = Engine(policy, sampler._waiting, sampler.stats, limits)
     if pages is not None:
-        sampler._decoder._page_limit = lambda: pages
+        sampler._decoder._budget._usual_limit = lambda: pages
     return sampler
 
 

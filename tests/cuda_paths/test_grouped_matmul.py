@@ -4,7 +4,7 @@ import pytest
 import torch
 from cuda_paths.counters import MIB, counting
 
-from burnish.kernels.grouped_matmul import grouped_matmul, plain_grouped_matmul, sort_pairs
+from burnish.kernels.grouped_matmul import grouped_matmul, sort_pairs
 
 ROUTINGS = {
     "one token": torch.tensor([4, 1]),
@@ -13,6 +13,11 @@ ROUTINGS = {
     "whole tiles": torch.tensor([2] * 32),
     "large tiles": torch.tensor([1] * 70 + [0, 4] * 9),
 }
+
+
+def plain_grouped_matmul(inputs, weights, experts):
+    """The twin, for the [P] expert of each pair. It copies an expert's weights for every pair."""
+    return torch.einsum("pk,pkn->pn", inputs.repeat_interleave(len(experts) // len(inputs), 0), weights[experts])
 
 
 @pytest.mark.interpreted

@@ -1,6 +1,7 @@
 """The engine at real sizes: how many steps a rollout takes, and what each step asks of the card."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -125,7 +126,7 @@ def test_training_between_two_turns_gets_the_caches_memory_back():
 
 @pytest.mark.parametrize("compile", [False, True], ids=["plain", "compiled"])
 def test_a_step_copies_no_cache_and_never_waits(compile):
-    """The layer's cache has 1 GiB. The rest of a step's memory is mostly the logits, of which there are few here."""
+    """The layer's cache has 1 GiB. A step takes cuBLAS's workspace of 33 MiB, and few logits here."""
     policy = learner_of(num_hidden_layers=1, vocab_size=2048).policy
     if compile:  # without the learner's trials, which would compile the layer for training too
         policy.kernels = Kernels(
@@ -146,7 +147,7 @@ def test_a_step_copies_no_cache_and_never_waits(compile):
     sampler.generate(prompts(64, 4096), SamplingParams(8))
     assert len(steps) == len(graph_sizes(64))
     for counts in steps:
-        assert counts.allocated < 16 * MIB and counts.copied < MIB
+        assert counts.allocated < 64 * MIB and counts.copied < MIB
         assert counts.waits == 0
     assert steps[0].triton_launches >= (8 if compile else 2)
     if compile:  # other counts of rows, lengths and kinds of pass are served by the same code
@@ -185,7 +186,7 @@ def test_choosing_tokens_is_light_when_compiled(options):
     assert counts.allocated <= 300 * MIB and counts.waits == 0 and counts.triton_launches
 
 
-@pytest.mark.warns("cannot be replayed as a graph.*synchronizing")
+@pytest.mark.warns("cannot be replayed as a graph.*waits for the device")
 def test_a_step_that_cannot_be_captured_leaves_the_process_whole():
     """The model reads a tensor on the host, as long RoPE does in some releases of transformers."""
     learner = learner_of(num_hidden_layers=1)
@@ -200,3 +201,21 @@ def test_a_step_that_cannot_be_captured_leaves_the_process_whole():
     torch.empty(8 * GIB, dtype=torch.uint8, device=CUDA)
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() <= reserved
+
+
+def test_another_threads_use_of_the_card_neither_fails_nor_stops_a_capture():
+    """Tools and rewards run on threads of their own while the sampler works."""
+    learner = learner_of(num_hidden_layers=1)
+    sampler, value = Sampler(learner.policy), torch.zeros(1, device=CUDA)
+    with ThreadPoolExecutor(1) as pool, counting() as counts:
+        learner.model.model.norm.register_forward_pre_hook(lambda *_: pool.submit(value.item).result() or None)
+        sampler.generate(prompts(1, 40), SamplingParams(4), 2)
+    assert counts.captures == 1 and counts.replays >= 4
+
+
+def test_graphs_use_no_memory_that_goes_with_another_samplers():
+    """torch frees cuBLAS's workspace for a stream when it destroys any graph that was captured there."""
+    sampler = Sampler(learner_of(num_hidden_layers=1).policy)
+    sampler.generate(prompts(1, 40), SamplingParams(4), 2)
+    captured_on = [segment for segment in torch.cuda.memory_snapshot() if segment["stream"]]
+    assert {segment["segment_pool_id"] for segment in captured_on} == {sampler._decoder._runner._graphs._recorder._pool}

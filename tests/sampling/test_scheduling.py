@@ -15,8 +15,9 @@ from vision import picture, tiny_vlm
 
 from burnish import InputError, Learner, Sampler, SamplingParams, Sequence
 from burnish.objectives import CrossEntropy
-from burnish.sampling.engine import engine
+from burnish.sampling.engine import Engine
 from burnish.sampling.engine.limits import LIMITS, EngineLimits
+from burnish.sampling.engine.memory import MemoryBudget
 
 pytestmark = pytest.mark.device
 
@@ -86,7 +87,7 @@ def test_a_prompt_with_images_is_chunked_shared_and_resumed_around_them(architec
     assert tokens_of(sampler.generate(prompts, params, 3)) == tokens_of(
         stock_sampler(policy).generate(prompts, params, 3)
     )
-    assert isinstance(sampler._decoder, engine.Engine) and sampler.stats.preemptions
+    assert isinstance(sampler._decoder, Engine) and sampler.stats.preemptions
 
 
 @pytest.mark.parametrize("make", [engine_sampler, stock_sampler])
@@ -142,18 +143,48 @@ def test_a_request_that_runs_out_of_memory_alone_is_refused_and_the_others_finis
     assert tokens_of([small]) == tokens_of(expected)
 
 
+@pytest.mark.parametrize("call", [1, 5], ids=["prefill", "decode"])
+def test_running_out_of_memory_once_costs_little_and_leaves_later_callers_the_full_limits(call, policy):
+    sampler = engine_sampler(policy, EngineLimits(64))
+    with sampler.episodes(), run_out_of_memory(policy.model, lambda number, _: number == call):
+        sampler.generate([[1, 2], [3, 4]], SamplingParams(40), 16)
+        assert sampler.stats.decode_steps == 40
+        sampler.generate([[1, 2]], SamplingParams(10), 64)
+        assert sampler.stats.decode_steps == 50
+
+
+def test_a_request_that_outgrows_the_usual_limit_does_not_copy_the_cache_for_every_page(policy):
+    sampler, sizes = engine_sampler(policy, pages=0), []
+    cache, grow = sampler._decoder._cache, sampler._decoder._cache.grow
+    cache.grow = lambda num_pages: sizes.append(num_pages) or grow(num_pages)
+    sampler.generate([[1, 2]], SamplingParams(400))
+    assert sum(sizes) < 4 * sizes[-1]
+
+
+def test_one_callers_nan_reaches_no_other(device):
+    model = tiny_model()
+    model.model.embed_tokens.weight.data[63] = torch.nan
+    model.lm_head.weight.data[63] = 0
+    sampler, params = Sampler(Learner(model, device=device, bf16=False).policy), SamplingParams(4, temperature=0)
+    expected = sampler.generate([[5, 6]], params)
+    with sampler._in_use():  # as on a busy server, where the cache lives on and its pages are reused
+        with pytest.raises(InputError, match="not finite"):
+            sampler.generate([[63] * 30], params)
+        assert tokens_of(sampler.generate([[5, 6]], params)) == tokens_of(expected)
+
+
 def test_only_a_request_that_cannot_fit_is_refused(policy, monkeypatch):
     sampler = engine_sampler(policy, pages=0)
-    monkeypatch.setattr(engine.Engine, "_free_bytes", lambda self: 5 * self._cache.page_bytes)
+    monkeypatch.setattr(MemoryBudget, "_free_bytes", lambda self: 5 * self._cache.page_bytes)
     sizes = (
-        r"does not fit in memory. Their keys and values take 0.0\d+ MiB, and there is room for 0.0195 MiB, or 64 tokens"
+        r"does not fit in memory. Their keys and values take 0.0\d+ MiB, and there is room for 0.0195 MiB, or 80 tokens"
     )
     with pytest.raises(InputError, match=f"of 2 tokens with a completion of 100 {sizes}"):
         sampler.generate([[1, 2]], SamplingParams(100))
     assert not sampler.stats.decode_steps
     early, late = together(*(sampler.sample([1, 2], SamplingParams(100, stop_tokens=s)) for s in (range(32), [64])))
     assert early[0].finish_reason == "stop"
-    with pytest.raises(InputError, match=f"with a completion of 63 {sizes}"):
+    with pytest.raises(InputError, match=f"with a completion of 79 {sizes}"):
         raise late
 
 

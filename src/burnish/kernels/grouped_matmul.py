@@ -56,11 +56,6 @@ def _(inputs: Tensor, weights: Tensor, order: Tensor, offsets: Tensor) -> Tensor
     return inputs.new_empty(order.shape[0], weights.shape[2])
 
 
-def plain_grouped_matmul(inputs: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
-    """The twin, for the [P] expert of each pair. It copies an expert's weights for every pair."""
-    return torch.einsum("pk,pkn->pn", inputs.repeat_interleave(len(experts) // len(inputs), 0), weights[experts])
-
-
 @triton.jit
 def _multiply(
     inputs: tl.tensor,

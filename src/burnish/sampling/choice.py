@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from burnish.objectives.loss import upload
+from burnish.sampling.params import SamplingParams
 from burnish.sampling.request import Request
 
 _BLOCK = 1024  # logits
@@ -36,11 +37,7 @@ class SamplingTensors(NamedTuple):
 
     @staticmethod
     def of(requests: list[Request], vocab_size: int, device: torch.device) -> "SamplingTensors":
-        table = [
-            (p.temperature or 1, not p.temperature, p.top_k or vocab_size, p.top_p, p.min_p or 0, p.repetition_penalty)
-            for p in (request.params for request in requests)
-        ]
-        values = np.array(table, dtype=np.float32).T.copy()
+        values = np.array([_row(request.params, vocab_size) for request in requests], dtype=np.float32).T.copy()
         temperature, *columns = upload(values, device)[..., None]
         needed = [(row != off).any() for row, off in zip(values[1:], (False, vocab_size, 1, 0, 1), strict=True)]
         greedy, top_k, top_p, min_p, penalty = (c if need else None for c, need in zip(columns, needed, strict=True))
@@ -50,6 +47,13 @@ class SamplingTensors(NamedTuple):
             seen = torch.zeros(len(requests), vocab_size, dtype=torch.bool, device=device)
             seen.view(-1).index_fill_(0, upload(places, device), True)
         return SamplingTensors(temperature, greedy, top_k, top_p, min_p, penalty, seen)
+
+
+def _row(params: SamplingParams, vocab_size: int) -> tuple[float, ...]:
+    """In the order of `SamplingTensors`. Where only the likeliest token is left, the filters have nothing to do."""
+    is_greedy = params.temperature == 0 or params.top_k == 1
+    filters = (vocab_size, 1, 0) if is_greedy else (params.top_k or vocab_size, params.top_p, params.min_p or 0)
+    return params.temperature or 1, is_greedy, *filters, params.repetition_penalty
 
 
 def choose(logits: Tensor, settings: SamplingTensors, uniforms: Tensor) -> tuple[Tensor, Tensor]:

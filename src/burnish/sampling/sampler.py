@@ -76,7 +76,7 @@ class Sampler(BaseSampler):
 
     def _finish(self, request: Request) -> Completion:
         while not request.done:
-            self._decoder.advance(keep=self._num_keepers > 0)
+            self._fitting_decoder().advance(keep=self._num_keepers > 0)
         return request.completion()
 
     async def _drive(self) -> None:
@@ -88,7 +88,7 @@ class Sampler(BaseSampler):
             if not self._awaited:
                 return
             try:
-                self._decoder.advance(keep=self._num_keepers > 0)
+                self._fitting_decoder().advance(keep=self._num_keepers > 0)
             except Exception as error:
                 for future in self._awaited:
                     future.set_exception(error)
@@ -104,14 +104,17 @@ class Sampler(BaseSampler):
         if given.media and given.media[-1].stop >= len(given.tokens):
             raise InputError("The prompt ends inside an image. End it with the template's generation prompt.")
         policy.check_media(given, "The prompt")
-        if not self._decoder.fits:
-            self._decoder.release()
-            self._use_stock_loop()
         limit, offset = self._limit(len(given.tokens), params), policy.sight.offset(given)
         seed = self._next_seed(params, index)
         group = [Request(given, params, limit, np.random.default_rng([*seed, i]), caller, offset) for i in range(n)]
-        self._decoder.check(group[0])
+        self._fitting_decoder().check(group[0])
         return group
+
+    def _fitting_decoder(self) -> Decoder:
+        if not self._decoder.fits:
+            self._decoder.release()
+            self._use_stock_loop()
+        return self._decoder
 
     def _use_stock_loop(self) -> None:
         log.info("Sampling uses the model's own cache, with a copy of the prompt for each sample.")

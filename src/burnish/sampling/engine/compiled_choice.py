@@ -40,7 +40,10 @@ class CompiledChoice:
                 torch._dynamo.mark_dynamic(tensor, 0)
         return function(self._project, output, settings, uniforms)
 
-    def _checked(self, *arguments: Tensor | SamplingTensors) -> Callable[..., _Choice]:
+    def _checked(self, output: Tensor, settings: SamplingTensors, uniforms: Tensor) -> Callable[..., _Choice]:
+        """On random logits, since the rows that a step is first tried on are idle, and all alike."""
+        generator = torch.Generator(output.device).manual_seed(0)
+        arguments = torch.empty_like(output).normal_(std=3, generator=generator), settings, uniforms
         compiled = torch.compile(choose_from_head, dynamic=False, fullgraph=True)
         with falling_back("The choice of tokens is not compiled, so sampling is slower"):
             (tokens, logprobs), (plain_tokens, plain_logprobs) = (
@@ -48,8 +51,8 @@ class CompiledChoice:
                 for function in (compiled, choose_from_head)
             )
             # Rounding moves a few draws in a thousand to a neighbouring token, and a fault moves nearly all.
-            wrong = (tokens != plain_tokens) | ((logprobs - plain_logprobs).abs() > _LOGPROB_TOLERANCE)
-            if (count := int(wrong.sum())) > len(wrong) // 2:
-                raise Unsupported(f"{count} of {len(wrong)} rows differ")
+            right = (tokens == plain_tokens) & ((logprobs - plain_logprobs).abs() <= _LOGPROB_TOLERANCE)
+            if (count := int((~right).sum())) > len(right) // 2:
+                raise Unsupported(f"{count} of {len(right)} rows differ")
             return compiled
         return choose_from_head

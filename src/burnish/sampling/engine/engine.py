@@ -1,23 +1,19 @@
-"""The engine's loop, and its share of memory. It serves models that pass the tree checks, and knows only token ids."""
+"""The engine's loop. It serves models that pass the tree checks, and knows only token ids."""
 
 import torch
 
 from burnish.errors import InputError
-from burnish.model.hardware import free_memory
 from burnish.model.policy import Policy
 from burnish.model.reclaim import borrow_memory, reclaim_memory
 from burnish.sampling.engine.kv_cache import KVCache
 from burnish.sampling.engine.limits import LIMITS, EngineLimits
+from burnish.sampling.engine.memory import MemoryBudget, Stage
 from burnish.sampling.engine.model_runner import Burst, ModelRunner
-from burnish.sampling.engine.pages import PAGE_SIZE, PagePool, pages_for
+from burnish.sampling.engine.pages import PagePool, pages_for
 from burnish.sampling.engine.scheduler import Scheduler
-from burnish.sampling.request import Request, RequestQueue, SamplerStats, out_of_memory, warn_short_of_memory
+from burnish.sampling.request import Request, RequestQueue, SamplerStats, warn_short_of_memory
 
 _STEPS_PER_ADVANCE = 16
-_FREE_SHARE = 0.85  # of the free memory, which the cache may take; the rest is for activations and graphs
-_CPU_SHARE = 0.5  # of the spare memory, unless a request needs more by itself: the host has no second try
-_TRAINING_SHARE = 0.3  # of the spare memory, which the cache may keep while the learner works
-_FEWEST_PREFILL_TOKENS = 256
 
 
 class Engine:
@@ -27,11 +23,12 @@ class Engine:
         self._policy, self._waiting, self._stats = policy, waiting, stats
         self._limits = limits or LIMITS[policy.device.type]
         self._cache = KVCache(policy.sites, policy.device)
+        self._budget = MemoryBudget(policy, self._cache, self._limits)
         self._runner = ModelRunner(policy, self._cache, self._limits, stats)
         self._scheduler: Scheduler | None = None  # exists only while the cache holds something
         self._unread: Burst | None = None
+        self._stage: Stage = "cache"
         self._weights: object = None  # which the cache was computed with
-        self._prefill_tokens = self._limits.prefill_tokens
         self._usual_pages = 0  # what the cache last grew to, so that the next rollout allocates it at once
 
     @property
@@ -41,10 +38,8 @@ class Engine:
     def check(self, request: Request) -> None:
         """A request that may stop early is refused only if it does outgrow the memory."""
         length = len(request.prompt.tokens) + (1 if request.params.can_stop else request.limit)
-        if pages_for(length) < (self._scheduler.pages.limit if self._scheduler else self._page_limit()):
-            return
-        if pages_for(length) >= (most := self._most_pages()):
-            raise InputError(self._too_long(request, length, most))
+        if not self._fits_alone(pages_for(length)):
+            raise InputError(self._budget.refusal(request, length))
 
     @torch.inference_mode()
     def advance(self, *, keep: bool) -> None:
@@ -53,12 +48,7 @@ class Engine:
         try:
             with self._runner.running():
                 self._follow_weights()
-                scheduler = self._scheduler = self._scheduler or self._new_scheduler(self._page_limit())
-                scheduler.keep = keep
-                for _ in range(max(1, _STEPS_PER_ADVANCE // self._limits.burst)):
-                    finished = self._step(scheduler)
-                    if (finished and keep) or not (scheduler.running or self._waiting):
-                        break
+                self._run(keep)
             return
         except torch.OutOfMemoryError:
             if self._scheduler is None:
@@ -66,38 +56,47 @@ class Engine:
         except BaseException:
             self.release()  # a pass that broke off has left published pages unwritten
             raise
-        warn_short_of_memory()
         self._take_less(self._scheduler)  # outside the handler, whose traceback holds the failed pass's tensors
 
     def release(self) -> None:
-        if (scheduler := self._scheduler) is not None:
-            for scheduled in reversed(scheduler.running.copy()):
-                scheduler.preempt(scheduled)
-            self._usual_pages = scheduler.pages.size
-        self._scheduler = self._unread = None
-        self._prefill_tokens = self._limits.prefill_tokens
-        was_large = self._is_large
-        self._cache.free()
-        if was_large:  # or the optimizer's state would settle in the middle of the blocks that the next cache needs
-            torch.cuda.empty_cache()
+        self._drop_cache()
+        self._budget.reset()
 
     def give_back(self) -> None:
-        if self._is_large:
+        if self._budget.hinders_training:
             self._read()
             self.release()
 
-    @property
-    def _is_large(self) -> bool:
-        return self._cache.nbytes > max(0, _TRAINING_SHARE * self._policy.spare_memory)
+    def _run(self, keep: bool) -> None:
+        budget = self._budget
+        if self._scheduler is None:
+            pages = PagePool(budget.page_limit())
+            self._scheduler = Scheduler(self._waiting, pages, budget.limits.max_rows, self._make_room, self._stats)
+        scheduler = self._scheduler
+        scheduler.keep = keep
+        for _ in range(max(1, _STEPS_PER_ADVANCE // self._limits.burst)):
+            finished = self._step(scheduler)
+            if any(request.error for request in finished):  # its pages may hold NaN, which no later request must meet
+                self._drop_cache()
+                return
+            if not (scheduler.running or self._waiting):  # whoever comes next starts with the full limits
+                budget.reset()
+                scheduler.max_rows = budget.limits.max_rows
+                scheduler.pages.limit = max(scheduler.pages.limit, budget.page_limit())
+                return
+            if finished and keep:
+                return
 
-    def _step(self, scheduler: Scheduler) -> bool:
-        """Start what fits, launch a burst, and read one. True if a request has finished."""
-        scheduler.retire()  # those that their callers have given up
+    def _step(self, scheduler: Scheduler) -> list[Request]:
+        """Start what fits, launch a burst, and read one. Returns the requests that have finished."""
+        given_up = scheduler.retire()
         prefills = scheduler.admit()
         self._update_cache(scheduler)
-        self._runner.prefill(prefills, self._prefill_tokens)
+        self._stage = "prefill"
+        self._runner.prefill(prefills, self._budget.limits.prefill_tokens)
         rows = scheduler.reserve(self._limits.burst)
         self._update_cache(scheduler)
+        self._stage = "decode"
         launched = self._runner.decode(rows, self._unread) if rows else None
         self._read()
         self._unread = launched
@@ -105,7 +104,7 @@ class Engine:
         penalised = (scheduled.request.params.repetition_penalty != 1 for scheduled in scheduler.running)
         if not self._limits.lookahead or any(penalised):
             self._read()
-        return scheduler.retire()
+        return given_up + scheduler.retire()
 
     def _read(self) -> None:
         if (burst := self._unread) is not None:
@@ -114,10 +113,22 @@ class Engine:
 
     def _update_cache(self, scheduler: Scheduler) -> None:
         """The cache grows by half when it is full, up to the scheduler's limit."""
-        pages, cache = scheduler.pages, self._cache
-        if pages.size > cache.num_pages:
-            cache.grow(min(max(pages.size * 3 // 2, self._usual_pages), pages.limit))
-        cache.copy_pages(scheduler.take_copies())
+        self._stage, pages = "cache", scheduler.pages
+        if pages.size > self._cache.num_pages:
+            self._cache.grow(min(max(pages.size * 3 // 2, self._usual_pages), pages.limit))
+        self._cache.copy_pages(scheduler.take_copies())
+
+    def _drop_cache(self) -> None:
+        """Unfinished requests return to the queue, and are computed again from their tokens."""
+        if (scheduler := self._scheduler) is not None:
+            for scheduled in reversed(scheduler.running.copy()):
+                scheduler.preempt(scheduled)
+            self._usual_pages = scheduler.pages.size
+        self._scheduler = self._unread = None
+        was_large = self._budget.hinders_training
+        self._cache.free()
+        if was_large:  # or the optimizer's state would settle in the middle of the blocks that the next cache needs
+            torch.cuda.empty_cache()
 
     def _follow_weights(self) -> None:
         """Nothing that older weights have computed is read again, so each logprob is exactly that of one version."""
@@ -128,52 +139,27 @@ class Engine:
             self._runner.follow_weights()
             self._weights = weights
 
-    def _new_scheduler(self, max_pages: int, max_rows: int | None = None) -> Scheduler:
-        rows = max_rows or self._limits.max_rows
-        return Scheduler(self._waiting, PagePool(max_pages), rows, self._make_room, self._stats)
-
-    def _page_limit(self) -> int:
-        policy = self._policy
-        room = _CPU_SHARE * policy.spare_memory if policy.device.type == "cpu" else self._free_bytes()
-        return max(0, int(room // self._cache.page_bytes))
-
-    def _most_pages(self) -> int:
-        """What one request may take by itself, once other samplers have made way."""
-        reclaim_memory(besides=self)
-        return max(int(self._free_bytes() // self._cache.page_bytes), self._page_limit())
-
-    def _free_bytes(self) -> float:
-        return _FREE_SHARE * (free_memory(self._policy.device) + self._cache.nbytes)
+    def _fits_alone(self, num_pages: int) -> bool:
+        if num_pages > self._budget.most_pages():
+            reclaim_memory(besides=self)
+            return num_pages <= self._budget.most_pages()
+        return True
 
     def _make_room(self, request: Request, num_pages: int) -> None:
         assert self._scheduler is not None
-        if num_pages <= (most := self._most_pages()):
-            self._scheduler.pages.limit = num_pages
+        if self._fits_alone(num_pages):
+            self._scheduler.pages.limit = self._budget.limit_for(num_pages)
         else:
-            request.fail(self._too_long(request, len(request.text.tokens), most))
+            request.fail(self._budget.refusal(request, len(request.text.tokens)))
 
     def _take_less(self, scheduler: Scheduler) -> None:
-        """Memory has run out. Set all requests aside, and go on with fewer rows, pages and tokens in a prefill."""
-        running, num_pages, prefill_tokens = scheduler.running, self._cache.num_pages, self._prefill_tokens
-        if len(running) == 1 and prefill_tokens <= _FEWEST_PREFILL_TOKENS and num_pages <= len(running[0].pages) + 2:
+        """Memory has run out. Set all requests aside to go on within lower limits, or refuse one that is alone."""
+        warn_short_of_memory()
+        running = scheduler.running
+        if len(running) == 1 and self._budget.is_exhausted(self._stage, len(running[0].pages)):
             request = running[0].request
-            request.fail(self._too_long(request, len(request.text.tokens)))
+            request.fail(self._budget.refusal(request, len(request.text.tokens), ran_out=True))
             self.release()
-            return
-        max_rows = max(1, len(running) * 3 // 4)
-        self.release()
-        self._scheduler = self._new_scheduler(num_pages * 3 // 4, max_rows)
-        self._prefill_tokens = max(prefill_tokens // 2, min(prefill_tokens, _FEWEST_PREFILL_TOKENS))
-
-    def _too_long(self, request: Request, length: int, most_pages: int | None = None) -> str:
-        """`most_pages` is None if the cache did fit, but not the forward pass beside it."""
-        page_bytes = self._cache.page_bytes
-        needed = f"Their keys and values take {_size(pages_for(length) * page_bytes)}"
-        if most_pages is None:
-            return out_of_memory(request, length, f"{needed}, which leaves too little to run the model")
-        room = f"there is room for {_size(most_pages * page_bytes)}, or {max(0, most_pages - 1) * PAGE_SIZE:,} tokens"
-        return out_of_memory(request, length, f"{needed}, and {room}")
-
-
-def _size(num_bytes: int) -> str:
-    return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.3g} MiB"
+        else:
+            self._budget.shrink(self._stage, scheduler.pages.limit)
+            self._drop_cache()

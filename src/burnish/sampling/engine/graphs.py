@@ -1,11 +1,12 @@
 """Replays a decoding step as one CUDA graph, so that a token costs one launch rather than a thousand."""
 
 import gc
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ Recorder = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
 
 _FEWEST_ROWS = 2  # a size of 1 would be compiled as a case of its own
 _ROW_STEP = 64
+_WAIT_WARNING = "called a synchronizing CUDA operation"
 
 
 def graph_sizes(num_rows: int) -> list[int]:
@@ -74,8 +76,8 @@ class Graphs:
         """Both trials write only the cache entries that the first real step writes again."""
         _copy(batch, into=graph.batch)
         found = graph.replay().clone()
-        error = disagreement(found, self._step(_first_rows(batch, len(batch.token))))
-        if error > self._tolerance:
+        expected = self._step(_first_rows(batch, len(batch.token)))
+        if not (error := disagreement(found, expected)) <= self._tolerance and expected.isfinite().all():
             raise Unsupported(f"its hidden states are {error:.1%} off")
 
 
@@ -100,20 +102,17 @@ class CudaRecorder:
 
     def __call__(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         step()  # compiles and tunes, which cannot happen during capture
+        if _waits_for_device(step):  # during a capture, that would leave the allocator and the generator unusable
+            raise Unsupported("the model waits for the device in its forward pass")
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            # A wait during the capture itself would leave the allocator and the random generator unusable.
-            with _waiting_forbidden():
-                step()
-            self._stream.synchronize()
-            # Not `torch.cuda.graph`, which waits for the whole device and empties the allocator's cache each time.
-            with _no_collection():
-                graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
-                try:
-                    output = step()
-                finally:
-                    graph.capture_end()
+        # Not `torch.cuda.graph`, which waits for the whole device and empties the allocator's cache each time.
+        with torch.cuda.stream(self._stream), _no_collection(), _own_workspace():
+            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+            try:
+                output = step()
+            finally:
+                graph.capture_end()
         torch.cuda.current_stream().wait_stream(self._stream)
 
         def replay() -> Tensor:
@@ -128,15 +127,36 @@ def _side_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+def _waits_for_device(step: Callable[[], Tensor]) -> bool:
+    """torch reports the waits of all threads, so it is asked to warn and not to raise: tools may be using the GPU."""
+    waiting_threads, mode, show = set[int](), torch.cuda.get_sync_debug_mode(), warnings.showwarning
+
+    def note(message: Warning | str, *details: Any, **more: Any) -> None:
+        if _WAIT_WARNING in str(message):
+            waiting_threads.add(threading.get_ident())
+        else:
+            show(message, *details, **more)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        warnings.filterwarnings("always", _WAIT_WARNING)
+        warnings.showwarning = note
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            step()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    return threading.get_ident() in waiting_threads
+
+
 @contextmanager
-def _waiting_forbidden() -> Iterator[None]:
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
-        torch.cuda.set_sync_debug_mode("error")
+def _own_workspace() -> Iterator[None]:
+    """Have cuBLAS allocate its workspace in the graph's pool. A shared one is freed when any graph is destroyed."""
+    torch._C._cuda_clearCublasWorkspaces()
     try:
         yield
     finally:
-        torch.cuda.set_sync_debug_mode(before)
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 @contextmanager

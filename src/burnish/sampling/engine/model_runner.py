@@ -83,7 +83,7 @@ class ModelRunner:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Around all other calls. The first time, the cache must be empty."""
+        """Around all other calls."""
         with self._policy.running(), attached(ATTRIBUTE, self._cache.layers):
             if not self._is_probed:
                 self._choose_path()
@@ -192,10 +192,9 @@ class ModelRunner:
             prefills.append(Prefill(text, pages, 0, len(text.tokens) - 1))
             rows.append(ScheduledRequest(Request(text, SamplingParams(), 1, rng), pages, len(text.tokens) - 1))
         batch = DecodeBatch.of(rows, len(rows), 1, policy.vocab_size, policy.device)
-        try:
-            self._cache.grow(sum(map(len, _PROBE_PAGES)))
+        cache = KVCache(policy.sites, policy.device)
+        cache.grow(sum(map(len, _PROBE_PAGES)))
+        with attached(ATTRIBUTE, cache.layers):
             prefilled = self._prefill(prefills, path)
             choose = partial(choose_from_head, policy.backbone.project)
             return torch.cat([prefilled, self._step(path, path.backend.decode(rows), choose, batch)])
-        finally:
-            self._cache.free()

@@ -41,8 +41,11 @@ class PagePool:
     def is_held(self, page: int) -> bool:
         return self._holders[page] > 0
 
+    def is_shared(self, page: int) -> bool:
+        return self._holders[page] > 1
+
     def is_writable(self, page: int) -> bool:
-        return self._holders[page] == 1 and page not in self._hash_of
+        return not self.is_shared(page) and page not in self._hash_of
 
     def allocate(self) -> int:
         """An empty page if there is one, else a new one, and only at the limit one whose tokens might yet be wanted."""

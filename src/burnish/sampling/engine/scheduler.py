@@ -82,7 +82,7 @@ class Scheduler:
                 if len(self.running) > 1:
                     warn_short_of_memory()
                     self.preempt(self._victim())
-                elif not self._fits_alone(scheduled.request, pages_for(length) + 1):
+                elif not self._fits_alone(scheduled.request, pages_for(length)):
                     self.retire()
             if scheduled.is_running:
                 self._grow(scheduled, length)
@@ -94,12 +94,12 @@ class Scheduler:
         copies, self._copies = self._copies, {}
         return copies
 
-    def retire(self) -> bool:
-        """Free the pages of finished requests. True if there were any."""
+    def retire(self) -> list[Request]:
+        """Free the pages of finished requests, and return those."""
         finished = [scheduled for scheduled in self.running if scheduled.request.done]
         for scheduled in finished:
             self._remove(scheduled, keep=self.keep)
-        return bool(finished)
+        return [scheduled.request for scheduled in finished]
 
     def preempt(self, scheduled: ScheduledRequest) -> None:
         """Set a request aside. It goes on later from the tokens read so far, and from whichever of its pages last."""
@@ -150,7 +150,7 @@ class Scheduler:
             if self.running:
                 warn_short_of_memory()
                 return False
-            if not self._fits_alone(request, needed + 1):
+            if not self._fits_alone(request, pages_for(len(text.tokens))):
                 self._waiting.take(request)
                 return True
         self._waiting.take(request)
@@ -178,11 +178,13 @@ class Scheduler:
         return pages, length
 
     def _fits_alone(self, request: Request, num_pages: int) -> bool:
-        self._make_room(request, num_pages)
+        if num_pages > self.pages.limit:
+            self._make_room(request, num_pages)
         return not request.done
 
     def _num_missing(self, scheduled: ScheduledRequest, length: int) -> int:
-        return pages_for(length) - len(scheduled.pages) + self._must_copy(scheduled, length)
+        takes_copy = self._must_copy(scheduled, length) and self.pages.is_shared(scheduled.pages[-1])
+        return pages_for(length) - len(scheduled.pages) + takes_copy
 
     def _must_copy(self, scheduled: ScheduledRequest, length: int) -> bool:
         adds_to_last = length > scheduled.num_cached and scheduled.num_cached % PAGE_SIZE > 0
@@ -192,7 +194,8 @@ class Scheduler:
         """Give a request pages that it may write its tokens to, up to this length."""
         pages = scheduled.pages
         if self._must_copy(scheduled, length):
-            source, pages[-1] = pages[-1], self.pages.allocate()
-            self.pages.free([source], keep=self.keep)
+            source = pages[-1]
+            self.pages.free([source], keep=self.keep)  # first, so that with no other page left it becomes its own copy
+            pages[-1] = self.pages.allocate()
             self._copies[pages[-1]] = source
         pages += [self.pages.allocate() for _ in range(pages_for(length) - len(pages))]
