@@ -213,9 +213,10 @@ def test_another_threads_use_of_the_card_neither_fails_nor_stops_a_capture():
     assert counts.captures == 1 and counts.replays >= 4
 
 
-def test_graphs_use_no_memory_that_goes_with_another_samplers():
-    """torch frees cuBLAS's workspace for a stream when it destroys any graph that was captured there."""
+@pytest.mark.card("H100")
+def test_graphs_leave_no_workspace_for_other_graphs_to_share():
+    """cuBLAS keeps 32 MiB for each stream, which torch frees when it destroys any graph that was captured there."""
     sampler = Sampler(learner_of(num_hidden_layers=1).policy)
     sampler.generate(prompts(1, 40), SamplingParams(4), 2)
-    captured_on = [segment for segment in torch.cuda.memory_snapshot() if segment["stream"]]
-    assert {segment["segment_pool_id"] for segment in captured_on} == {sampler._decoder._runner._graphs._recorder._pool}
+    blocks = [block for segment in torch.cuda.memory_snapshot() if segment["stream"] for block in segment["blocks"]]
+    assert {block["state"] for block in blocks if block["size"] >= 32 * MIB} == {"inactive"}
