@@ -7,12 +7,13 @@ VIDEO := .venv/video
 MEGATRON := .venv/megatron
 COOKBOOK := .venv/cookbook
 VLLM := .venv/vllm
+CUDA := .venv/cuda
 TORCH := torch==2.13.0
 TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-oracles test-resume test-kills test-parallel test-ray test-server lint bench bench-prepare bench-report gpu-check test-install test-video test-smolvlm test-megatron test-vllm
+.PHONY: demo test test-oracles test-resume test-kills test-parallel test-ray test-server lint bench bench-prepare bench-report gpu-check test-cuda-paths test-cuda-paths-full cuda-paths-oldest cuda-paths-newest test-install test-video test-smolvlm test-megatron test-vllm
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -67,6 +68,20 @@ bench-report: $(READY)
 gpu-check:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(STAGE:%=--stage %) $(ARGS)
 
+# The CUDA paths on a stand-in for the card, with the oldest and the newest supported releases side by side.
+test-cuda-paths: CUDA_TESTS := not slow
+test-cuda-paths test-cuda-paths-full:
+	@test "$$(uname -sm)" = "Linux x86_64" || { echo "$@ needs Linux on x86-64." >&2; exit 1; }
+	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory cuda-paths-oldest cuda-paths-newest CUDA_TESTS="$(CUDA_TESTS)"
+
+# pip compiles no bytecode for these environments, so Python must keep that of the few modules that it imports.
+on_stand_in = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(1) tests/cuda_paths/null_cuda.py H100 \
+	$(1) -m pytest tests/cuda_paths -m "$(CUDA_TESTS)" -p no:cacheprovider --quiet
+
+cuda-paths-oldest cuda-paths-newest: cuda-paths-%: $(CUDA)/%/.installed
+	$(call on_stand_in,$(CUDA)/$*/bin/python)
+	TRITON_INTERPRET=1 $(call on_stand_in,$(CUDA)/$*/bin/python)
+
 test-install: $(READY)
 	$(BIN)/python tests/cli/check_install.py
 
@@ -78,6 +93,14 @@ test-video: $(VIDEO)/.installed
 
 test-megatron: $(MEGATRON)/.installed
 	OMP_NUM_THREADS=1 $(MEGATRON)/bin/python -m pytest tests/megatron/check_*.py
+
+# Triton 3.6's interpreter fails with NumPy 2.4.
+$(CUDA)/oldest/.installed: RELEASES := torch==2.11.0 transformers==5.17.0 'numpy<2.4'
+$(CUDA)/newest/.installed: RELEASES := torch==2.14.1 $(shell grep -o 'transformers==[0-9.]*' pyproject.toml)
+$(CUDA)/oldest/.installed $(CUDA)/newest/.installed: pyproject.toml
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --editable . $(RELEASES) bitsandbytes hypothesis pytest
+	touch $@
 
 # The cookbook gets only the dependencies that its training loops import and that .venv lacks.
 $(COOKBOOK)/.installed: | $(READY)

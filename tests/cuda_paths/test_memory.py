@@ -20,7 +20,7 @@ card = pytest.mark.card
         pytest.param("qwen3-0.6b", "full", marks=card("T4")),
         pytest.param("qwen3-8b", "lora", marks=card("4090")),
         pytest.param("qwen3-8b", "qlora", marks=card("4080")),
-        pytest.param("qwen3-4b", "full", marks=[card("H100"), pytest.mark.slow]),
+        pytest.param("qwen3-4b", "full", marks=card("H100")),
     ],
 )
 def test_the_largest_models_of_a_card_train_on_2048_tokens(name, mode):

@@ -100,11 +100,19 @@ def test_a_fast_path_that_is_wrong_or_cannot_compile_is_dropped_with_one_message
     assert distance(take_gradient(learner.model), plain_gradient(learner.model, forest(0))) < 1e-4
 
 
+class Fast(BlockAttention):
+    """Stands for FlexAttention, which has no backward pass on a CPU."""
+
+
+def test_attention_is_tried_again_with_small_blocks(device, monkeypatch, caplog):
+    monkeypatch.setattr(compiling, "compiled_kernels", lambda *_: Kernels(attention=broken))
+    monkeypatch.setattr(flex, "SmallBlockFlexAttention", Fast)
+    assert Learner(tiny_model(), device=device, bf16=False, compile=True).policy.kernels.attention is Fast
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
 @pytest.mark.parametrize("part", ["attention", "layers", "head"])
 def test_a_part_that_fails_leaves_the_others_compiled(part, device, monkeypatch, caplog):
-    class Fast(BlockAttention):
-        pass
-
     def compiled(layers, _):
         return Kernels(
             attention=broken if part == "attention" else Fast,

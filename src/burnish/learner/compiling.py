@@ -47,9 +47,10 @@ def compile_if_sound(policy: Policy, asked: bool | None, mesh: Mesh, *, dropout:
 
     # In rows, a model's own token mixing may loop over lengths in Python, and would compile anew for each.
     whole = compiled_kernels([] if policy.layout == "rows" else policy.layers, policy.device)
-    if try_kernels(whole) is None:
+    parts = separate_parts(whole)
+    if any(try_kernels(replace(whole, **fields)) is None for fields in parts.get("attention", [{}])):
         return
-    for part, ways in separate_parts(whole).items():
+    for part, ways in parts.items():
         for fields in ways:
             if (failure := try_kernels(replace(policy.kernels, **fields))) is None:
                 break

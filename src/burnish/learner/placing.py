@@ -12,6 +12,7 @@ from burnish.learner.megatron.support import refuse, require_engine, require_sup
 from burnish.learner.passes import Passes
 from burnish.mesh import Mesh, Parallel
 from burnish.model.hardware import choose_device, choose_dtype, free_memory, keep_freed_memory
+from burnish.model.hub_kernels import asks_for_kernels
 from burnish.model.layouts import Layout
 from burnish.model.load import ModelSource, has_adapter, load_model
 from burnish.model.policy import Policy
@@ -131,7 +132,8 @@ class Placing:
             return False
         if parallel.tensor > 1 or parallel.cpu_offload:
             return True
-        if world.size == 1 or parallel.shard is not None or quantized:
+        needs_whole = quantized or asks_for_kernels(loading.get("init_kwargs") or {})
+        if world.size == 1 or parallel.shard is not None or needs_whole:
             return world.size > 1 and bool(parallel.shard)
         with torch.random.fork_rng(devices=[]):
             options: dict[str, Any] = loading | {"peft_config": None}

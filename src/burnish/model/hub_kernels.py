@@ -54,7 +54,8 @@ def _installed_attention(name: Any, model_class: Any) -> Any:
     if not (flash := re.fullmatch(r"(?:paged\|)?(flash_attention_(\d))", name or "")):
         return name
     is_installed = getattr(transformers.utils, f"is_flash_attn_{flash[2]}_available", bool)
-    if is_installed() and flash[1] in (getattr(model_class, "_compatible_flash_implementations", None) or flash[1]):
+    suited = getattr(model_class, "_compatible_flash_implementations", None)
+    if is_installed() and (suited is None or flash[1] in suited):
         return name
     warn_once(f"attn_implementation={name!r} is not used, since it would be fetched from the hub. {_ALLOW}")
     return None
