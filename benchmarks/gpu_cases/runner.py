@@ -41,13 +41,13 @@ def run_stage(module, cases, record, *, seconds):
     """Run what has not passed until the time is up. New cases go first, so that slow failures cannot starve them."""
     deadline = time.monotonic() + seconds
     waiting = [name for name in cases if not record.is_settled(name)]
-    for index, name in enumerate(sorted(waiting, key=lambda name: record.status(name) != "not run")):
+    for name in sorted(waiting, key=lambda name: record.status(name) != "not run"):
         case, left = cases[name], deadline - time.monotonic()
         if left <= 0:
             return
         print(f"{name} ...", end=" ", flush=True)
         found = _run_apart(module, name, min(case.seconds, left), record.given())
-        if found["status"] == "timed out" and left < case.seconds and index:
+        if found["status"] == "timed out" and left < case.seconds:
             found |= {"status": "not run", "reason": "The stage's time ran out.", "traceback": None}
         elif case.rival and found["status"] in ("error", "timed out"):
             found["status"] = "passed over"
