@@ -44,7 +44,8 @@ def assert_same_tokens(pair, seed, max_tokens=7, **options):
 
 
 def test_graphs_outlast_the_cache_and_follow_the_weights(samplers):
-    learner = Learner(tiny_model("gemma2", **SMALL), device="cpu", bf16=False)
+    model = tiny_model("gemma2", attn_implementation="eager", **SMALL)  # transformers 5.17's SDPA ignores the soft cap
+    learner = Learner(model, device="cpu", bf16=False)
     pair = samplers(learner.policy)
     assert_same_tokens(pair, 0)
     learner.forward_backward(forest(0), CrossEntropy())
