@@ -37,8 +37,7 @@ def compiled_learner(name, **changes):
 def test_a_warm_pass_of_any_length_neither_compiles_nor_waits(name, changes):
     learner = compiled_learner(name, **changes)
     assert learner.policy.kernels.attention is flex.FlexAttention
-    for shape in [(3, 40, 20), (16, 300, 200)]:  # Inductor fuses a layer one way for few tokens, and another for many
-        learner.forward_backward(chats(*shape), CrossEntropy())
+    learner.forward_backward(chats(3, 40, 20), CrossEntropy())
     for shape in [(2, 30, 10), (3, 500, 300), (5, 900, 700), (1, 9000, 9000)]:
         with counting() as counts:
             learner.forward_backward(chats(*shape), CrossEntropy())

@@ -25,13 +25,23 @@ class Kernels:
 
     def compiler_settings(self) -> AbstractContextManager[Any]:
         """One layer's code serves training, scoring and decoding, each compiled as a variant of its own."""
-        if self is PLAIN:
-            return nullcontext()
-        # FlexAttention cannot take a soft cap that is traced as a variable.
-        return torch._dynamo.config.patch(recompile_limit=64, specialize_float=True)
+        return nullcontext() if self is PLAIN else _compiler_settings()
 
 
 PLAIN = Kernels()
+
+
+@contextmanager
+def _compiler_settings() -> Iterator[None]:
+    from torch._inductor import config  # slow to import
+
+    # FlexAttention cannot take a soft cap that is traced as a variable. Inductor would fuse the reductions of a
+    # norm's backward pass only above certain lengths, and compile the layer again at each of them.
+    with (
+        torch._dynamo.config.patch(recompile_limit=64, specialize_float=True),
+        config.patch({"triton.mix_order_reduction": False}),
+    ):
+        yield
 
 
 def compiled_kernels(layers: list[nn.Module], device: torch.device) -> Kernels:
