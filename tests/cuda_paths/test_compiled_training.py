@@ -38,6 +38,8 @@ def test_a_warm_pass_of_any_length_neither_compiles_nor_waits(name, changes):
     learner = compiled_learner(name, **changes)
     assert learner.policy.kernels.attention is flex.FlexAttention
     learner.forward_backward(chats(3, 40, 20), CrossEntropy())
+    if name == "qwen3-moe":  # Inductor builds a second variant for 32,767 or more pairs of a token and an expert
+        learner.forward_backward(chats(16, 300, 200), CrossEntropy())
     for shape in [(2, 30, 10), (3, 500, 300), (5, 900, 700), (1, 9000, 9000)]:
         with counting() as counts:
             learner.forward_backward(chats(*shape), CrossEntropy())
