@@ -13,6 +13,7 @@ from transformers.utils import is_kernels_available
 
 from burnish import InputError, Learner, Sequence
 from burnish.cli.frozen import FrozenModel
+from burnish.model.load import load_model
 from burnish.objectives import CrossEntropy
 from burnish.rollouts.reward_models import RewardModel
 
@@ -43,6 +44,19 @@ def test_a_model_and_its_teacher_fetch_nothing(folder, given, adapter):
     load = str if given == "name" else transformers.AutoModelForCausalLM.from_pretrained
     learner = trained(load(folder), peft_config=adapter)
     learner.attach("teacher", load(folder))
+
+
+@needs_kernels
+def test_a_model_that_fetches_as_it_is_built_does_without(tmp_path, monkeypatch):
+    config = transformers.RwkvConfig(vocab_size=64, hidden_size=16, num_hidden_layers=2)
+    transformers.RwkvForCausalLM(config).save_pretrained(tmp_path)
+    fetched = []
+    monkeypatch.setattr("transformers.models.rwkv.modeling_rwkv.is_ninja_available", lambda: True)
+    monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel", lambda name, **_: fetched.append(name))
+    load_model(tmp_path, CUDA, torch.float32)
+    assert not fetched
+    transformers.RwkvForCausalLM(config)
+    assert fetched
 
 
 def test_a_saved_adapter_fetches_nothing(folder, tmp_path):

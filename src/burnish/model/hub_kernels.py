@@ -7,17 +7,20 @@ import importlib
 import logging
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import transformers
 from torch import nn
+from transformers.integrations import hub_kernels
 from transformers.quantizers import AutoQuantizationConfig
 
 from burnish.errors import InputError
 from burnish.notices import warn_once
 
 _ALLOW = "To allow that, set use_kernels=True in model_init_kwargs."
+_IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
 _BUILT_IN = (None, "eager", "sdpa", "flex_attention", "auto", "batched_mm", "grouped_mm")
 # transformers multiplies in these quantized formats with hub kernels. It can unpack the first three instead.
 _UNPACKABLE = ("mxfp4", "fp8", "mxfp8")
@@ -28,13 +31,32 @@ def asks_for_kernels(options: Mapping[str, Any]) -> bool:
     return bool(options.get("use_kernels") or options.get("kernel_config"))
 
 
-def fetching_nothing(auto: Any, config: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """Options for `auto.from_pretrained` under which it fetches only the kernels that `options` name."""
+@contextmanager
+def fetching_nothing(auto: Any, config: Any, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Around `auto.from_pretrained`. With the options that this yields, it fetches only kernels that `options` name."""
     if asks_for_kernels(options):
-        return options
+        yield options
+        return
+    # A few models fetch a kernel as they are built, whatever the options, and do without it if that fails.
+    fetch = hub_kernels.get_kernel
+    named = repr([options.get(key) for key in _IMPLEMENTATIONS])
+
+    def fetch_if_named(name: str, *arguments: Any, **settings: Any) -> Any:
+        if name not in named:
+            raise InputError(f"This model needs the kernel {name}, which would be fetched from the hub. {_ALLOW}")
+        return fetch(name, *arguments, **settings)
+
+    hub_kernels.get_kernel = fetch_if_named
+    try:
+        yield _safe_options(auto, config, options)
+    finally:
+        hub_kernels.get_kernel = fetch
+
+
+def _safe_options(auto: Any, config: Any, options: dict[str, Any]) -> dict[str, Any]:
     safe: dict[str, Any] = {"use_kernels": False}
     parts = [config, *(getattr(config, name, None) for name in config.sub_configs)]
-    for key in ("attn_implementation", "experts_implementation"):
+    for key in _IMPLEMENTATIONS:
         if key not in options and any(getattr(part, f"_{key}", None) not in _BUILT_IN for part in parts):
             safe[key] = None  # the model's files chose it, and the user did not
     if "attn_implementation" in options:

@@ -164,7 +164,8 @@ def _load_weights(name: str, dtype: torch.dtype | str, scalar_head: bool, option
     if scalar_head:
         auto, options["num_labels"] = transformers.AutoModelForSequenceClassification, 1
     options["dtype"] = options.pop("torch_dtype", None) or options.get("dtype") or dtype
-    model = load_pretrained(auto.from_pretrained, name, **fetching_nothing(auto, config, options))
+    with fetching_nothing(auto, config, options) as safe:
+        model = load_pretrained(auto.from_pretrained, name, **safe)
     setattr(model, LOADED_VOCABULARY, model.config.get_text_config().vocab_size)
     return model
 

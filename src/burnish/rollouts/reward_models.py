@@ -201,10 +201,10 @@ def _load_classifier(name: str, dtype: torch.dtype, options: dict[str, Any], *, 
     if not needs_head and not any("Classification" in kind for kind in config.architectures or ()):
         config.num_labels = 1
     auto = transformers.AutoModelForSequenceClassification
-    options = fetching_nothing(auto, config, options)
-    model, report = load_pretrained(
-        auto.from_pretrained, name, config=config, dtype=dtype, output_loading_info=True, **options
-    )
+    with fetching_nothing(auto, config, options) as safe:
+        model, report = load_pretrained(
+            auto.from_pretrained, name, config=config, dtype=dtype, output_loading_info=True, **safe
+        )
     if needs_head and report["missing_keys"]:
         raise InputError(
             f"The reward model {name} has no weights for {min(report['missing_keys'])}, so its rewards would be "
