@@ -28,11 +28,11 @@ if TYPE_CHECKING:
     from burnish.rollouts.environments import responder as responder
     from burnish.sampling import Sampler as Sampler
     from burnish.sampling import SamplingParams as SamplingParams
-    from burnish.sampling import StopStrings as StopStrings
     from burnish.sampling import VLLMSampler as VLLMSampler
     from burnish.sequence import Completion as Completion
     from burnish.sequence import Sequence as Sequence
     from burnish.sequence import Teacher as Teacher
+    from burnish.stop_strings import StopStrings as StopStrings
     from burnish.trainers.distillation import DistillationTrainer as DistillationTrainer
     from burnish.trainers.distillation_config import DistillationConfig as DistillationConfig
     from burnish.trainers.dpo import DPOTrainer as DPOTrainer
@@ -117,7 +117,7 @@ _HOMES = {
     "Scores": "objectives",
     "ScriptArguments": "cli.arguments",
     "Sequence": "sequence",
-    "StopStrings": "sampling",
+    "StopStrings": "stop_strings",
     "Teacher": "sequence",
     "TrlParser": "cli.script_parser",
     "VLLMSampler": "sampling",

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from burnish.errors import InputError
-from burnish.sampling.stop_strings import StopStrings
+from burnish.stop_strings import StopStrings
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,15 @@
 """Reads `generation_kwargs`, which overrides options of sampling under transformers' names, and gives stop strings."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from burnish.chat import Chat
 from burnish.errors import InputError
-from burnish.sampling import SamplingParams, StopStrings
-from burnish.sampling.stop_strings import checked_strings
+from burnish.stop_strings import StopStrings, checked_strings
 from burnish.trainers.ledger import Ledger, check
+
+if TYPE_CHECKING:
+    from burnish.sampling import SamplingParams
 
 HELP = 'Overrides for the sampling options above, and stop strings, such as {"stop_strings": ["</answer>"]}.'
 # The keys that `generation_kwargs` may hold, and the option that each overrides.
@@ -32,7 +34,9 @@ def chosen_sampling(args: Any, ledger: Ledger, options: Mapping[str, str] = OPTI
     return chosen | {"top_k": chosen.get("top_k") or 0}
 
 
-def sampling_params(chosen: Mapping[str, Any], chat: Chat) -> SamplingParams:
+def sampling_params(chosen: Mapping[str, Any], chat: Chat) -> "SamplingParams":
     """What `chosen_sampling` gave, for a model whose turns end as `chat` says."""
+    from burnish.sampling import SamplingParams  # a config is also read where no model is, as by `burnish inspect`
+
     strings = StopStrings(chosen["stop_strings"], chat) if chosen["stop_strings"] else None
     return SamplingParams(**{**chosen, "stop_strings": strings}, stop_tokens=chat.stop_tokens)
