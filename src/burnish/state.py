@@ -6,6 +6,7 @@ The file's metadata holds the tree as JSON. Whatever JSON cannot say is an objec
 import json
 import os
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -97,23 +98,22 @@ def _is_dense(value: Any) -> bool:
 
 
 def unflatten(outline: Any, tensors: dict[str, Tensor]) -> Any:
-    def tree(value: Any) -> Any:
-        match value:
-            case list():
-                return list(map(tree, value))
-            case {"tensor": key}:
-                return tensors[key]
-            case {"array": key}:
-                return tensors[key].numpy()
-            case {"dtype": name}:
-                return getattr(torch, name)
-            case {"tuple": items}:
-                return tuple(map(tree, items))
-            case {"dict": pairs}:
-                return dict(map(tree, pairs))
-            case dict():
-                [(kind, members)] = value.items()
-                return _RECORDS[kind](**{name: tree(member) for name, member in members.items()})
-        return value
-
-    return tree(outline)
+    # Not a nested function that calls itself: that cycle would keep a mapped file open until the next collection.
+    tree = partial(unflatten, tensors=tensors)
+    match outline:
+        case list():
+            return list(map(tree, outline))
+        case {"tensor": key}:
+            return tensors[key]
+        case {"array": key}:
+            return tensors[key].numpy()
+        case {"dtype": name}:
+            return getattr(torch, name)
+        case {"tuple": items}:
+            return tuple(map(tree, items))
+        case {"dict": pairs}:
+            return dict(map(tree, pairs))
+        case dict():
+            [(kind, members)] = outline.items()
+            return _RECORDS[kind](**{name: tree(member) for name, member in members.items()})
+    return outline

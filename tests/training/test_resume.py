@@ -3,6 +3,7 @@
 Most of these resume from one step. `make test-resume` takes every step of every case.
 """
 
+import gc
 import json
 import math
 import random
@@ -271,8 +272,10 @@ def test_a_checkpoint_holds_no_pickle_and_transformers_reads_its_state(runs):
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
-def test_a_resumed_run_lets_go_of_its_checkpoint(runs, unbroken):
+def test_a_resumed_run_lets_go_of_its_checkpoint(runs, unbroken, request):
     folder = checkpoint(unbroken("between iterations"), 3)
+    gc.disable()  # or a lucky collection would hide a reference cycle
+    request.addfinalizer(gc.enable)
     (trainer := varied(runs, "between iterations")()).train(resume_from_checkpoint=folder)
     assert trainer.optimizer.state
     assert str(folder) not in Path("/proc/self/maps").read_text()
