@@ -164,7 +164,7 @@ ALL_CHOICES = {"top_k": 20, "top_p": 0.95, "min_p": 0.01}
 def choice_of_256_rows(function, **options):
     request = Request(Prompt.of([1]), SamplingParams(**options), 1, np.random.default_rng(0))
     settings = SamplingTensors.of([request] * 256, 151936, CUDA)
-    arguments = torch.empty(256, 151936, device=CUDA), settings, torch.empty(256, 3, dtype=torch.float64, device=CUDA)
+    arguments = torch.empty(256, 151936, device=CUDA), settings, torch.empty(256, 1, dtype=torch.float64, device=CUDA)
     function(*arguments)
     with counting() as counts:
         function(*arguments)

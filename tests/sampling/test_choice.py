@@ -1,4 +1,4 @@
-"""The choice of tokens against its plain twin, which sorts the vocabulary and works in fp64."""
+"""The choice of tokens against its plain twin, which sorts the vocabulary and inverts it whole in fp64."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from plain import seeds
 
 from burnish import SamplingParams
-from burnish.sampling.choice import SamplingTensors, choose, uniforms_per_token
+from burnish.sampling.choice import SamplingTensors, choose
 from burnish.sampling.request import Request
 from burnish.sequence import Prompt
 
@@ -28,23 +28,13 @@ def plain_probabilities(logits, params):
     return torch.zeros_like(probs).scatter(0, order, probs / probs.sum())
 
 
-def plain_token(probs, uniforms):
-    start = 0
-    for size, uniform in zip((1024, 32, 1)[-len(uniforms) :], uniforms, strict=True):
-        parts = probs.split(size)
-        ends = torch.stack([part.sum() for part in parts]).cumsum(0)
-        index = int(torch.searchsorted(ends, uniform * ends[-1], right=True))
-        start, probs = start + index * size, parts[index]
-    return start
-
-
 def chosen(logits, params, uniforms, device):
-    """One uniform for a row serves every stage."""
     requests = [Request(PROMPT, each, 1, np.random.default_rng(0)) for each in params]
     settings = SamplingTensors.of(requests, logits.shape[1], torch.device(device))
-    uniforms = torch.tensor(uniforms, dtype=torch.float64).view(len(logits), -1)
-    uniforms = uniforms.expand(-1, uniforms_per_token(logits.shape[1])).to(device)
-    return [x[:, 0].cpu() for x in choose(logits.to(device, copy=True), settings, uniforms)]
+    found = choose(
+        logits.to(device, copy=True), settings, torch.tensor(uniforms, dtype=torch.float64)[:, None].to(device)
+    )
+    return [x[:, 0].cpu() for x in found]
 
 
 PARAMS = st.builds(
@@ -57,16 +47,15 @@ PARAMS = st.builds(
 )
 
 
-@pytest.mark.parametrize("size", [3, 1024, 2048, 3000])
+@pytest.mark.parametrize("size", [3, 1023, 1024, 3000])
 @given(seed=seeds, params=st.lists(PARAMS, min_size=1, max_size=6))
 def test_each_row_gets_the_plain_token_and_the_learners_logprob(size, device, seed, params):
     rng = np.random.default_rng(seed)
-    logits = torch.tensor(3 * rng.standard_normal((len(params), size))).float()
-    uniforms = rng.random((len(params), uniforms_per_token(size)))
+    logits, uniforms = torch.tensor(3 * rng.standard_normal((len(params), size))).float(), rng.random(len(params))
     for row, each, uniform, token, logprob in zip(
         logits, params, uniforms, *chosen(logits, params, uniforms, device), strict=True
     ):
-        assert token == plain_token(plain_probabilities(row, each), uniform)
+        assert token == torch.searchsorted(plain_probabilities(row, each).cumsum(0), uniform, right=True)
         assert abs(logprob - (row / (each.temperature or 1)).log_softmax(-1)[token]) < 2e-5
 
 
@@ -89,21 +78,3 @@ def test_tokens_that_tie_at_a_filters_edge_are_all_kept(params, device):
     logits = torch.tensor([0.1, 0.25, 0.4, 0.25]).log().expand(50, 4)
     tokens, _ = chosen(logits, [params] * 50, np.linspace(0, 0.99, 50), device)
     assert set(tokens.tolist()) == {1, 2, 3}
-
-
-def test_tokens_of_a_large_vocabulary_follow_their_distribution(device):
-    rng, places = np.random.default_rng(0), [0, 1, 31, 32, 1023, 1024, 1500, 2048, 2099]
-    logits = torch.full((2100,), -torch.inf)
-    logits[places] = torch.tensor(rng.standard_normal(9)).float()
-    tokens, _ = chosen(logits.expand(5000, -1), [SamplingParams()] * 5000, rng.random((5000, 3)), device)
-    expected = 5000 * logits.softmax(0).numpy()
-    assert np.all(np.abs(np.bincount(tokens, minlength=2100) - expected) <= 4 * np.sqrt(expected))
-
-
-def test_rounding_in_the_logits_seldom_changes_a_token(device):
-    """Another batch sums in another order."""
-    rng = np.random.default_rng(0)
-    logits, uniforms = torch.tensor(2 * rng.standard_normal((300, 30000))).float(), rng.random((300, 3))
-    noisy = logits + 1e-3 * torch.tensor(rng.standard_normal(logits.shape)).float()
-    first, second = (chosen(each, [SamplingParams()] * 300, uniforms, device)[0] for each in (logits, noisy))
-    assert (first != second).sum() <= 6

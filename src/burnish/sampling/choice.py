@@ -14,7 +14,7 @@ from burnish.objectives.loss import upload
 from burnish.sampling.params import SamplingParams
 from burnish.sampling.request import Request
 
-_BLOCK, _RUN = 1024, 32  # logits
+_BLOCK = 1024  # logits
 _WEIGHT_BITS = 30  # of a float32 from 0 to 1
 _BELOW_ONE = 1 - 2.0**-40
 
@@ -57,10 +57,9 @@ def _row(params: SamplingParams, vocab_size: int) -> tuple[float, ...]:
 
 
 def choose(logits: Tensor, settings: SamplingTensors, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """[R, V] fp32 logits, which are overwritten, and [R, U] fp64 uniforms -> [R, 1] tokens and their logprobs.
+    """[R, V] fp32 logits, which are overwritten, and [R, 1] fp64 uniforms -> [R, 1] tokens and their logprobs.
 
-    U is `uniforms_per_token`. The logprob is the one that a learner computes: after temperature, but before any
-    penalty or filter.
+    The logprob is the one that a learner computes: after temperature, but before any penalty or filter.
     """
     if settings.penalty is None or settings.seen is None:
         weights = _to_weights(logits, settings.temperature)
@@ -126,30 +125,21 @@ def _threshold(weights: Tensor, wanted: Tensor, scratch: Tensor, *, by_mass: boo
     return bits.view(torch.float32)
 
 
-def uniforms_per_token(vocab_size: int) -> int:
-    return 1 if vocab_size <= _BLOCK else 3
-
-
 def _invert(weights: Tensor, uniforms: Tensor) -> Tensor:
-    """Invert the distribution function in stages: over blocks of the vocabulary, over runs within one, and in a run.
-
-    Each stage has a number of its own. With one number for all, rounding in a likely token's logit would move the
-    boundaries of thousands of rare ones, and another batch would change a token about once in a few hundred.
-    """
+    """Invert the distribution function in two levels: over blocks of the vocabulary, and then within one block."""
     size = weights.shape[-1]
-    if size <= _BLOCK:
-        return _locate(weights, uniforms)
     whole = size - size % _BLOCK
-    sums = weights[:, :whole].unflatten(-1, (-1, _BLOCK)).sum(-1), weights[:, whole:].sum(-1, keepdim=True)
-    start = _locate(torch.cat(sums, -1), uniforms[:, :1]) * _BLOCK
-    tokens = start + torch.arange(_BLOCK, device=weights.device)
-    block = weights.gather(-1, tokens.clamp(max=size - 1)) * (tokens < size)
-    run = _locate(block.unflatten(-1, (-1, _RUN)).sum(-1), uniforms[:, 1:2]) * _RUN
-    place = _locate(block.gather(-1, run + torch.arange(_RUN, device=weights.device)), uniforms[:, 2:])
-    return start + run + place
+    sums = [weights[:, :whole].unflatten(-1, (-1, _BLOCK)).sum(-1)] if whole else []
+    block, within = _locate(torch.cat([*sums, weights[:, whole:].sum(-1, keepdim=True)], -1), uniforms)
+    tokens = block * _BLOCK + torch.arange(min(size, _BLOCK), device=weights.device)
+    place, _ = _locate(weights.gather(-1, tokens.clamp(max=size - 1)) * (tokens < size), within)
+    return block * _BLOCK + place
 
 
-def _locate(masses: Tensor, uniforms: Tensor) -> Tensor:
-    """[R, 1]: which of [R, N] masses a uniform number falls in. In fp64, so that the rarest keep their share."""
-    ends = masses.cumsum(-1, dtype=torch.float64)
-    return (ends[:, :-1] <= uniforms.clamp(max=_BELOW_ONE) * ends[:, -1:]).sum(-1, keepdim=True)
+def _locate(masses: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """Which of [R, N] masses a uniform number falls in, and how far into it. In fp64, for the rarest tokens' sake."""
+    masses = masses.double()
+    ends = masses.cumsum(-1)
+    target = uniforms.clamp(0, _BELOW_ONE) * ends[:, -1:]
+    index = (ends[:, :-1] <= target).sum(-1, keepdim=True)
+    return index, 1 - (ends.gather(-1, index) - target) / masses.gather(-1, index)

@@ -41,11 +41,11 @@ class Request:
         """The prompt, and all that has been sampled so far."""
         return self.prompt.then(self.tokens) if self.tokens else self.prompt
 
-    def uniforms(self, start: int, count: int, per_token: int) -> NDArray[np.float64]:
-        """[count, per_token] numbers in [0, 1), which draw the completion's tokens from index `start` on."""
-        if (missing := (start + count) * per_token - len(self._uniforms)) > 0:
+    def uniforms(self, start: int, count: int) -> NDArray[np.float64]:
+        """The numbers in [0, 1) that draw the completion's tokens from index `start` on."""
+        if (missing := start + count - len(self._uniforms)) > 0:
             self._uniforms = np.append(self._uniforms, self.rng.random(missing + len(self._uniforms)))
-        return self._uniforms[start * per_token : (start + count) * per_token].reshape(count, per_token)
+        return self._uniforms[start : start + count]
 
     def add(self, token: int, logprob: float, version: int) -> None:
         """Take the next token. Those decoded past the end, while the rest of a batch went on, are ignored."""

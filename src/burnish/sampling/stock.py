@@ -12,7 +12,7 @@ from burnish.model.layouts import Inputs
 from burnish.model.load import base_model
 from burnish.model.policy import Policy
 from burnish.objectives.loss import upload
-from burnish.sampling.choice import SamplingTensors, choose, uniforms_per_token
+from burnish.sampling.choice import SamplingTensors, choose
 from burnish.sampling.params import SamplingParams
 from burnish.sampling.request import Request, RequestQueue, SamplerStats, out_of_memory, warn_short_of_memory
 from burnish.sequence import Prompt
@@ -94,11 +94,10 @@ class StockLoop:
             tokens.flat[path], mask.flat[path] = prompt.tokens, 1
         inputs = policy.sight.show(Inputs(upload(tokens, policy.device), upload(mask, policy.device)), prompts, paths)
         self._stats.prefill_tokens += int(mask.sum())
-        per_token = uniforms_per_token(policy.vocab_size)
         settings = SamplingTensors.of(requests, policy.vocab_size, policy.device)
 
         def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
-            uniforms = np.concatenate([request.uniforms(len(request.tokens), 1, per_token) for request in requests])
+            uniforms = np.stack([request.uniforms(len(request.tokens), 1) for request in requests])
             chosen, logprobs = choose(logits.float(), settings, upload(uniforms, policy.device))
             self._stats.decode_steps += 1
             for request, (token,), (logprob,) in zip(requests, chosen.tolist(), logprobs.tolist(), strict=True):

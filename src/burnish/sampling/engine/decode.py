@@ -12,7 +12,7 @@ from torch import Tensor
 from burnish.model.backbone import Backbone
 from burnish.model.layouts import Inputs
 from burnish.objectives.loss import upload
-from burnish.sampling.choice import SamplingTensors, uniforms_per_token
+from burnish.sampling.choice import SamplingTensors
 from burnish.sampling.engine.attention import DecodeAttention
 from burnish.sampling.engine.scheduler import ScheduledRequest
 
@@ -32,7 +32,7 @@ class DecodeBatch(NamedTuple):
     offset: Tensor  # [R, 1], a position less its index
     step: Tensor  # [R, 1], within the burst
     stop_tokens: Tensor  # [R, _STOP_TOKENS]
-    uniforms: Tensor  # [R, S, uniforms for a token]
+    uniforms: Tensor  # [R, S]
     tokens: Tensor  # [R, S]
     logprobs: Tensor  # [R, S]
     settings: SamplingTensors
@@ -42,14 +42,13 @@ class DecodeBatch(NamedTuple):
         rows: list[ScheduledRequest], num_rows: int, steps: int, vocab_size: int, device: torch.device
     ) -> "DecodeBatch":
         """Idle rows fill the batch up to `num_rows`."""
-        per_token = uniforms_per_token(vocab_size)
-        state, uniforms = np.zeros((5, num_rows, 1), dtype=np.int64), np.zeros((num_rows, steps, per_token))
+        state, uniforms = np.zeros((5, num_rows, 1), dtype=np.int64), np.zeros((num_rows, steps))
         stop_tokens = np.full((num_rows, _STOP_TOKENS), STOPPED)
         for number, row in enumerate(rows):
             request = row.request
             token = (request.tokens or request.prompt.tokens)[-1]
             state[:4, number, 0] = token, row.num_cached, row.num_cached + row.remaining, request.offset
-            uniforms[number] = request.uniforms(row.num_sampled, steps, per_token)
+            uniforms[number] = request.uniforms(row.num_sampled, steps)
             stops = list(islice(request.params.stop_tokens, _STOP_TOKENS))
             stop_tokens[number, : len(stops)] = stops
         requests = [row.request for row in rows]
@@ -74,8 +73,7 @@ def decode_step(backbone: Backbone, attention: DecodeAttention, choose: Chooser,
     ids, positions = (batch.token * live).T, ((batch.length + batch.offset) * live).T
     indices = torch.where(live, batch.length, -1)[:, 0]
     hidden, _ = backbone(Inputs(ids, torch.ones_like(ids), positions, partial(attention, indices)))
-    uniforms = batch.uniforms.take_along_dim(batch.step[..., None], 1).flatten(1)
-    tokens, logprobs = choose(backbone.project.module(hidden), batch.settings, uniforms)
+    tokens, logprobs = choose(backbone.project.module(hidden), batch.settings, batch.uniforms.gather(1, batch.step))
     batch.tokens.scatter_(1, batch.step, tokens)
     batch.logprobs.scatter_(1, batch.step, logprobs)
     batch.token.copy_(torch.where(live & (tokens != batch.stop_tokens).all(1, keepdim=True), tokens, STOPPED))
