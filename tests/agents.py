@@ -101,7 +101,7 @@ def scripted(chat, *turns):
         number = chat.decode(prompt.tokens, verbatim=True).count(f"{START}assistant") - 1
         turn = turns[min(number, len(turns) - 1)]
         ids = tokenizer.encode(turn + END, add_special_tokens=False) if isinstance(turn, str) else turn
-        ids = ids[: params._end(ids)] if params.stop_strings else ids
+        ids = ids[: params.stop_length(ids)] if params.stop_strings else ids
         kept = np.array(ids[: params.max_tokens])
         await asyncio.sleep(0)
         return [burnish.Completion(kept, np.zeros(len(kept)), "stop" if len(kept) == len(ids) else "length", 0)]

@@ -2,7 +2,7 @@
 
 from burnish import Sampler
 from burnish.sampling.engine import Engine
-from burnish.sampling.stock import StockLoop
+from burnish.sampling.stock import GenerateDecoder
 
 
 def engine_sampler(policy, limits=None, *, pages=None):
@@ -16,7 +16,7 @@ def engine_sampler(policy, limits=None, *, pages=None):
 
 def stock_sampler(policy):
     sampler = Sampler(policy)
-    sampler._decoder = StockLoop(policy, sampler._waiting, sampler.stats)
+    sampler._decoder = GenerateDecoder(policy, sampler._waiting, sampler.stats)
     return sampler
 
 

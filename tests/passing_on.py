@@ -35,13 +35,13 @@ def step(learner):
     rows = [Sequence.from_completion([1, 2], rng.integers(37, size=n)).with_columns(weights=0.1) for n in (3, 9, 4)]
     learner.forward_backward(rows, CrossEntropy())
     learner.optim_step(learning_rate=1e-2)
-    for name in ("reference", *learner._attached):
+    for name in ("reference", *learner.attached):
         learner.snapshot(name, mix=0.3)
 
 
 def state(learner):
     """The weights, the moments, the snapshot and the moved teacher, whole."""
-    names = ["policy", "reference", *learner._attached]
+    names = ["policy", "reference", *learner.attached]
     found = {f"{name}/{key}": tensor.clone() for name in names for key, tensor in learner.policy_of(name).export()}
     for key, parameter in learner.model.named_parameters():
         moments = learner.optimizer.state.get(parameter, {})

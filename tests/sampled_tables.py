@@ -9,7 +9,7 @@ from tiny import tiny_model
 from tokenizers import Tokenizer, models
 
 from burnish import Batch, Scores, Sequence
-from burnish.algorithms.parts import Part, weigh
+from burnish.algorithms.parts import BatchPart, weigh
 from burnish.objectives.metrics import combine, detach
 from burnish.objectives.trust_region import with_candidates
 
@@ -69,7 +69,9 @@ def ours(loss, reduction):
             logprobs, tokens = data.old[row].topk(count)
             sequence = with_candidates(sequence, Scores(old, top_tokens=tokens, top_logprobs=logprobs))
         sequences.append(sequence)
-    [part] = weigh(weigh([Part(sequences, sequences)], reduction, max_length=WIDTH), "token", into="entropy_weights")
+    [part] = weigh(
+        weigh([BatchPart(sequences, sequences)], reduction, max_length=WIDTH), "token", into="entropy_weights"
+    )
     logprobs, entropy = data.logprobs_and_entropy()
     fields = {"entropy": entropy if loss.head.entropy_gradient else entropy.detach()}
     if loss.head.reference:

@@ -41,6 +41,7 @@ FURTHER["sft, packed"][2]["save_steps"] = 2
 RUNS = {case: (*given, None) for case, given in (CASES | FURTHER).items()}
 RUNS |= {f"{case}, lora": (*CASES[case], LoraConfig(r=4)) for case in ("sft", "dpo", "reward", "grpo", "ppo", "sdft")}
 TIMINGS = ("time", "per_second")
+VARYING = {"id", "started", "ended", "resumed_at", "summary", "versions"}  # in the run's record
 
 
 def build(case):
@@ -51,15 +52,24 @@ def build(case):
     )
 
 
+def digest(content):
+    return hashlib.sha256(content).hexdigest()
+
+
 def outcome(trainer):
-    """The logs as text, since NaN is not equal to itself, and a hash of the tensors in each file."""
+    """The logs as text, since NaN is not equal to itself, and hashes of what is stored."""
     trainer.save_model()
     log = [{k: v for k, v in e.items() if not any(t in k for t in TIMINGS)} for e in trainer.state.log_history]
     files = {}
     for path in sorted(Path(trainer.args.output_dir).rglob("*.safetensors")):
         with safe_open(path, "numpy") as stored:
             tensors = b"".join(name.encode() + stored.get_tensor(name).tobytes() for name in sorted(stored.keys()))
-        files[str(path)] = hashlib.sha256(tensors).hexdigest()
+            if path.name == "run.safetensors":  # the loop's part holds timings
+                parts = json.loads(stored.metadata()["tree"])["dict"]
+                files |= {f"{path}: {key}": digest(repr(part).encode()) for key, part in parts if key != "loop"}
+        files[str(path)] = digest(tensors)
+    facts = json.loads(Path(trainer.args.output_dir, "record", "run.json").read_text())
+    files |= {f"run.json: {key}": digest(repr(facts[key]).encode()) for key in facts.keys() - VARYING}
     return {"log": list(map(repr, log)), "files": files}
 
 
@@ -79,6 +89,7 @@ def resumed(case):
     shutil.rmtree(f"runs/{case}")
     trainer = build(case)
     shutil.copytree(f"baseline/{case}", trainer.args.output_dir, dirs_exist_ok=True)
+    shutil.rmtree(f"runs/{case}/checkpoint-4")
     warnings, handler = [], logging.Handler(logging.WARNING)
     handler.emit = lambda record: warnings.append(record.getMessage())
     logging.getLogger("burnish").addHandler(handler)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 MAX_FILES_IN_FOLDER = 25
+_OF_NAMED_TUPLES = {"_asdict", "_fields", "_replace"}
 Modules = dict[str, ast.Module]
 
 
@@ -37,7 +38,7 @@ def import_cycles(modules: Modules) -> Iterator[str]:
 def private_accesses(modules: Modules) -> Iterator[str]:
     """A name with an underscore belongs to its module, and through `self` to its class hierarchy."""
     defined = {name: _private_names(tree) for name, tree in modules.items()}
-    ours = set().union(*defined.values())
+    ours = set().union(*defined.values()) - _OF_NAMED_TUPLES
     for name, tree in modules.items():
         for node in ast.walk(tree):
             for used in _names_reached(node, modules):

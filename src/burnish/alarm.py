@@ -26,7 +26,7 @@ _LEAVING = 5.0  # for the rank that raised it to exit by itself
 _UNWINDING = 10.0  # for all ranks that have raised an error together to reach the same `except`
 _LOST_PEER = ("by peer", "Connection reset", "Broken pipe", "remote process exited", "Connection was likely closed")
 
-_alarm: "Alarm | None" = None
+_alarm: "FailureWatchdog | None" = None
 _last_acts: list[Callable[[], object]] = []
 
 
@@ -42,7 +42,7 @@ class Failure:
 
 
 @dataclass
-class Alarm:
+class FailureWatchdog:
     store: Any  # under a prefix of this run's own, since a launcher that restarts its workers keeps its store
     rank: int
     size: int
@@ -139,7 +139,7 @@ class Alarm:
             time.sleep(_POLL / 10)
 
 
-def arm(alarm: Alarm) -> None:
+def arm(alarm: FailureWatchdog) -> None:
     """From now on an uncaught error here ends the other ranks, and one of theirs ends this process."""
     global _alarm
     _alarm, usual = alarm, sys.excepthook

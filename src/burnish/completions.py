@@ -29,14 +29,14 @@ def with_turn(text: str, turn: str) -> str:
 
 
 @dataclass(frozen=True)
-class Reply:
+class FinalTurn:
     """The assistant's last turn, from its very start."""
 
     text: str  # with any reasoning, between its tags
     answer: str | None = None  # of a parsed message that has reasoning: its content. Empty if the reasoning never ends
 
 
-def read_replies(completions: list[Any], prompts: list[Any] | None = None) -> list[Reply]:
+def read_replies(completions: list[Any], prompts: list[Any] | None = None) -> list[FinalTurn]:
     return [_read(*pair) for pair in zip(completions, prompts or [""] * len(completions), strict=True)]
 
 
@@ -52,26 +52,26 @@ def text_of(content: Any) -> str:
     return "".join(part.get("text") or "" for part in content or ())
 
 
-def _read(completion: Any, prompt: Any) -> Reply:
+def _read(completion: Any, prompt: Any) -> FinalTurn:
     if isinstance(completion, str):
         completion = {"content": completion}
     messages = [completion] if isinstance(completion, Mapping) else completion
     turns = [message for message in messages if message.get("role", "assistant") == "assistant"]
     if not turns:
-        return Reply("")
+        return FinalTurn("")
     reply, begun = _turn(turns[-1]), _begun(prompt) if len(turns) == 1 else ""
     if reply.answer is not None and THINK in begun:  # the parser has read on in the block that the prompt opened
-        return Reply(begun + reply.text.removeprefix(THINK), reply.answer)
-    return Reply(begun + reply.text, reply.answer)
+        return FinalTurn(begun + reply.text.removeprefix(THINK), reply.answer)
+    return FinalTurn(begun + reply.text, reply.answer)
 
 
-def _turn(message: Mapping[str, Any]) -> Reply:
+def _turn(message: Mapping[str, Any]) -> FinalTurn:
     content = text_of(message.get("content"))
     if not (reasoning := message.get("reasoning_content")):
-        return Reply(content)
+        return FinalTurn(content)
     # A parser keeps the reasoning of a block that is never closed, so only what follows shows that it was.
     has_ended = content or message.get("tool_calls") or message.get("invalid_tool_calls")
-    return Reply(THINK + reasoning + (END_THINK if has_ended else "") + content, content)
+    return FinalTurn(THINK + reasoning + (END_THINK if has_ended else "") + content, content)
 
 
 def _begun(prompt: Any) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 from math_verify import verify
 
-from burnish.completions import END_THINK, THINK, Reply, read_replies
+from burnish.completions import END_THINK, THINK, FinalTurn, read_replies
 from burnish.errors import InputError
 from burnish.solutions import parse_answer, parse_solution
 from burnish.threads import claim_training_thread
@@ -59,7 +59,7 @@ def reasoning_accuracy_reward(
     return _judge([_after_reasoning(reply, delimiters) for reply in replies], solution, log_extra)
 
 
-def _after_reasoning(reply: Reply, delimiters: list[str]) -> str | None:
+def _after_reasoning(reply: FinalTurn, delimiters: list[str]) -> str | None:
     """A parser has taken the template's own delimiter away, whichever that is."""
     text = reply.text if reply.answer is None else reply.answer
     return next((text.rpartition(each)[2] for each in delimiters if each in text), reply.answer or None)

@@ -19,12 +19,12 @@ from burnish.errors import InputError
 from burnish.sequence import Media, Sequence, Teacher
 
 State = dict[str, Any]
-FORMAT_VERSION = 2  # 1 has no `Apart`, and is written wherever that is enough
+FORMAT_VERSION = 2  # 1 has no `ShardRef`, and is written wherever that is enough
 SHARDS_SUFFIX = ".shards"
 
 
 @dataclass(frozen=True)
-class Apart:
+class ShardRef:
     """Stands for a tensor that is kept in parts, in the folder that has the file's name with `SHARDS_SUFFIX`."""
 
     key: str
@@ -32,7 +32,7 @@ class Apart:
     dtype: torch.dtype
 
 
-_RECORDS: dict[str, type] = {"sequence": Sequence, "teacher": Teacher, "media": Media, "apart": Apart}
+_RECORDS: dict[str, type] = {"sequence": Sequence, "teacher": Teacher, "media": Media, "apart": ShardRef}
 _KINDS = {record: kind for kind, record in _RECORDS.items()}
 
 

@@ -149,7 +149,7 @@ def _joined() -> World:
     # A connection of its own, since a rank that waits at the store holds the one that it waits on.
     store = dist.PrefixStore(joined.broadcast(uuid.uuid4().hex), shared.clone())
     launcher_has_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    alarm.arm(alarm.Alarm(store, joined.rank, joined.size, launcher_has_store))
+    alarm.arm(alarm.FailureWatchdog(store, joined.rank, joined.size, launcher_has_store))
     return joined
 
 

@@ -152,7 +152,7 @@ def test_a_precomputed_reference_covers_the_evaluation_rows(build, case):
         trainer.train()
         found.append([other, trainer.evaluate()["eval_loss"]])
     assert found[1] == pytest.approx(found[0], rel=1e-4)
-    assert "reference" not in trainer.learner._attached
+    assert "reference" not in trainer.learner.attached
     with pytest.raises(InputError, match="has freed the reference"):
         trainer.evaluate(CASES[case][1][:4])
 

@@ -116,9 +116,9 @@ def test_self_distillation_weighs_a_stale_token_by_its_capped_ratio(runs, case):
 @pytest.mark.parametrize("options", [{"top_k": 3, "top_p": 0.8}, {"min_p": 0.2, "repetition_penalty": 1.5}], ids=str)
 def test_filters_of_the_built_in_sampler_do_not_pass_for_staleness(runs, options):
     still = PLAIN | options | {"learning_rate": 0.0}
-    ahead, plain = (last_step(runs("grpo", STALE | still | {"max_staleness": k})) for k in (1, 0))
-    assert ahead.logs["sampling/sampling_logp_difference/max"] < 1e-5
-    assert distance(ahead.gradient, plain.gradient) < 1e-5
+    prefetcher, plain = (last_step(runs("grpo", STALE | still | {"max_staleness": k})) for k in (1, 0))
+    assert prefetcher.logs["sampling/sampling_logp_difference/max"] < 1e-5
+    assert distance(prefetcher.gradient, plain.gradient) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -208,7 +208,7 @@ def test_what_would_bias_the_gradient_or_do_nothing_is_refused(method, options, 
 
 def test_the_weight_of_a_stale_token_takes_the_place_of_trls(caplog):
     config = burnish.GRPOConfig(**SERVERS, max_staleness=1, vllm_importance_sampling_clip_max=5.0)
-    assert config._loss().correction == Correction(Bounds("token", high=2.0))
+    assert config.make_loss().correction == Correction(Bounds("token", high=2.0))
     assert "vllm_importance_sampling_clip_max has no effect" in caplog.text
 
 
@@ -224,5 +224,5 @@ def test_the_weight_of_a_stale_token_takes_the_place_of_trls(caplog):
     ids=str,
 )
 def test_trls_correction_is_left_out_where_it_has_nothing_to_add_and_says_so(options, caplog):
-    assert burnish.GRPOConfig(**options, vllm_importance_sampling_clip_max=2.0)._loss().correction is None
+    assert burnish.GRPOConfig(**options, vllm_importance_sampling_clip_max=2.0).make_loss().correction is None
     assert "vllm_importance_sampling_clip_max has no effect" in caplog.text

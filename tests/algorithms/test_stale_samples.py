@@ -130,8 +130,8 @@ def test_ssd_on_the_live_model_weighs_a_token_by_all_up_to_it(runs):
 
 @pytest.mark.parametrize(("case", "options"), [("ssd", {}), ("gkd", {"lmbda": 0.0, "seq_kd": True})])
 def test_samples_of_weights_that_never_change_are_left_as_they_are(runs, case, options):
-    ahead, plain = (last_step(runs(case, STALE | options | {"max_staleness": k})) for k in (1, 0))
-    assert torch.equal(ahead.gradient, plain.gradient)
+    prefetcher, plain = (last_step(runs(case, STALE | options | {"max_staleness": k})) for k in (1, 0))
+    assert torch.equal(prefetcher.gradient, plain.gradient)
 
 
 def test_online_dpo_refuses_a_pair_of_different_tasks(runs):

@@ -116,13 +116,13 @@ def test_a_bridge_does_not_depend_on_what_was_sampled(chat, text, ids):
 
 def test_message_text_never_becomes_a_token_that_marks_a_turn(case, chat):
     tokenizer = chat.processing_class
-    own = {marker for marker in tokenizer.added_tokens_encoder if marker not in chat._vocabulary.reserved}
+    own = {marker for marker in tokenizer.added_tokens_encoder if marker not in chat.vocabulary.reserved}
     assert not own & {*markers(case[0], "roles"), BOS}
     after_answer = render_somehow(case[0], CHAT[:3]).rpartition("First.")[2]
     assert not any(marker in after_answer for marker in own)
-    control = set(chat._vocabulary.reserved.values())
+    control = set(chat.vocabulary.reserved.values())
     assert chat.stop_tokens <= control
-    typed = "x" + " ".join(chat._vocabulary.reserved) + BOS
+    typed = "x" + " ".join(chat.vocabulary.reserved) + BOS
 
     def control_ids(text):
         messages, tools = [user(text), answer(text)], None
@@ -143,7 +143,7 @@ def test_other_sentinels_on_another_day_give_the_same_grammar(chat, monkeypatch)
     first = chat._grammar
     monkeypatch.setattr(probes, "SALT", "wv8")
     template = replace(first.render.template, now=datetime(2001, 2, 3))
-    second = Grammar(Renderer(template), chat._vocabulary, [chat.eos_token_id])
+    second = Grammar(Renderer(template), chat.vocabulary, [chat.eos_token_id])
 
     def facts(grammar):
         return grammar.render.dialect, grammar.channel, grammar.text, grammar.call, grammar.stops, set(grammar.refusals)

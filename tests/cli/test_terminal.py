@@ -14,7 +14,7 @@ from tiny import save_lettered
 from burnish.cli import main
 from burnish.notices import log
 from burnish.records import read_record
-from burnish.training.progress import Progress
+from burnish.training.progress import TrainingProgress
 
 CLEAR, SPELT = "\x1b[2J", r"\x1b[2J"
 BUFFERED = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
@@ -60,7 +60,7 @@ def test_an_error_spells_out_what_was_typed(words, capsys, caplog):
 
 
 def test_a_metrics_name_stays_on_its_line(capsys):
-    Progress(1, "loss", show_bar=False).show_log(1, {f"a{CLEAR}\r\n\x9b\u202e\udc80é": 1})
+    TrainingProgress(1, "loss", show_bar=False).show_log(1, {f"a{CLEAR}\r\n\x9b\u202e\udc80é": 1})
     assert capsys.readouterr().out == rf"step 1: a{SPELT}\r\n\x9b\u202e\udc80é=1" + "\n"
 
 

@@ -8,7 +8,7 @@ from cuda_paths.shapes import CUDA
 
 from burnish import SamplingParams
 from burnish.model.attention import Scoring, Window
-from burnish.model.checks import Site
+from burnish.model.checks import AttentionSpec
 from burnish.model.hardware import choose_dtype
 from burnish.model.kernels import disagreement
 from burnish.model.layers import attached
@@ -34,7 +34,7 @@ def triton_backend(device):
 def attend(backend, device, dtype, heads, kv_heads, key_size, value_size, window, scoring, *, unwritten=0.0):
     """The outputs of three prefills, and of two decoding steps in the second of which one row is idle."""
     module, generator = torch.nn.Identity(), torch.Generator().manual_seed(0)
-    cache = KVCache([Site(module, kv_heads, key_size, value_size, dtype)], device)
+    cache = KVCache([AttentionSpec(module, kv_heads, key_size, value_size, dtype)], device)
     cache.grow(13)
     for stored in (cache.layers[module].keys, cache.layers[module].values):
         stored.fill_(unwritten)

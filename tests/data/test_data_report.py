@@ -6,7 +6,15 @@ import logging
 import pytest
 
 from burnish import notices, unread
-from burnish.data import Effort, PreferenceFormat, PromptFormat, SupervisedFormat, as_rows, encode_rows, encoding
+from burnish.data import (
+    EncodeSettings,
+    PreferenceFormat,
+    PromptFormat,
+    SupervisedFormat,
+    as_rows,
+    encode_rows,
+    encoding,
+)
 from burnish.data.duplicates import hash_rows, repeated
 from burnish.data.overlap import note_overlap
 from burnish.data.report import Report
@@ -36,7 +44,7 @@ def texts(*texts):
 def test_names_that_are_left_out_survive_workers_and_the_cache(gpt2, caplog, num_proc):
     rows = texts(*(f"id note{number // 10}" for number in range(30)))
     for _ in range(2):
-        report = encode_rows(rows, gpt2, LeavingOut(), Effort(num_proc)).report
+        report = encode_rows(rows, gpt2, LeavingOut(), EncodeSettings(num_proc)).report
         assert report.left_out == ["id", "note0", "note1", "note2"]
     assert "prepared before" in caplog.text
     assert "note0" not in caplog.text
@@ -74,7 +82,7 @@ def test_rows_with_the_same_tokens_are_counted_and_kept(gpt2, tmp_path, caplog, 
     lines = [json.dumps({"text": f"row {number % 7}", "id": number}) for number in range(11)]
     (file := tmp_path / "a.jsonl").write_text("\n\n".join(["", '{"text": ""}', *lines]))
     for _ in range(2):
-        report = encode_rows(as_rows(str(file)), gpt2, SupervisedFormat(), Effort(num_proc)).report
+        report = encode_rows(as_rows(str(file)), gpt2, SupervisedFormat(), EncodeSettings(num_proc)).report
         [tally] = report.notices
         assert (report.num_kept, tally.count) == (11, 4)
         assert tally.first_rows == [f"line {line} of a.jsonl" for line in (19, 21, 23)]

@@ -19,7 +19,16 @@ import pytest
 
 from burnish import notices
 from burnish.chat import Chat
-from burnish.data import Effort, SupervisedFormat, as_rows, cache, encode_prompts, encode_rows, encoding, progress
+from burnish.data import (
+    EncodeSettings,
+    SupervisedFormat,
+    as_rows,
+    cache,
+    encode_prompts,
+    encode_rows,
+    encoding,
+    progress,
+)
 from burnish.data.report import Report
 from burnish.errors import InputError
 from burnish.notices import warn_once
@@ -52,7 +61,7 @@ def no_cache(monkeypatch):
 
 
 def encode(rows, chat, format=FORMAT, **effort):
-    return encode_rows(as_rows(rows), chat, format, Effort(**effort))
+    return encode_rows(as_rows(rows), chat, format, EncodeSettings(**effort))
 
 
 def content(examples):
@@ -199,7 +208,7 @@ except KeyboardInterrupt:
 
 def test_any_object_reaches_the_rewards_unchanged_through_workers(gpt2):
     rows = [{"prompt": str(n), "lock": threading.Lock() if n % 9 == 0 else object()} for n in range(40)]
-    prompts = encode_prompts(as_rows(rows), gpt2, Effort(num_proc=2))
+    prompts = encode_prompts(as_rows(rows), gpt2, EncodeSettings(num_proc=2))
     assert all(prompt.columns["lock"] is row["lock"] for prompt, row in zip(prompts, rows, strict=True))
 
 

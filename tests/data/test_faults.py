@@ -7,10 +7,10 @@ from pathlib import Path
 import datasets
 import pytest
 
-from burnish.data import Effort, SupervisedFormat, as_rows, encode_prompts, encode_rows, encoding
+from burnish.data import EncodeSettings, SupervisedFormat, as_rows, encode_prompts, encode_rows, encoding
 from burnish.errors import InputError
 
-DROP = Effort(drop_bad_rows=True)
+DROP = EncodeSettings(drop_bad_rows=True)
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +41,7 @@ def refusal(rows, chat, format=None, effort=None):
 
 @pytest.mark.parametrize("num_proc", [1, 3])
 def test_all_faults_are_reported_by_kind(gpt2, num_proc):
-    missing, broken, other, total = refusal(mixed(), gpt2, effort=Effort(num_proc)).split("\n")
+    missing, broken, other, total = refusal(mixed(), gpt2, effort=EncodeSettings(num_proc)).split("\n")
     assert missing.startswith("In line 3 of a.jsonl: 'completion' is missing")
     assert missing.endswith("(4 rows are like this: line 3 of a.jsonl, line 8 of a.jsonl, line 9 of a.jsonl, ...)")
     assert broken.startswith("In line 6 of a.jsonl: broken JSON")
@@ -91,7 +91,7 @@ def test_a_fault_of_the_whole_file_comes_after_those_of_its_rows(gpt2):
 def test_bad_rows_are_dropped_and_counted_on_request(gpt2, num_proc):
     rows = mixed()
     for _ in range(2):
-        examples = encode_rows(rows, gpt2, SupervisedFormat(), Effort(num_proc, drop_bad_rows=True))
+        examples = encode_rows(rows, gpt2, SupervisedFormat(), EncodeSettings(num_proc, drop_bad_rows=True))
         assert sorted({*range(20)} - {*examples.row_numbers.tolist()}) == [2, 5, 7, 8, 11, 15]
         assert examples.report.counts == {"faulty": 6}
         assert [kind.count for kind in examples.report.faults] == [4, 1, 1]

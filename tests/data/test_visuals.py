@@ -18,7 +18,7 @@ from PIL import Image, ImageFile
 
 from burnish import Chat, InputError
 from burnish.data import (
-    Effort,
+    EncodeSettings,
     PreferenceFormat,
     SupervisedFormat,
     UnpairedFormat,
@@ -61,7 +61,7 @@ def gist(prompt):
 
 
 def prompts_of(rows, chat, **effort):
-    return encode_prompts(as_rows(rows), chat, Effort(**effort))
+    return encode_prompts(as_rows(rows), chat, EncodeSettings(**effort))
 
 
 def user(*parts):
@@ -238,7 +238,7 @@ def test_a_changed_image_or_processor_is_never_served_stale(tmp_path):
 def test_pixels_are_not_kept_and_workers_give_the_same_rows(seeing, monkeypatch):
     monkeypatch.setattr("burnish.data.encoding._CHUNK_ROWS", 2)
     rows = [{"prompt": ASKED, "completion": answer("a"), "image": png(noise(n)) if n % 4 else None} for n in range(9)]
-    examples = encode_rows(as_rows(rows), seeing, SupervisedFormat(), Effort(num_proc=2))
+    examples = encode_rows(as_rows(rows), seeing, SupervisedFormat(), EncodeSettings(num_proc=2))
     pixels = weakref.ref(examples[1][0].media[0].inputs["pixel_values"])
     meant = [says(noise(n), "Which?") if n % 4 else ASKED for n in range(9)]
     assert [gist(sequence.prompt) for (sequence,) in examples] == [gist(seeing.prompt(m)) for m in meant]

@@ -116,7 +116,7 @@ def round_trip(learner):
     tied = model.get_input_embeddings().weight if model.config.tie_word_embeddings else None
     return {
         name: sum(world().gather(policy.working.assemble(p, held)))
-        / (2 if p is tied else world().size // learner._mesh.parallel.pipeline if "_norm" in name else 1)
+        / (2 if p is tied else world().size // learner.mesh.parallel.pipeline if "_norm" in name else 1)
         for name, p in model.named_parameters()
     }
 

@@ -160,7 +160,7 @@ def test_a_learner_takes_the_gpu_of_its_rank_and_refuses_to_share_one(monkeypatc
             }.items():
                 patch.setattr(torch.cuda, name, stand_in)
             try:
-                return str(placing.Placing.choose(None, None, Parallel()).device)
+                return str(placing.Placement.choose(None, None, Parallel()).device)
             except InputError as error:
                 return str(error)
 

@@ -30,7 +30,7 @@ def test_ranks_that_know_only_the_master_count_their_machines_and_wait_for_a_day
         args = SFTConfig(fsdp="hybrid_shard", ddp_timeout=18000)
         patience = dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout
         places = world().local_rank, args.local_process_index, world().local_size
-        return places, args._parallel.replicas, os.environ["GLOO_SOCKET_IFNAME"][:2], patience
+        return places, args.parallelism.replicas, os.environ["GLOO_SOCKET_IFNAME"][:2], patience
 
     assert on_ranks(4, work) == [((n % 2, n % 2, 2), 2, "lo", timedelta(days=1)) for n in range(4)]
 

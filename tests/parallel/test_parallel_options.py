@@ -36,19 +36,19 @@ OFFLOADED = Parallel(shard=True, cpu_offload=True)
     ],
 )
 def test_options(options, expected):
-    assert SFTConfig(**options)._parallel == expected
+    assert SFTConfig(**options).parallelism == expected
 
 
 def test_a_json_file_and_plain_training_arguments(tmp_path, monkeypatch):
     monkeypatch.setenv("FSDP_CPU_RAM_EFFICIENT_LOADING", "false")  # which transformers sets, so that it is put back
     (path := tmp_path / "fsdp.json").write_text(json.dumps({"cpu_offload": True}))
-    assert SFTConfig(fsdp=True, fsdp_config=str(path))._parallel == OFFLOADED
-    assert SFTConfig._from_arguments(TrainingArguments(fsdp=True, fsdp_config=str(path)))._parallel == OFFLOADED
+    assert SFTConfig(fsdp=True, fsdp_config=str(path)).parallelism == OFFLOADED
+    assert SFTConfig._from_arguments(TrainingArguments(fsdp=True, fsdp_config=str(path))).parallelism == OFFLOADED
 
 
 def test_hybrid_sharding_keeps_a_replica_on_each_machine(monkeypatch):
     monkeypatch.setattr(parallel_options, "world", lambda: World(size=24, local_size=8, num_machines=3))
-    assert SFTConfig(fsdp="hybrid_shard")._parallel == Parallel(shard=True, replicas=3)
+    assert SFTConfig(fsdp="hybrid_shard").parallelism == Parallel(shard=True, replicas=3)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_hybrid_sharding_keeps_a_replica_on_each_machine(monkeypatch):
 )
 def test_what_accelerate_passes(monkeypatch, variables, expected):
     monkeypatch.setattr(os, "environ", os.environ | {"ACCELERATE_USE_FSDP": "true"} | variables)
-    assert SFTConfig()._parallel == expected
+    assert SFTConfig().parallelism == expected
 
 
 @pytest.mark.parametrize(
@@ -98,5 +98,5 @@ def test_too_few_processes_are_refused_before_anything_is_loaded(tmp_path):
 def test_fsdp_config_can_ask_for_activation_checkpointing(tmp_path):
     root = save_models(tmp_path)
     asked = build(root, "sft", fsdp=True, fsdp_config={"activation_checkpointing": True})
-    assert asked.learner._memory._checkpointing
-    assert not build(root, "sft", fsdp=True).learner._memory._checkpointing
+    assert asked.learner.memory._checkpointing
+    assert not build(root, "sft", fsdp=True).learner.memory._checkpointing

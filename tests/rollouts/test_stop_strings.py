@@ -35,7 +35,7 @@ def falling_back():
 
 
 def end(tokenizer, strings, ids):
-    return SamplingParams(stop_strings=StopStrings(strings, tokenizer))._end(ids)
+    return SamplingParams(stop_strings=StopStrings(strings, tokenizer)).stop_length(ids)
 
 
 @pytest.mark.parametrize(

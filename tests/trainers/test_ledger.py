@@ -79,7 +79,7 @@ def test_hf_argument_parser_fills_a_config():
     words = '--bf16 --reward_weights 1 0.5 --scale_rewards False --generation_kwargs {"top_k":3}'.split()  # noqa: SIM905
     [args] = transformers.HfArgumentParser(GRPOConfig).parse_args_into_dataclasses(words)
     assert (args.bf16, args.reward_weights, args.scale_rewards) == (True, [1.0, 0.5], "none")
-    assert args._sampling()["top_k"] == 3
+    assert args.sampling_options()["top_k"] == 3
 
 
 @pytest.mark.parametrize(

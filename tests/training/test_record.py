@@ -23,7 +23,7 @@ from burnish.rollouts.metric_names import logged_as
 from burnish.sequence import Episode, Sequence
 from burnish.trainers.recording import recorder_for
 from burnish.training.metrics import Outcome
-from burnish.training.samples import Describer
+from burnish.training.samples import SampleDescriber
 
 OPTIONS = {"use_cpu": True, "bf16": False, "disable_tqdm": True, "logging_steps": 1, "save_strategy": "no"}
 PROMPTS = [{"prompt": word} for word in ("one", "two", "three", "four")]
@@ -127,7 +127,7 @@ def test_spans_keep_the_space_that_a_tokenizer_drops_at_the_start():
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"</s>": 0, "▁a": 1, "▁b": 2}, "</s>"))
     backend.pre_tokenizer, backend.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
     chat = burnish.Chat(transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>"))
-    (sample,) = Describer(chat, {}).units(Step([(Sequence.from_completion([1, 1], [2, 2]),)], None, 0, 0))
+    (sample,) = SampleDescriber(chat, {}).units(Step([(Sequence.from_completion([1, 1], [2, 2]),)], None, 0, 0))
     assert spans(sample["episodes"][0]) == [("a a", False), (" b b", True)]
 
 
@@ -151,7 +151,7 @@ def test_a_long_run_of_long_episodes_has_a_bounded_record(grpo, tmp_path):
 def test_the_best_and_the_worst_of_long_episodes_share_the_room(model):
     sequence = Sequence.from_completion([20] * 10, [30] * 20_000)
     groups = [[Episode(sequence, "length", np.array([reward]), "")] * 2 for reward in (1.0, 0.0, 1.0, 2.0)]
-    describer = Describer(burnish.Chat(transformers.AutoTokenizer.from_pretrained(model)), {"judge": 1.0})
+    describer = SampleDescriber(burnish.Chat(transformers.AutoTokenizer.from_pretrained(model)), {"judge": 1.0})
     samples = describer.groups(Step([], None, 0, 0, groups=groups))
     assert [(s["holds"], s["episodes"][0]["reward"], s["of"]) for s in samples] == [(["worst"], 0, 4), (["best"], 2, 4)]
     assert 32_000 < sum(len(text) for s in samples for e in s["episodes"] for text, _ in spans(e)) <= 32_768

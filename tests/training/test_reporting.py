@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from burnish.training.metrics import Meter, Outcome
-from burnish.training.progress import Progress
+from burnish.training.progress import TrainingProgress
 
 STEP = Outcome(
     loss=1.0,
@@ -49,7 +49,7 @@ def test_an_entry_averages_the_steps_since_the_last():
 
 
 def show(show_bar):
-    with Progress(3, "reward", show_bar=show_bar) as progress:
+    with TrainingProgress(3, "reward", show_bar=show_bar) as progress:
         for metrics in ({"reward": 0.25}, {"reward": 0.5}, {}):
             progress.advance(replace(STEP, metrics=metrics))
         progress.show_log(3, {"rewards/[bold]/mean": 0.123456, "num_tokens": 300})

@@ -26,7 +26,7 @@ from tiny import letter_tokenizer, save_lettered
 from transformers import AutoModelForCausalLM, TrainerCallback, TrainerState
 
 from burnish import Chat, responder
-from burnish.learner.saving import Saving
+from burnish.learner.saving import LearnerStorage
 from burnish.model import policy
 from burnish.state import load_state
 from burnish.trainers import resuming
@@ -191,7 +191,7 @@ def test_less_free_memory_changes_no_bit(runs, monkeypatch):
     monkeypatch.setattr(policy, "free_memory", lambda _: 400_000)
     (resumed := build()).train(resume_from_checkpoint=checkpoint(unbroken, 1))
     assert_same(resumed, unbroken)
-    monkeypatch.setattr(Saving, "follow", lambda *_: None)
+    monkeypatch.setattr(LearnerStorage, "follow", lambda *_: None)
     (replanned := build()).train(resume_from_checkpoint=checkpoint(unbroken, 1))
     assert not torch.equal(weights(replanned), weights(unbroken))
 
@@ -201,7 +201,7 @@ def test_a_template_keeps_the_date_of_its_run(runs, caplog):
         tokenizer = letter_tokenizer()
         tokenizer.chat_template = "{{ strftime_now('%d %B') }}" + tokenizer.chat_template
         chat = Chat(tokenizer)
-        chat._set_date(datetime(2020, 3, day))
+        chat.set_template_date(datetime(2020, 3, day))
         options = {"eval_strategy": "steps", "eval_steps": 4}
         return runs("sft", options, processing_class=chat, eval_dataset=ANSWERED[10:])
 

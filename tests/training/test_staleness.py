@@ -20,7 +20,7 @@ from tiny import letter_tokenizer, tiny_model
 from transformers import AutoModelForSequenceClassification, TrainerCallback
 
 from burnish import InputError, Sampler
-from burnish.algorithms.cadence import Cadence
+from burnish.algorithms.cadence import GenerationSchedule
 from burnish.errors import SamplerLostError
 from burnish.rewards import accuracy_reward
 from burnish.state import load_state
@@ -65,9 +65,9 @@ def at_step_end(act):
 
 @pytest.mark.parametrize("case", ["rloo", "gfpo", "online_dpo", "distillation", "sdft", "sdpo"])
 def test_a_method_trains_on_the_same_prompts_with_samples_up_to_two_steps_old(runs, case):
-    ahead, plain = (trained(lambda k=k: watched(runs(case, AHEAD | {"max_staleness": k}))) for k in (2, 0))
-    assert prompts(ahead) == prompts(plain)
-    assert logged(ahead, "staleness/max") == [0, 1, 2, 2, 2]
+    prefetcher, plain = (trained(lambda k=k: watched(runs(case, AHEAD | {"max_staleness": k}))) for k in (2, 0))
+    assert prompts(prefetcher) == prompts(plain)
+    assert logged(prefetcher, "staleness/max") == [0, 1, 2, 2, 2]
     assert not logged(plain, "staleness/max")
 
 
@@ -115,7 +115,9 @@ def test_reuse_that_leaves_no_room_is_named(runs, caplog):
 
 def test_a_plan_names_the_steps_that_use_each_batch():
     for rows, parts, iterations, accumulation in itertools.product((2, 5, 7), (1, 2, 3), (1, 2), (1, 2, 4)):
-        cadence = Cadence(rows, 2, parts=parts, iterations=iterations, accumulation=accumulation, shuffle=False, seed=0)
+        cadence = GenerationSchedule(
+            rows, 2, parts=parts, iterations=iterations, accumulation=accumulation, shuffle=False, seed=0
+        )
         used = [{share.batch for share in cadence.shares(step)} for step in range(30)]
         for batch in range(4):
             assert list(cadence.steps_of(batch)) == [step for step, batches in enumerate(used) if batch in batches]
@@ -263,7 +265,7 @@ def test_a_resumed_run_neither_skips_nor_repeats_the_prompts_in_flight(runs, cap
 
 def losing(monkeypatch, after):
     """The sampler's batches fail from this one on, as they do without a server."""
-    submit, count = Sampler._submit, itertools.count()
+    submit, count = Sampler.submit, itertools.count()
 
     def lost(*arguments):
         future = submit(*arguments)
@@ -271,7 +273,7 @@ def losing(monkeypatch, after):
             (future := type(future)()).set_exception(SamplerLostError("No server is left."))
         return future
 
-    monkeypatch.setattr(Sampler, "_submit", lost)
+    monkeypatch.setattr(Sampler, "submit", lost)
 
 
 @pytest.mark.parametrize("staleness", [0, 2])

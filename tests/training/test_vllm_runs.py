@@ -332,7 +332,7 @@ def test_the_command_takes_the_addresses_as_a_list(runs, serve, tmp_path, monkey
 
 def test_transformers_own_parser_reads_the_addresses():
     [args] = HfArgumentParser(burnish.GRPOConfig).parse_args_into_dataclasses(["--vllm_server_base_url", "a.invalid"])
-    assert args._server_addresses == ["a.invalid"]
+    assert args.vllm_addresses == ["a.invalid"]
 
 
 def test_a_port_in_the_host_is_refused_by_the_options_name():

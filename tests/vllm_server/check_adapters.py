@@ -70,7 +70,7 @@ def test_a_request_in_flight_keeps_its_adapter(server, connected):
     learner.snapshot("old")
     step(learner)
     before = server.metric("generation_tokens_total")
-    pending = sampler._submit([Prompt.of(PROMPT)], SamplingParams(max_tokens=500), 1)
+    pending = sampler.submit([Prompt.of(PROMPT)], SamplingParams(max_tokens=500), 1)
     until(lambda: server.metric("generation_tokens_total") > before)
     sampler.update()
     assert not pending.done() and len(server.adapters()) == 2

@@ -58,7 +58,7 @@ def test_a_server_that_dies_within_a_transfer_gets_a_new_communicator(server, mo
         until(lambda: not any(thread.name == "burnish-nccl" for thread in threading.enumerate()))
         step(learner)  # the server gets the weights that were shipped, not these
         server.start()
-        completion = sampler._submit([Prompt.of(PROMPT)], SHORT, 1).result()[0][0]
+        completion = sampler.submit([Prompt.of(PROMPT)], SHORT, 1).result()[0][0]
         assert set(completion.versions.tolist()) == {1} and misses(learner, completion).max() > 1e-2
         assert misses(learner, one(sampler)).max() < 1e-3
         assert not list(tmp_path.iterdir())

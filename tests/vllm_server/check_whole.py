@@ -69,7 +69,7 @@ def test_an_update_under_a_request_gives_each_token_its_own_version(server, conn
     learner.snapshot("old")
     step(learner)
     before = server.metric("generation_tokens_total")
-    pending = sampler._submit([Prompt.of(PROMPT)], SamplingParams(max_tokens=500), 2)
+    pending = sampler.submit([Prompt.of(PROMPT)], SamplingParams(max_tokens=500), 2)
     until(lambda: server.metric("generation_tokens_total") > before)
     sampler.update()
     for completion in pending.result()[0]:
@@ -125,7 +125,7 @@ def test_a_server_that_is_killed_under_a_request_is_brought_up_to_date_when_it_r
     step(learner)
     sampler.update()
     before = server.metric("generation_tokens_total")
-    pending = sampler._submit([Prompt.of(PROMPT)], SamplingParams(max_tokens=500), 1)
+    pending = sampler.submit([Prompt.of(PROMPT)], SamplingParams(max_tokens=500), 1)
     until(lambda: server.metric("generation_tokens_total") > before)
     server.kill()
     assert not pending.done()

@@ -11,7 +11,7 @@ from burnish.objectives.trust_region import with_candidates
 from burnish.sequence import Sequence
 
 
-def anchor(
+def add_old_logprobs(
     batch: list[Sequence], learner: Learner, loss: PolicyLoss, penalty: KLPenalty | None, *, outlives: bool
 ) -> tuple[list[Sequence], dict[str, float]]:
     """`batch` with those columns, and metrics. It takes one pass, and mostly none unless it `outlives` the weights.
@@ -35,7 +35,7 @@ def anchor(
             sequence = sequence.with_columns(reference_logprobs=scores.reference.numpy())
         return with_candidates(sequence, scores) if top_k else sequence
 
-    scores = learner.forward(batch, replace(loss.head._plain, reference=reference, top_k=top_k))
+    scores = learner.forward(batch, replace(loss.head.logprobs_only, reference=reference, top_k=top_k))
     batch = list(map(anchored, batch, scores))
     return penalty.charge(batch, scores) if penalty else (batch, {})
 

@@ -8,7 +8,7 @@ from burnish.notices import log
 
 
 @dataclass(frozen=True)
-class Share:
+class BatchSlice:
     """One of the equal parts of a generation batch, as used by one step."""
 
     batch: int
@@ -20,7 +20,7 @@ class Share:
         return slice(size * self.index // self.of, size * (self.index + 1) // self.of)
 
 
-class Cadence:
+class GenerationSchedule:
     """A generation batch is cut into `parts`, and passed over `iterations` times. A step takes `accumulation` parts.
 
     Rows that are too few for an epoch's last batch are left out, unless `every_row` is set.
@@ -51,8 +51,10 @@ class Cadence:
         self.steps_per_epoch = math.ceil(self._shares_per_epoch / accumulation)
         self.on_policy = accumulation % self._uses == 0  # no sample outlives the weights that wrote it
 
-    def shares(self, step: int) -> list[Share]:
-        return [Share(n // self._uses, n % self._uses == 0, n % self._parts, self._parts) for n in self._span(step)]
+    def shares(self, step: int) -> list[BatchSlice]:
+        return [
+            BatchSlice(n // self._uses, n % self._uses == 0, n % self._parts, self._parts) for n in self._span(step)
+        ]
 
     def rows(self, batch: int) -> list[int]:
         return self._order.batch(batch)

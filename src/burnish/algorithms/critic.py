@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from burnish.algorithms.parts import Part, as_units, weigh
+from burnish.algorithms.parts import BatchPart, as_units, weigh
 from burnish.learner import Learner
 from burnish.objectives.reductions import Reduction
 from burnish.objectives.value import ValueLoss
@@ -24,7 +24,7 @@ class Critic:
         scored = self.learner.forward(sequences)
         return [scores.values.numpy() for scores in scored if scores.values is not None]
 
-    def learn(self, parts: list[Part]) -> dict[str, float]:
+    def learn(self, parts: list[BatchPart]) -> dict[str, float]:
         """One optimizer step towards the column `returns`, from `old_values`."""
         result = self.learner.forward_backward(as_units(weigh(parts, self.reduction)), self.loss)
         update = self.learner.optim_step(max_grad_norm=self.max_grad_norm)

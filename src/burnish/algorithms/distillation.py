@@ -6,25 +6,25 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from burnish.algorithms.parts import Part, as_units, weigh
+from burnish.algorithms.parts import BatchPart, as_units, weigh
 from burnish.algorithms.staleness import StaleCorrection
 from burnish.algorithms.step import Algorithm, Step
 from burnish.data import Order, PromptRow
 from burnish.objectives.distillation import DistillationLoss
-from burnish.rollouts.ahead import Ahead, EveryStep, Request
 from burnish.rollouts.episodes import Collector
+from burnish.rollouts.ahead import BatchRequest, EveryStep, RolloutPrefetcher
 from burnish.sequence import Episode, Teacher, Unit
 
 
 @dataclass(frozen=True)
-class Lesson:
+class DistillationRow:
     prompt: PromptRow
     teacher: str  # the name of a model that is attached to the learner
     given: Unit = ()  # the dataset's own completion
 
 
 @dataclass(frozen=True)
-class Sources:
+class CompletionSources:
     """Who writes a step's completions: the student with probability `student_share`, else `other` or the dataset."""
 
     student: Collector | None
@@ -39,19 +39,23 @@ class Sources:
 
 
 class Distillation(Algorithm):
-    ahead: Ahead
+    prefetcher: RolloutPrefetcher
 
-    def __init__(self, lesson: Callable[[int], Lesson], order: Order, sources: Sources, loss: DistillationLoss) -> None:
+    def __init__(
+        self, lesson: Callable[[int], DistillationRow], order: Order, sources: CompletionSources, loss: DistillationLoss
+    ) -> None:
         self._lesson, self._order, self._sources, self._loss = lesson, order, sources, loss
         self.steps_per_epoch = order.batches_per_epoch
-        self.ahead = Ahead(sources.max_staleness, EveryStep(), lambda step: self._request(step, self._lessons(step)))
+        self.prefetcher = RolloutPrefetcher(
+            sources.max_staleness, EveryStep(), lambda step: self._request(step, self._lessons(step))
+        )
 
     def step(self, number: int) -> Step:
         lessons = self._lessons(number)
         written, metrics, seconds = [lesson.given for lesson in lessons], dict[str, float](), dict[str, float]()
         groups: list[list[Episode]] = []
         if request := self._request(number, lessons):
-            collected = self.ahead.take(number, request)
+            collected = self.prefetcher.take(number, request)
             written = [(episode.sequence,) for [episode] in collected.groups]
             metrics, seconds, groups = collected.metrics, collected.seconds, collected.groups
         # A teacher that has no row in this step has no divergence either, rather than one of 0.
@@ -64,7 +68,7 @@ class Distillation(Algorithm):
         targets = Counter[str]()
         for sequence in sequences:
             targets[sequence.teacher.weights] += len(sequence.at)
-        units = as_units(weigh([Part(sequences, sequences)], "token"))
+        units = as_units(weigh([BatchPart(sequences, sequences)], "token"))
         if request and request.collect is self._sources.student and self._sources.correct:
             # A divergence covers the whole vocabulary, so it depends on the tokens before it and not on the one drawn.
             units, corrections = self._sources.correct(units, "context")
@@ -81,9 +85,9 @@ class Distillation(Algorithm):
             divisor=targets.total(),
         )
 
-    def _lessons(self, step: int) -> list[Lesson]:
+    def _lessons(self, step: int) -> list[DistillationRow]:
         return list(map(self._lesson, self._order.batch(step)))
 
-    def _request(self, step: int, lessons: list[Lesson]) -> Request | None:
+    def _request(self, step: int, lessons: list[DistillationRow]) -> BatchRequest | None:
         collect = self._sources.draw(step)
-        return Request(collect, [lesson.prompt for lesson in lessons], 1) if collect else None
+        return BatchRequest(collect, [lesson.prompt for lesson in lessons], 1) if collect else None

@@ -6,11 +6,11 @@ from burnish.learner import Learner
 
 
 @dataclass(frozen=True)
-class Follower:
+class WeightSync:
     name: str  # of the learner's snapshot or attached model
     every: int  # optimizer steps
     mix: float
 
-    def follow(self, learner: Learner, steps_taken: int) -> None:
+    def apply(self, learner: Learner, steps_taken: int) -> None:
         if steps_taken % self.every == 0:
             learner.snapshot(self.name, mix=self.mix)

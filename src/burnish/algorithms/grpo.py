@@ -10,15 +10,15 @@ from itertools import chain
 import numpy as np
 import torch
 
-from burnish.algorithms.anchors import anchor
+from burnish.algorithms.anchors import add_old_logprobs
 from burnish.algorithms.controllers import EntropyController, KLPenalty
 from burnish.algorithms.credit import Credit
 from burnish.algorithms.critic import Critic
 from burnish.algorithms.dynamic_sampling import DynamicSampling
 from burnish.algorithms.filtering import GroupFilter
 from burnish.algorithms.groups import Group, advantage_metrics, reward_metrics, scores_of, signal_metrics
-from burnish.algorithms.online import Online, Schedule
-from burnish.algorithms.parts import Part, as_units, weigh
+from burnish.algorithms.online import GenerationSettings, Online
+from burnish.algorithms.parts import BatchPart, as_units, weigh
 from burnish.algorithms.replay import ReplayBuffer
 from burnish.data import Prompts
 from burnish.learner import Learner
@@ -32,7 +32,7 @@ from burnish.state import State
 
 @dataclass(frozen=True, kw_only=True)
 class GRPOSettings:
-    schedule: Schedule
+    schedule: GenerationSettings
     loss: PolicyLoss
     reduction: Reduction
     credit: Credit = field(default_factory=Credit)
@@ -41,7 +41,7 @@ class GRPOSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pieces:
+class GRPOComponents:
     """What may be added, in the order in which it acts. Each piece keeps its own state."""
 
     group_filter: GroupFilter | None = None
@@ -59,14 +59,14 @@ class GRPO(Online):
     loss: PolicyLoss
 
     def __init__(
-        self, prompts: Prompts, learner: Learner, collect: Collector, settings: GRPOSettings, pieces: Pieces
+        self, prompts: Prompts, learner: Learner, collect: Collector, settings: GRPOSettings, pieces: GRPOComponents
     ) -> None:
         super().__init__(prompts, collect, settings.schedule)
         self._learner, self._settings, self._pieces = learner, settings, pieces
         self.loss = replace(settings.loss, stale=settings.schedule.max_staleness > 0)
         self.reduction = settings.reduction
         self._num_groups = 0  # made so far: it names the next one, and seeds its batch's draws
-        self._parts: list[Part] = []  # of the present step
+        self._parts: list[BatchPart] = []  # of the present step
 
     def generate(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
         pieces, random = self._pieces, np.random.default_rng([self._settings.schedule.seed, self._num_groups])
@@ -83,7 +83,7 @@ class GRPO(Online):
             self.record(metrics)
         return list(chain.from_iterable(map(self._labelled, credited)))
 
-    def units(self, parts: list[Part]) -> list[Unit]:
+    def units(self, parts: list[BatchPart]) -> list[Unit]:
         self.record(advantage_metrics([sequence for part in parts for sequence in part.sequences]))
         self._parts, whole = parts, self.loss.needs_whole_parts
         parts = weigh(parts, self.reduction, max_length=self._collect.params.max_tokens or 1)
@@ -164,7 +164,7 @@ class GRPO(Online):
         if pieces.critic:
             batch = [s.with_columns(old_values=v) for s, v in zip(batch, pieces.critic.values(batch), strict=True)]
         outlives = not self.cadence.on_policy or pieces.replay is not None
-        batch, metrics = anchor(batch, self._learner, self.loss, pieces.kl_penalty, outlives=outlives)
+        batch, metrics = add_old_logprobs(batch, self._learner, self.loss, pieces.kl_penalty, outlives=outlives)
         self.record(metrics)
         return batch
 

@@ -7,20 +7,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from burnish.algorithms.cadence import Cadence
-from burnish.algorithms.parts import Part, num_counted
+from burnish.algorithms.cadence import GenerationSchedule
+from burnish.algorithms.parts import BatchPart, num_counted
 from burnish.algorithms.step import Algorithm, Step
 from burnish.data import Prompts
 from burnish.objectives import Loss
 from burnish.objectives.reductions import Reduction
-from burnish.rollouts.ahead import Ahead, Request
 from burnish.rollouts.episodes import Collected, Collector
+from burnish.rollouts.ahead import BatchRequest, RolloutPrefetcher
 from burnish.sequence import Episode, Sequence, Unit
 from burnish.state import State
 
 
 @dataclass(frozen=True, kw_only=True)
-class Schedule:
+class GenerationSettings:
     num_generations: int
     batch_size: int  # completions
     accumulation_steps: int
@@ -31,7 +31,7 @@ class Schedule:
     every_row: bool = False
     max_staleness: int = 0
 
-    def single_pass(self, num_generations: int, size: int) -> "Schedule":
+    def single_pass(self, num_generations: int, size: int) -> "GenerationSettings":
         """For evaluation: every row once and in order, with a step for about `size` completions."""
         parts = math.ceil(max(size, num_generations) / self.batch_size)
         return replace(
@@ -50,11 +50,11 @@ class Online(Algorithm):
 
     loss: Loss
     reduction: Reduction = "sequence"
-    ahead: Ahead
+    prefetcher: RolloutPrefetcher
 
-    def __init__(self, prompts: Prompts, collect: Collector, schedule: Schedule) -> None:
+    def __init__(self, prompts: Prompts, collect: Collector, schedule: GenerationSettings) -> None:
         self._prompts, self._collect, self._num_generations = prompts, collect, schedule.num_generations
-        self.cadence = Cadence(
+        self.cadence = GenerationSchedule(
             len(prompts),
             schedule.batch_size * schedule.steps_per_generation // schedule.num_generations,
             parts=schedule.steps_per_generation,
@@ -64,7 +64,9 @@ class Online(Algorithm):
             seed=schedule.seed,
             every_row=schedule.every_row,
         )
-        self.ahead = Ahead(schedule.max_staleness, self.cadence, lambda batch: self.request(self.cadence.rows(batch)))
+        self.prefetcher = RolloutPrefetcher(
+            schedule.max_staleness, self.cadence, lambda batch: self.request(self.cadence.rows(batch))
+        )
         self.steps_per_epoch = self.cadence.steps_per_epoch
         self._batch: list[Sequence] = []
         self._spent = True  # whether no later step will use it
@@ -75,7 +77,7 @@ class Online(Algorithm):
         """A generation batch from these rows' episodes, with the columns that stay fixed however often it is used."""
 
     @abstractmethod
-    def units(self, parts: list[Part]) -> list[Unit]:
+    def units(self, parts: list[BatchPart]) -> list[Unit]:
         """One step's work for `loss`, with its weights."""
 
     def step(self, number: int) -> Step:
@@ -84,11 +86,11 @@ class Online(Algorithm):
         for share in self.cadence.shares(number):
             # A run that is resumed under other options may start in the middle of a batch that it never sampled.
             if share.is_first or self._spent:
-                rows, episodes = self.cadence.rows(share.batch), self._entered(self.ahead.take(share.batch))
+                rows, episodes = self.cadence.rows(share.batch), self._entered(self.prefetcher.take(share.batch))
                 self._batch, self._spent = self.generate(rows, episodes), False
                 num_rows += len(rows)
                 made |= {id(sequence.tokens): sequence for sequence in self._batch}  # added columns keep the array
-            parts.append(Part(self._batch[share.cut(len(self._batch))], self._batch))
+            parts.append(BatchPart(self._batch[share.cut(len(self._batch))], self._batch))
         units = self.units(parts)
         metrics = {name: fmean(values) for name, values in self._metrics.items()}
         groups = [[replace(e, sequence=made.get(id(e.sequence.tokens), e.sequence)) for e in g] for g in self._groups]
@@ -103,12 +105,12 @@ class Online(Algorithm):
     def load_state_dict(self, state: State) -> None:
         self._batch, self._spent = state["batch"], not state["batch"]
 
-    def request(self, rows: list[int]) -> Request:
-        return Request(self._collect, [self._prompts[row] for row in rows], self._num_generations)
+    def request(self, rows: list[int]) -> BatchRequest:
+        return BatchRequest(self._collect, [self._prompts[row] for row in rows], self._num_generations)
 
     def sample(self, rows: list[int]) -> list[list[Episode]]:
         """A group of episodes for each of these rows, which are not among the planned ones."""
-        return self._entered(self.ahead.collect(self.request(rows)))
+        return self._entered(self.prefetcher.collect(self.request(rows)))
 
     def _entered(self, collected: Collected) -> list[list[Episode]]:
         self.record(collected.metrics)

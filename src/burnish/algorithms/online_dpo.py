@@ -15,8 +15,8 @@ from burnish.data import Order, Prompts
 from burnish.errors import InputError
 from burnish.objectives.advantages import flat_groups, weighted_sum
 from burnish.objectives.preference import SampledPreferenceLoss
-from burnish.rollouts.ahead import Ahead, EveryStep, Request
 from burnish.rollouts.episodes import Collector
+from burnish.rollouts.ahead import BatchRequest, EveryStep, RolloutPrefetcher
 from burnish.sequence import Episode, Unit
 
 
@@ -33,15 +33,15 @@ class OnlineDPO(Algorithm):
     """A batch counts prompts, and each is sampled for one step. The learner must hold weights named "reference"."""
 
     headline = "objective/scores"
-    ahead: Ahead
+    prefetcher: RolloutPrefetcher
 
     def __init__(self, prompts: Prompts, order: Order, collect: Collector, settings: OnlineDPOSettings) -> None:
         self._prompts, self._order, self._collect, self._settings = prompts, order, collect, settings
         self.steps_per_epoch = order.batches_per_epoch
-        self.ahead = Ahead(settings.max_staleness, EveryStep(), self._request)
+        self.prefetcher = RolloutPrefetcher(settings.max_staleness, EveryStep(), self._request)
 
     def step(self, number: int) -> Step:
-        collected = self.ahead.take(number)
+        collected = self.prefetcher.take(number)
         settings, groups = self._settings, collected.groups
         _check_prompts(groups)
         rewards = self._rewards(groups)
@@ -77,8 +77,8 @@ class OnlineDPO(Algorithm):
             return {}
         return {"objective/rlhf_reward": metrics["objective/scores"] + metrics["objective/non_score_reward"]}
 
-    def _request(self, step: int) -> Request:
-        return Request(self._collect, [self._prompts[row] for row in self._order.batch(step)], 2)
+    def _request(self, step: int) -> BatchRequest:
+        return BatchRequest(self._collect, [self._prompts[row] for row in self._order.batch(step)], 2)
 
     def _rewards(self, groups: list[list[Episode]]) -> Tensor:
         """[pairs, 2]."""

@@ -11,7 +11,7 @@ from burnish.sequence import Sequence, Unit
 
 
 @dataclass(frozen=True)
-class Part:
+class BatchPart:
     """What TRL would put into one micro-batch."""
 
     sequences: list[Sequence]
@@ -24,8 +24,8 @@ def num_counted(sequence: Sequence, mask: str = "mask") -> int:
 
 
 def weigh(
-    parts: list[Part], reduction: Reduction, *, max_length: int = 1, mask: str = "mask", into: str = "weights"
-) -> list[Part]:
+    parts: list[BatchPart], reduction: Reduction, *, max_length: int = 1, mask: str = "mask", into: str = "weights"
+) -> list[BatchPart]:
     """Add the column `into`. Targets where the column `mask` is 0 get no weight and are not counted; their rows are."""
     length = partial(num_counted, mask=mask)
     flat = [sequence for part in parts for sequence in part.sequences]
@@ -46,7 +46,7 @@ def weigh(
     return [replace(part, sequences=list(map(weighed, part.sequences))) for part in parts]
 
 
-def as_units(parts: list[Part], *, whole: bool = False, weights: tuple[str, ...] = ("weights",)) -> list[Unit]:
+def as_units(parts: list[BatchPart], *, whole: bool = False, weights: tuple[str, ...] = ("weights",)) -> list[Unit]:
     """The sequences that have any weight: each alone, or a `whole` part at a time for a loss that compares them."""
     kept = [[s for s in part.sequences if any(s.columns[name].any() for name in weights)] for part in parts]
     units: list[Unit] = [tuple(part) for part in kept if part] if whole else [(s,) for part in kept for s in part]

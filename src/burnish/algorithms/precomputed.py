@@ -24,7 +24,7 @@ class Units(Protocol):
     def __getitem__(self, index: int, /) -> Unit: ...
 
 
-class Precomputed:
+class PrecomputedReference:
     """`units`, each sequence with the column `reference_logprobs`.
 
     One number for each target is kept, in a temporary file, so that any loss gives what it gave without this.
@@ -54,7 +54,7 @@ class Precomputed:
             for sequence, end in zip(unit, ends, strict=True)
         )
 
-    def covering(self, units: Units) -> "Precomputed":
+    def covering(self, units: Units) -> "PrecomputedReference":
         """For a later run, whose `units` may have been read further from a stream."""
         if len(units) > len(self):
             raise InputError(

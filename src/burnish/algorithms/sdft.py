@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from burnish.algorithms.self_distillation import SelfDistillation, SelfTeaching
+from burnish.algorithms.self_distillation import SelfDistillation, SelfDistillationSetup
 from burnish.data import PromptRow
 from burnish.data.prompts import privileged_context, reworded
-from burnish.rollouts.ahead import Request
+from burnish.rollouts.ahead import BatchRequest
 from burnish.sequence import Episode, Prompt, Sequence
 
 
@@ -16,19 +16,21 @@ class SDFT(SelfDistillation):
 
     name = "sdft"
 
-    def __init__(self, setup: SelfTeaching, *, template: str, generate_from_teacher: bool, num_skipped: int) -> None:
+    def __init__(
+        self, setup: SelfDistillationSetup, *, template: str, generate_from_teacher: bool, num_skipped: int
+    ) -> None:
         super().__init__(setup)
         self._template, self._from_teacher, self._num_skipped = template, generate_from_teacher, num_skipped
         if generate_from_teacher:  # the student's logprobs are after another prompt than the sampler's
             self.loss = replace(self.loss, ratio_cap=None)
 
-    def request(self, rows: list[int]) -> Request:
+    def request(self, rows: list[int]) -> BatchRequest:
         request = super().request(rows)
         if not self._from_teacher:
             return request
         shown = zip(request.rows, map(self._shown, rows), strict=True)
         asked = [replace(row, tokens=prompt.tokens, media=prompt.media) for row, prompt in shown]
-        return Request(replace(request.collect, render=self._for_teacher), asked, request.n)
+        return BatchRequest(replace(request.collect, render=self._for_teacher), asked, request.n)
 
     def generate(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
         prompts = [self.setup.prompts[row] for row in rows]

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from burnish.algorithms.groups import function_metrics, scores_of
-from burnish.algorithms.parts import Part, weigh
+from burnish.algorithms.parts import BatchPart, weigh
 from burnish.algorithms.reprompting import Hint, Reprompter, continuation
-from burnish.algorithms.self_distillation import SelfDistillation, SelfTeaching
+from burnish.algorithms.self_distillation import SelfDistillation, SelfDistillationSetup
 from burnish.data import PromptRow
 from burnish.notices import warn_once
 from burnish.objectives.advantages import Scale, deviation, flat_groups, group_advantages, weighted_sum
@@ -32,7 +32,7 @@ class SDPOSettings:
 class SDPO(SelfDistillation):
     name, headline = "sdpo", "self_distillation/reward_mean"
 
-    def __init__(self, setup: SelfTeaching, settings: SDPOSettings) -> None:
+    def __init__(self, setup: SelfDistillationSetup, settings: SDPOSettings) -> None:
         super().__init__(setup)
         self._settings = settings
         self._num_batches = self._num_untaught = 0
@@ -57,7 +57,7 @@ class SDPO(SelfDistillation):
         advantages = group_advantages(rewards, settings.scale_rewards).flatten().tolist()
         return self.with_old_logprobs([s.with_columns(advantages=a) for s, a in zip(batch, advantages, strict=True)])
 
-    def weighed(self, parts: list[Part]) -> list[Part]:
+    def weighed(self, parts: list[BatchPart]) -> list[BatchPart]:
         max_length = self.setup.collect.params.max_tokens or 1
         return weigh(super().weighed(parts), self._settings.reduction, max_length=max_length)
 

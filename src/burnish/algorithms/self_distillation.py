@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from burnish.algorithms.anchors import require_sampler_logprobs
-from burnish.algorithms.online import Online, Schedule
-from burnish.algorithms.parts import Part, as_units, weigh
+from burnish.algorithms.online import GenerationSettings, Online
+from burnish.algorithms.parts import BatchPart, as_units, weigh
 from burnish.algorithms.staleness import StaleCorrection
 from burnish.data import Prompts
 from burnish.learner import Learner
@@ -18,11 +18,11 @@ from burnish.sequence import Prompt, Sequence, Teacher, Unit
 
 
 @dataclass(frozen=True, kw_only=True)
-class SelfTeaching:
+class SelfDistillationSetup:
     prompts: Prompts
     learner: Learner
     collect: Collector
-    schedule: Schedule
+    schedule: GenerationSettings
     loss: SelfDistillationLoss
     teacher: str  # "policy", or the name of one of the learner's snapshots
     correct: StaleCorrection | None  # used if the loss has no ratio
@@ -34,7 +34,7 @@ class SelfDistillation(Online):
     loss: SelfDistillationLoss
     name: ClassVar[str]
 
-    def __init__(self, setup: SelfTeaching) -> None:
+    def __init__(self, setup: SelfDistillationSetup) -> None:
         super().__init__(setup.prompts, setup.collect, setup.schedule)
         self.setup, self.loss = setup, setup.loss
 
@@ -53,10 +53,10 @@ class SelfDistillation(Online):
     def as_sampled(self, sequence: Sequence) -> Sequence:
         return sequence
 
-    def weighed(self, parts: list[Part]) -> list[Part]:
+    def weighed(self, parts: list[BatchPart]) -> list[BatchPart]:
         return weigh(parts, "sequence", mask="distillation_mask", into="distillation_weights")
 
-    def units(self, parts: list[Part]) -> list[Unit]:
+    def units(self, parts: list[BatchPart]) -> list[Unit]:
         weights = ("distillation_weights", "weights") if self.loss.policy else ("distillation_weights",)
         sequences = [sequence for (sequence,) in as_units(self.weighed(parts), weights=weights)]
         if self.loss.divergence is None and self.loss.share:  # at every use, since the teacher may move

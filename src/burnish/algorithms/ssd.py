@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from statistics import fmean
 
-from burnish.algorithms.online import Online, Schedule
-from burnish.algorithms.parts import Part, as_units, weigh
+from burnish.algorithms.online import GenerationSettings, Online
+from burnish.algorithms.parts import BatchPart, as_units, weigh
 from burnish.algorithms.staleness import StaleCorrection
 from burnish.data import Prompts
 from burnish.notices import warn_once
@@ -22,7 +22,7 @@ class SSD(Online):
         self,
         prompts: Prompts,
         collect: Collector,
-        schedule: Schedule,
+        schedule: GenerationSettings,
         *,
         filter_empty: bool,
         correct: StaleCorrection | None,
@@ -41,7 +41,7 @@ class SSD(Online):
             )
         return [sequence.with_columns(mask=mask) for sequence, mask in zip(batch, kept, strict=True)]
 
-    def units(self, parts: list[Part]) -> list[Unit]:
+    def units(self, parts: list[BatchPart]) -> list[Unit]:
         units = as_units(weigh(parts, self.reduction))
         if self._correct:
             units, metrics = self._correct(units, "prefix")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from burnish.objectives.loss import Loss
-from burnish.rollouts.ahead import Ahead
+from burnish.rollouts.ahead import RolloutPrefetcher
 from burnish.sequence import Episode, Unit
 from burnish.state import State
 
@@ -30,7 +30,7 @@ class Algorithm(ABC):
 
     steps_per_epoch: int
     headline = "loss"  # the metric that the progress bar shows
-    ahead: Ahead | None = None  # where a method that samples gets its batches
+    prefetcher: RolloutPrefetcher | None = None  # where a method that samples gets its batches
 
     @abstractmethod
     def step(self, number: int) -> Step: ...

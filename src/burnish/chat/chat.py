@@ -84,14 +84,14 @@ class Chat:
         self.pad_token_id: int = self.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         self.vocab_size: int = len(tokenizer)
         self.has_template: bool = bool(processing_class.chat_template)
-        self._vocabulary, self._response_template = Vocabulary(tokenizer), response_template
-        _check_overrides(self._vocabulary, stop_tokens, reasoning_markers)
+        self.vocabulary, self._response_template = Vocabulary(tokenizer), response_template
+        _check_overrides(self.vocabulary, stop_tokens, reasoning_markers)
         self._overrides = eos_ids, chat_template_kwargs, stop_tokens, reasoning_markers
         self._grammar = self._probe(*self._overrides)
         stops = self._grammar.stops if isinstance(self._grammar, Grammar) else set()
-        self._turn_stops = frozenset(self._vocabulary.markers[stop] for stop in stops)
-        self.stop_tokens: frozenset[int] = self._turn_stops.union(eos_ids)
-        if model_eos and (unlisted := sorted(s for s in stops if self._vocabulary.markers[s] not in model_eos)):
+        self.turn_stops = frozenset(self.vocabulary.markers[stop] for stop in stops)
+        self.stop_tokens: frozenset[int] = self.turn_stops.union(eos_ids)
+        if model_eos and (unlisted := sorted(s for s in stops if self.vocabulary.markers[s] not in model_eos)):
             log.info("Turns end with %s, which the model's config does not stop on. Adding it.", " or ".join(unlisted))
 
     @classmethod
@@ -164,7 +164,7 @@ class Chat:
     @cached_property
     def fingerprint(self) -> str | None:
         """Equal for two `Chat`s only if they give text the same ids. None if Python code has a say in those."""
-        if (vocabulary := self._vocabulary.fingerprint()) is None:
+        if (vocabulary := self.vocabulary.fingerprint()) is None:
             return None
         facts: list[Any] = [vocabulary, self._is_processor, self.eos_token_id, sorted(self.stop_tokens)]
         if isinstance(grammar := self._grammar, Grammar):
@@ -183,7 +183,7 @@ class Chat:
         elif self.is_rendered(messages):
             served = Served(self._rendered.prompt(messages))
         else:
-            served = Served(self._vocabulary.encode_plain(messages))
+            served = Served(self.vocabulary.encode_plain(messages))
         if not served.ids:
             raise InputError("The prompt is empty, so the model has nothing to continue.")
         return Prompt(np.asarray(served.ids, dtype=np.int64), served.media)
@@ -228,7 +228,7 @@ class Chat:
             raise InputError("`history` must end with the assistant turn that was sampled.")
         if sampled is None:
             ending = (read[index].calls and encoder.grammar.call) or encoder.grammar.text
-            sampled = [self._vocabulary.markers[ending.stop]] if ending else []
+            sampled = [self.vocabulary.markers[ending.stop]] if ending else []
         served = encoder.bridge(read, index, schemas, variables, np.asarray(sampled, dtype=np.int64).tolist())
         return Prompt(np.asarray(served.ids, dtype=np.int64), served.media)
 
@@ -244,13 +244,13 @@ class Chat:
         """Plain text and one eos. Every token but the first is a target."""
         if self.is_rendered(text):
             return self._rendered.text(text)
-        return Sequence.from_completion([], self._with_eos(self._vocabulary.encode_plain(text)))
+        return Sequence.from_completion([], self._with_eos(self.vocabulary.encode_plain(text)))
 
     def continuation(self, prompt: str, completion: str) -> Sequence:
         """Plain text, of which `completion` and one eos are the targets, as is a token that straddles the boundary."""
         if self.is_rendered(prompt + completion):
             return self._rendered.continuation(prompt, completion)
-        head, ids = self._vocabulary.encode_plain(prompt), self._vocabulary.encode_plain(prompt + completion)
+        head, ids = self.vocabulary.encode_plain(prompt), self.vocabulary.encode_plain(prompt + completion)
         start = probes.shared_length(head, ids)
         return Sequence.from_completion(ids[:start], self._with_eos(ids[start:]))
 
@@ -277,10 +277,10 @@ class Chat:
         The saved template has `chat_template_kwargs` as its defaults.
         """
         self.processing_class.save_pretrained(folder)
-        self._save_variables(folder, {})
+        self.save_template_variables(folder, {})
         saving.save_stops(folder, self.stop_tokens, self.pad_token_id)
 
-    def _save_variables(self, folder: str | os.PathLike[str], more: Mapping[str, Any]) -> bool:
+    def save_template_variables(self, folder: str | os.PathLike[str], more: Mapping[str, Any]) -> bool:
         """Whether the saved template then differs from the tokenizer's."""
         if not isinstance(self._grammar, Grammar):
             return False
@@ -288,12 +288,12 @@ class Chat:
         lacking = {name: token for name, token in render.template.special_tokens.items() if name not in special}
         return saving.save_variables(folder, {**lacking, **render.variables, **more}, special)
 
-    def _mode_noted_in(self, notices: Iterable[str]) -> dict[str, bool]:
+    def thinking_mode_in(self, notices: Iterable[str]) -> dict[str, bool]:
         """The switch that was flipped for reasoning. Notices are all that comes back from workers and the cache."""
         said, modes = set(notices), self._grammar.render.modes() if isinstance(self._grammar, Grammar) else ()
         return {name: value for mode in modes for name, value in mode.items() if mode_notice(name, value) in said}
 
-    def _as_written(
+    def encode_as_rendered(
         self, messages: Messages, *, tools: Any = None, template_kwargs: Variables = None, sampled: bool = False
     ) -> IntArray:
         """The ids of the template's whole render, with no stop added: what a reward model reads.
@@ -315,7 +315,7 @@ class Chat:
     def _conversations(self) -> Encoder:
         if isinstance(self._grammar, str):
             raise InputError(self._grammar)
-        return Encoder(self._grammar, self._vocabulary, self._expander, self.stop_tokens, self._is_processor)
+        return Encoder(self._grammar, self.vocabulary, self._expander, self.stop_tokens, self._is_processor)
 
     @cached_property
     def _rendered(self) -> RenderedText:
@@ -325,15 +325,15 @@ class Chat:
     def _parser(self) -> Parser:
         if isinstance(self._grammar, str):
             raise InputError(self._grammar)
-        return Parser(self._grammar, self._vocabulary, self.stop_tokens, self._response_template)
+        return Parser(self._grammar, self.vocabulary, self.stop_tokens, self._response_template)
 
     @property
-    def _date(self) -> datetime | None:
+    def template_date(self) -> datetime | None:
         """The moment that the template takes for now, if it can print that."""
         template = self._grammar.render.template if isinstance(self._grammar, Grammar) else None
         return template.now if template and template.dates() else None
 
-    def _set_date(self, now: datetime) -> bool:
+    def set_template_date(self, now: datetime) -> bool:
         """Whether the template now writes anything else."""
         if not isinstance(self._grammar, Grammar):
             return False
@@ -364,14 +364,12 @@ class Chat:
         template = Template(source if isinstance(source, dict) else {"default": source}, special)
         render = Renderer(replace(template, now=now) if now else template, variables=dict(variables or {}))
         try:
-            grammar = Grammar(render, self._vocabulary, eos_ids, stops, markers)
+            grammar = Grammar(render, self.vocabulary, eos_ids, stops, markers)
         except InputError as error:
             return f"{error} Set chat_template_path to a template that works."
         processor = self.processing_class if self._is_processor else None
-        self._expander = Expander(processor, grammar.render, self._vocabulary)
-        self._vocabulary = Vocabulary(
-            self._tokenizer, grammar.structural | self._expander.media_tokens(self._vocabulary)
-        )
+        self._expander = Expander(processor, grammar.render, self.vocabulary)
+        self.vocabulary = Vocabulary(self._tokenizer, grammar.structural | self._expander.media_tokens(self.vocabulary))
         return grammar
 
     def _read(
@@ -379,9 +377,9 @@ class Chat:
     ) -> tuple[list[Message], Tools, dict[str, Any]]:
         return self._conversations.read(messages, tools, variables, start=start)
 
-    def _filled(self, template: str, prompt: str, quoted: Mapping[str, str]) -> IntArray:
+    def fill_template(self, template: str, prompt: str, quoted: Mapping[str, str]) -> IntArray:
         """A plain prompt put into `template` beside `quoted` texts, in which control-token strings stay text."""
-        vocabulary = self._vocabulary
+        vocabulary = self.vocabulary
         text = template.format(prompt=prompt, **escape_all(dict(quoted), vocabulary.escape))
         return np.asarray(vocabulary.with_leading(vocabulary.encode(text)), dtype=np.int64)
 
@@ -392,7 +390,7 @@ class Chat:
         """The ids that stand for one decoded image, for a caller that writes the rest of the prompt itself."""
         if isinstance(self._grammar, str):
             raise InputError("This model cannot see images. Use a vision-language model that has a chat template.")
-        served = self._expander.alone(self._vocabulary, image)
+        served = self._expander.alone(self.vocabulary, image)
         return Prompt(np.asarray(served.ids, dtype=np.int64), served.media)
 
 

@@ -45,7 +45,7 @@ class Edge:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TurnGraph:
     edges: tuple[Edge, ...]
     keys: dict[str, str]  # under which keys a CALL holds its NAME, ARGUMENTS and ID
     escaping: Literal["backslash", "entity", None]  # in a STRING
@@ -75,7 +75,7 @@ def cutters(grammar: Grammar) -> dict[bool, Cutter]:
     return {False: grammar.cutter(grammar.render), True: grammar.cutter(thinking)}
 
 
-def find_layout(grammar: Grammar) -> Layout:
+def find_layout(grammar: Grammar) -> TurnGraph:
     keys: dict[str, str] = {}
     paths = []
     for message, cutter in _probes(grammar):
@@ -97,7 +97,7 @@ def find_layout(grammar: Grammar) -> Layout:
     # Nothing tells where one free text ends and the next begins if no literal parts them, and a walk would not advance.
     edges = [e for e in edges if e.atoms or not {e.source, e.target} <= {THOUGHT, TEXT, STRING, LITERAL}]
     distinct = {(e.source, e.target, e.atoms, e.begins_call): e for e in sorted(edges, key=lambda e: len(e.literal))}
-    return Layout(tuple(distinct.values()), keys, _find_escaping(grammar.cutter(grammar.render)))
+    return TurnGraph(tuple(distinct.values()), keys, _find_escaping(grammar.cutter(grammar.render)))
 
 
 def _probes(grammar: Grammar) -> Iterator[tuple[Message, Cutter]]:

@@ -23,10 +23,10 @@ from burnish.chat.layout import (
     TEXT,
     THOUGHT,
     Edge,
-    Layout,
+    TurnGraph,
 )
 from burnish.chat.probes import TAG, shared_length
-from burnish.chat.replies import Decoder, Malformed, Reply
+from burnish.chat.replies import Malformed, Reply, ReplyDecoder
 from burnish.chat.schemas import Parameters, typed
 from burnish.chat.values import Mismatch, read_json, read_literal, skip_space, unescape
 
@@ -50,7 +50,7 @@ class _Draft:
 
 
 class Matcher:
-    def __init__(self, layout: Layout, decoder: Decoder) -> None:
+    def __init__(self, layout: TurnGraph, decoder: ReplyDecoder) -> None:
         self._layout, self._decoder = layout, decoder
         self._leaving = {edge.source: layout.leaving(edge.source) for edge in layout.edges}
         self._patterns = {edge: re.compile(self._pattern(edge)) for edge in layout.edges}
@@ -226,16 +226,16 @@ class Matcher:
         literal = r"\s*+".join(map(re.escape, edge.atoms))
         if edge.target == END:
             return rf"{literal}\s*+\Z"
-        ahead = r"\{" if edge.target in (CALL, ARGUMENTS) else ""
+        prefetcher = r"\{" if edge.target in (CALL, ARGUMENTS) else ""
         if edge.target == CALL and edge.source in OUTSIDE_CALLS and not TAG.search(edge.literal):
             # With no marker, only its keys tell a call from an answer in JSON.
             name, arguments = (re.escape(f'"{self._layout.keys[kind]}"') for kind in (NAME, ARGUMENTS))
-            ahead += rf'\s*+(?:{name}\s*+:\s*+"[^"]{{1,128}}"\s*+,\s*+)?{arguments}\s*+:'
+            prefetcher += rf'\s*+(?:{name}\s*+:\s*+"[^"]{{1,128}}"\s*+,\s*+)?{arguments}\s*+:'
         if look_past_word and (word := _WORDS.get(edge.target.rstrip("'"))):
             after = (self._pattern(e, look_past_word=False) for e in self._leaving[edge.target])
-            ahead = rf"{word}\s*+(?:{_any(after)})"
+            prefetcher = rf"{word}\s*+(?:{_any(after)})"
         gap = r"\s*+" if literal else ""
-        return f"{literal}(?={gap}{ahead})" if ahead else literal
+        return f"{literal}(?={gap}{prefetcher})" if prefetcher else literal
 
     def _exit_patterns(self, node: str) -> Iterable[str]:
         """What may end a run of free text. The first of them is tried first."""

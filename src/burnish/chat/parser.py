@@ -15,7 +15,7 @@ from burnish.chat.layout import cut, cutters, find_layout
 from burnish.chat.matching import Matcher
 from burnish.chat.messages import Call, Message, Tools, call_id, read_tools
 from burnish.chat.probes import TAG, USER
-from burnish.chat.replies import Decoder, Malformed, Reply
+from burnish.chat.replies import Malformed, Reply, ReplyDecoder
 from burnish.chat.response_template import ResponseTemplate
 from burnish.chat.schemas import parameters_of
 from burnish.chat.vocabulary import Vocabulary
@@ -53,7 +53,7 @@ class Parser:
         response_template: Mapping[str, Any] | None = None,
     ) -> None:
         self._grammar, self._vocabulary, self._stops = grammar, vocabulary, stops
-        self._decoder = Decoder(vocabulary, stops)
+        self._decoder = ReplyDecoder(vocabulary, stops)
         self._prompt = vocabulary.encode(grammar.render.probe(USER, prompt=True))
         self._reader: Matcher | ResponseTemplate
         if spec := response_template or getattr(vocabulary.tokenizer, "response_template", None):

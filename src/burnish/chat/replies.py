@@ -48,7 +48,7 @@ class Reply:
         return Reply(_restore(self.content), _restore(self.reasoning), escape_all(self.calls, _restore), malformed)
 
 
-class Decoder:
+class ReplyDecoder:
     """Turns ids into text for matching. Tags that the vocabulary has a token for count only as that token."""
 
     def __init__(self, vocabulary: Vocabulary, stops: Collection[int]) -> None:

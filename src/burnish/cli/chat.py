@@ -40,14 +40,14 @@ class Conversation:
         """The reply, in pieces as it is sampled. An exchange that fails or is interrupted is forgotten."""
         chat, turns = self.chat, [*self.turns, {"role": "user", "content": text}]
         prompt = chat.prompt([*self.opening, *turns] if chat.has_template else text)
-        limit = self.sampler._limit(len(prompt.tokens), self.params)
+        limit = self.sampler.max_new_tokens(len(prompt.tokens), self.params)
         tokens, shown, has_stopped = list[int](), 0, False
         with self.sampler.episodes():
             while not has_stopped and (room := limit - len(tokens)):
                 params = replace(self.params, max_tokens=min(room, self.piece or room))
                 [[completion]] = self.sampler.generate([prompt.then(tokens)], params)
                 tokens += completion.tokens.tolist()
-                end = params._end(tokens)  # a stop string may have begun in an earlier piece
+                end = params.stop_length(tokens)  # a stop string may have begun in an earlier piece
                 tokens, has_stopped = tokens[:end], end is not None
                 so_far = chat.decode(tokens).rstrip("\ufffd")  # a character can span several tokens
                 yield so_far[shown:]

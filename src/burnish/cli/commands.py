@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from burnish.cli.agent_arguments import AgentArguments
 from burnish.cli.inspect import Inspect
-from burnish.cli.method import Method
+from burnish.cli.method import TrainingCommand
 from burnish.cli.reward_arguments import RewardArguments
 
 
@@ -22,7 +22,7 @@ class Tool:
 
 
 METHODS = {
-    "sft": Method(
+    "sft": TrainingCommand(
         summary="Fine-tune a model on conversations, prompts with completions, or plain text.",
         trainer="burnish:SFTTrainer",
         config="burnish:SFTConfig",
@@ -34,104 +34,104 @@ METHODS = {
             "chat_template_path",
         ),
     ),
-    "dpo": Method(
+    "dpo": TrainingCommand(
         summary="Teach a model to prefer chosen completions to rejected ones.",
         trainer="burnish:DPOTrainer",
         config="burnish:DPOConfig",
         highlights=("beta", "max_length"),
         sides=("chosen", "rejected"),
     ),
-    "grpo": Method(
+    "grpo": TrainingCommand(
         summary="Improve a model on prompts by sampling answers and rewarding the better ones.",
         trainer="burnish:GRPOTrainer",
         config="burnish:GRPOConfig",
         extras=(RewardArguments, AgentArguments),
         highlights=("reward_weights", "num_generations", "max_completion_length", "temperature", "beta", "loss_type"),
     ),
-    "kto": Method(
+    "kto": TrainingCommand(
         summary="Teach a model from completions that are each labelled good or bad.",
         trainer="burnish:KTOTrainer",
         config="burnish:KTOConfig",
         highlights=("beta", "desirable_weight", "undesirable_weight", "max_length"),
     ),
-    "reward": Method(
+    "reward": TrainingCommand(
         summary="Train a reward model to score chosen completions above rejected ones.",
         trainer="burnish:RewardTrainer",
         config="burnish:RewardConfig",
         sides=("chosen", "rejected"),
         highlights=("center_rewards_coefficient", "max_length"),
     ),
-    "rloo": Method(
+    "rloo": TrainingCommand(
         summary="Like grpo, with each answer judged against the others of its group.",
         trainer="burnish:RLOOTrainer",
         config="burnish:RLOOConfig",
         extras=(RewardArguments, AgentArguments),
         highlights=("num_generations", "max_completion_length", "beta"),
     ),
-    "dppo": Method(
+    "dppo": TrainingCommand(
         summary="Like grpo, with a trust region on probabilities in place of clipping.",
         trainer="burnish:DPPOTrainer",
         config="burnish:DPPOConfig",
         extras=(RewardArguments, AgentArguments),
         highlights=("num_generations", "max_completion_length", "divergence_type", "epsilon", "epsilon_high"),
     ),
-    "gfpo": Method(
+    "gfpo": TrainingCommand(
         summary="Like grpo, training on the best few answers of each group.",
         trainer="burnish:GFPOTrainer",
         config="burnish:GFPOConfig",
         extras=(RewardArguments, AgentArguments),
         highlights=("num_generations", "max_completion_length", "num_remains_in_group", "group_filter"),
     ),
-    "grpo_with_replay_buffer": Method(
+    "grpo_with_replay_buffer": TrainingCommand(
         summary="Like grpo, replacing groups that teach nothing with earlier ones.",
         trainer="burnish:GRPOWithReplayBufferTrainer",
         config="burnish:GRPOWithReplayBufferConfig",
         extras=(RewardArguments, AgentArguments),
         highlights=("num_generations", "max_completion_length", "replay_buffer_size"),
     ),
-    "online_dpo": Method(
+    "online_dpo": TrainingCommand(
         summary="Sample two answers to each prompt, and prefer the one with more reward.",
         trainer="burnish:OnlineDPOTrainer",
         config="burnish:OnlineDPOConfig",
         extras=(RewardArguments, AgentArguments),
         highlights=("beta", "max_new_tokens", "missing_eos_penalty"),
     ),
-    "ppo": Method(
+    "ppo": TrainingCommand(
         summary="Improve a model on rewards, with a critic that values each token.",
         trainer="burnish:PPOTrainer",
         config="burnish:PPOConfig",
         extras=(RewardArguments, AgentArguments),
         highlights=("kl_coef", "num_ppo_epochs", "response_length"),
     ),
-    "distillation": Method(
+    "distillation": TrainingCommand(
         summary="Match a teacher model on answers that the student samples.",
         trainer="burnish:DistillationTrainer",
         config="burnish:DistillationConfig",
         extras=(AgentArguments,),
         highlights=("teacher_model_name_or_path", "beta", "max_completion_length"),
     ),
-    "gkd": Method(
+    "gkd": TrainingCommand(
         summary="Match a teacher model on a mix of sampled answers and given ones.",
         trainer="burnish:GKDTrainer",
         config="burnish:GKDConfig",
         extras=(AgentArguments,),
         highlights=("teacher_model_name_or_path", "lmbda", "beta", "seq_kd"),
     ),
-    "sdft": Method(
+    "sdft": TrainingCommand(
         summary="Match what the model itself says when shown a demonstration.",
         trainer="burnish:SDFTTrainer",
         config="burnish:SDFTConfig",
         extras=(AgentArguments,),
         highlights=("num_generations", "max_completion_length", "distillation_mode", "teacher_model_kind"),
     ),
-    "sdpo": Method(
+    "sdpo": TrainingCommand(
         summary="Match what the model itself says when shown a success or feedback.",
         trainer="burnish:SDPOTrainer",
         config="burnish:SDPOConfig",
         extras=(RewardArguments, AgentArguments),
         highlights=("num_generations", "max_completion_length", "distillation_weight", "success_reward_threshold"),
     ),
-    "ssd": Method(
+    "ssd": TrainingCommand(
         summary="Fine-tune a model on its own samples, unverified.",
         trainer="burnish:SSDTrainer",
         config="burnish:SSDConfig",
@@ -140,7 +140,7 @@ METHODS = {
     ),
 }
 
-COMMANDS: dict[str, Method | Inspect | Tool] = {
+COMMANDS: dict[str, TrainingCommand | Inspect | Tool] = {
     **METHODS,
     "inspect": Inspect(METHODS),
     "eval": Tool("Score a model on prompts with reward functions: mean reward and pass@k.", "burnish.cli.evaluate:run"),

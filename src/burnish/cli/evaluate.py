@@ -160,7 +160,7 @@ def _rows(
     if name or mixture.datasets:
         rows, held_out = hold_out(rows if name else mixed_rows(mixture, data), mixture)
         return rows if held_out is None else held_out
-    if not (environments and environments.offer.extends_prompts and None in environments.offer.schemas):
+    if not (environments and environments.tool_schemas.extends_prompts and None in environments.tool_schemas.schemas):
         raise InputError("--dataset_name is missing. Give a hub name, a folder or a data file.")
     if data.max_prompts is None:
         raise InputError("Without --dataset_name the environment sets the tasks. Say how many with --max_prompts.")
@@ -179,7 +179,7 @@ def _prepare(
     """The weights come last, so that most mistakes show before the wait for them."""
     import numpy as np
 
-    from burnish.data import Effort, PromptFormat, encode_prompts
+    from burnish.data import EncodeSettings, PromptFormat, encode_prompts
     from burnish.rollouts.agent import Agent, check_template
     from burnish.rollouts.episodes import Collector
     from burnish.sampling import Sampler
@@ -188,15 +188,15 @@ def _prepare(
     params = sampling.params(chat)
     if environments:
         check_template(chat, environments)
-        format = format.offering(environments.offer)
+        format = format.offering(environments.tool_schemas)
         agent = Agent(chat, environments, _limits(limits), np.random.default_rng(sampling.seed))
-    effort = Effort(stream_rows=data.max_prompts, fetch_urls=data.fetch_urls, drop_bad_rows=data.drop_bad_rows)
+    effort = EncodeSettings(stream_rows=data.max_prompts, fetch_urls=data.fetch_urls, drop_bad_rows=data.drop_bad_rows)
     prompts = encode_prompts(rows, chat, effort, format)
     prompts.examples.report.show()
     for kind in environments.kinds.values() if environments else ():
         kind.check(prompts.columns)
     rewards.check(
-        [*prompts.columns, *(["environments"] if environments and environments.offer.extends_prompts else [])]
+        [*prompts.columns, *(["environments"] if environments and environments.tool_schemas.extends_prompts else [])]
     )
     policy = model.load_policy()
     if policy.max_positions is not None:
@@ -207,9 +207,9 @@ def _prepare(
 
 
 def _limits(options: Any) -> Any:
-    from burnish.rollouts.agent import Limits
+    from burnish.rollouts.agent import EpisodeLimits
 
-    return Limits(
+    return EpisodeLimits(
         tool_rounds=options.max_tool_calling_iterations,
         turns=options.max_turns,
         tool_seconds=options.tool_timeout,

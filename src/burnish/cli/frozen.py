@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from burnish.cli.arguments import ModelConfig, init_kwargs, option
 from burnish.cli.commands import METHODS
-from burnish.cli.method import _hide_loading_bars
+from burnish.cli.method import hide_loading_bars
 from burnish.cli.parser import Setting, fill, split_known
 from burnish.errors import InputError
 from burnish.notices import log
@@ -73,7 +73,7 @@ class FrozenModel:
         from burnish.model.policy import Policy
 
         assert self.model_name_or_path
-        _hide_loading_bars()
+        hide_loading_bars()
         device, dtype = self.hardware()
         model = load_model(self.model_name_or_path, device, dtype, init_kwargs={"dtype": dtype} | self.options())
         return Policy(model, dtype, frozen=True)

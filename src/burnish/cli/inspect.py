@@ -13,7 +13,7 @@ from burnish import unread
 from burnish.cli.agent_arguments import AgentArguments
 from burnish.cli.arguments import CommandArguments, option
 from burnish.cli.help import asks_for_help, inspect_help
-from burnish.cli.method import Method
+from burnish.cli.method import TrainingCommand
 from burnish.cli.mixture import DatasetMixtureConfig, eval_rows, split_rows
 from burnish.cli.parser import Setting, fill, read_settings, split_known
 from burnish.cli.values import did_you_mean
@@ -37,7 +37,7 @@ class InspectArguments:
 
 @dataclass(frozen=True)
 class Inspect:
-    methods: Mapping[str, Method]
+    methods: Mapping[str, TrainingCommand]
     summary: str = "Show which tokens a method would train on, without loading the weights."
 
     def run(self, name: str, words: list[str]) -> None:
@@ -75,8 +75,8 @@ class Inspect:
 
         chat = load_chat(model.model_name_or_path, config)
         context = context_length(model.model_name_or_path, config)
-        format = self._with_tools(config._format(context), method, settings, config)
-        examples = encode_rows(rows, chat, format, config._effort())
+        format = self._with_tools(config.make_format(context), method, settings, config)
+        examples = encode_rows(rows, chat, format, config.make_encode_settings())
         chosen = _chosen(examples, own.rows, None if own.json else _NUM_SAMPLES)
         if not own.method:
             log.info("The rows are shown as %s takes them. --method chooses another.", name.upper())
@@ -85,21 +85,21 @@ class Inspect:
         if own.json:
             examples.report.show()
         if (held_out := _held_out(script, mixture, config, split_off)) is not None:
-            effort = dataclasses.replace(config._effort(), stream_rows=None, held_out=True)
+            effort = dataclasses.replace(config.make_encode_settings(), stream_rows=None, held_out=True)
             note_overlap(evaluated := encode_rows(held_out, chat, format, effort), held_out, examples)
             evaluated.report.show("eval_dataset")
         if own.json:
             return _json_lines(examples, chosen)
         return show_samples(examples, chosen, rows, chat, sides=method.sides, whole=own.rows is not None)
 
-    def _with_tools(self, format: "Format", method: Method, settings: list[Setting], config: Any) -> "Format":
+    def _with_tools(self, format: "Format", method: TrainingCommand, settings: list[Setting], config: Any) -> "Format":
         """The tools' schemas are part of every prompt, so for these two flags the user's code is imported."""
         if AgentArguments not in method.extras or not (given := split_known([AgentArguments], settings)[0]):
             return format
         from burnish.rollouts.environments import Environments
 
         tools, factory = fill([AgentArguments], given)[0].trainer_arguments().values()
-        return format.offering(Environments(tools, factory, config.environment_timeout).offer)
+        return format.offering(Environments(tools, factory, config.environment_timeout).tool_schemas)
 
     def _suited(self, rows: "Rows", settings: list[Setting]) -> str:
         """Of the methods that can read the rows, the one that has most of the flags; or else the layout's own."""
@@ -114,14 +114,14 @@ class Inspect:
         # The other methods are imported only for a flag that the plain ones lack.
         for name in self.methods if split_known(plain, settings)[1] else _PLAIN:
             method = self.methods[name]
-            use = pkgutil.resolve_name(method.config)._format_class.use
+            use = pkgutil.resolve_name(method.config).format_class.use
             with suppress(InputError), recording(), unread.collecting():  # only the method chosen has anything to say
                 if use is not natural:
                     recognise(rows, use)
                 ranked.append((len(self._foreign(method, settings)), use is not natural, name not in _PLAIN, name))
         return min(ranked)[-1]
 
-    def _foreign(self, method: Method, settings: list[Setting]) -> list[Setting]:
+    def _foreign(self, method: TrainingCommand, settings: list[Setting]) -> list[Setting]:
         """The settings that only other methods have."""
         unknown = split_known(method.classes(), settings)[1]
         foreign: list[Setting] = []
@@ -136,7 +136,7 @@ def _held_out(
     script: CommandArguments, mixture: DatasetMixtureConfig, config: Any, split_off: "Rows | None"
 ) -> "Rows | None":
     """The rows that a run would evaluate on. The training rows can be inspected without them."""
-    if not (config._evaluates or script.eval_dataset_name or mixture.test_split_size):
+    if not (config.evaluates_in_training or script.eval_dataset_name or mixture.test_split_size):
         return None
     try:
         return eval_rows(script, mixture, split_off)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from burnish.cli.arguments import option
 from burnish.cli.help import asks_for_help, command_help
-from burnish.cli.method import _hide_loading_bars
+from burnish.cli.method import hide_loading_bars
 from burnish.cli.parser import fill, read_settings
 from burnish.errors import InputError
 from burnish.notices import log
@@ -57,7 +57,7 @@ def _merge(flags: Any, folder: Path) -> float:
     if (adapter := find_adapter(source, options)) is None:
         raise InputError(f"{source} has no adapter_config.json, so there is nothing to merge. Give an adapter.")
     require_writable(folder)
-    _hide_loading_bars()
+    hide_loading_bars()
     is_classifier = adapter.task_type == "SEQ_CLS"
     load = partial(
         load_model,

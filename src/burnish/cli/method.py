@@ -28,7 +28,7 @@ class _Placement:
 
 
 @dataclass(frozen=True)
-class Method:
+class TrainingCommand:
     summary: str
     trainer: str  # "module:name", so that listing the commands imports no trainer
     config: str
@@ -65,9 +65,11 @@ class Method:
             if not (has_environment or has_model):
                 raise InputError(NO_REWARDS)
             del arguments["reward_funcs"]
-        rows, held_out = command_rows(script, mixture, evaluates=config._evaluates, needs_rows=not has_environment)
+        rows, held_out = command_rows(
+            script, mixture, evaluates=config.evaluates_in_training, needs_rows=not has_environment
+        )
 
-        _hide_loading_bars()
+        hide_loading_bars()
         trainer = pkgutil.resolve_name(self.trainer)(
             model=model.model_name_or_path,
             args=config,
@@ -100,7 +102,7 @@ class Method:
         return script, mixture, model, config, extras
 
 
-def _hide_loading_bars() -> None:
+def hide_loading_bars() -> None:
     """Hide transformers' bars for reading and writing weights. Its warnings and the hub's download bars stay."""
     from transformers.utils import logging
 

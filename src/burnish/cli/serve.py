@@ -10,7 +10,7 @@ from burnish.cli.arguments import ModelConfig, init_kwargs, option
 from burnish.cli.frozen import require_at_least
 from burnish.cli.help import asks_for_help, command_help
 from burnish.cli.launching import LaunchArguments
-from burnish.cli.method import _hide_loading_bars
+from burnish.cli.method import hide_loading_bars
 from burnish.cli.parser import apply_environment, fill, read_command_line
 from burnish.errors import InputError
 from burnish.notices import log
@@ -112,7 +112,7 @@ def run(name: str, summary: str, words: list[str]) -> int | None:
 def _load(models: list[str], options: dict[str, Any], max_length: int | None) -> list["Workshop"]:
     from burnish.server.workshop import Workshop
 
-    _hide_loading_bars()
+    hide_loading_bars()
     workshops = [Workshop(model, options) for model in dict.fromkeys(models)]
     for workshop in workshops:
         if max_length is not None and max_length > workshop.max_length:

@@ -1,6 +1,6 @@
 """Files and datasets, to rows, to token sequences, and the order in which training visits them."""
 
-from burnish.data.encoding import Effort, encode_rows
+from burnish.data.encoding import EncodeSettings, encode_rows
 from burnish.data.formats import Format
 from burnish.data.order import Order
 from burnish.data.preferences import PreferenceFormat, RewardFormat, UnpairedFormat
@@ -11,7 +11,7 @@ from burnish.data.store import Examples
 from burnish.data.supervised import SupervisedFormat
 
 __all__ = [
-    "Effort",
+    "EncodeSettings",
     "Examples",
     "Format",
     "Order",

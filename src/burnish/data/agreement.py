@@ -9,7 +9,7 @@ from burnish.errors import InputError
 from burnish.world import world
 
 
-def encode_alike(rows: Rows, encode: Callable[[], Examples]) -> Examples:
+def encode_on_all_ranks(rows: Rows, encode: Callable[[], Examples]) -> Examples:
     """One rank on each machine goes first, if the cache can then serve the others."""
     ranks = world()
     if ranks.size == 1:

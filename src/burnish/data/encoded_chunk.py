@@ -6,9 +6,9 @@ from burnish import unread
 from burnish.chat import Chat
 from burnish.data.duplicates import Hashes, hash_rows
 from burnish.data.faults import Fault
-from burnish.data.file_layouts import FileLayouts
+from burnish.data.file_layouts import FileSchemas
 from burnish.data.formats import Encoded, Format
-from burnish.data.layouts import Layout
+from burnish.data.layouts import RowSchema
 from burnish.data.report import DroppedRowError, Finding
 from burnish.data.rows import Chunk
 from burnish.data.store import Block
@@ -35,7 +35,7 @@ class EncodedChunk:
         return len(self.hashes)
 
 
-def encode_chunk(chunk: Chunk, *, chat: Chat, format: Format, layouts: FileLayouts) -> EncodedChunk:
+def encode_chunk(chunk: Chunk, *, chat: Chat, format: Format, layouts: FileSchemas) -> EncodedChunk:
     done, layout = EncodedChunk(len(chunk), chunk.progress), layouts.of_chunk(chunk)
     row_numbers, sequences, refused = list[int](), list[Sequence](), layouts.refused_rows(chunk)
     with unread.collecting() as done.left_out:
@@ -73,7 +73,7 @@ def encode_chunk(chunk: Chunk, *, chat: Chat, format: Format, layouts: FileLayou
 
 
 def _plain_texts(
-    chunk: Chunk, number: int, sequence: Sequence, chat: Chat, format: Format, layout: Layout
+    chunk: Chunk, number: int, sequence: Sequence, chat: Chat, format: Format, layout: RowSchema
 ) -> list[str]:
     """What a row has in place of messages. The user's code is called once for a row, so its text is decoded."""
     if format.runs_user_code:

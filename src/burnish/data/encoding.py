@@ -12,15 +12,15 @@ from burnish import unread
 from burnish.chat import Chat
 from burnish.data import cache
 from burnish.data.encoded_chunk import EncodedChunk, encode_chunk
-from burnish.data.file_layouts import FileLayouts
+from burnish.data.file_layouts import FileSchemas
 from burnish.data.finder import Finder
 from burnish.data.formats import Format
 from burnish.data.originals import Originals
 from burnish.data.progress import Progress
 from burnish.data.report import Report
 from burnish.data.rows import Chunk, Row, Rows, TakenRows
-from burnish.data.store import Examples, Writer
-from burnish.data.totals import Totals
+from burnish.data.store import Examples, StoreWriter
+from burnish.data.totals import EncodingTotals
 from burnish.data.transforms import tell_of_transform
 from burnish.data.workers import Workers, can_fork, num_cores
 from burnish.notices import log, recording, replay, warn_once
@@ -35,7 +35,7 @@ OnChunk = Callable[[Chunk], None] | None
 
 
 @dataclass(frozen=True)
-class Effort:
+class EncodeSettings:
     """How to go about a pass."""
 
     num_proc: int | None = None  # None: one, and then every core if the pass proves long
@@ -51,14 +51,14 @@ class Effort:
 
 
 def encode_rows(
-    rows: Rows, chat: Chat, format: Format, effort: Effort | None = None, *, on_chunk: OnChunk = None
+    rows: Rows, chat: Chat, format: Format, effort: EncodeSettings | None = None, *, on_chunk: OnChunk = None
 ) -> Examples:
     """The sequences of every row that is kept. Their `report`, for the caller to show, says what became of the rest.
 
     `on_chunk` is given each chunk as it is read, in this process.
     """
-    effort = effort or Effort()
-    layouts = FileLayouts(rows, chat, format, effort.finder)
+    effort = effort or EncodeSettings()
+    layouts = FileSchemas(rows, chat, format, effort.finder)
     if rows.is_stream and effort.held_out:
         log.info("A stream for evaluation is read to its end. If it is endless, give stream.take(n).")
     elif rows.is_stream and effort.stream_rows is None:
@@ -80,7 +80,7 @@ def encode_rows(
     return format.join(examples, rows)
 
 
-def _cache_entry(rows: Rows, chat: Chat, format: Format, layouts: FileLayouts, effort: Effort) -> Path | None:
+def _cache_entry(rows: Rows, chat: Chat, format: Format, layouts: FileSchemas, effort: EncodeSettings) -> Path | None:
     folder = cache.cache_folder()
     if folder is None or format.runs_user_code or not (ours := chat.fingerprint) or not (theirs := rows.fingerprint()):
         return None
@@ -88,11 +88,17 @@ def _cache_entry(rows: Rows, chat: Chat, format: Format, layouts: FileLayouts, e
 
 
 def _fill(
-    file: IO[bytes], rows: Rows, chat: Chat, format: Format, layouts: FileLayouts, effort: Effort, on_chunk: OnChunk
+    file: IO[bytes],
+    rows: Rows,
+    chat: Chat,
+    format: Format,
+    layouts: FileSchemas,
+    effort: EncodeSettings,
+    on_chunk: OnChunk,
 ) -> Originals | None:
     stops = {chat.decode([token], verbatim=True): token for token in sorted(chat.stop_tokens)}
-    report, writer = Report(layouts.name, format.max_length, stops), Writer(file, format.numbers)
-    totals = Totals(report, writer, drop_bad_rows=effort.drop_bad_rows, is_stream=rows.is_stream)
+    report, writer = Report(layouts.name, format.max_length, stops), StoreWriter(file, format.numbers)
+    totals = EncodingTotals(report, writer, drop_bad_rows=effort.drop_bad_rows, is_stream=rows.is_stream)
     report.leave_out(layouts.left_out)
     worth, with_media, unfinished, taken = 0.0, list[int](), deque[Chunk](), TakenRows()
     size = _num_processes(effort.num_proc, format)
@@ -163,6 +169,6 @@ def _take(chunks: Iterator[Chunk], num_rows: float) -> Iterator[Chunk]:
         yield chunk
 
 
-def _encode_again(row: Row, number: int, *, rows: Rows, chat: Chat, format: Format, layouts: FileLayouts) -> Unit:
+def _encode_again(row: Row, number: int, *, rows: Rows, chat: Chat, format: Format, layouts: FileSchemas) -> Unit:
     with unread.collecting():  # the report has the names
         return format.encode(row, layouts.of_row(rows, number), chat).sequences

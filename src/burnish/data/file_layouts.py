@@ -11,7 +11,7 @@ from burnish import unread
 from burnish.chat import Chat
 from burnish.data.finder import Finder
 from burnish.data.formats import Format
-from burnish.data.layouts import Layout
+from burnish.data.layouts import RowSchema
 from burnish.data.rows import Chunk, Rows
 from burnish.errors import InputError
 
@@ -19,9 +19,9 @@ T = TypeVar("T")
 _TRIED_ROWS = 100  # that may stand in for a first row with a fault
 
 
-class FileLayouts:
+class FileSchemas:
     def __init__(self, rows: Rows, chat: Chat, format: Format, finder: Finder) -> None:
-        self._layouts: dict[int, Layout] = {}
+        self._layouts: dict[int, RowSchema] = {}
         self._refusals: dict[int, tuple[str, InputError]] = {}
         parts = dict(enumerate(rows.parts()))
         if len(parts) > 1:  # an empty file has no layout, and is refused only if all are empty
@@ -41,10 +41,10 @@ class FileLayouts:
     def name(self) -> str:
         return "; ".join(dict.fromkeys(layout.name for layout in self._layouts.values()))
 
-    def of_chunk(self, chunk: Chunk) -> Layout:
+    def of_chunk(self, chunk: Chunk) -> RowSchema:
         return self._layouts[chunk.part].beside(chunk.origin.folder)
 
-    def of_row(self, rows: Rows, index: int) -> Layout:
+    def of_row(self, rows: Rows, index: int) -> RowSchema:
         return self._layouts[rows.part_of(index)].beside(rows.folder(index))
 
     def refused_rows(self, chunk: Chunk) -> dict[int, InputError]:

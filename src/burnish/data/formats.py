@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
 from burnish.chat import Chat
-from burnish.data.layouts import Layout, Use
-from burnish.data.offers import Offer
+from burnish.data.layouts import RowSchema, Use
+from burnish.data.offers import ToolSchemas
 from burnish.data.recognition import recognise
 from burnish.data.report import Finding
 from burnish.data.rows import Row, Rows
@@ -41,7 +41,7 @@ class Format(ABC):
 
     max_length: int | None = 1024
     truncation_mode: str = "keep_start"
-    offer: Offer | None = field(default=None, kw_only=True)
+    offer: ToolSchemas | None = field(default=None, kw_only=True)
 
     use: ClassVar[Use]
     numbers: ClassVar[tuple[str, ...]] = ()  # the columns, of one number each, that every sequence carries
@@ -53,17 +53,17 @@ class Format(ABC):
             raise InputError(f"truncation_mode must be 'keep_start' or 'keep_end', not {self.truncation_mode!r}.")
 
     @abstractmethod
-    def encode(self, row: Row, layout: Layout, chat: Chat) -> Encoded: ...
+    def encode(self, row: Row, layout: RowSchema, chat: Chat) -> Encoded: ...
 
     @property
     def runs_user_code(self) -> bool:
         """Such code may read files, count its calls or draw random numbers, so nothing can vouch for a rerun."""
         return False
 
-    def layout(self, rows: Rows, chat: Chat) -> Layout:
+    def layout(self, rows: Rows, chat: Chat) -> RowSchema:
         return replace(recognise(rows, self.use, chat), offer=self.offer)
 
-    def offering(self, offer: Offer) -> Self:
+    def offering(self, offer: ToolSchemas) -> Self:
         """For a trainer with tools or an environment."""
         return replace(self, offer=offer)
 

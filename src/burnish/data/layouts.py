@@ -21,7 +21,7 @@ from burnish.data.column_names import (
 from burnish.data.columns import Columns, from_json
 from burnish.data.finder import Finder
 from burnish.data.marks import heed_label, heed_weight
-from burnish.data.offers import Offer
+from burnish.data.offers import ToolSchemas
 from burnish.data.rows import Row
 from burnish.data.unread_columns import settle
 from burnish.data.visuals import with_visuals
@@ -38,21 +38,21 @@ class Use(Enum):
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowSchema:
     columns: tuple[str, ...]
     convert: Callable[[Columns, tuple[str, ...], bool], Row] = field(repr=False)
     title: str = ""  # of a format that is not TRL's
     as_chat: bool = True  # whether a question becomes a user's turn, or a line of text
     encoded: tuple[str, ...] = ()  # columns that could be plain text, and hold messages as JSON in this dataset
     finder: Finder = field(default_factory=Finder, repr=False, compare=False)
-    offer: Offer | None = None
+    offer: ToolSchemas | None = None
     drops_false: bool = False  # whether an answer that is labelled false is one to leave out
 
     @property
     def name(self) -> str:
         return ": ".join(filter(None, (self.title, " + ".join(self.columns))))
 
-    def beside(self, folder: Path) -> "Layout":
+    def beside(self, folder: Path) -> "RowSchema":
         """For rows whose paths are relative to `folder`."""
         return replace(self, finder=replace(self.finder, folder=folder))
 
@@ -84,48 +84,48 @@ class Layout:
         settle(columns, values)
 
 
-def _spelt(convert: Callable[..., Row], *choices: Sequence[str | tuple[str, ...]]) -> list[Layout]:
+def _spelt(convert: Callable[..., Row], *choices: Sequence[str | tuple[str, ...]]) -> list[RowSchema]:
     """A layout for each way to take one name, or one pair of names, from every choice."""
     named = (tuple(n for c in chosen for n in ((c,) if isinstance(c, str) else c)) for chosen in product(*choices))
-    return [Layout(names, convert) for names in named]
+    return [RowSchema(names, convert) for names in named]
 
 
 _SIDES = SIDES[0]
 _ANSWERS = (*RESPONSES, *REFERENCES)
 _PAIRS = (
-    Layout(("prompt", *_SIDES), canonical.pair),
-    Layout(_SIDES, canonical.pair),
-    Layout(("messages", *_SIDES), canonical.pair),
-    Layout(("question", *_SIDES), canonical.pair),
-    Layout(("conversations", *_SIDES), canonical.pair, "ShareGPT"),
-    Layout(("instruction", *_SIDES), canonical.pair, "Alpaca"),
-    Layout(("input", "preferred_output", "non_preferred_output"), canonical.pair, "OpenAI"),
+    RowSchema(("prompt", *_SIDES), canonical.pair),
+    RowSchema(_SIDES, canonical.pair),
+    RowSchema(("messages", *_SIDES), canonical.pair),
+    RowSchema(("question", *_SIDES), canonical.pair),
+    RowSchema(("conversations", *_SIDES), canonical.pair, "ShareGPT"),
+    RowSchema(("instruction", *_SIDES), canonical.pair, "Alpaca"),
+    RowSchema(("input", "preferred_output", "non_preferred_output"), canonical.pair, "OpenAI"),
 )
 LAYOUTS = {
     Use.SUPERVISED: (
-        Layout(("input_ids",), canonical.tokenized),
-        Layout(("prompt", "completion"), canonical.completion),
-        Layout(("messages",), canonical.conversation),
-        Layout(("text",), canonical.text),
-        Layout(("question", "answer"), canonical.completion),
-        Layout(("conversations",), canonical.conversation, "ShareGPT"),
-        Layout(("instruction", "output"), canonical.completion, "Alpaca"),
+        RowSchema(("input_ids",), canonical.tokenized),
+        RowSchema(("prompt", "completion"), canonical.completion),
+        RowSchema(("messages",), canonical.conversation),
+        RowSchema(("text",), canonical.text),
+        RowSchema(("question", "answer"), canonical.completion),
+        RowSchema(("conversations",), canonical.conversation, "ShareGPT"),
+        RowSchema(("instruction", "output"), canonical.completion, "Alpaca"),
     ),
     Use.PREFERENCE: _PAIRS,
     Use.UNPAIRED: (
-        Layout(("prompt", "completion", "label"), canonical.labelled),
-        Layout(("messages", "label"), canonical.labelled),
-        Layout(("question", "answer", "label"), canonical.labelled),
-        Layout(("conversations", "label"), canonical.labelled, "ShareGPT"),
-        Layout(("instruction", "output", "label"), canonical.labelled, "Alpaca"),
+        RowSchema(("prompt", "completion", "label"), canonical.labelled),
+        RowSchema(("messages", "label"), canonical.labelled),
+        RowSchema(("question", "answer", "label"), canonical.labelled),
+        RowSchema(("conversations", "label"), canonical.labelled, "ShareGPT"),
+        RowSchema(("instruction", "output", "label"), canonical.labelled, "Alpaca"),
         *(replace(layout, convert=canonical.split_pair) for layout in _PAIRS),
     ),
     Use.PROMPTS: (
-        Layout(("prompt",), canonical.prompt),
-        Layout(("question",), canonical.prompt),
-        Layout(("messages",), canonical.prompt),
-        Layout(("conversations",), canonical.prompt, "ShareGPT"),
-        Layout(("instruction",), canonical.prompt, "Alpaca"),
+        RowSchema(("prompt",), canonical.prompt),
+        RowSchema(("question",), canonical.prompt),
+        RowSchema(("messages",), canonical.prompt),
+        RowSchema(("conversations",), canonical.prompt, "ShareGPT"),
+        RowSchema(("instruction",), canonical.prompt, "Alpaca"),
     ),
 }
 _OPENINGS = ("prompt", *QUESTIONS, *CONVERSATIONS)
@@ -140,7 +140,7 @@ OTHER_LAYOUTS = {
     Use.SUPERVISED: [
         *_spelt(canonical.completion, _EXCHANGES),
         *_spelt(canonical.conversation, CONVERSATIONS),
-        Layout(("segments",), canonical.segments, "Axolotl"),
+        RowSchema(("segments",), canonical.segments, "Axolotl"),
     ],
     Use.PREFERENCE: _OTHER_PAIRS,
     Use.UNPAIRED: [

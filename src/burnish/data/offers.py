@@ -16,7 +16,7 @@ _NEEDS_MESSAGES = (
 
 
 @dataclass(frozen=True)
-class Offer:
+class ToolSchemas:
     schemas: Mapping[Any, list[dict[str, Any]]]  # by the row's `environment`; under None, for every row
     extends_prompts: bool = False  # whether an environment may add to a prompt, which may then be empty
 

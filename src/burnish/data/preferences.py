@@ -10,7 +10,7 @@ from burnish.chat import Chat
 from burnish.data.canonical import require_prompt
 from burnish.data.columns import Messages
 from burnish.data.formats import Encoded, Format
-from burnish.data.layouts import Layout, Use
+from burnish.data.layouts import RowSchema, Use
 from burnish.data.report import Finding
 from burnish.data.rows import Row
 from burnish.errors import InputError
@@ -25,7 +25,7 @@ class PreferenceFormat(Format):
 
     use: ClassVar[Use] = Use.PREFERENCE
 
-    def encode(self, row: Row, layout: Layout, chat: Chat) -> Encoded:
+    def encode(self, row: Row, layout: RowSchema, chat: Chat) -> Encoded:
         values = require_prompt(layout.read(row))
         if "margin" in values:  # which only a reward model is trained with
             unread.leave_out("margin")
@@ -49,7 +49,7 @@ class UnpairedFormat(Format):
     use: ClassVar[Use] = Use.UNPAIRED
     numbers: ClassVar[tuple[str, ...]] = ("label",)
 
-    def encode(self, row: Row, layout: Layout, chat: Chat) -> Encoded:
+    def encode(self, row: Row, layout: RowSchema, chat: Chat) -> Encoded:
         values = layout.read(row)
         return self.cut_each(
             tuple(
@@ -66,7 +66,7 @@ class RewardFormat(Format):
     use: ClassVar[Use] = Use.PREFERENCE
     numbers: ClassVar[tuple[str, ...]] = ("margin",)
 
-    def encode(self, row: Row, layout: Layout, chat: Chat) -> Encoded:
+    def encode(self, row: Row, layout: RowSchema, chat: Chat) -> Encoded:
         values = layout.read(row)
         pair = tuple(
             _whole(values["prompt"] + values[name], values["options"], chat).with_columns(
@@ -82,7 +82,7 @@ class RewardFormat(Format):
 def _whole(text: str | Messages, options: Row, chat: Chat) -> Sequence:
     if isinstance(text, str):
         return chat.text(text)
-    return Sequence.from_completion([], chat._as_written(text, **options))
+    return Sequence.from_completion([], chat.encode_as_rendered(text, **options))
 
 
 def _scored(values: Row, name: str, completion: str | Messages, chat: Chat) -> Sequence:

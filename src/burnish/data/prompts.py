@@ -10,11 +10,11 @@ from burnish.chat import Chat
 from burnish.chat.messages import read_messages, read_visual
 from burnish.data.columns import Messages, column, fold
 from burnish.data.conversations import as_text_or_messages
-from burnish.data.encoding import Effort, encode_rows
-from burnish.data.file_layouts import FileLayouts
+from burnish.data.encoding import EncodeSettings, encode_rows
+from burnish.data.file_layouts import FileSchemas
 from burnish.data.formats import Encoded, Format
-from burnish.data.layouts import Layout, Use
-from burnish.data.offers import Offer
+from burnish.data.layouts import RowSchema, Use
+from burnish.data.offers import ToolSchemas
 from burnish.data.rows import Row, Rows, TakenRows
 from burnish.data.store import Examples
 from burnish.data.supervised import SupervisedFormat
@@ -32,7 +32,7 @@ class PromptFormat(Format):
 
     use: ClassVar[Use] = Use.PROMPTS
 
-    def encode(self, row: Row, layout: Layout, chat: Chat) -> Encoded:
+    def encode(self, row: Row, layout: RowSchema, chat: Chat) -> Encoded:
         values = layout.read(row)
         prompt = values["prompt"]
         said = prompt if isinstance(prompt, str) else any(m.get("content") or m.get("tool_calls") for m in prompt)
@@ -42,7 +42,7 @@ class PromptFormat(Format):
         whole = Sequence.from_completion(chat.prompt(prompt, **values["options"]), [])
         return replace(Encoded.compare((whole,), (self.cut(whole),)), columns=names)
 
-    def offering(self, offer: Offer) -> Self:
+    def offering(self, offer: ToolSchemas) -> Self:
         """No prompt is cut, since it would lose its start, and the tools with it."""
         return replace(self, offer=offer, max_length=None)
 
@@ -61,7 +61,7 @@ class ContextFormat(PromptFormat):
     template: str
     reserved: int | None  # tokens that a completion may have, which the teacher reads too
 
-    def encode(self, row: Row, layout: Layout, chat: Chat) -> Encoded:
+    def encode(self, row: Row, layout: RowSchema, chat: Chat) -> Encoded:
         encoded, values = super().encode(row, layout, chat), layout.read(row)
         if (context := privileged_context(row)) is None:
             raise InputError("'privileged_context' is missing or blank. Give what only the teacher is to see.")
@@ -81,10 +81,10 @@ class ContextFormat(PromptFormat):
 class AnsweredFormat(SupervisedFormat):
     """A prompt that could be sampled after, and as targets the dataset's answer to it: of `messages`, the last."""
 
-    def layout(self, rows: Rows, chat: Chat) -> Layout:
+    def layout(self, rows: Rows, chat: Chat) -> RowSchema:
         return replace(super().layout(rows, chat), offer=self.offer)
 
-    def encode(self, row: Row, layout: Layout, chat: Chat) -> Encoded:
+    def encode(self, row: Row, layout: RowSchema, chat: Chat) -> Encoded:
         values = layout.read(row)
         if "messages" in values:
             prompt, completion = values["messages"][:-1], values["messages"][-1:]
@@ -113,7 +113,7 @@ def privileged_context(columns: Mapping[str, Any]) -> str | None:
 def reworded(chat: Chat, prompt: str | Messages, options: Row, template: str, fields: Mapping[str, str]) -> Prompt:
     """A prompt whose text, or last user turn, is put into `template` as {prompt} beside `fields`."""
     if isinstance(prompt, str):
-        return Prompt(chat._filled(template, prompt, fields))
+        return Prompt(chat.fill_template(template, prompt, fields))
     index = last_user_turn(prompt)
     turn = prompt[index] | {"content": _reworded_content(prompt[index], template, fields)}
     return chat.prompt([*prompt[:index], turn, *prompt[index + 1 :]], **options)
@@ -160,7 +160,7 @@ class PromptRow:
 class Prompts:
     """Only tokens are stored. The rest is read afresh, so it can be any object, and a reward's edits never last."""
 
-    def __init__(self, rows: Rows, layouts: FileLayouts, examples: Examples) -> None:
+    def __init__(self, rows: Rows, layouts: FileSchemas, examples: Examples) -> None:
         self._rows, self._layouts, self.examples = rows, layouts, examples
         self.row_numbers = examples.row_numbers  # of each prompt, since rows may have been dropped
         self.columns = examples.columns  # every name that any row has; each PromptRow holds them all
@@ -180,7 +180,7 @@ class Prompts:
         return (self[index] for index in range(len(self)))
 
 
-def unanswered(rows: Rows, index: int, layouts: FileLayouts, chat: Chat) -> PromptRow:
+def unanswered(rows: Rows, index: int, layouts: FileSchemas, chat: Chat) -> PromptRow:
     """The prompt of a row that `AnsweredFormat` has read."""
     row = rows[index]
     with rows.blame(index), unread.collecting():
@@ -191,14 +191,16 @@ def unanswered(rows: Rows, index: int, layouts: FileLayouts, chat: Chat) -> Prom
     return PromptRow(rows.label(index), prompt, served.tokens, columns, values["options"], served.media)
 
 
-def encode_prompts(rows: Rows, chat: Chat, effort: Effort | None = None, format: PromptFormat | None = None) -> Prompts:
+def encode_prompts(
+    rows: Rows, chat: Chat, effort: EncodeSettings | None = None, format: PromptFormat | None = None
+) -> Prompts:
     """The rows of a stream stay in memory, and so do those that a transform might make differently a second time.
 
     Rewards would otherwise get the columns of another prompt than the one that was encoded. Images are too large to
     keep, and `Originals` refuses a row with them whose tokens change.
     """
-    format, effort, taken = format or PromptFormat(), effort or Effort(), TakenRows()
-    layouts = FileLayouts(rows, chat, format, effort.finder)
+    format, effort, taken = format or PromptFormat(), effort or EncodeSettings(), TakenRows()
+    layouts = FileSchemas(rows, chat, format, effort.finder)
     keeps = rows.is_stream or (rows.is_transformed and MEDIA_COLUMNS.isdisjoint(map(fold, rows.first())))
     examples = encode_rows(rows, chat, format, effort, on_chunk=taken.keep if keeps else None)
     return Prompts(taken if keeps else rows, layouts, examples)

@@ -25,7 +25,7 @@ from burnish.data.column_names import (
 )
 from burnish.data.columns import Columns, fold, is_label, is_null
 from burnish.data.conversations import as_messages, spells_messages
-from burnish.data.layouts import LAYOUTS, OTHER_LAYOUTS, Layout, Use
+from burnish.data.layouts import LAYOUTS, OTHER_LAYOUTS, RowSchema, Use
 from burnish.data.rows import Rows
 from burnish.errors import InputError
 from burnish.notices import warn_once
@@ -37,12 +37,12 @@ _TEXT_OR_MESSAGES = {"prompt", "completion", *(name for sides in SIDES for name 
 _PREFERRED = {"input_ids", "prompt", "messages", "text", "chosen", "question"}
 
 
-def recognise(rows: Rows, use: Use, chat: Chat | None = None, *, text_field: str = "text") -> Layout:
+def recognise(rows: Rows, use: Use, chat: Chat | None = None, *, text_field: str = "text") -> RowSchema:
     """The layout in which `rows` serve `use`. Data of another shape is refused, naming the command that takes it."""
     first = Columns(rows.first())
     with rows.first_chunk.blame(0), unread.collecting():  # what is left out is named when the row is read
         if use is Use.SUPERVISED and text_field != "text":
-            layout = Layout((fold(text_field),), canonical.named_text)
+            layout = RowSchema((fold(text_field),), canonical.named_text)
             if layout.columns[0] not in first:
                 raise InputError(f"{_survey(first, [layout])} Set dataset_text_field to one of the columns found.")
         else:
@@ -71,7 +71,7 @@ def _natural_use(first: Columns) -> Use | None:
     return None
 
 
-def _choose(first: Columns, use: Use) -> Layout:
+def _choose(first: Columns, use: Use) -> RowSchema:
     survey = _survey(first, LAYOUTS[use])
     if not (fitting := _fitting(first, use)):
         raise InputError(f"{survey} {_remedy(first, use)}")
@@ -107,14 +107,14 @@ def _remedy(first: Columns, use: Use) -> str:
     return f"{lack}This data ({layout.name}) is for `{other.value}`."
 
 
-def _may_answer(first: Columns, name: str, layout: Layout) -> bool:
+def _may_answer(first: Columns, name: str, layout: RowSchema) -> bool:
     is_known = name in (*layout.columns, *REFERENCES, *SYSTEMS, *CONTEXTS, *TOOLS, "input", "history", "ground_truth")
     is_named_so = any(word in name for word in _ANSWER_WORDS)
     is_text = isinstance(first[name], str | list) or (is_named_so and isinstance(first[name], dict))
     return is_text and bool(first[name]) and not (is_known or unread.is_metadata(name))
 
 
-def _fitting(first: Columns, use: Use) -> list[Layout]:
+def _fitting(first: Columns, use: Use) -> list[RowSchema]:
     """The layouts that fit, without those that only use fewer of another's columns."""
     usual, others = (
         [layout for layout in table[use] if {*layout.columns} <= first.keys() and _has_right_shape(first, layout, use)]
@@ -134,7 +134,7 @@ def _fitting(first: Columns, use: Use) -> list[Layout]:
     return [others[0], *rivals]
 
 
-def _is_part_of(layout: Layout, layouts: list[Layout], first: Columns) -> bool:
+def _is_part_of(layout: RowSchema, layouts: list[RowSchema], first: Columns) -> bool:
     if layout.columns == ("text",):  # unless it was made from them, it is what a question and its answer are about
         exchanges = (other.columns for other in layouts if other.columns[0] in QUESTIONS)
         names = next((names for names in exchanges if not names[1].startswith("target")), None)
@@ -158,7 +158,7 @@ def _is_plausible(first: Columns, names: tuple[str, ...]) -> bool:
     return isinstance(value, str | list | dict)
 
 
-def _has_right_shape(first: Columns, layout: Layout, use: Use) -> bool:
+def _has_right_shape(first: Columns, layout: RowSchema, use: Use) -> bool:
     """The same columns may hold a prompt or a whole conversation, and two answers or two conversations."""
     name, *rest = layout.columns
     if name in CONVERSATIONS:
@@ -191,6 +191,6 @@ def _encoded(first: Columns, names: tuple[str, ...]) -> tuple[str, ...]:
     return ()
 
 
-def _survey(first: Columns, layouts: Sequence[Layout]) -> str:
+def _survey(first: Columns, layouts: Sequence[RowSchema]) -> str:
     found = ", ".join(f"{name} (null)" if is_null(value) else f"{name!s:.60}" for name, value in first.row.items())
     return f"found the columns [{found}]. The layouts known are: {'; '.join(layout.name for layout in layouts)}."

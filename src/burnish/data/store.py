@@ -63,7 +63,7 @@ class Block:
         return cls(values.astype(_VALUE), table)
 
 
-class Writer:
+class StoreWriter:
     """Fills a file block by block. Only the table stays in memory, at 32 bytes a sequence."""
 
     def __init__(self, file: IO[bytes], numbers: tuple[str, ...]) -> None:

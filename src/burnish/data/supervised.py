@@ -12,7 +12,7 @@ from burnish.chat import Chat
 from burnish.data.answers import cut_keeps_an_answer
 from burnish.data.columns import Columns, Messages, column, fold
 from burnish.data.formats import Encoded, Format
-from burnish.data.layouts import Layout, Use
+from burnish.data.layouts import RowSchema, Use
 from burnish.data.marks import VERDICTS
 from burnish.data.recognition import recognise
 from burnish.data.report import DroppedRowError, Finding
@@ -40,7 +40,7 @@ class SupervisedFormat(Format):
     def runs_user_code(self) -> bool:
         return self.formatting_func is not None
 
-    def layout(self, rows: Rows, chat: Chat) -> Layout:
+    def layout(self, rows: Rows, chat: Chat) -> RowSchema:
         if self.prepared and column(rows.first(), "input_ids") is None:
             raise InputError("skip_prepare_dataset needs rows with `input_ids`. Leave it out to have them tokenized.")
         if self.formatting_func is None:
@@ -48,9 +48,9 @@ class SupervisedFormat(Format):
             return replace(layout, drops_false=not _has_classes(rows))
         if column(rows.first(), "input_ids") is not None:
             raise InputError("formatting_func cannot apply to rows with `input_ids`. Remove one of the two.")
-        return Layout((), partial(_formatted, self.formatting_func), "formatting_func")
+        return RowSchema((), partial(_formatted, self.formatting_func), "formatting_func")
 
-    def encode(self, row: Row, layout: Layout, chat: Chat) -> Encoded:
+    def encode(self, row: Row, layout: RowSchema, chat: Chat) -> Encoded:
         values = layout.read(row)
         return self._encode(_joined(values["segments"], chat) if "segments" in values else values, chat)
 
@@ -106,7 +106,7 @@ def _has_classes(rows: Rows) -> bool:
 
 def _joined(segments: list[tuple[str, bool]], chat: Chat) -> Row:
     """As Axolotl tokenizes them: each by itself, with nothing added."""
-    pieces = [(chat._vocabulary.encode(text), label) for text, label in segments]
+    pieces = [(chat.vocabulary.encode(text), label) for text, label in segments]
     mask = [int(label) for ids, label in pieces for _ in ids]
     return {"input_ids": [token for ids, _ in pieces for token in ids], "loss_mask": mask}
 

@@ -7,7 +7,7 @@ from burnish.chat import Chat
 from burnish.data.canonical import tokenized
 from burnish.data.columns import Columns, fold
 from burnish.data.formats import Encoded
-from burnish.data.layouts import Layout
+from burnish.data.layouts import RowSchema
 from burnish.data.prompts import PromptFormat
 from burnish.data.rows import Row, Rows
 from burnish.data.tokenized import tokenized_documents
@@ -19,12 +19,12 @@ from burnish.sequence import Sequence
 class TokenPromptFormat(PromptFormat):
     """`input_ids` are sampled from as they are, and rewards get their text. Other rows are read as any prompt is."""
 
-    def layout(self, rows: Rows, chat: Chat) -> Layout:
+    def layout(self, rows: Rows, chat: Chat) -> RowSchema:
         if "input_ids" in Columns(rows.first()):
-            return Layout(("input_ids",), partial(_read, chat), offer=self.offer)
+            return RowSchema(("input_ids",), partial(_read, chat), offer=self.offer)
         return super().layout(rows, chat)
 
-    def encode(self, row: Row, layout: Layout, chat: Chat) -> Encoded:
+    def encode(self, row: Row, layout: RowSchema, chat: Chat) -> Encoded:
         if layout.columns != ("input_ids",):
             return super().encode(row, layout, chat)
         values = layout.read(row)

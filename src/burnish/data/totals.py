@@ -12,7 +12,7 @@ from burnish.data.encoded_chunk import EncodedChunk
 from burnish.data.faults import Faults
 from burnish.data.report import Finding, Report
 from burnish.data.rows import Chunk, TakenRows
-from burnish.data.store import Writer
+from burnish.data.store import StoreWriter
 from burnish.errors import InputError
 from burnish.notices import Notice
 
@@ -20,8 +20,8 @@ _ENOUGH_ROWS = 1000  # to learn the faults of a stream, which may be endless, or
 _MOST_DROPPED = 10_000  # faulty rows before the first good one
 
 
-class Totals:
-    def __init__(self, report: Report, writer: Writer, *, drop_bad_rows: bool, is_stream: bool) -> None:
+class EncodingTotals:
+    def __init__(self, report: Report, writer: StoreWriter, *, drop_bad_rows: bool, is_stream: bool) -> None:
         self.report, self._writer, self._drops, self._is_stream = report, writer, drop_bad_rows, is_stream
         self._columns: dict[str, None] = {}
         self._faults, self._hashes = Faults(), array("Q")

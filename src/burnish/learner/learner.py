@@ -15,9 +15,9 @@ from burnish.errors import InputError
 from burnish.learner import gradients
 from burnish.learner.compiling import compile_if_sound
 from burnish.learner.memory import Memory, require_budget
-from burnish.learner.passes import Passes
-from burnish.learner.placing import Placing
-from burnish.learner.saving import Saving
+from burnish.learner.passes import MicroBatchRunner
+from burnish.learner.placing import Placement
+from burnish.learner.saving import LearnerStorage
 from burnish.mesh import Parallel
 from burnish.model.layouts import Layout
 from burnish.model.load import ModelSource
@@ -33,12 +33,12 @@ class Result:
     """What one `forward_backward` measured. The numbers stay on the device until they are read."""
 
     def __init__(self, parts: list[Metrics], counts: dict[str, float]) -> None:
-        self._parts, self._counts = parts, counts
+        self.statistics, self._counts = parts, counts
 
     @cached_property
     def metrics(self) -> dict[str, float]:
         """The "loss", the loss's own metrics, and "tokens/total" and "tokens/computed": before and after sharing."""
-        return {"loss": 0.0} | combine(self._parts) | self._counts
+        return {"loss": 0.0} | combine(self.statistics) | self._counts
 
 
 class Learner:
@@ -72,7 +72,7 @@ class Learner:
         stop_tokens: Collection[int] = (),
     ) -> None:
         require_budget(micro_batch_tokens)
-        placing = Placing.choose(device, bf16, parallel)
+        placing = Placement.choose(device, bf16, parallel)
         policy = placing.policy(
             model,
             layout=layout,
@@ -92,7 +92,7 @@ class Learner:
 
     def _adopt(
         self,
-        placing: Placing,
+        placing: Placement,
         policy: Policy,
         dropout: bool,
         micro_batch_tokens: int | None,
@@ -100,16 +100,16 @@ class Learner:
         router_aux_loss_coef: float | None,
         compile: bool | None,
     ) -> None:
-        self._placing, self._mesh, self.policy, self.model = placing, placing.mesh, policy, policy.model
+        self._placing, self.mesh, self.policy, self.model = placing, placing.mesh, policy, policy.model
         if not self.policy.weights.masters:
             raise InputError("No parameter of the model is trainable. Load an adapter with is_trainable=True.")
         self.optimizer: torch.optim.Optimizer = torch.optim.AdamW(
             self.policy.weights.masters, weight_decay=0, fused=True
         )
-        self._memory = Memory(self.policy, micro_batch_tokens, activation_checkpointing, self._mesh.world)
+        self.memory = Memory(self.policy, micro_batch_tokens, activation_checkpointing, self.mesh.world)
         self._router_weight, self._dropout = _router_weight(self.policy, router_aux_loss_coef), dropout
-        self._attached: dict[str, Policy] = {}
-        compile_if_sound(self.policy, compile, self._mesh, dropout=dropout, router_loss=bool(self._router_weight))
+        self.attached: dict[str, Policy] = {}
+        compile_if_sound(self.policy, compile, self.mesh, dropout=dropout, router_loss=bool(self._router_weight))
 
     @torch.no_grad()
     def forward(
@@ -135,11 +135,11 @@ class Learner:
         checked = self._checked(((unit,) if isinstance(unit, Sequence) else tuple(unit) for unit in units), loss.head)
         return Result(*self._passes().losses(checked, loss, learn=learn))
 
-    def _passes(self) -> Passes:
+    def _passes(self) -> MicroBatchRunner:
         reclaim_memory()
-        in_step = any(policy.sharded for policy in (self.policy, *self._attached.values()))
+        in_step = any(policy.sharded for policy in (self.policy, *self.attached.values()))
         return self._placing.passes(
-            self.policy, self.policy_of, self._mesh, self._memory, self._router_weight, self._dropout, in_step
+            self.policy, self.policy_of, self.mesh, self.memory, self._router_weight, self._dropout, in_step
         )
 
     def optim_step(self, *, learning_rate: float | None = None, max_grad_norm: float | None = None) -> dict[str, float]:
@@ -149,7 +149,7 @@ class Learner:
         if learning_rate is not None:
             for group in self.optimizer.param_groups:
                 group["lr"] = learning_rate
-        norm = gradients.total_norm(self.policy, self._mesh)
+        norm = gradients.total_norm(self.policy, self.mesh)
         size = float(norm)
         if math.isfinite(size):
             if max_grad_norm and size > max_grad_norm:
@@ -173,19 +173,19 @@ class Learner:
         if mix == 1:
             self.forget(name)
             self.policy.weights.snapshot(name)
-        elif other := self._attached.get(name):
+        elif other := self.attached.get(name):
             other.weights.mix_from(self.model, mix)
         else:
             self.policy.weights.mix_into(_unreserved(name), mix)
 
     def forget(self, name: str) -> None:
         """Free a snapshot or an attached model."""
-        self._attached.pop(_unreserved(name), None)
+        self.attached.pop(_unreserved(name), None)
         self.policy.weights.forget(name)
 
     def policy_of(self, weights: str) -> Policy:
         """A snapshot or an attached model, in the form that a `Sampler` takes."""
-        return self.policy if weights == "policy" else self._attached.get(weights) or self.policy.under(weights)
+        return self.policy if weights == "policy" else self.attached.get(weights) or self.policy.under(weights)
 
     def attach(
         self,
@@ -206,7 +206,7 @@ class Learner:
                 f"The {name} model has {other.vocab_size} tokens and the trained one {self.policy.vocab_size}. "
                 "Use two models with the same tokenizer."
             )
-        self._attached[_unreserved(name)] = other
+        self.attached[_unreserved(name)] = other
 
     def refresh(self) -> None:
         """Pick up changes that were made to `model`'s weights from outside."""
@@ -223,25 +223,25 @@ class Learner:
         Give `optimizer` to make the folder one that `load` reads. True adds the optimizer's state and the snapshots.
         All ranks must see the folder. Any layout and number of them can load it.
         """
-        self._saving.save(Path(folder), self._mesh.world, optimizer=optimizer)
+        self.storage.save(Path(folder), self.mesh.world, optimizer=optimizer)
 
     def load(self, folder: str | os.PathLike[str], *, optimizer: bool = True) -> None:
         """Take the trained weights from a folder that `save` wrote, and with `optimizer` all the rest too."""
-        with together(self._mesh.world):
-            self._saving.load(Path(folder), optimizer=optimizer)
+        with together(self.mesh.world):
+            self.storage.load(Path(folder), optimizer=optimizer)
         self.policy.weights.refresh()
         self.zero_grad()
 
     @property
-    def _saving(self) -> Saving:
-        return Saving(self.policy, self._attached, self.optimizer, self._memory)
+    def storage(self) -> LearnerStorage:
+        return LearnerStorage(self.policy, self.attached, self.optimizer, self.memory)
 
     def _checked(self, units: Iterable[Unit], head: Head, weights: str = "policy") -> list[Unit]:
         checked, policy = list(units), self.policy_of(weights)
         for index, unit in enumerate(checked):
             for sequence in unit:
                 policy.check(sequence, f"Sequence {index}")
-                if head.reference and (reference := self._attached.get("reference")):
+                if head.reference and (reference := self.attached.get("reference")):
                     reference.check(sequence, f"The reference's sequence {index}")
                 if head.divergence is not None:
                     teacher = sequence.teacher

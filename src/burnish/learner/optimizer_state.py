@@ -10,7 +10,7 @@ from burnish.errors import InputError
 from burnish.learner.stored import Stored, united
 from burnish.learner.whole_steps import needs_whole_tensors, owned, parameters_of
 from burnish.model.shards import local
-from burnish.state import Apart, State
+from burnish.state import ShardRef, State
 from burnish.world import world
 
 
@@ -50,13 +50,13 @@ def load_optimizer_state(optimizer: Optimizer, model: nn.Module, stored: Stored)
 
 
 def _read(tree: Any, parameter: Tensor | None, stored: Stored) -> Any:
-    def read(saved: Tensor | Apart) -> Tensor:
+    def read(saved: Tensor | ShardRef) -> Tensor:
         like = parameter if parameter is not None and saved.shape else Tensor()  # a count of steps is never spread
         tensor = stored.read(saved, like)
         # What torch does not move to a GPU it keeps as it is, which would tie the run to a file that is soon deleted.
         return tensor.clone() if tensor is saved and like.is_cpu else tensor
 
-    return tree_map_only((Tensor, Apart), read, tree)
+    return tree_map_only((Tensor, ShardRef), read, tree)
 
 
 def _names(optimizer: Optimizer, model: nn.Module) -> list[str]:

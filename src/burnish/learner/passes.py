@@ -15,7 +15,7 @@ from burnish.learner import gradients
 from burnish.learner.memory import Memory
 from burnish.learner.plan import UnitTokens, deal, plan
 from burnish.mesh import Mesh
-from burnish.model.head import Teaching
+from burnish.model.head import TeacherStates
 from burnish.model.policy import Policy, context
 from burnish.notices import warn_once
 from burnish.objectives.loss import Batch, Head, Loss, Scores
@@ -46,7 +46,7 @@ def no_second_try(tokens: int) -> Iterator[None]:
 
 
 @dataclass
-class Passes:
+class MicroBatchRunner:
     policy: Policy
     policy_of: Callable[[str], Policy]
     mesh: Mesh
@@ -133,7 +133,7 @@ class Passes:
             return None
         if "reference_logprobs" in (batch := Batch(sequences, self.policy.device)):
             return batch["reference_logprobs"]
-        return self._score(sequences, head._plain, "reference").logprobs
+        return self._score(sequences, head.logprobs_only, "reference").logprobs
 
     def _score(self, sequences: list[Sequence], head: Head, weights: str) -> Scores:
         policy, teaching = self.policy_of(weights), self._teaching(sequences, head)
@@ -141,7 +141,7 @@ class Passes:
         with policy.running():
             return policy.score(sequences, head, router_loss=routes, teaching=teaching).scores
 
-    def _teaching(self, sequences: list[Sequence], head: Head) -> Teaching | None:
+    def _teaching(self, sequences: list[Sequence], head: Head) -> TeacherStates | None:
         if head.divergence is None:
             return None
         return self.policy_of(sequences[0].teacher.weights).teach([s.teacher.view or s for s in sequences])
@@ -173,8 +173,8 @@ class Passes:
             kinds[units[index][0].teacher.weights, scored].append(index)
         # Each rank has tried the media by itself, and ranks with different layouts would deal differently.
         has_media = any(sequence.media for index in indices for sequence in units[index])
-        if has_media and any(self.mesh.world.gather(self.policy.sight.needs_rows)):
-            self.policy.sight.needs_rows = True
+        if has_media and any(self.mesh.world.gather(self.policy.vision.needs_rows)):
+            self.policy.vision.needs_rows = True
         dealt = []
         for alike in kinds.values():
             tokens = {i: [self.policy.footprint(s, whole=bool(self.router_weight)) for s in units[i]] for i in alike}

@@ -9,7 +9,7 @@ from torch import nn
 
 from burnish.errors import InputError
 from burnish.learner.megatron.support import refuse, require_engine, require_supported
-from burnish.learner.passes import Passes
+from burnish.learner.passes import MicroBatchRunner
 from burnish.mesh import Mesh, Parallel, prepare_cuda
 from burnish.model.hardware import choose_device, choose_dtype, free_memory, keep_freed_memory
 from burnish.model.hub_kernels import asks_for_kernels
@@ -26,13 +26,13 @@ _MOST_SHARE = 0.6  # of a device's memory, that a whole model may take with its 
 
 
 @dataclass(frozen=True)
-class Placing:
+class Placement:
     mesh: Mesh
     device: torch.device
     dtype: torch.dtype
 
     @staticmethod
-    def choose(device: str | torch.device | None, bf16: bool | None, parallel: Parallel | None) -> "Placing":
+    def choose(device: str | torch.device | None, bf16: bool | None, parallel: Parallel | None) -> "Placement":
         prepare_cuda(parallel.engine if parallel else "torch")
         mesh = Mesh(parallel, world()) if parallel else Mesh()  # first, since joining selects this rank's GPU
         place = choose_device(device)
@@ -47,7 +47,7 @@ class Placing:
             keep_freed_memory()
         elif mesh.world.size > 1:
             _require_own_gpu(mesh.world, place)
-        return Placing(mesh, place, dtype)
+        return Placement(mesh, place, dtype)
 
     def policy(
         self,
@@ -96,7 +96,7 @@ class Placing:
         policy.spare_memory = min(world.gather(policy.spare_memory // self._num_sharing))
         return policy
 
-    def settled(self, source: ModelSource, **loading: Any) -> tuple["Placing", bool]:
+    def settled(self, source: ModelSource, **loading: Any) -> tuple["Placement", bool]:
         """A placing that treats all adapters on this base alike, and whether it spreads them over ranks."""
         if self.mesh.parallel.engine == "megatron":
             return self, True
@@ -104,12 +104,12 @@ class Placing:
         return replace(self, mesh=replace(self.mesh, parallel=replace(self.mesh.parallel, shard=shard))), shard
 
     @property
-    def passes(self) -> type[Passes]:
+    def passes(self) -> type[MicroBatchRunner]:
         if self.mesh.parallel.engine != "megatron":
-            return Passes
-        from burnish.learner.megatron.passes import MegatronPasses
+            return MicroBatchRunner
+        from burnish.learner.megatron.passes import MegatronRunner
 
-        return MegatronPasses
+        return MegatronRunner
 
     def _load(self, source: ModelSource, device: torch.device, **loading: Any) -> Any:
         model = load_model(source, device, self.dtype, **loading)

@@ -30,7 +30,7 @@ STATE_FILE = "learner.safetensors"
 
 
 @dataclass(frozen=True)
-class Saving:
+class LearnerStorage:
     policy: Policy
     attached: dict[str, Policy]
     optimizer: Optimizer
@@ -121,7 +121,7 @@ class Saving:
             "device": self.policy.device.type,
             "sharded": self.policy.sharded,
             "spare_memory": {name: policy.spare_memory for name, policy in self._policies.items()},
-            "rows_for_media": [name for name, policy in self._policies.items() if policy.sight.needs_rows],
+            "rows_for_media": [name for name, policy in self._policies.items() if policy.vision.needs_rows],
         }
 
     def follow(self, plan: State) -> None:
@@ -130,7 +130,7 @@ class Saving:
             return
         self.memory.load_state_dict(plan)
         for name, policy in self._policies.items():
-            policy.sight.needs_rows = name in plan["rows_for_media"] or policy.sight.needs_rows
+            policy.vision.needs_rows = name in plan["rows_for_media"] or policy.vision.needs_rows
             if plan["device"] == "cpu":  # a sampler on a GPU must not count on memory that is gone
                 policy.spare_memory = plan["spare_memory"].get(name, policy.spare_memory)
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from burnish.errors import InputError
 from burnish.model.shards import num_parts
-from burnish.state import Apart
+from burnish.state import ShardRef
 from burnish.world import World
 
 _FILE_BYTES = 2**30  # the writer holds a whole file in memory, more than once
@@ -48,7 +48,7 @@ class ShardReader(dcp.HuggingFaceStorageReader):
     def read_metadata(self) -> dcp.Metadata:
         return self._headers
 
-    def fill(self, target: Tensor, saved: Apart) -> None:
+    def fill(self, target: Tensor, saved: ShardRef) -> None:
         chunks = getattr(self._headers.state_dict_metadata.get(saved.key), "chunks", [])
         if sum(math.prod(chunk.sizes) for chunk in chunks) != math.prod(saved.shape):  # torch would leave a gap unread
             raise InputError(f"{self.path} lacks part of {saved.key}. It needs the files of all ranks that saved it.")

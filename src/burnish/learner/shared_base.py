@@ -9,8 +9,8 @@ from torch import Tensor
 
 from burnish.errors import InputError
 from burnish.learner.memory import require_budget
-from burnish.learner.placing import Placing
-from burnish.learner.tenant import Tenant
+from burnish.learner.placing import Placement
+from burnish.learner.tenant import AdapterLearner
 from burnish.mesh import Parallel
 from burnish.model.layouts import Layout
 from burnish.model.load import UNCHANGED, has_adapter, load_model
@@ -47,7 +47,7 @@ class SharedBase:
             "activation_checkpointing": activation_checkpointing,
             "compile": bool(compile),
         }
-        self._placing, self._spread = Placing.choose(device, bf16, parallel).settled(
+        self._placing, self._spread = Placement.choose(device, bf16, parallel).settled(
             model, init_kwargs=self._init_kwargs, trust_remote_code=trust_remote_code
         )
         self.model = self._load(mapped=self._spread)  # never run, and never given an adapter
@@ -62,10 +62,10 @@ class SharedBase:
         model = self._load(mapped=False) if self._spread else twin(self.model)
         return Policy(model, self._placing.dtype, layout=self._layout, frozen=True, quiet=True)
 
-    def tenant(self, config: Any, seed: int | None) -> Tenant:
+    def tenant(self, config: Any, seed: int | None) -> AdapterLearner:
         policy = self._policy(config, seed, quiet=True)
         policy.spare_memory = self._spare_memory  # it decides the order of summation, which must not vary with company
-        return Tenant(self._placing, policy, **self._options)
+        return AdapterLearner(self._placing, policy, **self._options)
 
     def _policy(self, config: Any, seed: int | None, *, quiet: bool) -> Policy:
         model = with_lora(twin(self.model), config, seed, self._init_kwargs.get("revision"))

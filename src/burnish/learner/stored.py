@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only, tree_map_with_path
 
 from burnish.agreement import on_first
 from burnish.model.shards import fill, is_spread, local
-from burnish.state import SHARDS_SUFFIX, Apart, load_state, save_state
+from burnish.state import SHARDS_SUFFIX, ShardRef, load_state, save_state
 from burnish.world import World
 
 _MOST_SENT = 1024  # numbers in a tensor that is handed to the first rank, and not written by its own
@@ -50,7 +50,7 @@ def set_apart(tree: Any) -> tuple[Any, dict[str, Tensor]]:
             return value
         key = "/".join(str(part).strip("[']") for part in path)
         spread[key] = value.detach()
-        return Apart(key, list(value.shape), value.dtype)
+        return ShardRef(key, list(value.shape), value.dtype)
 
     return tree_map_with_path(note, tree), spread
 
@@ -76,12 +76,12 @@ class Stored:
     def __init__(self, path: Path) -> None:
         self.tree, self._folder = load_state(path, mapped=True), path.with_suffix(SHARDS_SUFFIX)
 
-    def read(self, saved: Tensor | Apart, like: Any) -> Tensor:
+    def read(self, saved: Tensor | ShardRef, like: Any) -> Tensor:
         """A tensor of the tree, spread as `like` is. If that is not spread, the result may still be the mapped file."""
         if isinstance(saved, Tensor) and not is_spread(like):
             return saved
         target: Any = _empty(saved, like)
-        if isinstance(saved, Apart):
+        if isinstance(saved, ShardRef):
             self._shards.fill(target, saved)
         else:
             fill(target, saved)
@@ -94,7 +94,7 @@ class Stored:
         return ShardReader(self._folder)
 
 
-def _empty(saved: Tensor | Apart, like: Any) -> Tensor:
+def _empty(saved: Tensor | ShardRef, like: Any) -> Tensor:
     if not is_spread(like):
         return torch.empty(saved.shape, dtype=saved.dtype, device=like.device)
     if list(saved.shape) == list(like.shape):

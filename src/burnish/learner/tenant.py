@@ -14,7 +14,7 @@ from torch import Tensor
 from burnish.errors import InputError
 from burnish.learner import gradients
 from burnish.learner.learner import Learner
-from burnish.learner.placing import Placing
+from burnish.learner.placing import Placement
 from burnish.model.lora import Adapter
 from burnish.model.policy import Policy
 from burnish.model.shards import whole
@@ -56,8 +56,8 @@ class _Reporting:
         return self.loss(scores, batch)[0], {"logprobs": Sum(logprobs), "places": Sum(batch.per_sequence("place"))}
 
 
-class Tenant(Learner):
-    def __init__(self, placing: Placing, policy: Policy, **options: Any) -> None:
+class AdapterLearner(Learner):
+    def __init__(self, placing: Placement, policy: Policy, **options: Any) -> None:
         self._adopt(placing, policy, dropout=False, router_aux_loss_coef=0.0, **options)
         self._before_batch: dict[Tensor, Tensor] = {}  # the gradient as it was before the latest batch
 
@@ -79,7 +79,7 @@ class Tenant(Learner):
                 reporting = _Reporting(replace(loss, head=Head(candidates=bool(width))))
                 parts += self._passes().losses(list(units), reporting, learn=learn)[0]
             total = combine({"loss": part["loss"]} for part in parts).get("loss", 0.0)
-            if learn and not math.isfinite(total + float(gradients.total_norm(self.policy, self._mesh))):
+            if learn and not math.isfinite(total + float(gradients.total_norm(self.policy, self.mesh))):
                 raise InputError(
                     "The loss or its gradient is not finite, so none of it was added. "
                     "Check the size of the inputs and of the learning rate."

@@ -21,7 +21,7 @@ _value_checks: dict[tuple[type, str, Layout], str | None] = {}
 
 
 @dataclass(frozen=True)
-class Site:
+class AttentionSpec:
     """One attention layer, and the shape of what it would cache for a token."""
 
     module: nn.Module
@@ -32,13 +32,13 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Capabilities:
     layout: Layout
     reason: str | None  # why no faster layout is used
-    sites: list[Site]  # empty for rows
+    sites: list[AttentionSpec]  # empty for rows
 
 
-def choose_layout(backbone: Backbone, asked: Layout | None) -> Verdict:
+def choose_layout(backbone: Backbone, asked: Layout | None) -> Capabilities:
     if asked is not None and asked not in LAYOUTS:
         raise InputError(f"layout={asked!r} is unknown: use one of {', '.join(LAYOUTS)}, or leave it unset.")
     reason = None
@@ -48,7 +48,7 @@ def choose_layout(backbone: Backbone, asked: Layout | None) -> Verdict:
         try:
             sites = _check_isolation(backbone, layout)
             _check_values(base_model(backbone.model), layout)
-            return Verdict(layout, reason, sites)
+            return Capabilities(layout, reason, sites)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a model that was not written for this may fail in any way
@@ -56,33 +56,33 @@ def choose_layout(backbone: Backbone, asked: Layout | None) -> Verdict:
             if asked:
                 raise InputError(f"This model cannot use layout={asked!r}, as {why}. Leave layout unset.") from error
             reason = reason or why
-    return Verdict("rows", reason, [])
+    return Capabilities("rows", reason, [])
 
 
-def choose_layout_by_miniature(model: Any, asked: Layout | None) -> Verdict:
+def choose_layout_by_miniature(model: Any, asked: Layout | None) -> Capabilities:
     """For a model that cannot be run by itself. The verdict's `sites` are empty."""
     try:
         small = backbone_of(miniature(model))
     except Unsupported as error:
         if asked not in (None, "rows"):
             raise InputError(f"This model cannot use layout={asked!r}, as {error}. Leave layout unset.") from error
-        return Verdict("rows", str(error), [])
+        return Capabilities("rows", str(error), [])
     return replace(choose_layout(small, asked), sites=[])
 
 
 class _Recorder(Attention):
-    def __init__(self, inner: Attention, sites: list[Site]) -> None:
+    def __init__(self, inner: Attention, sites: list[AttentionSpec]) -> None:
         self._inner, self._sites = inner, sites
 
     def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        self._sites.append(Site(module, key.shape[1], key.shape[-1], value.shape[-1], value.dtype))
+        self._sites.append(AttentionSpec(module, key.shape[1], key.shape[-1], value.shape[-1], value.dtype))
         return self._inner(module, query, key, value, scoring)
 
 
 @torch.enable_grad()
-def _check_isolation(backbone: Backbone, layout: Layout) -> list[Site]:
+def _check_isolation(backbone: Backbone, layout: Layout) -> list[AttentionSpec]:
     """On the real model: every layer attends through us, and nothing passes from one sequence to another."""
-    model, sites, embeddings = backbone.model, list[Site](), list[Tensor]()
+    model, sites, embeddings = backbone.model, list[AttentionSpec](), list[Tensor]()
     tree = build_tree([np.array([1, 2, token, token]) for token in (3, 4, 5)], share=layout == "tree")
     inputs = tree_inputs(tree, model.device).wrapped(lambda attention: _Recorder(attention, sites))
 

@@ -16,7 +16,7 @@ Scorer = Callable[[Projection, Tensor, Tensor, Head, Tensor | None, Tensor | Non
 
 
 @dataclass(frozen=True)
-class Teaching:
+class TeacherStates:
     """A teacher's forward pass, stopped short of its head."""
 
     hidden: Tensor  # [N, H]
@@ -79,7 +79,7 @@ def score_in_chunks(
     rows: int,
     scorer: Scorer = score,
     candidates: Tensor | None = None,
-    teaching: Teaching | None = None,
+    teaching: TeacherStates | None = None,
 ) -> Scores:
     """`score`, at most `rows` at a time. The backward pass starts at the last chunk, and recomputes the others."""
 

@@ -45,7 +45,7 @@ def footprint(prompt: Prompt) -> IntArray:
     return identity(prompt).repeat(repeats)
 
 
-class Sight:
+class VisionInputs:
     """What one model needs in order to see."""
 
     def __init__(self, model: Any, dtype: torch.dtype, device: torch.device) -> None:

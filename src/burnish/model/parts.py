@@ -43,7 +43,7 @@ def exported(policy: Policy, *, frozen: bool = True) -> Iterator[tuple[str, Tens
 
 def tied_head(policy: Policy) -> tuple[str, str] | None:
     """The name that the head would have in a checkpoint, and that of the embeddings, if they are one tensor."""
-    model = base_model(policy._outline)
+    model = base_model(policy.unsharded_model)
     table, *heads = embeddings(model)
     stored = [getattr(module, "token_adapter", module).weight for module in (table, *heads)]  # without trained rows
     if not heads or stored[0] is not stored[1]:
@@ -56,7 +56,7 @@ def tied_head(policy: Policy) -> tuple[str, str] | None:
 
 
 def _parts(policy: Policy, tensors: Iterator[tuple[str, Tensor]]) -> Iterator[Part]:
-    model = base_model(policy._outline)
+    model = base_model(policy.unsharded_model)
     layers, adapted = set(decoder_layers(model)), adapted_modules(model)
     paths = [f"{path}." for path, module in model.named_modules() if module in layers]
     for _, named in groupby(tensors, lambda pair: next(filter(pair[0].startswith, paths), None)):

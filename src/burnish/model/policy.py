@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from burnish.errors import InputError
 from burnish.model.attention import routed
 from burnish.model.backbone import backbone_of
-from burnish.model.checks import Verdict, choose_layout
+from burnish.model.checks import Capabilities, choose_layout
 from burnish.model.hardware import free_memory
-from burnish.model.head import Teaching, score_in_chunks
+from burnish.model.head import TeacherStates, score_in_chunks
 from burnish.model.kernels import PLAIN, Kernels, disagreement, tolerance
 from burnish.model.layers import attached, decoder_layers, recomputed, tower_layers
 from burnish.model.layouts import Inputs, Layout, row_inputs, tree_inputs
 from burnish.model.load import base_model
-from burnish.model.media import Sight, footprint, identity
+from burnish.model.media import VisionInputs, footprint, identity
 from burnish.model.rope import RopeScaling, stated_threshold
 from burnish.model.shards import local
 from burnish.model.tree import build_tree
@@ -73,7 +73,7 @@ class Policy:
         self.spare_memory = free_memory(self.device) - state  # for activations and the sampler's cache
         self.layers = decoder_layers(base_model(model))
         self._towers = tower_layers(base_model(model))
-        self.sight = Sight(model, dtype, self.device)
+        self.vision = VisionInputs(model, dtype, self.device)
         self.max_positions = _position_limit(model)
         self.rope = RopeScaling(model)
         self._stated_threshold = stated_threshold(model.config.get_text_config())
@@ -85,11 +85,11 @@ class Policy:
         if not quiet:
             self._announce(verdict)
 
-    def _choose_layout(self, asked: Layout | None) -> Verdict:
+    def _choose_layout(self, asked: Layout | None) -> Capabilities:
         self.backbone = backbone_of(self.model)
         return choose_layout(self.backbone, asked)
 
-    def _announce(self, verdict: Verdict) -> None:
+    def _announce(self, verdict: Capabilities) -> None:
         because = f", because {verdict.reason}" if verdict.reason else ""
         precision = "fp32" if self.dtype == torch.float32 else "bf16 with fp32 masters"
         log.info(f"Computing on {self.device} in {precision}. Layout: {_LAYOUT_NOTES[self.layout]}{because}.")
@@ -98,7 +98,7 @@ class Policy:
 
     @property
     def layout(self) -> Layout:
-        return "rows" if self.sight.needs_rows else self._layout
+        return "rows" if self.vision.needs_rows else self._layout
 
     def under(self, weights: str) -> Self:
         """The same model, computing with a snapshot."""
@@ -111,7 +111,7 @@ class Policy:
         return self
 
     @property
-    def _outline(self) -> Any:
+    def unsharded_model(self) -> Any:
         """The model's modules as they were before any sharding. Their parameters may be hollow."""
         return self.model
 
@@ -140,7 +140,7 @@ class Policy:
         *,
         recompute: int = 0,
         router_loss: bool = False,
-        teaching: Teaching | None = None,
+        teaching: TeacherStates | None = None,
     ) -> Scored:
         """One forward pass inside `running`, with the first `recompute` layers keeping no activations."""
         hidden, nodes, router, num_computed = self._hidden(sequences, recompute, router_loss)
@@ -173,7 +173,7 @@ class Policy:
         self.weights.commit_gradients()
 
     @torch.no_grad()
-    def teach(self, sequences: list[Sequence]) -> Teaching:
+    def teach(self, sequences: list[Sequence]) -> TeacherStates:
         """The hidden states at the scored positions, for another forward pass to compare itself with."""
 
         def project(hidden: Tensor) -> Tensor:
@@ -181,9 +181,9 @@ class Policy:
                 return self.backbone.project(hidden)
 
         with self.running():
-            return Teaching(self._scored_hidden(sequences), project)
+            return TeacherStates(self.scored_hidden(sequences), project)
 
-    def _scored_hidden(self, sequences: list[Sequence]) -> Tensor:
+    def scored_hidden(self, sequences: list[Sequence]) -> Tensor:
         hidden, nodes, _, _ = self._hidden(sequences, 0, False)
         return hidden.index_select(0, upload(nodes, self.device))
 
@@ -223,11 +223,11 @@ class Policy:
             spread = np.zeros(tuple(inputs.tokens.shape), dtype=np.int64)
             spread.flat[np.concatenate(paths)] = np.repeat(lengths, list(map(len, paths)))
             inputs = replace(inputs, lengths=spread)
-        return self.sight.show(inputs, prompts, paths), paths, num_computed
+        return self.vision.show(inputs, prompts, paths), paths, num_computed
 
     def _lengths(self, texts: list[Sequence] | list[Prompt]) -> list[int]:
         """The positions that each takes, if the model scales by that. Otherwise none."""
-        return [len(t.tokens) + self.sight.offset(Prompt(t.tokens, t.media)) for t in texts] if self.rope else []
+        return [len(t.tokens) + self.vision.offset(Prompt(t.tokens, t.media)) for t in texts] if self.rope else []
 
     def footprint(self, sequence: Sequence, *, whole: bool) -> IntArray:
         """A key for each token's worth of memory. Sequences share the work on a beginning whose keys are equal."""
@@ -239,8 +239,8 @@ class Policy:
     @torch.no_grad()
     def check_media(self, prompt: Prompt, what: str) -> None:
         """Try the first media both ways: in some models an image's tokens see each other, or a layer of their own."""
-        self.sight.check(prompt, what)
-        if not prompt.media or self.layout == "rows" or self.sight.needs_rows is not None:
+        self.vision.check(prompt, what)
+        if not prompt.media or self.layout == "rows" or self.vision.needs_rows is not None:
             return
         prompt = prompt.first(prompt.media[0].stop + 1)
         with self.running(stock=True):
@@ -248,12 +248,12 @@ class Policy:
         try:
             with self.running():
                 found = self.backbone(self.lay_out([prompt])[0])[0][prompt.media[0].start :]
-            self.sight.needs_rows = not disagreement(found, expected) <= tolerance(self.dtype)
+            self.vision.needs_rows = not disagreement(found, expected) <= tolerance(self.dtype)
         except torch.OutOfMemoryError:
             raise
         except Exception:  # a model that was not written for this may fail in any way
-            self.sight.needs_rows = True
-        if self.sight.needs_rows:
+            self.vision.needs_rows = True
+        if self.vision.needs_rows:
             log.info(f"Layout: {_LAYOUT_NOTES['rows']}, because this model attends to images by rules of its own.")
 
     def check(self, sequence: Sequence, what: str) -> None:

@@ -17,9 +17,9 @@ from torch.func import functional_call
 from burnish.errors import InputError
 from burnish.mesh import Mesh, Parallel
 from burnish.model.backbone import backbone_of
-from burnish.model.checks import Verdict, choose_layout_by_miniature
+from burnish.model.checks import Capabilities, choose_layout_by_miniature
 from burnish.model.fsdp_weights import FsdpWeights
-from burnish.model.head import Teaching
+from burnish.model.head import TeacherStates
 from burnish.model.layers import decoder_layers
 from burnish.model.layouts import Layout
 from burnish.model.load import base_model
@@ -76,18 +76,18 @@ class ShardedPolicy(Policy):
         self._defers = all(mesh.world.gather(whole_gradients < _DEFERRED_SHARE * self.spare_memory))
         self.spare_memory -= whole_gradients * self._defers
 
-    def _choose_layout(self, asked: Layout | None) -> Verdict:
+    def _choose_layout(self, asked: Layout | None) -> Capabilities:
         """An experiment that fails halfway would leave the ranks out of step, so all are made on a small copy."""
         self.backbone = backbone_of(self.model)
         return choose_layout_by_miniature(base_model(self._hollow), asked)
 
     def check_media(self, prompt: Prompt, what: str) -> None:
         """The trial may fail halfway on one rank, so each first makes it by itself."""
-        is_due = prompt.media and self.layout != "rows" and self.sight.needs_rows is None
+        is_due = prompt.media and self.layout != "rows" and self.vision.needs_rows is None
         if is_due and self._mesh.parallel.tensor == 1:
             with self._fsdp.alone():
                 super().check_media(prompt, what)
-            self.sight.needs_rows = any(self._mesh.world.gather(self.sight.needs_rows)) or None
+            self.vision.needs_rows = any(self._mesh.world.gather(self.vision.needs_rows)) or None
         super().check_media(prompt, what)
 
     @contextmanager
@@ -117,16 +117,18 @@ class ShardedPolicy(Policy):
             self._outputs[:] = [logits]
 
     @torch.no_grad()
-    def teach(self, sequences: list[Sequence]) -> Teaching:
+    def teach(self, sequences: list[Sequence]) -> TeacherStates:
         """The head is applied while other weights are gathered, so it is copied out."""
         projection = self.backbone.project
         with self.running():
-            hidden = self._scored_hidden(sequences)
+            hidden = self.scored_hidden(sequences)
             head = {name: parameter.clone() for name, parameter in projection.module.named_parameters()}
-        return Teaching(hidden, lambda part: projection.finish(functional_call(projection.module, head, part).float()))
+        return TeacherStates(
+            hidden, lambda part: projection.finish(functional_call(projection.module, head, part).float())
+        )
 
     @property
-    def _outline(self) -> Any:
+    def unsharded_model(self) -> Any:
         return self._hollow
 
     def whole(self) -> Policy:

@@ -35,7 +35,7 @@ class Head:
     within_candidates: bool = False
 
     @property
-    def _plain(self) -> "Head":
+    def logprobs_only(self) -> "Head":
         """The same logprobs, and nothing else."""
         return Head(self.temperature, within_candidates=self.within_candidates)
 

@@ -23,15 +23,15 @@ from burnish.rollouts.environments import Environments, Instance, Kind
 from burnish.rollouts.keywords import copied
 from burnish.rollouts.lockstep import Lockstep
 from burnish.rollouts.rewards import read_reward
-from burnish.rollouts.rollout import Commission, Rollout, as_completion, parsed
+from burnish.rollouts.rollout import Rollout, RolloutRequest, as_completion, parsed
 from burnish.rollouts.tools import FAILURES, ODDITIES, Caller
-from burnish.rollouts.transcript import Transcript
+from burnish.rollouts.transcript import EpisodeHistory
 from burnish.sampling.base import Affinity
 from burnish.sequence import Completion, Ending, Episode, Prompt
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class EpisodeLimits:
     """None is no limit."""
 
     tool_rounds: int | None = None
@@ -57,13 +57,13 @@ def check_template(chat: Chat, environments: Environments) -> None:
 class Agent:
     chat: Chat
     environments: Environments
-    limits: Limits
+    limits: EpisodeLimits
     random: np.random.Generator  # seeds are drawn before a batch starts, so that no result depends on a tool's speed
     scored: bool = True  # whether the method has a use for get_reward
     in_lockstep: bool = False  # slower with slow tools, but even the last bits of logprobs are repeatable
     reported: set[tuple[str, str]] = field(default_factory=set)
 
-    def start(self, commission: Commission) -> AbstractContextManager[list[Rollout]]:
+    def start(self, commission: RolloutRequest) -> AbstractContextManager[list[Rollout]]:
         share, n = commission.share, commission.n
         rows, kinds = share.rows, self._kinds(share.rows)
         lent = {kind: kind.lend(count * n) for kind, count in Counter(kinds).items()}
@@ -81,7 +81,10 @@ class Agent:
 
     @contextmanager
     def _played(
-        self, plays: list[Callable[[], Awaitable[Rollout]]], lent: dict[Kind, list[Instance]], commission: Commission
+        self,
+        plays: list[Callable[[], Awaitable[Rollout]]],
+        lent: dict[Kind, list[Instance]],
+        commission: RolloutRequest,
     ) -> Iterator[list[Rollout]]:
         async def together() -> list[Rollout]:
             return await asyncio.gather(*(play() for play in plays))
@@ -115,7 +118,7 @@ class Agent:
         return metrics
 
     def _kinds(self, rows: list[PromptRow]) -> list[Kind]:
-        return [self.environments.kinds[self.environments.offer.choice(row.columns)] for row in rows]
+        return [self.environments.kinds[self.environments.tool_schemas.choice(row.columns)] for row in rows]
 
 
 @dataclass(frozen=True)
@@ -123,7 +126,7 @@ class _Episode:
     agent: Agent
     kind: Kind
     instance: Instance
-    commission: Commission
+    commission: RolloutRequest
     seed: int
     affinity: Affinity
     number: int
@@ -141,7 +144,9 @@ class _Episode:
             opened, prompt = await self._reset(row, group_seed), row.served
             if opened is not row:
                 prompt = render(opened) if render else chat.prompt(opened.prompt, **opened.options)
-            transcript = Transcript(chat, opened, prompt, sampler._limit(len(prompt.tokens), self.commission.params))
+            transcript = EpisodeHistory(
+                chat, opened, prompt, sampler.max_new_tokens(len(prompt.tokens), self.commission.params)
+            )
             ending = await self._converse(opened, transcript, caller)
             if self.lockstep:
                 self.lockstep.leave()
@@ -178,7 +183,7 @@ class _Episode:
             raise InputError(f"the prompt is empty, and {self.kind.name}.reset added nothing. Return the task from it.")
         return row
 
-    async def _converse(self, row: PromptRow, transcript: Transcript, caller: Caller) -> Ending:
+    async def _converse(self, row: PromptRow, transcript: EpisodeHistory, caller: Caller) -> Ending:
         limits, responder, num_rounds = self.agent.limits, self.kind.responder, 0
         while True:
             if self.lockstep:
@@ -213,7 +218,7 @@ class _Episode:
             if not fits:
                 return "no_room"
 
-    async def _sample(self, transcript: Transcript) -> Completion:
+    async def _sample(self, transcript: EpisodeHistory) -> Completion:
         sampler, desk = self.commission.sampler, self.commission.desk
         params = replace(self.commission.params, max_tokens=transcript.room, seed=self.seed + transcript.num_turns)
         sample = partial(desk.sample, sampler) if desk else sampler.sample

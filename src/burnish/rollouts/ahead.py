@@ -15,14 +15,14 @@ from typing import Protocol
 from burnish.data import PromptRow
 from burnish.notices import log
 from burnish.rollouts.background import Worker
-from burnish.rollouts.desk import Desk
-from burnish.rollouts.episodes import Collected, Collector, Part
+from burnish.rollouts.desk import MainThreadQueue
+from burnish.rollouts.episodes import Collected, Collector, RankResult
 from burnish.sampling.base import BaseSampler
 from burnish.threads import watching_signals
 
 
 @dataclass(frozen=True)
-class Request:
+class BatchRequest:
     collect: Collector
     rows: list[PromptRow]
     n: int  # episodes for each
@@ -48,20 +48,20 @@ class EveryStep:
 
 @dataclass(frozen=True)
 class _Flight:
-    request: Request
-    part: Future[Part]
+    request: BatchRequest
+    part: Future[RankResult]
 
 
-class Ahead:
+class RolloutPrefetcher:
     """A batch starts once its last step is at most `max_staleness` away. At 0 each is collected when it is taken.
 
     All ranks make the same calls. `request_of` gives None for a batch that needs no sampling.
     """
 
-    def __init__(self, max_staleness: int, plan: Plan, request_of: Callable[[int], Request | None]) -> None:
+    def __init__(self, max_staleness: int, plan: Plan, request_of: Callable[[int], BatchRequest | None]) -> None:
         self.max_staleness, self._plan, self._request_of = max_staleness, plan, request_of
         self._flights: dict[int, _Flight | None] = {}
-        self._desk: Desk | None = None
+        self._desk: MainThreadQueue | None = None
         self._step, self._max_steps, self._unclaimed_seconds = 0, 0, 0.0
         self._in_use: dict[int, tuple[BaseSampler, list[int]]] = {}  # by batch: its sampler, and its episodes' versions
 
@@ -76,7 +76,7 @@ class Ahead:
                 f"A generation batch is trained on for {num_uses} steps, so max_staleness={self.max_staleness} leaves "
                 f"no room to sample ahead. Raise it to {num_uses} or more."
             )
-        self._desk, self._max_steps = Desk(), max_steps
+        self._desk, self._max_steps = MainThreadQueue(), max_steps
         try:
             with watching_signals():
                 yield
@@ -103,7 +103,7 @@ class Ahead:
         self._desk.serve()
         self._unclaimed_seconds += time.perf_counter() - started
 
-    def take(self, batch: int, request: Request | None = None) -> Collected:
+    def take(self, batch: int, request: BatchRequest | None = None) -> Collected:
         """Give the batch's `request` if it is at hand: it is needed only for one that has not started."""
         if flight := self._flights.get(batch):
             request, collected = flight.request, self._land(flight)
@@ -116,7 +116,7 @@ class Ahead:
             self._in_use[batch] = request.collect.sampler, collected.versions
         return collected
 
-    def collect(self, request: Request) -> Collected:
+    def collect(self, request: BatchRequest) -> Collected:
         """A batch outside the plan, from the present weights."""
         if self._desk is None:
             return request.collect(request.rows, request.n)
@@ -127,13 +127,13 @@ class Ahead:
 
     def staleness(self) -> dict[str, float]:
         """Of this step's episodes: the optimizer steps since the oldest weights that wrote a token of each."""
-        ages = [sampler._version - version for sampler, versions in self._in_use.values() for version in versions]
+        ages = [sampler.version - version for sampler, versions in self._in_use.values() for version in versions]
         return {"staleness/mean": fmean(ages), "staleness/max": max(ages)} if ages else {}
 
     def _is_due(self, uses: range) -> bool:
         return uses[0] <= self._step or (uses[-1] <= self._step + self.max_staleness and uses[0] < self._max_steps)
 
-    def _start(self, request: Request, step: int) -> _Flight:
+    def _start(self, request: BatchRequest, step: int) -> _Flight:
         assert self._desk is not None
         return _Flight(request, Worker().submit(request.collect.start_for(step, self._desk, request.rows, request.n)))
 

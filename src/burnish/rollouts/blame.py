@@ -26,7 +26,7 @@ class SampleError(InputError):
 
 
 @dataclass(frozen=True)
-class Samples:
+class SampleLabels:
     """A batch as an error message sees it: each completion, and the label of its row."""
 
     labels: list[str]
@@ -54,7 +54,7 @@ def locate_exception(error: BaseException) -> str:
     return f"{type(error).__name__}{': ' if message else ''}{message}{place}"
 
 
-def describe_exception(error: Exception, arguments: Mapping[str, Any], samples: Samples) -> str:
+def describe_exception(error: Exception, arguments: Mapping[str, Any], samples: SampleLabels) -> str:
     """The rest of a sentence that starts with the name of the function that was given `arguments`."""
     if isinstance(error, SampleError):
         return f"cannot score {samples.describe([error.index])}. {error}"

@@ -17,7 +17,7 @@ from burnish.rollouts.background import on_lasting_loop
 from burnish.rollouts.blame import locate_exception
 from burnish.rollouts.keywords import copied
 from burnish.rollouts.rewards import RESERVED
-from burnish.rollouts.rollout import Commission, Rollout, as_completion, opening, unparsed, with_tags
+from burnish.rollouts.rollout import Rollout, RolloutRequest, as_completion, opening, unparsed, with_tags
 from burnish.sequence import Ending, Episode, Prompt, Sequence
 from burnish.threads import waited
 
@@ -30,12 +30,12 @@ class CustomRollouts:
     chat: Chat
     function: Callable[[list[Any]], Any]  # of the prompts
 
-    def start(self, commission: Commission) -> AbstractContextManager[list[Rollout]]:
+    def start(self, commission: RolloutRequest) -> AbstractContextManager[list[Rollout]]:
         """The function may use the model, so the training thread sees it through."""
         rows = [row for row in commission.share.rows for _ in range(commission.n)]
         return nullcontext(self._write(rows, commission) if rows else [])
 
-    def _write(self, rows: list[PromptRow], commission: Commission) -> list[Rollout]:
+    def _write(self, rows: list[PromptRow], commission: RolloutRequest) -> list[Rollout]:
         try:
             result = self.function([copied(row.prompt) for row in rows])
             result = waited(on_lasting_loop(result)) if inspect.isawaitable(result) else result
@@ -67,7 +67,7 @@ class CustomRollouts:
             columns[key] = values if is_list else [values] * count
         return [{key: values[index] for key, values in columns.items()} for index in range(count)]
 
-    def _rollout(self, row: PromptRow, values: dict[str, Any], commission: Commission) -> Rollout:
+    def _rollout(self, row: PromptRow, values: dict[str, Any], commission: RolloutRequest) -> Rollout:
         asked, written = (_flat(values, key, "iu").astype(np.int64) for key in _REQUIRED[:2])
         if row.media and not np.array_equal(asked, row.tokens):
             raise InputError("prompt_ids that do not hold the row's images. Use those of trainer.chat.prompt(prompt).")
@@ -86,14 +86,14 @@ class CustomRollouts:
                     f"{len(values['logprobs'])} logprobs. Give a finite one for each of its {len(own)} ids."
                 )
             sequence = sequence.with_columns(sampler_logprobs=logprobs)
-        has_stopped = any(commission.params._ends(ids.tolist()) for ids in (written, written[own]))
+        has_stopped = any(commission.params.stops_at_last(ids.tolist()) for ids in (written, written[own]))
         ending: Ending = "answer" if has_stopped else "length"
         if own.all():
             completion = as_completion(self.chat, row, written, prompt)
         else:
             completion = self._whole(row, asked, written, own)
         fields = {key: value for key, value in values.items() if key not in _OWN}
-        return Rollout(sequence, ending, completion, written, commission.sampler._version, fields=fields)
+        return Rollout(sequence, ending, completion, written, commission.sampler.version, fields=fields)
 
     def _whole(self, row: PromptRow, asked: np.ndarray, written: np.ndarray, own: np.ndarray) -> Any:
         """Several turns as one text, since parsing would end at the first stop."""

@@ -31,7 +31,7 @@ class _Job:
     future: Future[Any] = field(default_factory=Future)
 
 
-class Desk:
+class MainThreadQueue:
     def __init__(self) -> None:
         self._calls, self._samples = deque[_Job](), deque[_Job]()
         self._bell, self._lock = threading.Event(), threading.Lock()
@@ -48,7 +48,7 @@ class Desk:
         """From another thread's loop."""
         self.require_open()
         call = partial(sampler.sample, prompt, params, affinity=affinity)
-        if sampler._is_remote:
+        if sampler.is_remote:
             return await call()
         return await asyncio.wrap_future(self._leave(_Job(call, sampler), self._samples))
 

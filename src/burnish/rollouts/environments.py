@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 from transformers.utils import get_json_schema
 
-from burnish.data.offers import Offer
+from burnish.data.offers import ToolSchemas
 from burnish.errors import InputError
 from burnish.rollouts import keywords
 from burnish.rollouts.background import CallError, CallTimeoutError, Worker, outcome, run
@@ -144,7 +144,7 @@ class Environments:
             )
         self.kinds = {name: Kind(tools, factory, seconds) for name, factory in named.items()}
         schemas = {name: list(kind.schemas.values()) for name, kind in self.kinds.items()}
-        self.offer = Offer(schemas, extends_prompts=factories is not None)
+        self.tool_schemas = ToolSchemas(schemas, extends_prompts=factories is not None)
         self.reward_names = list(dict.fromkeys(kind.name for kind in self.kinds.values() if kind.has_reward))
 
 

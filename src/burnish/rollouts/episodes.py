@@ -16,11 +16,11 @@ from burnish.data import PromptRow
 from burnish.errors import SamplerLostError
 from burnish.records import Json
 from burnish.rollouts import journal
-from burnish.rollouts.desk import Desk
-from burnish.rollouts.parcel import Parcel
-from burnish.rollouts.rewards import Rewards, Scored
-from burnish.rollouts.rollout import Commission, Render, Rollout, Writer
-from burnish.rollouts.shares import deal
+from burnish.rollouts.desk import MainThreadQueue
+from burnish.rollouts.parcel import SerializedEpisodes
+from burnish.rollouts.rewards import Rewards, RewardScores
+from burnish.rollouts.rollout import Render, Rollout, RolloutRequest, RolloutWriter
+from burnish.rollouts.shares import partition
 from burnish.rollouts.single_turns import single_turns
 from burnish.sampling import SamplingParams
 from burnish.sampling.base import BaseSampler
@@ -39,10 +39,10 @@ class Collected:
 
 
 @dataclass(frozen=True)
-class Part:
+class RankResult:
     """What one rank has collected, as it is sent to the others."""
 
-    parcel: Parcel
+    parcel: SerializedEpisodes
     versions: list[int]
     counts: Counter[str]
     logged: dict[str, float]  # by reward functions
@@ -60,7 +60,7 @@ class Collector:
     sampler: BaseSampler
     rewards: Rewards | None
     params: SamplingParams
-    writer: Writer | None = None  # None: an episode is one sampled turn
+    writer: RolloutWriter | None = None  # None: an episode is one sampled turn
     render: Render | None = None  # for a prompt that an environment adds to, if it is not to be served as it is
     world: World = field(default_factory=world)
 
@@ -68,26 +68,28 @@ class Collector:
         """All ranks call this with the same rows. Each works on its share, and all get the whole."""
         return self.gather(self._start(rows, n, None), rows, n)
 
-    def start_for(self, step: int, desk: Desk, rows: list[PromptRow], n: int) -> Callable[[], Part]:
+    def start_for(self, step: int, desk: MainThreadQueue, rows: list[PromptRow], n: int) -> Callable[[], RankResult]:
         """Begin the batch of a later step, on all ranks. Another thread calls the result, and `gather` ends it."""
         return replace(self, rewards=self.rewards and self.rewards.for_step(step, desk))._start(rows, n, desk)
 
-    def _start(self, rows: list[PromptRow], n: int, desk: Desk | None) -> Callable[[], Part]:
+    def _start(self, rows: list[PromptRow], n: int, desk: MainThreadQueue | None) -> Callable[[], RankResult]:
         started = time.perf_counter()
         self.sampler.update()
-        share = deal(rows, n * (self.params.max_tokens or _USUAL_LENGTH), self.world.size)[self.world.rank]
-        commission = Commission(share, n, self.sampler, self.params, self.render, desk)
+        share = partition(rows, n * (self.params.max_tokens or _USUAL_LENGTH), self.world.size)[self.world.rank]
+        commission = RolloutRequest(share, n, self.sampler, self.params, self.render, desk)
         with user_code(self.world):
             writing = self.writer.start(commission) if self.writer else single_turns(self.chat, commission)
         return partial(self._finish, writing, _repeated(share.rows, n), started)
 
-    def _finish(self, writing: AbstractContextManager[list[Rollout]], rows: list[PromptRow], started: float) -> Part:
+    def _finish(
+        self, writing: AbstractContextManager[list[Rollout]], rows: list[PromptRow], started: float
+    ) -> RankResult:
         """It has no word with another rank."""
         with writing as rollouts:
             sampled_at = time.perf_counter()
             scored = self._score(rows, rollouts)
-        return Part(
-            parcel=Parcel.of(list(map(_episode, rollouts, scored.values, scored.feedback)), rows),
+        return RankResult(
+            parcel=SerializedEpisodes.of(list(map(_episode, rollouts, scored.values, scored.feedback)), rows),
             versions=[rollout.version for rollout in rollouts],
             counts=sum((rollout.counts for rollout in rollouts), Counter[str]()),
             logged=scored.metrics,
@@ -95,7 +97,7 @@ class Collector:
             seconds={"sampling": sampled_at - started, "rewards": time.perf_counter() - sampled_at},
         )
 
-    def gather(self, finish: Callable[[], Part], rows: list[PromptRow], n: int) -> Collected:
+    def gather(self, finish: Callable[[], RankResult], rows: list[PromptRow], n: int) -> Collected:
         """Join all ranks' parts of the batch `rows`. The first rank keeps the journal."""
         parts, repeated, episodes = self._all_parts(finish), _repeated(rows, n), list[Episode]()
         for part in parts:
@@ -111,9 +113,9 @@ class Collector:
             seconds=max((part.seconds for part in parts), key=lambda seconds: sum(seconds.values())),
         )
 
-    def _all_parts(self, finish: Callable[[], Part]) -> list[Part]:
+    def _all_parts(self, finish: Callable[[], RankResult]) -> list[RankResult]:
         """A rank that has lost its servers always tells the others, which may have been served just in time."""
-        own: Part | str
+        own: RankResult | str
         try:
             with user_code(self.world):
                 own = finish()
@@ -124,9 +126,9 @@ class Collector:
             raise SamplerLostError(losses[0])
         return parts
 
-    def _score(self, rows: list[PromptRow], rollouts: list[Rollout]) -> Scored:
+    def _score(self, rows: list[PromptRow], rollouts: list[Rollout]) -> RewardScores:
         if self.rewards is None or not rows:
-            return Scored(np.empty((len(rows), 0)), {}, {}, [None] * len(rows))
+            return RewardScores(np.empty((len(rows), 0)), {}, {}, [None] * len(rows))
         values = [row.columns | rollout.fields for row, rollout in zip(rows, rollouts, strict=True)]
         return self.rewards.score(
             prompts=[rollout.prompt or row.prompt for row, rollout in zip(rows, rollouts, strict=True)],
@@ -142,7 +144,7 @@ def _repeated(rows: list[PromptRow], n: int) -> list[PromptRow]:
     return [row for row in rows for _ in range(n)]
 
 
-def _logged_metrics(parts: list[Part]) -> dict[str, float]:
+def _logged_metrics(parts: list[RankResult]) -> dict[str, float]:
     """Weighted by episodes, so that a function that logs the mean of what it is given logs that of the batch."""
     metrics = {}
     for name in dict.fromkeys(name for part in parts for name in part.logged):

@@ -10,7 +10,7 @@ from burnish.sequence import Episode, Media
 
 
 @dataclass(frozen=True)
-class Parcel:
+class SerializedEpisodes:
     """`rows` has an entry for each episode, and is the same when it is packed and when it is opened."""
 
     episodes: list[Episode]

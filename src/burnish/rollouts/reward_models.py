@@ -133,7 +133,7 @@ class RewardModel:
                 "one in reward_processing_classes, or use plain-text prompts."
             )
         options = template_options(Columns({"tools": tools, "chat_template_kwargs": variables}), ("prompt",))
-        return self._chat._as_written(_conversation(prompt, completion), **options, sampled=True)
+        return self._chat.encode_as_rendered(_conversation(prompt, completion), **options, sampled=True)
 
     @cached_property
     def _ending(self) -> list[int]:

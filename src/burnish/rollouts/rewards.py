@@ -25,8 +25,8 @@ from burnish.notices import log
 from burnish.records import Json
 from burnish.rollouts import journal, keywords
 from burnish.rollouts.background import on_lasting_loop
-from burnish.rollouts.blame import Samples, describe_exception
-from burnish.rollouts.desk import Desk
+from burnish.rollouts.blame import SampleLabels, describe_exception
+from burnish.rollouts.desk import MainThreadQueue
 from burnish.rollouts.metric_names import logged_as
 from burnish.threads import NeedsTrainingThread, movable
 
@@ -39,7 +39,7 @@ _CONTRACT = "Return a list with one finite number per completion, or None in it 
 
 
 @dataclass(frozen=True)
-class Scored:
+class RewardScores:
     values: np.ndarray  # [N, F] float64, NaN where a function does not apply
     metrics: dict[str, float]  # the mean of what log_metric was given, by name
     extra: dict[str, list[Any]]  # what log_extra was given, by column
@@ -59,29 +59,29 @@ class Rewards:
         weights: Sequence[float] | None = None,
         earned: Sequence[str] = (),
     ) -> None:
-        self._funcs: list[Any] = list(funcs) if isinstance(funcs, list | tuple) else [funcs]
-        if not (self._funcs or earned):
+        self.funcs: list[Any] = list(funcs) if isinstance(funcs, list | tuple) else [funcs]
+        if not (self.funcs or earned):
             raise InputError("reward_funcs is empty. Give at least one reward function.")
-        for func in self._funcs:
+        for func in self.funcs:
             if not callable(func):
                 raise InputError(f"reward_funcs has {reprlib.repr(func)}, which is not callable. Pass functions.")
-        self._parameters = [keywords.parameters_of(func) for func in self._funcs]
-        self.names = _distinct([*map(_name, self._funcs), *earned])
-        self.weights = np.concatenate([_weights(weights, len(self._funcs)), np.ones(len(earned))])
+        self._parameters = [keywords.parameters_of(func) for func in self.funcs]
+        self.names = _distinct([*map(_name, self.funcs), *earned])
+        self.weights = np.concatenate([_weights(weights, len(self.funcs)), np.ones(len(earned))])
         self._earned = earned
         self.trainer_state: Any = None
         self.journal: Path | None = None  # the file that keeps the completions
         self._told_of_journal, self._is_evaluating = threading.Event(), False
-        self._desk: Desk | None = None
+        self._desk: MainThreadQueue | None = None
         self._on_training_thread: set[int] = set()  # the functions that have claimed it
 
-    def for_step(self, step: int, desk: Desk) -> Self:
+    def for_step(self, step: int, desk: MainThreadQueue) -> Self:
         """These rewards for another thread, which see the trainer's state as the step that trains would show it."""
-        ahead = copy.copy(self)
-        ahead._desk, ahead.trainer_state = desk, copy.copy(self.trainer_state)
+        prefetcher = copy.copy(self)
+        prefetcher._desk, prefetcher.trainer_state = desk, copy.copy(self.trainer_state)
         if self.trainer_state is not None:
-            ahead.trainer_state.global_step = step
-        return ahead
+            prefetcher.trainer_state.global_step = step
+        return prefetcher
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -123,7 +123,7 @@ class Rewards:
         columns: Mapping[str, list[Any]],
         labels: list[str],
         earned: Sequence[Mapping[str, Any]] = (),
-    ) -> Scored:
+    ) -> RewardScores:
         """Call each function once. Every list has one entry per completion; `labels` name the rows in errors."""
         self.check(columns)
         metrics: dict[str, list[float]] = defaultdict(list)
@@ -136,7 +136,7 @@ class Rewards:
             "log_metric": lambda name, value: metrics[logged_as(str(name), self.names)].append(float(value)),
             "log_extra": lambda column, values: extra[column].extend(values),
         }
-        samples = Samples(labels, completions)
+        samples = SampleLabels(labels, completions)
         results = self._call_all(arguments, samples, [metrics, extra])
         results += [_read_all([each.get(name) for each in earned], name, samples) for name in self._earned]
         values = np.array([[number for number, _ in result] for result in results]).T
@@ -150,7 +150,7 @@ class Rewards:
         elif extra:
             self._tell_of_journal(", ".join(map(str, extra)))
         means = {name: statistics.fmean(logged) for name, logged in metrics.items() if logged}
-        return Scored(values, means, dict(extra), feedback, lines)
+        return RewardScores(values, means, dict(extra), feedback, lines)
 
     def _tell_of_journal(self, columns: str) -> None:
         if not self._told_of_journal.is_set():
@@ -159,7 +159,7 @@ class Rewards:
 
     def _call(self, index: int, arguments: dict[str, Any], logs: list[dict[str, list[Any]]]) -> Any:
         """Plain functions stay on this thread. One that needs the training thread is moved there, and begins again."""
-        call = functools.partial(self._funcs[index], **arguments)
+        call = functools.partial(self.funcs[index], **arguments)
         if self._desk is None:
             return call()
         self._desk.require_open()
@@ -174,9 +174,9 @@ class Rewards:
         return self._desk.call(call)
 
     def _call_all(
-        self, arguments: dict[str, Any], samples: Samples, logs: list[dict[str, list[Any]]]
+        self, arguments: dict[str, Any], samples: SampleLabels, logs: list[dict[str, list[Any]]]
     ) -> list[list[Reward]]:
-        results: list[list[Reward]] = [[] for _ in self._funcs]
+        results: list[list[Reward]] = [[] for _ in self.funcs]
         given = [keywords.wanted(arguments, parameters) for parameters in self._parameters]
         running: dict[concurrent.futures.Future[Any], int] = {}
 
@@ -188,7 +188,7 @@ class Rewards:
                 raise InputError(f"Reward function {self.names[index]} {account}") from error
 
         try:
-            for index in range(len(self._funcs)):
+            for index in range(len(self.funcs)):
                 result = attempt(index, functools.partial(self._call, index, given[index], logs))
                 if inspect.isawaitable(result):
                     future = on_lasting_loop(result)
@@ -250,7 +250,7 @@ def read_reward(value: Any) -> Reward | None:
     return (number, feedback or "") if is_valid else None
 
 
-def _read_all(result: Any, name: str, samples: Samples) -> list[Reward]:
+def _read_all(result: Any, name: str, samples: SampleLabels) -> list[Reward]:
     result = result.tolist() if hasattr(result, "tolist") else result
     count = len(samples.labels)
     if not isinstance(result, list | tuple) or len(result) != count:

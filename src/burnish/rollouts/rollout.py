@@ -10,8 +10,8 @@ from burnish.chat import Chat
 from burnish.chat.response_template import stored_template
 from burnish.completions import END_THINK, THINK, prefill_of, with_turn
 from burnish.data import PromptRow
-from burnish.rollouts.desk import Desk
-from burnish.rollouts.shares import Share
+from burnish.rollouts.desk import MainThreadQueue
+from burnish.rollouts.shares import RankShare
 from burnish.sampling import SamplingParams
 from burnish.sampling.base import BaseSampler
 from burnish.sequence import Ending, Episode, IntArray, Prompt, Sequence
@@ -34,21 +34,21 @@ class Rollout:
 
 
 @dataclass(frozen=True)
-class Commission:
+class RolloutRequest:
     """`n` rollouts for each row of the share."""
 
-    share: Share
+    share: RankShare
     n: int
     sampler: BaseSampler
     params: SamplingParams
     render: Render | None  # serves a row whose prompt an environment has added to
-    desk: Desk | None  # None: the training thread sees it through
+    desk: MainThreadQueue | None  # None: the training thread sees it through
 
 
-class Writer(Protocol):
+class RolloutWriter(Protocol):
     """What takes the place of sampling one turn."""
 
-    def start(self, commission: Commission) -> AbstractContextManager[list[Rollout]]:
+    def start(self, commission: RolloutRequest) -> AbstractContextManager[list[Rollout]]:
         """Call this on the training thread. With a desk, another thread enters the result, and scores within it."""
 
     def metrics(self, batch: list[PromptRow], episodes: list[Episode], counts: Counter[str]) -> dict[str, float]:

@@ -8,7 +8,7 @@ from burnish.data import PromptRow
 
 
 @dataclass(frozen=True)
-class Share:
+class RankShare:
     """A run of a batch's rows, which may be empty. Random numbers are drawn for the whole batch, as by one process."""
 
     batch: list[PromptRow]
@@ -20,9 +20,9 @@ class Share:
         return self.batch[self.start : self.stop]
 
 
-def deal(batch: list[PromptRow], written: int, count: int) -> list[Share]:
+def partition(batch: list[PromptRow], written: int, count: int) -> list[RankShare]:
     """`count` shares of about as many tokens each, if `written` tokens follow every prompt."""
     sizes = np.array([len(row.tokens) + written for row in batch])
     middles = np.cumsum(sizes) - sizes / 2
     cuts = np.searchsorted(middles, np.linspace(0, sizes.sum(), count + 1), side="right").tolist()
-    return [Share(batch, cuts[index], cuts[index + 1]) for index in range(count)]
+    return [RankShare(batch, cuts[index], cuts[index + 1]) for index in range(count)]

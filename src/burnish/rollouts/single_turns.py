@@ -6,17 +6,17 @@ from dataclasses import replace
 
 from burnish.chat import Chat
 from burnish.data import PromptRow
-from burnish.rollouts.rollout import Commission, Rollout, as_completion
+from burnish.rollouts.rollout import Rollout, RolloutRequest, as_completion
 from burnish.sequence import Completion, Sequence
 from burnish.threads import waited
 
 
-def single_turns(chat: Chat, commission: Commission) -> AbstractContextManager[list[Rollout]]:
+def single_turns(chat: Chat, commission: RolloutRequest) -> AbstractContextManager[list[Rollout]]:
     """As `Writer.start`. The built-in sampler decodes at once, so its tokens do not depend on any thread's speed."""
     share, sampler = commission.share, commission.sampler
-    sampler._skip(share.start)
-    groups = sampler._submit([row.served for row in share.rows], commission.params, commission.n)
-    sampler._skip(len(share.batch) - share.stop)
+    sampler.skip(share.start)
+    groups = sampler.submit([row.served for row in share.rows], commission.params, commission.n)
+    sampler.skip(len(share.batch) - share.stop)
 
     @contextmanager
     def written() -> Iterator[list[Rollout]]:

@@ -17,7 +17,7 @@ Messages = list[dict[str, Any]]
 _TURN = {"role": "assistant", "content": "."}
 
 
-class Transcript:
+class EpisodeHistory:
     def __init__(self, chat: Chat, row: PromptRow, prompt: Prompt, max_tokens: int) -> None:
         self._chat, self._options = chat, row.options
         self.context, self._end = prompt, len(prompt.tokens) + max_tokens

@@ -24,7 +24,7 @@ class Affinity:
 
 
 class BaseSampler(ABC):
-    _is_remote: ClassVar[bool] = False  # whether `sample` leaves the model alone, so that any thread may await it
+    is_remote: ClassVar[bool] = False  # whether `sample` leaves the model alone, so that any thread may await it
 
     def __init__(self, policy: Policy, seed: int) -> None:
         self._source = self._policy = policy
@@ -58,21 +58,21 @@ class BaseSampler(ABC):
         self._seed, self._num_requests = state["seed"], state["num_requests"]
 
     @property
-    def _version(self) -> int:
+    def version(self) -> int:
         """Of the learner's present weights."""
         return self._source.version
 
-    def _submit(self, prompts: list[Prompt], params: SamplingParams, n: int) -> Future[list[list[Completion]]]:
+    def submit(self, prompts: list[Prompt], params: SamplingParams, n: int) -> Future[list[list[Completion]]]:
         """`generate` after an `update`, with no word to another rank. A remote sampler returns before it is done."""
         future = Future[list[list[Completion]]]()
         future.set_result(self.generate(prompts, params, n))
         return future
 
-    def _expect(self, length: int, params: SamplingParams) -> None:
+    def check_prompt_length(self, length: int, params: SamplingParams) -> None:
         """Before a run with prompts of up to this length: see to it that what would fail later is refused now."""
         return
 
-    def _skip(self, count: int) -> None:
+    def skip(self, count: int) -> None:
         """Pass over the random numbers of this many prompts, which other ranks sample for."""
         self._num_requests += count
 
@@ -92,7 +92,7 @@ class BaseSampler(ABC):
         self._policy.check_length(len(given.tokens) + 1, "The prompt, with one token to sample,")
         return given
 
-    def _limit(self, length: int, params: SamplingParams) -> int:
+    def max_new_tokens(self, length: int, params: SamplingParams) -> int:
         """The most tokens that may follow a prompt of this length. Any thread may ask."""
         policy = self._policy
         context = policy.max_positions or getattr(policy.model.config.get_text_config(), "max_position_embeddings", 0)

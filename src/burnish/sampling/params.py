@@ -49,15 +49,15 @@ class SamplingParams:
         """Whether a completion can end before its limit."""
         return bool(self.stop_tokens or self.stop_strings)
 
-    def _ends(self, tokens: list[int]) -> bool:
+    def stops_at_last(self, tokens: list[int]) -> bool:
         """Whether a completion stops at the last of these tokens. It is asked after each one."""
         return tokens[-1] in self.stop_tokens or (self.stop_strings is not None and self.stop_strings.ends(tokens))
 
-    def _end(self, tokens: list[int]) -> int | None:
+    def stop_length(self, tokens: list[int]) -> int | None:
         """How many of these tokens a completion keeps, if it stops at one of them."""
         kept = []
         for token in tokens:
             kept.append(token)
-            if self._ends(kept):
+            if self.stops_at_last(kept):
                 return len(kept)
         return None

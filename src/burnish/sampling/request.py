@@ -59,7 +59,7 @@ class Request:
             self._versions.append((len(self.tokens), version))
         self.tokens.append(token)
         self.logprobs.append(logprob)
-        if self.params._ends(self.tokens):
+        if self.params.stops_at_last(self.tokens):
             self._finish_reason = "stop"
         self.done = self._finish_reason == "stop" or len(self.tokens) == self.limit
 

@@ -15,7 +15,7 @@ from burnish.sampling.base import Affinity, BaseSampler
 from burnish.sampling.engine import Engine
 from burnish.sampling.params import SamplingParams
 from burnish.sampling.request import Decoder, Request, RequestQueue, SamplerStats
-from burnish.sampling.stock import StockLoop
+from burnish.sampling.stock import GenerateDecoder
 from burnish.sequence import Completion, Prompt
 
 _TURNS = 8  # of the event loop between two stretches of decoding: enough for a caller to come back with its next prompt
@@ -100,7 +100,7 @@ class Sampler(BaseSampler):
     def _scaled_decoder(self) -> Decoder:
         """For texts whose length has changed their rotary embeddings, so that no cached page holds for them."""
         log.info(f"Past {self._policy.rope.threshold} tokens, sampling uses the model's own cache, which is slower.")
-        return StockLoop(self._policy, self._waiting_scaled, self.stats)
+        return GenerateDecoder(self._policy, self._waiting_scaled, self.stats)
 
     def _unscaled_tokens(self, length: int) -> float:
         """How many tokens can be sampled after this many positions, before the rotary embeddings change."""
@@ -131,7 +131,7 @@ class Sampler(BaseSampler):
         if given.media and given.media[-1].stop >= len(given.tokens):
             raise InputError("The prompt ends inside an image. End it with the template's generation prompt.")
         policy.check_media(given, "The prompt")
-        limit, offset = self._limit(len(given.tokens), params), policy.sight.offset(given)
+        limit, offset = self.max_new_tokens(len(given.tokens), params), policy.vision.offset(given)
         seed = self._next_seed(params, index)
         first = int(min(self._unscaled_tokens(len(given.tokens) + offset) or limit, limit))
         streams = [np.random.default_rng([*seed, i]) for i in range(n)]
@@ -147,7 +147,7 @@ class Sampler(BaseSampler):
 
     def _use_stock_loop(self) -> None:
         log.info("Sampling uses the model's own cache, with a copy of the prompt for each sample.")
-        self._decoder = StockLoop(self._policy, self._waiting, self.stats)
+        self._decoder = GenerateDecoder(self._policy, self._waiting, self.stats)
 
     @contextmanager
     def _queued(self, requests: list[Request], caller: object) -> Iterator[None]:

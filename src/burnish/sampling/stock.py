@@ -20,7 +20,7 @@ from burnish.sequence import Prompt
 _MAX_ROWS = 64
 
 
-class StockLoop:
+class GenerateDecoder:
     fits = True
 
     def __init__(self, policy: Policy, waiting: RequestQueue, stats: SamplerStats) -> None:
@@ -92,7 +92,7 @@ class StockLoop:
         paths = [(row + 1) * width + np.arange(-len(prompt.tokens), 0) for row, prompt in enumerate(prompts)]
         for prompt, path in zip(prompts, paths, strict=True):
             tokens.flat[path], mask.flat[path] = prompt.tokens, 1
-        inputs = policy.sight.show(Inputs(upload(tokens, policy.device), upload(mask, policy.device)), prompts, paths)
+        inputs = policy.vision.show(Inputs(upload(tokens, policy.device), upload(mask, policy.device)), prompts, paths)
         self._stats.prefill_tokens += int(mask.sum())
         settings = SamplingTensors.of(requests, policy.vocab_size, policy.device)
 

@@ -12,7 +12,7 @@ import torch
 from burnish.chat import Chat
 from burnish.errors import InputError
 from burnish.learner.shared_base import SharedBase
-from burnish.learner.tenant import Adam, Tenant
+from burnish.learner.tenant import Adam, AdapterLearner
 from burnish.model.lora import Adapter, Lora, lora_config
 from burnish.model.policy import Policy
 from burnish.objectives.token_sums import token_sum
@@ -29,7 +29,7 @@ class Workshop:
     def __init__(self, model: str, options: Mapping[str, Any] | None = None) -> None:
         self.name, self._options = model, dict(options or {})
         self._base = SharedBase(model, **self._options)
-        self._tenants: dict[str, Tenant] = {}
+        self._tenants: dict[str, AdapterLearner] = {}
         config = self._base.model.config.get_text_config()
         self.vocab_size: int = self._base.vocab_size
         self.max_length: int = getattr(config, "max_position_embeddings", None) or _UNSTATED_LENGTH
@@ -98,7 +98,7 @@ class Workshop:
             gc.collect()  # modules and their hooks refer to each other
             torch.cuda.empty_cache()
 
-    def _tenant(self, model_id: str) -> Tenant:
+    def _tenant(self, model_id: str) -> AdapterLearner:
         if model_id not in self._tenants:
             raise InputError(f"There is no model {model_id!r}. Create it, or load it from a checkpoint.")
         return self._tenants[model_id]

@@ -18,12 +18,12 @@ from torch.optim.lr_scheduler import LRScheduler
 from transformers import TrainerControl, TrainerState, TrainingArguments, trainer_pt_utils
 from transformers.trainer_utils import TrainOutput
 
-from burnish.algorithms.follower import Follower
-from burnish.algorithms.precomputed import Precomputed, Units
+from burnish.algorithms.follower import WeightSync
+from burnish.algorithms.precomputed import PrecomputedReference, Units
 from burnish.algorithms.step import Algorithm
 from burnish.chat import Chat
-from burnish.data import Effort, Examples, Format, Order, Rows, as_rows, encode_rows
-from burnish.data.agreement import encode_alike
+from burnish.data import EncodeSettings, Examples, Format, Order, Rows, as_rows, encode_rows
+from burnish.data.agreement import encode_on_all_ranks
 from burnish.data.overlap import note_overlap
 from burnish.errors import InputError
 from burnish.learner import Learner
@@ -47,7 +47,7 @@ from burnish.trainers.taught import taught_stops, taught_variables
 from burnish.trainers.unserved import refuse_arguments, refuse_overrides
 from burnish.training.callbacks import Callbacks
 from burnish.training.checkpoints import require_writable
-from burnish.training.predictions import Shown
+from burnish.training.predictions import PredictionSpec
 from burnish.training.signals import Signals
 from burnish.world import ALONE, world
 
@@ -63,7 +63,7 @@ class BaseTrainer(ABC, Generic[Config]):
     _config_class: type[Config]
     compute_metrics: Any = None
     preprocess_logits_for_metrics: Any = None
-    _shown: Shown | None = None  # what compute_metrics is given, if the method takes one
+    _shown: PredictionSpec | None = None  # what compute_metrics is given, if the method takes one
     _trained_on: Examples | None = None
     _servers: VLLMSampler | None = None
     _scalar_head = _has_reference = _freed_reference = False
@@ -82,8 +82,8 @@ class BaseTrainer(ABC, Generic[Config]):
         if args is None:
             method = self._config_class.__name__.removesuffix("Config")
             args = self._config_class(f"{Path(model_name(model)).name or 'model'}-{method}")
-        self.args = self._config_class._from_arguments(args)
-        Mesh(self.args._parallel, world())  # too few processes are refused before the wait for the data
+        self.args = self._config_class.from_arguments(args)
+        Mesh(self.args.parallelism, world())  # too few processes are refused before the wait for the data
         if not world().is_first:
             transformers.logging.disable_progress_bar()
         if self.args.log_level != "passive":
@@ -152,7 +152,7 @@ class BaseTrainer(ABC, Generic[Config]):
                 if (held_out := self._evaluation.first()) is None:
                     raise
                 return held_out
-        if self.eval_dataset is not None and not self.args._evaluates:
+        if self.eval_dataset is not None and not self.args.evaluates_in_training:
             warn_once('eval_dataset is unused in training while eval_strategy is "no". evaluate() scores it.')
         return Split(as_rows(self.train_dataset))
 
@@ -172,33 +172,33 @@ class BaseTrainer(ABC, Generic[Config]):
         return nullcontext()
 
     def _prepare(self) -> None:
-        split, effort = self._split, self.args._effort()
+        split, effort = self._split, self.args.make_encode_settings()
         if split.rows.is_transformed and not split.held_out:  # so that a resumed run, and every rank, draws alike
             transformers.set_seed(self.args.seed)
         split.effort = replace(effort, stream_rows=None, held_out=True) if split.held_out else effort
-        split.examples = encode_alike(split.rows, lambda: self._encode(split.effort))
+        split.examples = encode_on_all_ranks(split.rows, lambda: self._encode(split.effort))
         if not split.held_out:
             self._trained_on = split.examples
         elif self._trained_on is not None:
             note_overlap(split.examples, split.rows, self._trained_on)
         split.examples.report.show(split.title)
 
-    def _encode(self, effort: Effort) -> Examples:
+    def _encode(self, effort: EncodeSettings) -> Examples:
         return encode_rows(self._rows, self.chat, self._format(), effort)
 
     def _format(self) -> Format:
-        return self.args._format(self._context)
+        return self.args.make_format(self._context)
 
     def _fit_to_model(self) -> None:
         policy = self.learner.policy
         check_vocabulary(self.chat, policy.vocab_size, self._examples.highest_token)
-        self._require_sight("policy", *self.learner._attached)
+        self._require_sight("policy", *self.learner.attached)
         row, length = self._examples.longest()
-        for name, other in self.learner._attached.items():
+        for name, other in self.learner.attached.items():
             other.check_length(length, f"For the {name} model, {self._rows.label(row)}")
         if policy.max_positions is not None:
             with self._rows.blame(row):
-                self.args._format().check_length(length, policy.max_positions)
+                self.args.make_format().check_length(length, policy.max_positions)
 
     def _require_sight(self, *weights: str) -> None:
         """Refuse rows with images unless each of these models can see them."""
@@ -206,7 +206,7 @@ class BaseTrainer(ABC, Generic[Config]):
             row, sequence = found
             for name in weights:
                 shown = Prompt(sequence.tokens, sequence.media)
-                self.learner.policy_of(name).sight.check(shown, f"For the {name} model, {self._rows.label(row)}")
+                self.learner.policy_of(name).vision.check(shown, f"For the {name} model, {self._rows.label(row)}")
 
     def _load_reference(self, ref_model: Any) -> None:
         """Give the learner its "reference": `ref_model`, or else its own weights as they are now."""
@@ -216,7 +216,7 @@ class BaseTrainer(ABC, Generic[Config]):
             self.learner.attach("reference", model_source(ref_model), trust_remote_code=load_options(self.args)[1])
             self._require_sight("reference")
         self._has_reference = True
-        if ref_model is not None and any(follower.mix < 1 for follower in self._followers()):
+        if ref_model is not None and any(sync.mix < 1 for sync in self._syncs()):
             try:  # a move of no length, so that a misfit shows now and not at the first sync
                 self.learner.snapshot("reference", mix=0)
             except InputError as error:
@@ -234,26 +234,26 @@ class BaseTrainer(ABC, Generic[Config]):
                     "precompute_ref_log_probs has freed the reference, so new rows cannot be scored. "
                     "Give them to the trainer as eval_dataset, and not as a stream, or leave that option out."
                 )
-            split.precomputed = Precomputed(units, self.learner, show_bar=self.args._shows_bars)
+            split.precomputed = PrecomputedReference(units, self.learner, show_bar=self.args.shows_bars)
         if not (split.held_out or self._freed_reference):
             self._evaluation.precompute()
             self.learner.forget("reference")
             self._freed_reference = True
         return split.precomputed.covering(units)
 
-    def _followers(self) -> tuple[Follower, ...]:
+    def _syncs(self) -> tuple[WeightSync, ...]:
         args = self.args
         if self._has_reference and isinstance(args, ReferenceOptions) and args.sync_ref_model:
-            return (Follower("reference", args.ref_model_sync_steps, args.ref_model_mixup_alpha),)
+            return (WeightSync("reference", args.ref_model_sync_steps, args.ref_model_mixup_alpha),)
         return ()
 
     def _sampler(self, weights: str = "policy") -> BaseSampler:
         """Kept, so that a second run does not repeat the first one's random numbers."""
         kept, servers = self._samplers.get(weights), self._servers if weights == "policy" else None
-        if kept and (servers._shares_link(kept) if servers else not kept._is_remote):  # a link lasts for one run
+        if kept and (servers.shares_link(kept) if servers else not kept.is_remote):  # a link lasts for one run
             return kept
         seed = self.args.seed + len(self._samplers) + 2**32 * self._split.held_out
-        sampler = servers._fork(seed) if servers else Sampler(self.learner.policy_of(weights), seed=seed)
+        sampler = servers.fork(seed) if servers else Sampler(self.learner.policy_of(weights), seed=seed)
         if kept:
             sampler.load_state_dict(kept.state_dict())
         self._samplers[weights] = sampler
@@ -280,17 +280,17 @@ class BaseTrainer(ABC, Generic[Config]):
     def _order(self, num_rows: int | None = None, *, dataset_seed: int | None = None) -> Order:
         """The batches of a method that trains on the dataset's own completions. A stream keeps its order."""
         args, num_rows = self.args, num_rows or len(self._examples)
-        size = args._batch_size * args.gradient_accumulation_steps
+        size = args.batch_size_over_ranks * args.gradient_accumulation_steps
         if self._split.held_out:
             size = self._held_out_step(size)
-            return Order(num_rows, size, seed=0, shuffle=False, micro_batch_size=args._batch_size)
+            return Order(num_rows, size, seed=0, shuffle=False, micro_batch_size=args.batch_size_over_ranks)
         return Order(
             num_rows,
             size,
-            seed=args._order_seed,
+            seed=args.order_seed,
             shuffle=args.train_sampling_strategy == "random" and not self._rows.is_stream,
             drop_last=args.dataloader_drop_last,
-            micro_batch_size=args._batch_size,
+            micro_batch_size=args.batch_size_over_ranks,
             dataset_seed=dataset_seed,
         )
 
@@ -365,7 +365,7 @@ class BaseTrainer(ABC, Generic[Config]):
         args.validate()
         if self._split.held_out:
             raise InputError("train_dataset is missing, so this trainer can only evaluate. Make one that has it.")
-        if self._rows.is_stream and args._effort().stream_rows != self._split.effort.stream_rows:
+        if self._rows.is_stream and args.make_encode_settings().stream_rows != self._split.effort.stream_rows:
             self._prepare()  # the run's length was changed after the stream was read
             self._fit_to_model()
         self._evaluation.prepare()

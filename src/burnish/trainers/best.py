@@ -19,7 +19,7 @@ from burnish.world import world
 
 
 @dataclass(frozen=True)
-class Best:
+class BestCheckpoint:
     args: BaseConfig
     state: TrainerState
 

@@ -52,7 +52,7 @@ def describe(trainer: "BaseTrainer[Any]", weights: dict[str, str]) -> State:
         "options": options | redacted(given) | {"peft_config": adapter},
         "template": xxhash.xxh3_64_hexdigest(templates),
         "weights": weights,
-        "batch_size": args._batch_size,
+        "batch_size": args.batch_size_over_ranks,
         "data": _data(trainer, len(trainer._examples.owners)),
     }
 

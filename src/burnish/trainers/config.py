@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import torch
 from transformers import TrainingArguments
 
-from burnish.data import Effort, Format
+from burnish.data import EncodeSettings, Format
 from burnish.errors import InputError
 from burnish.mesh import Parallel
 from burnish.notices import warn_once
@@ -97,7 +97,7 @@ class BaseConfig(TrainingArguments):
     pipeline_parallel_size: int = option(1, "Processes that each hold some of the layers. Needs megatron.")
     learner_backend: str = option("torch", "What runs the model: torch or megatron.")
 
-    _format_class: ClassVar[type[Format]]
+    format_class: ClassVar[type[Format]]
     _ledger: ClassVar[Ledger] = (
         INHERITED
         | honoured("model_init_kwargs chat_template_kwargs processor_kwargs", MAPPING)
@@ -177,7 +177,7 @@ class BaseConfig(TrainingArguments):
                 value = getattr(self, option.name)
                 entry = self._ledger.get(option.name, UNKNOWN)
                 check(option.name, value, entry, changed=not is_default(option, value))
-        if self._parallel.shard is None and self.fsdp_config:
+        if self.parallelism.shard is None and self.fsdp_config:
             warn_once("fsdp_config has no effect without fsdp.")
         for name, needs in self._unread(self._requirements()):
             raise InputError(f"{name} has no effect without {needs}. Set that, or leave {name} out.")
@@ -200,53 +200,53 @@ class BaseConfig(TrainingArguments):
                     yield name, needs
 
     @property
-    def _parallel(self) -> Parallel:
+    def parallelism(self) -> Parallel:
         return parallel_of(self)
 
     @property
-    def _batch_size(self) -> int:
+    def batch_size_over_ranks(self) -> int:
         """Of all devices together. Those that split the model's layers count as one."""
-        parallel, config = self._parallel, self.accelerator_config
+        parallel, config = self.parallelism, self.accelerator_config
         if config.get("split_batches") if isinstance(config, dict) else getattr(config, "split_batches", False):
             return self.per_device_train_batch_size
         return self.per_device_train_batch_size * max(world().size // (parallel.tensor * parallel.pipeline), 1)
 
     @property
-    def _shows_bars(self) -> bool:
+    def shows_bars(self) -> bool:
         return world().is_first and not self.disable_tqdm
 
     @property
-    def _evaluates(self) -> bool:
+    def evaluates_in_training(self) -> bool:
         return bool(self.eval_strategy != "no" or self.eval_on_start)
 
     @property
-    def _order_seed(self) -> int:
+    def order_seed(self) -> int:
         return self.seed if self.data_seed is None else self.data_seed
 
-    def _limit(self, context: int | None) -> int | None:
+    def resolve_max_length(self, context: int | None) -> int | None:
         """`max_length`, for a model that takes `context` tokens."""
         length = getattr(self, "max_length", None)
         return context if isinstance(length, str) else length
 
-    def _format(self, context: int | None = None) -> Format:
+    def make_format(self, context: int | None = None) -> Format:
         """How rows become sequences, for the trainer and for `burnish inspect` alike."""
-        return self._format_class()
+        return self.format_class()
 
-    def _effort(self) -> Effort:
-        stream_rows = self._rows_for(self.max_steps) if self.max_steps > 0 else None
-        return Effort(
+    def make_encode_settings(self) -> EncodeSettings:
+        stream_rows = self.rows_for_steps(self.max_steps) if self.max_steps > 0 else None
+        return EncodeSettings(
             self.dataset_num_proc,
-            self._shows_bars,
+            self.shows_bars,
             stream_rows,
             self.fetch_urls,
             drop_bad_rows=bool(self.drop_bad_rows),
         )
 
-    def _rows_for(self, num_steps: int) -> int:
-        return num_steps * self._batch_size * self.gradient_accumulation_steps
+    def rows_for_steps(self, num_steps: int) -> int:
+        return num_steps * self.batch_size_over_ranks * self.gradient_accumulation_steps
 
     @classmethod
-    def _from_arguments(cls, args: Any) -> Self:
+    def from_arguments(cls, args: Any) -> Self:
         """`args` itself, or a config with the same options if it is some other `TrainingArguments`."""
         if isinstance(args, cls):
             args.validate()

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from burnish.algorithms.distillation import Distillation, Lesson, Sources
+from burnish.algorithms.distillation import CompletionSources, Distillation, DistillationRow
 from burnish.data import Order, Prompts
 from burnish.data.columns import column
 from burnish.errors import InputError
@@ -53,27 +53,27 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig]):
         for row in range(len(self._prompts) if self._teachers.routed else 0):
             self._lesson(self._prompts, row)
 
-    def _lesson(self, prompts: Prompts, row: int) -> Lesson:
+    def _lesson(self, prompts: Prompts, row: int) -> DistillationRow:
         prompt = prompts[row]
         if not self._teachers.routed:
-            return Lesson(prompt, ONLY)
+            return DistillationRow(prompt, ONLY)
         teacher_id = column(prompt.columns, "teacher_id")
         if teacher_id is None or name_for(teacher_id) not in self._teachers.models:
             known = ", ".join(name.removeprefix(name_for("")) for name in self._teachers.models)
             raise InputError(f"In {prompt.label}: 'teacher_id' is {teacher_id!r:.40}. Set it to one of: {known}.")
-        return Lesson(prompt, name_for(teacher_id))
+        return DistillationRow(prompt, name_for(teacher_id))
 
     def _algorithm(self) -> Distillation:
         collect, order = self._collector(), self._order() if self._split.held_out else self._whole_steps()
         measured = tuple(self._teachers.models) if self._teachers.routed else ()
         loss = DistillationLoss(Divergence(self.args.beta), collect.params.temperature, measured)
-        sources = Sources(collect, max_staleness=self._max_staleness, correct=self._stale_correction(collect))
+        sources = CompletionSources(collect, max_staleness=self._max_staleness, correct=self._stale_correction(collect))
         return Distillation(partial(self._lesson, self._prompts), order, sources, loss)
 
     def _whole_steps(self) -> Order:
         args, num_rows = self.args, len(self._prompts)
-        size = min(args._rows_for(1), num_rows)
+        size = min(args.rows_for_steps(1), num_rows)
         if left := num_rows % size:
             log.info(f"Each epoch leaves out {left} of {num_rows} prompts, too few for a step of {size}.")
         shuffle = bool(args.shuffle_dataset) and args.train_sampling_strategy == "random"
-        return Order(num_rows, size, seed=args._order_seed, shuffle=shuffle, drop_last=True, reseed=False)
+        return Order(num_rows, size, seed=args.order_seed, shuffle=shuffle, drop_last=True, reseed=False)

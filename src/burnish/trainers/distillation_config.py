@@ -29,5 +29,5 @@ class DistillationConfig(TeacherOptions, OnlineConfig):
     def _settle_generation_batch(self) -> None:
         """A generation batch is one step's rows."""
 
-    def _rows_for(self, num_steps: int) -> int:
-        return super(OnlineConfig, self)._rows_for(num_steps)
+    def rows_for_steps(self, num_steps: int) -> int:
+        return super(OnlineConfig, self).rows_for_steps(num_steps)

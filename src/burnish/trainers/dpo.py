@@ -7,7 +7,7 @@ from transformers import TrainingArguments
 from burnish.algorithms.dpo import DPO
 from burnish.trainers.base import BaseTrainer, Optimizers
 from burnish.trainers.dpo_config import DPOConfig
-from burnish.training.predictions import Shown
+from burnish.training.predictions import PredictionSpec
 
 
 class DPOTrainer(BaseTrainer[DPOConfig]):
@@ -17,7 +17,7 @@ class DPOTrainer(BaseTrainer[DPOConfig]):
     """
 
     _config_class = DPOConfig
-    _shown = Shown("tokens", paired=True)
+    _shown = PredictionSpec("tokens", paired=True)
 
     def __init__(
         self,
@@ -44,4 +44,4 @@ class DPOTrainer(BaseTrainer[DPOConfig]):
         args, examples = self.args, self._examples
         pairs = self._precomputed(examples) if args.precompute_ref_log_probs or self._freed_reference else examples
         chosen_length = float(examples.num_targets[0::2].mean()) if self._split.held_out else None
-        return DPO(pairs, self._order(), args._loss(), chosen_length)
+        return DPO(pairs, self._order(), args.make_loss(), chosen_length)

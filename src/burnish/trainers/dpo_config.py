@@ -46,7 +46,7 @@ class DPOConfig(ReferenceOptions, BaseConfig):
     pad_token: str | None = option(None, "No effect: padding never reaches the loss.")
     activation_offloading: bool = option(False, "No effect: lower micro_batch_tokens to save memory.")
 
-    _format_class: ClassVar[type[Format]] = PreferenceFormat
+    format_class: ClassVar[type[Format]] = PreferenceFormat
     _ledger: ClassVar[Ledger] = (
         BaseConfig._ledger
         | REFERENCE_LEDGER
@@ -67,9 +67,9 @@ class DPOConfig(ReferenceOptions, BaseConfig):
         if isinstance(self.loss_type, str):
             self.loss_type = [self.loss_type]
         super().validate()
-        self._loss()
+        self.make_loss()
         for name in set(self.loss_type) & set(PAIR_LOSSES):
-            if PAIR_LOSSES[name].compares_peers and self._batch_size == 1:
+            if PAIR_LOSSES[name].compares_peers and self.batch_size_over_ranks == 1:
                 raise InputError(f"The {name} loss compares a batch's pairs. Raise per_device_train_batch_size from 1.")
         if self.precompute_ref_log_probs and self.sync_ref_model:
             raise InputError("precompute_ref_log_probs fixes the reference, and sync_ref_model moves it. Choose one.")
@@ -81,10 +81,10 @@ class DPOConfig(ReferenceOptions, BaseConfig):
             self._sync_tunings,
         ]
 
-    def _format(self, context: int | None = None) -> Format:
-        return self._format_class(self._limit(context), self.truncation_mode)
+    def make_format(self, context: int | None = None) -> Format:
+        return self.format_class(self.resolve_max_length(context), self.truncation_mode)
 
-    def _loss(self) -> PreferenceLoss:
+    def make_loss(self) -> PreferenceLoss:
         return PreferenceLoss(
             self.beta,
             loss_type=tuple(self.loss_type),

@@ -11,11 +11,11 @@ from burnish.algorithms.staleness import StaleCorrection
 from burnish.data import Format
 from burnish.errors import InputError
 from burnish.model.load import has_adapter
-from burnish.rollouts.agent import Agent, Limits, check_template
+from burnish.rollouts.agent import Agent, EpisodeLimits, check_template
 from burnish.rollouts.custom import CustomRollouts
 from burnish.rollouts.environments import Environments
 from burnish.rollouts.episodes import Collector
-from burnish.rollouts.rollout import Writer
+from burnish.rollouts.rollout import RolloutWriter
 from burnish.sampling.vllm.sampler import NO_MEDIA, VLLMSampler
 from burnish.trainers.base import BaseTrainer, Config
 from burnish.trainers.episode_config import EpisodeOptions
@@ -62,13 +62,13 @@ class EpisodeTrainer(BaseTrainer[Config]):
     def _prepare(self) -> None:
         super()._prepare()
         assert isinstance(self.args, EpisodeOptions)
-        if self.args._uses_servers and (found := self._examples.first_with_media()):
+        if self.args.uses_vllm_servers and (found := self._examples.first_with_media()):
             raise InputError(f"There is an image or a video in {self._rows.label(found[0])}, and {NO_MEDIA}")
 
     def _make_servers(self) -> VLLMSampler | None:
         args = self.args
         assert isinstance(args, EpisodeOptions)
-        if not args._uses_servers:
+        if not args.uses_vllm_servers:
             return None
         if self._rollout_func is not None and has_adapter(self.model) and args.vllm_weight_transfer == "folder":
             raise InputError(
@@ -77,7 +77,7 @@ class EpisodeTrainer(BaseTrainer[Config]):
             )
         return VLLMSampler(
             self.learner,
-            args._server_addresses,
+            args.vllm_addresses,
             weights_dir=args.vllm_weights_dir or Path(self.args.output_dir),
             weight_transfer=args.vllm_weight_transfer,
             timeout=args.vllm_server_timeout,
@@ -85,32 +85,32 @@ class EpisodeTrainer(BaseTrainer[Config]):
 
     def _default_rows(self) -> Any:
         """A single environment can set every task, after prompts that are empty."""
-        offer = self._environments and self._environments.offer
+        offer = self._environments and self._environments.tool_schemas
         if not (offer and offer.extends_prompts and None in offer.schemas):
             return super()._default_rows()
         if self.args.max_steps < 0:
             raise InputError("Without train_dataset there are no epochs to count. Set max_steps.")
-        return [{"prompt": [{"role": "user", "content": ""}]}] * self.args._rows_for(1)
+        return [{"prompt": [{"role": "user", "content": ""}]}] * self.args.rows_for_steps(1)
 
     def _format(self) -> Format:
         """With the tools in every prompt."""
         if self._environments is None:
             return super()._format()
         check_template(self.chat, self._environments)
-        return super()._format().offering(self._environments.offer)
+        return super()._format().offering(self._environments.tool_schemas)
 
     def _check_columns(self, columns: Collection[str]) -> None:
         for kind in self._environments.kinds.values() if self._environments else ():
             kind.check(columns)
 
-    def _writer(self, *, scored: bool = False) -> Writer | None:
+    def _writer(self, *, scored: bool = False) -> RolloutWriter | None:
         args = self.args
         assert isinstance(args, EpisodeOptions)
         if self._rollout_func is not None:
             return CustomRollouts(self.chat, lambda prompts: self._rollout_func(prompts, self))
         if self._environments is None:
             return None
-        limits = Limits(
+        limits = EpisodeLimits(
             tool_rounds=args.max_tool_calling_iterations,
             turns=args.max_turns,
             tool_seconds=args.tool_timeout,

@@ -31,7 +31,7 @@ class Evaluation:
     def check(self) -> None:
         """What can be refused before anything is loaded."""
         trainer = self._trainer
-        if trainer.args._evaluates and not self._own_sets():
+        if trainer.args.evaluates_in_training and not self._own_sets():
             option = "eval_on_start" if trainer.args.eval_strategy == "no" else "eval_strategy"
             raise InputError(f"{option} needs rows to evaluate on. Give eval_dataset, or leave {option} out.")
         for name in ("compute_metrics", "preprocess_logits_for_metrics"):
@@ -63,17 +63,19 @@ class Evaluation:
 
     def scheduled(self) -> list[Split]:
         """The sets that a run evaluates by itself."""
-        own = self._own_sets() if self._trainer.args._evaluates else {}
+        own = self._own_sets() if self._trainer.args.evaluates_in_training else {}
         return [self._split(title, dataset) for title, dataset in own.items()]
 
     def precompute(self) -> None:
         """Before the reference is freed: take its logprobs for every set, also one that only `evaluate()` will read."""
         for title, dataset in self._own_sets().items():
             try:
-                if self._trainer.args._evaluates or not as_rows(dataset).is_stream:  # a stream may be endless
+                if (
+                    self._trainer.args.evaluates_in_training or not as_rows(dataset).is_stream
+                ):  # a stream may be endless
                     self._algorithm(self._split(title, dataset))
             except InputError as error:
-                if self._trainer.args._evaluates:
+                if self._trainer.args.evaluates_in_training:
                     raise
                 warn_once(f"{title} cannot be evaluated. {error}")
 
@@ -153,7 +155,7 @@ class Evaluation:
             progress.update(num_rows, next(steps) / algorithm.steps_per_epoch)
             trainer._callbacks.fire("on_prediction_step")
 
-        with Progress(show_bar=trainer.args._shows_bars and not in_training, doing="Evaluating") as progress:
+        with Progress(show_bar=trainer.args.shows_bars and not in_training, doing="Evaluating") as progress:
             return measure(algorithm, trainer.learner, on_step)
 
     def _users_metrics(self, split: Split) -> dict[str, float]:

@@ -5,9 +5,9 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from burnish.algorithms.distillation import Distillation, Lesson, Sources
-from burnish.data import Effort, Examples, PromptRow, encode_rows
-from burnish.data.file_layouts import FileLayouts
+from burnish.algorithms.distillation import CompletionSources, Distillation, DistillationRow
+from burnish.data import EncodeSettings, Examples, PromptRow, encode_rows
+from burnish.data.file_layouts import FileSchemas
 from burnish.data.prompts import unanswered
 from burnish.data.rows import TakenRows
 from burnish.errors import InputError
@@ -20,14 +20,14 @@ from burnish.trainers.generation_kwargs import sampling_params
 from burnish.trainers.gkd_config import GKDConfig
 from burnish.trainers.split import Split
 from burnish.trainers.teachers import ONLY, Teachers
-from burnish.training.predictions import Shown
+from burnish.training.predictions import PredictionSpec
 
 
 class GKDTrainer(EpisodeTrainer[GKDConfig]):
     """Trains `model` to match `teacher_model` on answers that come from the student, the teacher or the dataset."""
 
     _config_class = GKDConfig
-    _shown = Shown("targets")
+    _shown = PredictionSpec("targets")
 
     def __init__(
         self,
@@ -68,34 +68,36 @@ class GKDTrainer(EpisodeTrainer[GKDConfig]):
         self._teachers.check_tokenizers(self.chat)
         super()._prepare()
 
-    def _encode(self, effort: Effort) -> Examples:
+    def _encode(self, effort: EncodeSettings) -> Examples:
         if not self._has_episodes:
             return super()._encode(effort)
         rows, format, taken = self._rows, self._format(), TakenRows()
         self._check_columns(rows.first())
-        layouts = FileLayouts(rows, self.chat, format, effort.finder)
+        layouts = FileSchemas(rows, self.chat, format, effort.finder)
         self._split.readable = taken if rows.is_stream else rows, layouts
         return encode_rows(rows, self.chat, format, effort, on_chunk=taken.keep if rows.is_stream else None)
 
-    def _lesson(self, split: Split, row: int) -> Lesson:
+    def _lesson(self, split: Split, row: int) -> DistillationRow:
         given = split.examples[row]
         if self._has_episodes:
             (rows, layouts), number = split.readable, int(split.examples.row_numbers[row])
-            return Lesson(unanswered(rows, number, layouts, self.chat), ONLY, given)
+            return DistillationRow(unanswered(rows, number, layouts, self.chat), ONLY, given)
         served = given[0].prompt
         unread = PromptRow(label="", prompt="", tokens=served.tokens, columns={}, media=served.media)  # by any reward
-        return Lesson(unread, ONLY, given)
+        return DistillationRow(unread, ONLY, given)
 
     def _algorithm(self) -> Distillation:
         args, lesson = self.args, partial(self._lesson, self._split)
-        order, loss = self._order(dataset_seed=args._dataset_seed), DistillationLoss(Divergence(args.beta))
+        order, loss = self._order(dataset_seed=args.dataset_order_seed), DistillationLoss(Divergence(args.beta))
         if self._split.held_out:  # as in TRL, on the dataset's own answers
-            return Distillation(lesson, order, Sources(None), loss)
-        params = sampling_params(args._sampling(), self.chat)
+            return Distillation(lesson, order, CompletionSources(None), loss)
+        params = sampling_params(args.sampling_options(), self.chat)
         student = Collector(self.chat, self._sampler(), None, params, self._writer())
-        if student.sampler._is_remote:
-            student.sampler._expect(self._examples.longest_prompt(), params)
+        if student.sampler.is_remote:
+            student.sampler.check_prompt_length(self._examples.longest_prompt(), params)
         writer = None if self._rollout_func else student.writer  # a rollout_func knows only the student
         teacher = Collector(self.chat, self._sampler(ONLY), None, params, writer) if args.seq_kd else None
-        sources = Sources(student, args.lmbda, teacher, args.seed, self._max_staleness, self._stale_correction(student))
+        sources = CompletionSources(
+            student, args.lmbda, teacher, args.seed, self._max_staleness, self._stale_correction(student)
+        )
         return Distillation(lesson, order, sources, loss)

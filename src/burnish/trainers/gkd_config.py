@@ -44,9 +44,9 @@ class GKDConfig(EpisodeOptions, TeacherOptions, SFTConfig):
     def validate(self) -> None:
         super().validate()
         self._check_vllm()
-        self._sampling()
+        self.sampling_options()
 
-    def _sampling(self) -> dict[str, Any]:
+    def sampling_options(self) -> dict[str, Any]:
         return chosen_sampling(self, self._ledger, {name: name for name in ("temperature", "max_new_tokens")})
 
     @property
@@ -64,5 +64,5 @@ class GKDConfig(EpisodeOptions, TeacherOptions, SFTConfig):
         )
         return [*super()._tunings(), sampled, *self._vllm_tunings()]
 
-    def _format(self, context: int | None = None, *, held_out: bool = False) -> AnsweredFormat:
-        return AnsweredFormat(max_length=self._limit(context), truncation_mode=self.truncation_mode)
+    def make_format(self, context: int | None = None, *, held_out: bool = False) -> AnsweredFormat:
+        return AnsweredFormat(max_length=self.resolve_max_length(context), truncation_mode=self.truncation_mode)

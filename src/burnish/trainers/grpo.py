@@ -9,7 +9,7 @@ from burnish.algorithms.controllers import EntropyController, KLPenalty
 from burnish.algorithms.critic import Critic
 from burnish.algorithms.dynamic_sampling import DynamicSampling
 from burnish.algorithms.filtering import MEASURES, GroupFilter, users_measure
-from burnish.algorithms.grpo import GRPO, GRPOSettings, Pieces
+from burnish.algorithms.grpo import GRPO, GRPOComponents, GRPOSettings
 from burnish.algorithms.replay import ReplayBuffer
 from burnish.errors import InputError
 from burnish.objectives import kl
@@ -59,14 +59,14 @@ class GRPOTrainer(CriticTrainer[GRPOConfig]):
             raise InputError("advantage_estimator decides whether there is a critic. Set it before making a trainer.")
         settings = GRPOSettings(
             schedule=self._schedule(),
-            loss=args._loss(),
+            loss=args.make_loss(),
             reduction=choices.reduction(args),
             credit=choices.credit(args),
             mask_truncated_completions=args.mask_truncated_completions,
             mask_flat_groups=args.zero_variance_filter,
         )
         if self._split.held_out:  # nothing that chooses among samples, or steers itself
-            pieces = Pieces(kl_penalty=_kl_penalty(args, None), critic=self._critic)
+            pieces = GRPOComponents(kl_penalty=_kl_penalty(args, None), critic=self._critic)
         else:
             critic = self._ready_critic(ValueLoss(args.value_clip)) if self._critic else None
             pieces = _pieces(args, self._group_filter(), critic)
@@ -93,12 +93,12 @@ def _kl_penalty(args: GRPOConfig, target: float | None) -> KLPenalty | None:
     return KLPenalty(args.beta, estimator, target, args.kl_horizon) if args.use_kl_in_reward else None
 
 
-def _pieces(args: GRPOConfig, group_filter: GroupFilter | None, critic: Critic | None) -> Pieces:
+def _pieces(args: GRPOConfig, group_filter: GroupFilter | None, critic: Critic | None) -> GRPOComponents:
     copy_above = args.min_replace_ratio if args.dynamic_sampling_type == "replace" else None
     entropy = EntropyController(
         args.entropy_coef, args.entropy_target, args.entropy_coef_delta, args.entropy_coef_min, args.entropy_coef_max
     )
-    return Pieces(
+    return GRPOComponents(
         group_filter=group_filter,
         dynamic_sampling=DynamicSampling(args.max_sample_batches, copy_above) if args.dynamic_sampling_type else None,
         kl_penalty=_kl_penalty(args, args.kl_target if args.kl_ctrl_type == "adaptive" else None),

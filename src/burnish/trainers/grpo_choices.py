@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from burnish.trainers.grpo_config import GRPOConfig
 
 SURROGATES: dict[str, Callable[["GRPOConfig"], Surrogate]] = {
-    "regular": lambda args: Clip(*args._clip_range, args.delta),
-    "dual_clip": lambda args: Clip(*args._clip_range, args.clip_ratio_c or 3.0),
-    "gspo": lambda args: Clip(*args._clip_range, args.delta),
+    "regular": lambda args: Clip(*args.epsilon_bounds, args.delta),
+    "dual_clip": lambda args: Clip(*args.epsilon_bounds, args.clip_ratio_c or 3.0),
+    "gspo": lambda args: Clip(*args.epsilon_bounds, args.delta),
     "cispo": lambda args: Cispo(
         cap=5.0 if args.epsilon_high is None else args.epsilon_high,
         floor=1 - args.cispo_eps_clip_low,
@@ -28,13 +28,13 @@ SURROGATES: dict[str, Callable[["GRPOConfig"], Surrogate]] = {
     "sapo": lambda args: Sapo(args.sapo_temperature_pos, args.sapo_temperature_neg),
     "vespo": lambda args: Vespo(args.vespo_k_pos, args.vespo_lambda_pos, args.vespo_k_neg, args.vespo_lambda_neg),
     "dppo": lambda args: TrustRegion(
-        cast(Divergence, args.divergence_type), *args._clip_range, args.clip_ratio_c or 20.0, args.divergence_topk
+        cast(Divergence, args.divergence_type), *args.epsilon_bounds, args.clip_ratio_c or 20.0, args.divergence_topk
     ),
-    "rollout_is": lambda args: RolloutIS(*args._clip_range),
+    "rollout_is": lambda args: RolloutIS(*args.epsilon_bounds),
     "importance_sampling": lambda _: ImportanceSampling(),
     "cross_entropy": lambda _: Imitation(),
     "clip_cov": lambda args: ClipCov(
-        Clip(*args._clip_range, args.delta), args.clip_cov_ratio, args.clip_cov_lb, args.clip_cov_ub
+        Clip(*args.epsilon_bounds, args.delta), args.clip_cov_ratio, args.clip_cov_lb, args.clip_cov_ub
     ),
     "kl_cov": lambda args: KLCov(args.kl_cov_frac, args.ppo_kl_coef),
 }
@@ -77,7 +77,7 @@ def policy_loss(args: "GRPOConfig") -> PolicyLoss:
         off_policy_threshold=args.off_policy_mask_threshold,
         # The adaptive bonus waits for a step whose entropy was low.
         entropy_coef=0.0 if args.use_adaptive_entropy else args.entropy_coef or None,
-        temperature=args._sampling()["temperature"],
+        temperature=args.sampling_options()["temperature"],
     )
 
 

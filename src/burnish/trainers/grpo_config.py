@@ -153,7 +153,7 @@ class GRPOConfig(MismatchConfig, PolicyConfig):
                 f"policy_loss_type or loss_reduction overrides loss_type={self.loss_type!r}. Leave loss_type out.",
             ),
             (
-                reduction(self) == "constant" and self._sampling()["max_tokens"] is None,
+                reduction(self) == "constant" and self.sampling_options()["max_tokens"] is None,
                 f"{self.loss_reduction or self.loss_type!r} divides by max_completion_length. Set it to a number.",
             ),
             (
@@ -176,7 +176,7 @@ class GRPOConfig(MismatchConfig, PolicyConfig):
                 "sampled, which a stale sample has outlived. Use binary_tv or binary_kl, or set max_staleness=0.",
             ),
             (
-                self._uses_servers and self.divergence_type.startswith("topk"),
+                self.uses_vllm_servers and self.divergence_type.startswith("topk"),
                 f"divergence_type={self.divergence_type!r} needs the probabilities of the sampler's likeliest tokens, "
                 "and vLLM servers are not asked for those. Use binary_tv or binary_kl.",
             ),

@@ -11,7 +11,7 @@ from burnish.errors import InputError
 from burnish.notices import warn_once
 from burnish.trainers.base import BaseTrainer, Optimizers
 from burnish.trainers.kto_config import KTOConfig
-from burnish.training.predictions import Shown
+from burnish.training.predictions import PredictionSpec
 
 _BALANCED = (1, 1.33)  # the desirable rows' total weight over the undesirable ones' (arXiv:2402.01306, eq. 9)
 
@@ -23,7 +23,7 @@ class KTOTrainer(BaseTrainer[KTOConfig]):
     """
 
     _config_class = KTOConfig
-    _shown = Shown("tokens")
+    _shown = PredictionSpec("tokens")
 
     def __init__(
         self,
@@ -51,12 +51,12 @@ class KTOTrainer(BaseTrainer[KTOConfig]):
         """How many rows share a KL estimate, if the loss has one."""
         if self.args.loss_type != "kto":
             return None
-        if self.args._batch_size < 2:
+        if self.args.batch_size_over_ranks < 2:
             raise InputError(
                 "KTO estimates the KL from other rows of the batch, so per_device_train_batch_size must be 2 or more. "
                 'Raise it, which takes no memory, or set loss_type="apo_zero_unpaired".'
             )
-        return self.args._batch_size
+        return self.args.batch_size_over_ranks
 
     def _prepare(self) -> None:
         super()._prepare()
@@ -68,9 +68,11 @@ class KTOTrainer(BaseTrainer[KTOConfig]):
         args, held_out = self.args, self._split.held_out
         rows: Units = Labelled(
             self._examples,
-            seed=None if held_out or self._rows.is_stream else args._order_seed,
+            seed=None if held_out or self._rows.is_stream else args.order_seed,
             block_size=self._block_size(),
-            max_length=min(filter(None, (args._limit(self._context), self.learner.policy.max_positions)), default=None),
+            max_length=min(
+                filter(None, (args.resolve_max_length(self._context), self.learner.policy.max_positions)), default=None
+            ),
             apart=held_out,
         )
         if args.precompute_ref_log_probs or self._freed_reference:
@@ -79,7 +81,7 @@ class KTOTrainer(BaseTrainer[KTOConfig]):
             beta=args.beta,
             desirable_weight=args.desirable_weight,
             undesirable_weight=args.undesirable_weight,
-            block_size=args._batch_size,
+            block_size=args.batch_size_over_ranks,
         )
         return KTO(rows, self._order(len(rows)), self.learner, settings)
 

@@ -26,7 +26,7 @@ class KTOConfig(ReferenceOptions, BaseConfig):
     precompute_ref_batch_size: int | None = option(None, "No effect: micro_batch_tokens sizes every forward pass.")
     activation_offloading: bool = option(False, "No effect: lower micro_batch_tokens to save memory.")
 
-    _format_class: ClassVar[type[Format]] = UnpairedFormat
+    format_class: ClassVar[type[Format]] = UnpairedFormat
     _ledger: ClassVar[Ledger] = (
         BaseConfig._ledger
         | REFERENCE_LEDGER
@@ -48,5 +48,5 @@ class KTOConfig(ReferenceOptions, BaseConfig):
     def _tunings(self) -> list[Condition]:
         return [self._sync_tunings]
 
-    def _format(self, context: int | None = None) -> Format:
-        return self._format_class(self._limit(context))
+    def make_format(self, context: int | None = None) -> Format:
+        return self.format_class(self.resolve_max_length(context))

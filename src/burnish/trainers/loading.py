@@ -57,7 +57,7 @@ def load_learner(
         router_aux_loss_coef=args.router_aux_loss_coef,
         compile=args.torch_compile,
         scalar_head=scalar_head,
-        parallel=args._parallel,
+        parallel=args.parallelism,
         stop_tokens=stop_tokens,
     )
 

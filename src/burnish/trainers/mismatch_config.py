@@ -70,7 +70,7 @@ class MismatchConfig(OnlineConfig):
             raise InputError(
                 "This loss has no ratio, so it cannot correct a stale sample. Choose another, or set max_staleness=0."
             )
-        self._loss()
+        self.make_loss()
 
     def _check_stale_servers(self) -> None:
         """`_support` does, since these losses can be normalised over the tokens that a server drew from."""
@@ -78,7 +78,7 @@ class MismatchConfig(OnlineConfig):
     def _uncorrected_loss(self) -> PolicyLoss:
         raise NotImplementedError
 
-    def _loss(self) -> PolicyLoss:
+    def make_loss(self) -> PolicyLoss:
         """With the corrections that these options ask for."""
         loss = self._uncorrected_loss()
         correction = self._correction()
@@ -95,7 +95,7 @@ class MismatchConfig(OnlineConfig):
         """A ratio that starts from the sampler has corrected for it already, and so has `tis_ratio_type`."""
         surrogate = self._uncorrected_loss().surrogate
         is_open = surrogate.reads_ratio and not (surrogate.from_sampler or self.max_staleness or self.tis_ratio_type)
-        return bool(self._uses_servers and self.vllm_importance_sampling_correction and is_open)
+        return bool(self.uses_vllm_servers and self.vllm_importance_sampling_correction and is_open)
 
     @property
     def _tis(self) -> Scope | None:
@@ -145,7 +145,7 @@ class MismatchConfig(OnlineConfig):
 
     def _support(self, loss: PolicyLoss) -> Support:
         """Refuses a loss that would read logprobs which the learner cannot reproduce."""
-        filters, penalties = self._server_distortions()
+        filters, penalties = self.server_distortions()
         if not (filters or penalties):
             return "vocabulary"
         if not (remedies := self._ways_not_to_read(loss)):

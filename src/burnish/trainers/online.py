@@ -5,8 +5,8 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, TypeVar
 
-from burnish.algorithms.online import Schedule
-from burnish.data import Effort, Examples, PromptFormat, Prompts, encode_prompts
+from burnish.algorithms.online import GenerationSettings
+from burnish.data import EncodeSettings, Examples, PromptFormat, Prompts, encode_prompts
 from burnish.errors import InputError
 from burnish.model.hardware import choose_device, choose_dtype
 from burnish.remote_code import pick_hub_options
@@ -68,13 +68,13 @@ class OnlineTrainer(EpisodeTrainer[Config]):
     def _while_evaluating(self) -> AbstractContextManager[Any]:
         return self._rewards.evaluating() if self._rewards else nullcontext()
 
-    def _encode(self, effort: Effort) -> Examples:
+    def _encode(self, effort: EncodeSettings) -> Examples:
         format = self._format()
         assert isinstance(format, PromptFormat)
         self._split.prompts = encode_prompts(self._rows, self.chat, effort, format)
         columns = list(self._prompts.columns)
         self._check_columns(columns)
-        if self._environments and self._environments.offer.extends_prompts:
+        if self._environments and self._environments.tool_schemas.extends_prompts:
             columns.append("environments")
         if self._rewards:  # what a rollout_func adds is known only once it has run
             self._rewards.check(columns, complete=self._rollout_func is None)
@@ -95,31 +95,33 @@ class OnlineTrainer(EpisodeTrainer[Config]):
             self._rewards.trainer_state = self.state
             keeps = self.args.log_completions
             self._rewards.journal = Path(self.args.output_dir, "completions.jsonl") if keeps else None
-        params = sampling_params(self.args._sampling(), self.chat)
+        params = sampling_params(self.args.sampling_options(), self.chat)
         writer, sampler = self._writer(scored=self._rewards is not None), self._sampler(weights)
-        if sampler._is_remote:
+        if sampler.is_remote:
             splits = [self._split, *([] if self._split.held_out else self._evaluation.scheduled())]
-            sampler._expect(max(split.examples.longest_prompt(self._sampled_after) for split in splits), params)
+            sampler.check_prompt_length(
+                max(split.examples.longest_prompt(self._sampled_after) for split in splits), params
+            )
         return Collector(self.chat, sampler, self._rewards, params, writer)
 
-    def _schedule(self) -> Schedule:
+    def _schedule(self) -> GenerationSettings:
         schedule = self._training_schedule()
         if not self._split.held_out:
             return schedule
         size = self._held_out_step(schedule.batch_size * schedule.steps_per_generation)
         return schedule.single_pass(self.args.num_generations_eval or schedule.num_generations, size)
 
-    def _training_schedule(self) -> Schedule:
+    def _training_schedule(self) -> GenerationSettings:
         args = self.args
         assert args.steps_per_generation is not None
-        return Schedule(
+        return GenerationSettings(
             num_generations=args.num_generations,
-            batch_size=args._batch_size,
+            batch_size=args.batch_size_over_ranks,
             accumulation_steps=args.gradient_accumulation_steps,
             steps_per_generation=args.steps_per_generation,
             num_iterations=args.num_iterations,
             shuffle=bool(args.shuffle_dataset) and args.train_sampling_strategy == "random",
-            seed=args._order_seed,
+            seed=args.order_seed,
             max_staleness=self._max_staleness,
         )
 

@@ -59,7 +59,7 @@ class OnlineConfig(EpisodeOptions, BaseConfig):
     use_transformers_continuous_batching: bool = option(False, _ENGINE)
     transformers_continuous_batching_config: dict[str, Any] | str | None = option(None, _ENGINE)
 
-    _format_class: ClassVar[type[Format]] = PromptFormat
+    format_class: ClassVar[type[Format]] = PromptFormat
     _ledger: ClassVar[Ledger] = (
         BaseConfig._ledger
         | EPISODE_LEDGER
@@ -85,20 +85,20 @@ class OnlineConfig(EpisodeOptions, BaseConfig):
     def validate(self) -> None:
         super().validate()
         self._check_vllm()
-        self._sampling()
+        self.sampling_options()
         self._settle_generation_batch()
         self._check_stale_servers()
 
-    def _server_distortions(self) -> tuple[list[str], list[str]]:
+    def server_distortions(self) -> tuple[list[str], list[str]]:
         """The options that change a server's logprobs: those that only rule tokens out, and the others."""
-        if not self._uses_servers:
+        if not self.uses_vllm_servers:
             return [], []
-        chosen = self._sampling()
+        chosen = self.sampling_options()
         filters = {"top_k": chosen["top_k"], "top_p": chosen["top_p"] < 1, "min_p": chosen["min_p"]}
         return [name for name in filters if filters[name]], ["repetition_penalty"] * (chosen["repetition_penalty"] != 1)
 
     def _check_stale_servers(self) -> None:
-        filters, penalties = self._server_distortions()
+        filters, penalties = self.server_distortions()
         if self.max_staleness and (filters or penalties):
             raise InputError(
                 f"A server's logprobs include {(filters + penalties)[0]} and the learner's do not, so they cannot "
@@ -109,19 +109,19 @@ class OnlineConfig(EpisodeOptions, BaseConfig):
         printing = ("num_completions_to_print log_unique_prompts", self.log_completions, "log_completions")
         return [printing, *self._vllm_tunings()]
 
-    def _rows_for(self, num_steps: int) -> int:
+    def rows_for_steps(self, num_steps: int) -> int:
         assert self.generation_batch_size and self.steps_per_generation
         uses = self.steps_per_generation * self.num_iterations
         num_batches = math.ceil(num_steps * self.gradient_accumulation_steps / uses)
         return num_batches * self.generation_batch_size // self.num_generations
 
-    def _sampling(self) -> dict[str, Any]:
+    def sampling_options(self) -> dict[str, Any]:
         """The options of sampling, with `generation_kwargs` applied."""
         return chosen_sampling(self, self._ledger)
 
     def _settle_generation_batch(self) -> None:
         """Fill in `generation_batch_size` and `steps_per_generation`, which must hold whole groups and batches."""
-        batch, group = self._batch_size, self.num_generations
+        batch, group = self.batch_size_over_ranks, self.num_generations
         ranks = batch // self.per_device_train_batch_size
         batches = f"per_device_train_batch_size={self.per_device_train_batch_size}" + f" x {ranks} ranks" * (ranks > 1)
         given, steps = self.generation_batch_size, self.steps_per_generation

@@ -56,11 +56,11 @@ class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig]):
     def _prepare(self) -> None:
         super()._prepare()
         row, length = self._examples.longest()
-        if length > (self.args._format(self._context).max_length or length):
+        if length > (self.args.make_format(self._context).max_length or length):
             warn_once(
                 f"With their tools, prompts have up to {length} tokens ({self._rows.label(row)}), more than "
-                f"max_length={self.args._limit(self._context)} has room for. None is cut, since it would lose the "
-                "tools."
+                f"max_length={self.args.resolve_max_length(self._context)} has room for. None is cut, since it would "
+                "lose the tools."
             )
 
     def _algorithm(self) -> OnlineDPO:

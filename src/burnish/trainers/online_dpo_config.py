@@ -78,10 +78,10 @@ class OnlineDPOConfig(OnlineConfig):
             OnlineDPOConfig.max_new_tokens,
         ):
             raise InputError("max_completion_length is another name for max_new_tokens. Set only one.")
-        self._format()
+        self.make_format()
 
-    def _format(self, context: int | None = None) -> PromptFormat:
-        length, limit = self._limit(context), self._sampling()["max_tokens"]
+    def make_format(self, context: int | None = None) -> PromptFormat:
+        length, limit = self.resolve_max_length(context), self.sampling_options()["max_tokens"]
         if length is None or (self.max_length == "auto" and length - limit < 2):
             return PromptFormat()
         if length - limit < 2:
@@ -91,11 +91,11 @@ class OnlineDPOConfig(OnlineConfig):
             )
         return PromptFormat(length - limit)
 
-    def _rows_for(self, num_steps: int) -> int:
-        return BaseConfig._rows_for(self, num_steps)
+    def rows_for_steps(self, num_steps: int) -> int:
+        return BaseConfig.rows_for_steps(self, num_steps)
 
-    def _sampling(self) -> dict[str, Any]:
-        chosen = super()._sampling()
+    def sampling_options(self) -> dict[str, Any]:
+        chosen = super().sampling_options()
         return chosen | {"max_tokens": chosen["max_tokens"] or self.max_new_tokens}
 
     def _settle_generation_batch(self) -> None:

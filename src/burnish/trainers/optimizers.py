@@ -33,7 +33,7 @@ def named_recipe(args: BaseConfig) -> Recipe:
     for setting in filter(None, (args.optim_args or "").split(",")):
         if (key := setting.partition("=")[0].strip()) not in options:
             raise InputError(f"optim={name!r} would ignore {key} in optim_args. Use optimizer_cls_and_kwargs for it.")
-    parallel = args._parallel
+    parallel = args.parallelism
     if parallel.shard or parallel.tensor > 1 or parallel.engine == "megatron":
         _require_shardable(optimizer_class)
     return optimizer_class, options

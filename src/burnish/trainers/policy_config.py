@@ -34,7 +34,7 @@ class PolicyConfig(ReferenceOptions, OnlineConfig):
     )
 
     @property
-    def _clip_range(self) -> tuple[float, float]:
+    def epsilon_bounds(self) -> tuple[float, float]:
         return self.epsilon, self.epsilon if self.epsilon_high is None else self.epsilon_high
 
     def _requirements(self) -> list[Condition]:

@@ -8,8 +8,8 @@ from transformers import TrainingArguments
 
 from burnish.algorithms.controllers import KLPenalty
 from burnish.algorithms.credit import Credit
-from burnish.algorithms.grpo import GRPO, GRPOSettings, Pieces
-from burnish.algorithms.online import Schedule
+from burnish.algorithms.grpo import GRPO, GRPOComponents, GRPOSettings
+from burnish.algorithms.online import GenerationSettings
 from burnish.errors import InputError
 from burnish.objectives.kl import Estimator
 from burnish.objectives.value import ValueLoss
@@ -90,7 +90,7 @@ class PPOTrainer(CriticTrainer[PPOConfig]):
             raise InputError(f"stop_token_id={stop} is not among the model's {self.learner.policy.vocab_size} tokens.")
         return replace(collect, params=replace(collect.params, stop_tokens=collect.params.stop_tokens | {stop}))
 
-    def _training_schedule(self) -> Schedule:
+    def _training_schedule(self) -> GenerationSettings:
         args = self.args
         assert args.generation_batch_size
         return replace(
@@ -110,9 +110,9 @@ class PPOTrainer(CriticTrainer[PPOConfig]):
             missing_eos_penalty=args.missing_eos_penalty or 0.0,
             whiten_rewards=bool(args.whiten_rewards),
         )
-        settings = GRPOSettings(schedule=self._schedule(), loss=args._loss(), reduction="token", credit=credit)
+        settings = GRPOSettings(schedule=self._schedule(), loss=args.make_loss(), reduction="token", credit=credit)
         value_loss = ValueLoss(args.cliprange_value, args.vf_coef)
-        pieces = Pieces(
+        pieces = GRPOComponents(
             critic=self._critic if self._split.held_out else self._ready_critic(value_loss, "token"),
             kl_penalty=KLPenalty(args.kl_coef, cast(Estimator, args.kl_estimator)) if args.kl_coef else None,
         )

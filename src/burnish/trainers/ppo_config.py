@@ -73,7 +73,7 @@ class PPOConfig(MismatchConfig):
     local_mini_batch_size: int | None = option(None, _DERIVED)
     mini_batch_size: int | None = option(None, _DERIVED)
 
-    _format_class: ClassVar[type[Format]] = TokenPromptFormat
+    format_class: ClassVar[type[Format]] = TokenPromptFormat
     _ledger: ClassVar[Ledger] = (
         MismatchConfig._ledger
         | honoured("num_generations response_length num_ppo_epochs num_mini_batches", at_least(1))
@@ -121,16 +121,16 @@ class PPOConfig(MismatchConfig):
             self.max_steps: int = steps
 
     def _uncorrected_loss(self) -> PolicyLoss:
-        return PolicyLoss(Clip(self.cliprange, self.cliprange), temperature=self._sampling()["temperature"])
+        return PolicyLoss(Clip(self.cliprange, self.cliprange), temperature=self.sampling_options()["temperature"])
 
     @property
     def _steps_per_batch(self) -> int:
         return self.num_ppo_epochs * self.num_mini_batches
 
-    def _rows_for(self, num_steps: int) -> int:
+    def rows_for_steps(self, num_steps: int) -> int:
         assert self.generation_batch_size
         return math.ceil(num_steps / self._steps_per_batch) * self.generation_batch_size // self.num_generations
 
-    def _sampling(self) -> dict[str, Any]:
-        chosen = super()._sampling()
+    def sampling_options(self) -> dict[str, Any]:
+        chosen = super().sampling_options()
         return chosen | {"max_tokens": chosen["max_tokens"] or self.response_length}

@@ -273,7 +273,7 @@ class Publisher(TrainerCallback):
         method = trainer._config_class.__name__.removesuffix("Config")
         tags, repo_id = described.get("tags", []), trainer.hub_model_id or args.hub_model_id
         values = {name: getattr(args, name, None) for name in _QUOTED.split()}
-        values["max_length"] = args._limit(trainer._context)
+        values["max_length"] = args.resolve_max_length(trainer._context)
         settings = {"steps": trainer.state.global_step}
         settings |= {name: getattr(value, "value", value) for name, value in values.items() if value is not None}
         # A variable that holds text may hold anything, so only switches are quoted.
@@ -302,14 +302,14 @@ def write_models(
 
     def write_tokenizers() -> Destination:
         trainer._write_tokenizers(folder)
-        has_defaults = [chat._save_variables(place, trainer._taught_variables) for place in places]
+        has_defaults = [chat.save_template_variables(place, trainer._taught_variables) for place in places]
         files = [name for name in files_in(folder) if name.partition("/")[0] not in trainer._learners]
         is_own = any(has_defaults) or publisher(trainer).has_own_tokenizer
         return Destination(home or Path(trainer.args.output_dir), files, is_own)
 
     destination = on_first(ranks, write_tokenizers)
     for place, learner in places.items():
-        learner._saving.save(place, ranks, optimizer=optimizer, destination=destination)
+        learner.storage.save(place, ranks, optimizer=optimizer, destination=destination)
         on_first(ranks, partial(save_stops, place, chat.stop_tokens, chat.pad_token_id))  # into the model's own config
 
 

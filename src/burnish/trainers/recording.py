@@ -17,7 +17,7 @@ from burnish.redaction import redacted
 from burnish.trainers.split import Split
 from burnish.training.completions import CompletionTable
 from burnish.training.record import Recorder, Unrecorded
-from burnish.training.samples import Describer
+from burnish.training.samples import SampleDescriber
 from burnish.versions import version_of
 from burnish.world import world
 
@@ -36,7 +36,7 @@ def recorder_for(trainer: "BaseTrainer[Any]", headline: str) -> Recorder:
     if rewards and args.log_completions:
         table = CompletionTable(trainer.chat, rewards.names, args.num_completions_to_print, args.log_unique_prompts)
     paired = isinstance(trainer._format(), PreferenceFormat | RewardFormat)
-    describer = Describer(trainer.chat, weights, ("chosen", "rejected") if paired else ())
+    describer = SampleDescriber(trainer.chat, weights, ("chosen", "rejected") if paired else ())
     facts = {"headline": headline, "rewards": weights}
     recorder = Recorder if world().is_first else Unrecorded
     data = partial(_data, trainer, cache(_dataset))
@@ -63,12 +63,12 @@ def _facts(trainer: "BaseTrainer[Any]") -> Json:
 def _given(trainer: "BaseTrainer[Any]") -> Json:
     """What a trainer is given beside its options, its rewards and its data."""
     environments = getattr(trainer, "_environments", None)
-    schemas = environments.offer.schemas.values() if environments else ()
+    schemas = environments.tool_schemas.schemas.values() if environments else ()
     return {
         "tools": sorted({schema["function"]["name"] for offered in schemas for schema in offered}),
         "rollout_func": getattr(trainer, "_rollout_func", None),
         "quantization": getattr(trainer.model, "quantization_method", None),
-        **{f"{role}_model": other.model.name_or_path for role, other in trainer.learner._attached.items()},
+        **{f"{role}_model": other.model.name_or_path for role, other in trainer.learner.attached.items()},
         "chat_template": _hash(trainer.processing_class.chat_template),
     }
 
@@ -76,7 +76,7 @@ def _given(trainer: "BaseTrainer[Any]") -> Json:
 def _reward_digests(trainer: "BaseTrainer[Any]") -> dict[str, str]:
     """A hash of each function's source, since a reward that is edited between two runs keeps its name."""
     rewards, digests = getattr(trainer, "_rewards", None), {}
-    for name, func in zip(rewards.names, rewards._funcs, strict=False) if rewards else ():
+    for name, func in zip(rewards.names, rewards.funcs, strict=False) if rewards else ():
         bound: list[Any] = []
         while isinstance(func, partial):
             bound, func = [*bound, func.args, func.keywords], func.func
@@ -116,7 +116,7 @@ def _chosen(trainer: "BaseTrainer[Any]") -> Json:
         "threads": torch.get_num_threads(),
         "precision": str(policy.dtype).removeprefix("torch."),
         "layout": policy.layout,
-        "micro_batch_tokens": learner._memory.budget,
+        "micro_batch_tokens": learner.memory.budget,
         "optimizer": type(learner.optimizer).__name__,
         "parameters": trainer.model.num_parameters(),
         "trained_parameters": sum(master.numel() for master in policy.weights.masters),

@@ -62,11 +62,11 @@ def run_state(trainer: "BaseTrainer[Any]", loop: Loop, schedules: Mapping[str, S
     first, *others = world().gather(random_state(trainer.learner.policy.device))
     return {
         "given": given,
-        "dates": {name: chat._date.isoformat() for name, chat in _chats(trainer).items() if chat._date},
+        "dates": {name: chat.template_date.isoformat() for name, chat in _chats(trainer).items() if chat.template_date},
         "loop": loop.state_dict(),
         "algorithm": loop.algorithm.state_dict(),
         "schedules": {name: schedule.state_dict() for name, schedule in schedules.items()},
-        "plans": {name: learner._saving.plan() for name, learner in trainer._learners.items()},
+        "plans": {name: learner.storage.plan() for name, learner in trainer._learners.items()},
         **draws(trainer),
         "random": first,
         "random_of_others": others,
@@ -103,7 +103,7 @@ class Resumption:
         """Have templates print the day on which the run began, and encode the rows again if that changes them."""
         trainer, dates = self._trainer, self._saved["dates"]
         chats = {name: chat for name, chat in _chats(trainer).items() if name in dates}
-        moved = [name for name, chat in chats.items() if chat._set_date(datetime.fromisoformat(dates[name]))]
+        moved = [name for name, chat in chats.items() if chat.set_template_date(datetime.fromisoformat(dates[name]))]
         if "policy" in moved:
             log.info("The chat template prints the date, and goes back to this run's: %s.", dates["policy"][:10])
             trainer._prepare_again()
@@ -125,7 +125,7 @@ class Resumption:
                 raise InputError("only one of the two runs has a critic.")
         if not self.changes.names & _PLANNING:
             for name, learner in trainer._learners.items():
-                learner._saving.follow(self._saved["plans"][name])
+                learner.storage.follow(self._saved["plans"][name])
 
     def restore(self, loop: Loop, schedules: Mapping[str, Schedule], *, own_optimizer: bool) -> None:
         trainer, saved, folder = self._trainer, self._saved, self.checkpoint.folder

@@ -13,7 +13,7 @@ from burnish.rollouts.reward_models import ENDS_WITH_EOS
 from burnish.trainers.base import BaseTrainer, Optimizers
 from burnish.trainers.optimizers import Recipe
 from burnish.trainers.reward_config import RewardConfig
-from burnish.training.predictions import Shown
+from burnish.training.predictions import PredictionSpec
 
 
 class RewardTrainer(BaseTrainer[RewardConfig]):
@@ -23,7 +23,7 @@ class RewardTrainer(BaseTrainer[RewardConfig]):
     """
 
     _config_class = RewardConfig
-    _shown = Shown("none", paired=True)
+    _shown = PredictionSpec("none", paired=True)
     _scalar_head = True
 
     def __init__(

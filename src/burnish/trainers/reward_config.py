@@ -19,7 +19,7 @@ class RewardConfig(BaseConfig):
     pad_token: str | None = option(None, "The token that the saved model skips. Unset: the tokenizer's, or its eos.")
     activation_offloading: bool = option(False, "No effect: lower micro_batch_tokens to save memory.")
 
-    _format_class: ClassVar[type[Format]] = RewardFormat
+    format_class: ClassVar[type[Format]] = RewardFormat
     _ledger: ClassVar[Ledger] = (
         BaseConfig._ledger
         | honoured("max_length", lengths(2))
@@ -29,5 +29,5 @@ class RewardConfig(BaseConfig):
         | without_effect("activation_offloading")
     )
 
-    def _format(self, context: int | None = None) -> Format:
-        return self._format_class(self._limit(context))
+    def make_format(self, context: int | None = None) -> Format:
+        return self.format_class(self.resolve_max_length(context))

@@ -6,7 +6,7 @@ from transformers import TrainingArguments
 
 from burnish.algorithms.controllers import KLPenalty
 from burnish.algorithms.credit import Credit
-from burnish.algorithms.grpo import GRPO, GRPOSettings, Pieces
+from burnish.algorithms.grpo import GRPO, GRPOComponents, GRPOSettings
 from burnish.trainers.base import Optimizers
 from burnish.trainers.online import OnlineTrainer
 from burnish.trainers.rloo_config import RLOOConfig
@@ -47,7 +47,7 @@ class RLOOTrainer(OnlineTrainer[RLOOConfig]):
         bounds = args.reward_clip_range
         settings = GRPOSettings(
             schedule=self._schedule(),
-            loss=args._loss(),
+            loss=args.make_loss(),
             reduction="sequence",
             credit=Credit(
                 estimator="rloo",
@@ -56,5 +56,5 @@ class RLOOTrainer(OnlineTrainer[RLOOConfig]):
             ),
             mask_truncated_completions=args.mask_truncated_completions,
         )
-        pieces = Pieces(kl_penalty=KLPenalty(args.beta) if args.beta else None)
+        pieces = GRPOComponents(kl_penalty=KLPenalty(args.beta) if args.beta else None)
         return GRPO(self._prompts, self.learner, collect, settings, pieces)

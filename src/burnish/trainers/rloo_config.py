@@ -34,4 +34,6 @@ class RLOOConfig(MismatchConfig, PolicyConfig):
     )
 
     def _uncorrected_loss(self) -> PolicyLoss:
-        return PolicyLoss(Clip(*self._clip_range), level="product", temperature=self._sampling()["temperature"])
+        return PolicyLoss(
+            Clip(*self.epsilon_bounds), level="product", temperature=self.sampling_options()["temperature"]
+        )

@@ -17,7 +17,7 @@ from burnish.errors import InputError
 from burnish.notices import log, warn_once
 from burnish.state import UnstorableError, save_state
 from burnish.trainers import publishing, resuming
-from burnish.trainers.best import Best
+from burnish.trainers.best import BestCheckpoint
 from burnish.trainers.changes import describe
 from burnish.trainers.recording import recorder_for
 from burnish.training.checkpoints import Checkpoint, Checkpoints, require_writable
@@ -66,7 +66,7 @@ class Run:
         self._loop = self._build_loop()
         self._schedules = {name: self._schedule(name) for name in trainer._learners}
         self._metric_schedulers = [s.scheduler for s in self._schedules.values() if follows_metric(s.scheduler)]
-        self._best = Best(args, trainer.state)
+        self._best = BestCheckpoint(args, trainer.state)
         self._best.check(self._metric_schedulers)
         self._checkpoints = Checkpoints(Path(args.output_dir), limit=args.save_total_limit, world=world())
         if resumption:
@@ -175,10 +175,10 @@ class Run:
                 max_steps=max_steps,
                 max_grad_norm=args.max_grad_norm or None,
                 num_rows=trainer._examples.report.num_rows,
-                show_bar=args._shows_bars,
+                show_bar=args.shows_bars,
                 eval_on_start=bool(args.eval_on_start),
             ),
-            followers=trainer._followers(),
+            syncs=trainer._syncs(),
         )
 
     def _schedule(self, name: str) -> Schedule:
@@ -196,19 +196,19 @@ class Run:
     def _digests(self) -> dict[str, str]:
         """A reference whose logprobs are precomputed is freed, so it is not in checkpoints either."""
         trainer = self._trainer
-        digests: dict[str, str] = dict(trainer._origins.of("weights", trainer.learner, lambda it: it._saving.digests()))
+        digests: dict[str, str] = dict(trainer._origins.of("weights", trainer.learner, lambda it: it.storage.digests()))
         if "reference" in digests or not getattr(trainer.args, "precompute_ref_log_probs", False):
             del digests["initial"]
         for name, learner in trainer._learners.items():
             if name:
-                own = learner._saving.digests()
+                own = learner.storage.digests()
                 digests |= {f"{name}'s {kind}": own[kind] for kind in ("frozen", "replaced") if kind in own}
         return digests
 
     def _optimizers_can_be_stored(self) -> bool:
         try:
             for learner in self._trainer._learners.values():
-                learner._saving.require_storable()
+                learner.storage.require_storable()
         except UnstorableError as error:
             warn_once(f"Checkpoints hold the weights alone and cannot be resumed: the optimizer's {error}")
             return False

@@ -29,12 +29,12 @@ class SDFTConfig(SelfDistillationConfig):
 
     def validate(self) -> None:
         super().validate()
-        if (most := self._sampling()["max_tokens"]) and self.num_loss_tokens_to_skip >= most:
+        if (most := self.sampling_options()["max_tokens"]) and self.num_loss_tokens_to_skip >= most:
             raise InputError(f"num_loss_tokens_to_skip leaves nothing of a completion. Set it below {most}.")
 
     def _requirements(self) -> list[Condition]:
         ratio = ("distillation_is_clip", not self.generate_from_teacher, "generate_from_teacher=False")
         return [*super()._requirements(), ratio]
 
-    def _format(self, context: int | None = None) -> ContextFormat:
-        return ContextFormat(template=self.teacher_prompt_template, reserved=self._sampling()["max_tokens"])
+    def make_format(self, context: int | None = None) -> ContextFormat:
+        return ContextFormat(template=self.teacher_prompt_template, reserved=self.sampling_options()["max_tokens"])

@@ -64,13 +64,13 @@ class SDPOTrainer(SelfDistillationTrainer[SDPOConfig]):
                 stale_scope(level), high=args.distillation_is_clip or MismatchConfig.token_tis_ratio_clip_high
             )
             policy = PolicyLoss(
-                Clip(*args._clip_range),
+                Clip(*args.epsilon_bounds),
                 level=level,
                 beta=args.beta,
-                temperature=args._sampling()["temperature"],
+                temperature=args.sampling_options()["temperature"],
                 stale=self._max_staleness > 0,
                 correction=Correction(weight) if self._max_staleness else None,
-                sampler_support="unknown" if any(args._server_distortions()) else "vocabulary",
+                sampler_support="unknown" if any(args.server_distortions()) else "vocabulary",
             )
         reprompter = Reprompter(
             chat=self.chat,

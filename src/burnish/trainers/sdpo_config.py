@@ -85,7 +85,7 @@ class SDPOConfig(SelfDistillationConfig, PolicyConfig):
         super().validate()
         if self.distillation_weight < 1 and self.num_generations < 2:
             raise InputError("The clipped loss compares the samples of a group. Set num_generations to 2 or more.")
-        if self.loss_type == "dr_grpo" and self._sampling()["max_tokens"] is None:
+        if self.loss_type == "dr_grpo" and self.sampling_options()["max_tokens"] is None:
             raise InputError('loss_type="dr_grpo" divides by max_completion_length. Set it to a number.')
         if self.distillation_weight:
             self._validate_hints()

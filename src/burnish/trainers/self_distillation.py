@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from transformers import TrainingArguments
 
-from burnish.algorithms.follower import Follower
-from burnish.algorithms.self_distillation import SelfTeaching
+from burnish.algorithms.follower import WeightSync
+from burnish.algorithms.self_distillation import SelfDistillationSetup
 from burnish.notices import warn_once
 from burnish.objectives import Loss
 from burnish.objectives.distillation import SelfDistillationLoss
@@ -66,18 +66,18 @@ class SelfDistillationTrainer(OwnSamplesTrainer[TaughtConfig]):
     def _teacher(self) -> str:
         return "policy" if self.args.teacher_model_kind == "live" else "teacher"
 
-    def _followers(self) -> tuple[Follower, ...]:
+    def _syncs(self) -> tuple[WeightSync, ...]:
         args = self.args
-        average = Follower(self._teacher, args.teacher_sync_steps, args.teacher_update_rate)
-        return super()._followers() + ((average,) if args.teacher_model_kind == "ema" else ())
+        average = WeightSync(self._teacher, args.teacher_sync_steps, args.teacher_update_rate)
+        return super()._syncs() + ((average,) if args.teacher_model_kind == "ema" else ())
 
-    def _self_teaching(self, policy: Loss | None = None, share: float = 1.0) -> SelfTeaching:
+    def _self_teaching(self, policy: Loss | None = None, share: float = 1.0) -> SelfDistillationSetup:
         args, collect, divergence = self.args, self._collector(), None
         if args.distillation_mode != "sampled_token":
             top_k = args.distillation_topk if args.distillation_mode == "topk_logits" else None
             divergence = Divergence(args.distillation_alpha, top_k, args.distillation_add_tail)
         temperature, is_stale = collect.params.temperature, self._max_staleness > 0
-        return SelfTeaching(
+        return SelfDistillationSetup(
             prompts=self._prompts,
             learner=self.learner,
             collect=collect,

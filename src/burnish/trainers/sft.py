@@ -7,21 +7,21 @@ from typing import Any
 from transformers import TrainingArguments
 
 from burnish.algorithms.sft import SFT
-from burnish.data import Effort, Examples, encode_rows
+from burnish.data import EncodeSettings, Examples, encode_rows
 from burnish.data.packing import PackedFormat
 from burnish.notices import log
 from burnish.objectives import CrossEntropy
 from burnish.trainers.base import BaseTrainer, Optimizers
 from burnish.trainers.optimizers import Recipe
 from burnish.trainers.sft_config import SFTConfig
-from burnish.training.predictions import Shown
+from burnish.training.predictions import PredictionSpec
 
 
 class SFTTrainer(BaseTrainer[SFTConfig]):
     """Trains `model` (a name, a folder or an object) to predict text, conversations or completions."""
 
     _config_class = SFTConfig
-    _shown = Shown("targets")
+    _shown = PredictionSpec("targets")
 
     def __init__(
         self,
@@ -53,8 +53,8 @@ class SFTTrainer(BaseTrainer[SFTConfig]):
         given = (model, train_dataset, eval_dataset, processing_class, callbacks, optimizers, peft_config)
         self._load(*given, recipe=optimizer_cls_and_kwargs, dropout=True)
 
-    def _encode(self, effort: Effort) -> Examples:
-        format = self.args._format(self._context, held_out=self._split.held_out)
+    def _encode(self, effort: EncodeSettings) -> Examples:
+        format = self.args.make_format(self._context, held_out=self._split.held_out)
         format = replace(format, formatting_func=self._formatting_func)
         examples = encode_rows(self._rows, self.chat, format, effort)
         if not isinstance(format, PackedFormat):
@@ -69,5 +69,5 @@ class SFTTrainer(BaseTrainer[SFTConfig]):
         return packs
 
     def _algorithm(self) -> SFT:
-        order = self._order(dataset_seed=self.args._dataset_seed)
+        order = self._order(dataset_seed=self.args.dataset_order_seed)
         return SFT(self._examples, order, CrossEntropy(dynamic=self.args.loss_type == "dft"))

@@ -36,7 +36,7 @@ class SFTConfig(BaseConfig):
         None, '{"skip_prepare_dataset": true}: never cut tokenized rows.'
     )
 
-    _format_class: ClassVar[type[Format]] = SupervisedFormat
+    format_class: ClassVar[type[Format]] = SupervisedFormat
     _ledger: ClassVar[Ledger] = (
         BaseConfig._ledger
         | honoured("dataset_text_field")
@@ -75,13 +75,13 @@ class SFTConfig(BaseConfig):
         return [("packing_strategy", self.packing or self.eval_packing, "packing")]
 
     @property
-    def _dataset_seed(self) -> int | None:
+    def dataset_order_seed(self) -> int | None:
         return self.seed if self.shuffle_dataset else None
 
-    def _format(self, context: int | None = None, *, held_out: bool = False) -> SupervisedFormat:
+    def make_format(self, context: int | None = None, *, held_out: bool = False) -> SupervisedFormat:
         prepared = self.dataset_kwargs == _PREPARED
         format = SupervisedFormat(
-            max_length=None if prepared else self._limit(context),
+            max_length=None if prepared else self.resolve_max_length(context),
             truncation_mode=self.truncation_mode,
             completion_only_loss=self.completion_only_loss,
             assistant_only_loss=self.assistant_only_loss,
@@ -90,9 +90,9 @@ class SFTConfig(BaseConfig):
         )
         if self.eval_packing if held_out and self.eval_packing is not None else self.packing:
             self._check_packing()
-            size = self._limit(min(_PACK_SIZE, context or _PACK_SIZE))
+            size = self.resolve_max_length(min(_PACK_SIZE, context or _PACK_SIZE))
             assert size is not None
             if self.packing_strategy != "bfd":  # these split rows, and lose no token
                 format = replace(format, max_length=size)
-            return PackedFormat(**vars(format), size=size, strategy=self.packing_strategy, seed=self._dataset_seed)
+            return PackedFormat(**vars(format), size=size, strategy=self.packing_strategy, seed=self.dataset_order_seed)
         return format

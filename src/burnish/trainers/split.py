@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from burnish.algorithms.precomputed import Precomputed
-from burnish.data import Effort, Examples, Prompts, Rows
-from burnish.data.file_layouts import FileLayouts
+from burnish.algorithms.precomputed import PrecomputedReference
+from burnish.data import EncodeSettings, Examples, Prompts, Rows
+from burnish.data.file_layouts import FileSchemas
 from burnish.sampling.base import BaseSampler
 
 
@@ -15,12 +15,12 @@ class Split:
     rows: Rows
     title: str | None = None  # what messages call an evaluation set
     samplers: dict[str, BaseSampler] = field(default_factory=dict)
-    precomputed: Precomputed | None = None
+    precomputed: PrecomputedReference | None = None
     step_rows: int | None = None  # None: the trainer chooses
-    effort: Effort = field(init=False)
+    effort: EncodeSettings = field(init=False)
     examples: Examples = field(init=False)
     prompts: Prompts = field(init=False)  # of a method that samples
-    readable: tuple[Rows, FileLayouts] = field(init=False)  # where episodes start from rows that have answers
+    readable: tuple[Rows, FileSchemas] = field(init=False)  # where episodes start from rows that have answers
 
     @property
     def held_out(self) -> bool:

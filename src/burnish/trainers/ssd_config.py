@@ -31,8 +31,8 @@ class SSDConfig(OwnSamplesConfig):
         | honoured("temperature", POSITIVE.or_none())
     )
 
-    def _sampling(self) -> dict[str, Any]:
-        chosen = super()._sampling()
+    def sampling_options(self) -> dict[str, Any]:
+        chosen = super().sampling_options()
         if chosen["top_k"] or chosen["top_p"] < 1 or chosen["min_p"] or chosen["repetition_penalty"] != 1:
             return chosen | {"temperature": chosen["temperature"] or 1.0}
         if chosen["temperature"] == 1:

@@ -18,7 +18,7 @@ def taught_stops(chat: Chat, examples: Examples) -> set[int]:
     count = len(examples.owners)
     seen = {token for i in range(0, count, count // _LOOKED_AT + 1) for token in _tokens(examples, i)}
     stops = seen & chat.stop_tokens
-    return stops | chat._turn_stops if stops & chat._turn_stops else stops | {chat.eos_token_id}
+    return stops | chat.turn_stops if stops & chat.turn_stops else stops | {chat.eos_token_id}
 
 
 def taught_variables(chat: Chat, rows: Rows, examples: Examples) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def taught_variables(chat: Chat, rows: Rows, examples: Examples) -> dict[str, An
         shared = {k: v for k, v in own.items() if v is not None and (not index or shared.get(k) == v)}
         if not shared:
             break
-    return chat._mode_noted_in(message for _, message in examples.notices) | shared
+    return chat.thinking_mode_in(message for _, message in examples.notices) | shared
 
 
 def _readable(rows: Rows) -> Iterator[Row]:

@@ -55,11 +55,11 @@ class VLLMOptions:
         return True
 
     @property
-    def _uses_servers(self) -> bool:
+    def uses_vllm_servers(self) -> bool:
         return bool(self.use_vllm) and self.vllm_mode == "server" and self._samples_from_policy
 
     @property
-    def _server_addresses(self) -> list[str]:
+    def vllm_addresses(self) -> list[str]:
         if self.vllm_server_base_url is not None:
             return addresses(self.vllm_server_base_url)
         host = str(self.vllm_server_host)
@@ -75,8 +75,8 @@ class VLLMOptions:
                 "vllm_structured_outputs_regex is not supported: the loss would not know which tokens the pattern "
                 "ruled out. Leave it out, and reward the format."
             )
-        if self._uses_servers:
-            self._server_addresses  # noqa: B018, as it raises
+        if self.uses_vllm_servers:
+            self.vllm_addresses  # noqa: B018, as it raises
         elif self.vllm_mode == "colocate":
             warn_once(
                 'vllm_mode="colocate" samples with the built-in engine, on the weights that are trained. '

@@ -15,7 +15,7 @@ from burnish.learner import Learner
 from burnish.objectives.metrics import Pool
 from burnish.rollouts.episodes import length_metrics
 from burnish.sequence import Episode, Sequence
-from burnish.training.randomness import undrawn
+from burnish.training.randomness import preserve_rng
 
 
 def measure(algorithm: Algorithm, learner: Learner, on_step: Callable[[int], None]) -> dict[str, float]:
@@ -24,7 +24,9 @@ def measure(algorithm: Algorithm, learner: Learner, on_step: Callable[[int], Non
     sums, counts = Counter[str](), Counter[str]()
     for number in range(algorithm.steps_per_epoch):
         step = algorithm.step(number)
-        pool.add(learner.measure(step.units, step.loss)._parts, step.num_rows if step.divisor is None else step.divisor)
+        pool.add(
+            learner.measure(step.units, step.loss).statistics, step.num_rows if step.divisor is None else step.divisor
+        )
         for name, value in step.metrics.items():
             if not math.isnan(value):
                 sums.update({name: value * step.num_rows})
@@ -41,7 +43,7 @@ def measure(algorithm: Algorithm, learner: Learner, on_step: Callable[[int], Non
 @contextmanager
 def own_randomness(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the global generators, which users' rewards and tools draw from, and then put them back as they were."""
-    with undrawn(device):
+    with preserve_rng(device):
         set_seed(seed)
         yield
 

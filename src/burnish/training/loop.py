@@ -11,7 +11,7 @@ from typing import Protocol
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from burnish.algorithms.follower import Follower
+from burnish.algorithms.follower import WeightSync
 from burnish.algorithms.step import Algorithm, Step
 from burnish.learner.learner import Learner, Result
 from burnish.notices import log
@@ -20,8 +20,8 @@ from burnish.training.callbacks import Callbacks
 from burnish.training.checkpoints import Checkpoint
 from burnish.training.failures import Failures
 from burnish.training.metrics import Meter, Outcome
-from burnish.training.progress import Progress
-from burnish.training.randomness import random_state, set_random_state, undrawn
+from burnish.training.progress import TrainingProgress
+from burnish.training.randomness import preserve_rng, random_state, set_random_state
 from burnish.training.record import Recorder
 from burnish.training.rescue import Rescue, account
 from burnish.training.schedule import follows_metric
@@ -60,13 +60,13 @@ class Loop:
     recorder: Recorder
     owner: Owner
     settings: LoopSettings
-    followers: tuple[Follower, ...] = ()
+    syncs: tuple[WeightSync, ...] = ()
     _meter: Meter = field(default_factory=Meter, init=False)
     _failures: Failures = field(default_factory=Failures, init=False)
     _in_epoch: bool = field(default=False, init=False)  # until on_epoch_end, which comes after the last step's save
     _signals: Signals = field(init=False)
     _rescue: Rescue = field(init=False)
-    _progress: Progress = field(init=False)
+    _progress: TrainingProgress = field(init=False)
 
     @property
     def num_steps(self) -> int:
@@ -89,13 +89,13 @@ class Loop:
     def begin(self) -> None:
         self.learner.zero_grad()
         num_epochs = math.ceil(self.settings.max_steps / self.algorithm.steps_per_epoch)
-        with self._undrawn(self.num_steps > 0):
+        with self._preserve_rng(self.num_steps > 0):
             self.callbacks.begin(self.settings.max_steps, num_epochs)
 
     def start(self) -> None:
         """Once the record has begun. There is nothing to lose yet, so a signal acts at once."""
         settings = self.settings
-        self._progress = Progress(
+        self._progress = TrainingProgress(
             settings.max_steps, self.algorithm.headline, show_bar=settings.show_bar, done=self.num_steps
         )
         if settings.eval_on_start and not self.num_steps:
@@ -114,11 +114,13 @@ class Loop:
     def run(self) -> dict[str, float]:
         """Train until the last step or a callback's request, and return the closing log entry."""
         callbacks, settings, resumed = self.callbacks, self.settings, self.num_steps > 0
-        ahead = self.algorithm.ahead.running(settings.max_steps) if self.algorithm.ahead else nullcontext()
-        with self._progress, ahead:
+        prefetcher = (
+            self.algorithm.prefetcher.running(settings.max_steps) if self.algorithm.prefetcher else nullcontext()
+        )
+        with self._progress, prefetcher:
             if resumed:
                 callbacks.agree()
-                self._attend()
+                self._log_evaluate_save()
             is_over = resumed and self._is_over
             while self._in_epoch or not is_over:
                 self._epoch(is_over)
@@ -139,18 +141,18 @@ class Loop:
         """A whole epoch, or what a checkpoint left of one, which may be only its end."""
         num_left = -self.num_steps % self.algorithm.steps_per_epoch
         has_begun = self._in_epoch or num_left > 0
-        with self._undrawn(has_begun):
+        with self._preserve_rng(has_begun):
             self.callbacks.fire("on_epoch_begin")
         self._in_epoch = True
         for steps_left in reversed(range(0 if is_over else num_left if has_begun else self.algorithm.steps_per_epoch)):
             self._step(ends_epoch=not steps_left)
-            self._attend()
+            self._log_evaluate_save()
             if self.callbacks.should_stop:
                 break
         self._in_epoch = False
         self.callbacks.fire("on_epoch_end")
         self.callbacks.agree()
-        self._attend()
+        self._log_evaluate_save()
 
     def _step(self, *, ends_epoch: bool) -> None:
         """An error before the update undoes the step, and a callback's error after it lets the step end first."""
@@ -176,17 +178,17 @@ class Loop:
         self._failures.check(self.num_steps, has_sampled=bool(step.groups))
 
     def _prepare(self, number: int) -> Step:
-        if (ahead := self.algorithm.ahead) is None:
+        if (prefetcher := self.algorithm.prefetcher) is None:
             return self.algorithm.step(number)
-        ahead.advance(number)
+        prefetcher.advance(number)
         step = self.algorithm.step(number)
-        return replace(step, metrics={**step.metrics, **ahead.staleness()})
+        return replace(step, metrics={**step.metrics, **prefetcher.staleness()})
 
     def _follow_update(self, step: Step, result: Result, update: dict[str, float], start: float) -> Outcome:
         if not follows_metric(self.scheduler):
             self.scheduler.step()
-        for follower in self.followers:
-            follower.follow(self.learner, self.num_steps + 1)
+        for sync in self.syncs:
+            sync.apply(self.learner, self.num_steps + 1)
         # Reading the metrics waits for the device, so it comes after all of the step's work has been queued.
         metrics = {**result.metrics, **step.metrics}
         metrics |= self.algorithm.after_step(metrics)
@@ -230,7 +232,7 @@ class Loop:
             self.callbacks.control = control
             raise
 
-    def _attend(self) -> None:
+    def _log_evaluate_save(self) -> None:
         """Log, evaluate and save, as the callbacks have agreed. A signal does not wait for an evaluation to begin."""
         callbacks = self.callbacks
         if callbacks.control.should_log and self._meter.has_news:
@@ -252,7 +254,7 @@ class Loop:
             self._progress.show_log(self.num_steps, entry)
 
     def _save(self, *, interrupted: bool = False) -> Checkpoint:
-        with self._undrawn(True):
+        with self._preserve_rng(True):
             self._rescue.obstacle = "saving it failed"
             # Weights that may be ruined do not push sound ones out.
             prune = not self._failures.is_diverging
@@ -273,6 +275,6 @@ class Loop:
         self._rescue.latest = saved
         self._signals.release()
 
-    def _undrawn(self, wanted: bool) -> AbstractContextManager[None]:
+    def _preserve_rng(self, wanted: bool) -> AbstractContextManager[None]:
         """For what a run does only because it is saved or resumed."""
-        return undrawn(self.learner.policy.device) if wanted else nullcontext()
+        return preserve_rng(self.learner.policy.device) if wanted else nullcontext()

@@ -28,7 +28,7 @@ class Outcome:
 
 
 @dataclass
-class Totals:
+class StepTotals:
     """Sums over a stretch of steps. Checkpoints hold them under these names."""
 
     num_steps: int = 0
@@ -65,7 +65,7 @@ class Meter:
 
     def __init__(self) -> None:
         self._start = time.perf_counter()
-        self._run, self._recent = Totals(), Totals()
+        self._run, self._recent = StepTotals(), StepTotals()
         self._values: defaultdict[str, list[float]] = defaultdict(list)
         self._latest: dict[str, float] = {}
 
@@ -88,7 +88,7 @@ class Meter:
         """The entry for the steps since the last one. As in transformers, norm and rate are the latest step's."""
         recent = self._recent
         entry = {"loss": recent.loss / recent.num_steps} | self._latest | self._means() | recent.speed()
-        self._recent = Totals()
+        self._recent = StepTotals()
         self._values.clear()
         return entry
 
@@ -108,7 +108,7 @@ class Meter:
         return totals | {"latest": self._latest, "runtime": time.perf_counter() - self._start}
 
     def load_state_dict(self, state: State) -> None:
-        self._run, self._recent = Totals(**state["run"]), Totals(**state["recent"])
+        self._run, self._recent = StepTotals(**state["run"]), StepTotals(**state["recent"])
         self._values, self._latest = defaultdict(list, state["values"]), state["latest"]
         self._start = time.perf_counter() - state["runtime"]
 

@@ -24,7 +24,7 @@ from burnish.sequence import Prompt, Sequence
 
 
 @dataclass(frozen=True)
-class Shown:
+class PredictionSpec:
     """What a method shows of a batch."""
 
     labels: Literal["targets", "tokens", "none"]
@@ -35,7 +35,7 @@ class Shown:
 class Predictions:
     compute_metrics: Callable[..., Any]
     preprocess: Callable[[Any, Any], Any] | None
-    shown: Shown
+    shown: PredictionSpec
     pad_token_id: int
     include: Collection[str]  # of "inputs" and "loss"
     by_batch: bool
@@ -99,7 +99,7 @@ def _outputs(learner: Learner, sequences: list[Sequence]) -> Tensor:
     if policy.backbone.scalar:
         values = [scores.values for scores in learner.forward(sequences) if scores.values is not None]
         return torch.stack(values).to(policy.device)
-    if learner._mesh.parallel.engine == "megatron":  # whose ranks run only through its schedules
+    if learner.mesh.parallel.engine == "megatron":  # whose ranks run only through its schedules
         policy = policy.whole()
     longest = max(len(sequence.tokens) for sequence in sequences)
     logits = torch.zeros(len(sequences), longest, policy.vocab_size, device=policy.device)

@@ -11,16 +11,16 @@ import rich.progress
 from rich.console import Console
 
 from burnish.terminal import forgiving, printable, say
-from burnish.training.metrics import Outcome, Totals
+from burnish.training.metrics import Outcome, StepTotals
 
 _QUIET_SECONDS = 30.0  # between status lines where there is no terminal to redraw
 
 
-class Progress:
+class TrainingProgress:
     def __init__(self, max_steps: int, headline: str, *, show_bar: bool, done: int = 0) -> None:
         self._max_steps, self._headline, self._done = max_steps, headline, done
         self._stack = ExitStack()
-        self._totals = Totals()
+        self._totals = StepTotals()
         self._value = float("nan")
         console = Console(stderr=True)
         self._bar = rich.progress.Progress(

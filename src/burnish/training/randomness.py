@@ -24,7 +24,7 @@ def set_random_state(state: State, device: torch.device) -> None:
 
 
 @contextmanager
-def undrawn(device: torch.device) -> Iterator[None]:
+def preserve_rng(device: torch.device) -> Iterator[None]:
     """Whatever is drawn within this leaves no trace on what is drawn after it."""
     state = random_state(device)
     try:

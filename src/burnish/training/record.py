@@ -23,7 +23,7 @@ from burnish.sequence import Episode
 from burnish.training.completions import CompletionTable
 from burnish.training.health import Health
 from burnish.training.metrics import Outcome
-from burnish.training.samples import Describer
+from burnish.training.samples import SampleDescriber
 
 Status = Literal["finished", "stopped", "failed"]
 
@@ -39,7 +39,7 @@ class Recorder:
         output_dir: Path,
         facts: Callable[[], Json],
         data: Callable[[], Json],
-        describer: Describer,
+        describer: SampleDescriber,
         table: CompletionTable | None,
     ) -> None:
         self._output_dir, self._folder = output_dir, output_dir / records.FOLDER

@@ -21,7 +21,7 @@ _MOST_CALLS, _MOST_CHARACTERS = 32, 500  # an episode's tool calls, and any text
 
 
 @dataclass(frozen=True)
-class Describer:
+class SampleDescriber:
     chat: Chat
     reward_weights: Mapping[str, float]
     sides: tuple[str, ...] = ()  # the names of a dataset row's sequences, if it has several

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from burnish.errors import InputError
 from burnish.learner.megatron.policy import MegatronPolicy
-from burnish.learner.passes import Passes, no_second_try
-from burnish.model.head import Teaching
+from burnish.learner.passes import MicroBatchRunner, no_second_try
+from burnish.model.head import TeacherStates
 from burnish.model.policy import Scored, context
 from burnish.objectives.loss import Batch, Head, Loss, Scores
 from burnish.objectives.metrics import Metrics, Sum, detach
@@ -27,10 +27,10 @@ class _Work:
     size: int
     recompute: int
     reference: Tensor | None = None
-    teaching: Teaching | None = None
+    teaching: TeacherStates | None = None
 
 
-class MegatronPasses(Passes):
+class MegatronRunner(MicroBatchRunner):
     """There is one working copy, so the reference and the teacher see all micro-batches before the policy does."""
 
     def scores(self, units: list[Unit], head: Head, weights: str) -> list[Scores]:
@@ -98,7 +98,7 @@ class MegatronPasses(Passes):
             ]
             example = units[next(iter(every))]  # a rank with no share must follow the others from weights to weights
             if head.reference:
-                self._add_reference(works, example, head._plain)
+                self._add_reference(works, example, head.logprobs_only)
             if head.divergence is not None:
                 self._add_teaching(works, self._under(example[0].teacher.weights))
             _schedule(policy, works, score, dropout=dropout)
@@ -117,10 +117,10 @@ class MegatronPasses(Passes):
     @torch.no_grad()
     def _add_teaching(self, works: list[_Work], teacher: MegatronPolicy) -> None:
         views = [replace(work, sequences=[s.teacher.view or s for s in work.sequences]) for work in works]
-        found = _schedule(teacher, views, lambda work: teacher._scored_hidden(work.sequences))
+        found = _schedule(teacher, views, lambda work: teacher.scored_hidden(work.sequences))
         project = teacher.kept_head()
         for work, hidden in zip(works, found, strict=False):
-            work.teaching = Teaching(hidden, project)
+            work.teaching = TeacherStates(hidden, project)
 
     def _under(self, weights: str) -> MegatronPolicy:
         return cast(MegatronPolicy, self.policy_of(weights))

@@ -16,7 +16,7 @@ from burnish.learner.megatron.working import WorkingCopy, spread
 from burnish.mesh import Mesh
 from burnish.model.attention import Window
 from burnish.model.backbone import Backbone, Projection
-from burnish.model.checks import Verdict
+from burnish.model.checks import Capabilities
 from burnish.model.layouts import LAYOUTS, Inputs, Layout
 from burnish.model.load import base_model
 from burnish.model.policy import Policy
@@ -98,11 +98,11 @@ class MegatronPolicy(Policy):
         self.spare_memory -= 4 * sum(target.numel() for target in self.working.trained)
         self.bytes_per_token = _kept_per_token(self.gpt.config) * dtype.itemsize
 
-    def _choose_layout(self, asked: Layout | None) -> Verdict:
+    def _choose_layout(self, asked: Layout | None) -> Capabilities:
         if asked not in (None, *LAYOUTS[:2]):
             raise InputError(f"The Megatron learner does not support layout={asked!r}. Leave layout unset.")
         self.backbone = _Stage(base_model(self.model), self.gpt, self.device)
-        return Verdict(asked or "tree", None, [])
+        return Capabilities(asked or "tree", None, [])
 
     @contextmanager
     def running(self, *, dropout: bool = False, stock: bool = False) -> Iterator[None]:
@@ -122,7 +122,7 @@ class MegatronPolicy(Policy):
         return lambda hidden: functional_call(head, kept, hidden).float()
 
     @property
-    def _outline(self) -> Any:
+    def unsharded_model(self) -> Any:
         return self._hollow
 
     def whole(self) -> Policy:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.model.checks import Site
+from burnish.model.checks import AttentionSpec
 from burnish.objectives.loss import upload
 from burnish.sampling.engine.pages import PAGE_SIZE
 
@@ -18,7 +18,7 @@ class LayerCache:
     is freed for training and allocated again.
     """
 
-    def __init__(self, site: Site, device: torch.device) -> None:
+    def __init__(self, site: AttentionSpec, device: torch.device) -> None:
         self.keys, self.values = (
             torch.empty(0, site.heads, PAGE_SIZE, size, dtype=site.dtype, device=device)
             for size in (site.key_size, site.value_size)
@@ -43,7 +43,7 @@ def _resized(old: Tensor, num_pages: int) -> Tensor:
 
 
 class KVCache:
-    def __init__(self, sites: list[Site], device: torch.device) -> None:
+    def __init__(self, sites: list[AttentionSpec], device: torch.device) -> None:
         self.layers = {site.module: LayerCache(site, device) for site in sites}
         self.device = device
         self.page_bytes = PAGE_SIZE * sum(s.heads * (s.key_size + s.value_size) * s.dtype.itemsize for s in sites)

@@ -37,7 +37,7 @@ def prefill_inputs(policy: Policy, prefills: list[Prefill], backend: AttentionBa
     parts = [_new_part(prefill) for prefill in prefills]
     sizes = [len(part.tokens) for part in parts]
     paths = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
-    places = [policy.sight.positions(prefill.text)[..., prefill.start : prefill.stop] for prefill in prefills]
+    places = [policy.vision.positions(prefill.text)[..., prefill.start : prefill.stop] for prefill in prefills]
     # Under mRoPE, positions have three axes as soon as one text has an image.
     axes = max(place.shape[:-1] for place in places)
     tokens = np.zeros((1, backend.padded(sum(sizes))), dtype=np.int64)
@@ -45,7 +45,7 @@ def prefill_inputs(policy: Policy, prefills: list[Prefill], backend: AttentionBa
     for part, place, path in zip(parts, places, paths, strict=True):
         tokens[0, path], positions[..., 0, path] = part.tokens, place
     ids = upload(tokens, policy.device)
-    inputs = policy.sight.show(Inputs(ids, torch.ones_like(ids)), parts, paths)
+    inputs = policy.vision.show(Inputs(ids, torch.ones_like(ids)), parts, paths)
     return replace(inputs, positions=upload(positions, policy.device), attention=backend.prefill(prefills))
 
 

@@ -11,7 +11,7 @@ from burnish.errors import InputError
 from burnish.model.policy import Policy
 from burnish.objectives.loss import Scores
 from burnish.sampling.vllm.server import RefusedError, Server, ServerError
-from burnish.sampling.vllm.shipping import Shipment, refusal
+from burnish.sampling.vllm.shipping import WeightUpdate, refusal
 from burnish.sampling.vllm.wire import ROUTE
 from burnish.sequence import FloatArray, IntArray, Sequence
 
@@ -47,7 +47,7 @@ def probe(policy: Policy, forward: Callable[[list[Sequence]], list[Scores]]) -> 
     return Probe(tokens, scores.logprobs.numpy(), bool(getattr(policy.model, "is_quantized", False)))
 
 
-async def check(server: Server, shipment: Shipment, probe: Probe) -> None:
+async def check(server: Server, shipment: WeightUpdate, probe: Probe) -> None:
     """For a server that holds the shipment, which is of the weights that were probed."""
     logprobs, of_the_only_choice = await _score(server, shipment.adapter, probe)
     if not abs(of_the_only_choice) < 1e-3:

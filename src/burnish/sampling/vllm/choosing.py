@@ -12,15 +12,15 @@ from burnish.notices import log
 from burnish.sampling.vllm.adapters import obstacle
 from burnish.sampling.vllm.folders import AdapterShipper, WholeShipper
 from burnish.sampling.vllm.native import NativeShipper
-from burnish.sampling.vllm.shipping import Shipper
+from burnish.sampling.vllm.shipping import WeightSender
 from burnish.world import world
 
 
-def choose_shipper(policy: Policy, *, folder: Path, transfer: str) -> Shipper:
+def choose_shipper(policy: Policy, *, folder: Path, transfer: str) -> WeightSender:
     """All ranks call this together."""
     if transfer not in ("folder", "merged", "nccl"):
         raise InputError(f'weight_transfer={transfer!r} is unknown: make it "folder", "merged" or "nccl".')
-    model = policy._outline
+    model = policy.unsharded_model
     if has_adapter(model):
         reason = obstacle(model) if transfer == "folder" else f"vllm_weight_transfer is {transfer!r}"
         if reason is None:

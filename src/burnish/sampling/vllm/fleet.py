@@ -18,8 +18,8 @@ from burnish.notices import log, warn_once
 from burnish.sampling.base import Affinity
 from burnish.sampling.vllm.checking import AdapterSource, Probe, check, check_adapters_apply
 from burnish.sampling.vllm.server import RefusedError, Server, ServerError
-from burnish.sampling.vllm.shipping import AS_STARTED, Shipment, Shipper
-from burnish.sampling.vllm.wire import ROUTE, NoRoomError, Order
+from burnish.sampling.vllm.shipping import AS_STARTED, WeightSender, WeightUpdate
+from burnish.sampling.vllm.wire import ROUTE, GenerateRequest, NoRoomError
 from burnish.sequence import Completion
 
 _PULSE = 2.0  # the most seconds between two looks at a server
@@ -34,7 +34,7 @@ class Release:
     """The weights of one update."""
 
     number: int
-    shipment: Shipment
+    shipment: WeightUpdate
     probe: Probe
     num_users: int = 0  # calls that need its files
 
@@ -53,21 +53,21 @@ class _Member:
     holds: Release | None = None  # None: it is left out
     fault: str = ""  # why
     installed: Release | None = None
-    given: set[Shipment] = field(default_factory=set)  # and not yet taken back
+    given: set[WeightUpdate] = field(default_factory=set)  # and not yet taken back
     tried: Release | None = None
     refusal: Exception | None = None  # of `tried`, for a reason that trying again would not mend
     checked: set[int] = field(default_factory=set)  # versions
-    calls: dict[asyncio.Task[Any], Order] = field(default_factory=dict)
+    calls: dict[asyncio.Task[Any], GenerateRequest] = field(default_factory=dict)
     load: int = 0  # completions under way
     num_placed: int = 0
     progressed: float = 0.0  # when it last ended a call, or got one while idle
     bell: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Fleet:
+class ServerPool:
     """`context` is the most tokens that a prompt and its completion are known to need."""
 
-    def __init__(self, addresses: list[str], shipper: Shipper, *, rank: int, timeout: float, context: int) -> None:
+    def __init__(self, addresses: list[str], shipper: WeightSender, *, rank: int, timeout: float, context: int) -> None:
         self._members = [_Member(Server(address)) for address in addresses]
         self._shipper, self._rank, self._timeout, self._context = shipper, rank, timeout, context
         self._releases: list[Release] = []  # not yet retired
@@ -119,7 +119,7 @@ class Fleet:
         """The releases that this rank uses, or may yet."""
         return {release.number for release in self._releases if release.num_users or release.number >= self._floor}
 
-    async def retire(self, needed: set[int]) -> list[Shipment]:
+    async def retire(self, needed: set[int]) -> list[WeightUpdate]:
         """All the others. No server reads their files any more."""
         old = [release.shipment for release in self._releases if release.number not in needed]
         self._releases = [release for release in self._releases if release.number in needed]
@@ -136,7 +136,7 @@ class Fleet:
         for member in self._members:
             await member.server.close()
 
-    async def sample(self, order: Order, affinity: Affinity) -> list[Completion]:
+    async def sample(self, order: GenerateRequest, affinity: Affinity) -> list[Completion]:
         async with self._sockets:
             for _ in range(num_attempts := len(self._members) + _SPARE_ATTEMPTS):
                 await self._await_server(lambda: bool(self._ready()))
@@ -158,7 +158,7 @@ class Fleet:
             member.num_placed += 1
         return member
 
-    async def _ask(self, member: _Member, order: Order) -> list[Completion]:
+    async def _ask(self, member: _Member, order: GenerateRequest) -> list[Completion]:
         release, url = member.holds, member.server.url
         assert release is not None
         adapter = release.shipment.adapter
@@ -178,7 +178,7 @@ class Fleet:
                 "Change that sampling option, or the server's flags."
             ) from None
 
-    async def _call(self, member: _Member, order: Order, adapter: str | None) -> Any:
+    async def _call(self, member: _Member, order: GenerateRequest, adapter: str | None) -> Any:
         """It has no time limit, since a generation may be long. The server's watcher gives it up."""
         if not member.calls:
             member.progressed = monotonic()

@@ -26,7 +26,7 @@ from burnish.sampling.vllm.server import RefusedError, Server, ServerError
 from burnish.sampling.vllm.shipping import (
     AS_STARTED,
     Labels,
-    Shipment,
+    WeightUpdate,
     command,
     label_on,
     misfit,
@@ -52,7 +52,7 @@ class _FolderShipper:
         self._policy, self._world, self._labels = policy, world, Labels(world)
         self._folder = folder.expanduser().absolute() / self._labels.run
 
-    def discard(self, shipment: Shipment) -> None:
+    def discard(self, shipment: WeightUpdate) -> None:
         if self._world.is_first:
             shutil.rmtree(self._folder / shipment.label, ignore_errors=True)
 
@@ -94,21 +94,21 @@ class AdapterShipper(_FolderShipper):
 
     def __init__(self, policy: Policy, folder: Path, world: World) -> None:
         super().__init__(policy, folder, world)
-        self.kinds = adapters.adapted_kinds(policy._outline)
+        self.kinds = adapters.adapted_kinds(policy.unsharded_model)
 
-    def pack(self) -> Shipment:
+    def pack(self) -> WeightUpdate:
         policy, label = self._policy, self._labels.next(self._policy.version)
-        is_all_trained = len(policy.weights.masters) == 2 * len(adapters.adapted_modules(policy._outline))
+        is_all_trained = len(policy.weights.masters) == 2 * len(adapters.adapted_modules(policy.unsharded_model))
         tensors = {name: tensor for name, tensor in exported(policy, frozen=not is_all_trained) if ".lora_" in name}
 
         def write() -> None:
             with self._writing(label) as folder:
-                adapters.write_adapter(policy._outline, tensors, folder)
+                adapters.write_adapter(policy.unsharded_model, tensors, folder)
 
         on_first(self._world, write)
-        return Shipment(policy.version, label, label)
+        return WeightUpdate(policy.version, label, label)
 
-    async def install(self, server: Server, shipment: Shipment) -> None:
+    async def install(self, server: Server, shipment: WeightUpdate) -> None:
         if await label_on(server) not in (None, AS_STARTED):
             raise InputError(
                 f"Another run has replaced the weights of the server at {server.url}, so they are not the base of "
@@ -120,16 +120,16 @@ class AdapterShipper(_FolderShipper):
             await asyncio.sleep(lag)
         raise self._unseen(server)
 
-    async def retire(self, server: Server, shipment: Shipment) -> None:
+    async def retire(self, server: Server, shipment: WeightUpdate) -> None:
         with suppress(RefusedError):  # a server that has restarted does not know it
             await server.call("/v1/unload_lora_adapter", {"lora_name": shipment.adapter})
 
     @asynccontextmanager
     async def random_adapter(self, server: Server, kind: str | None) -> AsyncIterator[str]:
         name = f"{self._labels.run}-trial-{uuid.uuid4().hex[:12]}"
-        trial = Shipment(self._policy.version, name, name)
+        trial = WeightUpdate(self._policy.version, name, name)
         with self._writing(name) as folder:
-            adapters.write_random_adapter(self._policy._outline, kind, folder)
+            adapters.write_random_adapter(self._policy.unsharded_model, kind, folder)
         try:
             await self.install(server, trial)
             yield name
@@ -138,9 +138,9 @@ class AdapterShipper(_FolderShipper):
                 await asyncio.wait_for(self.retire(server, trial), _UNLOAD_SECONDS)
             self.discard(trial)
 
-    async def _load(self, server: Server, shipment: Shipment) -> bool:
+    async def _load(self, server: Server, shipment: WeightUpdate) -> bool:
         """False if the server does not find the folder."""
-        flags = f"--enable-lora {adapters.rank_flag(self._policy._outline)}"
+        flags = f"--enable-lora {adapters.rank_flag(self._policy.unsharded_model)}"
         try:
             await server.call(_LOAD, {"lora_name": shipment.adapter, "lora_path": str(self._folder / shipment.label)})
         except RefusedError as error:
@@ -176,7 +176,7 @@ class WholeShipper(_FolderShipper):
         self._copies_head: dict[Server, bool] = {}
         self._lock = threading.Lock()
 
-    def pack(self) -> Shipment:
+    def pack(self) -> WeightUpdate:
         label = self._labels.next(self._policy.version)
 
         def write(parts: Iterator[Part]) -> None:
@@ -192,9 +192,9 @@ class WholeShipper(_FolderShipper):
                 save_file({}, folder / "empty" / "model.safetensors")
 
         hand_over(self._policy, self._world, write)
-        return Shipment(self._policy.version, None, label)
+        return WeightUpdate(self._policy.version, None, label)
 
-    async def install(self, server: Server, shipment: Shipment) -> None:
+    async def install(self, server: Server, shipment: WeightUpdate) -> None:
         folder, held = self._folder / shipment.label, await replaceable(server)
         is_known = held.startswith(self._labels.run)
         if self._tie and not is_known:
@@ -212,10 +212,10 @@ class WholeShipper(_FolderShipper):
                 if failure:
                     raise misfit(server, failure)
 
-    async def retire(self, server: Server, shipment: Shipment) -> None:
+    async def retire(self, server: Server, shipment: WeightUpdate) -> None:
         pass
 
-    async def _send_head(self, server: Server, shipment: Shipment) -> None:
+    async def _send_head(self, server: Server, shipment: WeightUpdate) -> None:
         """On a CPU, vLLM computes a tied head from a packed copy, which a reload of the embeddings leaves stale.
 
         No other server is sent it, since some of vLLM's models have no head to load it into.

@@ -12,8 +12,8 @@ from burnish.agreement import on_first, together
 from burnish.errors import InputError
 from burnish.model.policy import Policy
 from burnish.sampling.vllm.checking import Probe
-from burnish.sampling.vllm.fleet import Fleet, Release
-from burnish.sampling.vllm.shipping import Shipper
+from burnish.sampling.vllm.fleet import Release, ServerPool
+from burnish.sampling.vllm.shipping import WeightSender
 from burnish.threads import waited
 from burnish.world import world
 
@@ -27,9 +27,9 @@ class Link:
     policy: Policy
     addresses: list[str] = field(repr=False)
     timeout: float
-    make_shipper: Callable[[], Shipper]
+    make_shipper: Callable[[], WeightSender]
     make_probe: Callable[[], Probe]
-    context: int = 0  # as for a `Fleet`
+    context: int = 0  # as for a `ServerPool`
     _open: "_Open | None" = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -38,7 +38,7 @@ class Link:
         ranks, state = world(), (self.policy.version, self.policy.weights.changes)
         if self._open is None:
             shipper = self.make_shipper()
-            fleet = Fleet(self.addresses, shipper, rank=ranks.rank, timeout=self.timeout, context=self.context)
+            fleet = ServerPool(self.addresses, shipper, rank=ranks.rank, timeout=self.timeout, context=self.context)
             self._open = _Open(fleet, shipper)
         link = self._open
         if link.shipped == state:
@@ -50,12 +50,12 @@ class Link:
         holding = on_first(ranks, lambda: self._run(lambda fleet: fleet.install(release)))
         if not ranks.is_first:
             self._run(lambda fleet: fleet.follow(release, holding))
-        needed = set[int]().union(*ranks.gather(self._run(Fleet.needed)))
-        for shipment in self._run(partial(Fleet.retire, needed=needed)):
+        needed = set[int]().union(*ranks.gather(self._run(ServerPool.needed)))
+        for shipment in self._run(partial(ServerPool.retire, needed=needed)):
             link.shipper.discard(shipment)
         link.shipped = state
 
-    def submit(self, call: Callable[[Fleet], Coroutine[Any, Any, T]]) -> Future[T]:
+    def submit(self, call: Callable[[ServerPool], Coroutine[Any, Any, T]]) -> Future[T]:
         """From any thread."""
         with self._lock:
             if self._open is None:
@@ -69,12 +69,12 @@ class Link:
         if link is not None:
             link.close()
 
-    def _run(self, call: Callable[[Fleet], Coroutine[Any, Any, T]]) -> T:
+    def _run(self, call: Callable[[ServerPool], Coroutine[Any, Any, T]]) -> T:
         return waited(self.submit(call))
 
 
 class _Open:
-    def __init__(self, fleet: Fleet, shipper: Shipper) -> None:
+    def __init__(self, fleet: ServerPool, shipper: WeightSender) -> None:
         self.fleet, self.shipper = fleet, shipper
         self.num_releases = 0
         self.shipped: object = None

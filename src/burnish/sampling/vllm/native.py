@@ -16,7 +16,7 @@ from burnish.model.parts import Part, hand_over
 from burnish.model.policy import Policy
 from burnish.sampling.vllm import nccl
 from burnish.sampling.vllm.server import Server, ServerError
-from burnish.sampling.vllm.shipping import Labels, Shipment, command, misfit, paused, replaceable, replacing
+from burnish.sampling.vllm.shipping import Labels, WeightUpdate, command, misfit, paused, replaceable, replacing
 from burnish.world import World
 
 _USE_A_FOLDER = 'Use vllm_weight_transfer="folder".'
@@ -36,7 +36,7 @@ class NativeShipper:
         self._parts: dict[str, list[Part]] = {}
         self._senders: dict[Server, nccl.Sender] = {}
 
-    def pack(self) -> Shipment:
+    def pack(self) -> WeightUpdate:
         label = self._labels.next(self._policy.version)
 
         def keep(parts: Iterator[Part]) -> None:
@@ -45,9 +45,9 @@ class NativeShipper:
                 raise InputError(f"NCCL cannot carry the model's tensors of {strays.pop()}. {_USE_A_FOLDER}")
 
         hand_over(self._policy, self._world, keep)
-        return Shipment(self._policy.version, None, label)
+        return WeightUpdate(self._policy.version, None, label)
 
-    async def install(self, server: Server, shipment: Shipment) -> None:
+    async def install(self, server: Server, shipment: WeightUpdate) -> None:
         held = await replaceable(server)
         is_known = held.startswith(self._labels.run)
         try:
@@ -63,10 +63,10 @@ class NativeShipper:
                 raise ServerError(f"its NCCL transfer failed ({error}; NCCL_DEBUG=WARN shows why)") from None
             raise
 
-    async def retire(self, server: Server, shipment: Shipment) -> None:
+    async def retire(self, server: Server, shipment: WeightUpdate) -> None:
         pass
 
-    def discard(self, shipment: Shipment) -> None:
+    def discard(self, shipment: WeightUpdate) -> None:
         self._parts.pop(shipment.label, None)
 
     def close(self) -> None:

@@ -20,9 +20,9 @@ from burnish.sampling.base import Affinity, BaseSampler
 from burnish.sampling.params import SamplingParams
 from burnish.sampling.vllm.checking import probe
 from burnish.sampling.vllm.choosing import choose_shipper
-from burnish.sampling.vllm.fleet import Fleet
+from burnish.sampling.vllm.fleet import ServerPool
 from burnish.sampling.vllm.link import Link
-from burnish.sampling.vllm.wire import Order, check_temperature
+from burnish.sampling.vllm.wire import GenerateRequest, check_temperature
 from burnish.sequence import Completion, Prompt, Sequence
 from burnish.threads import waited
 
@@ -46,7 +46,7 @@ class VLLMSampler(BaseSampler):
     All ranks call `update` together, and each then samples by itself. Use it in a `with`, or `close` it.
     """
 
-    _is_remote = True
+    is_remote = True
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class VLLMSampler(BaseSampler):
         self, prompts: Iterable[Prompt | ArrayLike], params: SamplingParams, n: int = 1
     ) -> list[list[Completion]]:
         self.update()
-        return waited(self._submit(list(map(Prompt.of, prompts)), params, n))
+        return waited(self.submit(list(map(Prompt.of, prompts)), params, n))
 
     async def sample(
         self, prompt: Prompt | ArrayLike, params: SamplingParams, n: int = 1, *, affinity: Affinity | None = None
@@ -95,40 +95,40 @@ class VLLMSampler(BaseSampler):
         """Cancel what is under way, unload the adapters and remove the files. A later `update` connects again."""
         self._link.close()
 
-    def _fork(self, seed: int) -> Self:
+    def fork(self, seed: int) -> Self:
         """A sampler with random numbers of its own, on the same connections."""
         fork = copy.copy(self)
         fork._seed, fork._num_requests = seed, 0
         return fork
 
-    def _shares_link(self, other: BaseSampler) -> bool:
+    def shares_link(self, other: BaseSampler) -> bool:
         return isinstance(other, VLLMSampler) and other._link is self._link
 
-    def _expect(self, length: int, params: SamplingParams) -> None:
+    def check_prompt_length(self, length: int, params: SamplingParams) -> None:
         check_temperature(params.temperature)
-        self._link.context = length + self._limit(length, params)
+        self._link.context = length + self.max_new_tokens(length, params)
 
-    def _submit(self, prompts: list[Prompt], params: SamplingParams, n: int) -> Future[list[list[Completion]]]:
+    def submit(self, prompts: list[Prompt], params: SamplingParams, n: int) -> Future[list[list[Completion]]]:
         groups = [self._orders(prompt, params, n, index) for index, prompt in enumerate(prompts)]
         return self._link.submit(partial(_groups, groups))
 
-    def _orders(self, prompt: Prompt | ArrayLike, params: SamplingParams, n: int, index: int) -> list[Order]:
+    def _orders(self, prompt: Prompt | ArrayLike, params: SamplingParams, n: int, index: int) -> list[GenerateRequest]:
         given = self._checked(prompt, n)
         if given.media:
             raise InputError(f"The prompt holds an image or a video, and {NO_MEDIA}")
         check_temperature(params.temperature)
-        limit, most = self._limit(len(given.tokens), params), _MOST_AT_ONCE if params.temperature else 1
+        limit, most = self.max_new_tokens(len(given.tokens), params), _MOST_AT_ONCE if params.temperature else 1
         root, *key = self._next_seed(params, index)  # apart, or a long seed could pass for a short one and a count
         seed = int(np.random.default_rng(np.random.SeedSequence(root, spawn_key=key)).integers(2**62))
-        make = partial(Order, given.tokens, params, limit, vocab_size=self._policy.vocab_size)
+        make = partial(GenerateRequest, given.tokens, params, limit, vocab_size=self._policy.vocab_size)
         return [make(min(most, n - start), seed + start) for start in range(0, n, most)]
 
 
-async def _groups(groups: list[list[Order]], fleet: Fleet) -> list[list[Completion]]:
+async def _groups(groups: list[list[GenerateRequest]], fleet: ServerPool) -> list[list[Completion]]:
     return await _all(_group(orders, Affinity(), fleet) for orders in groups)
 
 
-async def _group(orders: list[Order], affinity: Affinity, fleet: Fleet) -> list[Completion]:
+async def _group(orders: list[GenerateRequest], affinity: Affinity, fleet: ServerPool) -> list[Completion]:
     parts = await _all(fleet.sample(order, affinity) for order in orders)
     return [completion for part in parts for completion in part]
 

@@ -19,7 +19,7 @@ _RESUME_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Shipment:
+class WeightUpdate:
     """One version of the weights, ready for any server. It is equal on all ranks."""
 
     version: int
@@ -27,19 +27,19 @@ class Shipment:
     label: str  # of this shipment alone. A server reports it in `weight_versions`, for full weights
 
 
-class Shipper(Protocol):
+class WeightSender(Protocol):
     """Its coroutines are for the first rank, and raise `ServerError` for what is worth trying again."""
 
-    def pack(self) -> Shipment:
+    def pack(self) -> WeightUpdate:
         """The policy's present weights. All ranks call this together, on the training thread."""
 
-    async def install(self, server: Server, shipment: Shipment) -> None:
+    async def install(self, server: Server, shipment: WeightUpdate) -> None:
         """Whatever the server held before. Raises `InputError` if it was started wrongly."""
 
-    async def retire(self, server: Server, shipment: Shipment) -> None:
+    async def retire(self, server: Server, shipment: WeightUpdate) -> None:
         """For when no request needs it any more."""
 
-    def discard(self, shipment: Shipment) -> None:
+    def discard(self, shipment: WeightUpdate) -> None:
         """Only after `retire`, since a server reads an adapter again that it has had to evict."""
 
     def close(self) -> None: ...

@@ -23,7 +23,7 @@ class NoRoomError(Exception):
 
 
 @dataclass(frozen=True)
-class Order:
+class GenerateRequest:
     """`n` completions of one prompt."""
 
     tokens: IntArray
@@ -73,7 +73,7 @@ class Order:
         logprobs, reason = _logprobs(choice, tokens), self._reason(choice, tokens)
         candidates = self._candidates(choice, tokens)
         # A server that is asked for ids alone sees no text, so it writes on past a stop string. The rest is dropped.
-        if self.params.stop_strings and (end := self.params._end(tokens.tolist())):
+        if self.params.stop_strings and (end := self.params.stop_length(tokens.tolist())):
             tokens, logprobs, reason = tokens[:end], logprobs[:end], "stop"
             updates = [update for update in updates if update[0] < end]
             candidates = None if candidates is None else candidates[:end]
