@@ -7,7 +7,7 @@ os.environ["BURNISH_CACHE"] = "off"  # for fixtures that outlive a test; each te
 import pytest
 from hypothesis import settings
 
-from burnish import notices, redaction
+from burnish.runtime import logs, redaction
 
 collect_ignore = ["cuda_paths"]  # they need the environments of `make test-cuda-paths`
 
@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def _forget_warnings_and_secrets():
-    notices._said.clear()
+    logs._said.clear()
     redaction._known.clear()
 
 

@@ -2,7 +2,7 @@
 
 from burnish import Sampler
 from burnish.sampling.engine import Engine
-from burnish.sampling.stock import GenerateDecoder
+from burnish.sampling.generate import GenerateDecoder
 
 
 def engine_sampler(policy, limits=None, *, pages=None):

@@ -12,8 +12,7 @@ from tiny import tiny_model
 from burnish import Head, Learner, Sampler, SamplingParams, Sequence, Teacher
 from burnish.model.kernels import PLAIN
 from burnish.objectives import CrossEntropy, PreferenceLoss
-from burnish.objectives.distillation import DistillationLoss
-from burnish.objectives.divergences import Divergence
+from burnish.objectives.distillation import DistillationLoss, Divergence
 
 
 def sequences(lengths, seed=0):

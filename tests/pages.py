@@ -4,7 +4,7 @@ import shutil
 from contextlib import contextmanager
 
 from burnish.cli import main
-from burnish.records import FOLDER, append_lines, write_run
+from burnish.runtime.records import FOLDER, append_lines, write_run
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 PAINTED = """(canvas, color) => {

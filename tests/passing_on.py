@@ -7,7 +7,7 @@ from ranks import on_ranks
 from tiny import tiny_model
 
 from burnish import Learner, Sequence
-from burnish.model.shards import whole
+from burnish.model.parallel.shards import whole
 from burnish.objectives import CrossEntropy
 
 

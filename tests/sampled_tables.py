@@ -9,9 +9,9 @@ from tiny import tiny_model
 from tokenizers import Tokenizer, models
 
 from burnish import Batch, Scores, Sequence
-from burnish.algorithms.parts import BatchPart, weigh
+from burnish.algorithms.weighting import BatchPart, weigh
 from burnish.objectives.metrics import combine, detach
-from burnish.objectives.trust_region import with_candidates
+from burnish.objectives.surrogates import with_candidates
 
 LENGTHS, VOCABULARY = [7, 3, 5, 1, 7, 4, 6, 2], 12
 ROWS, WIDTH = len(LENGTHS), max(LENGTHS)

@@ -4,7 +4,7 @@ from urllib.parse import quote_plus
 import pytest
 
 from burnish.errors import InputError
-from burnish.redaction import HIDDEN, redacted, remember, without_known, without_secrets
+from burnish.runtime.redaction import HIDDEN, redacted, remember, without_known, without_secrets
 
 KEY = "Zq81vLm0Tt7xWp42Rk"
 

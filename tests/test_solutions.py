@@ -8,7 +8,7 @@ import pytest
 from math_verify import parse
 
 from burnish.rewards import accuracy_reward
-from burnish.solutions import parse_solution
+from burnish.rewards.solutions import parse_solution
 
 BARE = [
     *(r"2\sqrt{3}", r"9\pi", r"\sqrt{2}", r"2\sqrt3", r"\sqrt[3]{5}", r"1 \pm \sqrt{19}", "2√3", "9π", "2*sqrt(3)"),

@@ -2,7 +2,8 @@
 
 import pytest
 
-from burnish import InputError, unread
+from burnish import InputError
+from burnish.chat import unread
 
 
 @pytest.mark.parametrize(

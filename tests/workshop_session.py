@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+from burnish.distributed.world import world
 from burnish.errors import InputError
-from burnish.model.shards import local
+from burnish.model.parallel.shards import local
 from burnish.sequence import Sequence
 from burnish.server import followers
 from burnish.server.workshop import Adam, Lora
-from burnish.world import world
 
 OPTIONS = {"device": "cpu", "bf16": False, "micro_batch_tokens": 16}
 

@@ -77,7 +77,7 @@ class Warnings(logging.Handler):
     def emit(self, record):
         message = record.getMessage()
         modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
-        source = next((name for name in modules if name.startswith("burnish.") and name != "burnish.notices"), "")
+        source = next((name for name in modules if name.startswith("burnish.") and name != "burnish.runtime.logs"), "")
         self.fell_back |= source.startswith(_FAST_PATHS) and not (self._expected and self._expected in message)
         self._check.found["warnings"].append(message)
         self._check.save()

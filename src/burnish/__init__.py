@@ -18,9 +18,25 @@ if TYPE_CHECKING:
     from burnish.cli.mixture import DatasetMixtureConfig as DatasetMixtureConfig
     from burnish.cli.mixture import get_dataset as get_dataset
     from burnish.cli.script_parser import TrlParser as TrlParser
+    from burnish.configs.distillation import DistillationConfig as DistillationConfig
+    from burnish.configs.distillation import GKDConfig as GKDConfig
+    from burnish.configs.grpo import GRPOConfig as GRPOConfig
+    from burnish.configs.grpo_variants import DPPOConfig as DPPOConfig
+    from burnish.configs.grpo_variants import GFPOConfig as GFPOConfig
+    from burnish.configs.grpo_variants import GRPOWithReplayBufferConfig as GRPOWithReplayBufferConfig
+    from burnish.configs.online_dpo import OnlineDPOConfig as OnlineDPOConfig
+    from burnish.configs.ppo import PPOConfig as PPOConfig
+    from burnish.configs.preference import DPOConfig as DPOConfig
+    from burnish.configs.preference import KTOConfig as KTOConfig
+    from burnish.configs.preference import RewardConfig as RewardConfig
+    from burnish.configs.rloo import RLOOConfig as RLOOConfig
+    from burnish.configs.self_distillation import SDFTConfig as SDFTConfig
+    from burnish.configs.self_distillation import SDPOConfig as SDPOConfig
+    from burnish.configs.self_distillation import SSDConfig as SSDConfig
+    from burnish.configs.sft import SFTConfig as SFTConfig
+    from burnish.distributed.mesh import Parallel as Parallel
     from burnish.errors import InputError as InputError
     from burnish.learner import Learner as Learner
-    from burnish.mesh import Parallel as Parallel
     from burnish.objectives import Batch as Batch
     from burnish.objectives import Head as Head
     from burnish.objectives import Mean as Mean
@@ -29,42 +45,26 @@ if TYPE_CHECKING:
     from burnish.sampling import Sampler as Sampler
     from burnish.sampling import SamplingParams as SamplingParams
     from burnish.sampling import VLLMSampler as VLLMSampler
+    from burnish.sampling.params import StopStrings as StopStrings
     from burnish.sequence import Completion as Completion
     from burnish.sequence import Sequence as Sequence
     from burnish.sequence import Teacher as Teacher
-    from burnish.stop_strings import StopStrings as StopStrings
     from burnish.trainers.distillation import DistillationTrainer as DistillationTrainer
-    from burnish.trainers.distillation_config import DistillationConfig as DistillationConfig
     from burnish.trainers.dpo import DPOTrainer as DPOTrainer
-    from burnish.trainers.dpo_config import DPOConfig as DPOConfig
     from burnish.trainers.gkd import GKDTrainer as GKDTrainer
-    from burnish.trainers.gkd_config import GKDConfig as GKDConfig
     from burnish.trainers.grpo import GRPOTrainer as GRPOTrainer
-    from burnish.trainers.grpo_config import GRPOConfig as GRPOConfig
-    from burnish.trainers.grpo_variants import DPPOConfig as DPPOConfig
     from burnish.trainers.grpo_variants import DPPOTrainer as DPPOTrainer
-    from burnish.trainers.grpo_variants import GFPOConfig as GFPOConfig
     from burnish.trainers.grpo_variants import GFPOTrainer as GFPOTrainer
-    from burnish.trainers.grpo_variants import GRPOWithReplayBufferConfig as GRPOWithReplayBufferConfig
     from burnish.trainers.grpo_variants import GRPOWithReplayBufferTrainer as GRPOWithReplayBufferTrainer
     from burnish.trainers.kto import KTOTrainer as KTOTrainer
-    from burnish.trainers.kto_config import KTOConfig as KTOConfig
     from burnish.trainers.online_dpo import OnlineDPOTrainer as OnlineDPOTrainer
-    from burnish.trainers.online_dpo_config import OnlineDPOConfig as OnlineDPOConfig
     from burnish.trainers.ppo import PPOTrainer as PPOTrainer
-    from burnish.trainers.ppo_config import PPOConfig as PPOConfig
     from burnish.trainers.reward import RewardTrainer as RewardTrainer
-    from burnish.trainers.reward_config import RewardConfig as RewardConfig
     from burnish.trainers.rloo import RLOOTrainer as RLOOTrainer
-    from burnish.trainers.rloo_config import RLOOConfig as RLOOConfig
     from burnish.trainers.sdft import SDFTTrainer as SDFTTrainer
-    from burnish.trainers.sdft_config import SDFTConfig as SDFTConfig
     from burnish.trainers.sdpo import SDPOTrainer as SDPOTrainer
-    from burnish.trainers.sdpo_config import SDPOConfig as SDPOConfig
     from burnish.trainers.sft import SFTTrainer as SFTTrainer
-    from burnish.trainers.sft_config import SFTConfig as SFTConfig
     from burnish.trainers.ssd import SSDTrainer as SSDTrainer
-    from burnish.trainers.ssd_config import SSDConfig as SSDConfig
 
     __version__: str
 
@@ -72,52 +72,52 @@ _HOMES = {
     "Batch": "objectives",
     "Chat": "chat",
     "Completion": "sequence",
-    "DPOConfig": "trainers.dpo_config",
+    "DPOConfig": "configs.preference",
     "DPOTrainer": "trainers.dpo",
-    "DPPOConfig": "trainers.grpo_variants",
+    "DPPOConfig": "configs.grpo_variants",
     "DPPOTrainer": "trainers.grpo_variants",
     "DatasetConfig": "cli.mixture",
     "DatasetMixtureConfig": "cli.mixture",
-    "DistillationConfig": "trainers.distillation_config",
+    "DistillationConfig": "configs.distillation",
     "DistillationTrainer": "trainers.distillation",
-    "GFPOConfig": "trainers.grpo_variants",
+    "GFPOConfig": "configs.grpo_variants",
     "GFPOTrainer": "trainers.grpo_variants",
-    "GKDConfig": "trainers.gkd_config",
+    "GKDConfig": "configs.distillation",
     "GKDTrainer": "trainers.gkd",
-    "GRPOConfig": "trainers.grpo_config",
+    "GRPOConfig": "configs.grpo",
     "GRPOTrainer": "trainers.grpo",
-    "GRPOWithReplayBufferConfig": "trainers.grpo_variants",
+    "GRPOWithReplayBufferConfig": "configs.grpo_variants",
     "GRPOWithReplayBufferTrainer": "trainers.grpo_variants",
     "Head": "objectives",
     "InputError": "errors",
-    "KTOConfig": "trainers.kto_config",
+    "KTOConfig": "configs.preference",
     "KTOTrainer": "trainers.kto",
     "Learner": "learner",
-    "Parallel": "mesh",
+    "Parallel": "distributed.mesh",
     "Mean": "objectives",
     "ModelConfig": "cli.arguments",
-    "OnlineDPOConfig": "trainers.online_dpo_config",
+    "OnlineDPOConfig": "configs.online_dpo",
     "OnlineDPOTrainer": "trainers.online_dpo",
-    "PPOConfig": "trainers.ppo_config",
+    "PPOConfig": "configs.ppo",
     "PPOTrainer": "trainers.ppo",
-    "RLOOConfig": "trainers.rloo_config",
+    "RLOOConfig": "configs.rloo",
     "RLOOTrainer": "trainers.rloo",
-    "RewardConfig": "trainers.reward_config",
+    "RewardConfig": "configs.preference",
     "RewardTrainer": "trainers.reward",
-    "SDFTConfig": "trainers.sdft_config",
+    "SDFTConfig": "configs.self_distillation",
     "SDFTTrainer": "trainers.sdft",
-    "SDPOConfig": "trainers.sdpo_config",
+    "SDPOConfig": "configs.self_distillation",
     "SDPOTrainer": "trainers.sdpo",
-    "SFTConfig": "trainers.sft_config",
+    "SFTConfig": "configs.sft",
     "SFTTrainer": "trainers.sft",
-    "SSDConfig": "trainers.ssd_config",
+    "SSDConfig": "configs.self_distillation",
     "SSDTrainer": "trainers.ssd",
     "Sampler": "sampling",
     "SamplingParams": "sampling",
     "Scores": "objectives",
     "ScriptArguments": "cli.arguments",
     "Sequence": "sequence",
-    "StopStrings": "stop_strings",
+    "StopStrings": "sampling.params",
     "Teacher": "sequence",
     "TrlParser": "cli.script_parser",
     "VLLMSampler": "sampling",
@@ -134,7 +134,7 @@ if not TYPE_CHECKING:  # hidden from type checkers, which would otherwise accept
 
     def __getattr__(name: str) -> Any:
         if name == "__version__":
-            return import_module("burnish.versions").VERSION
+            return import_module("burnish.runtime.versions").VERSION
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from burnish.chat import Chat
-from burnish.chat.response_template import store_template, stored_template, tokenizer_of
+from burnish.chat.parsing.replies import store_template, stored_template, tokenizer_of
 from burnish.errors import InputError
 
 __all__ = ["add_response_schema", "get_training_chat_template", "is_chat_template_prefix_preserving", "parse_response"]

@@ -1,7 +1,7 @@
 """The exceptions for faults that the user can mend."""
 
-from burnish.redaction import redacted
-from burnish.terminal import visible
+from burnish.runtime.redaction import redacted
+from burnish.runtime.terminal import visible
 
 
 class InputError(ValueError):

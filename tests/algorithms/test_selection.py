@@ -7,10 +7,8 @@ import pytest
 import torch
 
 from burnish import InputError, Sequence
-from burnish.algorithms.dynamic_sampling import DynamicSampling
-from burnish.algorithms.filtering import MEASURES, GroupFilter, users_measure
-from burnish.algorithms.groups import Group
-from burnish.algorithms.replay import ReplayBuffer
+from burnish.algorithms.credit import Group
+from burnish.algorithms.selection import MEASURES, DynamicSampling, GroupFilter, ReplayBuffer, users_measure
 from burnish.sequence import Episode
 
 

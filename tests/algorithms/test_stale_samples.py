@@ -14,7 +14,7 @@ from tiny import tiny_model
 
 import burnish
 from burnish import InputError, Learner, Sequence
-from burnish.algorithms.staleness import StaleCorrection
+from burnish.algorithms.old_logprobs import StaleCorrection
 
 STALE = {"max_steps": 2, "logging_steps": 1, "save_steps": 0, "per_device_train_batch_size": 8, "max_staleness": 1}
 SEVEN = 8  # its id

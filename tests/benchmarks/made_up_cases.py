@@ -7,7 +7,7 @@ import time
 
 from gpu_cases.case import Case, Skipped
 
-from burnish.notices import warn_once
+from burnish.runtime.logs import warn_once
 
 
 def warning_from(module, message):
@@ -37,8 +37,8 @@ CASES = {
     "under": Case(lambda check: check.measure("lead", 2.0, at_least=3)),
     "nan": Case(lambda check: check.measure("error", float("nan"), at_most=1)),
     "fallback": Case(warning_from("burnish.learner.compiling", "The compiled path is not used.")),
-    "provoked": Case(warning_from("burnish.learner.passes", "Memory ran out."), expects="Memory ran out"),
-    "advice": Case(warning_from("burnish.training.record", "Most completions are cut off.")),
+    "provoked": Case(warning_from("burnish.learner.micro_batches", "Memory ran out."), expects="Memory ran out"),
+    "advice": Case(warning_from("burnish.training.monitoring.record", "Most completions are cut off.")),
     "raises": Case(raises),
     "dies": Case(lambda check: os._exit(3)),
     "lacks": Case(lambda check: __import__("no_such_package")),

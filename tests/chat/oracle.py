@@ -12,8 +12,7 @@ from chat.corpus import markers, render_somehow, tokenizer_for
 from transformers.utils import chat_template_utils
 
 from burnish.chat import Chat, probes
-from burnish.chat.messages import read_messages
-from burnish.chat.results import pair_results
+from burnish.chat.messages import pair_results, read_messages
 from burnish.chat.thinking import find_mode
 from burnish.errors import InputError
 

@@ -10,9 +10,9 @@ from tiny import INST
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
-from burnish import notices
 from burnish.chat import Chat
 from burnish.errors import InputError
+from burnish.runtime import logs
 
 
 def dialogue(*texts):
@@ -255,7 +255,7 @@ def test_text_that_the_template_drops_beside_a_call_is_reported_for_every_conver
         )
     )
     for _ in range(2):
-        notices._said.clear()
+        logs._said.clear()
         assert targets(chat, with_call({"a": 2}, content="Adding.")) == ['add{"a": 2}<end>4<end>']
     assert caplog.text.count("leaves out the text of a turn that calls a tool") == 2
 

@@ -9,8 +9,7 @@ from chat.test_conversations import ROLES, ids, targets, template
 from tiny import INST
 from transformers import AutoTokenizer
 
-from burnish import unread
-from burnish.chat import Chat
+from burnish.chat import Chat, unread
 from burnish.errors import InputError
 
 QUESTION = user("What is 6*7?")

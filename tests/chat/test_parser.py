@@ -16,7 +16,8 @@ from chat.corpus import NAMES, VOCABULARIES, byte_tokenizer, family, source, tok
 from chat.oracle import chat_for
 
 from burnish import Chat, InputError
-from burnish.chat import layout, probes
+from burnish.chat import probes
+from burnish.chat.parsing import turn_graph
 
 QUESTION = {"role": "user", "content": "Well?"}
 VALUES = {
@@ -181,7 +182,7 @@ def test_other_sentinels_and_dates_give_the_same_layout(relatives, monkeypatch):
         grammar.render = replace(grammar.render, template=template)
         with monkeypatch.context() as patch:
             patch.setattr(probes, "SALT", "wv")
-            assert layout.find_layout(grammar) == chat._parser._reader._layout
+            assert turn_graph.find_layout(grammar) == chat._parser._reader._layout
 
 
 @pytest.mark.parametrize(

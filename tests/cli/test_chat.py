@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from burnish import Chat
 from burnish.cli import main
-from burnish.terminal import visible
+from burnish.runtime.terminal import visible
 
 
 @pytest.fixture(scope="module")

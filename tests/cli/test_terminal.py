@@ -12,9 +12,9 @@ import pytest
 from tiny import save_lettered
 
 from burnish.cli import main
-from burnish.notices import log
-from burnish.records import read_record
-from burnish.training.progress import TrainingProgress
+from burnish.runtime.logs import log
+from burnish.runtime.records import read_record
+from burnish.training.monitoring.progress import TrainingProgress
 
 CLEAR, SPELT = "\x1b[2J", r"\x1b[2J"
 BUFFERED = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
@@ -72,7 +72,8 @@ def test_the_applications_handlers_get_a_safe_traceback(caplog):
 
 
 def test_an_uncaught_error_is_spelt_out():
-    code = "import burnish.terminal as t; t.guard_exit(); e = ValueError(chr(27) + '[2J'); e.add_note('Saved'); raise e"
+    code = "import burnish.runtime.terminal as t; t.guard_exit(); "
+    code += "e = ValueError(chr(27) + '[2J'); e.add_note('Saved'); raise e"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.returncode, done.stderr.splitlines()[-2:]) == (1, [f"ValueError: {SPELT}", "Saved"])
 
@@ -96,7 +97,7 @@ def test_the_status_is_the_commands_own(kind, word, status):
 @pytest.mark.parametrize("kind", ["pipe", "terminal"])
 def test_neither_rich_nor_the_users_printing_fails(kind):
     code = """
-import sys, rich.console, burnish.terminal as terminal
+import sys, rich.console, burnish.runtime.terminal as terminal
 terminal.guard_exit()
 with terminal.forgiving():
     rich.console.Console(stderr=True).print("bar")

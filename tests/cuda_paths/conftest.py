@@ -28,7 +28,7 @@ _MARKERS = (
     "slow: runs only in `make test-cuda-paths-full`",
 )
 # These are imported on first use, which would be once in every fork.
-_SLOW_IMPORTS = ("burnish.trainers.grpo", "burnish.model.flex", "peft", "torch._inductor.compile_fx")
+_SLOW_IMPORTS = ("burnish.trainers.grpo", "burnish.kernels.flex", "peft", "torch._inductor.compile_fx")
 
 
 def pytest_configure(config):

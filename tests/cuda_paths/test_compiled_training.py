@@ -7,10 +7,10 @@ from cuda_paths.counters import counting
 from cuda_paths.shapes import CUDA, chats, shaped_model
 
 from burnish import Learner
-from burnish.model import flex
-from burnish.model.attention import Scoring, Window
+from burnish.kernels import flex
+from burnish.kernels.attention import Scoring, Window
+from burnish.kernels.tree import build_tree
 from burnish.model.kernels import PLAIN
-from burnish.model.tree import build_tree
 from burnish.objectives import CrossEntropy
 
 card, slow = pytest.mark.card, pytest.mark.slow

@@ -8,11 +8,11 @@ from cuda_paths.shapes import CUDA
 from torch._inductor.runtime.triton_helpers import libdevice
 from torch.nn.attention.flex_attention import BlockMask
 
-from burnish.model import flex
-from burnish.model.attention import Scoring, Window
-from burnish.model.blocks import BlockAttention
+from burnish.kernels import flex
+from burnish.kernels.attention import Scoring, Window
+from burnish.kernels.sdpa import BlockAttention
+from burnish.kernels.tree import build_tree
 from burnish.model.kernels import disagreement
-from burnish.model.tree import build_tree
 
 pytestmark = pytest.mark.interpreted
 

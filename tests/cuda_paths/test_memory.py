@@ -6,8 +6,8 @@ from cuda_paths.counters import peak_gib
 from cuda_paths.shapes import CUDA, chats, in_four_bits, lora, shaped_model
 
 from burnish import Learner
-from burnish.model.attention import Scoring, Window
-from burnish.model.blocks import SuffixAttention
+from burnish.kernels.attention import Scoring, Window
+from burnish.kernels.sdpa import SuffixAttention
 from burnish.model.hardware import choose_dtype
 from burnish.objectives import CrossEntropy
 

@@ -7,7 +7,7 @@ from cuda_paths.counters import counting
 from cuda_paths.shapes import CUDA
 
 from burnish import SamplingParams
-from burnish.model.attention import Scoring, Window
+from burnish.kernels.attention import Scoring, Window
 from burnish.model.checks import AttentionSpec
 from burnish.model.hardware import choose_dtype
 from burnish.model.kernels import disagreement

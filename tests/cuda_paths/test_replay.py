@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from burnish import Learner, SamplingParams
 from burnish.objectives import CrossEntropy
 from burnish.sampling.engine import model_runner
-from burnish.sampling.engine.limits import EngineLimits
+from burnish.sampling.engine.memory import EngineLimits
 
 pytestmark = pytest.mark.interpreted
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1}

@@ -5,8 +5,8 @@ import datasets
 import pytest
 
 from burnish.data import as_rows
-from burnish.data.bounds import MAX_CHARACTERS, MAX_DEPTH
-from burnish.data.columns import from_json
+from burnish.data.readers.rows import MAX_CHARACTERS, MAX_DEPTH
+from burnish.data.schema.columns import from_json
 from burnish.errors import InputError
 
 PLACES = {

@@ -9,8 +9,8 @@ from datasets import Dataset
 
 from burnish import InputError
 from burnish.data import PreferenceFormat, PromptFormat, SupervisedFormat, UnpairedFormat, as_rows, encode_rows
-from burnish.data.layouts import Use
-from burnish.data.recognition import natural_use
+from burnish.data.schema.recognition import natural_use
+from burnish.data.schema.row_schemas import Use
 
 
 def say(role, content):

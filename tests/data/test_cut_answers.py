@@ -3,7 +3,7 @@
 import pytest
 
 from burnish.data import SupervisedFormat, as_rows, encode_rows
-from burnish.data.packing import PackedFormat
+from burnish.data.formats.packing import PackedFormat
 
 
 def turn(role, num_words):

@@ -5,20 +5,14 @@ import logging
 
 import pytest
 
-from burnish import notices, unread
-from burnish.data import (
-    EncodeSettings,
-    PreferenceFormat,
-    PromptFormat,
-    SupervisedFormat,
-    as_rows,
-    encode_rows,
-    encoding,
-)
-from burnish.data.duplicates import hash_rows, repeated
-from burnish.data.overlap import note_overlap
+from burnish.chat import unread
+from burnish.data import EncodeSettings, PreferenceFormat, PromptFormat, SupervisedFormat, as_rows, encode_rows
+from burnish.data.encoding import encode as encoding
+from burnish.data.encoding.encode import note_overlap
 from burnish.data.report import Report
-from burnish.data.store import Block
+from burnish.data.store.duplicates import hash_rows, repeated
+from burnish.data.store.examples import Block
+from burnish.runtime import logs
 from burnish.sequence import Sequence
 
 
@@ -65,11 +59,11 @@ def test_much_metadata_does_not_hide_another_name(gpt2):
 
 def test_a_name_in_the_report_gets_no_warning_when_its_row_is_read_again(gpt2):
     encode_rows(texts("a hint"), gpt2, LeavingOut()).report.show()
-    with_report = notices.take_warnings()
+    with_report = logs.take_warnings()
     unread.leave_out("hint")
     unread.leave_out("other")
     assert "'hint'" in with_report[-1]
-    assert [warning.split()[0] for warning in notices.take_warnings()] == ["'other'"]
+    assert [warning.split()[0] for warning in logs.take_warnings()] == ["'other'"]
 
 
 def test_a_report_without_the_later_fields_opens():

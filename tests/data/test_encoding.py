@@ -17,21 +17,15 @@ import datasets
 import psutil
 import pytest
 
-from burnish import notices
+import burnish.data
 from burnish.chat import Chat
-from burnish.data import (
-    EncodeSettings,
-    SupervisedFormat,
-    as_rows,
-    cache,
-    encode_prompts,
-    encode_rows,
-    encoding,
-    progress,
-)
+from burnish.data import EncodeSettings, SupervisedFormat, as_rows, encode_prompts, encode_rows
+from burnish.data.encoding import encode as encoding
 from burnish.data.report import Report
+from burnish.data.store import cache
 from burnish.errors import InputError
-from burnish.notices import warn_once
+from burnish.runtime import logs, progress
+from burnish.runtime.logs import warn_once
 
 SUMS = [{"prompt": f"{n} + {n}" + " + 0" * (n % 5) + " =", "completion": f" {2 * n}"} for n in range(40)]
 FORMAT = SupervisedFormat(max_length=9)
@@ -123,7 +117,7 @@ def test_workers_give_the_same_examples_counts_and_warnings(gpt2, no_cache, capl
     assert said == ["Look at 17.", "Look at 29."]
     assert serial[2].counts.keys() == {"cut", "answer_cut", "cut_away"}
     caplog.clear()
-    notices._said.clear()
+    logs._said.clear()
     Noisy.calls = 0
     assert content(encode(SUMS, gpt2, Noisy(9), num_proc=3)) == serial
     assert caplog.messages == said
@@ -185,8 +179,8 @@ def test_no_worker_outlives_ctrl_c_or_a_kill(end):
     code = f"""
 import importlib.util, os, signal, sys, time, types
 sys.modules["burnish.data"] = package = types.ModuleType("burnish.data")  # skips its slow imports
-package.__path__ = [os.path.dirname({encoding.__file__!r})]
-from burnish.data.workers import Workers
+package.__path__ = {list(burnish.data.__path__)!r}
+from burnish.data.encoding.workers import Workers
 try:
     with Workers(lambda task: os.getpid()) as workers:
         workers.grow(3)
@@ -237,7 +231,7 @@ def test_a_cache_hit_repeats_the_examples_the_report_and_the_warnings(gpt2, capl
     warn_once("Look at 17.")  # already said, and the next is hidden: another process must still hear both
     with caplog.at_level(logging.ERROR, "burnish"):
         first = content(encode(SUMS, gpt2, Noisy(9)))
-    notices._said.clear()
+    logs._said.clear()
     caplog.clear()
     assert content(encode([dict(row) for row in SUMS], gpt2, Noisy(9))) == first
     assert Noisy.calls == 40

@@ -7,7 +7,8 @@ from pathlib import Path
 import datasets
 import pytest
 
-from burnish.data import EncodeSettings, SupervisedFormat, as_rows, encode_prompts, encode_rows, encoding
+from burnish.data import EncodeSettings, SupervisedFormat, as_rows, encode_prompts, encode_rows
+from burnish.data.encoding import encode
 from burnish.errors import InputError
 
 DROP = EncodeSettings(drop_bad_rows=True)
@@ -15,7 +16,7 @@ DROP = EncodeSettings(drop_bad_rows=True)
 
 @pytest.fixture(autouse=True)
 def _small_chunks_in_a_folder(monkeypatch, tmp_path):
-    monkeypatch.setattr(encoding, "_CHUNK_ROWS", 4)
+    monkeypatch.setattr(encode, "_CHUNK_ROWS", 4)
     monkeypatch.chdir(tmp_path)
 
 

@@ -24,7 +24,7 @@ ROWS = [{"question": "Agent?", "answer": "007"}, {"question": "Price?", "answer"
 @pytest.fixture(autouse=True)
 def _project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("burnish.notices._said", set())
+    monkeypatch.setattr("burnish.runtime.logs._said", set())
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
 
 

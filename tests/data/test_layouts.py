@@ -6,8 +6,8 @@ import datasets
 import pytest
 
 from burnish.data import as_rows
-from burnish.data.layouts import Use
-from burnish.data.recognition import natural_use, recognise
+from burnish.data.schema.recognition import natural_use, recognise
+from burnish.data.schema.row_schemas import Use
 from burnish.errors import InputError
 
 SUPERVISED, PREFERENCE, UNPAIRED, PROMPTS = Use

@@ -13,10 +13,11 @@ import pytest
 from pictured import noise, small_processor
 from spelt import ANSWER, ASK, CALLING, CALLING_SPELT, SPELT, TOOLS, bare_calls, dumps, says, text
 
-from burnish import Chat, InputError, unread
+from burnish import Chat, InputError
+from burnish.chat import unread
 from burnish.data import SupervisedFormat, as_rows, encode_prompts, encode_rows
-from burnish.data.conversations import as_messages, as_system
-from burnish.data.tools import as_tools
+from burnish.data.schema.conversations import as_messages, as_system
+from burnish.data.schema.tools import as_tools
 
 ANSWERS = SupervisedFormat(assistant_only_loss=True)
 STOP = "<|im_end|>"

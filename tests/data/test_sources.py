@@ -6,7 +6,8 @@ import tracemalloc
 import datasets
 import pytest
 
-from burnish.data import as_rows, json_files, load_rows
+from burnish.data import as_rows, load_rows
+from burnish.data.readers import json_files
 from burnish.errors import InputError
 
 ROWS = [{"text": "é\u2028a"}, {"text": "b 😀", "n": [1, {"x": None}]}]

@@ -25,11 +25,11 @@ from burnish.data import (
     as_rows,
     encode_prompts,
     encode_rows,
-    finder,
     load_rows,
 )
-from burnish.data.labelled import Labelled
-from burnish.data.packing import PackedFormat
+from burnish.data.formats.packing import PackedFormat
+from burnish.data.formats.preferences import Labelled
+from burnish.data.readers import media_files
 
 A, B = noise(0), noise(1, (8, 16))
 ASKED = [{"role": "user", "content": "Which?"}]
@@ -216,7 +216,7 @@ def test_a_url_is_fetched_only_on_request_and_then_once(seeing, server):
 )
 def test_a_download_has_limits(seeing, server, monkeypatch, path, limits, complaint):
     for name, value in limits.items():
-        monkeypatch.setattr(finder, name, value)
+        monkeypatch.setattr(media_files, name, value)
     with pytest.raises(InputError, match=f"In row 0: cannot fetch .*{complaint}"):
         prompts_of([{"prompt": ASKED, "image": f"{server[0]}/{path}"}], seeing, fetch_urls=True)
 
@@ -236,7 +236,7 @@ def test_a_changed_image_or_processor_is_never_served_stale(tmp_path):
 
 
 def test_pixels_are_not_kept_and_workers_give_the_same_rows(seeing, monkeypatch):
-    monkeypatch.setattr("burnish.data.encoding._CHUNK_ROWS", 2)
+    monkeypatch.setattr("burnish.data.encoding.encode._CHUNK_ROWS", 2)
     rows = [{"prompt": ASKED, "completion": answer("a"), "image": png(noise(n)) if n % 4 else None} for n in range(9)]
     examples = encode_rows(as_rows(rows), seeing, SupervisedFormat(), EncodeSettings(num_proc=2))
     pixels = weakref.ref(examples[1][0].media[0].inputs["pixel_values"])

@@ -10,8 +10,8 @@ from tiny import letter_tokenizer
 
 from burnish import Chat, InputError
 from burnish.data import as_rows, encode_prompts, encode_rows
-from burnish.data.packing import PackedFormat
-from burnish.data.supervised import SupervisedFormat
+from burnish.data.formats.packing import PackedFormat
+from burnish.data.formats.supervised import SupervisedFormat
 
 CHAT = Chat(letter_tokenizer())
 

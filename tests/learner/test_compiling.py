@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.utils import is_kernels_available
 
 from burnish import Head, Learner
+from burnish.kernels import flex
+from burnish.kernels.sdpa import BlockAttention
 from burnish.learner import compiling
-from burnish.model import flex
-from burnish.model.blocks import BlockAttention
 from burnish.model.kernels import PLAIN, Kernels
 from burnish.objectives import ClippedPolicyLoss, CrossEntropy, PreferenceLoss
 

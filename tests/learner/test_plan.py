@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from plain import forest, seeds
 
+from burnish.kernels.tree import build_tree
 from burnish.learner.plan import plan
-from burnish.model.tree import build_tree
 
 
 @given(seeds, st.sampled_from(["tree", "packed", "rows"]), st.integers(1, 300), st.integers(1, 3))

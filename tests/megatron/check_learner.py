@@ -13,12 +13,12 @@ from ranks import on_ranks
 from tiny import tiny_model
 from transformers import AutoModelForCausalLM
 
-import burnish.learner.megatron.passes  # noqa: F401  (once, before the ranks are forked)
+import burnish.learner.megatron.runner  # noqa: F401  (once, before the ranks are forked)
 from burnish import Learner, Parallel, Sequence
+from burnish.distributed.world import world
 from burnish.errors import InputError
-from burnish.model.shards import whole
+from burnish.model.parallel.shards import whole
 from burnish.objectives import ClippedPolicyLoss, CrossEntropy
-from burnish.world import world
 
 CPU = torch.device("cpu")
 ROPE = {

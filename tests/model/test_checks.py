@@ -7,7 +7,7 @@ from plain import distance, forest, plain_gradient, take_gradient
 from tiny import tiny_model
 
 from burnish import InputError, Learner
-from burnish.model.miniature import miniature
+from burnish.model.checks import miniature
 from burnish.objectives import CrossEntropy
 
 SCALES_BY_INDEX = {"attention_chunk_size": 6, "no_rope_layers": [1, 0], "intermediate_size_mlp": 32}

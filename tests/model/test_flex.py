@@ -5,10 +5,10 @@ import torch
 from plain import forest
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from burnish.model import flex
-from burnish.model.attention import Scoring, Window
-from burnish.model.blocks import BlockAttention
-from burnish.model.tree import build_tree
+from burnish.kernels import flex
+from burnish.kernels.attention import Scoring, Window
+from burnish.kernels.sdpa import BlockAttention
+from burnish.kernels.tree import build_tree
 
 pytestmark = [pytest.mark.device, pytest.mark.filterwarnings("ignore:flex_attention called without")]
 WINDOWS = [Window(), Window(150), Window(200, chunked=True)]

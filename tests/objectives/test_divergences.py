@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.distributions import Categorical, kl_divergence
 
-from burnish.objectives.divergences import Divergence
+from burnish.objectives.distillation import Divergence
 
 
 def formula(p, q, a, top_k, tail):

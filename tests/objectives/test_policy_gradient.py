@@ -5,13 +5,22 @@ import torch
 from burnish import Batch, Scores, Sequence
 from burnish.objectives import ClippedPolicyLoss
 from burnish.objectives.advantages import flat_groups, group_advantages, weighted_sum
-from burnish.objectives.covariance import ClipCov, KLCov
 from burnish.objectives.metrics import combine, detach
-from burnish.objectives.policy_gradient import PolicyLoss
+from burnish.objectives.policy_gradient import PolicyLoss, ValueLoss
 from burnish.objectives.reductions import token_weights
-from burnish.objectives.surrogates import Cispo, Clip, Imitation, ImportanceSampling, RolloutIS, Sapo, Vespo
-from burnish.objectives.trust_region import TrustRegion, with_candidates
-from burnish.objectives.value import ValueLoss
+from burnish.objectives.surrogates import (
+    Cispo,
+    Clip,
+    ClipCov,
+    Imitation,
+    ImportanceSampling,
+    KLCov,
+    RolloutIS,
+    Sapo,
+    TrustRegion,
+    Vespo,
+    with_candidates,
+)
 
 NAN = float("nan")
 

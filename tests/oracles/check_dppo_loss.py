@@ -6,7 +6,7 @@ from old_trl import in_old_trl
 from sampled_tables import ours, table, trl_outcome, trl_trainer
 
 from burnish.objectives.policy_gradient import PolicyLoss
-from burnish.objectives.trust_region import TrustRegion
+from burnish.objectives.surrogates import TrustRegion
 
 BOUNDS = {"binary_tv": (0.05, 0.08), "binary_kl": (0.01, 0.02), "topk_tv": (0.12, 0.18), "topk_kl": (0.05, 0.08)}
 TOP_K, CAP, BETA = 3, 1.3, 0.3

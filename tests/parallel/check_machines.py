@@ -23,7 +23,7 @@ wait $!
 """
 _RANK = """
 import os
-from burnish.world import world
+from burnish.distributed.world import world
 
 found = world().gather((os.environ["GLOO_SOCKET_IFNAME"], world().num_machines))
 assert found == [("near", 2), ("far", 2)], found

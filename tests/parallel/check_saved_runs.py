@@ -19,8 +19,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from burnish import InputError, Learner
-from burnish.training.checkpoints import find_checkpoint
-from burnish.world import world
+from burnish.distributed.world import world
+from burnish.training.checkpoint.checkpoints import find_checkpoint
 
 HALF = {"per_device_train_batch_size": 2}
 LAYOUTS = {"replicated": HALF, "fsdp": HALF | {"fsdp": "full_shard"}, "tensor": {"tensor_parallel_size": 2}}

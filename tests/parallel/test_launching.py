@@ -15,16 +15,16 @@ import torch
 from ranks import free_port
 
 from burnish import InputError, ScriptArguments, TrlParser
-from burnish.alarm import if_another_rank_fails
 from burnish.cli import main
 from burnish.cli.launching import LaunchArguments
 from burnish.cli.parser import read_settings
+from burnish.distributed.watchdog import if_another_rank_fails
+from burnish.distributed.world import world
 from burnish.launch.env_file import read_env_file
 from burnish.launch.job import LOOPBACK, Job, exit_status, passing_signals
 from burnish.launch.ray_train import choose_workers
 from burnish.launch.recovery import OwnCheckpoints
-from burnish.training.marker import seal
-from burnish.world import world
+from burnish.training.checkpoint.marker import seal
 
 
 @pytest.fixture(autouse=True)

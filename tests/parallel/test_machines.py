@@ -13,11 +13,11 @@ import torch.distributed as dist
 from ranks import on_ranks
 from tiny import save_lettered
 
-from burnish import InputError, Learner, Parallel, SFTConfig, SFTTrainer, machines
+from burnish import InputError, Learner, Parallel, SFTConfig, SFTTrainer
 from burnish.cli import main
-from burnish.machines import Whereabouts, count_machines, local_variables
+from burnish.distributed import world as machines
+from burnish.distributed.world import Whereabouts, count_machines, local_variables, world
 from burnish.model.hardware import choose_device
-from burnish.world import world
 
 CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 
@@ -83,7 +83,7 @@ def test_megatron_has_its_kernels_ordered_before_the_ranks_join(start, expected,
         raise SystemExit(os.environ.get(CONNECTIONS))
 
     monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if k != CONNECTIONS} | {"WORLD_SIZE": "2"})
-    monkeypatch.setattr("burnish.world._joined", join)
+    monkeypatch.setattr("burnish.distributed.world._joined", join)
     with pytest.raises(SystemExit) as joined:
         start()
     assert joined.value.code == expected

@@ -9,9 +9,10 @@ from ranks import on_ranks
 from vision import picture, tiny_vlm
 
 from burnish import InputError, Learner, Parallel, Sequence
-from burnish.learner import compiling, placing
-from burnish.model import blocks, checks
-from burnish.notices import take_warnings
+from burnish.kernels import sdpa
+from burnish.learner import compiling, placement
+from burnish.model import checks
+from burnish.runtime.logs import take_warnings
 
 FSDP = Parallel(shard=True)
 
@@ -47,7 +48,7 @@ def test_all_take_the_slowest_layout_and_the_widest_type_of_any(folder, norm):
     def work():
         if is_second():
             checks._check_isolation = None
-        placing.choose_dtype = lambda *_: torch.float32 if is_second() else torch.bfloat16
+        placement.choose_dtype = lambda *_: torch.float32 if is_second() else torch.bfloat16
         learners = [Learner(folder, parallel=parallel) for parallel in (Parallel(), FSDP)]
         return [(learner.policy.layout, learner.policy.dtype, next_norm(learner)) for learner in learners]
 
@@ -63,7 +64,7 @@ def test_all_lay_images_out_in_rows_if_attention_fails_on_one():
         sound, *others = (Learner(tiny_vlm("idefics3"), bf16=False, parallel=each) for each in (FSDP, FSDP, Parallel()))
         found = [layout(sound)]
         if is_second():
-            blocks._attend = None
+            sdpa._attend = None
         return found + list(map(layout, others))
 
     assert on_ranks(2, work, seconds=120) == [["tree", "rows", "rows"]] * 2
@@ -86,8 +87,8 @@ def test_all_give_up_when_one_has_no_memory_left_and_can_go_on_afterwards(folder
 
 def test_a_rank_that_has_lost_its_gpu_is_named(folder):
     def work():
-        placing.choose_device = lambda _: torch.device("cpu" if is_second() else "cuda")
-        placing.choose_dtype = lambda *_: torch.float32
+        placement.choose_device = lambda _: torch.device("cpu" if is_second() else "cuda")
+        placement.choose_dtype = lambda *_: torch.float32
         with pytest.raises(InputError, match="Rank 0 has a GPU and rank 1 has none"):
             Learner(folder, parallel=Parallel())
 

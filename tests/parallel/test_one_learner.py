@@ -8,11 +8,11 @@ from lessons import assert_same, save, train
 from ranks import on_ranks
 
 from burnish import Parallel
+from burnish.distributed.mesh import Mesh
+from burnish.distributed.world import World, world
 from burnish.errors import InputError
 from burnish.learner.plan import deal
-from burnish.mesh import Mesh
-from burnish.notices import log, take_warnings
-from burnish.world import World, world
+from burnish.runtime.logs import log, take_warnings
 
 LAYOUTS = {"replicated": Parallel(), "fsdp": Parallel(shard=True), "tensor": Parallel(tensor=2)}
 

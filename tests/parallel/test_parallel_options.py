@@ -9,8 +9,8 @@ from spread import build, save_models
 from transformers import TrainingArguments
 
 from burnish import InputError, Parallel, SFTConfig, SFTTrainer
-from burnish.trainers import parallel_options
-from burnish.world import World
+from burnish.configs import parallel
+from burnish.distributed.world import World
 
 SHARDED, KEPT = Parallel(shard=True), Parallel(shard=True, reshard_after_forward=False)
 OFFLOADED = Parallel(shard=True, cpu_offload=True)
@@ -47,7 +47,7 @@ def test_a_json_file_and_plain_training_arguments(tmp_path, monkeypatch):
 
 
 def test_hybrid_sharding_keeps_a_replica_on_each_machine(monkeypatch):
-    monkeypatch.setattr(parallel_options, "world", lambda: World(size=24, local_size=8, num_machines=3))
+    monkeypatch.setattr(parallel, "world", lambda: World(size=24, local_size=8, num_machines=3))
     assert SFTConfig(fsdp="hybrid_shard").parallelism == Parallel(shard=True, replicas=3)
 
 

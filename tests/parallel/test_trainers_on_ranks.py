@@ -14,7 +14,7 @@ from spread import LAYOUTS, assert_same, build, save_models, trained
 from transformers import TrainerCallback
 
 from burnish import GRPOConfig, InputError
-from burnish.records import FOLDER, read_record
+from burnish.runtime.records import FOLDER, read_record
 
 
 @pytest.fixture(scope="module")
@@ -128,11 +128,11 @@ def test_every_rank_refuses_what_is_wrong_on_one(root):
 
 
 def test_the_second_rank_reads_what_the_first_has_encoded(root):
-    from burnish.data import encoding
+    from burnish.data.encoding import encode
 
     def work():
-        fills, fill = [], encoding._fill
-        encoding._fill = lambda *given: fills.append(1) or fill(*given)
+        fills, fill = [], encode._fill
+        encode._fill = lambda *given: fills.append(1) or fill(*given)
         build(root, "sft")
         return len(fills)
 

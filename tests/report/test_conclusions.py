@@ -6,9 +6,9 @@ import pytest
 from pages import BLUE, PAINTED, chart, evaluated, open_page, report, write_record
 from playwright.sync_api import expect
 
-from burnish.records import read_record
 from burnish.report.comparison import compare
 from burnish.report.contents import describe
+from burnish.runtime.records import read_record
 
 SFT = {"headline": "loss", "trainer": "SFTTrainer"}
 LONG = "qwen3-8b-grpo-math-lr-1e-6-beta-0.04-seed-00"

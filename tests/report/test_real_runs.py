@@ -12,8 +12,8 @@ from playwright.sync_api import expect
 from real_runs import ROWS, trainer_for
 from transformers import TrainerCallback
 
-from burnish.records import read_record
 from burnish.report.comparison import compare
+from burnish.runtime.records import read_record
 
 
 @pytest.fixture

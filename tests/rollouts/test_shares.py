@@ -8,8 +8,7 @@ import pytest
 from pictured import noise, says
 
 from burnish.data import PromptRow
-from burnish.rollouts.parcel import SerializedEpisodes
-from burnish.rollouts.shares import partition
+from burnish.rollouts.ranks import SerializedEpisodes, partition
 from burnish.sequence import Episode, Media, Sequence
 
 

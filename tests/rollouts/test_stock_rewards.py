@@ -9,8 +9,8 @@ from chat.corpus import byte_tokenizer
 
 from burnish import rewards
 from burnish.chat_template_utils import add_response_schema
-from burnish.records import read_record
 from burnish.rollouts.reward_models import _conversation
+from burnish.runtime.records import read_record
 
 OF_TEXT = [
     rewards.accuracy_reward,

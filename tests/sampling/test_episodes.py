@@ -11,7 +11,7 @@ from vision import picture, tiny_vlm
 
 from burnish import Learner, Sampler, SamplingParams
 from burnish.objectives import CrossEntropy
-from burnish.sampling.engine.limits import LIMITS, EngineLimits
+from burnish.sampling.engine.memory import LIMITS, EngineLimits
 from burnish.sequence import Prompt
 
 pytestmark = pytest.mark.device

@@ -13,7 +13,7 @@ from tiny import ARCHITECTURES, tiny_model
 
 from burnish import InputError, Learner, Sampler, SamplingParams, Sequence
 from burnish.objectives import CrossEntropy
-from burnish.sampling.engine.limits import LIMITS, EngineLimits
+from burnish.sampling.engine.memory import LIMITS, EngineLimits
 
 pytestmark = pytest.mark.device
 STOPS = frozenset(range(4))

@@ -16,8 +16,7 @@ from vision import picture, tiny_vlm
 from burnish import InputError, Learner, Sampler, SamplingParams, Sequence
 from burnish.objectives import CrossEntropy
 from burnish.sampling.engine import Engine
-from burnish.sampling.engine.limits import LIMITS, EngineLimits
-from burnish.sampling.engine.memory import MemoryBudget
+from burnish.sampling.engine.memory import LIMITS, EngineLimits, MemoryBudget
 
 pytestmark = pytest.mark.device
 

@@ -22,7 +22,7 @@ from vllm_stand_in import StandIn, refusal, until
 
 from burnish import InputError, Learner, SamplingParams, Sequence, VLLMSampler
 from burnish.objectives import CrossEntropy
-from burnish.sampling.vllm import fleet, folders, native, nccl
+from burnish.sampling.vllm import folders, nccl, pool
 
 PROMPT = [5, 9, 2]
 KINDS = pytest.mark.parametrize("adapter", [None, LoraConfig(r=4)], ids=["full", "lora"])
@@ -30,7 +30,7 @@ KINDS = pytest.mark.parametrize("adapter", [None, LoraConfig(r=4)], ids=["full",
 
 @pytest.fixture
 def stack(monkeypatch):
-    monkeypatch.setattr(fleet, "_PULSE", 0.02)
+    monkeypatch.setattr(pool, "_PULSE", 0.02)
     monkeypatch.setattr(folders, "_LAGS", (0.01, 0.01))
     with ExitStack() as stack:
         yield stack
@@ -312,7 +312,7 @@ class Receiving(StandIn):
 
 @pytest.fixture
 def pipes(monkeypatch):
-    monkeypatch.setattr(native, "_require_gpu", lambda _: None)
+    monkeypatch.setattr(nccl, "_require_gpu", lambda _: None)
     monkeypatch.setattr(nccl, "library", lambda: True)
     monkeypatch.setattr(nccl, "Sender", Pipe)
     monkeypatch.setattr(Pipe, "made", [])

@@ -14,12 +14,12 @@ from tiny import letter_tokenizer, tiny_model
 from vllm_stand_in import StandIn, until
 
 from burnish import Head, InputError, Learner, Sampler, SamplingParams, Sequence, StopStrings, VLLMSampler
-from burnish.addresses import addresses, split_address
 from burnish.errors import SamplerLostError
 from burnish.objectives import CrossEntropy
+from burnish.runtime.urls import addresses, split_address
 from burnish.sampling.base import Affinity
-from burnish.sampling.vllm import fleet
-from burnish.sampling.vllm.server import Server, ServerError
+from burnish.sampling.vllm import pool as fleet
+from burnish.sampling.vllm.client import Server, ServerError
 
 PROMPT, SHORT = [5, 9, 2], SamplingParams(max_tokens=4)
 KINDS = pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])

@@ -6,10 +6,10 @@ from ranks import on_ranks
 from tiny import tiny_model
 from workshop_session import OPTIONS, on_all_ranks, session
 
-from burnish.mesh import Parallel
+from burnish.distributed.mesh import Parallel
+from burnish.distributed.world import world
 from burnish.server import followers
 from burnish.server.workshop import Workshop
-from burnish.world import world
 
 
 @pytest.mark.parametrize("parallel", [Parallel(shard=True), Parallel(shard=False), Parallel(tensor=2)])

@@ -12,7 +12,7 @@ from tiny import letter_tokenizer, tiny_model
 import burnish
 from burnish import InputError, SFTConfig
 from burnish.cli import main
-from burnish.trainers.context_length import context_length
+from burnish.configs.loading import context_length
 
 LONG = "ab" * 600
 PAIR = {"prompt": LONG, "chosen": "c", "rejected": "d"}

@@ -17,7 +17,7 @@ from trl_surface import as_in_trl
 
 import burnish
 from burnish import InputError, Sequence
-from burnish.algorithms.reprompting import Reprompter
+from burnish.algorithms.sdpo import Reprompter
 from burnish.data import PromptRow
 from burnish.sequence import Episode
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import burnish
 from burnish.cli import main
-from burnish.data import cache
+from burnish.data.store import cache
 
 
 def test_it_trains_saves_and_knows_its_version(sft, monkeypatch, capsys):

@@ -12,7 +12,7 @@ from trl_surface import CURRENT, PATHS, assert_overrides_are_refused, defaults, 
 import burnish
 from burnish import GRPOConfig, InputError, SFTConfig
 from burnish.cli.commands import METHODS
-from burnish.trainers import config
+from burnish.configs import base
 
 SDPO_WORDING = ("reprompt_template", "solution_template", "feedback_template")  # burnish has sentences of its own
 
@@ -143,7 +143,7 @@ def test_a_field_from_a_newer_transformers_is_refused_only_if_changed(monkeypatc
         novelty: int = 3
 
     Newer(novelty=4)  # so far, the subclass's own field
-    monkeypatch.setattr(config, "TrainingArguments", Newer)
+    monkeypatch.setattr(base, "TrainingArguments", Newer)
     Newer()
     with pytest.raises(InputError, match="novelty=4"):
         Newer(novelty=4)

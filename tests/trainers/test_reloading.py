@@ -26,8 +26,8 @@ from tiny import letter_tokenizer, save_lettered, tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import burnish
+from burnish.distributed.mesh import Parallel
 from burnish.learner.megatron.support import require_supported
-from burnish.mesh import Parallel
 from burnish.model.load import load_model
 
 TEMPLATE = letter_tokenizer().chat_template

@@ -12,7 +12,7 @@ import burnish
 from burnish import Chat, InputError, SFTConfig
 from burnish.cli import main
 from burnish.data import as_rows, encode_rows
-from burnish.data.packing import STRATEGIES, PackedFormat
+from burnish.data.formats.packing import STRATEGIES, PackedFormat
 
 LENGTHS = [2, 4, 11, 2, 1, 4, 7, 3, 3, 16, 1, 2, 5, 9]
 TEXTS = [{"text": "the quick brown fox jumps over a dog"[row : row + length]} for row, length in enumerate(LENGTHS)]

@@ -10,7 +10,7 @@ from tiny import save_lettered
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 from burnish import InputError
-from burnish.training.marker import verify
+from burnish.training.checkpoint.marker import verify
 
 
 @pytest.fixture(scope="module")

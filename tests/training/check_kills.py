@@ -21,7 +21,7 @@ from resumed import grpo, save_smallest
 from transformers import TrainerCallback
 
 from burnish.errors import InputError
-from burnish.training.marker import verify
+from burnish.training.checkpoint.marker import verify
 
 STEPS = 100  # a life saves at most two, so the run outlasts its kills
 PATIENCE = 120  # seconds

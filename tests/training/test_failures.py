@@ -11,8 +11,8 @@ from resuming import Runs, checkpoint
 from transformers import TrainerCallback
 
 from burnish import InputError
-from burnish.records import read_record
-from burnish.training import failures
+from burnish.runtime.records import read_record
+from burnish.training.monitoring import health
 
 UNSAVED = {"save_strategy": "no", "max_steps": 40}
 
@@ -102,7 +102,7 @@ def test_a_whole_run_without_a_gradient_is_an_error_unless_it_is_a_trial(runs):
 
 
 def test_a_long_run_without_a_gradient_does_not_wait_for_its_end(runs, monkeypatch):
-    monkeypatch.setattr(failures, "_MOST_IDLE", 4)
+    monkeypatch.setattr(health, "_MOST_IDLE", 4)
     options = UNSAVED | {"beta": 0, "entropy_coef": 0}
     trainer = runs("grpo", options, reward_funcs=lambda prompts, **_: [0.0] * len(prompts))
     assert failed(trainer, "Nothing was learned") == 4

@@ -24,7 +24,7 @@ from transformers.trainer_callback import ExportableState
 
 from burnish import InputError
 from burnish.cli import main
-from burnish.records import read_record
+from burnish.runtime.records import read_record
 
 UNSAVED = {"save_strategy": "no", "eval_strategy": "steps", "eval_steps": 2, "logging_steps": 1, "max_steps": 5}
 EVENTS = """on_epoch_begin on_step_begin on_substep_end on_pre_optimizer_step on_optimizer_step on_step_end on_log

@@ -1,6 +1,6 @@
 import pytest
 
-from burnish.training.health import Health
+from burnish.training.monitoring.health import Health
 
 GAP = "sampling/sampling_logp_difference/mean"
 HEALTHY = {

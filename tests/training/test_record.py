@@ -15,15 +15,16 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tiny import save_lettered
 
 import burnish
-from burnish import InputError, records
-from burnish.algorithms.step import Step
-from burnish.records import read_record
-from burnish.redaction import redacted
-from burnish.rollouts.metric_names import logged_as
+from burnish import InputError
+from burnish.algorithms.base import Step
+from burnish.rollouts.rewards import logged_as
+from burnish.runtime import records
+from burnish.runtime.records import read_record
+from burnish.runtime.redaction import redacted
 from burnish.sequence import Episode, Sequence
 from burnish.trainers.recording import recorder_for
-from burnish.training.metrics import Outcome
-from burnish.training.samples import SampleDescriber
+from burnish.training.monitoring.metrics import Outcome
+from burnish.training.monitoring.samples import SampleDescriber
 
 OPTIONS = {"use_cpu": True, "bf16": False, "disable_tqdm": True, "logging_steps": 1, "save_strategy": "no"}
 PROMPTS = [{"prompt": word} for word in ("one", "two", "three", "four")]
@@ -243,7 +244,7 @@ def test_the_reader_refuses_in_one_line_and_is_light(tmp_path):
     records.write_run(tmp_path, {"format_version": 2})
     with pytest.raises(InputError, match="format version 2"):
         read_record(tmp_path)
-    code = "import sys, burnish.records; assert not {'torch', 'transformers', 'numpy'} & set(sys.modules)"
+    code = "import sys, burnish.runtime.records; assert not {'torch', 'transformers', 'numpy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

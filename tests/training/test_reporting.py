@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from burnish.training.metrics import Meter, Outcome
-from burnish.training.progress import TrainingProgress
+from burnish.training.monitoring.metrics import Meter, Outcome
+from burnish.training.monitoring.progress import TrainingProgress
 
 STEP = Outcome(
     loss=1.0,

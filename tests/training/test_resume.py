@@ -26,9 +26,9 @@ from tiny import letter_tokenizer, save_lettered
 from transformers import AutoModelForCausalLM, TrainerCallback, TrainerState
 
 from burnish import Chat, responder
-from burnish.learner.saving import LearnerStorage
+from burnish.learner.storage import LearnerStorage
 from burnish.model import policy
-from burnish.state import load_state
+from burnish.runtime.serialization import load_state
 from burnish.trainers import resuming
 
 SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 2, "ref_model_mixup_alpha": 0.5}

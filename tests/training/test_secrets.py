@@ -17,7 +17,7 @@ from transformers.trainer_callback import ExportableState
 
 import burnish
 from burnish.cli import main
-from burnish.training.trainer_state import restore_callbacks, write_trainer_state
+from burnish.training.checkpoint.trainer_state import restore_callbacks, write_trainer_state
 
 MARK = "Zq81vLm0"  # within every secret. None has a shape that gives it away
 

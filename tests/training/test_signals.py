@@ -11,9 +11,9 @@ from algorithms.test_every_method import ANSWERED
 from resuming import Runs, assert_same, checkpoint, weights
 from transformers import TrainerCallback
 
-from burnish.records import read_record
-from burnish.training.signals import Signals
-from burnish.world import ALONE
+from burnish.distributed.world import ALONE
+from burnish.runtime.records import read_record
+from burnish.training.interruptions import Signals
 
 DEFAULTS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL, signal.SIGHUP: signal.SIG_DFL}
 UNSAVED = {"save_strategy": "no", "save_only_model": True, "eval_strategy": "steps", "eval_steps": 2}

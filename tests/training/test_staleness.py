@@ -20,10 +20,10 @@ from tiny import letter_tokenizer, tiny_model
 from transformers import AutoModelForSequenceClassification, TrainerCallback
 
 from burnish import InputError, Sampler
-from burnish.algorithms.cadence import GenerationSchedule
+from burnish.algorithms.generation_schedule import GenerationSchedule
 from burnish.errors import SamplerLostError
 from burnish.rewards import accuracy_reward
-from burnish.state import load_state
+from burnish.runtime.serialization import load_state
 
 AHEAD = {"max_staleness": 2, "max_steps": 5, "logging_steps": 1, "save_steps": 0}
 NUMBERED = [row | {"number": number} for number, row in enumerate(ASKED)]

@@ -25,7 +25,7 @@ import burnish
 from burnish import InputError
 from burnish.cli import main
 from burnish.errors import SamplerLostError
-from burnish.sampling.vllm import fleet
+from burnish.sampling.vllm import pool
 
 STEPS = {"max_steps": 3, "logging_steps": 1, "save_steps": 0, "per_device_train_batch_size": 8}
 KINDS = pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
@@ -38,7 +38,7 @@ def runs(tmp_path_factory):
 
 @pytest.fixture
 def serve(runs, monkeypatch):
-    monkeypatch.setattr(fleet, "_PULSE", 0.02)
+    monkeypatch.setattr(pool, "_PULSE", 0.02)
     with ExitStack() as stack:
         yield lambda model=runs.model, **flags: stack.enter_context(StandIn(model, **flags))
     assert not [thread for thread in threading.enumerate() if thread.name == "burnish-vllm"]
@@ -380,4 +380,4 @@ def test_several_evaluation_sets_get_the_weights_once(runs, serve):
 def test_the_fleet_needs_no_module_that_windows_lacks(monkeypatch):
     monkeypatch.setitem(sys.modules, "resource", None)
     monkeypatch.delattr("os.sysconf")
-    assert runpy.run_path(fleet.__file__)["Fleet"]([], None, rank=0, timeout=1, context=0)
+    assert runpy.run_path(pool.__file__)["Fleet"]([], None, rank=0, timeout=1, context=0)

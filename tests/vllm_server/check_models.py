@@ -10,7 +10,7 @@ from vllm_server.real import Real, save_servable
 
 from burnish import InputError, Sequence, VLLMSampler
 from burnish.cli import main
-from burnish.sampling.vllm import native, nccl
+from burnish.sampling.vllm import nccl
 from burnish.sampling.vllm.choosing import choose_shipper
 
 
@@ -77,7 +77,7 @@ def test_a_server_with_wrong_flags_is_told_the_right_ones(tmp_path, monkeypatch)
             learner_of(model, peft_config=adapter), server.url, weights_dir=tmp_path, timeout=60, **options
         ).__enter__()
 
-    monkeypatch.setattr(native, "_require_gpu", lambda _: None)
+    monkeypatch.setattr(nccl, "_require_gpu", lambda _: None)
     monkeypatch.setattr(nccl, "library", lambda: True)
     with Real(model, "--dtype float32 --logprobs-mode raw_logprobs") as server:
         with pytest.raises(InputError, match="--enable-lora --max-lora-rank 16"):

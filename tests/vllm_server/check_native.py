@@ -12,7 +12,7 @@ from vllm_server.real import Real, save_servable
 from vllm_stand_in import until
 
 from burnish import InputError, VLLMSampler
-from burnish.sampling.vllm import native, nccl
+from burnish.sampling.vllm import nccl
 from burnish.sequence import Prompt
 
 ON_CPU = Path(__file__).with_name("on_cpu")
@@ -31,7 +31,7 @@ def server(model, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_NCCL_SO_PATH", str(folder / "nccl.so"))
         patch.setenv("STAND_IN_NCCL_FOLDER", str(folder))
-        patch.setattr(native, "_require_gpu", lambda _: None)
+        patch.setattr(nccl, "_require_gpu", lambda _: None)
         patch.setattr(nccl.Sender, "_queue", lambda _: nullcontext(0))
         with Real(model, f"{FLAGS} --tensor-parallel-size 2", PYTHONPATH=str(ON_CPU)) as server:
             yield server

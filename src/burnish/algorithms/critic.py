@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from burnish.algorithms.parts import BatchPart, as_units, weigh
+from burnish.algorithms.weighting import BatchPart, as_units, weigh
 from burnish.learner import Learner
+from burnish.objectives.policy_gradient import ValueLoss
 from burnish.objectives.reductions import Reduction
-from burnish.objectives.value import ValueLoss
 from burnish.sequence import FloatArray, Sequence
 
 

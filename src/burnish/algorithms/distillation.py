@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from burnish.algorithms.parts import BatchPart, as_units, weigh
-from burnish.algorithms.staleness import StaleCorrection
-from burnish.algorithms.step import Algorithm, Step
+from burnish.algorithms.base import Algorithm, Step
+from burnish.algorithms.old_logprobs import StaleCorrection
+from burnish.algorithms.weighting import BatchPart, as_units, weigh
 from burnish.data import Order, PromptRow
 from burnish.objectives.distillation import DistillationLoss
-from burnish.rollouts.episodes import Collector
-from burnish.rollouts.ahead import BatchRequest, EveryStep, RolloutPrefetcher
+from burnish.rollouts.collector import Collector
+from burnish.rollouts.prefetch import BatchRequest, EveryStep, RolloutPrefetcher
 from burnish.sequence import Episode, Teacher, Unit
 
 

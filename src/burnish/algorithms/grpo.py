@@ -10,24 +10,21 @@ from itertools import chain
 import numpy as np
 import torch
 
-from burnish.algorithms.anchors import add_old_logprobs
 from burnish.algorithms.controllers import EntropyController, KLPenalty
-from burnish.algorithms.credit import Credit
+from burnish.algorithms.credit import Credit, Group, advantage_metrics, reward_metrics, scores_of, signal_metrics
 from burnish.algorithms.critic import Critic
-from burnish.algorithms.dynamic_sampling import DynamicSampling
-from burnish.algorithms.filtering import GroupFilter
-from burnish.algorithms.groups import Group, advantage_metrics, reward_metrics, scores_of, signal_metrics
+from burnish.algorithms.old_logprobs import add_old_logprobs
 from burnish.algorithms.online import GenerationSettings, Online
-from burnish.algorithms.parts import BatchPart, as_units, weigh
-from burnish.algorithms.replay import ReplayBuffer
+from burnish.algorithms.selection import DynamicSampling, GroupFilter, ReplayBuffer
+from burnish.algorithms.weighting import BatchPart, as_units, weigh
 from burnish.data import Prompts
 from burnish.learner import Learner
 from burnish.objectives.advantages import weighted_sum
 from burnish.objectives.policy_gradient import PolicyLoss
 from burnish.objectives.reductions import Reduction
-from burnish.rollouts.episodes import Collector
+from burnish.rollouts.collector import Collector
+from burnish.runtime.serialization import State
 from burnish.sequence import Episode, Sequence, Unit
-from burnish.state import State
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,16 +7,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from burnish.algorithms.cadence import GenerationSchedule
-from burnish.algorithms.parts import BatchPart, num_counted
-from burnish.algorithms.step import Algorithm, Step
+from burnish.algorithms.base import Algorithm, Step
+from burnish.algorithms.generation_schedule import GenerationSchedule
+from burnish.algorithms.weighting import BatchPart, num_counted
 from burnish.data import Prompts
 from burnish.objectives import Loss
 from burnish.objectives.reductions import Reduction
-from burnish.rollouts.episodes import Collected, Collector
-from burnish.rollouts.ahead import BatchRequest, RolloutPrefetcher
+from burnish.rollouts.collector import Collected, Collector
+from burnish.rollouts.prefetch import BatchRequest, RolloutPrefetcher
+from burnish.runtime.serialization import State
 from burnish.sequence import Episode, Sequence, Unit
-from burnish.state import State
 
 
 @dataclass(frozen=True, kw_only=True)

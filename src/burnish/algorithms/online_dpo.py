@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.algorithms.groups import reward_metrics, scores_of, signal_metrics
-from burnish.algorithms.staleness import StaleCorrection
-from burnish.algorithms.step import Algorithm, Step
+from burnish.algorithms.base import Algorithm, Step
+from burnish.algorithms.credit import reward_metrics, scores_of, signal_metrics
+from burnish.algorithms.old_logprobs import StaleCorrection
 from burnish.data import Order, Prompts
 from burnish.errors import InputError
 from burnish.objectives.advantages import flat_groups, weighted_sum
 from burnish.objectives.preference import SampledPreferenceLoss
-from burnish.rollouts.episodes import Collector
-from burnish.rollouts.ahead import BatchRequest, EveryStep, RolloutPrefetcher
+from burnish.rollouts.collector import Collector
+from burnish.rollouts.prefetch import BatchRequest, EveryStep, RolloutPrefetcher
 from burnish.sequence import Episode, Unit
 
 

@@ -8,10 +8,10 @@ from typing import Protocol
 
 import numpy as np
 
-from burnish.data.progress import Progress
 from burnish.errors import InputError
 from burnish.learner import Learner
-from burnish.notices import log
+from burnish.runtime.logs import log
+from burnish.runtime.progress import Progress
 from burnish.sequence import Unit
 
 _CHUNK = 256  # units in memory at a time

@@ -1,20 +1,27 @@
-"""What SDFT and SDPO share: the model is its own teacher, and as the teacher it reads a richer prompt."""
+"""The algorithms in which the model is its own teacher: SDFT, SSD, and what SDFT shares with SDPO."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import ClassVar
 
-from burnish.algorithms.anchors import require_sampler_logprobs
+import numpy as np
+
+from burnish.algorithms.old_logprobs import StaleCorrection, require_sampler_logprobs
 from burnish.algorithms.online import GenerationSettings, Online
-from burnish.algorithms.parts import BatchPart, as_units, weigh
-from burnish.algorithms.staleness import StaleCorrection
-from burnish.data import Prompts
+from burnish.algorithms.weighting import BatchPart, as_units, weigh
+from burnish.data import PromptRow, Prompts
+from burnish.data.formats.prompts import privileged_context, reworded
 from burnish.learner import Learner
-from burnish.objectives import Head
+from burnish.objectives import CrossEntropy, Head
 from burnish.objectives.distillation import SelfDistillationLoss
 from burnish.objectives.mismatch import Scope
-from burnish.rollouts.episodes import Collector
-from burnish.sequence import Prompt, Sequence, Teacher, Unit
+from burnish.rollouts.collector import Collector
+from burnish.rollouts.prefetch import BatchRequest
+from burnish.runtime.logs import warn_once
+from burnish.sequence import Episode, Prompt, Sequence, Teacher, Unit
+
+_SHORTEST_LINE = 10  # characters
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,3 +83,97 @@ class SelfDistillation(Online):
     def _with_logprobs(self, name: str, batch: list[Sequence], read: list[Sequence], weights: str) -> list[Sequence]:
         scores = self.setup.learner.forward(read, Head(self.loss.temperature), weights=weights)
         return [s.with_columns(**{name: found.logprobs.numpy()}) for s, found in zip(batch, scores, strict=True)]
+
+
+class SDFT(SelfDistillation):
+    """Each of the prompts' examples holds the student's prompt, then the teacher's."""
+
+    name = "sdft"
+
+    def __init__(
+        self, setup: SelfDistillationSetup, *, template: str, generate_from_teacher: bool, num_skipped: int
+    ) -> None:
+        super().__init__(setup)
+        self._template, self._from_teacher, self._num_skipped = template, generate_from_teacher, num_skipped
+        if generate_from_teacher:  # the student's logprobs are after another prompt than the sampler's
+            self.loss = replace(self.loss, ratio_cap=None)
+
+    def request(self, rows: list[int]) -> BatchRequest:
+        request = super().request(rows)
+        if not self._from_teacher:
+            return request
+        shown = zip(request.rows, map(self._shown, rows), strict=True)
+        asked = [replace(row, tokens=prompt.tokens, media=prompt.media) for row, prompt in shown]
+        return BatchRequest(replace(request.collect, render=self._for_teacher), asked, request.n)
+
+    def generate(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
+        prompts = [self.setup.prompts[row] for row in rows]
+        batch = [
+            self._lesson(row, teacher_prompt, episode)
+            for row, teacher_prompt, group in zip(prompts, map(self._shown, rows), episodes, strict=True)
+            for episode in group
+        ]
+        return self.with_old_logprobs(batch)
+
+    def as_sampled(self, sequence: Sequence) -> Sequence:
+        return (sequence.teacher.view or sequence) if self._from_teacher else sequence
+
+    def _shown(self, row: int) -> Prompt:
+        return self.setup.prompts.examples[row][1].prompt
+
+    def _lesson(self, row: PromptRow, shown: Prompt, episode: Episode) -> Sequence:
+        sequence, chat, opened = episode.sequence, self.setup.collect.chat, episode.prompt
+        if opened is not None:  # an environment has added to the prompt, and both must read that
+            shown = self._for_teacher(replace(row, prompt=opened))
+        if self._from_teacher:
+            served = row.served if opened is None else chat.prompt(opened, **row.options)
+            sequence = sequence.after(served).with_columns(**sequence.columns)
+        return self.taught(sequence, shown).with_columns(
+            distillation_mask=np.arange(len(sequence.at)) >= self._num_skipped
+        )
+
+    def _for_teacher(self, row: PromptRow) -> Prompt:
+        fields = {"privileged_context": privileged_context(row.columns) or ""}
+        return reworded(self.setup.collect.chat, row.prompt, row.options, self._template, fields)
+
+
+class SSD(Online):
+    reduction = "token"
+
+    def __init__(
+        self,
+        prompts: Prompts,
+        collect: Collector,
+        schedule: GenerationSettings,
+        *,
+        filter_empty: bool,
+        correct: StaleCorrection | None,
+    ) -> None:
+        super().__init__(prompts, collect, schedule)
+        self._filter_empty, self._correct, self.loss = filter_empty, correct, CrossEntropy()
+
+    def generate(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
+        batch = [episode.sequence for group in episodes for episode in group]
+        kept = [not (self._filter_empty and _is_stub(self._collect.chat.decode(s.targets))) for s in batch]
+        self.record({"ssd/active_sample_ratio": fmean(kept)})
+        if not any(kept):
+            warn_once(
+                f"A whole batch was left out, since every sample was empty or one line of under {_SHORTEST_LINE} "
+                "characters. If answers are meant to be that short, set filter_empty=False."
+            )
+        return [sequence.with_columns(mask=mask) for sequence, mask in zip(batch, kept, strict=True)]
+
+    def units(self, parts: list[BatchPart]) -> list[Unit]:
+        units = as_units(weigh(parts, self.reduction))
+        if self._correct:
+            units, metrics = self._correct(units, "prefix")
+            self.record(metrics)
+        return units
+
+    def derive(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        return {"ssd/cross_entropy_loss": metrics["loss"]}
+
+
+def _is_stub(text: str) -> bool:
+    text = text.strip()
+    return "\n" not in text and len(text) < _SHORTEST_LINE

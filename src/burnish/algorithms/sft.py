@@ -1,6 +1,6 @@
 """Supervised fine-tuning: the mean cross-entropy over all of a step's targets."""
 
-from burnish.algorithms.step import Algorithm, Step
+from burnish.algorithms.base import Algorithm, Step
 from burnish.data import Examples, Order
 from burnish.objectives import CrossEntropy
 

@@ -12,11 +12,10 @@ from itertools import takewhile
 
 from burnish.chat import probes
 from burnish.chat.dialect import Renderer
-from burnish.chat.expansion import Served
-from burnish.chat.messages import Call, Message, Tools, call_id
+from burnish.chat.media import Served
+from burnish.chat.messages import Call, Message, Tools, call_id, pair_results
 from burnish.chat.probes import excerpt, sentinel
-from burnish.chat.results import pair_results
-from burnish.chat.stops import Ending
+from burnish.chat.turns import Ending
 from burnish.chat.vocabulary import Vocabulary
 from burnish.errors import InputError
 

@@ -15,19 +15,18 @@ from transformers import PreTrainedTokenizerBase
 from burnish.chat import loading, probes, saving, summary
 from burnish.chat.dialect import Renderer
 from burnish.chat.encoder import Encoder
-from burnish.chat.expansion import Expander, Served
 from burnish.chat.grammar import TURN_CAPABILITIES, Grammar, mode_notice
+from burnish.chat.media import Expander, Served
 from burnish.chat.messages import Message, Tools, escape_all, read_messages
-from burnish.chat.parser import PARSING, TOOL_PARSING, Parser
-from burnish.chat.rendered import RenderedText
+from burnish.chat.parsing.parser import PARSING, TOOL_PARSING, Parser
 from burnish.chat.sequences import turn_sequences
 from burnish.chat.template import Template
-from burnish.chat.transcripts import transcribe
+from burnish.chat.transcripts import RenderedText, transcribe
 from burnish.chat.turns import require_uncut
 from burnish.chat.vocabulary import Vocabulary
 from burnish.errors import InputError
-from burnish.notices import log
-from burnish.remote_code import pick_hub_options
+from burnish.runtime.hub import pick_hub_options
+from burnish.runtime.logs import log
 from burnish.sequence import IntArray, Prompt, Sequence
 
 Messages = list[dict[str, Any]]

@@ -9,13 +9,11 @@ from typing import Any
 from burnish.chat import probes
 from burnish.chat.bridges import unused_sentinel
 from burnish.chat.dialect import Renderer
-from burnish.chat.expansion import Expander, Served
 from burnish.chat.grammar import Grammar, trained_turns
-from burnish.chat.keys import pass_over_unread
-from burnish.chat.messages import ROLES, Message, Tools, escape_all, read_messages, read_tools
+from burnish.chat.media import Expander, Served
+from burnish.chat.messages import ROLES, Message, Tools, escape_all, pair_results, read_messages, read_tools
 from burnish.chat.probes import ANSWER, CALL, RESULT, USER, between, sentinel, shared_start
-from burnish.chat.results import pair_results
-from burnish.chat.roles import Roles
+from burnish.chat.validation import Roles, pass_over_unread
 from burnish.chat.vocabulary import Vocabulary
 from burnish.errors import InputError
 

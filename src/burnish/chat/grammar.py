@@ -11,16 +11,14 @@ from burnish.chat.bridges import Bridger
 from burnish.chat.checks import Warn, check_bridge, check_prompt, check_transcript, check_turn
 from burnish.chat.dialect import Renderer, find_dialect
 from burnish.chat.markers import frame_markers, role_markers
-from burnish.chat.messages import Message
+from burnish.chat.messages import STRIDE, Message, window
 from burnish.chat.probes import ANSWER, CALL, RESULT, THOUGHT, USER, Shape
-from burnish.chat.stops import Ending, can_stop_on, find_call_ending, find_text_ending
 from burnish.chat.template import THINKING
 from burnish.chat.thinking import find_channel, find_mode, given_channel
-from burnish.chat.turns import Cutter, Turn
+from burnish.chat.turns import Cutter, Ending, Turn, can_stop_on, find_call_ending, find_text_ending
 from burnish.chat.vocabulary import Vocabulary
-from burnish.chat.windows import STRIDE, window
 from burnish.errors import InputError
-from burnish.notices import warn_once
+from burnish.runtime.logs import warn_once
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 
 from burnish.errors import InputError
-from burnish.remote_code import find_file, load_pretrained, read_base, read_json
+from burnish.runtime.hub import find_file, load_pretrained, read_base, read_json
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 # transformers goes on without any of these if the hub fails to send it.

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from burnish.chat.loading import as_ids
-from burnish.chat.response_template import tokenizer_of
-from burnish.notices import warn_once
-from burnish.redaction import is_secret, without_secrets
+from burnish.chat.parsing.replies import tokenizer_of
+from burnish.runtime.logs import warn_once
+from burnish.runtime.redaction import is_secret, without_secrets
 
 
 def save_stops(folder: str | os.PathLike[str], stop_tokens: Iterable[int], pad_token_id: int) -> None:

@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 
 from burnish.chat.encoder import Encoder
-from burnish.chat.expansion import Served
 from burnish.chat.grammar import trained_turns
-from burnish.chat.messages import Message, Tools
+from burnish.chat.media import Served
+from burnish.chat.messages import STRIDE, Message, Tools, window
 from burnish.chat.turns import Cutter
 from burnish.chat.weights import tokens_from_end, untrained_text
-from burnish.chat.windows import STRIDE, window
 from burnish.errors import InputError
 from burnish.sequence import Media, Sequence
 

@@ -4,12 +4,12 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
-from burnish import alarm
 from burnish.cli.commands import COMMANDS
 from burnish.cli.values import did_you_mean
+from burnish.distributed import watchdog
 from burnish.errors import InputError
-from burnish.terminal import ResultLostError, forgiving, guard_exit, say
-from burnish.versions import VERSION
+from burnish.runtime.terminal import ResultLostError, forgiving, guard_exit, say
+from burnish.runtime.versions import VERSION
 
 __all__ = ["main"]
 _COLUMN = 16
@@ -36,7 +36,7 @@ def _run(name: str, *words: str) -> int:
                 f"Start with one of: {', '.join(COMMANDS)}."
             )
     except InputError as error:
-        alarm.report(error, 2, partial(say, f"burnish: error: {error}", stderr=True))
+        watchdog.report(error, 2, partial(say, f"burnish: error: {error}", stderr=True))
         return 2
     except ResultLostError as error:
         if error.reason:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from burnish.errors import InputError
-from burnish.notices import log
+from burnish.runtime.logs import log
 
 
 def option(default: Any, help: str, **metadata: Any) -> Any:

@@ -11,8 +11,8 @@ from burnish.cli.frozen import FrozenModel, Sampling, fill_from_run
 from burnish.cli.help import asks_for_help, command_help
 from burnish.cli.parser import read_settings
 from burnish.errors import InputError
-from burnish.notices import log
-from burnish.terminal import print_result, say
+from burnish.runtime.logs import log
+from burnish.runtime.terminal import print_result, say
 
 if TYPE_CHECKING:
     from burnish.chat import Chat
@@ -60,7 +60,7 @@ class Conversation:
 
     def _message(self, tokens: list[int], prompt: Any) -> dict[str, Any]:
         """With its reasoning apart, so that the template decides what the next prompt keeps of it."""
-        from burnish.chat.parser import PARSING
+        from burnish.chat.parsing.parser import PARSING
 
         said = {} if PARSING in self.chat.refusals else self.chat.parse(tokens, prompt=prompt)
         if "reasoning_content" in said:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from burnish import records
 from burnish.cli.agent_arguments import AgentArguments
 from burnish.cli.arguments import ColumnArguments, option
 from burnish.cli.frozen import FrozenModel, Sampling, fill_from_run, require_at_least
@@ -19,15 +18,16 @@ from burnish.cli.mixture import DatasetMixtureConfig, column_choice, hold_out, m
 from burnish.cli.parser import Setting, read_settings
 from burnish.cli.reward_arguments import NO_REWARDS, RewardArguments
 from burnish.errors import InputError
-from burnish.notices import log
-from burnish.redaction import without_secrets
-from burnish.terminal import print_result, printable, say
+from burnish.runtime import records
+from burnish.runtime.logs import log
+from burnish.runtime.redaction import without_secrets
+from burnish.runtime.terminal import print_result, printable, say
 
 if TYPE_CHECKING:
     from burnish.data import PromptRow, Rows
-    from burnish.data.prompts import Prompts
+    from burnish.data.formats.prompts import Prompts
+    from burnish.rollouts.collector import Collector
     from burnish.rollouts.environments import Environments
-    from burnish.rollouts.episodes import Collector
     from burnish.rollouts.rewards import Rewards
     from burnish.sequence import Episode
 
@@ -80,7 +80,7 @@ def run(name: str, summary: str, words: list[str]) -> None:
             raise InputError(f"burnish eval samples with the built-in sampler. Leave --{setting.name} out.")
     with redirect_stdout(sys.stderr):  # whatever a reward function prints must not spoil the JSON
         from burnish.cli.scorecard import table
-        from burnish.trainers.episode_config import EpisodeOptions
+        from burnish.configs.episodes import EpisodeOptions
 
         classes = [*sections.values(), DatasetMixtureConfig, EpisodeOptions]
         data, reward, own, agent, sampling, model, mixture, limits = fill_from_run(name, classes, settings)
@@ -110,9 +110,9 @@ def _prefer_held_out(data: EvalData, mixture: DatasetMixtureConfig, settings: li
 
 
 def _environments(agent: AgentArguments, limits: Any) -> "Environments | None":
+    from burnish.configs.episodes import EPISODE_LEDGER
+    from burnish.configs.options import check, is_default
     from burnish.rollouts.environments import Environments
-    from burnish.trainers.episode_config import EPISODE_LEDGER
-    from burnish.trainers.ledger import check, is_default
 
     for field in fields(limits):
         value = getattr(limits, field.name)
@@ -144,7 +144,7 @@ def _rewards(
 def _rows(
     data: EvalData, mixture: DatasetMixtureConfig, environments: "Environments | None", settings: list[Setting]
 ) -> "Rows":
-    from burnish.data.sources import as_rows, has_no_splits, load_rows
+    from burnish.data.readers.sources import as_rows, has_no_splits, load_rows
 
     if name := data.dataset_name:
         if mixture.datasets:
@@ -181,7 +181,7 @@ def _prepare(
 
     from burnish.data import EncodeSettings, PromptFormat, encode_prompts
     from burnish.rollouts.agent import Agent, check_template
-    from burnish.rollouts.episodes import Collector
+    from burnish.rollouts.collector import Collector
     from burnish.sampling import Sampler
 
     chat, format, agent = model.load_chat(), PromptFormat(), None

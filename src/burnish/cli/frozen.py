@@ -9,7 +9,7 @@ from burnish.cli.commands import METHODS
 from burnish.cli.method import hide_loading_bars
 from burnish.cli.parser import Setting, fill, split_known
 from burnish.errors import InputError
-from burnish.notices import log
+from burnish.runtime.logs import log
 
 if TYPE_CHECKING:
     import torch
@@ -98,9 +98,9 @@ class Sampling:
         require_at_least(0, seed=self.seed)
 
     def params(self, chat: "Chat") -> "SamplingParams":
-        from burnish.trainers.generation_kwargs import chosen_sampling, sampling_params
-        from burnish.trainers.ledger import NON_NEGATIVE, honoured
-        from burnish.trainers.online_config import OnlineConfig
+        from burnish.configs.online import OnlineConfig
+        from burnish.configs.options import NON_NEGATIVE, honoured
+        from burnish.configs.sampling import chosen_sampling, sampling_params
 
         ledger = OnlineConfig._ledger | honoured("temperature", NON_NEGATIVE)  # only training divides by it
         return sampling_params(chosen_sampling(self, ledger), chat)

@@ -9,7 +9,7 @@ from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from burnish import unread
+from burnish.chat import unread
 from burnish.cli.agent_arguments import AgentArguments
 from burnish.cli.arguments import CommandArguments, option
 from burnish.cli.help import asks_for_help, inspect_help
@@ -18,8 +18,8 @@ from burnish.cli.mixture import DatasetMixtureConfig, eval_rows, split_rows
 from burnish.cli.parser import Setting, fill, read_settings, split_known
 from burnish.cli.values import did_you_mean
 from burnish.errors import InputError
-from burnish.notices import log, recording
-from burnish.terminal import print_result, say
+from burnish.runtime.logs import log, recording
+from burnish.runtime.terminal import print_result, say
 
 if TYPE_CHECKING:
     from burnish.data import Examples, Format, Rows
@@ -68,10 +68,9 @@ class Inspect:
         _, _, model, config, _ = dataclasses.replace(method, extras=()).configure(read)
 
         from burnish.cli.samples import show_samples
+        from burnish.configs.loading import context_length, load_chat
         from burnish.data import encode_rows
-        from burnish.data.overlap import note_overlap
-        from burnish.trainers.chat_loading import load_chat
-        from burnish.trainers.context_length import context_length
+        from burnish.data.encoding.encode import note_overlap
 
         chat = load_chat(model.model_name_or_path, config)
         context = context_length(model.model_name_or_path, config)
@@ -103,8 +102,8 @@ class Inspect:
 
     def _suited(self, rows: "Rows", settings: list[Setting]) -> str:
         """Of the methods that can read the rows, the one that has most of the flags; or else the layout's own."""
-        from burnish.data.file_layouts import by_first_row
-        from burnish.data.recognition import natural_use, recognise
+        from burnish.data.formats.file_schemas import by_first_row
+        from burnish.data.schema.recognition import natural_use, recognise
 
         if any(setting.name == "dataset_text_field" and setting.value != "text" for setting in settings):
             return "sft"

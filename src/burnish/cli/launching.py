@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from burnish import alarm
 from burnish.cli.arguments import option
+from burnish.distributed import watchdog
 from burnish.errors import InputError
 from burnish.launch import local, ray_train
 from burnish.launch.job import Job, Recovery, is_launched
@@ -55,13 +55,13 @@ class LaunchArguments:
 
     def _join(self, engine: str) -> None:
         """Before anything else can fail, so that the ranks fail together."""
-        from burnish.mesh import prepare_cuda
-        from burnish.world import world
+        from burnish.distributed.mesh import prepare_cuda
+        from burnish.distributed.world import world
 
         prepare_cuda(engine)
         size = world().size
         if is_launched():
-            alarm.keep_quiet()
+            watchdog.keep_quiet()
         elif self.launcher == "ray" or self.num_processes not in (None, size):
             asked = "--launcher ray" if self.launcher == "ray" else f"--num_processes {self.num_processes}"
             raise InputError(f"Another launcher has started this as one of {size} ranks. Leave out {asked}.")

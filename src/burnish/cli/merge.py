@@ -11,8 +11,8 @@ from burnish.cli.help import asks_for_help, command_help
 from burnish.cli.method import hide_loading_bars
 from burnish.cli.parser import fill, read_settings
 from burnish.errors import InputError
-from burnish.notices import log
-from burnish.terminal import say
+from burnish.runtime.logs import log
+from burnish.runtime.terminal import say
 
 
 @dataclass
@@ -49,8 +49,8 @@ def _merge(flags: Any, folder: Path) -> float:
     from burnish.model.load import find_adapter, load_model
     from burnish.model.merging import merged, probe
     from burnish.model.saving import CARD, save_weights
-    from burnish.trainers.model_card import Card
-    from burnish.training.checkpoints import publish, require_writable
+    from burnish.training.checkpoint.checkpoints import publish, require_writable
+    from burnish.training.export.model_card import Card
 
     source, base = flags.model_name_or_path, flags.base_model_name_or_path
     options = {"trust_remote_code": flags.trust_remote_code, "revision": flags.model_revision}
@@ -92,7 +92,7 @@ def _chat(source: str, model: Any, options: dict[str, Any]) -> Any:
     """The adapter's tokenizer and stops. Where it has none they are its base's, which may have moved."""
     from burnish.chat import Chat
     from burnish.chat.loading import as_ids, has_tokenizer, load_processing_class, saved_eos_ids
-    from burnish.remote_code import pick_hub_options
+    from burnish.runtime.hub import pick_hub_options
 
     hub, trusted = pick_hub_options(options), options["trust_remote_code"]
     inner = model.get_base_model()

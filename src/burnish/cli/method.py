@@ -13,8 +13,8 @@ from burnish.cli.parser import Setting, apply_environment, fill, read_command_li
 from burnish.cli.reward_arguments import NO_REWARDS
 from burnish.errors import InputError
 from burnish.launch.recovery import OwnCheckpoints
-from burnish.notices import log
-from burnish.terminal import say
+from burnish.runtime.logs import log
+from burnish.runtime.terminal import say
 
 
 @dataclass

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, get_type_hints
 from burnish.cli.arguments import ColumnArguments, CommandArguments, changed, option
 from burnish.cli.values import convert, did_you_mean
 from burnish.errors import InputError
-from burnish.notices import log
+from burnish.runtime.logs import log
 
 if TYPE_CHECKING:
     from burnish.data import Rows
-    from burnish.data.renaming import ColumnChoice
+    from burnish.data.readers.selection import ColumnChoice
 
 
 @dataclass
@@ -57,8 +57,8 @@ def get_dataset(mixture_config: DatasetMixtureConfig) -> Any:
     """A `datasets.DatasetDict` with the split "train", and also "test" if `test_split_size` is set."""
     import datasets
 
-    from burnish.data.selection import held_out_numbers
-    from burnish.data.to_dataset import to_dataset
+    from burnish.data.readers.selection import held_out_numbers
+    from burnish.data.readers.to_dataset import to_dataset
 
     if not mixture_config.datasets:
         raise InputError("datasets is empty. List at least one, with its path.")
@@ -90,7 +90,7 @@ def split_rows(script: CommandArguments, mixture: DatasetMixtureConfig) -> tuple
 
 def hold_out(rows: "Rows", mixture: DatasetMixtureConfig) -> tuple["Rows", "Rows | None"]:
     """The rows to train on, and those that `test_split_size` holds out, which are the same in every run."""
-    from burnish.data.selection import held_out_numbers, select
+    from burnish.data.readers.selection import held_out_numbers, select
 
     if mixture.test_split_size is None:
         return rows, None
@@ -103,7 +103,7 @@ def hold_out(rows: "Rows", mixture: DatasetMixtureConfig) -> tuple["Rows", "Rows
 def mixed_rows(mixture: DatasetMixtureConfig, flags: ColumnArguments) -> "Rows":
     """The parts of a mixture, each read as it would be alone. A part's own column options add to `flags`."""
     from burnish.data import load_rows
-    from burnish.data.rows import JoinedRows
+    from burnish.data.readers.rows import JoinedRows
 
     loaded = []
     for part in mixture.datasets:
@@ -124,7 +124,7 @@ def mixed_rows(mixture: DatasetMixtureConfig, flags: ColumnArguments) -> "Rows":
 
 
 def column_choice(*options: ColumnArguments | DatasetConfig, kept: list[str] | None = None) -> "ColumnChoice":
-    from burnish.data.renaming import ColumnChoice
+    from burnish.data.readers.selection import ColumnChoice
 
     renamed = {new: old for some in options for new, old in (some.column or {}).items()}
     ignored = [name for some in options for name in some.ignore_columns or ()]
@@ -161,7 +161,7 @@ def _all_rows(script: CommandArguments, mixture: DatasetMixtureConfig) -> "Rows"
 
 def eval_rows(script: CommandArguments, mixture: DatasetMixtureConfig, held_out: "Rows | None") -> "Rows":
     """They may lack a column that the flags name, since the training rows have shown that it is spelt rightly."""
-    from burnish.data.sources import has_no_splits, load_rows
+    from burnish.data.readers.sources import has_no_splits, load_rows
 
     split, name, columns = script.dataset_test_split, script.eval_dataset_name, column_choice(script)
     if name and has_no_splits(name):
@@ -203,7 +203,7 @@ def _in_proportion(parts: list[DatasetConfig], loaded: list["Rows"]) -> list["Ro
     """The first rows of each part, as many as the fractions allow without repeating any."""
     import numpy as np
 
-    from burnish.data.selection import select
+    from burnish.data.readers.selection import select
 
     fractions = [part.fraction for part in parts if part.fraction is not None]
     if not fractions:

@@ -15,8 +15,8 @@ from burnish.cli.config_file import Section, read_config
 from burnish.cli.values import accepts_boolean, convert, did_you_mean
 from burnish.errors import InputError
 from burnish.launch.job import is_launched
-from burnish.notices import warn_once
-from burnish.redaction import remember
+from burnish.runtime.logs import warn_once
+from burnish.runtime.redaction import remember
 
 # What people type out of habit, where the nearest spelling would point at the wrong option.
 _HABITS = {

@@ -6,9 +6,9 @@ from typing import NoReturn
 
 from burnish.cli.help import asks_for_help
 from burnish.errors import InputError
-from burnish.records import read_record
 from burnish.report import write_report
-from burnish.terminal import say
+from burnish.runtime.records import read_record
+from burnish.runtime.terminal import say
 
 
 class _Parser(argparse.ArgumentParser):

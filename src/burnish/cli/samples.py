@@ -10,9 +10,9 @@ from burnish.chat import Chat
 from burnish.chat.spelling import spelled
 from burnish.chat.summary import label_spans
 from burnish.data import Examples, Rows
-from burnish.redaction import without_secrets
+from burnish.runtime.redaction import without_secrets
+from burnish.runtime.terminal import printable, visible
 from burnish.sequence import Sequence
-from burnish.terminal import printable, visible
 
 _STYLES = {"prompt": "dim", "trained": "green", "stop": "bold red", "bridge": "yellow"}
 _LEGEND = {

@@ -10,8 +10,8 @@ from typing import Any
 from burnish.cli.help import asks_for_help, script_help
 from burnish.cli.parser import apply_environment, fill, known_options, read_command_line, split_known, unknown_option
 from burnish.errors import InputError
-from burnish.notices import log
-from burnish.terminal import guard_exit, say
+from burnish.runtime.logs import log
+from burnish.runtime.terminal import guard_exit, say
 
 
 class TrlParser:

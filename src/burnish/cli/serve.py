@@ -13,10 +13,10 @@ from burnish.cli.launching import LaunchArguments
 from burnish.cli.method import hide_loading_bars
 from burnish.cli.parser import apply_environment, fill, read_command_line
 from burnish.errors import InputError
-from burnish.notices import log
+from burnish.runtime.logs import log
+from burnish.runtime.terminal import print_result
 from burnish.server.address import KEY, key_for
 from burnish.server.limits import Limits
-from burnish.terminal import print_result
 
 if TYPE_CHECKING:
     from burnish.server.workshop import Workshop
@@ -64,7 +64,7 @@ class LearnerArguments:
 
     def options(self) -> dict[str, Any]:
         """A workshop's."""
-        from burnish.trainers.parallel_options import fsdp_settings, parallel_of
+        from burnish.configs.parallel import fsdp_settings, parallel_of
 
         shared = {name: value for name, value in vars(self).items() if name in ModelConfig.__dataclass_fields__}
         if (fsdp := fsdp_settings(cast(Any, self))) is None and self.fsdp_config:

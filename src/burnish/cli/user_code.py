@@ -10,7 +10,7 @@ from typing import Any
 
 from burnish.cli.values import did_you_mean
 from burnish.errors import InputError
-from burnish.rollouts.blame import locate_exception
+from burnish.rollouts.user_functions import locate_exception
 
 
 def find(flag: str, spec: str, *, noun: str = "function", forms: str | None = None) -> Any:

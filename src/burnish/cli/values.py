@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from burnish.cli.config_file import Section
 from burnish.errors import InputError
-from burnish.redaction import redacted
+from burnish.runtime.redaction import redacted
 
 _BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True) | dict.fromkeys(
     ("false", "f", "no", "n", "off", "0"), False

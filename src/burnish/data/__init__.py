@@ -1,14 +1,14 @@
 """Files and datasets, to rows, to token sequences, and the order in which training visits them."""
 
-from burnish.data.encoding import EncodeSettings, encode_rows
-from burnish.data.formats import Format
+from burnish.data.encoding.encode import EncodeSettings, encode_rows
+from burnish.data.formats.base import Format
+from burnish.data.formats.preferences import PreferenceFormat, RewardFormat, UnpairedFormat
+from burnish.data.formats.prompts import PromptFormat, PromptRow, Prompts, encode_prompts
+from burnish.data.formats.supervised import SupervisedFormat
 from burnish.data.order import Order
-from burnish.data.preferences import PreferenceFormat, RewardFormat, UnpairedFormat
-from burnish.data.prompts import PromptFormat, PromptRow, Prompts, encode_prompts
-from burnish.data.rows import Rows
-from burnish.data.sources import as_rows, load_rows
-from burnish.data.store import Examples
-from burnish.data.supervised import SupervisedFormat
+from burnish.data.readers.rows import Rows
+from burnish.data.readers.sources import as_rows, load_rows
+from burnish.data.store.examples import Examples
 
 __all__ = [
     "EncodeSettings",

@@ -1,4 +1,4 @@
+from burnish.configs.distillation import DistillationConfig
 from burnish.trainers.distillation import DistillationTrainer
-from burnish.trainers.distillation_config import DistillationConfig
 
 __all__ = ["DistillationConfig", "DistillationTrainer"]

@@ -1,3 +1,4 @@
-from burnish.trainers.grpo_variants import DPPOConfig, DPPOTrainer
+from burnish.configs.grpo_variants import DPPOConfig
+from burnish.trainers.grpo_variants import DPPOTrainer
 
 __all__ = ["DPPOConfig", "DPPOTrainer"]

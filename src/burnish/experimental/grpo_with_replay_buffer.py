@@ -1,3 +1,4 @@
-from burnish.trainers.grpo_variants import GRPOWithReplayBufferConfig, GRPOWithReplayBufferTrainer
+from burnish.configs.grpo_variants import GRPOWithReplayBufferConfig
+from burnish.trainers.grpo_variants import GRPOWithReplayBufferTrainer
 
 __all__ = ["GRPOWithReplayBufferConfig", "GRPOWithReplayBufferTrainer"]

@@ -1,4 +1,4 @@
+from burnish.configs.preference import KTOConfig
 from burnish.trainers.kto import KTOTrainer
-from burnish.trainers.kto_config import KTOConfig
 
 __all__ = ["KTOConfig", "KTOTrainer"]

@@ -1,4 +1,4 @@
+from burnish.configs.online_dpo import OnlineDPOConfig
 from burnish.trainers.online_dpo import OnlineDPOTrainer
-from burnish.trainers.online_dpo_config import OnlineDPOConfig
 
 __all__ = ["OnlineDPOConfig", "OnlineDPOTrainer"]

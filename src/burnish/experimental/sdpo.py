@@ -1,4 +1,4 @@
+from burnish.configs.self_distillation import SDPOConfig
 from burnish.trainers.sdpo import SDPOTrainer
-from burnish.trainers.sdpo_config import SDPOConfig
 
 __all__ = ["SDPOConfig", "SDPOTrainer"]

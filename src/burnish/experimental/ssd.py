@@ -1,4 +1,4 @@
+from burnish.configs.self_distillation import SSDConfig
 from burnish.trainers.ssd import SSDTrainer
-from burnish.trainers.ssd_config import SSDConfig
 
 __all__ = ["SSDConfig", "SSDTrainer"]

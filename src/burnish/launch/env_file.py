@@ -8,7 +8,7 @@ from dotenv.parser import parse_stream
 
 from burnish.errors import InputError
 from burnish.launch.job import PLACE
-from burnish.notices import log
+from burnish.runtime.logs import log
 
 
 def read_env_file(path: str) -> dict[str, str]:

@@ -10,7 +10,7 @@ import subprocess
 import time
 
 from burnish.launch.job import LOOPBACK, Job, end_group, exit_status, has_stopped, open_store, passing_signals
-from burnish.notices import log
+from burnish.runtime.logs import log
 
 _PATIENCE = 10.0  # seconds for the other ranks to exit by themselves after an error
 

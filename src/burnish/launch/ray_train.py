@@ -12,8 +12,8 @@ from typing import Any
 from burnish.errors import InputError, first_line
 from burnish.launch.job import Job, exit_status, passing_signals
 from burnish.launch.ray_cluster import existing_cluster, local_cluster, require_ray
-from burnish.notices import log
-from burnish.terminal import say
+from burnish.runtime.logs import log
+from burnish.runtime.terminal import say
 
 _HUB = ("HF_ENDPOINT", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_IMPLICIT_TOKEN")
 _PATIENCE = 10.0  # seconds for the other ranks to exit by themselves after a fault in the input

@@ -15,13 +15,13 @@ class OwnCheckpoints:
     output_dir: Path
 
     def before(self) -> set[Stamp]:
-        from burnish.training.marker import MARKER
+        from burnish.training.checkpoint.marker import MARKER
 
         markers = self.output_dir.glob(f"checkpoint-*/{MARKER}")
         return {(marker.parent.name, marker.stat().st_mtime_ns) for marker in markers}
 
     def words(self, before: set[Stamp]) -> list[str]:
-        from burnish.training.checkpoints import find_checkpoint
+        from burnish.training.checkpoint.checkpoints import find_checkpoint
 
         try:
             newest = find_checkpoint(self.output_dir, True)

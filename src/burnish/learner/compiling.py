@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from burnish.distributed.mesh import Mesh
 from burnish.errors import first_line
-from burnish.mesh import Mesh
-from burnish.model.attention import Unsupported
-from burnish.model.fsdp_weights import FsdpWeights
+from burnish.kernels.attention import Unsupported
 from burnish.model.kernels import Kernels, compiled_kernels, disagreement, separate_parts, tolerance
+from burnish.model.parallel.shards import local
+from burnish.model.parallel.weights import FsdpWeights
 from burnish.model.policy import Policy, Scored
-from burnish.model.shards import local
-from burnish.notices import log
 from burnish.objectives.loss import Head
+from burnish.runtime.logs import log
 from burnish.sequence import Sequence
 
 _WORTH_COMPILING = 50_000_000  # parameters

@@ -10,22 +10,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from burnish.agreement import together
+from burnish.distributed.collectives import together
+from burnish.distributed.mesh import Parallel
 from burnish.errors import InputError
 from burnish.learner import gradients
 from burnish.learner.compiling import compile_if_sound
 from burnish.learner.memory import Memory, require_budget
-from burnish.learner.passes import MicroBatchRunner
-from burnish.learner.placing import Placement
-from burnish.learner.saving import LearnerStorage
-from burnish.mesh import Parallel
+from burnish.learner.micro_batches import MicroBatchRunner
+from burnish.learner.placement import Placement
+from burnish.learner.storage import LearnerStorage
+from burnish.model.hardware import reclaim_memory
 from burnish.model.layouts import Layout
 from burnish.model.load import ModelSource
 from burnish.model.policy import Policy
-from burnish.model.reclaim import reclaim_memory
-from burnish.notices import log
 from burnish.objectives.loss import Head, Loss, Scores
 from burnish.objectives.metrics import Metrics, combine
+from burnish.runtime.logs import log
 from burnish.sequence import Sequence, Unit
 
 

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from burnish.distributed.world import ALONE, World
 from burnish.errors import InputError
+from burnish.model.parallel.shards import local
 from burnish.model.policy import Policy
-from burnish.model.shards import local
 from burnish.objectives.loss import Head
+from burnish.runtime.serialization import State
 from burnish.sequence import Sequence
-from burnish.state import State
-from burnish.world import ALONE, World
 
 # Enough tokens for matrix products to reach full speed. More would only take memory.
 _ENOUGH = {"cpu": 1024, "cuda": 8192}

@@ -6,12 +6,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from burnish.distributed.world import world
 from burnish.errors import InputError
-from burnish.learner.stored import Stored, united
-from burnish.learner.whole_steps import needs_whole_tensors, owned, parameters_of
-from burnish.model.shards import local
-from burnish.state import ShardRef, State
-from burnish.world import world
+from burnish.learner.gradients import needs_whole_tensors, owned, parameters_of
+from burnish.learner.sharded_state import Stored, united
+from burnish.model.parallel.shards import local
+from burnish.runtime.serialization import ShardRef, State
 
 
 def optimizer_state(optimizer: Optimizer, model: nn.Module) -> State:

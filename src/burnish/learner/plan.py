@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from burnish.kernels.tree import common_prefix
 from burnish.model.layouts import Layout
-from burnish.model.tree import common_prefix
 from burnish.sequence import IntArray
 
 UnitTokens = list[IntArray]

@@ -24,8 +24,8 @@ from torch import Tensor
 
 from burnish.errors import InputError
 from burnish.model.quantized import quantized_like
-from burnish.notices import log, warn_once
-from burnish.remote_code import ADAPTER_CONFIG, BASE_FILE, BASE_FORMAT_VERSION, find_file
+from burnish.runtime.hub import ADAPTER_CONFIG, BASE_FILE, BASE_FORMAT_VERSION, find_file
+from burnish.runtime.logs import log, warn_once
 
 BASE = "_burnish_base"  # on the transformers model under an adapter
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from burnish.errors import InputError
-from burnish.model.attention import attending
+from burnish.kernels.attention import attending
 from burnish.model.layouts import Inputs
 from burnish.model.load import base_model, has_scalar_head
 from burnish.model.rope import RopeScaling

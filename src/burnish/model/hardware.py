@@ -1,16 +1,19 @@
-"""What the machine at hand is good at."""
+"""What the machine at hand is good at, and how a sampler borrows memory that training needs later."""
 
 import ctypes
 import mmap
 import platform
+import threading
 from functools import cache
 from pathlib import Path
+from typing import Protocol
+from weakref import WeakSet
 
 import psutil
 import torch
 
 from burnish.errors import InputError
-from burnish.notices import warn_once
+from burnish.runtime.logs import warn_once
 
 
 def choose_device(asked: str | torch.device | None) -> torch.device:
@@ -66,3 +69,28 @@ def free_memory(device: torch.device) -> int:
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
     return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
+
+
+class Borrower(Protocol):
+    def give_back(self) -> None:
+        """Free whatever would be in the way of a training step."""
+
+
+class _Borrowers(threading.local):
+    """By thread, since only the thread that runs a borrower knows that it is not in the middle of a pass."""
+
+    def __init__(self) -> None:
+        self.all = WeakSet[Borrower]()
+
+
+_borrowers = _Borrowers()
+
+
+def borrow_memory(borrower: Borrower) -> None:
+    _borrowers.all.add(borrower)
+
+
+def reclaim_memory(*, besides: Borrower | None = None) -> None:
+    for borrower in list(_borrowers.all):
+        if borrower is not besides:
+            borrower.give_back()

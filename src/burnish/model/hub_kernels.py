@@ -17,7 +17,7 @@ from transformers.integrations import hub_kernels
 from transformers.quantizers import AutoQuantizationConfig
 
 from burnish.errors import InputError
-from burnish.notices import warn_once
+from burnish.runtime.logs import warn_once
 
 _ALLOW = "To allow that, set use_kernels=True in model_init_kwargs."
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from burnish.errors import first_line
-from burnish.model.blocks import BlockAttention
+from burnish.kernels.sdpa import BlockAttention
 from burnish.model.head import Scorer, score
 from burnish.model.layers import Forwards
 from burnish.model.layouts import TreeAttention
-from burnish.notices import log
+from burnish.runtime.logs import log
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def compiled_kernels(layers: list[nn.Module], device: torch.device) -> Kernels:
     scorer = torch.compile(score, dynamic=True)
     if device.type == "cpu":  # where FlexAttention has no backward pass
         return Kernels(forwards=forwards, scorer=scorer)
-    from burnish.model import flex  # slow to import
+    from burnish.kernels import flex
 
     return Kernels(flex.FlexAttention, flex.padded_length, forwards, scorer)
 
@@ -61,7 +61,7 @@ def separate_parts(kernels: Kernels) -> dict[str, list[dict[str, Any]]]:
     """Each compiled part by its name, with the fields that turn it on. Where there are several ways, fastest first."""
     parts: dict[str, list[dict[str, Any]]] = {}
     if kernels.attention is not PLAIN.attention:
-        from burnish.model.flex import SmallBlockFlexAttention
+        from burnish.kernels.flex import SmallBlockFlexAttention
 
         kinds = kernels.attention, SmallBlockFlexAttention
         parts["attention"] = [{"attention": kind, "length": kernels.length} for kind in kinds]

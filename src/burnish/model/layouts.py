@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.model.attention import Attention, AttentionFactory, Window
-from burnish.model.blocks import BlockAttention
-from burnish.model.tree import Tree
+from burnish.kernels.attention import Attention, AttentionFactory, Window
+from burnish.kernels.sdpa import BlockAttention
+from burnish.kernels.tree import Tree
 from burnish.objectives.loss import upload
 from burnish.sequence import IntArray
 

@@ -16,12 +16,11 @@ from torch import nn
 
 from burnish.errors import InputError
 from burnish.model.adapter_base import BASE, describe_base, plain_name, settings_of, stops_of
-from burnish.model.adapter_checks import require_supported
+from burnish.model.adapter_checks import require_supported, train_indistinct_stops
 from burnish.model.hub_kernels import asks_for_kernels, fetching_nothing, import_bitsandbytes, settle_kernels
 from burnish.model.layers import decoder_layers
 from burnish.model.quantized import NEEDS_ADAPTER, asks_to_quantize, keep_trainable, unpack, warn_of_slow_products
-from burnish.model.stop_rows import train_indistinct_stops
-from burnish.remote_code import ADAPTER_CONFIG, find_file, load_pretrained, pick_hub_options, read_base
+from burnish.runtime.hub import ADAPTER_CONFIG, find_file, load_pretrained, pick_hub_options, read_base
 
 ModelSource = str | os.PathLike[str] | nn.Module
 ADAPTER_WEIGHTS = "adapter_model.safetensors"

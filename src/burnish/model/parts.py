@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
-from burnish.agreement import together
+from burnish.distributed.collectives import together
+from burnish.distributed.world import World
 from burnish.model.layers import decoder_layers
 from burnish.model.load import base_model
 from burnish.model.merging import adapted_modules, folded
 from burnish.model.policy import Policy
 from burnish.model.saving import embeddings
-from burnish.world import World
 
 Part = dict[str, Tensor]
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from burnish.errors import InputError
-from burnish.model.attention import routed
+from burnish.kernels.attention import routed
+from burnish.kernels.tree import build_tree
 from burnish.model.backbone import backbone_of
 from burnish.model.checks import Capabilities, choose_layout
 from burnish.model.hardware import free_memory
@@ -21,12 +22,11 @@ from burnish.model.layers import attached, decoder_layers, recomputed, tower_lay
 from burnish.model.layouts import Inputs, Layout, row_inputs, tree_inputs
 from burnish.model.load import base_model
 from burnish.model.media import VisionInputs, footprint, identity
+from burnish.model.parallel.shards import local
 from burnish.model.rope import RopeScaling, stated_threshold
-from burnish.model.shards import local
-from burnish.model.tree import build_tree
 from burnish.model.weights import Weights
-from burnish.notices import log
 from burnish.objectives.loss import Head, Scores, upload
+from burnish.runtime.logs import log
 from burnish.sequence import IntArray, Prompt, Sequence, widened
 
 _CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from burnish.errors import InputError
-from burnish.notices import warn_once
+from burnish.runtime.logs import warn_once
 
 NEEDS_ADAPTER = (
     "Quantized weights cannot be trained themselves. Add an adapter with peft_config (--use_peft), "

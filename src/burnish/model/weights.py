@@ -16,8 +16,8 @@ from torch import nn
 
 from burnish.errors import InputError
 from burnish.model.load import has_adapter
-from burnish.model.shards import local, whole
-from burnish.state import State
+from burnish.model.parallel.shards import local, whole
+from burnish.runtime.serialization import State
 
 _Swaps = dict[nn.Parameter, nn.Parameter]
 _SAMPLE = 1021  # a prime, so that the stride does not settle on one column

@@ -1,4 +1,4 @@
-"""The one loss on sampled tokens, put together from a surrogate, masks, a KL term and an entropy bonus."""
+"""The loss on sampled tokens, made of a surrogate, masks, a KL term and an entropy bonus, and the loss of a critic."""
 
 from dataclasses import dataclass, field, replace
 
@@ -163,3 +163,28 @@ class ClippedPolicyLoss:
     def _loss(self) -> PolicyLoss:
         clip = Clip(self.epsilon_low, self.epsilon_high, self.delta)
         return PolicyLoss(clip, beta=self.beta, bias_correction=self.bias_correction, temperature=self.temperature)
+
+
+@dataclass(frozen=True)
+class ValueLoss:
+    """coefficient * sum(weights * squared error / 2). A move of over `clip` from `old_values` earns nothing more.
+
+    Reads the columns `weights`, `returns` and `old_values`.
+    """
+
+    clip: float | None = 0.2
+    coefficient: float = 1.0
+    head = Head()
+
+    def __call__(self, scores: Scores, batch: Batch) -> tuple[Tensor, Metrics]:
+        assert scores.values is not None
+        values, weights, returns, old = scores.values, batch["weights"], batch["returns"], batch["old_values"]
+        error = bounded = (values - returns).square()
+        if self.clip is not None:
+            bounded = (values.clamp(old - self.clip, old + self.clip) - returns).square()
+        loss, counted = (weights * torch.maximum(error, bounded)).sum() / 2, weights != 0
+        return self.coefficient * loss, {
+            "critic_loss": Sum(loss),
+            "values_mean": Mean(values, counted),
+            "values_clipfrac": Mean(bounded > error, counted),
+        }

@@ -1,4 +1,4 @@
-"""Losses on pairs of sequences: the chosen one, then the rejected one."""
+"""The losses of preference methods: on pairs of sequences, on labelled ones, and of a reward model."""
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from burnish.errors import InputError
 from burnish.objectives.loss import Batch, Head, Scores
-from burnish.objectives.metrics import Mean, Metrics
+from burnish.objectives.metrics import Max, Mean, Metrics, Min
 from burnish.objectives.pair_losses import F_DIVERGENCES, PAIR_LOSSES, PairLoss, Pairs
 
 LOSS_TYPES = (*PAIR_LOSSES, "sft")
@@ -172,3 +172,57 @@ def _check_smoothing(smoothing: float, losses: dict[str, PairLoss]) -> None:
             raise InputError(f"{setting} does not suit the {name} loss. Make it 0 or more, and below 0.5.")
         if loss.smoothing == "needed" and not 0 < smoothing < 1:
             raise InputError(f"{setting} does not suit the {name} loss. Make it above 0 and below 1, such as 0.001.")
+
+
+@dataclass(frozen=True)
+class UnpairedLoss:
+    """sum(weights * sigmoid(∓beta * (log ratio - baseline))), minus where `label` is 1 (KTO, arXiv:2402.01306, eq. 8).
+
+    The columns `weights`, `label` and `baseline` hold one number for each sequence. The baseline is KTO's estimate of
+    the KL divergence; at 0 this is unpaired APO-zero (arXiv:2408.06266).
+    """
+
+    beta: float = 0.1
+    measured: tuple[str, ...] = ("chosen", "rejected")  # the classes to give metrics for
+    head = Head(entropy=True, mean_logit=True, reference=True)
+
+    def __call__(self, scores: Scores, batch: Batch) -> tuple[Tensor, Metrics]:
+        assert scores.reference is not None and scores.entropy is not None and scores.mean_logit is not None
+        desirable = batch.per_sequence("label") > 0
+        log_ratios = batch.sum(scores.logprobs - scores.reference)
+        gains = self.beta * (log_ratios - batch.per_sequence("baseline"))
+        losses = torch.sigmoid(torch.where(desirable, -gains, gains))
+
+        metrics, logprobs = {"entropy": Mean(scores.entropy)}, batch.sum(scores.logprobs)
+        for name in self.measured:
+            rows = desirable if name == "chosen" else ~desirable
+            metrics[f"rewards/{name}"] = Mean(self.beta * log_ratios, rows)
+            metrics[f"logps/{name}"] = Mean(logprobs, rows)
+            metrics[f"logits/{name}"] = Mean(scores.mean_logit, rows[batch.owner])
+        return (batch.per_sequence("weights") * losses).sum(), metrics
+
+
+@dataclass(frozen=True)
+class RankingLoss:
+    """sum(weights * -log sigmoid(chosen - rejected - margin)) over pairs (Bradley-Terry, arXiv:2203.02155, eq. 1).
+
+    `centring` weighs the square of each pair's sum (arXiv:2312.09244). Both sequences hold `weights` and `margin`.
+    """
+
+    centring: float = 0.0
+    head = Head()
+
+    def __call__(self, scores: Scores, batch: Batch) -> tuple[Tensor, Metrics]:
+        rewards = scores.values
+        assert rewards is not None
+        chosen, rejected = rewards.view(-1, 2).T
+        losses = -torch.nn.functional.logsigmoid(chosen - rejected - batch.per_sequence("margin")[0::2])
+        losses = losses + self.centring * (chosen + rejected) ** 2
+        metrics = {
+            "accuracy": Mean(chosen > rejected),
+            "margin": Mean(chosen - rejected),
+            "min_reward": Min(rewards),
+            "mean_reward": Mean(rewards),
+            "max_reward": Max(rewards),
+        }
+        return (batch.per_sequence("weights")[0::2] * losses).sum(), metrics

@@ -1,13 +1,19 @@
-"""Policy terms that bound or reshape the importance ratio, a token or a sequence at a time."""
+"""The policy terms: each bounds or reshapes the importance ratio in its own way."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from burnish.objectives.loss import Scores, upload
 from burnish.objectives.metrics import Max, Mean, Metrics, Min
 from burnish.objectives.ratios import MAX_LOG_RATIO, Samples, Surrogate
+from burnish.sequence import Sequence
+
+Divergence = Literal["binary_tv", "binary_kl", "topk_tv", "topk_kl"]
 
 
 @dataclass(frozen=True)
@@ -122,3 +128,122 @@ class Imitation(Surrogate):
 
     def __call__(self, samples: Samples) -> tuple[Tensor, Metrics]:
         return -samples.scores.logprobs, {}
+
+
+@dataclass(frozen=True)
+class ClipCov(Surrogate):
+    """`clip`, without a `share` of the tokens, drawn among the unclipped whose covariance lies within the bounds."""
+
+    clip: Clip = field(default_factory=Clip)
+    share: float = 0.0002
+    lower: float = 1.0
+    upper: float = 5.0
+    compares_tokens = True
+
+    def __call__(self, samples: Samples) -> tuple[Tensor, Metrics]:
+        losses, metrics = self.clip(samples)
+        covariance, (low, high) = _covariance(samples), self.clip.clipped(samples)
+        eligible = samples.counted & ~(low | high) & (self.lower < covariance) & (covariance < self.upper)
+        # A unit's tokens seed its draw, so neither the split of a step nor any other use of randomness changes it.
+        targets = samples.batch.targets
+        draws = [
+            np.random.default_rng(targets[s]).random(s.stop - s.start, np.float32) for s in samples.batch.unit_targets
+        ]
+        dropped = _highest(upload(np.concatenate(draws), losses.device), eligible, self.share, samples)
+        return losses.where(~dropped, 0), {**metrics, "clip_cov_ratio": Mean(dropped, samples.counted)}
+
+
+@dataclass(frozen=True)
+class KLCov(Surrogate):
+    """Importance sampling, with the `share` of tokens of highest covariance tied to their old logprobs."""
+
+    share: float = 0.2
+    coefficient: float = 1.0
+    compares_tokens = True
+    proportional = False
+
+    def __call__(self, samples: Samples) -> tuple[Tensor, Metrics]:
+        tied = _highest(_covariance(samples), samples.counted, self.share, samples)
+        moved = samples.log_ratio.abs()
+        # Before any update the log ratio is rounding alone, whose sign would give a gradient of full size.
+        penalty = moved * (tied & (moved > 1e-4))
+        losses = -samples.ratio * samples.advantages + self.coefficient * penalty
+        return losses, {"kl_cov_penalty": Mean(penalty, samples.counted)}
+
+
+def _covariance(samples: Samples) -> Tensor:
+    """[N], each token's term in its unit's covariance."""
+    logprobs, advantages = samples.scores.logprobs.detach(), samples.advantages
+    centred = [values - samples.per_unit(torch.nanmean, values) for values in (logprobs, advantages)]
+    return centred[0] * centred[1]
+
+
+def _highest(priority: Tensor, eligible: Tensor, share: float, samples: Samples) -> Tensor:
+    """[N], the eligible tokens that come first in their unit: a `share` of its counted ones, and at least one."""
+    priority = priority.where(eligible, -torch.inf)
+    chosen = []
+    for span in samples.batch.unit_targets:
+        ranks = priority[span].argsort(descending=True, stable=True).argsort()
+        # The slack keeps a product that is whole on paper from rounding down to one less.
+        chosen.append(ranks < (samples.counted[span].sum() * (share * (1 + 1e-6))).floor().clamp(min=1))
+    return torch.cat(chosen) & eligible
+
+
+@dataclass(frozen=True)
+class TrustRegion(Surrogate):
+    """Drops a token that is moving away from the sampler and has passed `low` (downwards) or `high` (upwards).
+
+    The binary divergences set the sampled token against all others. The top-k ones need `with_candidates`.
+    """
+
+    divergence: Divergence = "binary_tv"
+    low: float = 0.15
+    high: float = 0.15
+    cap: float = 20.0  # on the importance weight
+    top_k: int = 20
+    from_sampler = True
+    has_levels = False
+
+    @property
+    def num_candidates(self) -> int:
+        return self.top_k if self.divergence.startswith("topk") else 0
+
+    def __call__(self, samples: Samples) -> tuple[Tensor, Metrics]:
+        moved = samples.scores.logprobs.detach().exp() - samples.old_logprobs.exp()
+        distance, rising, counted = self._distance(samples), samples.advantages > 0, samples.counted
+        blocked = torch.where(rising, (moved > 0) & (distance > self.high), (moved < 0) & (distance > self.low))
+        return samples.reinforce(samples.token_ratio.clamp(max=self.cap) * ~blocked), {
+            "prob_diff/mean": Mean(moved.abs(), counted),
+            "prob_diff/min": Min(moved.abs(), counted),
+            "prob_diff/max": Max(moved.abs(), counted),
+            "mask_ratio/overall_mean": Mean(blocked, counted),
+            "mask_ratio/positive_adv_mean": Mean(blocked & rising, counted),
+            "mask_ratio/negative_adv_mean": Mean(blocked & (samples.advantages < 0), counted),
+        }
+
+    def _distance(self, samples: Samples) -> Tensor:
+        """[N], from the sampler's distribution to the policy's, over some tokens and one bucket for the others."""
+        if self.num_candidates:
+            assert samples.scores.candidate_logprobs is not None
+            now, then, floor = samples.scores.candidate_logprobs, samples.batch["sampler_candidate_logprobs"], 1e-12
+        else:
+            now, then, floor = samples.scores.logprobs[:, None], samples.old_logprobs[:, None], 1e-7
+        now, then = _with_rest(now.detach(), floor), _with_rest(then, floor)
+        if self.divergence.endswith("tv"):
+            return (now.exp() - then.exp()).abs().sum(-1) / 2
+        return (then.exp() * (then - now)).nansum(-1)  # a token that both rule out gives 0 * NaN
+
+
+def with_candidates(sequence: Sequence, scores: Scores) -> Sequence:
+    """Record the likeliest tokens and the sampled one, from `Head(top_k=)` under the weights that sampled."""
+    assert scores.top_tokens is not None and scores.top_logprobs is not None
+    tokens, logprobs = scores.top_tokens.numpy().copy(), scores.top_logprobs.numpy().copy()
+    absent = (tokens != sequence.targets[:, None]).all(-1)
+    tokens[absent, -1], logprobs[absent, -1] = sequence.targets[absent], scores.logprobs.numpy()[absent]
+    return replace(sequence, candidates=tokens).with_columns(sampler_candidate_logprobs=logprobs)
+
+
+def _with_rest(logprobs: Tensor, floor: float) -> Tensor:
+    """[N, K] -> [N, K + 1], the last for all other tokens together."""
+    rest = (1 - logprobs.exp().sum(-1, keepdim=True)).clamp(min=floor)
+    return torch.cat([logprobs, rest.log()], -1)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
-from burnish.records import Json, Record
-from burnish.redaction import redacted
+from burnish.runtime.records import Json, Record
+from burnish.runtime.redaction import redacted
 
 TRAIN, REWARDS = "train_dataset", "reward_funcs"
 

@@ -6,11 +6,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from itertools import groupby
 
-from burnish.records import FOLDER, Json, Record
 from burnish.report.comparison import TRAIN, Option, data_reports
 from burnish.report.curves import evaluation_curves, evaluations, training_curves
 from burnish.report.figures import figures
 from burnish.report.verdict import verdict
+from burnish.runtime.records import FOLDER, Json, Record
 
 _FACTS = ("trainer", "model", "headline", "started", "max_steps", "resumed_at")
 

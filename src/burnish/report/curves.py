@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from burnish.records import Json, Record
+from burnish.runtime.records import Json, Record
 
 _DIGITS = 6
 _AFTER_TRAINING = " after training"

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from burnish.records import Json
 from burnish.report.comparison import REWARDS, TRAIN, data_reports, spell_rewards
 from burnish.report.curves import Curve
+from burnish.runtime.records import Json
 
 _ENDS = 20  # a run's start and end are each this fraction of it, since a single step is noisy
 _GIVEN_BACK = 0.5  # a training curve shows its best if it has since lost this share of what it had gained

@@ -16,10 +16,10 @@ from string import Template
 from typing import Any
 
 from burnish.errors import InputError
-from burnish.records import Record
-from burnish.redaction import without_secrets
 from burnish.report.comparison import compare
 from burnish.report.contents import describe, sampled_steps
+from burnish.runtime.records import Record
+from burnish.runtime.redaction import without_secrets
 
 _SIGNATURE = b'<meta name="generator" content="burnish report">'
 _STYLES = ("uplot/uPlot.min.css", "assets/theme.css", "assets/sections.css")

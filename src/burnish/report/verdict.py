@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal
 
-from burnish.records import Record
 from burnish.report.curves import Curve
+from burnish.runtime.records import Record
 
 _MOST_SPANS = 4
 _CHANGED = "Changed since the checkpoint: "

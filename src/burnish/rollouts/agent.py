@@ -12,22 +12,44 @@ from typing import Any, get_args
 import numpy as np
 
 from burnish.chat import Chat
-from burnish.chat.parser import PARSING, TOOL_PARSING
-from burnish.completions import prefill_of
+from burnish.chat.parsing.parser import PARSING, TOOL_PARSING
 from burnish.data import PromptRow
 from burnish.errors import InputError, PixelsError, SamplerLostError
-from burnish.notices import warn_once
+from burnish.rewards.completions import prefill_of
 from burnish.rollouts import background
 from burnish.rollouts.contents import Content, as_content, joined
 from burnish.rollouts.environments import Environments, Instance, Kind
-from burnish.rollouts.keywords import copied
-from burnish.rollouts.lockstep import Lockstep
+from burnish.rollouts.history import EpisodeHistory
 from burnish.rollouts.rewards import read_reward
 from burnish.rollouts.rollout import Rollout, RolloutRequest, as_completion, parsed
 from burnish.rollouts.tools import FAILURES, ODDITIES, Caller
-from burnish.rollouts.transcript import EpisodeHistory
+from burnish.rollouts.user_functions import copied
+from burnish.runtime.logs import warn_once
 from burnish.sampling.base import Affinity
 from burnish.sequence import Completion, Ending, Episode, Prompt
+
+
+class Lockstep:
+    def __init__(self, num_episodes: int) -> None:
+        self._num_playing = num_episodes
+        self._waiting: dict[int, asyncio.Future[None]] = {}
+
+    async def wait(self, episode: int) -> None:
+        """Until every episode that has not ended waits too. They go on in the order of their numbers."""
+        loop = asyncio.get_running_loop()
+        self._waiting[episode] = turn = loop.create_future()
+        loop.call_soon(self._start_round)  # not at once, or the last to come would go first
+        await turn
+
+    def leave(self) -> None:
+        self._num_playing -= 1
+        self._start_round()
+
+    def _start_round(self) -> None:
+        if len(self._waiting) == self._num_playing:
+            for episode in sorted(self._waiting):
+                if not (turn := self._waiting.pop(episode)).cancelled():
+                    turn.set_result(None)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,9 +6,9 @@ from typing import Any
 
 from PIL import Image
 
-from burnish.notices import warn_once
-from burnish.redaction import HIDDEN, without_known
-from burnish.rollouts.keywords import copied
+from burnish.rollouts.user_functions import copied
+from burnish.runtime.logs import warn_once
+from burnish.runtime.redaction import HIDDEN, without_known
 
 Content = str | list[dict[str, Any]]
 

@@ -14,12 +14,11 @@ from burnish.chat import Chat
 from burnish.data import PromptRow
 from burnish.errors import InputError
 from burnish.rollouts.background import on_lasting_loop
-from burnish.rollouts.blame import locate_exception
-from burnish.rollouts.keywords import copied
 from burnish.rollouts.rewards import RESERVED
 from burnish.rollouts.rollout import Rollout, RolloutRequest, as_completion, opening, unparsed, with_tags
+from burnish.rollouts.user_functions import copied, locate_exception
+from burnish.runtime.threads import waited
 from burnish.sequence import Ending, Episode, Prompt, Sequence
-from burnish.threads import waited
 
 _REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
 _OWN = (*_REQUIRED, "env_mask")

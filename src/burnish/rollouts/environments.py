@@ -12,11 +12,11 @@ from weakref import WeakValueDictionary
 
 from transformers.utils import get_json_schema
 
-from burnish.data.offers import ToolSchemas
+from burnish.data.schema.tools import ToolSchemas
 from burnish.errors import InputError
-from burnish.rollouts import keywords
+from burnish.rollouts import user_functions
 from burnish.rollouts.background import CallError, CallTimeoutError, Worker, outcome, run
-from burnish.rollouts.blame import locate_exception
+from burnish.rollouts.user_functions import locate_exception
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _MARK = "_burnish_responder"
@@ -80,7 +80,7 @@ class Kind:
         self.has_environment, self.has_reward = factory is not None, callable(getattr(first, "get_reward", None))
         if self.has_environment and not callable(getattr(first, "reset", None)):
             raise InputError(f"environment_factory makes a {self.name}, which has no reset(**row). Add that method.")
-        self._reset_parameters = keywords.parameters_of(first.reset) if self.has_environment else []
+        self._reset_parameters = user_functions.parameters_of(first.reset) if self.has_environment else []
         responders = [name for name, method in methods.items() if hasattr(method, _MARK)]
         if len(responders) > 1 or set(responders) & set(_HOOKS):
             raise InputError(f"{self.name} marks {' and '.join(responders)} with @responder. Mark one other method.")
@@ -112,7 +112,7 @@ class Kind:
 
     def reset_arguments(self, row: dict[str, Any], seed: int) -> dict[str, Any]:
         """The seed goes only to a parameter of that name, and only if the row has none of its own."""
-        arguments = keywords.wanted(row, self._reset_parameters)
+        arguments = user_functions.wanted(row, self._reset_parameters)
         if any(parameter.name == "seed" for parameter in self._reset_parameters) and arguments.get("seed") is None:
             arguments["seed"] = seed
         return arguments
@@ -121,8 +121,8 @@ class Kind:
         if self.has_environment and "environments" in columns:
             raise InputError("The column 'environments' would hide the reward functions' argument. Rename it.")
         offered = ["prompt", "seed", *columns]
-        for parameter in keywords.required(self._reset_parameters):
-            if keywords.spelling(parameter.name, offered) is None:
+        for parameter in user_functions.required(self._reset_parameters):
+            if user_functions.spelling(parameter.name, offered) is None:
                 raise InputError(
                     f"{self.name}.reset requires {parameter.name!r}, but it can only be given {', '.join(offered)}. "
                     "Rename the parameter, or add that column to the dataset."

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from burnish import records
-from burnish.notices import warn_once
+from burnish.runtime import records
+from burnish.runtime.logs import warn_once
 
 FORMAT_VERSION = 1
 NAME = "completions.jsonl"

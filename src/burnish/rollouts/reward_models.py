@@ -17,22 +17,22 @@ from torch import nn
 from burnish.chat import Chat
 from burnish.chat.loading import load_processing_class, name_of
 from burnish.chat.vocabulary import Vocabulary
-from burnish.completions import prefill_of
-from burnish.data.canonical import template_options
-from burnish.data.columns import Columns
+from burnish.data.schema.canonical import template_options
+from burnish.data.schema.columns import Columns
 from burnish.errors import InputError
 from burnish.learner.plan import plan
+from burnish.model.hardware import reclaim_memory
 from burnish.model.hub_kernels import fetching_nothing, import_bitsandbytes, settle_kernels
 from burnish.model.kernels import tolerance
 from burnish.model.load import ModelSource, base_model
-from burnish.model.reclaim import reclaim_memory
 from burnish.model.rope import RopeScaling
-from burnish.notices import warn_once
-from burnish.remote_code import ADAPTER_CONFIG, find_file, load_pretrained, read_base
-from burnish.rollouts.blame import SampleError
+from burnish.rewards.completions import prefill_of
 from burnish.rollouts.contents import joined
+from burnish.rollouts.user_functions import SampleError
+from burnish.runtime.hub import ADAPTER_CONFIG, find_file, load_pretrained, read_base
+from burnish.runtime.logs import warn_once
+from burnish.runtime.threads import claim_training_thread
 from burnish.sequence import IntArray
-from burnish.threads import claim_training_thread
 
 # Set by the reward trainer, in the model's config and in the saved tokenizer's, since an adapter has no config.
 ENDS_WITH_EOS = "scores_text_with_eos"

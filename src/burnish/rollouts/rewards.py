@@ -1,18 +1,16 @@
-"""Calls the user's reward functions on a batch of completions, and checks what they return.
-
-It knows nothing of groups, advantages or tokenizers, and it reports the weights without applying them.
-"""
+"""Calls the user's reward functions on a batch of completions, and checks what they return and log."""
 
 import concurrent.futures
 import copy
 import functools
 import inspect
 import math
+import re
 import reprlib
 import statistics
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,21 +19,42 @@ from typing import Any, Self
 import numpy as np
 
 from burnish.errors import InputError
-from burnish.notices import log
-from burnish.records import Json
-from burnish.rollouts import journal, keywords
+from burnish.rollouts import journal, user_functions
 from burnish.rollouts.background import on_lasting_loop
-from burnish.rollouts.blame import SampleLabels, describe_exception
-from burnish.rollouts.desk import MainThreadQueue
-from burnish.rollouts.metric_names import logged_as
-from burnish.threads import NeedsTrainingThread, movable
+from burnish.rollouts.main_thread import MainThreadQueue
+from burnish.rollouts.user_functions import SampleLabels, describe_exception
+from burnish.runtime.logs import log, warn_once
+from burnish.runtime.records import Json
+from burnish.runtime.threads import NeedsTrainingThread, movable
 
+_OWN = re.compile(
+    r"""loss | grad_norm | learning_rate | epoch | step | step_time | total_flos | runtime | groups
+      | (num_)?tokens | tokens/(total|computed) | num_input_tokens_seen | tokens_saved_by_sharing
+      | (train_)?(tokens|samples|steps)_per_second | train_(loss|runtime) | time/(sampling|rewards|training)
+      | (best_)?reward | reward_std | frac_reward_zero_std | frac_groups_without_signal | advantages/(mean|std)
+      | entropy(_coef)? | kl(_coef|_cov_penalty)? | beta | (aux|policy|critic)_loss | critic_grad_norm
+      | values_(mean|clipfrac) | (cispo_clip|clip_cov)_ratio | val/contain_eos_token | sdpo/\w+_loss
+      | rewards/(chosen|rejected|margins|accuracies) | (logps|logits)/(chosen|rejected)
+      | completions/(clipped_ratio|(mean|min|max)_(terminated_)?length)
+      | episodes/(mean_turns|ended_by_\w+) | tools/\w+_frequency
+      | (clip_ratio|mask_ratio|prob_diff|vespo|sampling|objective|replay|dynamic_sampling|self_distillation)/.+""",
+    re.VERBOSE,
+)
 RewardFunc = Callable[..., Any]
 Reward = tuple[float, str]  # NaN where it does not apply, and feedback, which may be empty
 
 RESERVED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 _WITHHELD = ("prompt", "completion")
 _CONTRACT = "Return a list with one finite number per completion, or None in it where the reward does not apply."
+
+
+def logged_as(name: str, reward_names: Iterable[str]) -> str:
+    """`name`, or custom/<name> if some method logs a metric of that name."""
+    of_rewards = (f"rewards/{reward}/{statistic}" for reward in reward_names for statistic in ("mean", "std"))
+    if not (_OWN.fullmatch(name) or name in of_rewards):
+        return name
+    warn_once(f"log_metric was given {name!r}, the name of a built-in metric, so it is logged as 'custom/{name}'.")
+    return f"custom/{name}"
 
 
 @dataclass(frozen=True)
@@ -65,7 +84,7 @@ class Rewards:
         for func in self.funcs:
             if not callable(func):
                 raise InputError(f"reward_funcs has {reprlib.repr(func)}, which is not callable. Pass functions.")
-        self._parameters = [keywords.parameters_of(func) for func in self.funcs]
+        self._parameters = [user_functions.parameters_of(func) for func in self.funcs]
         self.names = _distinct([*map(_name, self.funcs), *earned])
         self.weights = np.concatenate([_weights(weights, len(self.funcs)), np.ones(len(earned))])
         self._earned = earned
@@ -102,13 +121,13 @@ class Rewards:
                 )
         offered = [*RESERVED, *(column for column in columns if column not in _WITHHELD)]
         for name, parameters in zip(self.names, self._parameters, strict=False):
-            for parameter in keywords.required(parameters):
+            for parameter in user_functions.required(parameters):
                 if parameter.kind is parameter.POSITIONAL_ONLY:
                     raise InputError(
                         f"Reward function {name} takes {parameter.name!r} by position only, but rewards are called "
                         "by keyword. Remove the / from its signature."
                     )
-                if complete and keywords.spelling(parameter.name, offered) is None:
+                if complete and user_functions.spelling(parameter.name, offered) is None:
                     raise InputError(
                         f"Reward function {name} requires {parameter.name!r}, but it can only be given "
                         f"{', '.join(offered)}. Rename the parameter, or add that column to the dataset."
@@ -177,7 +196,7 @@ class Rewards:
         self, arguments: dict[str, Any], samples: SampleLabels, logs: list[dict[str, list[Any]]]
     ) -> list[list[Reward]]:
         results: list[list[Reward]] = [[] for _ in self.funcs]
-        given = [keywords.wanted(arguments, parameters) for parameters in self._parameters]
+        given = [user_functions.wanted(arguments, parameters) for parameters in self._parameters]
         running: dict[concurrent.futures.Future[Any], int] = {}
 
         def attempt(index: int, call: Callable[[], Any]) -> Any:

@@ -1,20 +1,21 @@
-"""An episode that has been written and not yet scored, whoever wrote it."""
+"""An episode that has been sampled and not yet scored, and the sampling of those that are one turn each."""
 
 from collections import Counter
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from burnish.chat import Chat
-from burnish.chat.response_template import stored_template
-from burnish.completions import END_THINK, THINK, prefill_of, with_turn
+from burnish.chat.parsing.replies import stored_template
 from burnish.data import PromptRow
-from burnish.rollouts.desk import MainThreadQueue
-from burnish.rollouts.shares import RankShare
+from burnish.rewards.completions import END_THINK, THINK, prefill_of, with_turn
+from burnish.rollouts.main_thread import MainThreadQueue
+from burnish.rollouts.ranks import RankShare
+from burnish.runtime.threads import waited
 from burnish.sampling import SamplingParams
 from burnish.sampling.base import BaseSampler
-from burnish.sequence import Ending, Episode, IntArray, Prompt, Sequence
+from burnish.sequence import Completion, Ending, Episode, IntArray, Prompt, Sequence
 
 Render = Callable[[PromptRow], Prompt]
 _TAIL = 16  # tokens, which is enough for `<think>` and its newlines even when each is one letter
@@ -92,3 +93,30 @@ def opening(chat: Chat, row: PromptRow, prompt: IntArray) -> str:
     if isinstance(row.prompt, str) or prefill_of(row.prompt):
         return ""
     return THINK if chat.decode(prompt[-_TAIL:], verbatim=True).rstrip().endswith(THINK) else ""
+
+
+def single_turns(chat: Chat, commission: RolloutRequest) -> AbstractContextManager[list[Rollout]]:
+    """As `Writer.start`. The built-in sampler decodes at once, so its tokens do not depend on any thread's speed."""
+    share, sampler = commission.share, commission.sampler
+    sampler.skip(share.start)
+    groups = sampler.submit([row.served for row in share.rows], commission.params, commission.n)
+    sampler.skip(len(share.batch) - share.stop)
+
+    @contextmanager
+    def written() -> Iterator[list[Rollout]]:
+        yield [
+            _rollout(chat, row, turn) for row, group in zip(share.rows, waited(groups), strict=True) for turn in group
+        ]
+
+    return written()
+
+
+def _rollout(chat: Chat, row: PromptRow, turn: Completion) -> Rollout:
+    sequence = Sequence.from_completion(row.served, turn.tokens).with_columns(sampler_logprobs=turn.logprobs)
+    return Rollout(
+        replace(sequence, candidates=turn.candidates),
+        "answer" if turn.finish_reason == "stop" else "length",
+        as_completion(chat, row, turn.tokens, row.served),
+        turn.tokens,
+        turn.version,
+    )

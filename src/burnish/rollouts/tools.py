@@ -10,14 +10,13 @@ from functools import partial
 from numbers import Number
 from typing import Any
 
-from burnish.chat.schemas import conformed
-from burnish.notices import log
-from burnish.redaction import redacted
+from burnish.chat.parsing.arguments import conformed
 from burnish.rollouts.background import CallError, CallTimeoutError
-from burnish.rollouts.blame import locate_exception
 from burnish.rollouts.contents import Content, as_content, shortened
 from burnish.rollouts.environments import Instance, Kind
-from burnish.rollouts.keywords import copied
+from burnish.rollouts.user_functions import copied, locate_exception
+from burnish.runtime.logs import log
+from burnish.runtime.redaction import redacted
 
 FAILURES = ("malformed", "unknown_tool", "bad_arguments", "exception", "timeout")
 ODDITIES = ("non_text", "truncated")  # results that the model reads in another form than they had

@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 
 from burnish.errors import InputError
 from burnish.model.policy import Policy
+from burnish.runtime.serialization import State
 from burnish.sampling.params import SamplingParams
 from burnish.sequence import Completion, Prompt
-from burnish.state import State
 
 
 @dataclass(eq=False)

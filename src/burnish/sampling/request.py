@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from burnish.errors import InputError
-from burnish.notices import warn_once
+from burnish.runtime.logs import warn_once
 from burnish.sampling.params import SamplingParams
 from burnish.sequence import Completion, FinishReason, Prompt
 

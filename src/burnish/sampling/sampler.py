@@ -10,12 +10,12 @@ from numpy.typing import ArrayLike
 
 from burnish.errors import InputError
 from burnish.model.policy import Policy
-from burnish.notices import log
+from burnish.runtime.logs import log
 from burnish.sampling.base import Affinity, BaseSampler
 from burnish.sampling.engine import Engine
+from burnish.sampling.generate import GenerateDecoder
 from burnish.sampling.params import SamplingParams
 from burnish.sampling.request import Decoder, Request, RequestQueue, SamplerStats
-from burnish.sampling.stock import GenerateDecoder
 from burnish.sequence import Completion, Prompt
 
 _TURNS = 8  # of the event loop between two stretches of decoding: enough for a caller to come back with its next prompt

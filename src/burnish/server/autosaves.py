@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from burnish.errors import first_line
-from burnish.notices import log
+from burnish.runtime.logs import log
 from burnish.server.catalog import MAX_TTL_SECONDS, Catalog, Entry, MissingError
 from burnish.server.limits import Limits
 from burnish.server.workshop import Workshop

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.errors import InputError
-from burnish.training import disk, marker
+from burnish.training.checkpoint import disk, marker
 
 FORMAT_VERSION = 1
 INDEX = "index.sqlite"

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from tinker import types
 from tinker.proto import tinker_public_pb2 as pb
 
-from burnish.chat import pixels
+from burnish.chat import media as pixels
 from burnish.errors import InputError
 from burnish.sequence import Media, Prompt
 from burnish.server.tensors import numbers

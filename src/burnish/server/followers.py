@@ -8,10 +8,10 @@ from typing import Any, cast
 
 import torch.distributed as dist
 
-from burnish import alarm
-from burnish.notices import log
+from burnish.distributed import watchdog
+from burnish.distributed.world import world
+from burnish.runtime.logs import log
 from burnish.server.workshop import Workshop
-from burnish.world import world
 
 _COLLECTIVE = ("create", "run", "take_back", "zero_grad", "step", "save", "load", "adapter", "release")
 _IDLE = timedelta(days=3650)  # between two requests; a lost rank shows at once
@@ -51,7 +51,7 @@ class Ranks:
         except Exception as error:
             if not self._all_failed():
                 self._is_in_step = False
-                alarm.report(error, 1, partial(log.error, "Rank %d failed alone.", self._world.rank, exc_info=error))
+                watchdog.report(error, 1, partial(log.error, "Rank %d failed alone.", self._world.rank, exc_info=error))
                 raise SystemExit(1) from error
             raise
 

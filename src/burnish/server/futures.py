@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from burnish.errors import InputError, first_line
-from burnish.notices import log
+from burnish.runtime.logs import log
+from burnish.runtime.terminal import visible
 from burnish.server.limits import MIB, Limits, Refusal
-from burnish.terminal import visible
 
 Result = bytes | dict[str, Any]  # protobuf or JSON
 Work = Callable[[], Awaitable[Result]]

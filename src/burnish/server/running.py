@@ -15,7 +15,9 @@ from pathlib import Path
 
 import uvicorn
 
-from burnish.notices import log
+from burnish.distributed.world import world
+from burnish.runtime.logs import log
+from burnish.runtime.terminal import say
 from burnish.server.address import listen, url_of
 from burnish.server.app import build_app
 from burnish.server.catalog import Catalog
@@ -25,8 +27,6 @@ from burnish.server.limits import Limits
 from burnish.server.service import Service
 from burnish.server.sessions import FINDING_AUTOSAVES
 from burnish.server.workshop import Workshop
-from burnish.terminal import say
-from burnish.world import world
 
 _TICK = 0.1  # seconds, as are the others
 _SWEEP = 60.0

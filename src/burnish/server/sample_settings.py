@@ -7,10 +7,9 @@ from tinker.types import SampleRequest
 
 from burnish.chat.chat import Chat
 from burnish.errors import InputError
-from burnish.sampling.params import SamplingParams
+from burnish.sampling.params import SamplingParams, StopStrings, checked_strings
 from burnish.server.chunks import checked_ids
 from burnish.server.workshop import Workshop
-from burnish.stop_strings import StopStrings, checked_strings
 
 MAX_TOP_LOGPROBS, MAX_TOP_CELLS = 128, 2**25  # for each position, and for all the samples of a request
 MAX_STOPS, MAX_STOP_BYTES = 64, 256

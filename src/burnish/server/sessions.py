@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from burnish.notices import log
+from burnish.runtime.logs import log
 from burnish.server.accumulation import Accumulation
 from burnish.server.compute import Compute
 from burnish.server.futures import Futures, Reply

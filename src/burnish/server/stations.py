@@ -14,8 +14,8 @@ import torch
 
 from burnish.errors import InputError
 from burnish.model.lora import Adapter, with_lora
+from burnish.model.parallel.gathering import twin
 from burnish.model.policy import Policy
-from burnish.model.replica import twin
 from burnish.sampling.sampler import Sampler
 
 MAX_STATIONS = 4

@@ -11,8 +11,7 @@ import torch
 
 from burnish.chat import Chat
 from burnish.errors import InputError
-from burnish.learner.shared_base import SharedBase
-from burnish.learner.tenant import Adam, AdapterLearner
+from burnish.learner.adapters import Adam, AdapterLearner, SharedBase
 from burnish.model.lora import Adapter, Lora, lora_config
 from burnish.model.policy import Policy
 from burnish.objectives.token_sums import token_sum

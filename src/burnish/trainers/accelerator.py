@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from accelerate.utils import recursively_apply
 
-from burnish.world import world
+from burnish.distributed.world import world
 
 T = TypeVar("T")
 

@@ -18,38 +18,35 @@ from torch.optim.lr_scheduler import LRScheduler
 from transformers import TrainerControl, TrainerState, TrainingArguments, trainer_pt_utils
 from transformers.trainer_utils import TrainOutput
 
-from burnish.algorithms.follower import WeightSync
+from burnish.algorithms.base import Algorithm, WeightSync
 from burnish.algorithms.precomputed import PrecomputedReference, Units
-from burnish.algorithms.step import Algorithm
 from burnish.chat import Chat
+from burnish.configs.base import BaseConfig
+from burnish.configs.loading import context_length, load_chat, load_options, model_source
+from burnish.configs.reference import ReferenceOptions
 from burnish.data import EncodeSettings, Examples, Format, Order, Rows, as_rows, encode_rows
-from burnish.data.agreement import encode_on_all_ranks
-from burnish.data.overlap import note_overlap
+from burnish.data.encoding.encode import encode_on_all_ranks, note_overlap
+from burnish.distributed.mesh import Mesh
+from burnish.distributed.world import ALONE, world
 from burnish.errors import InputError
 from burnish.learner import Learner
-from burnish.mesh import Mesh
-from burnish.notices import log, warn_once
+from burnish.runtime.logs import log, warn_once
+from burnish.runtime.terminal import forgiving, say
 from burnish.sampling import Sampler, VLLMSampler
 from burnish.sampling.base import BaseSampler
 from burnish.sequence import Prompt
-from burnish.terminal import forgiving, say
 from burnish.trainers import optimizers as optimization
 from burnish.trainers import publishing, run
 from burnish.trainers.accelerator import Accelerator
-from burnish.trainers.chat_loading import load_chat, load_options, model_source
-from burnish.trainers.config import BaseConfig
-from burnish.trainers.context_length import context_length
 from burnish.trainers.evaluation import Evaluation, blaming
 from burnish.trainers.loading import check_vocabulary, load_learner, model_name
-from burnish.trainers.reference_config import ReferenceOptions
 from burnish.trainers.split import Split
 from burnish.trainers.taught import taught_stops, taught_variables
 from burnish.trainers.unserved import refuse_arguments, refuse_overrides
 from burnish.training.callbacks import Callbacks
-from burnish.training.checkpoints import require_writable
+from burnish.training.checkpoint.checkpoints import require_writable
+from burnish.training.interruptions import Signals
 from burnish.training.predictions import PredictionSpec
-from burnish.training.signals import Signals
-from burnish.world import ALONE, world
 
 Config = TypeVar("Config", bound=BaseConfig)
 Optimizers = tuple[Optimizer | None, LRScheduler | None]

@@ -8,14 +8,14 @@ from typing import Any
 
 from transformers import TrainerState
 
-from burnish.agreement import on_first
+from burnish.configs.base import BaseConfig
+from burnish.distributed.collectives import on_first
+from burnish.distributed.world import world
 from burnish.errors import InputError
 from burnish.learner import Learner
-from burnish.notices import log
-from burnish.trainers.config import BaseConfig
-from burnish.training.checkpoints import verify
-from burnish.training.disk import changing
-from burnish.world import world
+from burnish.runtime.logs import log
+from burnish.training.checkpoint.checkpoints import verify
+from burnish.training.checkpoint.disk import changing
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
+from burnish.configs.loading import load_options
+from burnish.distributed.world import world
 from burnish.errors import InputError
-from burnish.redaction import redacted
-from burnish.state import State
-from burnish.trainers.chat_loading import load_options
+from burnish.runtime.redaction import redacted
+from burnish.runtime.serialization import State
 from burnish.training.schedule import Schedule
-from burnish.world import world
 
 if TYPE_CHECKING:
     from burnish.trainers.base import BaseTrainer

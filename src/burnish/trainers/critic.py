@@ -9,13 +9,13 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from burnish.algorithms.critic import Critic
+from burnish.configs.loading import load_options
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.model.load import has_scalar_head
+from burnish.objectives.policy_gradient import ValueLoss
 from burnish.objectives.reductions import Reduction
-from burnish.objectives.value import ValueLoss
 from burnish.trainers import optimizers as optimization
-from burnish.trainers.chat_loading import load_options
 from burnish.trainers.loading import load_learner
 from burnish.trainers.online import Config, OnlineTrainer
 from burnish.training.schedule import follows_metric

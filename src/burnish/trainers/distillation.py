@@ -6,14 +6,13 @@ from typing import Any
 from transformers import TrainingArguments
 
 from burnish.algorithms.distillation import CompletionSources, Distillation, DistillationRow
+from burnish.configs.distillation import DistillationConfig
 from burnish.data import Order, Prompts
-from burnish.data.columns import column
+from burnish.data.schema.columns import column
 from burnish.errors import InputError
-from burnish.notices import log
-from burnish.objectives.distillation import DistillationLoss
-from burnish.objectives.divergences import Divergence
+from burnish.objectives.distillation import DistillationLoss, Divergence
+from burnish.runtime.logs import log
 from burnish.trainers.base import Optimizers
-from burnish.trainers.distillation_config import DistillationConfig
 from burnish.trainers.online import OnlineTrainer
 from burnish.trainers.teachers import ONLY, Teachers, name_for
 

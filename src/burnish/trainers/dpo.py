@@ -4,9 +4,9 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from burnish.algorithms.dpo import DPO
+from burnish.algorithms.preference import DPO
+from burnish.configs.preference import DPOConfig
 from burnish.trainers.base import BaseTrainer, Optimizers
-from burnish.trainers.dpo_config import DPOConfig
 from burnish.training.predictions import PredictionSpec
 
 

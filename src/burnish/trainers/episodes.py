@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from burnish.algorithms.staleness import StaleCorrection
+from burnish.algorithms.old_logprobs import StaleCorrection
+from burnish.configs.episodes import EpisodeOptions
 from burnish.data import Format
 from burnish.errors import InputError
 from burnish.model.load import has_adapter
 from burnish.rollouts.agent import Agent, EpisodeLimits, check_template
+from burnish.rollouts.collector import Collector
 from burnish.rollouts.custom import CustomRollouts
 from burnish.rollouts.environments import Environments
-from burnish.rollouts.episodes import Collector
 from burnish.rollouts.rollout import RolloutWriter
 from burnish.sampling.vllm.sampler import NO_MEDIA, VLLMSampler
 from burnish.trainers.base import BaseTrainer, Config
-from burnish.trainers.episode_config import EpisodeOptions
 
 
 class EpisodeTrainer(BaseTrainer[Config]):

@@ -6,16 +6,16 @@ from contextlib import contextmanager
 from inspect import signature
 from typing import TYPE_CHECKING, Any
 
-from burnish.algorithms.step import Algorithm
+from burnish.algorithms.base import Algorithm
 from burnish.data import as_rows
-from burnish.data.progress import Progress
 from burnish.data.report import Report
+from burnish.distributed.world import world
 from burnish.errors import InputError, SamplerLostError
-from burnish.notices import warn_once
+from burnish.runtime.logs import warn_once
+from burnish.runtime.progress import Progress
 from burnish.trainers.split import Split
 from burnish.training.evaluation import measure, own_randomness
 from burnish.training.predictions import Predictions
-from burnish.world import world
 
 if TYPE_CHECKING:
     from burnish.trainers.base import BaseTrainer

@@ -6,18 +6,17 @@ from typing import Any
 from transformers import TrainingArguments
 
 from burnish.algorithms.distillation import CompletionSources, Distillation, DistillationRow
+from burnish.configs.distillation import GKDConfig
+from burnish.configs.sampling import sampling_params
 from burnish.data import EncodeSettings, Examples, PromptRow, encode_rows
-from burnish.data.file_layouts import FileSchemas
-from burnish.data.prompts import unanswered
-from burnish.data.rows import TakenRows
+from burnish.data.formats.file_schemas import FileSchemas
+from burnish.data.formats.prompts import unanswered
+from burnish.data.readers.rows import TakenRows
 from burnish.errors import InputError
-from burnish.objectives.distillation import DistillationLoss
-from burnish.objectives.divergences import Divergence
-from burnish.rollouts.episodes import Collector
+from burnish.objectives.distillation import DistillationLoss, Divergence
+from burnish.rollouts.collector import Collector
 from burnish.trainers.base import Optimizers
 from burnish.trainers.episodes import EpisodeTrainer
-from burnish.trainers.generation_kwargs import sampling_params
-from burnish.trainers.gkd_config import GKDConfig
 from burnish.trainers.split import Split
 from burnish.trainers.teachers import ONLY, Teachers
 from burnish.training.predictions import PredictionSpec

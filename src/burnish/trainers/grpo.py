@@ -7,17 +7,15 @@ from transformers import TrainingArguments
 
 from burnish.algorithms.controllers import EntropyController, KLPenalty
 from burnish.algorithms.critic import Critic
-from burnish.algorithms.dynamic_sampling import DynamicSampling
-from burnish.algorithms.filtering import MEASURES, GroupFilter, users_measure
 from burnish.algorithms.grpo import GRPO, GRPOComponents, GRPOSettings
-from burnish.algorithms.replay import ReplayBuffer
+from burnish.algorithms.selection import MEASURES, DynamicSampling, GroupFilter, ReplayBuffer, users_measure
+from burnish.configs import grpo_choices as choices
+from burnish.configs.grpo import GRPOConfig
 from burnish.errors import InputError
 from burnish.objectives import kl
-from burnish.objectives.value import ValueLoss
-from burnish.trainers import grpo_choices as choices
+from burnish.objectives.policy_gradient import ValueLoss
 from burnish.trainers.base import Optimizers
 from burnish.trainers.critic import CriticTrainer
-from burnish.trainers.grpo_config import GRPOConfig
 
 
 class GRPOTrainer(CriticTrainer[GRPOConfig]):

@@ -4,13 +4,13 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from burnish.algorithms.kto import KTO, KTOSettings
 from burnish.algorithms.precomputed import Units
-from burnish.data.labelled import Labelled
+from burnish.algorithms.preference import KTO, KTOSettings
+from burnish.configs.preference import KTOConfig
+from burnish.data.formats.preferences import Labelled
 from burnish.errors import InputError
-from burnish.notices import warn_once
+from burnish.runtime.logs import warn_once
 from burnish.trainers.base import BaseTrainer, Optimizers
-from burnish.trainers.kto_config import KTOConfig
 from burnish.training.predictions import PredictionSpec
 
 _BALANCED = (1, 1.33)  # the desirable rows' total weight over the undesirable ones' (arXiv:2402.01306, eq. 9)

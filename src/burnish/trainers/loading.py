@@ -7,13 +7,13 @@ from typing import Any, cast
 import transformers
 
 from burnish.chat import Chat
+from burnish.configs.base import BaseConfig
+from burnish.configs.loading import load_options, model_source
+from burnish.configs.parallel import fsdp_settings
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.model.layouts import Layout
-from burnish.notices import warn_once
-from burnish.trainers.chat_loading import load_options, model_source
-from burnish.trainers.config import BaseConfig
-from burnish.trainers.parallel_options import fsdp_settings
+from burnish.runtime.logs import warn_once
 
 
 def model_name(model: Any) -> str:

@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from burnish.algorithms.online import GenerationSettings
+from burnish.configs.loading import load_options
+from burnish.configs.online import OnlineConfig
+from burnish.configs.sampling import sampling_params
 from burnish.data import EncodeSettings, Examples, PromptFormat, Prompts, encode_prompts
 from burnish.errors import InputError
 from burnish.model.hardware import choose_device, choose_dtype
-from burnish.remote_code import pick_hub_options
-from burnish.rollouts.blame import SampleError
-from burnish.rollouts.episodes import Collector
+from burnish.rollouts.collector import Collector
 from burnish.rollouts.reward_models import RewardModel, is_reward_model
 from burnish.rollouts.rewards import Rewards
-from burnish.trainers.chat_loading import load_options
+from burnish.rollouts.user_functions import SampleError
+from burnish.runtime.hub import pick_hub_options
 from burnish.trainers.episodes import EpisodeTrainer
-from burnish.trainers.generation_kwargs import sampling_params
-from burnish.trainers.online_config import OnlineConfig
 
 Config = TypeVar("Config", bound=OnlineConfig)
 

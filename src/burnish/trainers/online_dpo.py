@@ -6,10 +6,10 @@ from typing import Any
 from transformers import TrainingArguments
 
 from burnish.algorithms.online_dpo import OnlineDPO, OnlineDPOSettings
-from burnish.notices import warn_once
+from burnish.configs.online_dpo import OnlineDPOConfig
+from burnish.runtime.logs import warn_once
 from burnish.trainers.base import Optimizers
 from burnish.trainers.online import OnlineTrainer
-from burnish.trainers.online_dpo_config import OnlineDPOConfig
 
 
 class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig]):

@@ -10,11 +10,11 @@ from torch.optim.lr_scheduler import LRScheduler
 from transformers import TrainingArguments
 from transformers.training_args import OptimizerNames
 
+from burnish.configs.base import BaseConfig
 from burnish.errors import InputError
 from burnish.model.hub_kernels import import_bitsandbytes
-from burnish.model.shards import is_spread
-from burnish.notices import warn_once
-from burnish.trainers.config import BaseConfig
+from burnish.model.parallel.shards import is_spread
+from burnish.runtime.logs import warn_once
 
 Recipe = tuple[Any, dict[str, Any]]  # an optimizer's class, and its keyword arguments
 # These libraries' optimizers need whole tensors, and count their steps or keep their state by group.

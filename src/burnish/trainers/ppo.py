@@ -10,14 +10,14 @@ from burnish.algorithms.controllers import KLPenalty
 from burnish.algorithms.credit import Credit
 from burnish.algorithms.grpo import GRPO, GRPOComponents, GRPOSettings
 from burnish.algorithms.online import GenerationSettings
+from burnish.configs.ppo import PLACEHOLDER, PPOConfig
 from burnish.errors import InputError
 from burnish.objectives.kl import Estimator
-from burnish.objectives.value import ValueLoss
-from burnish.rollouts.episodes import Collector
+from burnish.objectives.policy_gradient import ValueLoss
+from burnish.rollouts.collector import Collector
 from burnish.trainers.base import Optimizers
 from burnish.trainers.critic import CriticTrainer
 from burnish.trainers.loading import model_name
-from burnish.trainers.ppo_config import PLACEHOLDER, PPOConfig
 
 
 class PPOTrainer(CriticTrainer[PPOConfig]):

@@ -22,24 +22,23 @@ from typing import TYPE_CHECKING, Any
 from huggingface_hub import CommitInfo
 from transformers import TrainerCallback, trainer_pt_utils
 
-from burnish.agreement import on_first
 from burnish.chat.loading import load_processing_class
 from burnish.chat.saving import encode_alike, save_stops
+from burnish.distributed.collectives import on_first
+from burnish.distributed.world import ALONE, World, world
 from burnish.errors import InputError
-from burnish.learner.saving import STATE_FILE
+from burnish.learner.storage import STATE_FILE
 from burnish.model.adapter_base import BASE, Destination, name_published_base
 from burnish.model.load import base_model, has_adapter
 from burnish.model.saving import CARD
-from burnish.notices import log, warn_once
-from burnish.remote_code import ADAPTER_CONFIG
-from burnish.state import SHARDS_SUFFIX
-from burnish.trainers.hub import Repository
-from burnish.trainers.model_card import Card, hub_base, hub_name, is_ours
-from burnish.training.checkpoints import publish, require_writable
-from burnish.training.exports import saved_model
-from burnish.training.ownership import files_in, read_manifest
-from burnish.training.trainer_state import write_trainer_state
-from burnish.world import ALONE, World, world
+from burnish.runtime.hub import ADAPTER_CONFIG
+from burnish.runtime.logs import log, warn_once
+from burnish.runtime.serialization import SHARDS_SUFFIX
+from burnish.training.checkpoint.checkpoints import publish, require_writable
+from burnish.training.checkpoint.ownership import files_in, read_manifest, saved_model
+from burnish.training.checkpoint.trainer_state import write_trainer_state
+from burnish.training.export.hub import Repository
+from burnish.training.export.model_card import Card, hub_base, hub_name, is_ours
 
 if TYPE_CHECKING:
     from burnish.trainers.base import BaseTrainer

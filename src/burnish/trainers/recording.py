@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from burnish.data.preferences import PreferenceFormat, RewardFormat
-from burnish.data.rows import digest
-from burnish.records import Json
-from burnish.redaction import redacted
+from burnish.data.formats.preferences import PreferenceFormat, RewardFormat
+from burnish.data.readers.rows import digest
+from burnish.distributed.world import world
+from burnish.runtime.records import Json
+from burnish.runtime.redaction import redacted
+from burnish.runtime.versions import version_of
 from burnish.trainers.split import Split
-from burnish.training.completions import CompletionTable
-from burnish.training.record import Recorder, Unrecorded
-from burnish.training.samples import SampleDescriber
-from burnish.versions import version_of
-from burnish.world import world
+from burnish.training.monitoring.progress import CompletionTable
+from burnish.training.monitoring.record import Recorder, Unrecorded
+from burnish.training.monitoring.samples import SampleDescriber
 
 if TYPE_CHECKING:
     from burnish.trainers.base import BaseTrainer

@@ -13,19 +13,19 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import TrainingArguments
 
-from burnish.agreement import together
-from burnish.algorithms.step import Algorithm
+from burnish.algorithms.base import Algorithm
 from burnish.chat import Chat
+from burnish.distributed.collectives import together
+from burnish.distributed.world import world
 from burnish.errors import InputError
-from burnish.notices import log
-from burnish.state import State, load_state
+from burnish.runtime.logs import log
+from burnish.runtime.serialization import State, load_state
 from burnish.trainers.changes import Changes, compare, optimizer_changes
-from burnish.training.checkpoints import Checkpoint, find_checkpoint
+from burnish.training.checkpoint.checkpoints import Checkpoint, find_checkpoint
+from burnish.training.checkpoint.trainer_state import read_trainer_state, restore_callbacks
 from burnish.training.loop import Loop
 from burnish.training.randomness import random_state, set_random_state
 from burnish.training.schedule import Schedule
-from burnish.training.trainer_state import read_trainer_state, restore_callbacks
-from burnish.world import world
 
 if TYPE_CHECKING:
     from burnish.trainers.base import BaseTrainer

@@ -6,13 +6,13 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from burnish.algorithms.reward import RewardModelling
+from burnish.algorithms.preference import RewardModelling
+from burnish.configs.preference import RewardConfig
 from burnish.errors import InputError
-from burnish.objectives.ranking import RankingLoss
+from burnish.objectives.preference import RankingLoss
 from burnish.rollouts.reward_models import ENDS_WITH_EOS
 from burnish.trainers.base import BaseTrainer, Optimizers
 from burnish.trainers.optimizers import Recipe
-from burnish.trainers.reward_config import RewardConfig
 from burnish.training.predictions import PredictionSpec
 
 

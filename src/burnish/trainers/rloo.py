@@ -7,9 +7,9 @@ from transformers import TrainingArguments
 from burnish.algorithms.controllers import KLPenalty
 from burnish.algorithms.credit import Credit
 from burnish.algorithms.grpo import GRPO, GRPOComponents, GRPOSettings
+from burnish.configs.rloo import RLOOConfig
 from burnish.trainers.base import Optimizers
 from burnish.trainers.online import OnlineTrainer
-from burnish.trainers.rloo_config import RLOOConfig
 
 
 class RLOOTrainer(OnlineTrainer[RLOOConfig]):

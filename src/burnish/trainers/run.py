@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING, Any
 
 from transformers.trainer_utils import TrainOutput
 
-from burnish.agreement import on_first, together
-from burnish.alarm import if_another_rank_fails
+from burnish.distributed.collectives import on_first, together
+from burnish.distributed.watchdog import if_another_rank_fails
+from burnish.distributed.world import world
 from burnish.errors import InputError
-from burnish.notices import log, warn_once
-from burnish.state import UnstorableError, save_state
+from burnish.runtime.logs import log, warn_once
+from burnish.runtime.serialization import UnstorableError, save_state
 from burnish.trainers import publishing, resuming
 from burnish.trainers.best import BestCheckpoint
 from burnish.trainers.changes import describe
 from burnish.trainers.recording import recorder_for
-from burnish.training.checkpoints import Checkpoint, Checkpoints, require_writable
+from burnish.training.checkpoint.checkpoints import Checkpoint, Checkpoints, require_writable
+from burnish.training.checkpoint.trainer_state import has_stopped_early, write_trainer_state
 from burnish.training.loop import Loop, LoopSettings
 from burnish.training.schedule import Schedule, follows_metric, group_settings, scheduler_state
-from burnish.training.trainer_state import has_stopped_early, write_trainer_state
-from burnish.world import world
 
 if TYPE_CHECKING:
     from burnish.trainers.base import BaseTrainer

@@ -1,8 +1,8 @@
 """Self-distillation fine-tuning under TRL's name."""
 
-from burnish.algorithms.sdft import SDFT
+from burnish.algorithms.self_distillation import SDFT
+from burnish.configs.self_distillation import SDFTConfig
 from burnish.errors import InputError
-from burnish.trainers.sdft_config import SDFTConfig
 from burnish.trainers.self_distillation import SelfDistillationTrainer
 
 

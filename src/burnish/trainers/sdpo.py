@@ -4,18 +4,17 @@ from typing import Any, cast
 
 from transformers import TrainingArguments
 
-from burnish.algorithms.reprompting import Reprompter
-from burnish.algorithms.sdpo import SDPO, SDPOSettings
-from burnish.data.prompts import last_user_turn, privileged_context
+from burnish.algorithms.sdpo import SDPO, Reprompter, SDPOSettings
+from burnish.configs.grpo_choices import LOSS_TYPES
+from burnish.configs.importance_sampling import MismatchConfig
+from burnish.configs.self_distillation import SDPOConfig
+from burnish.data.formats.prompts import last_user_turn, privileged_context
 from burnish.objectives.advantages import Scale
 from burnish.objectives.mismatch import Bounds, Correction, stale_scope
 from burnish.objectives.policy_gradient import PolicyLoss
 from burnish.objectives.ratios import Level
 from burnish.objectives.surrogates import Clip
 from burnish.trainers.base import Optimizers
-from burnish.trainers.grpo_choices import LOSS_TYPES
-from burnish.trainers.mismatch_config import MismatchConfig
-from burnish.trainers.sdpo_config import SDPOConfig
 from burnish.trainers.self_distillation import SelfDistillationTrainer
 
 

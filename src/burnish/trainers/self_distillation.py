@@ -5,15 +5,14 @@ from typing import Any, TypeVar
 
 from transformers import TrainingArguments
 
-from burnish.algorithms.follower import WeightSync
+from burnish.algorithms.base import WeightSync
 from burnish.algorithms.self_distillation import SelfDistillationSetup
-from burnish.notices import warn_once
+from burnish.configs.self_distillation import OwnSamplesConfig, SelfDistillationConfig
 from burnish.objectives import Loss
-from burnish.objectives.distillation import SelfDistillationLoss
-from burnish.objectives.divergences import Divergence
+from burnish.objectives.distillation import Divergence, SelfDistillationLoss
+from burnish.runtime.logs import warn_once
 from burnish.trainers.base import Optimizers
 from burnish.trainers.online import OnlineTrainer
-from burnish.trainers.self_distillation_config import OwnSamplesConfig, SelfDistillationConfig
 
 Config = TypeVar("Config", bound=OwnSamplesConfig)
 TaughtConfig = TypeVar("TaughtConfig", bound=SelfDistillationConfig)

@@ -7,13 +7,13 @@ from typing import Any
 from transformers import TrainingArguments
 
 from burnish.algorithms.sft import SFT
+from burnish.configs.sft import SFTConfig
 from burnish.data import EncodeSettings, Examples, encode_rows
-from burnish.data.packing import PackedFormat
-from burnish.notices import log
+from burnish.data.formats.packing import PackedFormat
 from burnish.objectives import CrossEntropy
+from burnish.runtime.logs import log
 from burnish.trainers.base import BaseTrainer, Optimizers
 from burnish.trainers.optimizers import Recipe
-from burnish.trainers.sft_config import SFTConfig
 from burnish.training.predictions import PredictionSpec
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from burnish.algorithms.precomputed import PrecomputedReference
 from burnish.data import EncodeSettings, Examples, Prompts, Rows
-from burnish.data.file_layouts import FileSchemas
+from burnish.data.formats.file_schemas import FileSchemas
 from burnish.sampling.base import BaseSampler
 
 

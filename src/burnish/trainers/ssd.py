@@ -1,8 +1,8 @@
 """Simple self-distillation under TRL's name."""
 
-from burnish.algorithms.ssd import SSD
+from burnish.algorithms.self_distillation import SSD
+from burnish.configs.self_distillation import SSDConfig
 from burnish.trainers.self_distillation import OwnSamplesTrainer
-from burnish.trainers.ssd_config import SSDConfig
 
 
 class SSDTrainer(OwnSamplesTrainer[SSDConfig]):

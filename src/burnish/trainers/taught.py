@@ -6,7 +6,7 @@ from typing import Any
 
 from burnish.chat import Chat
 from burnish.data import Examples, Rows
-from burnish.data.rows import Row
+from burnish.data.readers.rows import Row
 from burnish.errors import InputError
 
 _LOOKED_AT = 64  # sequences, spread over the data

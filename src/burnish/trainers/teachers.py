@@ -6,13 +6,13 @@ from typing import Any
 
 from burnish.chat import Chat
 from burnish.chat.loading import load_processing_class, name_of
+from burnish.configs.base import BaseConfig
+from burnish.configs.loading import load_options, model_source
+from burnish.configs.teacher import TeacherOptions
 from burnish.errors import InputError
 from burnish.learner import Learner
-from burnish.notices import warn_once
-from burnish.remote_code import pick_hub_options
-from burnish.trainers.chat_loading import load_options, model_source
-from burnish.trainers.config import BaseConfig
-from burnish.trainers.teacher_config import TeacherOptions
+from burnish.runtime.hub import pick_hub_options
+from burnish.runtime.logs import warn_once
 
 ONLY = "teacher"  # the name of a teacher that is not one of a dict
 

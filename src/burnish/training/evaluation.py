@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from transformers import set_seed
 
-from burnish.algorithms.step import Algorithm
+from burnish.algorithms.base import Algorithm
 from burnish.learner import Learner
 from burnish.objectives.metrics import Pool
-from burnish.rollouts.episodes import length_metrics
+from burnish.rollouts.collector import length_metrics
 from burnish.sequence import Episode, Sequence
 from burnish.training.randomness import preserve_rng
 

@@ -11,22 +11,20 @@ from typing import Protocol
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from burnish.algorithms.follower import WeightSync
-from burnish.algorithms.step import Algorithm, Step
+from burnish.algorithms.base import Algorithm, Step, WeightSync
+from burnish.distributed.world import world
 from burnish.learner.learner import Learner, Result
-from burnish.notices import log
-from burnish.state import State
+from burnish.runtime.logs import log
+from burnish.runtime.serialization import State
 from burnish.training.callbacks import Callbacks
-from burnish.training.checkpoints import Checkpoint
-from burnish.training.failures import Failures
-from burnish.training.metrics import Meter, Outcome
-from burnish.training.progress import TrainingProgress
+from burnish.training.checkpoint.checkpoints import Checkpoint
+from burnish.training.interruptions import Rescue, Signals, account
+from burnish.training.monitoring.health import Failures
+from burnish.training.monitoring.metrics import Meter, Outcome
+from burnish.training.monitoring.progress import TrainingProgress
+from burnish.training.monitoring.record import Recorder
 from burnish.training.randomness import preserve_rng, random_state, set_random_state
-from burnish.training.record import Recorder
-from burnish.training.rescue import Rescue, account
 from burnish.training.schedule import follows_metric
-from burnish.training.signals import Signals
-from burnish.world import world
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from transformers import EvalPrediction
 from transformers.trainer_pt_utils import EvalLoopContainer, nested_detach
 from transformers.trainer_utils import denumpify_detensorize
 
-from burnish.algorithms.step import Algorithm
-from burnish.data.tokenized import IGNORED, labels_of
+from burnish.algorithms.base import Algorithm
+from burnish.data.formats.tokenized import IGNORED, labels_of
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.model.policy import Policy

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from burnish.state import State
+from burnish.runtime.serialization import State
 
 
 def random_state(device: torch.device) -> State:

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from transformers.optimization import GreedyLR
 
-from burnish.redaction import redacted
-from burnish.state import State, UnstorableError, flatten
+from burnish.runtime.redaction import redacted
+from burnish.runtime.serialization import State, UnstorableError, flatten
 
 _RATES = ("lr", "initial_lr")
 

@@ -22,7 +22,7 @@ from launched import (
     seen,
 )
 
-from burnish.training.marker import seal
+from burnish.training.checkpoint.marker import seal
 
 RAY = ("--launcher", "ray", "--num_processes", "2")
 CLUSTER = """

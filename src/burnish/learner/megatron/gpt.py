@@ -14,10 +14,10 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
+from burnish.distributed.mesh import Parallel
+from burnish.distributed.world import require_group
 from burnish.errors import InputError
-from burnish.mesh import Parallel
-from burnish.model.attention import Attention, Scoring
-from burnish.world import require_group
+from burnish.kernels.attention import Attention, Scoring
 
 logging.getLogger(GPTModel.__module__).setLevel(logging.ERROR)  # its notice of deprecation is not for our users
 

@@ -10,19 +10,19 @@ from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_regi
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from burnish.distributed.mesh import Mesh
 from burnish.errors import InputError
+from burnish.kernels.attention import Window
 from burnish.learner.megatron.gpt import Arrangement, build_gpt
-from burnish.learner.megatron.working import WorkingCopy, spread
-from burnish.mesh import Mesh
-from burnish.model.attention import Window
+from burnish.learner.megatron.working_copy import WorkingCopy, spread
 from burnish.model.backbone import Backbone, Projection
 from burnish.model.checks import Capabilities
 from burnish.model.layouts import LAYOUTS, Inputs, Layout
 from burnish.model.load import base_model
+from burnish.model.parallel.gathering import Replica, skeleton
+from burnish.model.parallel.weights import ShardedWeights
 from burnish.model.policy import Policy
-from burnish.model.replica import Replica, skeleton
 from burnish.model.rope import RopeScaling
-from burnish.model.sharded_weights import ShardedWeights
 from burnish.sequence import Sequence
 
 

@@ -7,8 +7,8 @@ from typing import Any, Literal, NoReturn
 import torch
 from torch import nn
 
+from burnish.distributed.mesh import Parallel
 from burnish.errors import InputError
-from burnish.mesh import Parallel
 from burnish.model.load import base_model, has_adapter, has_scalar_head
 
 # Which dimension of a weight the tensor-parallel ranks divide. "heads" is a norm that each applies to its own heads.

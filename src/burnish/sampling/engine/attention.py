@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from burnish.model.attention import Attention, AttentionFactory, Scoring, Window
-from burnish.model.blocks import SuffixAttention
+from burnish.kernels.attention import Attention, AttentionFactory, Scoring, Window
+from burnish.kernels.sdpa import SuffixAttention
 from burnish.objectives.loss import upload
 from burnish.sampling.engine.kv_cache import ATTRIBUTE, LayerCache
 from burnish.sampling.engine.pages import NULL_PAGE, PAGE_SIZE, pages_for

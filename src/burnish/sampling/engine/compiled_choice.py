@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from burnish.model.attention import Unsupported
+from burnish.kernels.attention import Unsupported
 from burnish.model.backbone import Projection
 from burnish.model.kernels import falling_back
 from burnish.sampling.choice import SamplingTensors, choose

@@ -3,11 +3,10 @@
 import torch
 
 from burnish.errors import InputError
+from burnish.model.hardware import borrow_memory, reclaim_memory
 from burnish.model.policy import Policy
-from burnish.model.reclaim import borrow_memory, reclaim_memory
 from burnish.sampling.engine.kv_cache import KVCache
-from burnish.sampling.engine.limits import LIMITS, EngineLimits
-from burnish.sampling.engine.memory import MemoryBudget, Stage
+from burnish.sampling.engine.memory import LIMITS, EngineLimits, MemoryBudget, Stage
 from burnish.sampling.engine.model_runner import Burst, ModelRunner
 from burnish.sampling.engine.pages import PagePool, pages_for
 from burnish.sampling.engine.scheduler import Scheduler

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from burnish.model.attention import Unsupported
+from burnish.kernels.attention import Unsupported
 from burnish.model.kernels import disagreement
 from burnish.sampling.engine.decode import DecodeBatch
 from burnish.sampling.request import SamplerStats

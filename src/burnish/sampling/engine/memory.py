@@ -1,12 +1,11 @@
-"""How much memory the engine may take, and what it gives up after running out."""
+"""How much the engine takes on at once, how much memory it may use, and what it gives up after running out."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from burnish.model.hardware import free_memory
 from burnish.model.policy import Policy
 from burnish.sampling.engine.kv_cache import KVCache
-from burnish.sampling.engine.limits import EngineLimits
 from burnish.sampling.engine.pages import PAGE_SIZE, pages_for
 from burnish.sampling.request import Request, out_of_memory
 
@@ -16,6 +15,17 @@ _FREE_SHARE = 0.85  # of the free memory, which the cache may take; the rest is 
 _CPU_SHARE = 0.5  # of the spare memory, unless a request needs more by itself: the host has no second try
 _TRAINING_SHARE = 0.3  # of the spare memory, which the cache may keep while the learner works
 _FEWEST_PREFILL_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class EngineLimits:
+    max_rows: int  # requests in a decoding step
+    burst: int = 1  # steps that are launched together, without the host looking at their tokens
+    lookahead: bool = False  # whether a burst is launched before the last one is read, so that the device never idles
+    prefill_tokens: int = 8192  # in one forward pass
+
+
+LIMITS = {"cpu": EngineLimits(max_rows=128), "cuda": EngineLimits(max_rows=256, burst=8, lookahead=True)}
 
 
 class MemoryBudget:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from burnish.model.attention import Unsupported
+from burnish.kernels.attention import Unsupported
 from burnish.model.kernels import PLAIN, disagreement, falling_back, tolerance
 from burnish.model.layers import Forwards, attached
 from burnish.model.policy import Policy
@@ -22,12 +22,12 @@ from burnish.sampling.engine.decode import Chooser, DecodeBatch, decode_step
 from burnish.sampling.engine.experts import grouped, plain_experts
 from burnish.sampling.engine.graphs import CudaRecorder, Graphs, Recorder, graph_sizes
 from burnish.sampling.engine.kv_cache import ATTRIBUTE, KVCache
-from burnish.sampling.engine.limits import EngineLimits
+from burnish.sampling.engine.memory import EngineLimits
 from burnish.sampling.engine.prefill import in_passes, prefill_inputs
 from burnish.sampling.engine.scheduler import Prefill, ScheduledRequest
+from burnish.sampling.engine.small_batch_linear import skinny_linears
 from burnish.sampling.params import SamplingParams
 from burnish.sampling.request import Request, SamplerStats
-from burnish.sampling.skinny import skinny_linears
 from burnish.sequence import Prompt
 
 _PROBE_PAGES = ([3, 1, 4], [2, 5])

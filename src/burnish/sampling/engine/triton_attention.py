@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from burnish.kernels.attention import Attention, AttentionFactory, Scoring, Window
 from burnish.kernels.paged_attention import paged_attention
-from burnish.model.attention import Attention, AttentionFactory, Scoring, Window
 from burnish.objectives.loss import upload
 from burnish.sampling.engine.attention import DecodeAttention, cache_of, page_table
 from burnish.sampling.engine.pages import PAGE_SIZE

@@ -10,9 +10,8 @@ import numpy as np
 from burnish.errors import InputError
 from burnish.model.policy import Policy
 from burnish.objectives.loss import Scores
-from burnish.sampling.vllm.server import RefusedError, Server, ServerError
-from burnish.sampling.vllm.shipping import WeightUpdate, refusal
-from burnish.sampling.vllm.wire import ROUTE
+from burnish.sampling.vllm.client import ROUTE, RefusedError, Server, ServerError
+from burnish.sampling.vllm.weight_sender import WeightUpdate, refusal
 from burnish.sequence import FloatArray, IntArray, Sequence
 
 _LENGTH = 48

@@ -3,17 +3,17 @@
 from pathlib import Path
 from typing import Any
 
+from burnish.distributed.world import world
 from burnish.errors import InputError
 from burnish.model.load import base_model, has_adapter
 from burnish.model.merging import adapted_modules
 from burnish.model.policy import Policy
 from burnish.model.saving import embeddings
-from burnish.notices import log
+from burnish.runtime.logs import log
 from burnish.sampling.vllm.adapters import obstacle
 from burnish.sampling.vllm.folders import AdapterShipper, WholeShipper
-from burnish.sampling.vllm.native import NativeShipper
-from burnish.sampling.vllm.shipping import WeightSender
-from burnish.world import world
+from burnish.sampling.vllm.nccl import NativeShipper
+from burnish.sampling.vllm.weight_sender import WeightSender
 
 
 def choose_shipper(policy: Policy, *, folder: Path, transfer: str) -> WeightSender:

@@ -16,14 +16,15 @@ import psutil
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from burnish.agreement import on_first
+from burnish.distributed.collectives import on_first
+from burnish.distributed.world import World
 from burnish.errors import InputError, first_line
 from burnish.model.load import base_model
 from burnish.model.parts import Part, exported, hand_over, tied_head
 from burnish.model.policy import Policy
 from burnish.sampling.vllm import adapters
-from burnish.sampling.vllm.server import RefusedError, Server, ServerError
-from burnish.sampling.vllm.shipping import (
+from burnish.sampling.vllm.client import RefusedError, Server, ServerError
+from burnish.sampling.vllm.weight_sender import (
     AS_STARTED,
     Labels,
     WeightUpdate,
@@ -35,7 +36,6 @@ from burnish.sampling.vllm.shipping import (
     replaceable,
     replacing,
 )
-from burnish.world import World
 
 _OWNER = "owner"
 _ABANDONED_SECONDS = 24 * 3600

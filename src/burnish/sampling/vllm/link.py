@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-from burnish.agreement import on_first, together
+from burnish.distributed.collectives import on_first, together
+from burnish.distributed.world import world
 from burnish.errors import InputError
 from burnish.model.policy import Policy
+from burnish.runtime.threads import waited
 from burnish.sampling.vllm.checking import Probe
-from burnish.sampling.vllm.fleet import Release, ServerPool
-from burnish.sampling.vllm.shipping import WeightSender
-from burnish.threads import waited
-from burnish.world import world
+from burnish.sampling.vllm.pool import Release, ServerPool
+from burnish.sampling.vllm.weight_sender import WeightSender
 
 T = TypeVar("T")
 

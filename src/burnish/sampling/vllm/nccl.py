@@ -1,19 +1,33 @@
-"""The sending end of an NCCL communicator. vLLM's workers join by a bare id, which no torch process group does."""
+"""Sends weights from the first rank's GPU to a server's, by vLLM's own transfer over NCCL."""
 
+import asyncio
+import base64
 import ctypes
 import os
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from burnish.distributed.collectives import on_first
+from burnish.distributed.world import World
 from burnish.errors import InputError, first_line
+from burnish.model.parts import Part, hand_over
+from burnish.model.policy import Policy
+from burnish.sampling.vllm.client import Server, ServerError
+from burnish.sampling.vllm.weight_sender import Labels, WeightUpdate, command, misfit, paused, replaceable, replacing
 
 # ncclDataType_t and ncclRedOp_t, as in nccl.h
 DTYPES = {torch.int8: 0, torch.uint8: 1, torch.int32: 2, torch.int64: 4}
+_USE_A_FOLDER = 'Use vllm_weight_transfer="folder".'
+_ABORT_SECONDS = 5
+
+
 DTYPES |= {torch.float16: 6, torch.float32: 7, torch.float64: 8, torch.bfloat16: 9}
 _SUM = 0
 
@@ -99,3 +113,136 @@ def library() -> Any:
 def _call(name: str, *arguments: Any) -> None:
     if status := getattr(library(), name)(*arguments):
         raise NcclError(f"{name}: {library().ncclGetErrorString(status).decode()}")
+
+
+class NativeShipper:
+    """Each server has a communicator of its own, so that one that dies takes no other along.
+
+    A shipment is a copy in the first rank's CPU memory, since a server may return while a step changes the weights.
+    """
+
+    def __init__(self, policy: Policy, world: World) -> None:
+        _require_gpu(policy.device)
+        on_first(world, lambda: bool(library()))
+        self._policy, self._world, self._labels = policy, world, Labels(world)
+        self._parts: dict[str, list[Part]] = {}
+        self._senders: dict[Server, Sender] = {}
+
+    def pack(self) -> WeightUpdate:
+        label = self._labels.next(self._policy.version)
+
+        def keep(parts: Iterator[Part]) -> None:
+            self._parts[label] = kept = list(parts)
+            if strays := {tensor.dtype for part in kept for tensor in part.values()} - DTYPES.keys():
+                raise InputError(f"NCCL cannot carry the model's tensors of {strays.pop()}. {_USE_A_FOLDER}")
+
+        hand_over(self._policy, self._world, keep)
+        return WeightUpdate(self._policy.version, None, label)
+
+    async def install(self, server: Server, shipment: WeightUpdate) -> None:
+        held = await replaceable(server)
+        is_known = held.startswith(self._labels.run)
+        try:
+            if held != shipment.label and not (is_known and server in self._senders):
+                await self._connect(server)
+            async with paused(server):
+                if held != shipment.label:
+                    async with replacing(server, shipment.label):
+                        await self._send(server, self._parts[shipment.label], is_known)
+        except BaseException as error:
+            self._drop(server)
+            if isinstance(error, NcclError):
+                raise ServerError(f"its NCCL transfer failed ({error}; NCCL_DEBUG=WARN shows why)") from None
+            raise
+
+    async def retire(self, server: Server, shipment: WeightUpdate) -> None:
+        pass
+
+    def discard(self, shipment: WeightUpdate) -> None:
+        self._parts.pop(shipment.label, None)
+
+    def close(self) -> None:
+        self._parts.clear()
+        for aborting in [self._drop(server) for server in list(self._senders)]:
+            aborting.join(_ABORT_SECONDS)
+
+    async def _connect(self, server: Server) -> None:
+        self._drop(server)
+        size = 1 + await _num_workers(server)
+        try:
+            await command(server, "/shutdown_weight_transfer_engine")  # its end of any earlier communicator
+        except ServerError as error:
+            if "during a weight update" not in str(error):
+                raise
+            raise InputError(
+                f"The server at {server.url} is within an update that was cut short. Restart it."
+            ) from None
+        self._senders[server] = sender = Sender(size, self._policy.device)
+        meeting = {"nccl_unique_id_b64": base64.b64encode(sender.id).decode(), "rank_offset": 1, "world_size": size}
+        body = {"init_info": meeting | {"packed": False}}
+        await _both(command(server, "/init_weight_transfer_engine", body), sender.join)
+
+    async def _send(self, server: Server, parts: list[Part], is_known: bool) -> None:
+        await command(server, "/start_weight_update")
+        for part in parts:
+            contents = {
+                "names": list(part),
+                "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in part.values()],
+                "shapes": [list(tensor.shape) for tensor in part.values()],
+            }
+            send = partial(self._senders[server].send, part.values())
+            try:
+                await _both(command(server, "/update_weights", {"update_info": contents}), send)
+            except ServerError as error:
+                if is_known or "collective_rpc method failed" not in str(error) or "NCCL" in str(error):
+                    raise
+                raise misfit(server, error) from None
+        await command(server, "/finish_weight_update", {})
+
+    def _drop(self, server: Server) -> threading.Thread:
+        """In the background, since an abort waits for the device."""
+        sender = self._senders.pop(server, None)
+        (thread := threading.Thread(target=sender.abort if sender else None, daemon=True)).start()
+        return thread
+
+
+def _require_gpu(device: torch.device) -> None:
+    if device.type != "cuda":
+        raise InputError(f'vllm_weight_transfer="nccl" sends from a GPU, and the model is on {device}. {_USE_A_FOLDER}')
+
+
+async def _num_workers(server: Server) -> int:
+    """Its settings are read first: a sender that has begun to wait for workers cannot be called off."""
+    settings = await command(server, "/server_info", method="GET", params={"config_format": "json"})
+    size = await command(server, "/get_world_size", method="GET")
+    try:
+        backend = (settings["vllm_config"]["weight_transfer_config"] or {}).get("backend")
+        count = int(size["world_size"])
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise ServerError("its account of its settings is malformed") from None
+    if backend != "nccl":
+        raise InputError(
+            f"The server at {server.url} takes no weights over NCCL. Start it with "
+            """--weight-transfer-config '{"backend": "nccl"}'."""
+        )
+    return count
+
+
+async def _both(request: Awaitable[Any], blocking: Callable[[], object]) -> None:
+    """The two ends of a collective. The thread is nobody's to wait for, since its peer may never come."""
+    outcome = Future[object]()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(blocking())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="burnish-nccl", daemon=True).start()
+    ends = [asyncio.ensure_future(request), asyncio.wrap_future(outcome)]
+    try:
+        await asyncio.gather(*ends)
+    finally:
+        for end in ends:
+            end.cancel()

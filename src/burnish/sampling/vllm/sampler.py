@@ -12,19 +12,19 @@ from typing import Any, Protocol, Self, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from burnish.addresses import addresses
 from burnish.errors import InputError
 from burnish.model.policy import Policy
 from burnish.objectives.loss import Scores
+from burnish.runtime.threads import waited
+from burnish.runtime.urls import addresses
 from burnish.sampling.base import Affinity, BaseSampler
 from burnish.sampling.params import SamplingParams
 from burnish.sampling.vllm.checking import probe
 from burnish.sampling.vllm.choosing import choose_shipper
-from burnish.sampling.vllm.fleet import ServerPool
+from burnish.sampling.vllm.client import GenerateRequest, check_temperature
 from burnish.sampling.vllm.link import Link
-from burnish.sampling.vllm.wire import GenerateRequest, check_temperature
+from burnish.sampling.vllm.pool import ServerPool
 from burnish.sequence import Completion, Prompt, Sequence
-from burnish.threads import waited
 
 T = TypeVar("T")
 NO_MEDIA = "vLLM servers are sent token ids alone. Use the built-in sampler: leave out use_vllm."

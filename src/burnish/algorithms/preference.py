@@ -1,0 +1,125 @@
+"""The algorithms that learn from preferences in the data: DPO, KTO and reward modelling."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+from burnish.algorithms.base import Algorithm, Step
+from burnish.algorithms.precomputed import Units
+from burnish.data import Examples, Order
+from burnish.learner import Learner
+from burnish.objectives import PreferenceLoss
+from burnish.objectives.preference import RankingLoss, UnpairedLoss
+from burnish.sequence import Sequence, Unit
+
+
+class DPO(Algorithm):
+    """The learner must hold weights named "reference", unless the pairs carry their `reference_logprobs`.
+
+    The "sft" loss divides by `chosen_length`, or else by the mean length of each step's chosen sides.
+    """
+
+    def __init__(self, pairs: Units, order: Order, loss: PreferenceLoss, chosen_length: float | None = None) -> None:
+        self._pairs, self._order, self._loss, self._chosen_length = pairs, order, loss, chosen_length
+        self.steps_per_epoch = order.batches_per_epoch
+
+    def step(self, number: int) -> Step:
+        pairs = [self._pairs[row] for row in self._order.batch(number)]
+        chosen_length = self._chosen_length or fmean(len(chosen.at) for chosen, _ in pairs)
+        columns = {"weights": 1 / len(pairs), "mean_chosen_length": chosen_length}
+        sides = [side.with_columns(**columns) for pair in pairs for side in pair]
+        size = 2 * (self._order.micro_batch_size if self._loss.compares_pairs else 1)
+        return Step(
+            units=[tuple(sides[start : start + size]) for start in range(0, len(sides), size)],
+            loss=self._loss,
+            epoch=self._order.epoch(number),
+            num_tokens=sum(len(side.tokens) for side in sides),
+            num_rows=len(pairs),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class KTOSettings:
+    beta: float
+    desirable_weight: float
+    undesirable_weight: float
+    block_size: int  # the rows that share a KL estimate
+
+
+class KTO(Algorithm):
+    """Each of `rows` is a labelled sequence, and after it its mismatch if the KL is to be estimated.
+
+    The learner must hold weights named "reference", unless the sequences have `reference_logprobs`.
+    """
+
+    def __init__(self, rows: Units, order: Order, learner: Learner, settings: KTOSettings) -> None:
+        self._rows, self._order, self._learner, self._settings = rows, order, learner, settings
+        self.steps_per_epoch = order.batches_per_epoch
+
+    def step(self, number: int) -> Step:
+        settings, rows = self._settings, [self._rows[index] for index in self._order.batch(number)]
+        baselines = [0.0] * len(rows)
+        if len(rows[0]) > 1:
+            rows = self._with_reference(rows)
+            baselines = self._baselines(rows)
+        units: list[Unit] = []
+        for (row, *_), baseline in zip(rows, baselines, strict=True):
+            weight = settings.desirable_weight if row.columns["label"] else settings.undesirable_weight
+            units.append((row.with_columns(weights=weight / len(rows), baseline=baseline, idle=not weight),))
+        present = {"chosen" if row.columns["label"] else "rejected" for (row,) in units}
+        return Step(
+            units=units,
+            loss=UnpairedLoss(settings.beta, tuple(sorted(present))),
+            epoch=self._order.epoch(number),
+            num_tokens=sum(len(row.tokens) for (row,) in units),
+            metrics={"kl": fmean(baselines[:: settings.block_size])},
+            num_rows=len(rows),
+        )
+
+    def derive(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        if "rewards/chosen" in metrics and "rewards/rejected" in metrics:
+            return {"rewards/margins": metrics["rewards/chosen"] - metrics["rewards/rejected"]}
+        return {}
+
+    def _with_reference(self, rows: list[Unit]) -> list[Unit]:
+        if "reference_logprobs" in rows[0][0].columns:
+            return rows
+        scores = iter(self._learner.forward([sequence for row in rows for sequence in row], weights="reference"))
+        return [tuple(s.with_columns(reference_logprobs=next(scores).logprobs.numpy()) for s in row) for row in rows]
+
+    def _baselines(self, rows: list[Unit]) -> list[float]:
+        """For each row, the mean log ratio of its block's mismatches, or 0 if that is negative."""
+        mismatches, size = [mismatch for _, mismatch in rows], self._settings.block_size
+        log_ratios = [
+            float(np.sum(scores.logprobs.numpy() - mismatch.columns["reference_logprobs"]))
+            for mismatch, scores in zip(mismatches, self._learner.forward(mismatches), strict=True)
+        ]
+        estimates = [max(0.0, fmean(log_ratios[start : start + size])) for start in range(0, len(rows), size)]
+        return [estimates[index // size] for index in range(len(rows))]
+
+
+class RewardModelling(Algorithm):
+    """The learner must have a scalar head."""
+
+    headline = "accuracy"
+
+    def __init__(self, pairs: Examples, order: Order, loss: RankingLoss, pad_token_id: int) -> None:
+        self._pairs, self._order, self._loss, self._pad = pairs, order, loss, pad_token_id
+        self.steps_per_epoch = order.batches_per_epoch
+
+    def step(self, number: int) -> Step:
+        pairs = [self._pairs[row] for row in self._order.batch(number)]
+        return Step(
+            units=[tuple(self._pooled(side).with_columns(weights=1 / len(pairs)) for side in pair) for pair in pairs],
+            loss=self._loss,
+            epoch=self._order.epoch(number),
+            num_tokens=sum(len(side.tokens) for pair in pairs for side in pair),
+            num_rows=len(pairs),
+        )
+
+    def _pooled(self, side: Sequence) -> Sequence:
+        """Scored where transformers will read the saved model: at the last token that is not the pad id."""
+        at = np.flatnonzero(side.tokens != self._pad).max(initial=0, keepdims=True)
+        return Sequence(side.tokens, at, side.tokens[at], side.columns)

@@ -1,0 +1,130 @@
+"""What a model wrote, as text and as a message, and the `response_template` that a tokenizer may carry to parse it."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from burnish.chat.messages import REASONING_KEYS, Tools, escape_all, read_messages
+from burnish.chat.probes import TAG
+from burnish.chat.vocabulary import Vocabulary
+from burnish.errors import InputError
+
+# A noncharacter, which Unicode reserves for internal use. Inside a spelt-out marker it keeps any pattern from matching.
+_DEFUSED = "\ufdd0"
+_STORED, _VERSION = "response_parser", 1
+
+
+@dataclass(frozen=True)
+class Malformed:
+    """An attempt at a tool call that cannot be read."""
+
+    text: str
+    reason: str
+
+
+@dataclass
+class Reply:
+    content: str = ""
+    reasoning: str = ""
+    calls: list[dict[str, Any]] = field(default_factory=list)  # in transformers' form
+    malformed: list[Malformed] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply in transformers' form, without the fields that are empty, except its content."""
+        invalid = [{"text": call.text, "error": call.reason} for call in self.malformed]
+        optional = {REASONING_KEYS[0]: self.reasoning, "tool_calls": self.calls, "invalid_tool_calls": invalid}
+        return {"role": "assistant", "content": self.content} | {key: v for key, v in optional.items() if v}
+
+    def add_call(self, name: str, arguments: dict[str, Any], identity: str | None = None) -> None:
+        call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+        self.calls.append(call if identity is None else call | {"id": identity})
+
+    def restored(self) -> "Reply":
+        """The reply with the markers that the model spelt out made whole again."""
+        malformed = [Malformed(_restore(call.text), _restore(call.reason)) for call in self.malformed]
+        return Reply(_restore(self.content), _restore(self.reasoning), escape_all(self.calls, _restore), malformed)
+
+
+class ReplyDecoder:
+    """Turns ids into text for matching. Tags that the vocabulary has a token for count only as that token."""
+
+    def __init__(self, vocabulary: Vocabulary, stops: Collection[int]) -> None:
+        self._vocabulary, self._stops = vocabulary, stops
+        self._markers = {i: m for m, i in vocabulary.markers.items() if m in vocabulary.control or TAG.fullmatch(m)}
+        self._control = set(vocabulary.control.values())
+
+    def turn(self, ids: list[int]) -> tuple[str, str]:
+        """The text before the first stop, and that stop, which is empty if the turn is cut off."""
+        end = next((i for i, token in enumerate(ids) if token in self._stops), len(ids))
+        return self.text(ids[:end]), self.text(ids[end : end + 1])
+
+    def tail(self, ids: list[int]) -> str:
+        """The text from the last control token on, which no message of the history can reach into."""
+        return self.text(ids[next((i for i in reversed(range(len(ids))) if ids[i] in self._control), 0) :])
+
+    def text(self, ids: list[int]) -> str:
+        pieces = []
+        for start, end in pairwise([0, *(i for i, token in enumerate(ids) if token in self._markers), len(ids)]):
+            if start < end:
+                # Decoded behind its marker, a run keeps the leading space that some tokenizers would drop.
+                marker, run = self._markers.get(ids[start], ""), ids[start:end]
+                text = self._vocabulary.tokenizer.decode(run, clean_up_tokenization_spaces=False)
+                pieces += [marker, self._defuse(text.removeprefix(marker))]
+        return "".join(pieces)
+
+    def control_in(self, text: str) -> str | None:
+        """The first control token of a decoded text that was written as its id."""
+        return next((m[0] for m in self._vocabulary.find_markers(text) if m[0] in self._vocabulary.control), None)
+
+    def _defuse(self, text: str) -> str:
+        spelt = [m for m in self._vocabulary.find_markers(text) if self._vocabulary.markers[m[0]] in self._markers]
+        return _DEFUSED.join(text[a:b] for a, b in pairwise([0, *(m.start() + 1 for m in spelt), len(text)]))
+
+
+def _restore(text: str) -> str:
+    return text.replace(_DEFUSED, "")
+
+
+def tokenizer_of(processing_class: Any) -> Any:
+    return processing_class if isinstance(processing_class, PreTrainedTokenizerBase) else processing_class.tokenizer
+
+
+def store_template(processing_class: Any) -> None:
+    """Note the chat template among the tokenizer's settings, which are plain data and are saved along with it."""
+    stored = {"version": _VERSION, "chat_template": processing_class.chat_template}
+    tokenizer_of(processing_class).init_kwargs[_STORED] = stored
+
+
+def stored_template(processing_class: Any) -> str | dict[str, str] | None:
+    stored = tokenizer_of(processing_class).init_kwargs.get(_STORED)
+    if stored and stored.get("version") != _VERSION:
+        raise InputError(f"The tokenizer's {_STORED} has an unknown version. Call add_response_schema on it again.")
+    return stored["chat_template"] if stored else None
+
+
+@dataclass(frozen=True)
+class ResponseTemplate:
+    """A description of replies in transformers' format, which a model may ship or a user may give."""
+
+    spec: Mapping[str, Any]
+
+    def match(self, text: str, *, stop: str, prompt: str, tools: Tools) -> Reply:
+        """`stop` is the token that ended `text`, if one did. A template may use it as a delimiter."""
+        try:
+            from transformers.utils.chat_parsing import parse_response
+
+            parsed = parse_response(text + stop, dict(self.spec), prefix=prompt, tools=tools)
+            (message,) = read_messages([{"content": "", **parsed, "role": "assistant"}], str)
+        except Exception as error:  # The template is a program of patterns and transforms, and can fail in any way.
+            return Reply(malformed=[Malformed(text, f"The response template cannot read it: {error}")])
+        reply = Reply(message.content.removesuffix(stop), message.reasoning.removesuffix(stop))
+        for call, written in zip(message.calls, parsed.get("tool_calls") or (), strict=False):
+            reply.add_call(call.name, call.arguments, call.id if "id" in written else None)
+        if reply.calls and not stop:  # Transformers closes whatever is open, so the last call may lack arguments.
+            reply.calls.pop()
+            reply.malformed.append(Malformed(text, "The turn is cut off, so its last call may be incomplete."))
+        return reply

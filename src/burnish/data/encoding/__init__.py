@@ -1,0 +1,1 @@
+"""The pass over a dataset that applies a format to every row."""

@@ -1,0 +1,1 @@
+"""Reads files and datasets as rows."""

@@ -1,0 +1,213 @@
+"""Streams, labels and indexes the lines of a text file, for every text format, and reads plain text as rows."""
+
+import gzip
+import mmap
+import os
+import pickle
+import re
+import tempfile
+import zlib
+from abc import abstractmethod
+from array import array
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from burnish.chat.unread import is_metadata
+from burnish.data.readers.rows import MAX_CHARACTERS, TOO_BIG, Chunk, Origin, Row, Rows, digest
+from burnish.data.readers.selection import ColumnChoice
+from burnish.errors import InputError
+from burnish.runtime.logs import warn_once
+
+Record = tuple[
+    int, int, Any
+]  # its first line, its size in characters, and what `parse` makes a row of, or else its fault
+_CHUNK_CHARACTERS = 4_000_000
+_NUM_SURVEYED = 1000  # rows, for the names of their columns
+_NOT_UTF8 = "the text is not UTF-8. Save the file as UTF-8."
+_FIRST_OBJECT = re.compile(r'\s*\[?\s*\{\s*"')
+_KEY = re.compile(r'"([^"\\]+)"\s*:')
+
+
+class TextFile(Rows):
+    """Rows in a UTF-8 file, read from the disk at every pass."""
+
+    parse: Callable[[Any], Row]
+
+    def __init__(self, path: Path, origin: Origin) -> None:
+        self._path = path.absolute()
+        self.origin = replace(origin, folder=self._path.parent)
+        self._stamp = self._read_stamp()
+        self._columns = ColumnChoice()
+        self._check_start()
+
+    @abstractmethod
+    def records(self, file: TextIO) -> Iterator[Record]: ...
+
+    def choose(self, columns: ColumnChoice) -> None:
+        """From now on, rows are read with these columns."""
+        names: Row = {}
+        with self.open() as file:
+            for _, _, record in islice(self.records(file), _NUM_SURVEYED):
+                with suppress(InputError):
+                    names |= dict.fromkeys(_parse(self.parse, None, record))
+        self.stored_columns, self._columns = tuple(names), columns
+
+    def chunks(self, size: int) -> Iterator[Chunk]:
+        parse = self._parser()
+        with self.open() as file:
+            start, num_characters, lines, records = 0, 0, [], []
+            for line, length, record in self.records(file):
+                lines.append(line)
+                records.append(record if length <= MAX_CHARACTERS else InputError(TOO_BIG))
+                num_characters += length
+                if len(records) == size or num_characters > _CHUNK_CHARACTERS:
+                    progress = os.lseek(file.fileno(), 0, os.SEEK_CUR) / self._stamp[0]  # of the packed bytes
+                    yield Chunk(start, records, parse, self.origin, lines, progress)
+                    start, num_characters, lines, records = start + len(records), 0, [], []
+            if records:
+                yield Chunk(start, records, parse, self.origin, lines, 1.0)
+
+    def fingerprint(self) -> str:
+        described = repr(self.origin) + (repr(self._columns) if self._columns else "")
+        with self.open() as file:
+            return digest(chain([described.encode()], iter(partial(file.buffer.read, 1 << 20), b"")))
+
+    @property
+    def length(self) -> int | None:
+        return len(self) if "_lines" in vars(self) else None
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def __getitem__(self, index: int) -> Row:
+        index = range(len(self))[index]
+        record = self._index.read(index)
+        with self.blame(index):
+            return self._parser()(record)
+
+    def label(self, index: int) -> str:
+        return self.origin.label(index, self._lines[index])
+
+    @contextmanager
+    def open(self) -> Iterator[TextIO]:
+        """Every kind of line end reads as \\n. Bytes that are not UTF-8 are left for `checked` to place."""
+        if not self._path.exists() or self._read_stamp() != self._stamp:
+            raise InputError(f"{self.origin.name} changed while it was in use. Train on a copy that nothing writes to.")
+        opener: Any = gzip.open if self._path.suffix.lower() == ".gz" else open
+        try:
+            with opener(self._path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+                yield file
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise InputError(f"Cannot unpack {self.origin.name}: it is not gzip, or is damaged ({error}).") from None
+
+    def read_lines(self, file: TextIO) -> Iterator[str]:
+        """The file's lines. Of one that is past the size limit, only enough is kept to show that."""
+        read = partial(file.readline, MAX_CHARACTERS + 1)
+        for line in iter(read, ""):
+            yield line
+            while len(line) > MAX_CHARACTERS and not line.endswith("\n"):
+                line = read()
+
+    def line_records(self, file: TextIO) -> Iterator[Record]:
+        """For a format with a row on each line that is not blank."""
+        for number, line in enumerate(self.read_lines(file), 1):
+            if line.isascii():
+                if not line.isspace():
+                    yield number, len(line), line
+            elif line.lstrip("\ufeff").strip():  # Files that were joined each bring their byte-order mark.
+                yield checked(number, line, line.lstrip("\ufeff"))
+
+    def fault(self, line: int, message: str) -> InputError:
+        return InputError(f"In line {line} of {self.origin.name}: {message}")
+
+    def _check_start(self) -> None:
+        """Two faults of a whole file that could pass for text. UTF-16 can be valid UTF-8, with NULs between letters."""
+        with self.open() as file:
+            start = file.read(16)
+        if "\0" in start[:2] or start.startswith(("\udcff\udcfe", "\udcfe\udcff")):
+            raise self.fault(1, f"{_NOT_UTF8} It looks like UTF-16, which Windows calls Unicode.")
+        if start.startswith("```"):
+            raise self.fault(1, "the file starts with a Markdown code fence (```). Remove it and the closing one.")
+
+    def _parser(self) -> Callable[[Any], Row]:
+        return partial(_parse, self.parse, self._columns or None)
+
+    @cached_property
+    def _lines(self) -> Sequence[int]:
+        with self.open() as file:
+            return array("q", (line for line, _, _ in self.records(file)))
+
+    @cached_property
+    def _index(self) -> "_Index":
+        return _Index(self.chunks(1024))
+
+    def _read_stamp(self) -> tuple[int, int]:
+        status = self._path.stat()
+        return status.st_size, status.st_mtime_ns
+
+
+def checked(line: int, text: str, record: Any) -> Record:
+    """The record that `text` gave, or a fault at the line that has bytes which are not UTF-8."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        return line + text.count("\n", 0, error.start), len(text), InputError(_NOT_UTF8)
+    return line, len(text), record
+
+
+def check_repeat(name: str, fault: str) -> None:
+    """For a name that is given twice, so that one value would be lost. Metadata does not stop a run."""
+    if not is_metadata(name):
+        raise InputError(fault)
+    warn_once(f"The data gives {name!r:.60} twice, and the later value is used.")
+
+
+def _parse(parse: Callable[[Any], Row], columns: ColumnChoice | None, record: Any) -> Row:
+    if isinstance(record, InputError):
+        raise record
+    return parse(record) if columns is None else columns.apply(parse(record))
+
+
+class _Index:
+    """Records copied to a temporary file, so that any one can be read at once, whatever its format was."""
+
+    def __init__(self, chunks: Iterator[Chunk]) -> None:
+        self._offsets = array("q", [0])
+        with tempfile.TemporaryFile() as file:
+            for chunk in chunks:
+                for record in chunk.records:
+                    self._offsets.append(self._offsets[-1] + file.write(pickle.dumps(record)))
+            file.flush()
+            self._data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def read(self, index: int) -> Any:
+        return pickle.loads(self._data[self._offsets[index] : self._offsets[index + 1]])
+
+
+def read_text(path: Path, name: str, known: Collection[str]) -> TextFile:
+    """`known` holds column names in lower case. Notepad and Excel give .txt to JSON and to tables as well."""
+    rows = TextLines(path, Origin(name, by_line=True))
+    with rows.open() as file:
+        start = file.read(4096).lower()
+    cells = [cell.strip('" ') for cell in re.split(r"[,;|\t]", start.lstrip().partition("\n")[0])]
+    if _FIRST_OBJECT.match(start) and any(key in known for key in _KEY.findall(start)):
+        raise InputError(f"{name} holds JSON, but each line of a .txt file is plain text. Rename it to end in .jsonl.")
+    if len(cells) > 1 and sum(cell in known for cell in cells) >= max(len(cells) / 3, 1 if "text" in cells else 2):
+        raise InputError(f"{name} holds a table, but each line of a .txt file is plain text. Rename it to end in .csv.")
+    return rows
+
+
+def _parse_row(line: str) -> Row:
+    return {"text": line.removesuffix("\n")}
+
+
+class TextLines(TextFile):
+    parse = staticmethod(_parse_row)
+
+    def records(self, file: TextIO) -> Iterator[Record]:
+        return self.line_records(file)

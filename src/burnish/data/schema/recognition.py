@@ -1,0 +1,198 @@
+"""Which layout a dataset has, told by its columns.
+
+The first row chooses the layout for a whole file, so a later row that lacks a column is an error and never
+something else.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from burnish.chat import Chat, unread
+from burnish.data.readers.rows import Rows
+from burnish.data.schema import canonical
+from burnish.data.schema.canonical import HEAD, plain
+from burnish.data.schema.columns import (
+    CONTEXTS,
+    CONVERSATIONS,
+    LABELS,
+    QUESTIONS,
+    REFERENCES,
+    REJECTED_ENDINGS,
+    RESPONSES,
+    SIDES,
+    SYSTEMS,
+    TOOLS,
+    Columns,
+    fold,
+    is_label,
+    is_null,
+)
+from burnish.data.schema.conversations import as_messages, spells_messages
+from burnish.data.schema.row_schemas import LAYOUTS, OTHER_LAYOUTS, RowSchema, Use
+from burnish.errors import InputError
+from burnish.runtime.logs import warn_once
+
+_SIDES = SIDES[0]
+_ANSWER_WORDS = (*RESPONSES, *REFERENCES)
+_TEXT_OR_MESSAGES = {"prompt", "completion", *(name for sides in SIDES for name in sides)}
+# `Dataset.map` leaves the columns that it started from beside the one that it makes for TRL, so these come first.
+_PREFERRED = {"input_ids", "prompt", "messages", "text", "chosen", "question"}
+
+
+def recognise(rows: Rows, use: Use, chat: Chat | None = None, *, text_field: str = "text") -> RowSchema:
+    """The layout in which `rows` serve `use`. Data of another shape is refused, naming the command that takes it."""
+    first = Columns(rows.first())
+    with rows.first_chunk.blame(0), unread.collecting():  # what is left out is named when the row is read
+        if use is Use.SUPERVISED and text_field != "text":
+            layout = RowSchema((fold(text_field),), canonical.named_text)
+            if layout.columns[0] not in first:
+                raise InputError(f"{_survey(first, [layout])} Set dataset_text_field to one of the columns found.")
+        else:
+            layout = _choose(first, use)
+            layout = replace(layout, encoded=_encoded(first, layout.columns))
+    # A question that a template has rendered already is not put into a turn again.
+    is_rendered = (
+        chat is not None and isinstance(opening := first[layout.columns[0]], str) and chat.is_rendered(opening)
+    )
+    return replace(layout, as_chat=chat is None or (chat.has_template and not is_rendered))
+
+
+def natural_use(rows: Rows) -> Use:
+    """What the data was made for. If it has no known layout, `recognise` says so for the use returned."""
+    first = Columns(rows.first())
+    with rows.first_chunk.blame(0), unread.collecting():  # what is left out is named when the row is read
+        return _natural_use(first) or Use.SUPERVISED
+
+
+def _natural_use(first: Columns) -> Use | None:
+    is_labelled = any(is_label(first.get(name)) for name in LABELS)
+    for use in (Use.PREFERENCE, *[Use.UNPAIRED] * is_labelled, Use.SUPERVISED, Use.PROMPTS):
+        # An answer beside TRL's prompt is there for a reward.
+        if any(layout.columns != ("prompt", "answer") for layout in _fitting(first, use)):
+            return use
+    return None
+
+
+def _choose(first: Columns, use: Use) -> RowSchema:
+    survey = _survey(first, LAYOUTS[use])
+    if not (fitting := _fitting(first, use)):
+        raise InputError(f"{survey} {_remedy(first, use)}")
+    layout, names = fitting[0], "; ".join(layout.name for layout in fitting)
+    if clashes := first.clashes.intersection(layout.columns):
+        raise InputError(f"{survey} Two columns spell {min(clashes)!r}. Remove or rename one.")
+    if len(fitting) > 1 and layout.columns[0] not in _PREFERRED:
+        raise InputError(f"{survey} More than one fits ({names}). Remove or rename the columns not to be used.")
+    if len(fitting) > 1 and use is not Use.PROMPTS and layout.columns[0] != "input_ids":
+        warn_once(f"In the data, {survey} More than one fits ({names}), and the first is used.")
+    return layout
+
+
+def _remedy(first: Columns, use: Use) -> str:
+    """It names no command that would pass over a column of answers."""
+    if (other := _natural_use(first)) is None:
+        options = ", or set dataset_text_field or formatting_func" if use is Use.SUPERVISED else ""
+        return f"Rename the columns, as with --column question=NAME{options}."
+    layout = _fitting(first, other)[0]
+    if other is Use.PROMPTS and (texts := [name for name in first if _may_answer(first, name, layout)]):
+        if use is Use.PREFERENCE:
+            return "It needs two answers. Name their columns, as with --column chosen=NAME rejected=NAME."
+        # TRL's `completion` would have to be messages too.
+        wanted = "answer" if isinstance(first.get("prompt"), list) else "completion"
+        name = max(texts, key=lambda name: (any(word in name for word in _ANSWER_WORDS), len(str(first[name]))))
+        needs_label = use is Use.UNPAIRED and not first.first_of(LABELS)
+        step = "rename it" if isinstance(first[name], str) else "make it a string and rename it"
+        return (
+            f"{layout.columns[0]!r} has no answer, and {name!r} is not known to be one. "
+            f"If it is, {step}, as with --column {wanted}={name!r}{' label=NAME' * needs_label}."
+        )
+    lack = "It has no assistant turn. " * (other is Use.PROMPTS and layout.columns[0] in CONVERSATIONS)
+    return f"{lack}This data ({layout.name}) is for `{other.value}`."
+
+
+def _may_answer(first: Columns, name: str, layout: RowSchema) -> bool:
+    is_known = name in (*layout.columns, *REFERENCES, *SYSTEMS, *CONTEXTS, *TOOLS, "input", "history", "ground_truth")
+    is_named_so = any(word in name for word in _ANSWER_WORDS)
+    is_text = isinstance(first[name], str | list) or (is_named_so and isinstance(first[name], dict))
+    return is_text and bool(first[name]) and not (is_known or unread.is_metadata(name))
+
+
+def _fitting(first: Columns, use: Use) -> list[RowSchema]:
+    """The layouts that fit, without those that only use fewer of another's columns."""
+    usual, others = (
+        [layout for layout in table[use] if {*layout.columns} <= first.keys() and _has_right_shape(first, layout, use)]
+        for table in (LAYOUTS, OTHER_LAYOUTS)
+    )
+    others = [layout for layout in others if _is_plausible(first, layout.columns)]
+    every = [*usual, *others]
+    usual, others = ([each for each in some if not _is_part_of(each, every, first)] for some in (usual, others))
+    if usual or not others:
+        return usual
+    if others[0].columns[1:2] == ("solution",) and not str(first["solution"]).strip():  # then there is only an answer
+        others = others[1:] or others
+    # Two responses that differ leave a choice, which is the user's.
+    answer = others[0].columns[1:2]
+    rivals = [each for each in others if each.columns[0] == others[0].columns[0] and len(each.columns) == 2]
+    rivals = [each for each in rivals if each.columns[1] in RESPONSES and first[each.columns[1]] != first[answer[0]]]
+    return [others[0], *rivals]
+
+
+def _is_part_of(layout: RowSchema, layouts: list[RowSchema], first: Columns) -> bool:
+    if layout.columns == ("text",):  # unless it was made from them, it is what a question and its answer are about
+        exchanges = (other.columns for other in layouts if other.columns[0] in QUESTIONS)
+        names = next((names for names in exchanges if not names[1].startswith("target")), None)
+        return names is not None and not _is_made_from(first, *names)
+    return any({*layout.columns} < {*other.columns} for other in layouts)
+
+
+def _is_made_from(first: Columns, question: str, answer: str) -> bool:
+    """Whether `text` holds both. A long answer may have been tidied, and is then known by the room that it takes."""
+    if (rest := canonical.text_after_question(first, question)) is None:
+        return False
+    asked, said = plain(first[question]), plain(first[answer])
+    return said[:HEAD] in rest or (len(said) > HEAD and len(rest) - len(asked[HEAD:]) > max(len(said) / 2, HEAD))
+
+
+def _is_plausible(first: Columns, names: tuple[str, ...]) -> bool:
+    """These names are common words, and may be on columns of another kind."""
+    value = first[names[0]]
+    if names[0] in CONVERSATIONS or names[0] == "segments":
+        return isinstance(value, list) or str(value).lstrip().startswith("[")
+    return isinstance(value, str | list | dict)
+
+
+def _has_right_shape(first: Columns, layout: RowSchema, use: Use) -> bool:
+    """The same columns may hold a prompt or a whole conversation, and two answers or two conversations."""
+    name, *rest = layout.columns
+    if name in CONVERSATIONS:
+        try:
+            messages = as_messages(first[name], name)
+        except InputError:  # reported when the row is read, if this layout is the one used
+            return True
+        if not rest and use is Use.SUPERVISED and not all(side in first for side in _SIDES):
+            return any(message["role"] not in ("system", "developer", "user") for message in messages)
+        if rest and rest[0] in LABELS and not all(side in first for side in _SIDES):
+            return True
+        is_whole = use is not Use.PROMPTS and (not rest or rest[0] in (*LABELS, *REJECTED_ENDINGS))
+        return canonical.awaits_answer(messages) != is_whole
+    is_question = name in QUESTIONS or (name == "prompt" and tuple(rest) != _SIDES)
+    if is_question and tuple(rest) in SIDES and isinstance(first[name], str):
+        if isinstance(first[rest[0]], str | int | float) and not _encoded(first, tuple(rest)):
+            return not all(first[name] in str(first[side]) for side in rest) or not first[name]
+        return as_messages(first[rest[0]], rest[0])[0]["role"] == "assistant"
+    return True
+
+
+def _encoded(first: Columns, names: tuple[str, ...]) -> tuple[str, ...]:
+    """The columns that hold messages as JSON. One that spells some beside plain text is text that quotes JSON."""
+    parts = [name for name in names if name in _TEXT_OR_MESSAGES and isinstance(first[name], str)]
+    texts = [name for name in parts if not spells_messages(first[name])]
+    if not texts or (texts == ["prompt"] and "chosen" in names):
+        return tuple(name for name in parts if name not in texts)
+    if "prompt" in parts and "prompt" not in texts:
+        warn_once(f"'prompt' looks like messages, but {texts[0]!r} is plain text, so both are read as plain text.")
+    return ()
+
+
+def _survey(first: Columns, layouts: Sequence[RowSchema]) -> str:
+    found = ", ".join(f"{name} (null)" if is_null(value) else f"{name!s:.60}" for name, value in first.row.items())
+    return f"found the columns [{found}]. The layouts known are: {'; '.join(layout.name for layout in layouts)}."

@@ -1,0 +1,1 @@
+"""Keeps encoded rows in memory-mapped files, within a run and between runs."""

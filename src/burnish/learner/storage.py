@@ -1,0 +1,182 @@
+"""What a learner saves and takes up again: its model, and beside that the optimizer and the snapshots.
+
+Nothing here depends on how the ranks were laid out, so any layout loads what any other saved.
+"""
+
+from collections.abc import Container
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from burnish.distributed.collectives import on_first
+from burnish.distributed.world import World
+from burnish.errors import InputError
+from burnish.learner.memory import Memory
+from burnish.learner.optimizer_state import load_optimizer_state, optimizer_state
+from burnish.learner.sharded_state import Stored, set_apart, store
+from burnish.model.adapter_base import Destination
+from burnish.model.parallel.gathering import gathered
+from burnish.model.parallel.shards import whole
+from burnish.model.policy import Policy
+from burnish.model.saving import save_weights
+from burnish.model.weights import digest
+from burnish.runtime.serialization import State, flatten
+
+STATE_FILE = "learner.safetensors"
+
+
+@dataclass(frozen=True)
+class LearnerStorage:
+    policy: Policy
+    attached: dict[str, Policy]
+    optimizer: Optimizer
+    memory: Memory
+
+    def save(
+        self, folder: Path, world: World, *, optimizer: bool | None, destination: Destination | None = None
+    ) -> None:
+        """The first rank writes the model, and each its own shards of the rest."""
+        policy, trained = self.policy, _trained(self.policy)
+        in_files = _save_model(
+            policy, folder, world, destination, listing=trained.keys() if optimizer is not None else ()
+        )
+        if optimizer is None:
+            return
+        state: State = {
+            "masters": trained | in_files,
+            "shapes": {name: list(tensor.shape) for name, tensor in trained.items()},
+        }
+        if optimizer:
+            state |= {
+                "version": policy.version,
+                "optimizer": optimizer_state(self.optimizer, policy.model),
+                "snapshots": policy.weights.state_dict(),
+                "attached": {name: other.weights.state_dict() for name, other in self.attached.items()},
+            }
+        store(state, folder / STATE_FILE, world)
+
+    @torch.no_grad()
+    def load(self, folder: Path, *, optimizer: bool) -> None:
+        """This rank's parts, without the help of any other."""
+        if not (path := folder / STATE_FILE).is_file():
+            raise InputError(
+                f"{folder} holds no {path.name}. Save with optimizer=True or False, or give it as a model."
+            )
+        policy, stored = self.policy, Stored(path)
+        state, masters = stored.tree, _trained(policy)
+        self._add_stop_rows(state, masters)
+        _require_same(state["shapes"], masters)
+        if optimizer:
+            if "optimizer" not in state:
+                raise InputError(f"{folder} holds no optimizer state. Load it with optimizer=False.")
+            load_optimizer_state(self.optimizer, policy.model, stored)
+            policy.weights.load_state_dict(state["snapshots"], stored.read)
+            for name, other in self.attached.items():
+                other.weights.load_state_dict(state["attached"].get(name, {}), stored.read)
+        for name, master in masters.items():
+            if isinstance(saved := state["masters"][name], str):
+                with safe_open(folder / Path(saved).name, "pt") as file:
+                    saved = file.get_tensor(name)
+            master.copy_(stored.read(saved, master))
+        policy.version = state["version"] if optimizer else policy.version + 1
+
+    def _add_stop_rows(self, state: State, masters: dict[str, Tensor]) -> None:
+        """A checkpoint may be from before the rows of stops were trained. They then start from the base's."""
+        for name in masters.keys() - state["shapes"].keys():
+            if ".trainable_tokens_delta." not in name:
+                continue
+            rows = whole(masters[name], self.policy.device).clone()
+            state["shapes"][name], state["masters"][name] = list(rows.shape), rows
+            for snapshot in state.get("snapshots", {}).values():
+                snapshot["tensors"][name] = rows
+            built = optimizer_state(self.optimizer, self.policy.model)["groups"]
+            for saved, group in zip(state.get("optimizer", {}).get("groups", ()), built, strict=False):
+                if name in group["params"]:
+                    saved["params"].insert(group["params"].index(name), name)
+
+    def require_storable(self) -> None:
+        """Raises `UnstorableError` if the optimizer's state would need pickle."""
+        flatten(set_apart(optimizer_state(self.optimizer, self.policy.model))[0])
+
+    def digests(self) -> dict[str, str]:
+        """Of the trainable weights as "initial", and of those that `save` leaves out.
+
+        The "replaced" ones are those of peft's `modules_to_save`, such as a new head, whose copies are trained.
+        """
+        weights = {name: list(other.model.parameters()) for name, other in self.attached.items()}
+        weights["frozen"] = []
+        for name, parameter in self.policy.model.named_parameters():
+            if not parameter.requires_grad:
+                weights.setdefault("replaced" if ".original_module." in name else "frozen", []).append(parameter)
+        weights["initial"] = self.policy.weights.masters
+        return {name: digest(tensors, self.policy.device) for name, tensors in weights.items()}
+
+    def plan(self) -> State:
+        """What has chosen itself and decides the order of summation, and with it the last bits of every result."""
+        return self.memory.state_dict() | {
+            "device": self.policy.device.type,
+            "sharded": self.policy.sharded,
+            "spare_memory": {name: policy.spare_memory for name, policy in self._policies.items()},
+            "rows_for_media": [name for name, policy in self._policies.items() if policy.vision.needs_rows],
+        }
+
+    def follow(self, plan: State) -> None:
+        """Call this before building a sampler."""
+        if (plan["device"], plan.get("sharded", False)) != (self.policy.device.type, self.policy.sharded):
+            return
+        self.memory.load_state_dict(plan)
+        for name, policy in self._policies.items():
+            policy.vision.needs_rows = name in plan["rows_for_media"] or policy.vision.needs_rows
+            if plan["device"] == "cpu":  # a sampler on a GPU must not count on memory that is gone
+                policy.spare_memory = plan["spare_memory"].get(name, policy.spare_memory)
+
+    @property
+    def _policies(self) -> dict[str, Policy]:
+        return {"policy": self.policy} | self.attached
+
+
+def _save_model(
+    policy: Policy, folder: Path, world: World, destination: Destination | None, *, listing: Container[str]
+) -> dict[str, str]:
+    """Returns the files that hold the listed parameters."""
+
+    def write() -> dict[str, str]:
+        save_weights(model, folder, destination)
+        return _in_files({name: parameter for name, parameter in model.named_parameters() if name in listing}, folder)
+
+    with gathered(policy, folder, world) as model:
+        return on_first(world, write)
+
+
+def _trained(policy: Policy) -> dict[str, Tensor]:
+    return policy.weights.named_masters() | _running_statistics(policy.model)
+
+
+def _running_statistics(model: nn.Module) -> dict[str, Tensor]:
+    """The buffers that a forward pass moves, as in batch normalisation."""
+    tracking = {name: module for name, module in model.named_modules() if getattr(module, "track_running_stats", False)}
+    return {key: buffer for name, module in tracking.items() for key, buffer in module.named_buffers(name)}
+
+
+def _require_same(saved: dict[str, list[int]], present: dict[str, Tensor]) -> None:
+    """`saved` holds shapes."""
+    shapes = {name: list(tensor.shape) for name, tensor in present.items()}
+    for name in saved | shapes:
+        if saved.get(name) != shapes.get(name):
+            then, now = saved.get(name, "not trained"), shapes.get(name, "not trained")
+            raise InputError(f"{name} was {then} and is {now}. Use the model and adapter of the saved run.")
+
+
+def _in_files(masters: dict[str, Tensor], folder: Path) -> dict[str, str]:
+    """For each master that a file of the saved model holds under the same name, that file's name."""
+    found = {}
+    for path in folder.glob("model*.safetensors"):
+        with safe_open(path, "pt") as file:
+            for name in masters.keys() & set(file.keys()):
+                if torch.equal(file.get_tensor(name), masters[name].cpu()):
+                    found[name] = path.name
+    return found

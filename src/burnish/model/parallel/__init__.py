@@ -1,0 +1,1 @@
+"""Spreads a model over ranks, with FSDP2 and tensor parallelism."""

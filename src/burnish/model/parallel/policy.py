@@ -1,0 +1,194 @@
+"""A policy whose layers are sharded with FSDP2, and perhaps split by tensor parallelism, on one device mesh.
+
+A forward pass is a collective: all ranks must make the same number of them, under the same weights.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.func import functional_call
+
+from burnish.distributed.mesh import Mesh, Parallel
+from burnish.errors import InputError
+from burnish.model.backbone import backbone_of
+from burnish.model.checks import Capabilities, choose_layout_by_miniature
+from burnish.model.head import TeacherStates
+from burnish.model.layers import decoder_layers
+from burnish.model.layouts import Layout
+from burnish.model.load import base_model
+from burnish.model.parallel.gathering import Replica, skeleton
+from burnish.model.parallel.shards import local
+from burnish.model.parallel.tensor_parallel import TensorPlan
+from burnish.model.parallel.weights import FsdpWeights
+from burnish.model.policy import Policy
+from burnish.sequence import Prompt, Sequence
+
+_DEFERRED_SHARE = 0.25  # of the spare memory, which whole gradients may take so as to be reduced once
+
+
+class ShardedPolicy(Policy):
+    """`model` may be on the CPU and mapped from its files: only one layer at a time is ever whole on the device."""
+
+    sharded = True
+
+    def __init__(
+        self,
+        model: Any,
+        dtype: torch.dtype,
+        device: torch.device,
+        mesh: Mesh,
+        *,
+        layout: Layout | None = None,
+        frozen: bool = False,
+        align_frozen: bool = False,
+        pool: dict[str, Tensor] | None = None,
+        quiet: bool = False,
+    ) -> None:
+        if getattr(model, "is_quantized", False):
+            raise InputError("A quantized model cannot be sharded. Leave out FSDP and tensor parallelism.")
+        if frozen:
+            model.requires_grad_(False)
+        if dtype == torch.float32 and not align_frozen:
+            _widen_constants(base_model(model))
+        self._mesh, self._asked, self._hollow = mesh, layout, skeleton(model)
+        self._replicas: dict[str, Replica] = {}
+        self._outputs: list[Tensor] = []
+        if pool:
+            _replace_frozen(model, lambda name, like: torch.empty_like(like, device="meta", dtype=pool[name].dtype))
+        per_head = _shard(model, dtype, device, mesh, align_frozen)
+        if pool is not None:  # before the first forward pass, at which FSDP2 takes hold of the shards
+            _replace_frozen(model, lambda name, own: pool.setdefault(name, own.detach()))
+        model.register_forward_hook(self._note_output)
+        self._parts = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        weights = self._fsdp = FsdpWeights(model, device, frozen=frozen)
+        super().__init__(model, dtype, layout=layout, quiet=quiet, device=device, weights=weights)
+        self.partial = [
+            parameter for module in per_head for parameter in module.parameters() if parameter.requires_grad
+        ]
+        self.spare_memory -= _gathered_bytes(model, self.layers, dtype, mesh.parallel)
+        whole_gradients = 4 * sum(master.numel() for master in self.weights.masters) // mesh.parallel.tensor
+        self._defers = all(mesh.world.gather(whole_gradients < _DEFERRED_SHARE * self.spare_memory))
+        self.spare_memory -= whole_gradients * self._defers
+
+    def _choose_layout(self, asked: Layout | None) -> Capabilities:
+        """An experiment that fails halfway would leave the ranks out of step, so all are made on a small copy."""
+        self.backbone = backbone_of(self.model)
+        return choose_layout_by_miniature(base_model(self._hollow), asked)
+
+    def check_media(self, prompt: Prompt, what: str) -> None:
+        """The trial may fail halfway on one rank, so each first makes it by itself."""
+        is_due = prompt.media and self.layout != "rows" and self.vision.needs_rows is None
+        if is_due and self._mesh.parallel.tensor == 1:
+            with self._fsdp.alone():
+                super().check_media(prompt, what)
+            self.vision.needs_rows = any(self._mesh.world.gather(self.vision.needs_rows)) or None
+        super().check_media(prompt, what)
+
+    @contextmanager
+    def running(self, *, dropout: bool = False, stock: bool = False) -> Iterator[None]:
+        with super().running(dropout=dropout, stock=stock):
+            try:
+                yield
+            except BaseException:
+                self._fsdp.end_pass()
+                raise
+            finally:
+                self._outputs.clear()
+                for part in self._parts:
+                    part.reshard()
+
+    def backward(self, value: Tensor, *, last: bool = True, media: bool = False) -> None:
+        self.model.set_requires_gradient_sync(last or not self._defers)
+        self.model.set_requires_all_reduce(last)
+        # FSDP2 starts its backward pass at the model's output, which the head bypasses. And it needs a gradient for
+        # the same parameters on every rank, though only some may have had an image for the vision tower.
+        outside = [p for p in self.model.parameters() if p.requires_grad and not hasattr(p, "device_mesh")]
+        nothing = sum(tensor.flatten()[:0].sum() for tensor in self._outputs + (outside if media else []))
+        (value * self._mesh.data_size + nothing).backward()  # it averages over ranks, and losses are sums
+
+    def _note_output(self, _: nn.Module, args: object, output: Any) -> None:
+        if torch.is_grad_enabled() and (logits := getattr(output, "logits", None)) is not None:
+            self._outputs[:] = [logits]
+
+    @torch.no_grad()
+    def teach(self, sequences: list[Sequence]) -> TeacherStates:
+        """The head is applied while other weights are gathered, so it is copied out."""
+        projection = self.backbone.project
+        with self.running():
+            hidden = self.scored_hidden(sequences)
+            head = {name: parameter.clone() for name, parameter in projection.module.named_parameters()}
+        return TeacherStates(
+            hidden, lambda part: projection.finish(functional_call(projection.module, head, part).float())
+        )
+
+    @property
+    def unsharded_model(self) -> Any:
+        return self._hollow
+
+    def whole(self) -> Policy:
+        if self._selected not in self._replicas:
+            self._replicas[self._selected] = Replica(self._hollow, self._asked)
+        return self._replicas[self._selected].of(self)
+
+
+def _gathered_bytes(model: Any, layers: list[nn.Module], dtype: torch.dtype, parallel: Parallel) -> int:
+    """What is whole during a pass: all that lies outside the layers and two of those, or else all of them."""
+    sizes = {
+        parameter: parameter.numel() // (parallel.tensor if "tensor" in parameter.device_mesh.mesh_dim_names else 1)
+        for parameter in model.parameters()
+    }
+    active = sizes.keys() - {parameter for layer in layers[:-2] for parameter in layer.parameters()}
+    weights = sum(sizes[parameter] for parameter in (active if parallel.reshard_after_forward else sizes))
+    return dtype.itemsize * weights + 4 * sum(sizes[parameter] for parameter in active if parameter.requires_grad)
+
+
+def _widen_constants(model: Any) -> None:
+    """A model that was built in its files' bf16 has rounded its constants too, such as the scale of its embeddings."""
+    computed = dict(model.named_non_persistent_buffers())
+    if rounded := [name for name, buffer in computed.items() if buffer.dtype in (torch.bfloat16, torch.float16)]:
+        with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
+            twin = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)
+        for name in rounded:
+            computed[name].data = twin.get_buffer(name)
+
+
+def _replace_frozen(model: nn.Module, other: Callable[[str, Tensor], Tensor]) -> None:
+    """`other` is given a parameter, under the name that it has whichever layers are adapted."""
+    fresh = {
+        parameter: nn.Parameter(other(name.replace(".base_layer", ""), parameter), False)
+        for name, parameter in model.named_parameters()
+        if not parameter.requires_grad
+    }
+    named = {name: fresh[p] for name, p in model.named_parameters(remove_duplicate=False) if p in fresh}
+    model.load_state_dict(named, strict=False, assign=True)
+
+
+def _shard(model: Any, dtype: torch.dtype, device: torch.device, mesh: Mesh, align_frozen: bool) -> list[nn.Module]:
+    """Returns the modules whose gradients are still to be added up over tensor-parallel ranks."""
+    parallel, devices, layers = mesh.parallel, mesh.devices(device), decoder_layers(base_model(model))
+    plan = TensorPlan(model, layers, devices["tensor"]) if parallel.tensor > 1 else None
+    offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if parallel.cpu_offload else OffloadPolicy()
+    # The embeddings, the head and any vision tower stay in the root's group, which is gathered for the whole pass.
+    for module in [*layers, model]:
+        for parameter in module.parameters():
+            if local(parameter) is parameter and not parameter.is_meta:
+                wanted = torch.float32 if parameter.requires_grad else dtype
+                parameter.data = parameter.data.to(device, wanted if parameter.is_floating_point() else None)
+                if parameter.requires_grad or align_frozen:
+                    mesh.world.align(parameter.data)
+        if plan and module is not model:
+            plan.split(module)
+        fully_shard(
+            module,
+            mesh=devices["replicas", "shards"] if parallel.replicas > 1 else devices["shards"],
+            reshard_after_forward=parallel.reshard_after_forward and module is not model,
+            mp_policy=MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
+            offload_policy=offload,
+        )
+    return plan.per_head if plan else []

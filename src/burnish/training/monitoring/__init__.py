@@ -1,0 +1,1 @@
+"""Shows and records how a run is going."""

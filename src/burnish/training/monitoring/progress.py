@@ -1,0 +1,110 @@
+"""What a run shows while it trains: a bar, a line for each log entry, and a table of scored completions."""
+
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from datetime import timedelta
+from itertools import chain, zip_longest
+from typing import Any, Self
+
+import rich.progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from burnish.chat import Chat
+from burnish.runtime.terminal import forgiving, printable, say
+from burnish.sequence import Episode
+from burnish.training.monitoring.metrics import Outcome, StepTotals
+
+_QUIET_SECONDS = 30.0  # between status lines where there is no terminal to redraw
+
+
+class TrainingProgress:
+    def __init__(self, max_steps: int, headline: str, *, show_bar: bool, done: int = 0) -> None:
+        self._max_steps, self._headline, self._done = max_steps, headline, done
+        self._stack = ExitStack()
+        self._totals = StepTotals()
+        self._value = float("nan")
+        console = Console(stderr=True)
+        self._bar = rich.progress.Progress(
+            rich.progress.BarColumn(bar_width=24),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            console=console,
+            refresh_per_second=2,
+            redirect_stdout=bool(sys.stdout and sys.stdout.isatty()),  # a piped stdout keeps what is printed to it
+        )
+        self._task = self._bar.add_task(f"{done}/{max_steps}", total=max_steps, completed=done)
+        self._live = show_bar and (console.is_interactive or console.is_jupyter)
+        self._next_line = 0.0 if show_bar and not self._live else None
+
+    def __enter__(self) -> Self:
+        self._stack.enter_context(forgiving())
+        if self._live:
+            self._stack.enter_context(self._bar)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stack.close()
+
+    def advance(self, outcome: Outcome) -> None:
+        totals = self._totals
+        totals.add(outcome)
+        # A step that reuses earlier samples has no reward of its own, so the last one stays.
+        self._value = {"loss": outcome.loss, **outcome.metrics}.get(self._headline, self._value)
+        self._done += 1
+        steps_left = self._max_steps - self._done
+        time_left = timedelta(seconds=round(steps_left * totals.seconds / totals.num_steps))
+        status = (
+            f"{self._done}/{self._max_steps}  {self._headline} {self._value:.4g}  "
+            f"{totals.num_tokens / totals.seconds:,.0f} tokens/s  {time_left} left"
+        )
+        self._bar.update(self._task, completed=self._done, description=status)
+        if self._next_line is not None and (time.monotonic() >= self._next_line or not steps_left):
+            say(status, stderr=True)
+            self._next_line = time.monotonic() + _QUIET_SECONDS
+
+    def show_log(self, step: int, entry: Mapping[str, Any]) -> None:
+        shown = (
+            f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}" for name, value in entry.items()
+        )
+        say(printable(" ".join([f"step {step}:", *shown])))
+
+
+@dataclass(frozen=True)
+class CompletionTable:
+    chat: Chat
+    reward_names: list[str]
+    limit: int | None  # None: all
+    one_per_prompt: bool
+
+    def show(self, step: int, groups: list[list[Episode]]) -> None:
+        if not (episodes := self._chosen(groups)):
+            return
+        total = sum(map(len, groups))
+        table = Table(title=f"Step {step}: {len(episodes)} of {total} completions", show_lines=True, expand=True)
+        for name, ratio in (("prompt", 2), ("completion", 3), ("rewards", None)):
+            table.add_column(name, ratio=ratio, overflow="fold")
+        for episode in episodes:
+            table.add_row(*(Text(printable(cell, keep="\n")) for cell in self._cells(episode)))
+        console = Console()
+        with console.capture() as capture:
+            console.print(table)
+        say(capture.get(), end="", styled=True)
+
+    def _chosen(self, groups: list[list[Episode]]) -> list[Episode]:
+        """Under a limit, as many different prompts as it allows. Nothing is drawn, so no random state moves."""
+        if self.one_per_prompt:
+            groups = list({group[0].sequence.prompt.tokens.tobytes(): group[:1] for group in groups}.values())
+        kept = set([episode for episode in chain(*zip_longest(*groups)) if episode][: self.limit])
+        return [episode for episode in chain(*groups) if episode in kept]
+
+    def _cells(self, episode: Episode) -> tuple[str, str, str]:
+        sequence = episode.sequence
+        prompt, scores = sequence.prompt.tokens, list(zip(self.reward_names, episode.rewards, strict=True))
+        if "advantages" in sequence.columns:
+            scores.append(("advantage", sequence.columns["advantages"].mean()))
+        numbers = "\n".join(f"{name} {value:.4g}" for name, value in scores)
+        return self.chat.decode(prompt), self.chat.decode(sequence.tokens[len(prompt) :]), numbers
