@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import trl.rewards
 
+from burnish import rewards
 from burnish.cli.reward_arguments import RewardArguments, find_reward
 from burnish.errors import InputError
-from burnish.rewards import accuracy_reward, stock, think_format_reward
+from burnish.rewards import accuracy_reward, think_format_reward
 
 ANSWERS = [
     r"\boxed{4}",
@@ -40,7 +41,7 @@ def chats(texts):
     return [[{"role": "assistant", "content": text}] for text in texts]
 
 
-@pytest.mark.parametrize("name", stock.__all__)
+@pytest.mark.parametrize("name", rewards.__all__)
 def test_signatures_are_trls(name):
     ours, theirs = (inspect.signature(getattr(module, name)).parameters.values() for module in (stock, trl.rewards))
     assert [(p.name, p.kind, p.default) for p in ours] == [(p.name, p.kind, p.default) for p in theirs]
@@ -88,7 +89,7 @@ def test_reasoning_accuracy_matches_trl_in_rewards_and_logged_columns(delimiters
     ours, theirs = {}, {}
     expected = trl.rewards.reasoning_accuracy_reward(chats(texts), solutions, delimiters, theirs.__setitem__)
     assert set(expected) == {0.0, 1.0, None}
-    assert stock.reasoning_accuracy_reward(chats(texts), solutions, delimiters, ours.__setitem__) == expected
+    assert rewards.reasoning_accuracy_reward(chats(texts), solutions, delimiters, ours.__setitem__) == expected
     assert ours == theirs
 
 
@@ -117,7 +118,7 @@ def test_factories_match_trl(name, arguments):
 
 
 def test_every_stock_reward_of_trl_is_here():
-    assert set(stock.__all__) == {name for name in trl.rewards.__all__ if callable(getattr(trl.rewards, name))}
+    assert set(rewards.__all__) == {name for name in trl.rewards.__all__ if callable(getattr(trl.rewards, name))}
 
 
 def test_stock_rewards_take_arguments_on_the_command_line():

@@ -41,7 +41,7 @@ FURTHER["sft, packed"][2]["save_steps"] = 2
 RUNS = {case: (*given, None) for case, given in (CASES | FURTHER).items()}
 RUNS |= {f"{case}, lora": (*CASES[case], LoraConfig(r=4)) for case in ("sft", "dpo", "reward", "grpo", "ppo", "sdft")}
 TIMINGS = ("time", "per_second")
-VARYING = {"id", "started", "ended", "resumed_at", "summary", "versions"}  # in the run's record
+VARYING = {"loop", "plans", "id", "started", "ended", "resumed_at", "summary", "versions"}  # times and free memory
 
 
 def build(case):
@@ -64,9 +64,9 @@ def outcome(trainer):
     for path in sorted(Path(trainer.args.output_dir).rglob("*.safetensors")):
         with safe_open(path, "numpy") as stored:
             tensors = b"".join(name.encode() + stored.get_tensor(name).tobytes() for name in sorted(stored.keys()))
-            if path.name == "run.safetensors":  # the loop's part holds timings
+            if path.name == "run.safetensors":
                 parts = json.loads(stored.metadata()["tree"])["dict"]
-                files |= {f"{path}: {key}": digest(repr(part).encode()) for key, part in parts if key != "loop"}
+                files |= {f"{path}: {key}": digest(repr(part).encode()) for key, part in parts if key not in VARYING}
         files[str(path)] = digest(tensors)
     facts = json.loads(Path(trainer.args.output_dir, "record", "run.json").read_text())
     files |= {f"run.json: {key}": digest(repr(facts[key]).encode()) for key in facts.keys() - VARYING}
