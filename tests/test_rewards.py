@@ -43,7 +43,7 @@ def chats(texts):
 
 @pytest.mark.parametrize("name", rewards.__all__)
 def test_signatures_are_trls(name):
-    ours, theirs = (inspect.signature(getattr(module, name)).parameters.values() for module in (stock, trl.rewards))
+    ours, theirs = (inspect.signature(getattr(module, name)).parameters.values() for module in (rewards, trl.rewards))
     assert [(p.name, p.kind, p.default) for p in ours] == [(p.name, p.kind, p.default) for p in theirs]
 
 
@@ -111,7 +111,7 @@ def test_factories_match_trl(name, arguments):
         "solution": rng.choice(["4", "4", "hello"], 60).tolist(),
         "completion_ids": [rng.integers(2, size=length % 20).tolist() for length in range(60)],
     }
-    ours, theirs = (getattr(module, name)(*arguments) for module in (stock, trl.rewards))
+    ours, theirs = (getattr(module, name)(*arguments) for module in (rewards, trl.rewards))
     assert len(set(theirs(**given))) > 1
     assert ours(**given) == pytest.approx(theirs(**given))
     assert ours.__name__ == theirs.__name__

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -110,13 +110,10 @@ def _prefer_held_out(data: EvalData, mixture: DatasetMixtureConfig, settings: li
 
 
 def _environments(agent: AgentArguments, limits: Any) -> "Environments | None":
-    from burnish.configs.episodes import EPISODE_LEDGER
-    from burnish.configs.options import check, is_default
+    from burnish.configs.episodes import check_episode_options
     from burnish.rollouts.environments import Environments
 
-    for field in fields(limits):
-        value = getattr(limits, field.name)
-        check(field.name, value, EPISODE_LEDGER[field.name], changed=not is_default(field, value))
+    check_episode_options(limits)
     tools, factory = agent.trainer_arguments().values()
     return Environments(tools, factory, limits.environment_timeout) if tools or factory else None
 

@@ -109,3 +109,9 @@ def check(name: str, value: Any, entry: Entry, *, changed: bool = True) -> None:
         raise InputError(f"{setting} is not valid: it must be {entry.values.words}.")
     elif entry.advice and changed:
         warn_once(f"{setting} has no effect. {entry.advice}")
+
+
+def has_effect(config: Any, name: str) -> bool:
+    """False for an option that is accepted and changes nothing."""
+    entry = config._ledger.get(name)
+    return entry is None or entry.status != "without effect"

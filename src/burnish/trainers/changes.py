@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import xxhash
 
 from burnish.configs.loading import load_options
+from burnish.configs.options import has_effect
 from burnish.distributed.world import world
 from burnish.errors import InputError
 from burnish.runtime.redaction import redacted
@@ -39,7 +40,7 @@ class Changes:
 def describe(trainer: "BaseTrainer[Any]", weights: dict[str, str]) -> State:
     """`weights` are the digests of what checkpoints rely on and do not hold."""
     args, rewards = trainer.args, getattr(trainer, "_rewards", None)
-    options = {name: value for name, value in redacted(args).items() if _matters(name, args._ledger.get(name))}
+    options = {name: value for name, value in redacted(args).items() if _matters(args, name)}
     options["model_init_kwargs"] = redacted(load_options(args)[0])
     options["num_processes"] = world().size
     adapter = redacted(getattr(trainer.model, "active_peft_config", None)) or {}
@@ -128,8 +129,8 @@ def _rate(group: State) -> State:
     }
 
 
-def _matters(name: str, entry: Any) -> bool:
-    return not name.startswith(tuple(_BYSTANDERS.split())) and not (entry and entry.status == "without effect")
+def _matters(args: Any, name: str) -> bool:
+    return not name.startswith(tuple(_BYSTANDERS.split())) and has_effect(args, name)
 
 
 def _differences(path: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
