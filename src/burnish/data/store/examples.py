@@ -179,6 +179,11 @@ class Examples:
             return stored
         return self.originals.with_media(stored, row, int(index) - bisect_left(self.owners, row))
 
+    def stored_tokens(self, index: int) -> IntArray:
+        """Return the token ids of `sequence(index)` without opening any image."""
+        entry = self._table[index]
+        return (self._values[entry["start"] : entry["start"] + entry["length"]] >> 1).astype(np.int64)
+
     def first_with_media(self) -> tuple[int, Sequence] | None:
         """The first sequence that has images or videos, and its row."""
         numbers = np.flatnonzero(np.isin(self.owners, list(self.originals))).tolist() if self.originals else []
