@@ -115,3 +115,8 @@ def has_effect(config: Any, name: str) -> bool:
     """False for an option that is accepted and changes nothing."""
     entry = config._ledger.get(name)
     return entry is None or entry.status != "without effect"
+
+
+def honoured_options(config_class: Any) -> list[str]:
+    """Lists the options of a config class that can change a run, including those served in part, as `optim` is."""
+    return [name for name, entry in config_class._ledger.items() if entry.status == "honoured" or entry.values]
