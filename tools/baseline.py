@@ -62,6 +62,8 @@ def outcome(trainer):
     log = [{k: v for k, v in e.items() if not any(t in k for t in TIMINGS)} for e in trainer.state.log_history]
     files = {}
     for path in sorted(Path(trainer.args.output_dir).rglob("*.safetensors")):
+        if path.parts[2].startswith("earlier-run"):
+            continue
         with safe_open(path, "numpy") as stored:
             tensors = b"".join(name.encode() + stored.get_tensor(name).tobytes() for name in sorted(stored.keys()))
             if path.name == "run.safetensors":
