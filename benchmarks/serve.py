@@ -22,7 +22,9 @@ import torch
 from tinker import types
 
 from burnish import Sequence
-from burnish.server.workshop import Adam, Lora, Workshop
+from burnish.learner.adapters import Adam
+from burnish.model.lora import Lora
+from burnish.server.hosted_model import HostedModel
 
 ADAM = {"learning_rate": 1e-4, "beta1": 0.9, "beta2": 0.95, "eps": 1e-8, "weight_decay": 0.0, "grad_clip_norm": 1.0}
 BF16 = torch.cuda.is_available()
@@ -52,10 +54,10 @@ def batch(random, args, vocab_size):
     return [(random.integers(vocab_size, size=n + 1), (np.arange(n) >= n // 3).astype(np.float32)) for n in lengths]
 
 
-def in_process(workshop, rows):
+def in_process(hosted, rows):
     sequences = [Sequence(tokens[:-1], np.arange(len(w)), tokens[1:], columns={"weights": w}) for tokens, w in rows]
-    _, metrics = workshop.run("timed", sequences, "cross_entropy", {}, learn=True)
-    workshop.step("timed", Adam(**ADAM))
+    _, metrics = hosted.run("timed", sequences, "cross_entropy", {}, learn=True)
+    hosted.step("timed", Adam(**ADAM))
     return metrics["loss:sum"]
 
 
@@ -83,11 +85,11 @@ def main():
 
     with service(args.model) as client:
         trainer = client.create_lora_training_client(args.model, rank=args.rank, seed=0).result()
-        workshop, random = Workshop(args.model, {"bf16": BF16}), np.random.default_rng(0)
-        workshop.create("timed", Lora(rank=args.rank, seed=0, train_attn=True, train_mlp=True, train_unembed=True))
-        ways, seconds = [(in_process, workshop), (through_server, trainer)], {in_process: [], through_server: []}
+        hosted, random = HostedModel(args.model, {"bf16": BF16}), np.random.default_rng(0)
+        hosted.create("timed", Lora(rank=args.rank, seed=0, train_attn=True, train_mlp=True, train_unembed=True))
+        ways, seconds = [(in_process, hosted), (through_server, trainer)], {in_process: [], through_server: []}
         for step in range(args.steps + 1):
-            rows, losses = batch(random, args, workshop.vocab_size), []
+            rows, losses = batch(random, args, hosted.vocab_size), []
             for way, model in ways[:: (-1) ** step]:
                 start = time.perf_counter()
                 losses.append(way(model, rows))

@@ -9,18 +9,18 @@ from serving import PATIENCE, assert_same, resumed_from_autosave, serving, teach
 from tiny import save_lettered
 
 MAIN = "from burnish.cli import main; raise SystemExit(main())"
-ON_WINDOWS = "import sys, burnish.cli.serve, burnish.server.app; sys.modules['resource'] = None"
+ON_WINDOWS = "import sys, burnish.cli.serve, burnish.server.tinker.app; sys.modules['resource'] = None"
 UNREAD = """
-import os, burnish.server.running as running
-def say(text, usual=running.say):
+import os, burnish.server.lifecycle as lifecycle
+def say(text, usual=lifecycle.say):
     usual(text)
     reader, writer = os.pipe()
     os.close(reader), os.dup2(writer, 1), os.dup2(writer, 2)
-running.say = say
+lifecycle.say = say
 """
 FAULTY = """
-import os, burnish.server.sessions as sessions
-sessions.Sessions.expire = lambda *_: 1 / (not os.path.exists("fail"))
+import os, burnish.server.tinker.service as service
+service.Sessions.expire = lambda *_: 1 / (not os.path.exists("fail"))
 """
 
 

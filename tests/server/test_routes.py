@@ -9,19 +9,20 @@ import pytest
 from tinker.proto import tinker_public_pb2 as pb
 from tiny import save_lettered
 
-from burnish.server import model_routes
-from burnish.server.app import build_app
+from burnish.server.adapter_pool import AdapterPool
 from burnish.server.catalog import Catalog
-from burnish.server.compute import Compute
-from burnish.server.limits import Limits
-from burnish.server.service import Service
-from burnish.server.workshop import Workshop
+from burnish.server.compute import ComputeThread
+from burnish.server.hosted_model import HostedModel
+from burnish.server.settings import Limits
+from burnish.server.tinker import model_routes
+from burnish.server.tinker.app import build_app
+from burnish.server.tinker.service import Service
 
 
 @pytest.fixture(scope="module")
-def workshop(tmp_path_factory):
+def hosted(tmp_path_factory):
     save_lettered(folder := tmp_path_factory.mktemp("model"))
-    return Workshop(str(folder), {"bf16": False, "device": "cpu"})
+    return HostedModel(str(folder), {"bf16": False, "device": "cpu"})
 
 
 class Caller:
@@ -58,17 +59,17 @@ def creation(session, number=0, **lora):
 
 
 @pytest.fixture
-def run(workshop, tmp_path):
+def run(hosted, tmp_path):
     async def serve(test, catalog):
         limits = Limits(max_models=1, max_lora_rank=300, max_request_bytes=2000)
-        service = Service({"base": workshop}, catalog, limits, Compute(asyncio.get_running_loop()))
+        service = Service({"base": hosted}, catalog, limits, ComputeThread(asyncio.get_running_loop()))
         await asyncio.wait_for(test(Caller(service)), 20)
 
     with closing(Catalog(tmp_path)) as catalog:
         yield lambda test: asyncio.run(serve(test, catalog))
 
 
-def test_only_a_live_model_takes_a_place(run, workshop):
+def test_only_a_live_model_takes_a_place(run, hosted):
     async def test(caller):
         first, second = await caller.session(), await caller.session()
         nothing = dict.fromkeys(("train_attn", "train_mlp", "train_unembed"), False)
@@ -80,7 +81,7 @@ def test_only_a_live_model_takes_a_place(run, workshop):
         assert "--max_models" in (await caller.post("create_model", **creation(second)))["detail"]
         await caller.post(f"sessions/{first}/finish")
         with pytest.raises(ValueError, match="no model"):
-            workshop.adapter(f"{first}:train:1")
+            hosted.adapter(f"{first}:train:1")
         assert "model_id" in await caller.result("create_model", **creation(second))
 
     run(test)
@@ -129,7 +130,9 @@ def test_a_repeated_sample_is_drawn_once(run):
     run(test)
 
 
-def test_a_cancelled_sample_stops(run):
+def test_a_cancelled_sample_stops(run, hosted, monkeypatch):
+    monkeypatch.setattr(hosted, "pool", AdapterPool(hosted.base))
+
     async def test(caller):
         asked = {"session_id": await caller.session(), "sampling_session_seq_id": 0, "base_model": "base"}
         body = await caller.post("create_sampling_session", **asked)
@@ -142,8 +145,8 @@ def test_a_cancelled_sample_stops(run):
         assert "cancelled" in (await caller.post("retrieve_future", **sent))["error"]
         for _ in range(5):
             await asyncio.sleep(0)
-        (station,) = caller.service._samplers["base"]._stations._idle
-        assert not caller.service.compute._num_sampling and station.sampler.stats.decode_steps <= 32
+        (slot,) = hosted.pool._idle
+        assert not caller.service.compute._num_sampling and slot.sampler.stats.decode_steps <= 32
 
     run(test)
 
@@ -203,8 +206,8 @@ def test_an_autosave_replaces_the_last_one_and_nothing_of_the_clients(run, monke
     run(test)
 
 
-def test_a_model_that_cannot_be_saved_stays_until_it_can(run, workshop, monkeypatch):
-    save, failures = workshop.save, [OSError(28, "No space left on device")] * 2
+def test_a_model_that_cannot_be_saved_stays_until_it_can(run, hosted, monkeypatch):
+    save, failures = hosted.save, [OSError(28, "No space left on device")] * 2
 
     def failing(*args, **options):
         if failures:
@@ -215,12 +218,12 @@ def test_a_model_that_cannot_be_saved_stays_until_it_can(run, workshop, monkeypa
         await caller.finish(model_id := await caller.stepped(1))
         assert caller.kept(model_id) == ["autosave-000001"] and not failures
 
-    monkeypatch.setattr(workshop, "save", failing)
-    monkeypatch.setattr(model_routes, "_RETRY", 0)
+    monkeypatch.setattr(hosted, "save", failing)
+    monkeypatch.setattr(model_routes, "_RETRY_SECONDS", 0)
     run(test)
 
 
-def test_an_internal_error_shows_no_secret_and_no_escape(run, workshop, monkeypatch, caplog):
+def test_an_internal_error_shows_no_secret_and_no_escape(run, hosted, monkeypatch, caplog):
     def failing(*_):
         raise RuntimeError("\x1b[2J https://host/?api_key=planted-secret-1")
 
@@ -229,5 +232,5 @@ def test_an_internal_error_shows_no_secret_and_no_escape(run, workshop, monkeypa
         for text in (error, caplog.messages[0]):
             assert "https://host" in text and "planted-secret" not in text and "\x1b" not in text
 
-    monkeypatch.setattr(workshop, "create", failing)
+    monkeypatch.setattr(hosted, "create", failing)
     run(test)

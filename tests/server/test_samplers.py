@@ -12,32 +12,39 @@ from tinker.proto.response_conv import deserialize_sample_response
 from tiny import save_lettered
 
 from burnish import InputError, Sequence
+from burnish.learner.adapters import Adam
+from burnish.model.lora import Lora
 from burnish.sampling.engine.model_runner import ModelRunner
-from burnish.server import stations, wire
-from burnish.server.samplers import Samplers
-from burnish.server.workshop import Adam, Lora, Workshop
+from burnish.server import adapter_pool
+from burnish.server.hosted_model import HostedModel
+from burnish.server.tinker.sampling import read_sample
+from burnish.server.tinker.sampling_sessions import SamplingSessions
 
 PROMPT = [5, 9, 14, 20]
 
 
 @pytest.fixture(scope="module")
-def workshop(tmp_path_factory):
-    workshop = Workshop(save_lettered(tmp_path_factory.mktemp("model")), {"device": "cpu", "bf16": False})
-    workshop.create("m", Lora(2, seed=0))
-    return workshop
+def hosted(tmp_path_factory):
+    hosted = HostedModel(save_lettered(tmp_path_factory.mktemp("model")), {"device": "cpu", "bf16": False})
+    hosted.create("m", Lora(2, seed=0))
+    return hosted
 
 
 @pytest.fixture(scope="module")
-def samplers(workshop):
-    samplers = Samplers(workshop)
-    samplers.open("base", None)
+def samplers(hosted):
+    return sessions_on(hosted)
+
+
+def sessions_on(hosted):
+    samplers = SamplingSessions({"model": hosted}, capacity=16)
+    samplers.add("base", "model", None)
     return samplers
 
 
-def trained(workshop):
-    workshop.run("m", [Sequence(PROMPT, [3], [7], {"weights": [1]})], "cross_entropy", {}, learn=True)
-    workshop.step("m", Adam(0.01))
-    return workshop.adapter("m")
+def trained(hosted):
+    hosted.run("m", [Sequence(PROMPT, [3], [7], {"weights": [1]})], "cross_entropy", {}, learn=True)
+    hosted.step("m", Adam(0.01))
+    return hosted.adapter("m")
 
 
 def text(tokens):
@@ -50,7 +57,7 @@ def targets(data, shape, **sparse):
 
 async def ask(samplers, name="base", chunks=None, options=None, **params):
     body = {"prompt": {"chunks": chunks or [text(PROMPT)]}, "sampling_params": {"max_tokens": 6, "stop": []} | params}
-    return deserialize_sample_response(await samplers.sample(name, wire.read_sample(body | (options or {}))))
+    return deserialize_sample_response(await samplers.sample(name, read_sample(body | (options or {}))))
 
 
 def together(*calls):
@@ -74,14 +81,14 @@ def picked(table, tokens):
 
 
 @pytest.mark.parametrize("source", ["base", "memory", "folder"])
-def test_logprobs_are_the_plain_models(workshop, samplers, tmp_path, source):
-    model = transformers.AutoModelForCausalLM.from_pretrained(workshop.name)
+def test_logprobs_are_the_plain_models(hosted, samplers, tmp_path, source):
+    model = transformers.AutoModelForCausalLM.from_pretrained(hosted.name)
     if source != "base":
-        adapter = trained(workshop)
-        workshop.save("m", tmp_path, optimizer=False)
-        samplers.open(source, adapter if source == "memory" else tmp_path)
+        adapter = trained(hosted)
+        hosted.save("m", tmp_path, optimizer=False)
+        samplers.add_snapshot(source, "model", adapter if source == "memory" else adapter_pool.read_adapter(tmp_path))
         model = peft.PeftModel.from_pretrained(model, tmp_path)
-        trained(workshop)
+        trained(hosted)
     options = {"num_samples": 2, "prompt_logprobs": True, "topk_prompt_logprobs": 3, "topk_sample_logprobs": 2}
     reply = asyncio.run(ask(samplers, source, options=options, temperature=0.7, seed=0))
     assert reply.sequences[0].tokens != reply.sequences[1].tokens
@@ -118,19 +125,19 @@ def test_each_extreme_filter_is_greedy(samplers):
     assert len({tuple(reply.sequences[0].tokens) for reply in replies}) == 1
 
 
-def test_stops_end_a_sample_and_stay_in_it(workshop, samplers, monkeypatch):
+def test_stops_end_a_sample_and_stay_in_it(hosted, samplers, monkeypatch):
     free = one(samplers, seed=1, max_tokens=10)
     assert (len(free.tokens), free.stop_reason) == (10, "length")
-    word = workshop.chat.decode(free.tokens[2:5], verbatim=True)
+    word = hosted.chat.decode(free.tokens[2:5], verbatim=True)
     for stop in (word, ["never", word], [free.tokens[4]]):
         stopped = one(samplers, seed=1, max_tokens=10, stop=stop)
         assert (stopped.tokens, stopped.stop_reason) == (free.tokens[:5], "stop")
-    monkeypatch.setattr(workshop.chat, "stop_tokens", frozenset([free.tokens[1]]))
+    monkeypatch.setattr(hosted.chat, "stop_tokens", frozenset([free.tokens[1]]))
     assert [len(one(samplers, seed=1, stop=stop).tokens) for stop in (None, word, [])] == [2, 2, 6]
 
 
-def test_a_sample_ends_at_the_length_limit(workshop, samplers, monkeypatch):
-    monkeypatch.setattr(workshop, "max_length", 7)
+def test_a_sample_ends_at_the_length_limit(hosted, samplers, monkeypatch):
+    monkeypatch.setattr(hosted, "max_length", 7)
     assert [len(one(samplers, max_tokens=limit).tokens) for limit in (None, 10**30)] == [3, 3]
 
 
@@ -152,7 +159,7 @@ def test_bad_requests_leave_the_others_alone(samplers):
         "names no token": ask(samplers, options=targets([-1] * 3, [3, 1])),
         "indices do not fit": ask(samplers, options=targets([1], [3, 1], sparse_crow_indices=[0, 0, 0, 10**21])),
         "topk_prompt_logprobs": ask(samplers, options={"topk_prompt_logprobs": 10**6}),
-        "closed or unknown": ask(samplers, "nobody"),
+        "no sampling session": ask(samplers, "nobody"),
     }
     good, *errors = together(ask(samplers, seed=2), *faults.values())
     assert good.sequences[0].tokens == one(samplers, seed=2).tokens
@@ -178,11 +185,10 @@ def test_a_failed_batch_fails_only_its_cause(samplers, monkeypatch):
 @pytest.mark.parametrize("layout", ["tree", "rows"])
 def test_logits_that_are_not_finite_fail_their_own_request_alone(tmp_path, layout):
     folder = save_lettered(tmp_path, tie_word_embeddings=False)
-    samplers = Samplers(workshop := Workshop(folder, {"device": "cpu", "bf16": False, "layout": layout}))
-    samplers.open("base", None)
+    samplers = sessions_on(hosted := HostedModel(folder, {"device": "cpu", "bf16": False, "layout": layout}))
     alone = one(samplers, seed=2)
     assert 13 not in alone.tokens
-    workshop.base().model.get_input_embeddings().weight.data[13] = torch.nan
+    hosted.base().model.get_input_embeddings().weight.data[13] = torch.nan
     before, bad, after = together(
         ask(samplers, seed=2), ask(samplers, chunks=[text([*PROMPT[:2], 13, 4, 4, 4])]), ask(samplers, seed=2)
     )
@@ -190,26 +196,26 @@ def test_logits_that_are_not_finite_fail_their_own_request_alone(tmp_path, layou
     assert before.sequences[0].tokens == after.sequences[0].tokens == alone.tokens
 
 
-def test_many_adapters_take_turns_on_a_few_stations_that_share_the_base(workshop, monkeypatch):
-    built, build = [], stations.Station
-    monkeypatch.setattr(stations, "Station", lambda *args: built.append(build(*args)) or built[-1])
-    monkeypatch.setattr(stations, "MAX_STATIONS", 2)
-    samplers, names = Samplers(workshop), list("abcde")
+def test_many_adapters_take_turns_on_a_few_slots_that_share_the_base(hosted, monkeypatch):
+    built, build = [], adapter_pool.AdapterSlot
+    monkeypatch.setattr(adapter_pool, "AdapterSlot", lambda *args: built.append(build(*args)) or built[-1])
+    monkeypatch.setattr(adapter_pool, "MAX_SLOTS", 2)
+    monkeypatch.setattr(hosted, "pool", adapter_pool.AdapterPool(hosted.base))
+    samplers, names = sessions_on(hosted), list("abcde")
     for name in names:
-        samplers.open(name, trained(workshop))
+        samplers.add_snapshot(name, "model", trained(hosted))
     alone = [one(samplers, name, seed=0).logprobs for name in names]
     assert len(built) == 1 and len(set(map(tuple, alone))) == len(names)
     replies = together(*(ask(samplers, name, seed=0) for name in names * 2))
     np.testing.assert_allclose([reply.sequences[0].logprobs for reply in replies], alone * 2, atol=1e-4)
     assert len(built) == 2
     own = {p.data_ptr() for name, p in built[0].policy.model.named_parameters() if ".lora_" not in name}
-    assert own == {p.data_ptr() for p in workshop.base().model.parameters()}
+    assert own == {p.data_ptr() for p in hosted.base().model.parameters()}
 
 
 def test_an_image_is_what_the_processor_makes_of_it(tmp_path):
     processor, image = small_processor(), noise(0)
-    samplers = Samplers(Workshop(save_seeing(tmp_path, processor), {"device": "cpu", "bf16": False}))
-    samplers.open("base", None)
+    samplers = sessions_on(HostedModel(save_seeing(tmp_path, processor), {"device": "cpu", "bf16": False}))
     inputs = processor(text=["Look:<image> What?"], images=[[image]], add_special_tokens=False, return_tensors="pt")
     tokens = inputs.pop("input_ids")[0].tolist()
     before, after = (processor.tokenizer.encode(words, add_special_tokens=False) for words in ("Look:", " What?"))

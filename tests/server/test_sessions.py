@@ -5,29 +5,29 @@ from functools import partial
 
 import pytest
 
-from burnish.server.compute import Compute
-from burnish.server.limits import Limits, Refusal
-from burnish.server.order import Line
-from burnish.server.sessions import Model, Sessions
+from burnish.server.compute import ComputeThread
+from burnish.server.settings import Limits, Refusal
+from burnish.server.tinker.model_queue import ModelQueue
+from burnish.server.tinker.service import Sessions, TrainingModel
 
 
 def new_sessions():
-    return Sessions(Compute(asyncio.get_running_loop()), Limits(session_timeout=100))
+    return Sessions(ComputeThread(asyncio.get_running_loop()), Limits(session_timeout=100))
 
 
 def test_only_a_silent_session_is_released():
     async def check():
-        sessions, shelves = new_sessions(), [["weights"] for _ in range(3)]
-        silent, beating, polling = map(sessions.create, shelves)
+        sessions, samplers = new_sessions(), [["weights"] for _ in range(3)]
+        silent, beating, polling = map(sessions.create, samplers)
         polling.futures.open("slow")
         poll = asyncio.create_task(polling.poll("slow", 5))
         for session in (silent, beating, polling):
-            session.heard -= 200
+            session.last_seen -= 200
         sessions.of(f"{beating.id}:train:0")
         await asyncio.sleep(0)
         sessions.expire(time.monotonic())
         await asyncio.sleep(0.05)
-        assert shelves == [[], ["weights"], ["weights"]]
+        assert samplers == [[], ["weights"], ["weights"]]
         with pytest.raises(Refusal, match="resume from a saved checkpoint") as refusal:
             sessions.of(silent.id)
         assert refusal.value.status == 404
@@ -40,11 +40,11 @@ def test_a_finished_session_runs_its_training_and_drops_its_samples():
     async def check():
         sessions, ran = new_sessions(), []
         session = sessions.create([])
-        line = Line("model", session.futures, 60)
-        session.models["model"] = Model("base", 1, line, None)
-        session.train(line.run())
-        line.submit(1, lambda: partial(session.call, lambda: ran.append("save") or {}))
-        behind_gap = line.submit(3, lambda: partial(session.call, lambda: ran.append("step") or {}))
+        queue = ModelQueue("model", session.futures, 60)
+        session.models["model"] = TrainingModel("base", 1, queue, None)
+        session.train(queue.run())
+        queue.submit(1, lambda: partial(session.call, lambda: ran.append("save") or {}))
+        behind_gap = queue.submit(3, lambda: partial(session.call, lambda: ran.append("step") or {}))
         session.futures.open("sample")
         session.sample("sample", asyncio.Event().wait)
         await asyncio.wait_for(sessions.end(session.id), 5)
@@ -72,7 +72,7 @@ def test_a_stop_lets_the_running_call_answer_and_starts_no_other():
         assert not waiting.done() and not ran
 
     async def on_two_threads():
-        await asyncio.to_thread(asyncio.run, check(Compute(asyncio.get_running_loop())))
+        await asyncio.to_thread(asyncio.run, check(ComputeThread(asyncio.get_running_loop())))
 
     asyncio.run(on_two_threads())
 
@@ -90,7 +90,7 @@ def test_a_busy_session_takes_turns_with_another():
 
 def test_samples_get_more_than_a_token_between_training_calls():
     async def events():
-        compute, ran = Compute(asyncio.get_running_loop()), []
+        compute, ran = ComputeThread(asyncio.get_running_loop()), []
 
         async def decode():
             for _ in range(50):

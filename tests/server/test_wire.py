@@ -11,9 +11,9 @@ from tinker.proto.response_conv import deserialize_forward_backward_output
 from tiny import letter_tokenizer
 
 from burnish import Chat, InputError
-from burnish.server import wire
+from burnish.server.tinker import wire
 
-WORKSHOP = SimpleNamespace(vocab_size=50, max_length=8, chat=Chat(letter_tokenizer()))
+HOSTED = SimpleNamespace(vocab_size=50, max_length=8, chat=Chat(letter_tokenizer()))
 TEXT = types.EncodedTextChunk(tokens=[1, 2, 3])
 
 
@@ -31,7 +31,7 @@ def datum(*chunks, **inputs):
 def read(*data, config=None):
     given = types.ForwardBackwardInput(data=list(data), loss_fn="cross_entropy", loss_fn_config=config)
     request = types.ForwardBackwardRequest(forward_backward_input=given, model_id="m", seq_id=7)
-    return wire.read_pass(forward_backward_request_to_proto(request).SerializeToString())
+    return wire.read_forward(forward_backward_request_to_proto(request).SerializeToString())
 
 
 def sparse(shape, starts, columns):
@@ -42,7 +42,7 @@ def sparse(shape, starts, columns):
 def test_every_position_is_scored_against_its_target():
     call = read(datum(types.EncodedTextChunk(tokens=[1]), types.EncodedTextChunk(tokens=[2, 3])), config={"beta": 0.1})
     assert (call.model_id, call.seq_id, call.loss, call.config) == ("m", 7, "cross_entropy", {"beta": 0.1})
-    (found,) = wire.sequences(call, WORKSHOP)
+    (found,) = wire.sequences(call, HOSTED)
     assert (found.tokens.tolist(), found.at.tolist(), found.targets.tolist()) == ([1, 2, 3], [0, 1, 2], [2, 3, 4])
     assert {name: column.tolist() for name, column in found.columns.items()} == {"weights": [0, -1, 0.5]}
 
@@ -52,7 +52,7 @@ def test_sparse_targets_become_candidates():
     targets[0, 4], targets[2, 0] = 7, 8
     given = datum(target_tokens=targets, weights=targets / 2)
     assert given.loss_fn_inputs["weights"].sparse_crow_indices
-    (found,) = wire.sequences(read(given), WORKSHOP)
+    (found,) = wire.sequences(read(given), HOSTED)
     np.testing.assert_array_equal(found.candidates, targets)
     np.testing.assert_array_equal(found.columns["weights"], targets / 2)
 
@@ -79,30 +79,30 @@ def test_sparse_targets_become_candidates():
 )
 def test_a_bad_datum_is_named(bad, words):
     with pytest.raises(InputError, match=f"^Datum 1: .*{words}"):
-        wire.sequences(read(datum(), bad), WORKSHOP)
+        wire.sequences(read(datum(), bad), HOSTED)
 
 
 def test_a_message_that_the_sdk_would_not_write_is_refused():
     with pytest.raises(InputError, match="malformed"):
-        wire.read_pass(b"\xff\xff")
+        wire.read_forward(b"\xff\xff")
     call = read(datum())
     call.message.data[0].loss_fn_inputs["weights"].shape[:] = [2**40]
     with pytest.raises(InputError, match="holds 3 numbers"):
-        wire.sequences(call, WORKSHOP)
+        wire.sequences(call, HOSTED)
     call.message.data[0].model_input[0].dmel.dmel = b"a"
     with pytest.raises(InputError, match="Audio"):
-        wire.sequences(call, WORKSHOP)
+        wire.sequences(call, HOSTED)
 
 
 def test_a_text_setting_is_refused_only_once_the_call_has_its_number():
     call = read(datum(), config={"beta": "high"})
     with pytest.raises(InputError, match="beta"):
-        wire.sequences(call, WORKSHOP)
+        wire.sequences(call, HOSTED)
 
 
 def test_the_sdk_reads_logprobs_of_uneven_shapes():
     logprobs = [np.random.default_rng(0).random(shape, dtype=np.float32) for shape in [3, 1, (2, 4), (3, 2), 2]]
-    reply = deserialize_forward_backward_output(wire.pass_reply(logprobs, {"loss:sum": 1.5}))
+    reply = deserialize_forward_backward_output(wire.forward_reply(logprobs, {"loss:sum": 1.5}))
     assert reply.metrics == {"loss:sum": 1.5}
     for found, expected in zip(reply.loss_fn_outputs, logprobs, strict=True):
         np.testing.assert_array_equal(found["logprobs"].to_numpy(), expected, strict=True)

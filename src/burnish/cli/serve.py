@@ -15,11 +15,10 @@ from burnish.cli.parser import apply_environment, fill, read_command_line
 from burnish.errors import InputError
 from burnish.runtime.logs import log
 from burnish.runtime.terminal import print_result
-from burnish.server.address import KEY, key_for
-from burnish.server.limits import Limits
+from burnish.server.settings import KEY, Limits, key_for
 
 if TYPE_CHECKING:
-    from burnish.server.workshop import Workshop
+    from burnish.server.hosted_model import HostedModel
 
 _NEEDS = ("fastapi", "tinker", "uvicorn")
 _CLOSING = (
@@ -63,7 +62,7 @@ class LearnerArguments:
         require_at_least(1, **{name: getattr(self, name) for name in sizes})
 
     def options(self) -> dict[str, Any]:
-        """A workshop's."""
+        """Return the options for a `HostedModel`."""
         from burnish.configs.parallel import fsdp_settings, parallel_of
 
         shared = {name: value for name, value in vars(self).items() if name in ModelConfig.__dataclass_fields__}
@@ -102,20 +101,20 @@ def run(name: str, summary: str, words: list[str]) -> int | None:
     if status is not None:
         return status
 
-    from burnish.server.running import serve
+    from burnish.server.lifecycle import serve
 
     load = partial(_load, flags.model_name_or_path, learner.options(), limits.max_length)
     folder = Path(flags.output_dir).expanduser().absolute()
     return serve(load, host=flags.host, port=flags.port, key=key, folder=folder, limits=limits)
 
 
-def _load(models: list[str], options: dict[str, Any], max_length: int | None) -> list["Workshop"]:
-    from burnish.server.workshop import Workshop
+def _load(models: list[str], options: dict[str, Any], max_length: int | None) -> list["HostedModel"]:
+    from burnish.server.hosted_model import HostedModel
 
     hide_loading_bars()
-    workshops = [Workshop(model, options) for model in dict.fromkeys(models)]
-    for workshop in workshops:
-        if max_length is not None and max_length > workshop.max_length:
-            log.warning("%s takes %d tokens, so that is its limit.", workshop.name, workshop.max_length)
-        workshop.max_length = min(max_length or workshop.max_length, workshop.max_length)
-    return workshops
+    hosted_models = [HostedModel(model, options) for model in dict.fromkeys(models)]
+    for hosted in hosted_models:
+        if max_length is not None and max_length > hosted.max_length:
+            log.warning("%s takes %d tokens, so that is its limit.", hosted.name, hosted.max_length)
+        hosted.max_length = min(max_length or hosted.max_length, hosted.max_length)
+    return hosted_models

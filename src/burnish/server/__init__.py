@@ -1,1 +1,5 @@
-"""A server that speaks the Tinker protocol. It translates requests, and holds no training logic."""
+"""A server on which clients train LoRA adapters and sample from them.
+
+The modules here host the models and store their checkpoints. `tinker/` translates the Tinker protocol into calls of
+them, and `lifecycle` starts and stops the whole.
+"""

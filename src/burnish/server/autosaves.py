@@ -1,6 +1,6 @@
-"""Saves the steps that a client has not saved itself. It knows no session, and runs on the compute thread.
+"""Saves the optimizer steps that a client has not saved itself. Everything here runs on the compute thread.
 
-A model has one such checkpoint at most, which expires. It goes sooner when a newer state of the model is saved.
+A model has at most one autosave, which expires. It is deleted sooner when a newer state of the model is saved.
 """
 
 import secrets
@@ -11,32 +11,32 @@ from functools import partial
 
 from burnish.errors import first_line
 from burnish.runtime.logs import log
-from burnish.server.catalog import MAX_TTL_SECONDS, Catalog, Entry, MissingError
-from burnish.server.limits import Limits
-from burnish.server.workshop import Workshop
+from burnish.server.catalog import MAX_TTL_SECONDS, Catalog, CatalogEntry, MissingError
+from burnish.server.hosted_model import HostedModel
+from burnish.server.settings import Limits
 
 
 @dataclass
-class _Progress:
-    workshop: Workshop
+class _ModelProgress:
+    hosted: HostedModel
     num_steps: int = 0
     saved_at: float = field(default_factory=time.monotonic)
-    state: Entry | None = None  # the checkpoint that holds all of those steps
-    autosave: Entry | None = None
+    state: CatalogEntry | None = None  # the checkpoint that holds all of those steps
+    autosave: CatalogEntry | None = None
 
 
 class Autosaves:
     def __init__(self, catalog: Catalog, limits: Limits) -> None:
         self._catalog, self._limits = catalog, limits
-        self._models: dict[str, _Progress] = {}  # those that have taken a step
+        self._models: dict[str, _ModelProgress] = {}  # those that have taken a step
 
-    def note_step(self, model_id: str, workshop: Workshop) -> None:
-        progress = self._models.setdefault(model_id, _Progress(workshop))
+    def note_step(self, model_id: str, hosted: HostedModel) -> None:
+        progress = self._models.setdefault(model_id, _ModelProgress(hosted))
         progress.num_steps += 1
         progress.state = None
 
     def note_state(self, model_id: str, path: str) -> None:
-        """The model as it is now has been saved there, with its optimizer."""
+        """Record that the model's present weights and optimizer state have been saved at `path`."""
         if (progress := self._models.get(model_id)) is None:
             return
         progress.state, progress.saved_at = self._find(path), time.monotonic()
@@ -46,13 +46,13 @@ class Autosaves:
                 self._catalog.delete(older.path)
 
     def save_due(self) -> None:
-        """This bounds what is lost to a kill, or to a rank that fails alone."""
+        """Save the models whose last save is too old. This bounds what is lost to a kill or to a failed rank."""
         for model_id, progress in self._models.items():
             if time.monotonic() - progress.saved_at >= self._limits.autosave_interval:
                 self._save(model_id)
 
     def finish(self, model_id: str) -> bool:
-        """Whether the model can be released without loss."""
+        """Save the model's remaining steps, and return whether it can be released without loss."""
         if model_id not in self._models:
             return True
         if (path := self._save(model_id)) is None:
@@ -67,7 +67,10 @@ class Autosaves:
         return all(finished)
 
     def _save(self, model_id: str) -> str | None:
-        """The path that holds all of the model's steps. A failure is logged, since no client is there to be told."""
+        """Return the path of a checkpoint with all of the model's steps, saving one if there is none.
+
+        A failure is logged and gives None, since no client is there to be told.
+        """
         progress = self._models[model_id]
         try:
             if progress.state and self._find(progress.state.path):
@@ -75,7 +78,7 @@ class Autosaves:
             name = f"autosave-{progress.num_steps:06}"
             if self._find(f"tinker://{model_id}/weights/{name}"):  # the client's own
                 name += f"-{secrets.token_hex(4)}"
-            write = partial(progress.workshop.save, model_id, optimizer=True)
+            write = partial(progress.hosted.save, model_id, optimizer=True)
             ttl = min(self._limits.autosave_ttl, MAX_TTL_SECONDS)
             path = self._catalog.save(model_id, "weights", name, write, ttl=ttl)
             self.note_state(model_id, path)
@@ -85,7 +88,7 @@ class Autosaves:
         progress.autosave = progress.state
         return path
 
-    def _find(self, path: str) -> Entry | None:
+    def _find(self, path: str) -> CatalogEntry | None:
         with suppress(MissingError):
             return self._catalog.find(path)
         return None

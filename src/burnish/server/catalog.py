@@ -1,8 +1,8 @@
-"""The training runs and checkpoints that a server keeps: a SQLite index, and a folder for each checkpoint.
+"""Stores a server's training runs and checkpoints, as a SQLite index and a folder for each checkpoint.
 
-It does not know what the files hold. A checkpoint exists from the moment that its row is committed, which is after its
-files are flushed, and a folder is never written twice. A folder that no row names yet, or any longer, is listed as
-garbage, so that a restart removes what a kill left behind and nothing else.
+A checkpoint exists from the moment that its row is committed, which is after its files are flushed, and a folder is
+never written twice. A folder that no row names yet, or any longer, is listed as garbage, so that a restart removes what
+a kill left behind and nothing else.
 """
 
 import json
@@ -45,7 +45,7 @@ class MissingError(InputError):
 
 
 @dataclass(frozen=True)
-class Run:
+class TrainingRun:
     id: str
     base_model: str
     lora: dict[str, Any]  # with the SDK's names: rank, train_attn, train_mlp, train_unembed
@@ -54,7 +54,9 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CatalogEntry:
+    """One saved checkpoint, with the base model and LoRA settings of its run."""
+
     run: str
     kind: str
     name: str
@@ -71,7 +73,7 @@ class Entry:
         return f"tinker://{self.run}/{self.kind}/{self.name}"
 
     def verified(self) -> Path:
-        """The folder, after every file in it has been read and found to be as it was saved."""
+        """Return the folder, after checking that every file in it is as it was saved."""
         try:
             return marker.verify(self.folder).folder
         except marker.DamagedError as error:
@@ -85,7 +87,10 @@ class Entry:
 
 
 class Catalog:
-    """Safe to call from several threads. It holds the folder against other servers until `close`."""
+    """Saves, finds and deletes checkpoints, from any thread.
+
+    It locks its folder against other servers until `close`.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._store = Path(folder).absolute() / "checkpoints"
@@ -115,13 +120,13 @@ class Catalog:
         with self._transaction() as index:
             index.execute("INSERT OR IGNORE INTO runs VALUES (?, ?, ?, ?, ?)", row)
 
-    def run(self, model_id: str) -> Run:
+    def run(self, model_id: str) -> TrainingRun:
         for run in self._runs("id = ?", model_id):
             return run
         raise MissingError(f"This server has no training run {model_id!r}. `tinker run list` shows those that it has.")
 
-    def runs(self) -> list[Run]:
-        """The newest first."""
+    def runs(self) -> list[TrainingRun]:
+        """Return all runs, the newest first."""
         return self._runs("1")
 
     def save(
@@ -161,13 +166,13 @@ class Catalog:
                 index.execute("UPDATE runs SET used = ? WHERE id = ?", (time.time(), model_id))
         return f"tinker://{model_id}/{kind}/{name}"
 
-    def find(self, path: str) -> Entry:
+    def find(self, path: str) -> CatalogEntry:
         for entry in self._entries(_ONE, *_key(path)):
             return entry
         raise MissingError(f"This server has no checkpoint {path}. `tinker checkpoint list` shows those that it has.")
 
-    def checkpoints(self, model_id: str | None = None) -> list[Entry]:
-        """Those of one run, or of all. The newest first."""
+    def checkpoints(self, model_id: str | None = None) -> list[CatalogEntry]:
+        """Return the checkpoints of one run, or of all, the newest first."""
         return self._entries("1") if model_id is None else self._entries("run = ?", self.run(model_id).id)
 
     def delete(self, path: str) -> None:
@@ -210,12 +215,14 @@ class Catalog:
         with self._lock, self._index:
             yield self._index
 
-    def _runs(self, condition: str, *values: str) -> list[Run]:
+    def _runs(self, condition: str, *values: str) -> list[TrainingRun]:
         with self._lock:
             rows = self._index.execute(f"SELECT * FROM runs WHERE {condition} ORDER BY rowid DESC", values).fetchall()
-        return [Run(run, base, json.loads(lora), json.loads(extra), used) for run, base, lora, extra, used in rows]
+        return [
+            TrainingRun(run, base, json.loads(lora), json.loads(extra), used) for run, base, lora, extra, used in rows
+        ]
 
-    def _entries(self, condition: str, *values: str) -> list[Entry]:
+    def _entries(self, condition: str, *values: str) -> list[CatalogEntry]:
         query = (
             "SELECT checkpoints.*, base_model, lora FROM checkpoints JOIN runs ON run = id "
             f"WHERE {condition} AND (expires IS NULL OR expires > ?) ORDER BY checkpoints.rowid DESC"
@@ -223,7 +230,9 @@ class Catalog:
         with self._lock:
             rows = self._index.execute(query, (*values, time.time())).fetchall()
         return [
-            Entry(run, kind, name, self._store / folder, size, saved, ends, json.loads(extra), base, json.loads(lora))
+            CatalogEntry(
+                run, kind, name, self._store / folder, size, saved, ends, json.loads(extra), base, json.loads(lora)
+            )
             for run, kind, name, folder, size, saved, ends, extra, base, lora in rows
         ]
 

@@ -1,6 +1,6 @@
-"""Hands work from the HTTP thread to the one thread that owns the models. It does not know what the work is.
+"""Hands work from the HTTP thread to the one thread that owns the models.
 
-A training call blocks that thread's loop. Samples are coroutines on it, which is how they come to be batched.
+A training call blocks that thread's event loop. Samples are coroutines on it, which is how they come to be batched.
 """
 
 import asyncio
@@ -12,23 +12,25 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Compute:
+class ComputeThread:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._turn = asyncio.Lock()  # first come, first served
+        self._lock = asyncio.Lock()  # first come, first served
         self._num_sampling = 0
         self._none_sampling = asyncio.Event()
         self._sampling_until = 0.0
         self._is_stopped = False
 
     async def call(self, function: Callable[[], T]) -> T:
+        """Run a blocking function on the compute thread, in order of arrival."""
         return await self._send(self._call(function))
 
     async def sample(self, function: Callable[[], Awaitable[T]]) -> T:
+        """Run a coroutine on the compute thread, between the blocking calls."""
         return await self._send(self._sample(function))
 
     async def stop(self) -> None:
-        """Returns once the call that is running has given its result. No other starts, or ever returns."""
+        """Wait until the running call has given its result. No other call starts, or ever returns."""
         self._is_stopped = True
         await self._send(asyncio.sleep(0))
 
@@ -36,8 +38,8 @@ class Compute:
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, self._loop))
 
     async def _call(self, function: Callable[[], T]) -> T:
-        """Samples get as much time as the last call took, or busy trainers would leave them one token for each."""
-        async with self._turn:
+        # Samples get as much time as the last call took. Otherwise they would decode one token between two calls.
+        async with self._lock:
             if self._num_sampling:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self._sampling_until - time.monotonic()):

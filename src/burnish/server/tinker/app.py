@@ -1,4 +1,4 @@
-"""The web application: the routes of sessions and futures, with all the others and the guard around them."""
+"""Builds the web application, and holds its routes for the server's configuration, sessions and futures."""
 
 import asyncio
 from contextlib import suppress
@@ -10,18 +10,20 @@ from starlette.types import ASGIApp
 from tinker import types
 
 from burnish.errors import InputError
-from burnish.server import checkpoint_routes, model_routes, sampling_routes, training_routes
-from burnish.server.accumulation import PART_DATUMS
-from burnish.server.guard import Guard
-from burnish.server.limits import Limits, Refusal
-from burnish.server.service import Json, Service, read
+from burnish.server.auth import AuthMiddleware
+from burnish.server.settings import Limits, Refusal
+from burnish.server.tinker import checkpoint_routes, model_routes, sampling_routes, training_routes
+from burnish.server.tinker.model_queue import PART_DATUMS
+from burnish.server.tinker.service import Service
+from burnish.server.tinker.wire import Json, read_message
 
 _HEALTH = "/api/v1/healthz"
 _OPEN_POLLS = 256  # of one sampling client; each costs it two connections, and many systems allow it 1024
-_HOLD = 30.0  # seconds; the SDK gives up on a request after 45, and polls again at once
+_POLL_SECONDS = 30.0  # the SDK gives up on a request after 45, and polls again at once
 
 
 def build_app(service: Service, key: str | None) -> ASGIApp:
+    """Return the application with all of its routes, behind the check of `key`."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.include_router(_session_routes(service))
     for module in (training_routes, sampling_routes, model_routes):
@@ -38,8 +40,8 @@ def build_app(service: Service, key: str | None) -> ASGIApp:
         return JSONResponse({"detail": str(error)}, error.status if isinstance(error, Refusal) else 422)
 
     open_paths = (_HEALTH, checkpoint_routes.DOWNLOADS)  # a download's link is signed
-    return Guard(
-        app, key, open_paths, service.limits.max_request_bytes, partial(training_routes.use_up_number, service)
+    return AuthMiddleware(
+        app, key, open_paths, service.limits.max_request_bytes, partial(training_routes.consume_seq_id, service)
     )
 
 
@@ -65,8 +67,8 @@ def _server_routes(service: Service) -> APIRouter:
     @routes.get("/api/v1/get_server_capabilities")
     async def capabilities() -> Json:
         models = [
-            {"model_name": name, "max_context_length": workshop.max_length, "trainable": True, "sampleable": True}
-            for name, workshop in service.workshops.items()
+            {"model_name": name, "max_context_length": hosted.max_length, "trainable": True, "sampleable": True}
+            for name, hosted in service.hosted_models.items()
         ]
         return {"supported_models": models}
 
@@ -74,7 +76,7 @@ def _server_routes(service: Service) -> APIRouter:
 
 
 def _client_config(limits: Limits) -> Json:
-    """What keeps the SDK within the limits by itself."""
+    """Return the settings with which the SDK stays within the server's limits by itself."""
     return {
         # When it sends a batch's chunks together and one is refused, it never sends the first, and then waits for it.
         "parallel_fwdbwd_chunks": False,
@@ -90,32 +92,32 @@ def _session_routes(service: Service) -> APIRouter:
 
     @routes.post("/retrieve_future")
     async def retrieve_future(request: Request) -> Response:
-        request_id = read(types.FutureRetrieveRequest, await request.body()).request_id
-        if (reply := await sessions.of(request_id).poll(request_id, _HOLD)) is None:
+        request_id = read_message(types.FutureRetrieveRequest, await request.body()).request_id
+        if (reply := await sessions.of(request_id).poll(request_id, _POLL_SECONDS)) is None:
             return JSONResponse({"type": "try_again", "request_id": request_id, "queue_state": "active"}, 408)
         return Response(reply.body, media_type=reply.media_type)
 
     @routes.post("/cancel_future", status_code=204)
     async def cancel_future(request: Request) -> None:
-        request_id = read(types.FutureRetrieveRequest, await request.body()).request_id
+        request_id = read_message(types.FutureRetrieveRequest, await request.body()).request_id
         with suppress(Refusal):  # the end of the session has stopped it
             sessions.of(request_id).cancel(request_id)
 
     @routes.post("/create_session")
     async def create_session(request: Request) -> Json:
-        read(types.CreateSessionRequest, await request.body())
+        read_message(types.CreateSessionRequest, await request.body())
         return {"session_id": service.new_session().id}
 
     @routes.post("/session_heartbeat")
     async def heartbeat(request: Request) -> Json:
         # 410 is what tells the SDK to stop sending them.
-        sessions.of(read(types.SessionHeartbeatRequest, await request.body()).session_id, status=410)
+        sessions.of(read_message(types.SessionHeartbeatRequest, await request.body()).session_id, status=410)
         return {"type": "session_heartbeat"}
 
     @routes.post("/sessions/{session_id}/finish")
     async def finish(session_id: str) -> Json:
         if (closing := sessions.end(session_id)) is not None:
-            await asyncio.wait([closing], timeout=_HOLD)
+            await asyncio.wait([closing], timeout=_POLL_SECONDS)
         return {}
 
     return routes

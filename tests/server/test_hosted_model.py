@@ -10,19 +10,21 @@ from safetensors.torch import load_file
 from tiny import tiny_model
 
 from burnish.errors import InputError
+from burnish.learner.adapters import Adam
+from burnish.model.lora import Lora
 from burnish.sequence import Sequence
-from burnish.server.workshop import Adam, Lora, Workshop
+from burnish.server.hosted_model import HostedModel
 
 ADAM = Adam(learning_rate=0.02)
 
 
 def opened(folder, architecture="llama", **options):
     tiny_model(architecture, **options).save_pretrained(folder)
-    return Workshop(str(folder), {"device": "cpu", "bf16": False, "micro_batch_tokens": 16})
+    return HostedModel(str(folder), {"device": "cpu", "bf16": False, "micro_batch_tokens": 16})
 
 
 @pytest.fixture(scope="module")
-def workshop(tmp_path_factory):
+def hosted(tmp_path_factory):
     return opened(tmp_path_factory.mktemp("base"), tie_word_embeddings=True)
 
 
@@ -35,19 +37,19 @@ def data(seed=0):
     ]
 
 
-def train(workshop, name, steps=2, adam=ADAM):
+def train(hosted, name, steps=2, adam=ADAM):
     for step in range(steps):
-        workshop.run(name, data(step), "cross_entropy", {}, learn=True)
-        workshop.step(name, adam)
-    return workshop.adapter(name).tensors
+        hosted.run(name, data(step), "cross_entropy", {}, learn=True)
+        hosted.step(name, adam)
+    return hosted.adapter(name).tensors
 
 
 def same(one, other):
     return one.keys() == other.keys() and all(torch.equal(one[name], other[name]) for name in one)
 
 
-def plain(workshop, folder):
-    base = transformers.AutoModelForCausalLM.from_pretrained(workshop.name)
+def plain(hosted, folder):
+    base = transformers.AutoModelForCausalLM.from_pretrained(hosted.name)
     return peft.PeftModel.from_pretrained(base, folder, is_trainable=True).eval()
 
 
@@ -58,15 +60,15 @@ def logprobs_of(model, sequence):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "qwen3_moe"])
 def test_steps_equal_those_of_plain_peft_and_adamw(tmp_path, architecture):
-    workshop = opened(tmp_path / "base", architecture, tie_word_embeddings=True)
-    workshop.create("a", Lora(4, seed=0))
-    workshop.save("a", tmp_path / "start", optimizer=False)
-    model = plain(workshop, tmp_path / "start")
+    hosted = opened(tmp_path / "base", architecture, tie_word_embeddings=True)
+    hosted.create("a", Lora(4, seed=0))
+    hosted.save("a", tmp_path / "start", optimizer=False)
+    model = plain(hosted, tmp_path / "start")
     trained = [p for p in model.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(trained, 0.01, betas=(0.5, 0.7), eps=1e-3, weight_decay=0.3)
     for step in range(3):
         sequences = data(step)
-        found, metrics = workshop.run("a", sequences, "cross_entropy", {}, learn=True)
+        found, metrics = hosted.run("a", sequences, "cross_entropy", {}, learn=True)
         expected = [logprobs_of(model, s)[s.at, s.targets] for s in sequences]
         loss = -sum(each @ torch.tensor(s.columns["weights"]) for each, s in zip(expected, sequences, strict=True))
         loss.backward()
@@ -76,9 +78,9 @@ def test_steps_equal_those_of_plain_peft_and_adamw(tmp_path, architecture):
         for ours, theirs in zip(found, expected, strict=True):
             np.testing.assert_allclose(ours, theirs.detach(), atol=1e-4)
         assert metrics == {"loss:sum": pytest.approx(loss.item(), abs=1e-3)}
-        stepped = workshop.step("a", Adam(0.01, 0.5, 0.7, 1e-3, 0.3, 0.5))
+        stepped = hosted.step("a", Adam(0.01, 0.5, 0.7, 1e-3, 0.3, 0.5))
         assert norm > 0.5 and stepped == {"grad_norm:mean": pytest.approx(float(norm), rel=1e-3)}
-    tensors = workshop.adapter("a").tensors
+    tensors = hosted.adapter("a").tensors
     assert any("experts" in name for name in tensors) == (architecture == "qwen3_moe")
     expected = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     torch.testing.assert_close(tensors, expected, atol=1e-4, rtol=0)
@@ -92,38 +94,38 @@ def test_steps_equal_those_of_plain_peft_and_adamw(tmp_path, architecture):
         ((False, False, True), {"lm_head"}),
     ],
 )
-def test_each_kind_of_layer_can_be_trained_alone(workshop, kinds, expected):
-    workshop.create("a", Lora(2, 0, *kinds))
-    assert {name.split(".")[-3] for name in train(workshop, "a", 1)} == expected
+def test_each_kind_of_layer_can_be_trained_alone(hosted, kinds, expected):
+    hosted.create("a", Lora(2, 0, *kinds))
+    assert {name.split(".")[-3] for name in train(hosted, "a", 1)} == expected
 
 
-def test_clients_share_the_base_and_nothing_else(workshop):
-    workshop.create("alone", Lora(4, seed=1))
-    alone = train(workshop, "alone")
+def test_clients_share_the_base_and_nothing_else(hosted):
+    hosted.create("alone", Lora(4, seed=1))
+    alone = train(hosted, "alone")
     for name, seed in ("a", 1), ("b", 2):
-        workshop.create(name, Lora(4, seed=seed))
-    workshop.run("b", data(5), "cross_entropy", {}, learn=True)
-    assert same(train(workshop, "a"), alone) and not same(train(workshop, "b"), alone)
-    places = {p.data_ptr() for p in workshop.base().model.parameters()}
-    assert {p.data_ptr() for p in workshop._tenants["a"].model.parameters() if not p.requires_grad} == places
+        hosted.create(name, Lora(4, seed=seed))
+    hosted.run("b", data(5), "cross_entropy", {}, learn=True)
+    assert same(train(hosted, "a"), alone) and not same(train(hosted, "b"), alone)
+    places = {p.data_ptr() for p in hosted.base().model.parameters()}
+    assert {p.data_ptr() for p in hosted._learners["a"].model.parameters() if not p.requires_grad} == places
 
 
-def test_a_loaded_model_continues_bit_for_bit(workshop, tmp_path):
-    workshop.create("a", Lora(4, seed=1))
-    saved = train(workshop, "a")
-    workshop.save("a", tmp_path, optimizer=True)
-    workshop.load("b", tmp_path, optimizer=True)
-    workshop.load("c", tmp_path, optimizer=False)
-    assert same(workshop.adapter("c").tensors, saved)
-    onward = train(workshop, "a")
-    assert same(train(workshop, "b"), onward) and not same(train(workshop, "c"), onward)
+def test_a_loaded_model_continues_bit_for_bit(hosted, tmp_path):
+    hosted.create("a", Lora(4, seed=1))
+    saved = train(hosted, "a")
+    hosted.save("a", tmp_path, optimizer=True)
+    hosted.load("b", tmp_path, optimizer=True)
+    hosted.load("c", tmp_path, optimizer=False)
+    assert same(hosted.adapter("c").tensors, saved)
+    onward = train(hosted, "a")
+    assert same(train(hosted, "b"), onward) and not same(train(hosted, "c"), onward)
     assert same(load_file(tmp_path / "adapter_model.safetensors"), saved)
 
 
-def test_refused_requests_leave_the_gradient_as_it_was(workshop):
+def test_refused_requests_leave_the_gradient_as_it_was(hosted):
     for name in "clean", "a":
-        workshop.create(name, Lora(4, seed=1))
-        workshop.run(name, data(7), "cross_entropy", {}, learn=True)
+        hosted.create(name, Lora(4, seed=1))
+        hosted.run(name, data(7), "cross_entropy", {}, learn=True)
     good = data()[0]
     faults = {
         "its gradient is not finite": good.with_columns(weights=np.full(len(good.at), 1e38)),
@@ -133,73 +135,73 @@ def test_refused_requests_leave_the_gradient_as_it_was(workshop):
     }
     for message, sequence in faults.items():
         with pytest.raises(InputError, match=message):
-            workshop.run("a", [*data(), sequence], "cross_entropy", {}, learn=True)
-    workshop.run("a", data(), "cross_entropy", {}, learn=False)
-    assert same(train(workshop, "a"), train(workshop, "clean"))
+            hosted.run("a", [*data(), sequence], "cross_entropy", {}, learn=True)
+    hosted.run("a", data(), "cross_entropy", {}, learn=False)
+    assert same(train(hosted, "a"), train(hosted, "clean"))
 
 
-def test_a_failure_halfway_through_a_request_leaves_the_gradient_as_it_was(workshop):
+def test_a_failure_halfway_through_a_request_leaves_the_gradient_as_it_was(hosted):
     for name in "clean", "a":
-        workshop.create(name, Lora(4, seed=1))
-        workshop.run(name, data(7), "cross_entropy", {}, learn=True)
+        hosted.create(name, Lora(4, seed=1))
+        hosted.run(name, data(7), "cross_entropy", {}, learn=True)
     passes = iter([None])  # the second micro-batch finds it empty
-    layer = workshop._tenants["a"].policy.layers[0]
+    layer = hosted._learners["a"].policy.layers[0]
     with layer.register_forward_hook(lambda *_: next(passes)), pytest.raises(StopIteration):
-        workshop.run("a", data(), "cross_entropy", {}, learn=True)
-    assert same(train(workshop, "a"), train(workshop, "clean"))
+        hosted.run("a", data(), "cross_entropy", {}, learn=True)
+    assert same(train(hosted, "a"), train(hosted, "clean"))
 
 
-def test_a_step_on_a_gradient_that_is_not_finite_is_an_error(workshop):
+def test_a_step_on_a_gradient_that_is_not_finite_is_an_error(hosted):
     for name in "clean", "a":
-        workshop.create(name, Lora(4, seed=1))
-    workshop.run("a", data(), "cross_entropy", {}, learn=True)
-    workshop._tenants["a"].policy.weights.masters[0].grad.fill_(torch.inf)
+        hosted.create(name, Lora(4, seed=1))
+    hosted.run("a", data(), "cross_entropy", {}, learn=True)
+    hosted._learners["a"].policy.weights.masters[0].grad.fill_(torch.inf)
     with pytest.raises(InputError, match="No step was taken"):
-        workshop.step("a", ADAM)
-    assert same(train(workshop, "a"), train(workshop, "clean"))
+        hosted.step("a", ADAM)
+    assert same(train(hosted, "a"), train(hosted, "clean"))
 
 
-def test_stable_reinforce_weighs_each_token_by_its_ratio_up_to_two(workshop):
+def test_stable_reinforce_weighs_each_token_by_its_ratio_up_to_two(hosted):
     for name in "a", "by hand":
-        workshop.create(name, Lora(4, seed=1))
+        hosted.create(name, Lora(4, seed=1))
     sequence = data()[1]
-    (now,), _ = workshop.run("a", [sequence], "cross_entropy", {}, learn=False)
+    (now,), _ = hosted.run("a", [sequence], "cross_entropy", {}, learn=False)
     advantages = np.array([1, -1, 2, -3])
     inputs = {"logprobs": now - np.log([0.5, 1.5, 10, 10]), "advantages": advantages}
-    workshop.run("a", [replace(sequence, columns=inputs)], "stable_reinforce", {}, learn=True)
+    hosted.run("a", [replace(sequence, columns=inputs)], "stable_reinforce", {}, learn=True)
     weighted = sequence.with_columns(weights=advantages * [0.5, 1.5, 2, 2])
-    workshop.run("by hand", [weighted], "cross_entropy", {}, learn=True)
-    assert workshop.step("a", ADAM) == pytest.approx(workshop.step("by hand", ADAM), rel=1e-5)
+    hosted.run("by hand", [weighted], "cross_entropy", {}, learn=True)
+    assert hosted.step("a", ADAM) == pytest.approx(hosted.step("by hand", ADAM), rel=1e-5)
 
 
-def test_a_precision_that_could_not_be_shared_is_refused(workshop):
+def test_a_precision_that_could_not_be_shared_is_refused(hosted):
     with pytest.raises(InputError, match="Drop dtype"):
-        Workshop(workshop.name, {"model_init_kwargs": {"dtype": "float16"}})
+        HostedModel(hosted.name, {"model_init_kwargs": {"dtype": "float16"}})
 
 
-def test_datums_may_have_any_number_of_targets_at_a_position(workshop):
-    workshop.create("a", Lora(2))
+def test_datums_may_have_any_number_of_targets_at_a_position(hosted):
+    hosted.create("a", Lora(2))
     one, two, three, _ = data()
     wide = [
         Sequence(s.tokens, s.at, s.targets, {"weights": np.ones((len(s.at), k))}, (s.targets[:, None] + range(k)) % 64)
         for s, k in ((two, 2), (three, 3))
     ]
-    found, metrics = workshop.run("a", [wide[0], one, wide[1]], "cross_entropy", {}, learn=True)
+    found, metrics = hosted.run("a", [wide[0], one, wide[1]], "cross_entropy", {}, learn=True)
     for ours, sequence in zip(found[::2], wide, strict=True):
-        expected = logprobs_of(workshop.base().model, sequence).gather(1, torch.tensor(sequence.candidates))
+        expected = logprobs_of(hosted.base().model, sequence).gather(1, torch.tensor(sequence.candidates))
         np.testing.assert_allclose(ours, expected, atol=1e-5)
     total = found[0].sum() + found[1] @ one.columns["weights"] + found[2].sum()
     assert metrics["loss:sum"] == pytest.approx(-total, rel=1e-5)
 
 
-def test_release_frees_the_adapter(workshop):
-    workshop.create("a", Lora(4))
-    train(workshop, "a", 1)
-    masters = [weakref.ref(master) for master in workshop._tenants["a"].policy.weights.masters]
-    workshop.release("a")
+def test_release_frees_the_adapter(hosted):
+    hosted.create("a", Lora(4))
+    train(hosted, "a", 1)
+    masters = [weakref.ref(master) for master in hosted._learners["a"].policy.weights.masters]
+    hosted.release("a")
     assert all(master() is None for master in masters)
     with pytest.raises(InputError, match="no model 'a'"):
-        workshop.step("a", ADAM)
+        hosted.step("a", ADAM)
 
 
 @pytest.mark.parametrize("settings", [{"eps": 0}, {"beta2": 1}, {"learning_rate": np.nan}, {"grad_clip_norm": -1}])

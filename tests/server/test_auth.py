@@ -8,9 +8,8 @@ from starlette.responses import Response
 
 from burnish.cli import main
 from burnish.errors import InputError
-from burnish.server.address import key_for, listen
-from burnish.server.guard import Guard
-from burnish.server.limits import Limits
+from burnish.server.auth import AuthMiddleware
+from burnish.server.settings import Limits, key_for, listen
 
 KEY = "tml-secret"
 
@@ -29,8 +28,8 @@ def ask(key, headers, chunks=(b"body",), method="POST", path="/route"):
         sent.append(message)
 
     raw = [(name.encode(), value.encode()) for name, value in ({"host": "127.0.0.1:8000"} | headers).items()]
-    guard = Guard(echo, key, ["/health"], 10, lambda head, _: oversized.append(head))
-    asyncio.run(guard({"type": "http", "method": method, "path": path, "headers": raw}, receive, send))
+    middleware = AuthMiddleware(echo, key, ["/health"], 10, lambda head, _: oversized.append(head))
+    asyncio.run(middleware({"type": "http", "method": method, "path": path, "headers": raw}, receive, send))
     return sent[0]["status"], sent[1]["body"], unread, oversized
 
 

@@ -6,17 +6,17 @@ import time
 import pytest
 
 from burnish.errors import InputError
-from burnish.server import futures as futures_module
-from burnish.server.futures import Futures
-from burnish.server.limits import Limits, Refusal
-from burnish.server.order import Line
+from burnish.server.settings import Limits, Refusal
+from burnish.server.tinker import futures as futures_module
+from burnish.server.tinker.futures import Futures
+from burnish.server.tinker.model_queue import ModelQueue
 
 
 class Client:
     def __init__(self, gap_timeout=60, after_gap=None, **limits):
         self.futures, self.ran = Futures(Limits(**limits)), []
-        self.line = Line("model", self.futures, gap_timeout, after_gap)
-        self.running = asyncio.create_task(self.line.run())
+        self.queue = ModelQueue("model", self.futures, gap_timeout, after_gap)
+        self.running = asyncio.create_task(self.queue.run())
 
     def send(self, seq_id, error=None, size=0, **options):
         async def work():
@@ -26,7 +26,7 @@ class Client:
                 raise error
             return {"turn": len(self.ran)}
 
-        return self.line.submit(seq_id, lambda: work, size, **options)
+        return self.queue.submit(seq_id, lambda: work, size, **options)
 
     async def result(self, request_id):
         return json.loads((await self.futures.wait(request_id, 5)).body)
@@ -56,7 +56,7 @@ async def test_a_refused_request_uses_up_its_number():
     client = Client()
     last = client.send(3)
     with pytest.raises(InputError, match="no good"):
-        client.line.submit(2, refuse)
+        client.queue.submit(2, refuse)
     repeat = client.send(2)
     client.send(1)
     assert await client.result(last) == {"turn": 2}
@@ -101,11 +101,11 @@ async def test_what_came_before_a_gap_is_cleared_before_the_next_request():
 
 
 @in_loop
-async def test_a_closed_line_runs_only_as_far_as_its_last_save():
+async def test_a_closed_queue_runs_only_as_far_as_its_last_save():
     client = Client()
     for seq_id in range(1, 6):
-        client.send(seq_id, lasting=seq_id == 3)
-    client.line.close()
+        client.send(seq_id, durable=seq_id == 3)
+    client.queue.close()
     await client.running
     assert client.ran == [1, 2, 3]
 
@@ -124,7 +124,7 @@ async def test_waiting_behind_slow_work_is_no_gap():
         return {}
 
     client = Client(gap_timeout=0.01)
-    client.line.submit(1, lambda: slow)
+    client.queue.submit(1, lambda: slow)
     assert await client.result(client.send(2)) == {"turn": 1}
 
 

@@ -1,4 +1,4 @@
-"""A server's life: load, serve until a signal, save what clients have not, and stop. It knows no flag and no route.
+"""Runs a server: loads the models, serves until a signal, saves what clients have not, and stops.
 
 The main thread computes, since torch keeps the current GPU and its modes for each thread. A second one speaks HTTP.
 """
@@ -18,15 +18,12 @@ import uvicorn
 from burnish.distributed.world import world
 from burnish.runtime.logs import log
 from burnish.runtime.terminal import say
-from burnish.server.address import listen, url_of
-from burnish.server.app import build_app
 from burnish.server.catalog import Catalog
-from burnish.server.compute import Compute
-from burnish.server.followers import Ranks
-from burnish.server.limits import Limits
-from burnish.server.service import Service
-from burnish.server.sessions import FINDING_AUTOSAVES
-from burnish.server.workshop import Workshop
+from burnish.server.compute import ComputeThread
+from burnish.server.hosted_model import HostedModel, RankGroup
+from burnish.server.settings import Limits, listen, url_of
+from burnish.server.tinker.app import build_app
+from burnish.server.tinker.service import AUTOSAVE_HINT, Service
 
 _TICK = 0.1  # seconds, as are the others
 _SWEEP = 60.0
@@ -35,24 +32,24 @@ _KEEP_ALIVE = 600  # longer than clients keep an idle connection, or one could c
 
 
 def serve(
-    load: Callable[[], list[Workshop]], *, host: str, port: int, key: str | None, folder: Path, limits: Limits
+    load: Callable[[], list[HostedModel]], *, host: str, port: int, key: str | None, folder: Path, limits: Limits
 ) -> int:
-    """Every rank calls this. Returns the exit status."""
+    """Serve until a signal arrives, and return the exit status. Every rank calls this."""
     if not world().is_first:
-        ranks = _loaded(load)
+        ranks = _load_on_ranks(load)
         for number in _stopping_signals():  # the first rank gets the signal too, and stops the others between two calls
             signal.signal(number, signal.SIG_IGN)
         ranks.follow()
         return 0
     _allow_many_connections()
     with listen(host, port) as listener, closing(Catalog(folder)) as catalog:
-        ranks = _loaded(load)
+        ranks = _load_on_ranks(load)
         received = _catch_signals()
         runner = asyncio.Runner()
-        service = Service(ranks.workshops, catalog, limits, Compute(runner.get_loop()))
+        service = Service(ranks.hosted_models, catalog, limits, ComputeThread(runner.get_loop()))
         try:
             with runner:
-                runner.run(_compute(service, key, listener, received))
+                runner.run(_run_compute_thread(service, key, listener, received))
         finally:
             is_saved = service.autosaves.finish_all()
         ranks.stop()
@@ -61,7 +58,7 @@ def serve(
 
 
 def _allow_many_connections() -> None:
-    """Every open poll is one. Windows has no such limit, and no `resource`."""
+    """Raise the limit on open files, since every open poll is one. Windows has no such limit, and no `resource`."""
     with suppress(ImportError, ValueError, OSError):
         import resource
 
@@ -69,22 +66,25 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def _loaded(load: Callable[[], list[Workshop]]) -> Ranks:
-    """Releasing a model collects garbage while all clients wait, so what stays for good is exempted from that."""
-    ranks = Ranks(load())
+def _load_on_ranks(load: Callable[[], list[HostedModel]]) -> RankGroup:
+    """Load the models, and exempt them from the garbage collection that all clients wait for at each release."""
+    ranks = RankGroup(load())
     gc.collect()
     gc.freeze()
     return ranks
 
 
 def _stopping_signals() -> list[int]:
-    """Under `nohup` the server outlives its terminal."""
+    """List the signals that stop the server. Under `nohup` it outlives its terminal."""
     hangs_up = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
     return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])]
 
 
 def _catch_signals() -> list[int]:
-    """Only a later Ctrl-C cuts the stop short. Shells and schedulers repeat the other signals by themselves."""
+    """Return a list that collects the stopping signals.
+
+    Only a later Ctrl-C cuts the stop short, since shells and schedulers repeat the other signals by themselves.
+    """
     received: list[int] = []
     first_at = 0.0
 
@@ -101,7 +101,7 @@ def _catch_signals() -> list[int]:
     return received
 
 
-async def _compute(service: Service, key: str | None, listener: socket.socket, received: list[int]) -> None:
+async def _run_compute_thread(service: Service, key: str | None, listener: socket.socket, received: list[int]) -> None:
     config = uvicorn.Config(
         build_app(service, key),
         lifespan="off",
@@ -115,7 +115,7 @@ async def _compute(service: Service, key: str | None, listener: socket.socket, r
     for name in ("uvicorn.error", "asyncio"):
         logging.getLogger(name).addFilter(_divert)
     say(f"Serving on {url_of(listener)}")
-    http = asyncio.create_task(asyncio.to_thread(asyncio.run, _http(service, config, listener, received)))
+    http = asyncio.create_task(asyncio.to_thread(asyncio.run, _run_http_thread(service, config, listener, received)))
     try:
         while not http.done():  # Python handles a signal that reached another thread only once this one wakes
             await asyncio.wait([http], timeout=_TICK)
@@ -125,26 +125,28 @@ async def _compute(service: Service, key: str | None, listener: socket.socket, r
 
 
 def _divert(record: logging.LogRecord) -> bool:
-    """Another library's tracebacks go through our logger instead, which hides secrets."""
+    """Send another library's log record through our logger, which hides secrets."""
     log.handle(record)
     return False
 
 
-async def _http(service: Service, config: uvicorn.Config, listener: socket.socket, received: list[int]) -> None:
+async def _run_http_thread(
+    service: Service, config: uvicorn.Config, listener: socket.socket, received: list[int]
+) -> None:
     server = uvicorn.Server(config)
-    chores = (
+    coroutines = (
         server.serve([listener]),
         service.sessions.keep_expiring(),
         _keep_sweeping(service.catalog),
         _keep_saving(service),
     )
-    serving, *_ = tasks = [asyncio.create_task(chore) for chore in chores]
+    serving, *_ = tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     while not received:
         for ended in (await asyncio.wait(tasks, timeout=_TICK, return_when=asyncio.FIRST_COMPLETED))[0]:
             ended.result()
     await service.compute.stop()
     service.sessions.fail_all(
-        f"The server is stopping. Once it is back, resume from a saved checkpoint. {FINDING_AUTOSAVES}"
+        f"The server is stopping. Once it is back, resume from a saved checkpoint. {AUTOSAVE_HINT}"
     )
     server.should_exit = True
     await serving

@@ -2,14 +2,14 @@ from datetime import timedelta
 
 import pytest
 import torch
+from hosted_clients import OPTIONS, on_all_ranks, run_clients
 from ranks import on_ranks
 from tiny import tiny_model
-from workshop_session import OPTIONS, on_all_ranks, session
 
 from burnish.distributed.mesh import Parallel
 from burnish.distributed.world import world
-from burnish.server import followers
-from burnish.server.workshop import Workshop
+from burnish.server import hosted_model
+from burnish.server.hosted_model import HostedModel
 
 
 @pytest.mark.parametrize("parallel", [Parallel(shard=True), Parallel(shard=False), Parallel(tensor=2)])
@@ -18,16 +18,16 @@ def test_two_ranks_give_what_one_does_on_one_copy_of_the_base(tmp_path, parallel
     tiny_model(tie_word_embeddings=True).save_pretrained(base)
 
     def work():
-        workshop = Workshop(base, OPTIONS | {"parallel": parallel})
-        return on_all_ranks(workshop, tmp_path / "two", lambda tenant: tenant.model)
+        hosted = HostedModel(base, OPTIONS | {"parallel": parallel})
+        return on_all_ranks(hosted, tmp_path / "two", lambda learner: learner.model)
 
     found = on_ranks(2, work, seconds=100)[0]
-    torch.testing.assert_close(found, session(Workshop(base, OPTIONS), tmp_path / "one"), atol=1e-4, rtol=0)
+    torch.testing.assert_close(found, run_clients(HostedModel(base, OPTIONS), tmp_path / "one"), atol=1e-4, rtol=0)
 
 
 def test_a_rank_that_fails_alone_ends_instead_of_going_on_out_of_step(monkeypatch):
-    monkeypatch.setattr(followers, "_FAILING", timedelta(seconds=1))
-    monkeypatch.setattr(followers.alarm, "report", lambda *_: None)  # it would end the test's ranks too
+    monkeypatch.setattr(hosted_model, "_FAILURE_TIMEOUT", timedelta(seconds=1))
+    monkeypatch.setattr(hosted_model.watchdog, "report", lambda *_: None)  # it would end the test's ranks too
 
     class Lopsided:
         name = "model"
@@ -37,9 +37,9 @@ def test_a_rank_that_fails_alone_ends_instead_of_going_on_out_of_step(monkeypatc
                 raise MemoryError
 
     def work():
-        ranks = followers.Ranks([Lopsided()])
+        ranks = hosted_model.RankGroup([Lopsided()])
         if world().is_first:
-            ranks.workshops["model"].release()
+            ranks.hosted_models["model"].release()
         else:
             with pytest.raises(SystemExit):
                 ranks.follow()

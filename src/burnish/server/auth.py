@@ -1,4 +1,4 @@
-"""Decides who may ask, from the headers alone, and then how much they may send. It knows no route."""
+"""Checks each request's API key before its body is read, and then limits the size of that body."""
 
 import hmac
 from collections.abc import Callable, Collection
@@ -9,14 +9,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from burnish.server.address import is_loopback
-from burnish.server.limits import Refusal
+from burnish.server.settings import Refusal, is_loopback
 
-HEAD = 512  # bytes of an oversized body, enough to tell whose it is
+HEAD_BYTES = 512  # bytes of an oversized body, enough to tell whose it is
 
 
 @dataclass
-class Guard:
+class AuthMiddleware:
     app: ASGIApp
     key: str | None = field(repr=False)
     open_paths: Collection[str]  # which anyone may GET, and which read no body
@@ -29,7 +28,7 @@ class Guard:
             return
         request = Request(scope, receive)
         try:
-            self._admit(request.headers)
+            self._authenticate(request.headers)
             unread = [await self._body(request)]
         except Refusal as refusal:
             await JSONResponse({"detail": str(refusal)}, refusal.status)(scope, receive, send)
@@ -42,14 +41,14 @@ class Guard:
 
         await self.app(scope, replay, send)
 
-    def _admit(self, headers: Headers) -> None:
+    def _authenticate(self, headers: Headers) -> None:
         given = headers.get("x-api-key")
         if self.key is not None:
             if not hmac.compare_digest((given or "").encode("latin-1"), self.key.encode()):
                 raise Refusal(401, "The key is wrong or missing. Set TINKER_API_KEY to the key that the server has.")
             return
-        # A web page can add the header only after asking leave, which is refused here, or by pointing a name of its
-        # own at this address, which shows in Host.
+        # A web page can add the header only after a CORS preflight, which is refused here, or by pointing a name
+        # of its own at this address, which shows in Host.
         host = headers.get("host", "")
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
         if "origin" in headers or not is_loopback(name):
@@ -58,11 +57,11 @@ class Guard:
             raise Refusal(401, "The header X-API-Key is missing. This server has no key, so any value will do.")
 
     async def _body(self, request: Request) -> bytes:
-        """Too long a body is read to its end and dropped: cut off while sending, the SDK would try again."""
+        """Read the body. One that is too long is still read to its end, or the SDK would send it again."""
         chunks, size, head = list[bytes](), 0, b""
         async for chunk in request.stream():
             size += len(chunk)
-            head += chunk[: HEAD - len(head)]
+            head += chunk[: HEAD_BYTES - len(head)]
             if size <= self.max_bytes:
                 chunks.append(chunk)
         if size > self.max_bytes:

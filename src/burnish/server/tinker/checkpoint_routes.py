@@ -1,7 +1,7 @@
 """The routes with which the SDK's `RestClient` and the `tinker` command list, download and delete checkpoints.
 
-It does not check the key. The `tinker` command fetches files without one, so the route under `DOWNLOADS` is guarded by
-a signature instead, which is good for one file of one save, for a short time, and only until the server stops.
+The `tinker` command fetches files without the key, so the route under `DOWNLOADS` is guarded by a signature instead,
+which is good for one file of one save, for a short time, and only until the server stops.
 """
 
 import hmac
@@ -18,18 +18,18 @@ from fastapi import APIRouter, Body, HTTPException, Query, Request
 from fastapi.responses import FileResponse
 
 from burnish.errors import InputError
-from burnish.server.catalog import KINDS, Catalog, Entry, MissingError, Run
+from burnish.server.catalog import KINDS, Catalog, CatalogEntry, MissingError, TrainingRun
+from burnish.server.tinker.wire import Json
 
 DOWNLOADS = "/api/v1/download"
 LINK_SECONDS = 900  # the `tinker` command asks for new links when five minutes are left
 _RUNS = "/api/v1/training_runs"
 _CHECKPOINT = _RUNS + "/{run}/checkpoints/{kind}/{name}"
 _Count = Annotated[int, Query(ge=0)]
-_Json = dict[str, Any]
 
 
 def router(catalog: Catalog) -> APIRouter:
-    """The handlers are plain functions, which FastAPI runs in threads, so that a slow disk holds up no other route."""
+    """Return the routes. FastAPI runs plain functions in threads, so a slow disk holds up no other route."""
     routes = APIRouter()
     _add_listings(routes, catalog)
     _add_changes(routes, catalog)
@@ -39,28 +39,28 @@ def router(catalog: Catalog) -> APIRouter:
 
 def _add_listings(routes: APIRouter, catalog: Catalog) -> None:
     @routes.get(_RUNS)
-    def runs(limit: _Count = 20, offset: _Count = 0) -> _Json:
+    def runs(limit: _Count = 20, offset: _Count = 0) -> Json:
         page, cursor = _page(catalog.runs(), limit, offset)
         return {"training_runs": [_run(run, catalog) for run in page], "cursor": cursor}
 
     @routes.get(_RUNS + "/{run}")
-    def one_run(run: str) -> _Json:
-        with _refusing():
+    def one_run(run: str) -> Json:
+        with _as_http_errors():
             return _run(catalog.run(run), catalog)
 
     @routes.get(_RUNS + "/{run}/checkpoints")
-    def checkpoints_of_run(run: str) -> _Json:
-        with _refusing():
+    def checkpoints_of_run(run: str) -> Json:
+        with _as_http_errors():
             return {"checkpoints": [_checkpoint(entry) for entry in catalog.checkpoints(run)]}
 
     @routes.get("/api/v1/checkpoints")
-    def checkpoints(limit: _Count = 100, offset: _Count = 0) -> _Json:
+    def checkpoints(limit: _Count = 100, offset: _Count = 0) -> Json:
         page, cursor = _page(catalog.checkpoints(), limit, offset)
         return {"checkpoints": [_checkpoint(entry) for entry in page], "cursor": cursor}
 
     @routes.post("/api/v1/weights_info")
-    def weights_info(tinker_path: Annotated[str, Body(embed=True)]) -> _Json:
-        with _refusing():
+    def weights_info(tinker_path: Annotated[str, Body(embed=True)]) -> Json:
+        with _as_http_errors():
             entry = catalog.find(tinker_path)
         parts = {name: entry.lora.get(name) for name in ("train_attn", "train_mlp", "train_unembed")}
         return {"base_model": entry.base_model, "is_lora": True, "lora_rank": entry.lora["rank"], **parts}
@@ -69,12 +69,12 @@ def _add_listings(routes: APIRouter, catalog: Catalog) -> None:
 def _add_changes(routes: APIRouter, catalog: Catalog) -> None:
     @routes.delete(_CHECKPOINT, status_code=204)
     def delete(run: str, kind: str, name: str) -> None:
-        with _refusing():
+        with _as_http_errors():
             catalog.delete(f"tinker://{run}/{kind}/{name}")
 
     @routes.put(_CHECKPOINT + "/ttl", status_code=204)
     def set_ttl(run: str, kind: str, name: str, ttl_seconds: Annotated[int | None, Body(embed=True)] = None) -> None:
-        with _refusing():
+        with _as_http_errors():
             catalog.set_ttl(f"tinker://{run}/{kind}/{name}", ttl_seconds)
 
 
@@ -85,8 +85,8 @@ def _add_downloads(routes: APIRouter, catalog: Catalog) -> None:
         return hmac.new(secret, f"{expires} {file}".encode(), "sha256").hexdigest()
 
     @routes.get(_CHECKPOINT + "/external_weights_urls")
-    def links(run: str, kind: str, name: str, request: Request) -> _Json:
-        with _refusing():
+    def links(run: str, kind: str, name: str, request: Request) -> Json:
+        with _as_http_errors():
             entry = catalog.find(f"tinker://{run}/{kind}/{name}")
             entry.verified()
         expires, urls = int(time.time()) + LINK_SECONDS, {}
@@ -111,18 +111,18 @@ def _add_downloads(routes: APIRouter, catalog: Catalog) -> None:
 
 
 @contextmanager
-def _refusing() -> Iterator[None]:
+def _as_http_errors() -> Iterator[None]:
     try:
         yield
     except InputError as error:
         raise HTTPException(404 if isinstance(error, MissingError) else 400, str(error)) from error
 
 
-def _page(items: list[Any], limit: int, offset: int) -> tuple[list[Any], _Json]:
+def _page(items: list[Any], limit: int, offset: int) -> tuple[list[Any], Json]:
     return items[offset : offset + limit], {"offset": offset, "limit": limit, "total_count": len(items)}
 
 
-def _run(run: Run, catalog: Catalog) -> _Json:
+def _run(run: TrainingRun, catalog: Catalog) -> Json:
     newest = {entry.kind: entry for entry in reversed(catalog.checkpoints(run.id))}
     last = {kind: _checkpoint(entry) for kind, entry in newest.items()}
     return {
@@ -138,7 +138,7 @@ def _run(run: Run, catalog: Catalog) -> _Json:
     }
 
 
-def _checkpoint(entry: Entry) -> _Json:
+def _checkpoint(entry: CatalogEntry) -> Json:
     return {
         "checkpoint_id": f"{entry.kind}/{entry.name}",
         "checkpoint_type": KINDS[entry.kind],

@@ -1,11 +1,18 @@
-"""What a server allows its clients, and how it refuses. It imports nothing heavy, since the limits are flags."""
+"""The limits that a server sets its clients, the address that it listens on, and the key that it requires.
 
+The command reads these before torch is imported, so that a wrong flag is reported at once. Import nothing heavy here.
+"""
+
+import ipaddress
+import os
+import socket
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from burnish.errors import InputError
 
 MIB = 1024**2
+KEY = "TINKER_API_KEY"
 
 
 class Refusal(InputError):
@@ -25,6 +32,8 @@ def _limit(default: float | None, help: str) -> Any:
 
 @dataclass(frozen=True)
 class Limits:
+    """Bounds what clients may ask for. Each field is a flag of `burnish serve`."""
+
     max_length: int | None = _limit(None, "Tokens in a datum, or in a prompt with its sample. Unset: the model's.")
     max_num_samples: int = _limit(256, "Samples in one request.")
     max_lora_rank: int = _limit(256, "The rank of an adapter.")
@@ -48,10 +57,50 @@ class Limits:
 
     @property
     def part_bytes(self) -> int:
-        """Where the SDK splits a batch. It counts only the tensors, so room is left for the rest."""
+        """The size at which the SDK is told to split a batch.
+
+        It counts only the tensors, so room is left for the rest.
+        """
         return self.max_request_bytes // 2
 
     def check(self, name: str, what: str, value: int) -> None:
+        """Refuse a `value` that is not between 1 and the limit called `name`."""
         most = getattr(self, name)
         if not 1 <= value <= most:
             raise InputError(f"{what} is {value}, and this server allows 1 to {most} (--{name}).")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def key_for(host: str) -> str | None:
+    """Return the API key from the environment. Only a server on loopback may go without one."""
+    key = os.environ.get(KEY) or None
+    if key is None and not is_loopback(host):
+        raise InputError(
+            f"--host {host} would let anyone on the network use this server. Set {KEY} to a long random secret that "
+            "starts with tml-, or leave out --host."
+        )
+    if key is not None and not (key.startswith("tml-") and len(key) > 4 and all("!" <= char <= "~" for char in key)):
+        raise InputError(f"The SDK could not send this {KEY}. Make it tml- and then a secret in ASCII, without spaces.")
+    return key
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, OverflowError) as error:
+        raise InputError(f"Cannot listen on {host}, port {port}: {error}. Choose another --port or --host.") from error
+    # Connections inherit this. Without it, the body of each reply would wait 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

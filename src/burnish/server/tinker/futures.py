@@ -1,4 +1,4 @@
-"""The results that one session polls for, kept for a bounded time and size. It knows no route and no model."""
+"""Keeps the results that one session polls for, within a bounded time and size."""
 
 import asyncio
 import json
@@ -11,7 +11,7 @@ from typing import Any
 from burnish.errors import InputError, first_line
 from burnish.runtime.logs import log
 from burnish.runtime.terminal import visible
-from burnish.server.limits import MIB, Limits, Refusal
+from burnish.server.settings import MIB, Limits, Refusal
 
 Result = bytes | dict[str, Any]  # protobuf or JSON
 Work = Callable[[], Awaitable[Result]]
@@ -22,12 +22,12 @@ _OVERHEAD = 1024  # bytes for the record around a result, so that their number i
 
 
 @dataclass(frozen=True)
-class Reply:
+class EncodedResult:
     body: bytes
     media_type: str
 
     @classmethod
-    def of(cls, result: Result) -> "Reply":
+    def of(cls, result: Result) -> "EncodedResult":
         if isinstance(result, bytes):
             return cls(result, "application/x-protobuf")
         return cls(json.dumps(result).encode(), "application/json")
@@ -37,14 +37,14 @@ class Reply:
 class _Future:
     request_bytes: int
     settled: asyncio.Event = field(default_factory=asyncio.Event)
-    reply: Reply | None = None
+    reply: EncodedResult | None = None
 
 
 class Futures:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._futures: dict[str, _Future] = {}
-        # When each result was made, or first read: oldest first.
+        # These hold the time at which each result was made, or first read, with the oldest first.
         self._unread: dict[str, float] = {}
         self._read: dict[str, float] = {}
         self._queued_bytes = self._kept_bytes = 0
@@ -53,6 +53,7 @@ class Futures:
         return request_id in self._futures
 
     def require_room(self, request_bytes: int) -> None:
+        """Refuse a new request if the session has too many unfinished ones, or too many bytes of them."""
         queued, limits = len(self._futures) - len(self._unread) - len(self._read), self._limits
         if queued >= limits.max_queued_requests:
             full = f"{queued} unfinished requests, the most that this server allows (--max_queued_requests)"
@@ -67,7 +68,7 @@ class Futures:
         self._queued_bytes += request_bytes
 
     async def fulfil(self, request_id: str, work: Work) -> bool:
-        """Whether it succeeded. Whatever goes wrong in the work is this request's result, and no other's concern."""
+        """Run `work` and return whether it succeeded. Any error becomes the result of this request alone."""
         try:
             self._settle(request_id, await work())
             return True
@@ -87,8 +88,8 @@ class Futures:
         for request_id in list(self._futures):
             self.fail(request_id, message, category)
 
-    async def wait(self, request_id: str, seconds: float) -> Reply | None:
-        """The result, as soon as there is one, or None after so many seconds."""
+    async def wait(self, request_id: str, seconds: float) -> EncodedResult | None:
+        """Return the result as soon as there is one, or None after `seconds`."""
         if (future := self._futures.get(request_id)) is None:
             raise Refusal(404, f"There is no request {request_id!r:.200}, or its result is no longer kept.")
         with suppress(TimeoutError):
@@ -107,7 +108,7 @@ class Futures:
         future = self._futures.get(request_id)
         if future is None or future.reply is not None:
             return
-        future.reply = Reply.of(result)
+        future.reply = EncodedResult.of(result)
         future.settled.set()
         self._queued_bytes -= future.request_bytes
         self._kept_bytes += len(future.reply.body) + _OVERHEAD

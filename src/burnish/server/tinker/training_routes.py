@@ -1,0 +1,201 @@
+"""The routes whose requests wait in a model's queue: forward and backward passes, optimizer steps and saves."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, Request
+from tinker import types
+
+from burnish.errors import InputError
+from burnish.learner.adapters import Adam
+from burnish.server.auth import HEAD_BYTES
+from burnish.server.hosted_model import HostedModel
+from burnish.server.settings import Refusal
+from burnish.server.tinker import wire
+from burnish.server.tinker.futures import Result, Work
+from burnish.server.tinker.model_queue import BatchPart, GradientAccumulator
+from burnish.server.tinker.service import Service, Session
+from burnish.server.tinker.wire import Json, read_json, read_message
+
+Call = Callable[[], Result]  # for the compute thread
+_Save = types.SaveWeightsRequest | types.SaveWeightsForSamplerRequest | types.SaveWeightsExternalRequest
+
+
+@dataclass(frozen=True)
+class _Target:
+    """The model that a request is for."""
+
+    service: Service
+    session: Session
+    model_id: str
+    base_model: str
+    accumulator: GradientAccumulator
+
+    @property
+    def hosted(self) -> HostedModel:
+        return self.service.hosted_models[self.base_model]
+
+
+def router(service: Service) -> APIRouter:
+    routes = APIRouter(prefix="/api/v1")
+
+    @routes.post("/forward_backward")
+    async def forward_backward(request: Request) -> Json:
+        body = await request.body()
+        try:
+            call = wire.read_forward(body)
+        except InputError as error:
+            consume_seq_id(service, body, error)
+            raise
+        part = None if call.forward_only else wire.batch_part(call)
+        return _submit(service, call.model_id, call.seq_id, len(body), partial(_forward, call, part), part=part)
+
+    def add(path: str, kind: Any, prepare: Callable[[Any, _Target], Call], *, durable: bool = True) -> None:
+        @routes.post(path)
+        async def submit(request: Request) -> Json:
+            body = await request.body()
+            model_id, seq_id = map(read_json(body).get, ("model_id", "seq_id"))
+            if not (isinstance(model_id, str) and isinstance(seq_id, int)):
+                raise InputError("The request is malformed: it needs a model_id and a seq_id.")
+            return _submit(
+                service,
+                model_id,
+                seq_id,
+                len(body),
+                lambda target: prepare(read_message(kind, body), target),
+                durable=durable,
+            )
+
+    add("/optim_step", types.OptimStepRequest, _step, durable=False)
+    add("/save_weights", types.SaveWeightsRequest, _save_state)
+    add("/save_weights_for_sampler", types.SaveWeightsForSamplerRequest, _save_for_sampler)
+    add("/save_weights_external", types.SaveWeightsExternalRequest, _save_external)
+    return routes
+
+
+def consume_seq_id(service: Service, body: bytes, error: InputError) -> None:
+    """Fail a request that cannot be read whole in its place in the queue, so that later ones do not wait for it.
+
+    If the start of the body does not say whose it is, it leaves a gap.
+    """
+
+    def refuse(target: _Target) -> Call:
+        raise error
+
+    if ids := _peek_ids(body):
+        model_id, seq_id = ids
+        size = service.limits.max_request_bytes if (is_oversized := isinstance(error, Refusal)) else len(body)
+        part = None if body.startswith(b"{") else BatchPart(seq_id, 1, size, size)
+        with suppress(InputError):
+            _submit(service, model_id, seq_id, 0, refuse, part=part)
+        if part and is_oversized:
+            raise Refusal(413, f"{error} A forward_backward right before it may be of the same batch, and is undone.")
+
+
+def _peek_ids(body: bytes) -> tuple[str, int] | None:
+    """Find the model id and `seq_id` at the start of a body. The SDK writes them first, in JSON as in protobuf."""
+    if found := re.match(rb'{"model_id": ?"([\w:]+)",.*?"seq_id": ?(\d+),', body[:HEAD_BYTES]):
+        return found[1].decode(), int(found[2])
+    for length in range(HEAD_BYTES):
+        with suppress(InputError):
+            if (call := wire.read_forward(body[:length])).model_id and call.seq_id:
+                return call.model_id, call.seq_id
+    return None
+
+
+def _submit(
+    service: Service,
+    model_id: str,
+    seq_id: int,
+    size: int,
+    prepare: Callable[[_Target], Call],
+    *,
+    durable: bool = False,
+    part: BatchPart | None = None,
+) -> Json:
+    session = service.sessions.of(model_id)
+    model = session.model(model_id)
+
+    def work() -> Work:
+        return partial(session.call, prepare(_Target(service, session, model_id, model.base_model, model.accumulator)))
+
+    async def skip(fault: str) -> None:
+        if part:
+            await session.call(partial(model.accumulator.skip, part, fault))
+
+    return {
+        "request_id": model.queue.submit(seq_id, work, size, durable=durable, if_refused=skip),
+        "model_id": model_id,
+    }
+
+
+def _forward(call: wire.ForwardRequest, part: BatchPart | None, target: _Target) -> Call:
+    def run(continues: bool = False) -> bytes:
+        sequences = wire.sequences(call, target.hosted)
+        found = target.hosted.run(
+            target.model_id, sequences, call.loss, call.config, learn=not call.forward_only, continues=continues
+        )
+        return wire.forward_reply(*found)
+
+    return partial(target.accumulator.add, part, run) if part else run
+
+
+def _step(message: types.OptimStepRequest, target: _Target) -> Call:
+    if not isinstance(params := message.optim_params, types.AdamParams):
+        raise InputError(f"The optimizer {params.type!r:.60} is not supported. Give AdamParams.")
+    adam = Adam(**params.model_dump())
+
+    def step() -> Json:
+        metrics = target.hosted.step(target.model_id, adam)
+        target.service.autosaves.note_step(target.model_id, target.hosted)
+        return {"metrics": metrics}
+
+    return partial(target.accumulator.step, step)
+
+
+def _save_state(message: types.SaveWeightsRequest, target: _Target) -> Call:
+    def save() -> Json:
+        saved = _save(message, target, "weights", overwrite=message.overwrite, metadata=message.user_metadata)
+        target.service.autosaves.note_state(target.model_id, saved["path"])
+        return saved
+
+    return save
+
+
+def _save_for_sampler(message: types.SaveWeightsForSamplerRequest, target: _Target) -> Call:
+    if message.sampling_session_seq_id is None:
+        if message.kind == "inflight":
+            raise InputError("Inflight weights have no path. Use save_weights_and_get_sampling_client.")
+        return partial(_save, message, target, "sampler_weights", metadata=message.user_metadata)
+    if message.path is not None:
+        raise InputError("Give a path or a sampling_session_seq_id, not both.")
+    sampler_id = f"{target.session.id}:sample:{message.sampling_session_seq_id}"
+
+    def publish() -> Json:
+        samplers, adapter = target.session.samplers, target.hosted.adapter(target.model_id)
+        if message.kind == "inflight":
+            samplers.add_inflight(sampler_id, target.base_model, adapter, target.model_id)
+        else:
+            samplers.add_snapshot(sampler_id, target.base_model, adapter)
+        return {"sampling_session_id": sampler_id}
+
+    return publish
+
+
+def _save_external(message: types.SaveWeightsExternalRequest, target: _Target) -> Call:
+    if message.age_encryption_recipients:
+        raise InputError("age_encryption_recipients is not supported. Leave it out, and encrypt the downloaded files.")
+    return partial(_save, message, target, "external_weights")
+
+
+def _save(message: _Save, target: _Target, kind: str, **options: Any) -> Json:
+    def write(folder: Path) -> None:
+        target.hosted.save(target.model_id, folder, optimizer=kind == "weights")
+
+    name = f"{message.seq_id:06}" if message.path is None else message.path
+    return {"path": target.service.catalog.save(target.model_id, kind, name, write, ttl=message.ttl_seconds, **options)}
