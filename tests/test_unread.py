@@ -28,7 +28,7 @@ from burnish.chat import unread
 )
 def test_a_key_that_may_change_what_is_trained_is_refused(key, value, within):
     with pytest.raises(InputError, match=key):
-        unread.pass_over(key, value, within)
+        unread.check_key(key, value, within)
 
 
 @pytest.mark.parametrize(
@@ -51,5 +51,5 @@ def test_a_key_that_may_change_what_is_trained_is_refused(key, value, within):
 )
 def test_metadata_is_named_and_never_stops_a_run(key, value):
     with unread.collecting() as names:
-        unread.pass_over(key, value, "messages[]")
+        unread.check_key(key, value, "messages[]")
     assert list(names) == [f"messages[].{key}"]

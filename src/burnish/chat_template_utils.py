@@ -7,7 +7,8 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from burnish.chat import Chat
-from burnish.chat.parsing.replies import store_template, stored_template, tokenizer_of
+from burnish.chat.loading import tokenizer_of
+from burnish.chat.parsing.replies import store_template, stored_template
 from burnish.errors import InputError
 
 __all__ = ["add_response_schema", "get_training_chat_template", "is_chat_template_prefix_preserving", "parse_response"]
@@ -21,7 +22,7 @@ def parse_response(
     prefix: list[int],
     tools: list[dict[str, Any] | Callable[..., Any]] | None = None,
 ) -> dict[str, Any]:
-    """The message that `ids` spell after the prompt `prefix`, as `Chat.parse` gives it."""
+    """Return the message that `ids` spell after the prompt `prefix`, as `Chat.parse` gives it."""
     template = stored_template(tokenizer) or tokenizer.chat_template
     tokenizer = tokenizer_of(tokenizer)
     settings = [template, len(tokenizer), tokenizer.eos_token, getattr(tokenizer, "response_template", None)]
@@ -36,7 +37,7 @@ def add_response_schema(processing_class: T) -> T:
 
 
 def is_chat_template_prefix_preserving(processing_class: Any) -> bool:
-    """Whether a tool result, or a user message if the template has no tools, leaves the text before it unchanged."""
+    """Return whether a tool result, or without tools a user message, leaves the text before it unchanged."""
     chat = _require(processing_class, "chat")
     question = {"role": "user", "content": "What is the time?"}
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "clock", "arguments": {"zone": "UTC"}}}]}
@@ -54,7 +55,7 @@ def is_chat_template_prefix_preserving(processing_class: Any) -> bool:
 def get_training_chat_template(
     processing_class: Any = None, tokenizer: Any = None, require_prefix_preservation: bool = True
 ) -> str | None:
-    """None, since a template that `Chat` serves needs no patch. For any other, the refusal is raised.
+    """Return None, since a template that `Chat` serves needs no patch. For any other, raise the refusal.
 
     Bridges never render a sampled turn again, so training does not depend on `require_prefix_preservation`.
     """
@@ -73,5 +74,5 @@ def _require(processing_class: Any, capability: str) -> Chat:
 
 @lru_cache(maxsize=4)
 def _chat(tokenizer: Any, settings: str) -> Chat:
-    """Probing is done once for each tokenizer and `settings`, on a copy so that the tokenizer keeps its template."""
+    """Return the `Chat` for a tokenizer and `settings`, built on a copy so that the tokenizer keeps its template."""
     return Chat(copy.copy(tokenizer), chat_template=json.loads(settings)[0])

@@ -11,7 +11,7 @@ class InputError(ValueError):
     """
 
     def __str__(self) -> str:
-        """It may quote anything, and any program may print it."""
+        """Hide secrets and terminal escapes, since the message may quote anything and any program may print it."""
         return visible(redacted(super().__str__()))
 
 
@@ -28,6 +28,6 @@ class SamplerLostError(InputError):
 
 
 def first_line(error: BaseException) -> str:
-    """What another library's error says, short enough to quote."""
+    """Return what another library's error says, short enough to quote."""
     message: str = redacted(str(error))
     return message.strip().partition("\n")[0]

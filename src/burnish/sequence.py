@@ -1,4 +1,4 @@
-"""The plain data that every layer exchanges. Nothing here knows about text, models or devices."""
+"""The plain data that every layer exchanges: prompts, sequences, completions and episodes, all in token ids."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -41,13 +41,13 @@ class Prompt:
         return prompt if isinstance(prompt, Prompt) else Prompt(np.asarray(prompt, dtype=np.int64))
 
     def then(self, more: "Prompt | ArrayLike") -> "Prompt":
-        """This followed by `more`."""
+        """Return this prompt followed by `more`."""
         more = Prompt.of(more)
         media = (*self.media, *(media.moved(len(self.tokens)) for media in more.media))
         return Prompt(np.concatenate([self.tokens, more.tokens]), media)
 
     def first(self, length: int) -> "Prompt":
-        """The first `length` tokens, and more where they would end inside media."""
+        """Return the first `length` tokens, and more where they would end inside media."""
         media = tuple(media for media in self.media if media.start < length)
         return Prompt(self.tokens[: max(length, media[-1].stop) if media else length], media)
 
@@ -126,14 +126,14 @@ class Sequence:
         return Prompt(self.tokens, self.media).first(self.at[0] + 1 if len(self.at) else len(self.tokens))
 
     def after(self, prompt: Prompt) -> "Sequence":
-        """The same completion, id for id and without columns, after another prompt."""
+        """Return the same completion, id for id and without columns, after another prompt."""
         start = int(self.at[0]) + 1
         later = tuple(media.moved(-start) for media in self.media if media.start >= start)
         whole = prompt.then(Prompt(self.tokens[start:], later))
         return Sequence(whole.tokens, self.at - start + len(prompt.tokens), self.targets, media=whole.media)
 
     def with_columns(self, **columns: ArrayLike) -> Self:
-        """A copy with these columns added or replaced."""
+        """Return a copy with these columns added or replaced."""
         added = {name: np.asarray(column, dtype=np.float32) for name, column in columns.items()}
         return replace(self, columns={**self.columns, **added})
 
@@ -163,7 +163,7 @@ class Completion:
 
 
 def widened(candidates: IntArray, tokens: IntArray, width: int) -> IntArray:
-    """[S, K] -> [S, width], with each row filled up by its one of the [S] `tokens`."""
+    """Widen [S, K] candidates to [S, width], filling each row with its own one of the [S] `tokens`."""
     missing = width - candidates.shape[1]
     return np.hstack([candidates, tokens[:, None].repeat(missing, 1)]) if missing else candidates
 

@@ -5,6 +5,7 @@ from chat.corpus import byte_tokenizer, tokenizer_for
 
 import burnish
 from burnish import Chat, InputError
+from burnish.chat.template import Template
 
 ASKED = [{"role": "user", "content": "One?"}]
 CHAT = [*ASKED, {"role": "assistant", "content": "1"}, *ASKED, {"role": "assistant", "content": "2"}]
@@ -82,3 +83,11 @@ def test_apply_chat_template_keeps_text_parts_under_a_template_for_strings(name)
     parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in CHAT]
     rendered = [burnish.apply_chat_template({"messages": messages}, tokenizer_for(name)) for messages in (parts, CHAT)]
     assert rendered[0] == rendered[1]
+
+
+def test_a_template_is_compiled_with_transformers_own_filters_and_tags():
+    """`Template` compiles with a private function of transformers, and runs Jinja's generated code itself."""
+    source = "{% generation %}{{ messages | tojson }}{% endgeneration %}{{ strftime_now('%Y') }}{{ range(2) | list }}"
+    messages, tokenizer = [{"role": "user", "content": "é<"}], byte_tokenizer(source)
+    rendered = Template({"default": source}, {}).render(messages, None, False, {})
+    assert rendered == tokenizer.apply_chat_template(messages, tokenize=False)

@@ -119,9 +119,9 @@ def writes_calls(chat):
     return any("tool_calls" in message for message, _, _ in turns(chat, 0))
 
 
-def distinct_layouts(names, vocabulary):
-    """One chat for each layout, since revisions of a template often lay turns out alike."""
-    return {chat._parser._reader._layout.edges: chat for chat in (chat_for(n, vocabulary) for n in names)}.values()
+def distinct_turn_graphs(names, vocabulary):
+    """One chat for each turn graph, since revisions of a template often write turns alike."""
+    return {chat._parser._reader._graph.edges: chat for chat in (chat_for(n, vocabulary) for n in names)}.values()
 
 
 def read(chat, text, **options):
@@ -130,7 +130,7 @@ def read(chat, text, **options):
 
 @pytest.fixture(params=[(f, v) for f in sorted(set(map(family, NAMES))) for v in VOCABULARIES], ids="-".join)
 def relatives(request):
-    return distinct_layouts([name for name in NAMES if family(name) == request.param[0]], request.param[1])
+    return distinct_turn_graphs([name for name in NAMES if family(name) == request.param[0]], request.param[1])
 
 
 @pytest.mark.parametrize("vocabulary", VOCABULARIES)
@@ -175,14 +175,14 @@ def test_scrambled_turns_never_raise(relatives):
             assert isinstance(chat.parse(scrambled)["content"], str)
 
 
-def test_other_sentinels_and_dates_give_the_same_layout(relatives, monkeypatch):
+def test_other_sentinels_and_dates_give_the_same_turn_graph(relatives, monkeypatch):
     for chat in relatives:
         grammar = copy.copy(chat._grammar)
         template = replace(grammar.render.template, now=datetime(2031, 2, 3))
         grammar.render = replace(grammar.render, template=template)
         with monkeypatch.context() as patch:
             patch.setattr(probes, "SALT", "wv")
-            assert turn_graph.find_layout(grammar) == chat._parser._reader._layout
+            assert turn_graph.find_turn_graph(grammar) == chat._parser._reader._graph
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def test_a_processor_renders_with_its_own_template(processor):
         ({"prompt": [{"role": "system", "content": "Add."}]}, "'system'"),
     ],
 )
-def test_a_row_of_no_layout_is_refused(row, message):
+def test_a_row_of_no_schema_is_refused(row, message):
     with pytest.raises(InputError, match=message):
         burnish.apply_chat_template(row, tokenizer_for("qwen3"))
 

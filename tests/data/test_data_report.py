@@ -10,8 +10,7 @@ from burnish.data import EncodeSettings, PreferenceFormat, PromptFormat, Supervi
 from burnish.data.encoding import encode as encoding
 from burnish.data.encoding.encode import note_overlap
 from burnish.data.report import Report
-from burnish.data.store.duplicates import hash_rows, repeated
-from burnish.data.store.examples import Block
+from burnish.data.store.examples import Block, hash_rows, repeated
 from burnish.runtime import logs
 from burnish.sequence import Sequence
 
@@ -19,10 +18,10 @@ from burnish.sequence import Sequence
 class LeavingOut(SupervisedFormat):
     """Leaves out the words of each text."""
 
-    def encode(self, row, layout, chat):
+    def encode(self, row, schema, chat):
         for name in row["text"].split():
             unread.leave_out(name)
-        return super().encode(row, layout, chat)
+        return super().encode(row, schema, chat)
 
 
 @pytest.fixture(autouse=True)

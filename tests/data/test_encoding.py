@@ -5,6 +5,7 @@ import json
 import logging
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import threading
 import time
 import tracemalloc
 from dataclasses import replace
+from pathlib import Path
 
 import datasets
 import psutil
@@ -36,11 +38,11 @@ class Noisy(SupervisedFormat):
 
     calls = 0
 
-    def encode(self, row, layout, chat):
+    def encode(self, row, schema, chat):
         Noisy.calls += 1
         if row["prompt"].startswith(("17", "29")):
             warn_once(f"Look at {row['prompt'][:2]}.")
-        return super().encode(row, layout, chat)
+        return super().encode(row, schema, chat)
 
 
 @pytest.fixture(autouse=True)
@@ -54,8 +56,8 @@ def no_cache(monkeypatch):
     monkeypatch.setenv("BURNISH_CACHE", "off")
 
 
-def encode(rows, chat, format=FORMAT, **effort):
-    return encode_rows(as_rows(rows), chat, format, EncodeSettings(**effort))
+def encode(rows, chat, format=FORMAT, **settings):
+    return encode_rows(as_rows(rows), chat, format, EncodeSettings(**settings))
 
 
 def content(examples):
@@ -255,6 +257,18 @@ def test_whatever_changes_the_tokens_misses_the_cache(gpt2, inst, tmp_path, monk
     assert len(entries()) == 7
 
 
+def test_the_cache_s_key_covers_all_source_that_encoding_imports():
+    root = Path(burnish.__file__).parent
+    covered = {path for pattern in cache._SOURCES for path in root.glob(pattern)}
+    sources = [*root.glob("chat/**/*.py"), *root.glob("data/**/*.py")]
+    imported = {name for path in sources for name in re.findall(r"from burnish\.([\w.]+) import", path.read_text())}
+    assert "chat" in imported
+    for name in imported - {"distributed.world"}:  # which only compares the ranks' results
+        path = root.joinpath(*name.split("."))
+        assert {path.with_suffix(".py"), path / "__init__.py"} & covered, name
+    assert covered.issuperset(sources)
+
+
 def test_the_user_s_code_is_never_answered_from_the_cache(gpt2):
     outside = {}
     format = SupervisedFormat(formatting_func=lambda row: outside["text"])
@@ -333,7 +347,7 @@ def test_an_endless_stream_is_read_until_enough_rows_are_kept(gpt2, num_proc):
 
 
 def test_an_endless_stream_with_nothing_to_train_ends_in_an_error(gpt2, monkeypatch, caplog):
-    monkeypatch.setattr(encoding, "_PATIENCE", 20)
+    monkeypatch.setattr(encoding, "_MOST_DROPPED_IN_A_ROW", 20)
     with pytest.raises(InputError, match=r"No row is left.*Kept 0 of 20 rows"):
         encode(stream(lambda: itertools.repeat(SUMS[4]))[0], gpt2, stream_rows=2)
     assert "read no further, since its last 20 rows" in caplog.text

@@ -14,8 +14,8 @@ NAN = float("nan")
 
 def read(source):
     rows = as_rows(source)
-    layout = recognise(rows, Use.SUPERVISED)
-    return [layout.read(row) for row in rows]
+    schema = recognise(rows, Use.SUPERVISED)
+    return [schema.read(row) for row in rows]
 
 
 def test_nan_is_an_empty_cell_and_never_the_text_nan():

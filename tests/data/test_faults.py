@@ -34,15 +34,15 @@ def mixed():
     return write(faulty.get(number, good(number)) for number in range(20))
 
 
-def refusal(rows, chat, format=None, effort=None):
+def refusal(rows, chat, format=None, settings=None):
     with pytest.raises(InputError) as raised:
-        encode_rows(rows, chat, format or SupervisedFormat(), effort)
+        encode_rows(rows, chat, format or SupervisedFormat(), settings)
     return str(raised.value)
 
 
 @pytest.mark.parametrize("num_proc", [1, 3])
 def test_all_faults_are_reported_by_kind(gpt2, num_proc):
-    missing, broken, other, total = refusal(mixed(), gpt2, effort=EncodeSettings(num_proc)).split("\n")
+    missing, broken, other, total = refusal(mixed(), gpt2, settings=EncodeSettings(num_proc)).split("\n")
     assert missing.startswith("In line 3 of a.jsonl: 'completion' is missing")
     assert missing.endswith("(4 rows are like this: line 3 of a.jsonl, line 8 of a.jsonl, line 9 of a.jsonl, ...)")
     assert broken.startswith("In line 6 of a.jsonl: broken JSON")
@@ -127,7 +127,7 @@ def test_a_prompt_keeps_its_own_columns_after_dropped_rows(gpt2):
     ]
 
 
-def test_each_file_of_a_folder_has_its_own_layout(inst):
+def test_each_file_of_a_folder_has_its_own_schema(inst):
     turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
     Path("data").mkdir()
     write([{"instruction": "Name a river.", "input": "", "output": "Nile."}], "data/alpaca.jsonl")
@@ -138,7 +138,7 @@ def test_each_file_of_a_folder_has_its_own_layout(inst):
     assert examples.report.layout == "Alpaca: instruction + output; messages; question + answer"
 
 
-def test_each_file_of_prompts_is_read_again_in_its_own_layout(inst):
+def test_each_file_of_prompts_is_read_again_in_its_own_schema(inst):
     Path("data").mkdir()
     write([{"prompt": "Say"}], "data/a.jsonl")
     write([{"question": "2+2?", "answer": "4"}], "data/b.jsonl")

@@ -75,6 +75,6 @@ def test_a_bad_prompt_is_refused_by_row(inst, row, message):
         encode([{"prompt": "a b"}, row], inst)
 
 
-def test_unknown_columns_are_listed_with_the_layouts(gpt2):
+def test_unknown_columns_are_listed_with_the_schemas(gpt2):
     with pytest.raises(InputError, match=r"\[riddle\]\. The layouts known are: prompt; question"):
         encode([{"riddle": "a"}], gpt2)

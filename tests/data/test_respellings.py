@@ -1,4 +1,4 @@
-"""One conversation, in each layout and kind of file, gives the same tokens under a real template."""
+"""One conversation, in each schema and kind of file, gives the same tokens under a real template."""
 
 import json
 from importlib.util import find_spec

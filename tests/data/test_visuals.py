@@ -60,8 +60,8 @@ def gist(prompt):
     return prompt.tokens.tolist(), [(media.start, media.key) for media in prompt.media]
 
 
-def prompts_of(rows, chat, **effort):
-    return encode_prompts(as_rows(rows), chat, EncodeSettings(**effort))
+def prompts_of(rows, chat, **settings):
+    return encode_prompts(as_rows(rows), chat, EncodeSettings(**settings))
 
 
 def user(*parts):

@@ -1,4 +1,4 @@
-"""The one owner of the tokenizer or processor: text and conversations in, token ids and targets out."""
+"""Turns text and conversations into token ids and targets. No other package calls the tokenizer or processor."""
 
 from burnish.chat.chat import CAPABILITIES, Chat, Prompt
 

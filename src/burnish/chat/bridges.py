@@ -1,4 +1,4 @@
-"""Finds what a template writes between a sampled turn and the next one.
+"""Finds the bridge: what a template writes between a sampled turn and the next one.
 
 Sampled turns are rendered as stand-ins. What the model wrote therefore never enters the template, and it does not
 matter how the template would have rewritten it.
@@ -12,10 +12,10 @@ from itertools import takewhile
 
 from burnish.chat import probes
 from burnish.chat.dialect import Renderer
-from burnish.chat.media import Served
+from burnish.chat.media import ServedTokens
 from burnish.chat.messages import Call, Message, Tools, call_id, pair_results
 from burnish.chat.probes import excerpt, sentinel
-from burnish.chat.turns import Ending
+from burnish.chat.turns import TurnEnding
 from burnish.chat.vocabulary import Vocabulary
 from burnish.errors import InputError
 
@@ -24,15 +24,17 @@ _UNNAMED = "unknown"
 
 @dataclass(frozen=True)
 class Bridge:
+    """The text that a template writes between a sampled turn and the next generation prompt."""
+
     closing: str  # what an answer has between its text and its terminator
     terminator: str
     stops: frozenset[str]  # the markers that a model may write for that terminator
     text: str  # all that follows the terminator, through the generation prompt
 
     def encode(
-        self, vocabulary: Vocabulary, serve: Callable[[str], Served], sampled: list[int], *, cut_off: bool
-    ) -> Served:
-        """The ids to append to a turn that ends with `sampled`, starting with whatever it lacks of its ending."""
+        self, vocabulary: Vocabulary, serve: Callable[[str], ServedTokens], sampled: list[int], *, cut_off: bool
+    ) -> ServedTokens:
+        """Return the ids to append to a turn that ends with `sampled`, starting with what it lacks of its ending."""
         terminator = vocabulary.markers[self.terminator]
         # Encoded behind its terminator, the text gets no leading space that a fresh render would not have.
         served = serve(self.terminator + self.text)
@@ -43,18 +45,20 @@ class Bridge:
             return served.after(1) if sampled[-1] in map(vocabulary.markers.get, self.stops) else served
         closing = vocabulary.encode_after(self.terminator, vocabulary.encode(self.terminator), self.closing)
         written = max(n for n in range(len(closing) + 1) if n == 0 or sampled[-n:] == closing[:n])
-        return Served(closing[written:]).then(served)
+        return ServedTokens(closing[written:]).then(served)
 
 
 @dataclass(frozen=True)
 class Bridger:
+    """Finds the bridges of one template."""
+
     render: Renderer
-    text: Ending
-    call: Ending | None
+    text: TurnEnding
+    call: TurnEnding | None
     terminator: re.Pattern[str]  # matches any stop, and any form that one takes in history
 
     def bridge(self, messages: list[Message], index: int, tools: Tools) -> Bridge:
-        """From the end of the assistant's turn at `index` to where the turn after all `messages` starts."""
+        """Return the bridge from the assistant's turn at `index` to the turn that follows all `messages`."""
         mark = unused_sentinel(messages, tools, self.render.variables)
         turns = [
             _stand_in(messages, i, mark if i == index else sentinel("text", i)) if m.role == "assistant" else m
@@ -76,7 +80,7 @@ class Bridger:
 
 
 def _stand_in(messages: list[Message], index: int, mark: str) -> Message:
-    """A turn that ends with `mark`. It keeps the names and ids of its calls, which a result may repeat.
+    """Return a turn that ends with `mark`. It keeps the names and ids of its calls, which a result may repeat.
 
     A result with no call, such as the complaint about a malformed one, is given a call: templates may insist on it.
     """
@@ -90,7 +94,7 @@ def _stand_in(messages: list[Message], index: int, mark: str) -> Message:
 
 
 def unused_sentinel(messages: list[Message], tools: Tools, variables: Mapping[str, object]) -> str:
-    """Unlike a probe, a bridge is rendered with real text, which could spell any fixed sentinel."""
+    """Return a sentinel that the conversation does not hold. Real text could spell any fixed one."""
     typed, mark = repr((messages, tools, variables)), sentinel("turn", 0)
     while mark in typed:
         mark = sentinel("turn", secrets.randbits(48))

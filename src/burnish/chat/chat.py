@@ -1,4 +1,4 @@
-"""`Chat`: the only holder of a tokenizer or processor, and of the pad, eos and stop ids. It knows no model's name."""
+"""`Chat`, which holds the tokenizer or processor and knows the pad, eos and stop ids."""
 
 import hashlib
 import os
@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from transformers import PreTrainedTokenizerBase
 
-from burnish.chat import loading, probes, saving, summary
+from burnish.chat import loading, probes, saving
 from burnish.chat.dialect import Renderer
 from burnish.chat.encoder import Encoder
 from burnish.chat.grammar import TURN_CAPABILITIES, Grammar, mode_notice
-from burnish.chat.media import Expander, Served
-from burnish.chat.messages import Message, Tools, escape_all, read_messages
+from burnish.chat.media import MediaExpander, ServedTokens
+from burnish.chat.messages import escape_all, read_messages
 from burnish.chat.parsing.parser import PARSING, TOOL_PARSING, Parser
 from burnish.chat.sequences import turn_sequences
 from burnish.chat.template import Template
@@ -109,7 +109,7 @@ class Chat:
         trust_remote_code: bool = False,
         hub_options: Mapping[str, Any] | None = None,
     ) -> Self:
-        """The `Chat` of a model, given as a name, a folder or an object.
+        """Load the `Chat` of a model, given as a name, a folder or an object.
 
         `chat_template_path` is a Jinja file, or a model to take the template from. Of `hub_options` only those that
         locate files are used, so it can be all of a model's loading options. A `Chat` given as `processing_class` is
@@ -157,12 +157,12 @@ class Chat:
             return self._grammar.refusals | dict.fromkeys((PARSING, TOOL_PARSING), str(error))
 
     def describe(self) -> dict[str, str]:
-        """What was derived from the template, in words: its spelling of messages, its thinking mode and its stops."""
-        return summary.describe(self._grammar) if isinstance(self._grammar, Grammar) else {}
+        """Say in words what was derived from the template: its form of messages, its thinking mode and its stops."""
+        return self._grammar.describe() if isinstance(self._grammar, Grammar) else {}
 
     @cached_property
     def fingerprint(self) -> str | None:
-        """Equal for two `Chat`s only if they give text the same ids. None if Python code has a say in those."""
+        """A hash that is equal only for `Chat`s that give text the same ids. None if Python code affects those."""
         if (vocabulary := self.vocabulary.fingerprint()) is None:
             return None
         facts: list[Any] = [vocabulary, self._is_processor, self.eos_token_id, sorted(self.stop_tokens)]
@@ -173,19 +173,19 @@ class Chat:
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     def prompt(self, messages: Messages | str, *, tools: Any = None, template_kwargs: Variables = None) -> Prompt:
-        """The ids to sample after: plain text as it is, or a conversation with its generation prompt.
+        """Return the ids to sample after: plain text as it is, or a conversation with its generation prompt.
 
         A conversation that ends with the assistant's turn is a prefill, which sampling continues.
         """
         if not isinstance(messages, str):
-            served = self._conversations.prompt(*self._read(messages, tools, template_kwargs))
+            served = self._encoder.prompt(*self._encoder.read(messages, tools, template_kwargs))
         elif self.is_rendered(messages):
-            served = Served(self._rendered.prompt(messages))
+            served = ServedTokens(self._rendered.prompt(messages))
         else:
-            served = Served(self.vocabulary.encode_plain(messages))
+            served = ServedTokens(self.vocabulary.encode_plain(messages))
         if not served.ids:
             raise InputError("The prompt is empty, so the model has nothing to continue.")
-        return Prompt(np.asarray(served.ids, dtype=np.int64), served.media)
+        return served.as_prompt()
 
     def sequences(
         self,
@@ -196,13 +196,13 @@ class Chat:
         start: int = 0,
         append_only: bool = False,
     ) -> list[Sequence]:
-        """Each assistant turn from message `start` on, through its stop, after the prompt it would be sampled from.
+        """Encode each assistant turn from message `start` on, after the prompt that it would be sampled from.
 
         There are several sequences if the template rewrites history, and none if no turn is to be trained. With
         `append_only` history is never rewritten, as in an episode: the first prompt, then turns and bridges.
         """
-        read = self._read(messages, tools, template_kwargs, start=start)
-        return turn_sequences(self._conversations, *read, append_only=append_only)
+        read = self._encoder.read(messages, tools, template_kwargs, start=start)
+        return turn_sequences(self._encoder, *read, append_only=append_only)
 
     def bridge(
         self,
@@ -213,14 +213,14 @@ class Chat:
         template_kwargs: Variables = None,
         sampled: ArrayLike | None = None,
     ) -> Prompt:
-        """The ids to append to a sampled turn so that the model can answer `new_messages`. None of them is trained.
+        """Return the untrained ids to append to a sampled turn so that the model can answer `new_messages`.
 
         `history` ends with that turn, of which only the names and ids of its calls are read. Give its ids as `sampled`
         unless it is known to end with the right stop: one that was cut off, or stopped on another, is then closed.
         """
         if not isinstance(history, list | tuple) or not isinstance(new_messages, list | tuple):
             raise InputError("`history` and `new_messages` must each be a list of messages.")
-        encoder = self._conversations
+        encoder = self._encoder
         read, schemas, variables = encoder.read([*history, *new_messages], tools, template_kwargs, new=len(history))
         index = len(history) - 1
         if not history or read[index].role != "assistant":
@@ -228,33 +228,62 @@ class Chat:
         if sampled is None:
             ending = (read[index].calls and encoder.grammar.call) or encoder.grammar.text
             sampled = [self.vocabulary.markers[ending.stop]] if ending else []
-        served = encoder.bridge(read, index, schemas, variables, np.asarray(sampled, dtype=np.int64).tolist())
-        return Prompt(np.asarray(served.ids, dtype=np.int64), served.media)
+        return encoder.bridge(read, index, schemas, variables, np.asarray(sampled, dtype=np.int64).tolist()).as_prompt()
 
     def transcript(self, messages: Messages, *, tools: Any = None, template_kwargs: Variables = None) -> Sequence:
-        """The template's whole render. Every token but the first is a target, except media and what has weight 0."""
-        return transcribe(self._conversations, *self._read(messages, tools, template_kwargs, start=0))
+        """Encode the whole render. Every token but the first is a target, except media and what has weight 0."""
+        return transcribe(self._encoder, *self._encoder.read(messages, tools, template_kwargs, start=0))
+
+    def encode_as_rendered(
+        self, messages: Messages, *, tools: Any = None, template_kwargs: Variables = None, sampled: bool = False
+    ) -> IntArray:
+        """Return the ids of the template's whole render, with no stop added: what a reward model reads.
+
+        An answer that the template would cut is refused, unless it was `sampled`: a model may write anything.
+        """
+        if any(message.visuals for message in read_messages(messages, str)):
+            raise InputError("A reward model reads only text, and this has images or videos. Use a reward function.")
+        encoder = self._encoder
+        read, schemas, variables = encoder.read(messages, tools, template_kwargs)
+        render = encoder.grammar.for_transcript(read, bool(schemas), variables)
+        text = render(read, schemas)
+        for index, message in enumerate(read):
+            if message.role == "assistant" and not sampled:
+                require_uncut(render, encoder.grammar.channel, message, index, text)
+        return np.asarray(encoder.encode(text, read).ids, dtype=np.int64)
 
     def is_rendered(self, text: str) -> bool:
-        """Whether a plain text has the template's turn markers. It is then encoded as a server would show it."""
+        """Return whether a plain text has the template's turn markers. It is then encoded as a server would show it."""
         return isinstance(self._grammar, Grammar) and self._rendered.matches(text)
 
     def text(self, text: str) -> Sequence:
-        """Plain text and one eos. Every token but the first is a target."""
+        """Encode plain text and one eos. Every token but the first is a target."""
         if self.is_rendered(text):
             return self._rendered.text(text)
         return Sequence.from_completion([], self._with_eos(self.vocabulary.encode_plain(text)))
 
     def continuation(self, prompt: str, completion: str) -> Sequence:
-        """Plain text, of which `completion` and one eos are the targets, as is a token that straddles the boundary."""
+        """Encode plain text. The targets are `completion`, one eos and any token that straddles the boundary."""
         if self.is_rendered(prompt + completion):
             return self._rendered.continuation(prompt, completion)
         head, ids = self.vocabulary.encode_plain(prompt), self.vocabulary.encode_plain(prompt + completion)
         start = probes.shared_length(head, ids)
         return Sequence.from_completion(ids[:start], self._with_eos(ids[start:]))
 
+    def fill_template(self, template: str, prompt: str, quoted: Mapping[str, str]) -> IntArray:
+        """Encode a plain prompt within `template`, beside `quoted` texts in which control tokens stay text."""
+        vocabulary = self.vocabulary
+        text = template.format(prompt=prompt, **escape_all(dict(quoted), vocabulary.escape))
+        return np.asarray(vocabulary.with_leading(vocabulary.encode(text)), dtype=np.int64)
+
+    def _image(self, image: Any) -> Prompt:
+        """Return the ids that stand for one decoded image, for a caller that writes the rest of the prompt."""
+        if isinstance(self._grammar, str):
+            raise InputError("This model cannot see images. Use a vision-language model that has a chat template.")
+        return self._expander.expand_image(self.vocabulary, image).as_prompt()
+
     def decode(self, tokens: ArrayLike, *, verbatim: bool = False) -> str:
-        """The text of `tokens`. Unless `verbatim`, special tokens and a closing stop are left out."""
+        """Return the text of `tokens`. Unless `verbatim`, special tokens and a closing stop are left out."""
         ids = np.asarray(tokens, dtype=np.int64).tolist()
         if not verbatim and ids and ids[-1] in self.stop_tokens:
             ids.pop()
@@ -263,7 +292,7 @@ class Chat:
     def parse(
         self, tokens: ArrayLike, *, tools: Any = None, prompt: Prompt | ArrayLike | None = None
     ) -> dict[str, Any]:
-        """The message that `tokens` spell after `prompt`, which by default is the template's generation prompt.
+        """Return the message that `tokens` spell after `prompt`, which by default is the template's generation prompt.
 
         It has `content`, and any of `reasoning_content`, `tool_calls` and `invalid_tool_calls` that are not empty.
         `tools` gives the types of arguments that the template writes without quotes.
@@ -280,7 +309,7 @@ class Chat:
         saving.save_stops(folder, self.stop_tokens, self.pad_token_id)
 
     def save_template_variables(self, folder: str | os.PathLike[str], more: Mapping[str, Any]) -> bool:
-        """Whether the saved template then differs from the tokenizer's."""
+        """Make the variables, and `more`, the saved template's defaults. Returns whether that changed it."""
         if not isinstance(self._grammar, Grammar):
             return False
         render, special = self._grammar.render, self._tokenizer.special_tokens_map
@@ -288,61 +317,41 @@ class Chat:
         return saving.save_variables(folder, {**lacking, **render.variables, **more}, special)
 
     def thinking_mode_in(self, notices: Iterable[str]) -> dict[str, bool]:
-        """The switch that was flipped for reasoning. Notices are all that comes back from workers and the cache."""
+        """Return the thinking switch that these notices say was flipped. Workers and the cache keep only notices."""
         said, modes = set(notices), self._grammar.render.modes() if isinstance(self._grammar, Grammar) else ()
         return {name: value for mode in modes for name, value in mode.items() if mode_notice(name, value) in said}
 
-    def encode_as_rendered(
-        self, messages: Messages, *, tools: Any = None, template_kwargs: Variables = None, sampled: bool = False
-    ) -> IntArray:
-        """The ids of the template's whole render, with no stop added: what a reward model reads.
-
-        An answer that the template would cut is refused, unless it was `sampled`: a model may write anything.
-        """
-        if any(message.visuals for message in read_messages(messages, str)):
-            raise InputError("A reward model reads only text, and this has images or videos. Use a reward function.")
-        encoder = self._conversations
-        read, schemas, variables = self._read(messages, tools, template_kwargs)
-        render = encoder.grammar.for_transcript(read, bool(schemas), variables)
-        text = render(read, schemas)
-        for index, message in enumerate(read):
-            if message.role == "assistant" and not sampled:
-                require_uncut(render, encoder.grammar.channel, message, index, text)
-        return np.asarray(encoder.encode(text, read).ids, dtype=np.int64)
-
-    @cached_property
-    def _conversations(self) -> Encoder:
-        if isinstance(self._grammar, str):
-            raise InputError(self._grammar)
-        return Encoder(self._grammar, self.vocabulary, self._expander, self.stop_tokens, self._is_processor)
-
-    @cached_property
-    def _rendered(self) -> RenderedText:
-        return RenderedText(self._conversations)
-
-    @cached_property
-    def _parser(self) -> Parser:
-        if isinstance(self._grammar, str):
-            raise InputError(self._grammar)
-        return Parser(self._grammar, self.vocabulary, self.stop_tokens, self._response_template)
-
     @property
     def template_date(self) -> datetime | None:
-        """The moment that the template takes for now, if it can print that."""
+        """The moment that the template takes for now, or None if it prints no date."""
         template = self._grammar.render.template if isinstance(self._grammar, Grammar) else None
         return template.now if template and template.dates() else None
 
     def set_template_date(self, now: datetime) -> bool:
-        """Whether the template now writes anything else."""
+        """Have the template take `now` for the present. Returns whether that changes what it writes."""
         if not isinstance(self._grammar, Grammar):
             return False
         template = self._grammar.render.template
         if replace(template, now=now).dates() == template.dates():
             return False
         self._grammar = self._probe(*self._overrides, now)
-        for derived in ("fingerprint", "_parser", "_conversations", "_rendered"):
+        for derived in ("fingerprint", "_parser", "_encoder", "_rendered"):
             vars(self).pop(derived, None)
         return True
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        if isinstance(self._grammar, str):
+            raise InputError(self._grammar)
+        return Encoder(self._grammar, self.vocabulary, self._expander, self.stop_tokens, self._is_processor)
+
+    @cached_property
+    def _rendered(self) -> RenderedText:
+        return RenderedText(self._encoder)
+
+    @cached_property
+    def _parser(self) -> Parser:
+        return Parser(self._encoder.grammar, self.vocabulary, self.stop_tokens, self._response_template)
 
     def _probe(
         self,
@@ -352,7 +361,7 @@ class Chat:
         markers: tuple[str, str] | None,
         now: datetime | None = None,
     ) -> Grammar | str:
-        """The template's grammar, or the reason why conversations are refused."""
+        """Return the template's grammar, or the reason why conversations are refused."""
         source = self.processing_class.chat_template
         if not source:
             return (
@@ -367,30 +376,12 @@ class Chat:
         except InputError as error:
             return f"{error} Set chat_template_path to a template that works."
         processor = self.processing_class if self._is_processor else None
-        self._expander = Expander(processor, grammar.render, self.vocabulary)
+        self._expander = MediaExpander(processor, grammar.render, self.vocabulary)
         self.vocabulary = Vocabulary(self._tokenizer, grammar.structural | self._expander.media_tokens(self.vocabulary))
         return grammar
 
-    def _read(
-        self, messages: Messages, tools: Any, variables: Variables, start: int | None = None
-    ) -> tuple[list[Message], Tools, dict[str, Any]]:
-        return self._conversations.read(messages, tools, variables, start=start)
-
-    def fill_template(self, template: str, prompt: str, quoted: Mapping[str, str]) -> IntArray:
-        """A plain prompt put into `template` beside `quoted` texts, in which control-token strings stay text."""
-        vocabulary = self.vocabulary
-        text = template.format(prompt=prompt, **escape_all(dict(quoted), vocabulary.escape))
-        return np.asarray(vocabulary.with_leading(vocabulary.encode(text)), dtype=np.int64)
-
     def _with_eos(self, ids: list[int]) -> list[int]:
         return ids if ids[-1:] == [self.eos_token_id] else [*ids, self.eos_token_id]
-
-    def _image(self, image: Any) -> Prompt:
-        """The ids that stand for one decoded image, for a caller that writes the rest of the prompt itself."""
-        if isinstance(self._grammar, str):
-            raise InputError("This model cannot see images. Use a vision-language model that has a chat template.")
-        served = self._expander.alone(self.vocabulary, image)
-        return Prompt(np.asarray(served.ids, dtype=np.int64), served.media)
 
 
 def _check_overrides(vocabulary: Vocabulary, stops: Collection[str], markers: tuple[str, str] | None) -> None:

@@ -1,6 +1,6 @@
 """Runs a conversation of sentinels through the template, and refuses it unless every field lands where it should.
 
-Real text cannot be followed through a template, which may trim or quote it. Its sentinel twin can, and one twin speaks
+Real text cannot be followed through a template, which may trim or quote it. Sentinels can, and one such probe stands
 for every conversation of the same shape.
 """
 
@@ -10,20 +10,30 @@ from burnish.chat.bridges import Bridger
 from burnish.chat.dialect import Renderer
 from burnish.chat.messages import Message, Tools
 from burnish.chat.probes import ANSWER, CALL, USER, excerpt, sentinel
-from burnish.chat.turns import Cutter, Turn
+from burnish.chat.turns import Turn, TurnCutter
 from burnish.errors import InputError
 
 Warn = Callable[[str], None]
 _CALL_TEXT_DROPPED = "The chat template leaves out the text of a turn that calls a tool, so that text is not trained."
 
 
-def check_prompt(render: Renderer, messages: list[Message], tools: Tools, warn: Warn) -> None:
-    _require_context(render, render(messages, tools, prompt=True), messages, tools, warn)
+def check_context(render: Renderer, text: str, messages: list[Message], tools: Tools, warn: Warn) -> None:
+    """Refuse a render that drops history. It may drop old reasoning, and the text beside a call."""
+    fields = [
+        field for i, message in enumerate(messages) for field in _fields(message, i, whole=False, reasoning=False)
+    ]
+    if tools and (tool := sentinel("tool", 0)) not in text:
+        called = render.probe(USER, CALL)
+        if sentinel("value", 1) in called and tool not in called:
+            warn("The chat template writes tool calls but never the list of tools. Describe them in a system message.")
+        else:
+            fields.append((tool, "the list of tools"))
+    _require(text, fields)
 
 
 def check_transcript(render: Renderer, messages: list[Message], tools: Tools, warn: Warn) -> None:
     text = render(messages, tools)
-    _require_context(render, text, messages, tools, warn)
+    check_context(render, text, messages, tools, warn)
     for index, message in enumerate(messages):
         may_forget = index < len(messages) - 1 and render.dialect.reasoning is not None
         if may_forget and message.reasoning and message.reasoning not in text:
@@ -36,11 +46,11 @@ def check_transcript(render: Renderer, messages: list[Message], tools: Tools, wa
         _require(text, _fields(message, index, whole=False, reasoning=not may_forget))
 
 
-def check_turn(cutter: Cutter, messages: list[Message], index: int, tools: Tools, warn: Warn) -> Turn:
-    """The turn, if its completion holds all of this message and nothing of another, and ends with a stop."""
+def check_turn(cutter: TurnCutter, messages: list[Message], index: int, tools: Tools, warn: Warn) -> Turn:
+    """Return the turn. Refuse it unless it holds all of this message and no other, and ends with a stop."""
     turn, message = cutter.cut(messages, index, tools), messages[index]
     _require(turn.completion, _fields(message, index, whole=False, reasoning=True), after=turn.prompt)
-    _require_context(cutter.render, turn.prompt, messages[:index], tools, warn)
+    check_context(cutter.render, turn.prompt, messages[:index], tools, warn)
     others = (mark for i in range(index) for mark, _ in _fields(messages[i], i, whole=True, reasoning=True))
     fault = None
     if not turn.prompt:
@@ -75,22 +85,8 @@ def check_bridge(bridger: Bridger, messages: list[Message], index: int, tools: T
         _require(bridge.text, _fields(messages[i], i, whole=False, reasoning=False), after=turn)
 
 
-def _require_context(render: Renderer, text: str, messages: list[Message], tools: Tools, warn: Warn) -> None:
-    """What must survive as history. Old reasoning need not, nor the text beside a call, which may be taken for it."""
-    fields = [
-        field for i, message in enumerate(messages) for field in _fields(message, i, whole=False, reasoning=False)
-    ]
-    if tools and (tool := sentinel("tool", 0)) not in text:
-        called = render.probe(USER, CALL)
-        if sentinel("value", 1) in called and tool not in called:
-            warn("The chat template writes tool calls but never the list of tools. Describe them in a system message.")
-        else:
-            fields.append((tool, "the list of tools"))
-    _require(text, fields)
-
-
 def _fields(message: Message, index: int, *, whole: bool, reasoning: bool) -> Iterator[tuple[str, str]]:
-    """Each sentinel of a message, and what it stands for."""
+    """Yield each sentinel of a message, and what it stands for."""
     for n, call in enumerate(message.calls):
         what = f"tool call {n + 1}" if len(message.calls) > 1 else "the tool call"
         for mark in (call.name, *call.arguments.values()):

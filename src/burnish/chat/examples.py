@@ -1,4 +1,4 @@
-"""Renders a dataset row of one of TRL's layouts as text, with the template just as transformers applies it.
+"""Renders a dataset row with TRL's columns as text, with the template just as transformers applies it.
 
 Trainers never go through text: it cannot tell a control token from a message that spells one.
 """
@@ -10,7 +10,7 @@ from burnish.chat.dialect import shows
 from burnish.chat.probes import sentinel, shared_length
 from burnish.errors import InputError
 
-_LAYOUTS = (
+_COLUMN_SETS = (
     ("messages",),
     ("prompt",),
     ("prompt", "completion"),
@@ -18,7 +18,7 @@ _LAYOUTS = (
     ("prompt", "chosen", "rejected"),
     ("chosen", "rejected"),
 )
-_COLUMNS = dict.fromkeys(column for layout in _LAYOUTS for column in layout)
+_COLUMNS = dict.fromkeys(column for columns in _COLUMN_SETS for column in columns)
 
 
 def apply_chat_template(
@@ -27,13 +27,13 @@ def apply_chat_template(
     tools: list[dict[str, Any] | Callable[..., Any]] | None = None,
     **template_kwargs: Any,
 ) -> dict[str, Any]:
-    """The row with each conversation as text: `messages` becomes `text`, and the other columns keep their names.
+    """Return the row with each conversation as text. `messages` becomes `text`, and other columns keep their names.
 
     A prompt is cut to what it shares with every answer, so that prompt and answer always add up to the whole render.
     """
     found = [column for column in _COLUMNS if column in example]
-    if set(found) not in map(set, _LAYOUTS):
-        known = "; ".join(", ".join(layout) for layout in _LAYOUTS)
+    if set(found) not in map(set, _COLUMN_SETS):
+        known = "; ".join(", ".join(columns) for columns in _COLUMN_SETS)
         raise InputError(f"The row has the columns {sorted(example)}, but needs exactly one of these sets: {known}.")
     conversations = {column: example[column] for column in found if column != "label"}
     for column, messages in conversations.items():
@@ -66,14 +66,14 @@ def maybe_apply_chat_template(
     tools: list[dict[str, Any] | Callable[..., Any]] | None = None,
     **template_kwargs: Any,
 ) -> dict[str, Any]:
-    """`apply_chat_template` if the row holds a conversation, else the row itself."""
+    """Call `apply_chat_template` if the row holds a conversation, and otherwise return the row as it is."""
     if any(_is_conversation(example.get(column)) for column in _COLUMNS):
         return apply_chat_template(example, processing_class, tools, **template_kwargs)
     return example
 
 
 def _renders_parts(render: Callable[[list[Any]], str]) -> bool:
-    """Given a list of parts, a template made for strings may raise, print it as Python does, or print nothing."""
+    """Return whether the template takes a list of parts. Others raise, print it as Python does, or print nothing."""
     mark = sentinel("text", 0)
     try:
         return shows(render([{"role": "user", "content": [{"type": "text", "text": mark}]}]), mark)

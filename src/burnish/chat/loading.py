@@ -1,4 +1,4 @@
-"""Finds a model's tokenizer, its eos ids and a template to lend it. It reads no weights."""
+"""Loads a model's tokenizer or processor, its eos ids and chat templates, without reading any weights."""
 
 import os
 from collections.abc import Mapping
@@ -17,16 +17,24 @@ _OPTIONAL_FILES = ("chat_template.jinja", "tokenizer.json", "special_tokens_map.
 
 
 def name_of(model: Any) -> str:
-    """The name or folder of a model, which is empty for an object that was never saved."""
+    """Return the name or folder of a model, which is empty for an object that was never saved."""
     if isinstance(model, str | os.PathLike):
         return os.fspath(model)
     return getattr(getattr(model, "config", None), "name_or_path", "")
 
 
+def tokenizer_of(processing_class: Any) -> Any:
+    return (
+        processing_class
+        if isinstance(processing_class, transformers.PreTrainedTokenizerBase)
+        else processing_class.tokenizer
+    )
+
+
 def load_processing_class(
     model: Any, *, trust_remote_code: bool, processor_kwargs: Mapping[str, Any] | None = None, **hub: Any
 ) -> Any:
-    """The model's processor if it has one, else its tokenizer."""
+    """Load the model's processor if it has one, and otherwise its tokenizer."""
     if not (name := name_of(model)):
         raise InputError("The model object was not loaded from a name or folder. Pass its tokenizer: processing_class.")
     loaded = load_pretrained(_load, name, trust_remote_code=trust_remote_code, **hub)
@@ -41,7 +49,7 @@ def load_processing_class(
 
 
 def load_template(path: str | os.PathLike[str], *, trust_remote_code: bool, **hub: Any) -> str | dict[str, str]:
-    """The template in a Jinja file, or that of the model with this name or folder."""
+    """Return the template in a Jinja file, or that of the model with this name or folder."""
     file = Path(path)
     if file.is_file() or file.suffix in (".jinja", ".j2"):
         try:
@@ -56,7 +64,7 @@ def load_template(path: str | os.PathLike[str], *, trust_remote_code: bool, **hu
 
 
 def model_eos_ids(model: Any, **hub: Any) -> list[int]:
-    """The eos ids in the model's generation config, then those in its config."""
+    """Return the eos ids in the model's generation config, then those in its config."""
     if isinstance(model, str | os.PathLike):
         configs = load_pretrained(_configs, os.fspath(model), trust_remote_code=False, **hub)
         values = [config.get("eos_token_id") for config in configs]
@@ -68,22 +76,21 @@ def model_eos_ids(model: Any, **hub: Any) -> list[int]:
 
 
 def saved_eos_ids(name: str, **hub: Any) -> list[int]:
-    """The eos ids in this folder's or repository's own generation config."""
+    """Return the eos ids in this folder's or repository's own generation config."""
     return as_ids(read_json(name, "generation_config.json", **hub).get("eos_token_id"))
 
 
 def has_tokenizer(name: str, **hub: Any) -> bool:
-    """An adapter may come without one."""
     return bool(read_json(name, "tokenizer_config.json", **hub))
 
 
 def as_ids(value: int | list[int] | None) -> list[int]:
-    """A config's token setting, which may be missing, one id or several."""
+    """Turn a config's token setting, which may be missing, one id or several, into a list."""
     return [value] if isinstance(value, int) else list(value or ())
 
 
 def _option_names(processor: Any) -> set[str]:
-    """The processor's own settings, and those of its parts for images and videos."""
+    """Return the processor's own settings, and those of its parts for images and videos."""
     names = {name for name, value in processor.to_dict().items() if not isinstance(value, dict)} - {"processor_class"}
     for part in ("image_processor", "video_processor"):
         names.update(getattr(getattr(getattr(processor, part, None), "valid_kwargs", None), "__annotations__", ()))
@@ -134,5 +141,5 @@ def _base_of_adapter(name: str, hub: dict[str, Any]) -> str | None:
 
 
 def _portable(hub: dict[str, Any]) -> dict[str, Any]:
-    """The options that also hold for another repository."""
+    """Return the options that also hold for another repository."""
     return {key: value for key, value in hub.items() if key not in ("revision", "subfolder")}

@@ -1,4 +1,4 @@
-"""The one form that messages take inside this package, and the operations on a list of them."""
+"""Reads and checks messages, tools and calls into the one form that they have inside this package."""
 
 import json
 from collections.abc import Callable, Collection, Mapping
@@ -18,7 +18,7 @@ ROLES = ("system", "user", "assistant", "tool")
 KINDS = ("image", "video")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "name", "weight", *REASONING_KEYS}
-_PLAIN_ROLES = ("user", "assistant", "system")
+PLAIN_ROLES = ("user", "assistant", "system")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 MESSAGE, PART, CALL = "messages[]", "messages[].content[]", "messages[].tool_calls[]"
 _TOO_DEEP = f"A value is nested too deeply: the limit is {MAX_DEPTH} levels. Flatten it or remove it."
@@ -38,6 +38,8 @@ class Call:
 
 @dataclass(frozen=True, eq=False)
 class Visual:
+    """An image or a video in a message."""
+
     kind: str  # one of KINDS
     source: Any = field(repr=False)  # as it was given. It is decoded only if its ids are needed
 
@@ -62,7 +64,7 @@ class Untrained(NamedTuple):
 
 @dataclass(slots=True)
 class Message:
-    """All text is escaped already, so none of it can mark a turn. It is never changed, but freezing it is slow."""
+    """A checked message, whose text is escaped so that it cannot mark a turn. Never change one: freezing is slow."""
 
     role: str
     content: str = ""
@@ -92,7 +94,7 @@ def read_messages(messages: Any, escape: Escape, template_keys: Collection[str] 
 
 
 def read_tools(tools: Any, escape: Escape) -> Tools:
-    """JSON schemas, from a list of schemas or functions, or from that list as a JSON string."""
+    """Return JSON schemas, given a list of schemas or functions, or that list as a JSON string."""
     if isinstance(tools, str) and tools:
         tools = _from_json(tools)
     elif not tools:
@@ -103,7 +105,7 @@ def read_tools(tools: Any, escape: Escape) -> Tools:
 
 
 def read_visual(part: Any) -> Visual | None:
-    """The image or video of a content part in transformers' spelling or OpenAI's. None for any other part."""
+    """Return the image or video of a content part in transformers' spelling or OpenAI's. None for any other part."""
     if not isinstance(part, Mapping) or (kind := str(part.get("type")).removesuffix("_url")) not in KINDS:
         return None
     source = next((part[key] for key in (kind, f"{kind}_url", "url", "path") if part.get(key) is not None), None)
@@ -113,7 +115,7 @@ def read_visual(part: Any) -> Visual | None:
 
 
 def escape_all(value: Any, escape: Escape, depth: int = 0) -> Any:
-    """A copy of JSON data with every string escaped. Other objects are refused: templates could call their methods."""
+    """Copy JSON data with every string escaped. Other objects are refused, as a template could call their methods."""
     if isinstance(value, str):
         return escape(value)
     if depth > MAX_DEPTH:
@@ -128,12 +130,40 @@ def escape_all(value: Any, escape: Escape, depth: int = 0) -> Any:
 
 
 def call_id(message: int, call: int) -> str:
-    """Nine letters and digits, the one form of id that every template accepts."""
+    """Make an id of nine letters and digits, the one form that every template accepts."""
     return f"c{message:05d}{call:03d}"
 
 
+def pair_results(messages: list[Message]) -> list[Message]:
+    """Give each result the name and id of the call that it answers, and put it in the order of the calls."""
+    paired: list[Message] = []
+    waiting: list[Call] = []
+    turn, called = 0, set[str]()
+    for is_result, run in groupby(messages, lambda message: message.role == "tool"):
+        if is_result:
+            results = list(run)
+            calls = _match(results, waiting, called)
+            for number, (result, call) in enumerate(zip(results, calls, strict=True), len(paired)):
+                if call and result.call_id and result.call_id != call.id:
+                    _check_guess(result, number, messages[turn].calls, turn)
+            paired += _in_order(results, calls, messages[turn].calls)
+            continue
+        for message in run:
+            if message.role == "assistant":
+                turn, waiting = len(paired), list(message.calls)
+                called.update(call.id for call in waiting)
+            paired.append(message)
+    return paired
+
+
+def window(messages: list[Message], turn: int, end: int) -> tuple[list[Message], int]:
+    """Return what precedes the first answer and `messages[turn:end]`, with the number of messages skipped between."""
+    opening = next(index for index, message in enumerate(messages) if message.role == "assistant")
+    return messages[:opening] + messages[turn:end], turn - opening
+
+
 def _read_message(raw: Any, index: int, escape: Escape, template_keys: Collection[str]) -> Message:
-    if type(raw) is dict and len(raw) == 2 and type(raw.get("content")) is str and raw.get("role") in _PLAIN_ROLES:
+    if type(raw) is dict and len(raw) == 2 and type(raw.get("content")) is str and raw.get("role") in PLAIN_ROLES:
         return Message(raw["role"], escape(raw["content"]))  # Nearly every message, and worth a short cut.
     if not isinstance(raw, Mapping) or not isinstance(raw.get("role"), str):
         raise InputError('It must be a mapping with a "role" and "content".')
@@ -190,7 +220,7 @@ class _Parts:
 
 
 def _read_content(content: Any, escape: Escape, trained: bool, left: list[Unread]) -> _Parts:
-    """The text is escaped only once it is joined, since two parts could spell a control token between them."""
+    """Read a message's parts. The caller escapes the joined text, since two parts could spell a control token."""
     if isinstance(content, str):
         return _Parts([content])
     if not isinstance(content, list | tuple):
@@ -272,35 +302,13 @@ def _others_of_visual(part: Mapping[str, Any], kind: str) -> list[Unread]:
 
 
 def _from_json(text: str) -> Any:
-    """None if it is not JSON, which the caller refuses like any other wrong type."""
+    """Parse JSON, or return None, which the caller refuses like any other wrong type."""
     try:
         return json.loads(text)
     except RecursionError:
         raise InputError(_TOO_DEEP) from None
     except ValueError:
         return None
-
-
-def pair_results(messages: list[Message]) -> list[Message]:
-    """Give each result the name and id of the call that it answers, and put it in the order of the calls."""
-    paired: list[Message] = []
-    waiting: list[Call] = []
-    turn, called = 0, set[str]()
-    for is_result, run in groupby(messages, lambda message: message.role == "tool"):
-        if is_result:
-            results = list(run)
-            calls = _match(results, waiting, called)
-            for number, (result, call) in enumerate(zip(results, calls, strict=True), len(paired)):
-                if call and result.call_id and result.call_id != call.id:
-                    _check_guess(result, number, messages[turn].calls, turn)
-            paired += _in_order(results, calls, messages[turn].calls)
-            continue
-        for message in run:
-            if message.role == "assistant":
-                turn, waiting = len(paired), list(message.calls)
-                called.update(call.id for call in waiting)
-            paired.append(message)
-    return paired
 
 
 def _match(results: list[Message], waiting: list[Call], called: set[str]) -> list[Call | None]:
@@ -320,7 +328,7 @@ def _match(results: list[Message], waiting: list[Call], called: set[str]) -> lis
 
 
 def _check_guess(result: Message, index: int, calls: tuple[Call, ...], turn: int) -> None:
-    """For a result that is paired though its id matches no call."""
+    """Name, warn about or refuse a result that was paired with a call although its id matches none."""
     if all(call.id == call_id(turn, number) for number, call in enumerate(calls)):  # The calls were given no ids.
         unread.leave_out(f"{MESSAGE}.tool_call_id")
     elif len(calls) == 1 or [call.name for call in calls].count(result.name or "") == 1:
@@ -333,7 +341,7 @@ def _check_guess(result: Message, index: int, calls: tuple[Call, ...], turn: int
 
 
 def _in_order(results: list[Message], matched: list[Call | None], calls: tuple[Call, ...]) -> list[Message]:
-    """A second result of one call follows the first, and a result of no call comes last."""
+    """Sort results by their calls. A second result of a call follows the first, and one of no call comes last."""
     places = {call.id: number for number, call in reversed(list(enumerate(calls)))}
     named = [
         replace(result, name=result.name or call.name, call_id=call.id) if call else result
@@ -342,9 +350,3 @@ def _in_order(results: list[Message], matched: list[Call | None], calls: tuple[C
     if len(places) < len(calls):  # Ids that repeat say nothing of the order.
         return named
     return sorted(named, key=lambda result: places.get(result.call_id or "", len(calls)))
-
-
-def window(messages: list[Message], turn: int, end: int) -> tuple[list[Message], int]:
-    """What precedes the first answer, then `messages[turn:end]`, and how many messages are skipped between them."""
-    opening = next(index for index, message in enumerate(messages) if message.role == "assistant")
-    return messages[:opening] + messages[turn:end], turn - opening

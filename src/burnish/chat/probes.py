@@ -1,4 +1,4 @@
-"""Conversations made of sentinels, and the ways of comparing their renders. They never hold a user's text.
+"""Builds conversations of sentinels and compares their renders. They never hold a user's text.
 
 A sentinel is a short run of letters and digits, which survives trimming and quoting, and says where a field went.
 """
@@ -36,12 +36,12 @@ def shape_of(message: Message) -> Shape:
 
 
 def sentinel(kind: str, message: int, call: int = 0) -> str:
-    """`kind` is text, thought, name, key, value or tool."""
+    """Return the sentinel of one field, whose `kind` is text, thought, name, key, value or tool."""
     return f"{SALT}{message}{kind}{call}{SALT}"
 
 
 def conversation(shapes: Iterable[Shape]) -> list[Message]:
-    """Messages of these shapes, with a sentinel of its own in every field."""
+    """Build messages of these shapes, with a different sentinel in every field."""
     messages, waiting = [], []
     for i, shape in enumerate(shapes):
         calls = tuple(
@@ -65,7 +65,7 @@ def tools() -> Tools:
 
 
 def between(text: str, first: str, second: str | None = None) -> str:
-    """What follows the last `first`, up to `second` or the end. Empty if `first` is absent."""
+    """Return what follows the last `first`, up to `second` or the end. Empty if `first` is absent."""
     _, found, rest = text.rpartition(first)
     return "" if not found else rest.partition(second)[0] if second else rest
 
@@ -76,13 +76,13 @@ def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
 
 
 def shared_start(first: str, second: str) -> str:
-    """The longest start that two renders share, short of cutting a tag in two."""
+    """Return the longest start that two renders share, short of cutting a tag in two."""
     end = shared_length(first, second)
     cut = [tag.start() for text in (first, second) for tag in TAG.finditer(text) if tag.start() < end < tag.end()]
     return first[: min(cut, default=end)]
 
 
 def excerpt(render: str) -> str:
-    """The end of a render, fit for an error message."""
+    """Return the end of a render, fit for an error message."""
     readable = re.sub(rf"{SALT}(\d+)([a-z]+)\d+{SALT}", r"{\2 \1}", render)
     return repr(readable if len(readable) <= 160 else "..." + readable[-160:])

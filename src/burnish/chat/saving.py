@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from burnish.chat.loading import as_ids
-from burnish.chat.parsing.replies import tokenizer_of
+from burnish.chat.loading import as_ids, tokenizer_of
 from burnish.runtime.logs import warn_once
 from burnish.runtime.redaction import is_secret, without_secrets
 
@@ -40,7 +39,7 @@ def save_variables(folder: str | os.PathLike[str], variables: Mapping[str, Any],
 
 
 def encode_alike(one: Any, other: Any) -> bool:
-    """Whether two tokenizers or processors have the same template, added tokens and settings for images."""
+    """Return whether two tokenizers or processors have the same template, added tokens and settings for images."""
 
     def facts(processing_class: Any) -> list[Any]:
         tokenizer = tokenizer_of(processing_class)
@@ -52,7 +51,7 @@ def encode_alike(one: Any, other: Any) -> bool:
 
 
 def _default(name: str, value: Any, *, always: bool) -> str:
-    """A line that writes nothing: Jinja drops the newline after a tag."""
+    """Return the Jinja line that sets a default. It renders as nothing, since Jinja drops the newline after a tag."""
     try:
         literal = _literal(value)
     except TypeError:

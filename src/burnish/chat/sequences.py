@@ -13,9 +13,9 @@ import numpy as np
 
 from burnish.chat.encoder import Encoder
 from burnish.chat.grammar import trained_turns
-from burnish.chat.media import Served
+from burnish.chat.media import ServedTokens
 from burnish.chat.messages import STRIDE, Message, Tools, window
-from burnish.chat.turns import Cutter
+from burnish.chat.turns import TurnCutter
 from burnish.chat.weights import tokens_from_end, untrained_text
 from burnish.errors import InputError
 from burnish.sequence import Media, Sequence
@@ -33,6 +33,7 @@ class Branch:
 def turn_sequences(
     encoder: Encoder, messages: list[Message], tools: Tools, variables: Mapping[str, Any], *, append_only: bool
 ) -> list[Sequence]:
+    """Encode the trained turns of a conversation, as `Chat.sequences` describes."""
     turns = Turns(encoder, encoder.grammar.for_turns(messages, bool(tools), variables), tools)
     indices = trained_turns(messages)
     if append_only:
@@ -46,15 +47,17 @@ def turn_sequences(
 
 @dataclass(frozen=True)
 class Turns:
+    """Encodes the turns of one conversation in the plain way, by windows, or with bridges."""
+
     encoder: Encoder
-    cutter: Cutter
+    cutter: TurnCutter
     tools: Tools
 
     def one_by_one(self, messages: list[Message], indices: list[int]) -> list[Branch]:
         return self._merge([], (self._turn(messages, index) for index in indices))
 
     def chained(self, messages: list[Message], indices: list[int]) -> list[Branch] | None:
-        """What `one_by_one` gives, or None if a window has misled."""
+        """Return what `one_by_one` gives, or None if a window rendered a turn differently from the whole history."""
         branches: list[Branch] = []
         appends = guessed = False
         for number in range(0, len(indices), STRIDE):
@@ -70,14 +73,14 @@ class Turns:
         return None if guessed and branches[-1].tokens != self._turn(messages, indices[-1]).tokens else branches
 
     def bridged(self, messages: list[Message], indices: list[int]) -> list[Branch]:
-        """The first prompt, then turns and bridges, as in an episode."""
+        """Return the first prompt, then turns and bridges, as in an episode."""
         if not indices:
             return []
         branch = self._turn(messages, indices[0])
         for earlier, index in pairwise(indices):
             mode = self.cutter.render.variables
             bridge = self.encoder.bridge(messages[:index], earlier, self.tools, mode, branch.tokens[-1:])
-            served = Served(branch.tokens, branch.media).then(bridge)
+            served = ServedTokens(branch.tokens, branch.media).then(bridge)
             _, _, completion, trained = self._cut(messages, index)
             branch = Branch(served.ids + completion, branch.trained + bytes(len(bridge.ids)) + trained, served.media)
         return [branch]
@@ -106,11 +109,8 @@ class Turns:
             if branches:
                 tokens, last = branches[-1].tokens, len(branches[-1].tokens) - 1
                 in_prompt = last < len(turn.tokens) - 1 and turn.trained.find(True, 0, last + 1) < 0
-                if (
-                    in_prompt
-                    and turn.tokens[last] in (tokens[last], *self.encoder.history_stops)
-                    and turn.tokens[:last] == tokens[:last]
-                ):
+                stops_alike = in_prompt and turn.tokens[last] in (tokens[last], *self.encoder.history_stops)
+                if stops_alike and turn.tokens[:last] == tokens[:last]:
                     turn.trained[: last + 1] = branches.pop().trained
             branches.append(turn)
         return branches
@@ -120,11 +120,11 @@ class Turns:
         if any(message.visuals for message in messages[:index]):
             prompt = self.encoder.encode(text, messages[:index], every_turn=True)
         else:
-            prompt = self.encoder.as_served(Served(ids))
+            prompt = self.encoder.as_served(ServedTokens(ids))
         return Branch(prompt.ids + completion, bytearray(len(prompt.ids)) + trained, prompt.media)
 
     def _cut(self, messages: list[Message], index: int) -> tuple[str, list[int], list[int], bytearray]:
-        """A turn's prompt as text and as ids, the ids of its completion, and which of those are trained."""
+        """Return a turn's prompt as text and as ids, the ids of its completion, and which of those are trained."""
         vocabulary, turn = self.encoder.vocabulary, self.cutter.cut(messages, index, self.tools)
         prompt = vocabulary.encode(turn.prompt)
         completion = vocabulary.encode_after(turn.prompt, prompt, turn.completion)

@@ -1,4 +1,4 @@
-"""Runs a chat template as transformers does, on a day that never changes. It does not know what messages mean."""
+"""Renders a chat template as transformers does, but with a date that stays fixed."""
 
 import re
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ _DATE = re.compile(r"""strftime_now\b(?!\s+is\b)(?:\(\s*(?:"([^"\\]+)"|'([^'\\]+
 
 @dataclass(frozen=True)
 class Template:
-    """`sources` holds the Jinja text under "default", and under "tool_use" any variant for chats with tools."""
+    """A chat template. `sources` holds the Jinja text under "default", and any variant for tools under "tool_use"."""
 
     sources: Mapping[str, str]
     special_tokens: Mapping[str, str]
@@ -40,7 +40,7 @@ class Template:
             raise InputError(f"The chat template fails on this conversation: {error}") from error
 
     def thinking_switches(self) -> list[str]:
-        """The template's variables whose names suggest that they turn reasoning on or off."""
+        """Return the template's variables whose names suggest that they turn reasoning on or off."""
         return sorted({name for text in self.sources.values() for name in _variables(text) if THINKING.search(name)})
 
     def mentions(self, text: str) -> bool:
@@ -52,7 +52,7 @@ class Template:
         return frozenset(key for text in self.sources.values() for key in _keys(text))
 
     def dates(self) -> list[str]:
-        """The date in each format that the template can print. A format that it computes could show any of it."""
+        """Return the date in each format that the template can print. A computed format could show all of it."""
         formats = {a or b or "%c %f" for text in self.sources.values() for a, b in _DATE.findall(text)}
         return sorted(map(self.now.strftime, formats))
 

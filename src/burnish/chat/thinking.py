@@ -15,7 +15,7 @@ _REASONED = (THOUGHT, CALL._replace(reasoning=True))  # Some templates write rea
 
 
 @dataclass(frozen=True)
-class Channel:
+class ReasoningBlock:
     """A reasoning block is `opening`, the reasoning, then `closing`. Each holds a marker and the text around it."""
 
     opening: str
@@ -30,7 +30,7 @@ class Channel:
     def is_open(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self.opening.rstrip())
 
-    def lift(self, message: Message, escape: Escape) -> Message:
+    def extract_reasoning(self, message: Message, escape: Escape) -> Message:
         """Move reasoning typed at the start of an answer to its own field, since templates cut at the closer."""
         if message.role != "assistant" or message.reasoning or not (self.given or THINKING.search(self.opening)):
             return message
@@ -49,7 +49,7 @@ class Channel:
         return replace(lifted, untrained=tuple(span for spans in moved for span in spans))
 
     def _moved(self, span: Untrained, lifted: Message, thought: int, typed: Message) -> Iterator[Untrained]:
-        """What `span` of the `typed` content covers in each field. The reasoning was typed at `thought`."""
+        """Yield what `span` of the `typed` content covers in each field. The reasoning was typed at `thought`."""
         start, end, answer = span.start - thought, span.end - thought, len(typed.content) - len(lifted.content)
         if start < len(lifted.reasoning) and end > 0:
             before, after = self.opening * (span.start == 0), self.closing * (end > len(lifted.reasoning))
@@ -58,12 +58,12 @@ class Channel:
             yield Untrained("content", max(span.start - answer, 0), span.end - answer)
 
 
-def find_channel(render: Renderer) -> Channel | None:
-    """The markers on either side of a reasoning sentinel, or else the block that the prompt opens."""
+def find_reasoning_block(render: Renderer) -> ReasoningBlock | None:
+    """Return the markers on either side of a reasoning sentinel, or else the block that the prompt opens."""
     user, thought = sentinel("text", 0), sentinel("thought", 1)
     for turn in _REASONED:
         for mode in render.modes():
-            text = render.given(mode).probe(USER, turn)
+            text = render.with_variables(mode).probe(USER, turn)
             if thought not in text:
                 continue
             before, after = between(text, user, thought), between(text, thought, sentinel("text", 1))
@@ -73,38 +73,38 @@ def find_channel(render: Renderer) -> Channel | None:
             opening = before[openers[-1].start() :]
             if opening + sentinel("text", 1) in render.probe(USER, ANSWER) and not THINKING.search(opening):
                 return None  # That is the role's header, not a block.
-            return Channel(opening, after.removesuffix(after[closer.end() :].lstrip()))
+            return ReasoningBlock(opening, after.removesuffix(after[closer.end() :].lstrip()))
     for mode in render.modes():
-        tail = between(render.given(mode).probe(USER, prompt=True), user)
+        tail = between(render.with_variables(mode).probe(USER, prompt=True), user)
         *_, last = None, *TAG.finditer(tail)
         if last and THINKING.search(last[0]) and "/" not in last[0] and not (space := tail[last.end() :]).strip():
-            return Channel(last[0] + space, f"{space}{last[0][0]}/{last[0][1:]}{space}", assumed=True)
+            return ReasoningBlock(last[0] + space, f"{space}{last[0][0]}/{last[0][1:]}{space}", assumed=True)
     return None
 
 
-def given_channel(render: Renderer, opener: str, closer: str) -> Channel:
-    """The block between the user's markers, spaced as the template spaces it if it writes reasoning at all."""
+def given_reasoning_block(render: Renderer, opener: str, closer: str) -> ReasoningBlock:
+    """Return the block between the user's markers, spaced as the template spaces it if it writes reasoning at all."""
     thought = sentinel("thought", 1)
-    renders = (render.given(mode).probe(USER, turn) for turn in _REASONED for mode in render.modes())
+    renders = (render.with_variables(mode).probe(USER, turn) for turn in _REASONED for mode in render.modes())
     if not (text := next((text for text in renders if thought in text), "")):
-        return Channel(opener, closer, given=True)
+        return ReasoningBlock(opener, closer, given=True)
     opener, closer = opener.strip(), closer.strip()
     if not (block := re.search(rf"({re.escape(opener)}\s*){thought}(\s*{re.escape(closer)}\s*)", text)):
         raise InputError(
             f"reasoning_markers say that reasoning is written {excerpt(opener + thought + closer)}, but the chat "
             f"template writes {excerpt(text)}. Correct them or leave them unset."
         )
-    return Channel(block[1], block[2], given=True)
+    return ReasoningBlock(block[1], block[2], given=True)
 
 
-def find_mode(render: Renderer, channel: Channel | None) -> dict[str, bool]:
-    """The flip, if one is needed, after which reasoning can follow the prompt. A variable that was set stays set."""
+def find_mode(render: Renderer, channel: ReasoningBlock | None) -> dict[str, bool]:
+    """Return the switch to flip, if any, so that reasoning can follow the prompt. The user's variables stay set."""
     modes = [mode for mode in render.modes() if not mode.keys() & render.variables.keys()]
-    prompts = [render.given(mode).probe(USER, prompt=True) for mode in modes]
+    prompts = [render.with_variables(mode).probe(USER, prompt=True) for mode in modes]
     for turn in _REASONED:
         for mode, prompt in zip(modes, prompts, strict=True):
             with suppress(InputError):
-                finished = render.given(mode)(conversation([USER, turn]))
+                finished = render.with_variables(mode)(conversation([USER, turn]))
                 if prompt and finished.startswith(prompt) and sentinel("thought", 1) in finished:
                     return mode
     return next((mode for mode, prompt in zip(modes, prompts, strict=True) if channel and channel.is_open(prompt)), {})

@@ -13,7 +13,7 @@ import numpy as np
 from burnish.chat import probes
 from burnish.chat.dialect import Renderer
 from burnish.chat.encoder import Encoder
-from burnish.chat.media import Served
+from burnish.chat.media import ServedTokens
 from burnish.chat.messages import Message, Tools, Untrained
 from burnish.chat.probes import USER, between, sentinel
 from burnish.chat.turns import require_uncut
@@ -24,6 +24,7 @@ from burnish.sequence import Sequence
 
 
 def transcribe(encoder: Encoder, messages: list[Message], tools: Tools, variables: Mapping[str, Any]) -> Sequence:
+    """Encode a whole conversation, as `Chat.transcript` describes."""
     grammar = encoder.grammar
     render = grammar.for_transcript(messages, bool(tools), variables)
     ending = (grammar.call if messages[-1].calls else grammar.text) if messages[-1].role == "assistant" else None
@@ -51,18 +52,18 @@ def transcribe(encoder: Encoder, messages: list[Message], tools: Tools, variable
 class Transcript:
     """A render and its ids. Places in the two are matched by counting back from the next terminator.
 
-    Media are thereby no obstacle, since an answer has none.
+    Counting back works with media too, since an answer has none.
     """
 
-    def __init__(self, encoder: Encoder, text: str, served: Served) -> None:
+    def __init__(self, encoder: Encoder, text: str, served: ServedTokens) -> None:
         self._encoder, self._text = encoder, text
-        self._ids, self._media, filler = served
+        self._ids, self._media, media_ids = served
         self.trained = np.ones(len(self._ids), dtype=bool)
         for shown in self._media:
-            self.trained[shown.start : shown.stop] = [t not in filler for t in self._ids[shown.start : shown.stop]]
+            self.trained[shown.start : shown.stop] = [t not in media_ids for t in self._ids[shown.start : shown.stop]]
 
     def sequence(self, render: Renderer) -> Sequence:
-        """Where a trained answer's first token would merge with the end of its prompt, the two are encoded apart."""
+        """Return the sequence. A trained answer whose first token would merge with its prompt is encoded apart."""
         vocabulary, ids, media = self._encoder.vocabulary, self._ids, self._media
         edits: list[tuple[int, int, list[int]]] = []
         for place in self._merged_prompt_ends(render):
@@ -84,7 +85,7 @@ class Transcript:
         return Sequence.from_mask(ids, trained, media)
 
     def one_turn(self, render: Renderer, messages: list[Message], index: int, tools: Tools) -> slice:
-        """From where a render with another turn in this one's place first differs, through the turn's terminator."""
+        """Find a turn's tokens, from where a render with another turn first differs through its terminator."""
         changed = [*messages[:index], _other_turn(messages[index], 0), *messages[index + 1 :]]
         other = self._encoder.encode(render(changed, tools), changed, every_turn=True).ids
         return self._through_terminator(probes.shared_length(self._ids, other), messages, index)
@@ -92,7 +93,7 @@ class Transcript:
     def all_turns(
         self, render: Renderer, messages: list[Message], turns: list[int], tools: Tools
     ) -> list[slice] | None:
-        """What `one_turn` gives for each of `turns`, from a single render. None if that cannot be matched with this."""
+        """Return what `one_turn` gives for each of `turns` from a single render, or None if that fails."""
         changed = list(messages)
         for index in turns:
             changed[index] = _other_turn(messages[index], index)
@@ -106,32 +107,32 @@ class Transcript:
         spans = []
         for index in turns:
             number = bisect_right(other._ends, places[index])
-            (start, stop), (other_start, other_stop) = self._stretch(number), other._stretch(number)
+            (start, stop), (other_start, other_stop) = self._segment(number), other._segment(number)
             start += probes.shared_length(self._ids[start:stop], other._ids[other_start:other_stop])
             spans.append(self._through_terminator(start, messages, index))
         return spans
 
     def after_prompt(self, render: Renderer, place: int) -> int:
-        """Where the turn that holds token `place` starts. What all calls or all reasoning open with is its own too."""
+        """Return where the turn that holds token `place` starts, which is right after its generation prompt."""
         encoder = self._encoder
         ends = [encoder.vocabulary.encode(text) for text in (encoder.header, *encoder.prompt_ends(render)) if text]
-        for start in range(max(self._stretch(bisect_right(self._stops, place))[0] - 1, 0), place):
+        for start in range(max(self._segment(bisect_right(self._stops, place))[0] - 1, 0), place):
             if found := [len(end) for end in ends if self._ids[start : start + len(end)] == end]:
                 return min(start + max(found), place)
         return place
 
     def text_span(self, message: Message, start: int, end: int) -> slice:
-        """The tokens of some characters of `message`, and its terminator if they end a message of weight 0."""
+        """Return the tokens of some characters of `message`, and its terminator if they end a message of weight 0."""
         left, right, stop = self._around(start)
         first, last = tokens_from_end(self._encoder.vocabulary, self._text[left:right], start - left, end - left)
         if not message.trained and (message.visuals or last == 1) and self._ends_question:
             last = 0
         return slice(
-            self._stretch(bisect_right(self._ends, start))[0] if message.visuals else stop - first, stop - last
+            self._segment(bisect_right(self._ends, start))[0] if message.visuals else stop - first, stop - last
         )
 
     def _merged_prompt_ends(self, render: Renderer) -> list[int]:
-        """The places where a prompt ends inside a token."""
+        """Return the places where a prompt ends inside a token."""
         text, places = self._text, set()
         for prompt_end in self._encoder.prompt_ends(render):
             place = 0
@@ -147,13 +148,13 @@ class Transcript:
         return slice(start, next((i + 1 for i in range(start, len(ids)) if ids[i] in ends), len(ids)))
 
     def _around(self, place: int) -> tuple[int, int, int]:
-        """The text from the terminator before `place` through the next, and where that ends in the ids."""
+        """Return the text from the terminator before `place` through the next, and where that ends in the ids."""
         number = bisect_right(self._ends, place)
         start = self._terminators[number - 1].start() if number else 0
-        return start, self._ends[number] if number < len(self._ends) else len(self._text), self._stretch(number)[1]
+        return start, self._ends[number] if number < len(self._ends) else len(self._text), self._segment(number)[1]
 
-    def _stretch(self, number: int) -> tuple[int, int]:
-        """The ids that follow that many terminators, through the next."""
+    def _segment(self, number: int) -> tuple[int, int]:
+        """Return the ids that follow that many terminators, through the next."""
         start = self._stops[number - 1] if number else 0
         return start, self._stops[number] if number < len(self._stops) else len(self._ids)
 
@@ -161,7 +162,7 @@ class Transcript:
     def _ends_question(self) -> bool:
         """Whether a user's message has a terminator of its own."""
         grammar = self._encoder.grammar
-        tail = probes.between(grammar.render.probe(probes.USER), probes.sentinel("text", 0))
+        tail = between(grammar.render.probe(USER), sentinel("text", 0))
         return grammar.terminator.match(tail.lstrip()) is not None
 
     @cached_property
@@ -179,41 +180,25 @@ class Transcript:
         return stops[max(len(stops) - len(self._ends), 0) :]
 
 
-def _other_turn(message: Message, number: int) -> Message:
-    """A turn of the same shape, whose sentinels have that number. Its calls keep their ids, which results refer to."""
-    calls = tuple(
-        replace(call, name=probes.sentinel("name", number, n), arguments={"a": probes.sentinel("value", number, n)})
-        for n, call in enumerate(message.calls)
-    )
-    content = probes.sentinel("text", number) if message.content or not calls else ""
-    reasoning = probes.sentinel("thought", number) if message.reasoning else ""
-    return Message("assistant", content, reasoning, calls, trained=False)
-
-
-def _as_parts(message: Message) -> Message:
-    """Weight 0 on any message but the assistant's covers its text."""
-    if message.trained or message.role == "assistant":
-        return message
-    spans = re.finditer(f"(?:{VISUAL})|((?:(?!{VISUAL}).)+)", message.content, re.DOTALL)
-    return replace(message, untrained=tuple(Untrained("content", *span.span()) for span in spans if span[1]))
-
-
 class RenderedText:
+    """Encodes plain text that the user has rendered with the chat template already."""
+
     def __init__(self, encoder: Encoder) -> None:
         self._encoder, grammar = encoder, encoder.grammar
         prompt, question = grammar.render.probe(USER, prompt=True), sentinel("text", 0)
         header = encoder.header.strip()
         # Words such as "Assistant:" and a lone eos are at home in any text.
-        is_telling = header not in grammar.terminators and not re.fullmatch(r"[\w\s:#*]*", header)
-        self._signs = {*grammar.role_markers, *[header] * is_telling}
+        is_distinctive = header not in grammar.terminators and not re.fullmatch(r"[\w\s:#*]*", header)
+        self._signs = {*grammar.role_markers, *[header] * is_distinctive}
         prompts = (
-            between(grammar.render.given(mode).probe(USER, prompt=True), question) for mode in grammar.render.modes()
+            between(grammar.render.with_variables(mode).probe(USER, prompt=True), question)
+            for mode in grammar.render.modes()
         )
         self._generation_prompts = {grammar.terminator.split(tail)[-1].strip() for tail in (*prompts, header)}
         bos = encoder.vocabulary.tokenizer.bos_token
         self._bos, self._starts_with_bos = bos or "", False
         with suppress(InputError):
-            first = encoder.as_served(Served(encoder.vocabulary.encode(prompt))).ids[:1]
+            first = encoder.as_served(ServedTokens(encoder.vocabulary.encode(prompt))).ids[:1]
             self._starts_with_bos = first == [encoder.vocabulary.markers.get(bos)] and bos not in header
 
     def matches(self, text: str) -> bool:
@@ -224,7 +209,7 @@ class RenderedText:
 
     def text(self, text: str) -> Sequence:
         text = self._closed(self._opened(text))
-        served = Served(self._encoder.vocabulary.encode(text))
+        served = ServedTokens(self._encoder.vocabulary.encode(text))
         return Transcript(self._encoder, text, served).sequence(self._encoder.grammar.render)
 
     def continuation(self, prompt: str, completion: str) -> Sequence:
@@ -238,14 +223,14 @@ class RenderedText:
         )
 
     def _opened(self, text: str) -> str:
-        """With one BOS if a served prompt has one, whatever the tokenizer would add to plain text."""
+        """Start `text` with one BOS if a served prompt has one, whatever the tokenizer would add to plain text."""
         while self._bos and text.startswith(self._bos * 2):
             text = text.removeprefix(self._bos)
         lacks_bos = self._starts_with_bos and not text.lstrip().startswith(self._bos)
         return self._encoder.vocabulary.verbatim(self._bos * lacks_bos + text)
 
     def _closed(self, text: str) -> str:
-        """Through the stop of the last turn. A generation prompt, an eos or a space after that is never sampled."""
+        """End `text` with the last turn's stop. A generation prompt, an eos or a space after it is never sampled."""
         grammar = self._encoder.grammar
         rest, end = text.rstrip(), None
         if (last := grammar.terminator.split(rest)[-1]).strip() in self._generation_prompts:
@@ -254,13 +239,28 @@ class RenderedText:
             rest, end = rest.removesuffix(stop).rstrip(), len(rest)
         if end is not None:
             text = text[:end]
-            if not (grammar.text and grammar.text.history and text.endswith(grammar.text.history)):
-                return text
-            return (
-                text
-                if grammar.text.history in grammar.stops
-                else text.removesuffix(grammar.text.history) + grammar.text.stop
-            )
+            if grammar.text and (history := grammar.text.history) and history not in grammar.stops:
+                return text.removesuffix(history) + grammar.text.stop if text.endswith(history) else text
+            return text
         if grammar.text is None:
             return text + grammar.render.template.special_tokens["eos_token"]
         return grammar.text.close(text) if grammar.text.unwritten else text + grammar.text.stop
+
+
+def _other_turn(message: Message, number: int) -> Message:
+    """Make a turn of the same shape from sentinels with that number. Calls keep their ids, which results refer to."""
+    calls = tuple(
+        replace(call, name=sentinel("name", number, n), arguments={"a": sentinel("value", number, n)})
+        for n, call in enumerate(message.calls)
+    )
+    content = sentinel("text", number) if message.content or not calls else ""
+    reasoning = sentinel("thought", number) if message.reasoning else ""
+    return Message("assistant", content, reasoning, calls, trained=False)
+
+
+def _as_parts(message: Message) -> Message:
+    """Express weight 0 on any message but the assistant's as untrained spans of its text."""
+    if message.trained or message.role == "assistant":
+        return message
+    spans = re.finditer(f"(?:{VISUAL})|((?:(?!{VISUAL}).)+)", message.content, re.DOTALL)
+    return replace(message, untrained=tuple(Untrained("content", *span.span()) for span in spans if span[1]))

@@ -1,4 +1,4 @@
-"""What a row holds and nobody reads. Each such key is named, or refused if it may change what is trained."""
+"""Judges the keys and columns that nothing reads. Each is named to the user, or refused if it may change training."""
 
 import re
 from collections.abc import Iterator
@@ -10,23 +10,29 @@ from typing import Any
 from burnish.errors import InputError
 from burnish.runtime.logs import warn_once
 
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
-_MARKS = """loss mask masks masked unmasked train trained training trainable weight weights learn learnable supervise
-    supervised ignore ignored skip exclude excluded label labels gradient grad backprop losses masking supervision
-    weighted untrained gradients lossmask noloss notrain nograd"""
-_CALLS = "call calls function functions args arguments params parameters input"
-_MEDIA = "image images img picture pictures photo photos audio audios speech video videos file files attachments"
-_METADATA = """id ids idx index uuid uid hash source sources origin dataset subset split category topic subject domain
-    task type kind tag tags language lang score scores rating ratings quality difficulty level rank meta metadata info
-    time timestamp date created updated version license url model author length count tokens status"""
-MARKS, CALLS, MEDIA, METADATA = (frozenset(text.split()) for text in (_MARKS, _CALLS, _MEDIA, _METADATA))
+
+def word_set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# The words from which a name is judged. `data.schema.unread_columns` judges columns with them too.
+MARKS = word_set("""loss mask masks masked unmasked train trained training trainable weight weights learn learnable
+    supervise supervised ignore ignored skip exclude excluded label labels gradient grad backprop losses masking
+    supervision weighted untrained gradients lossmask noloss notrain nograd""")
+SOUNDS, VISUALS = word_set("audio audios speech"), word_set("image images img picture photo video videos")
+_MEDIA = SOUNDS | VISUALS | word_set("pictures photos file files attachments")
+_ARGUMENTS = word_set("args arguments params parameters input")
+_CALLS = word_set("call calls function functions") | _ARGUMENTS
+_METADATA = word_set("""id ids idx index uuid uid hash source sources origin dataset subset split category topic subject
+    domain task type kind tag tags language lang score scores rating ratings quality difficulty level rank meta metadata
+    info time timestamp date created updated version license url model author length count tokens status""")
 # Within a message, these last words describe what comes before them: `call_time` is no call, nor `skip_reason` a mark.
-_DESCRIPTIONS = """uuid hash count time timestamp date duration size width height version score author dataset split
-    category language license reason note notes comment act signature usage annotations logprobs detail"""
+_DESCRIPTIONS = word_set("""uuid hash count time timestamp date duration size width height version score author dataset
+    split category language license reason note notes comment act signature usage annotations logprobs detail""")
 # These words say what is trained only where the value is true or false.
-_FLAGS = "target include included omit omitted drop discard keep predict optimize frozen freeze context finetune sft"
-DESCRIPTIONS, FLAGS = frozenset(_DESCRIPTIONS.split()), frozenset(_FLAGS.split())
-_ARGUMENTS = frozenset(("args", "arguments", "params", "parameters", "input"))
+_FLAGS = word_set("""target include included omit omitted drop discard keep predict optimize frozen freeze context
+    finetune sft""")
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
 _TOOL_USE = re.compile(r"tools|tool (use|result|response|output|invocation)s?")
 _BOOLEANS = ("true", "false", "yes", "no", "1", "0", "1.0", "0.0")
 
@@ -35,20 +41,20 @@ _names = ContextVar[dict[str, None] | None]("unread", default=None)
 
 @lru_cache(maxsize=4096)
 def words(key: str) -> tuple[str, ...]:
-    """In lower case, however they are joined: `lossMask`, `loss_mask` and `Loss Mask` are alike."""
+    """Split a name into lower-case words, so that `lossMask`, `loss_mask` and `Loss Mask` are alike."""
     return tuple(word.lower() for word in _WORD.findall(key))
 
 
 def is_metadata(name: str) -> bool:
-    """Whether a name that was left out is known to be harmless, as `source` and `messages[].created_at` are."""
+    """Return whether a name that was left out is known to be harmless, as `source` and `messages[].created_at` are."""
     said = [word for word in words(name.rpartition(".")[2]) if word != "at"]
-    if said and "[]" in name and said[-1] in DESCRIPTIONS and MARKS.isdisjoint(said):
+    if said and "[]" in name and said[-1] in _DESCRIPTIONS and MARKS.isdisjoint(said):
         return True
-    if not said or said[-1] not in METADATA:
+    if not said or said[-1] not in _METADATA:
         return False
     if said[-1] == "ids":  # `label_ids` may be a mask, where `image_ids` holds no image.
         return MARKS.isdisjoint(said)
-    return said[-1] == "id" or (MARKS | CALLS | MEDIA).isdisjoint(said)
+    return said[-1] == "id" or (MARKS | _CALLS | _MEDIA).isdisjoint(said)
 
 
 def is_empty(value: Any) -> bool:
@@ -56,15 +62,15 @@ def is_empty(value: Any) -> bool:
 
 
 def leave_out(name: str) -> None:
-    """`name` is a column, or a path such as `messages[].content[].cache_control`."""
+    """Tell the user that a column, or a path such as `messages[].content[].cache_control`, is not read."""
     if (names := _names.get()) is not None:
         names[name[:80]] = None
     elif not is_metadata(name):
         warn_once(f"{name!r:.80} is read by neither burnish nor the chat template, and is left out.")
 
 
-def pass_over(key: Any, value: Any, within: str) -> None:
-    """For a key of a message, a content part or a tool call. `within` is the path to that, such as `messages[]`."""
+def check_key(key: Any, value: Any, within: str) -> None:
+    """Name or refuse an unread key of a message, part or call. `within` is the path to it, such as `messages[]`."""
     if value is None:
         return
     if not is_metadata(key := str(key)) and not is_empty(value):
@@ -81,32 +87,32 @@ def pass_over(key: Any, value: Any, within: str) -> None:
     leave_out(f"{within}.{key}")
 
 
-def _may_mark(said: tuple[str, ...], value: Any) -> bool:
-    is_boolean = isinstance(value, str | int | float) and str(value).strip().lower() in _BOOLEANS
-    if not (marks := MARKS.intersection(said)):
-        return is_boolean and not FLAGS.isdisjoint(said)
-    if marks <= {"label", "labels"}:  # More often than not they name a topic or an intent.
-        return is_boolean or (isinstance(value, list) and isinstance(value[0], int))
-    return is_boolean or isinstance(value, list | dict) or said[-1] not in DESCRIPTIONS
-
-
-def _may_hold(said: tuple[str, ...], value: Any, within: str) -> bool:
-    if not (said and isinstance(value, str | bytes | list | dict)) or said[-1] in DESCRIPTIONS:
-        return False
-    found = (CALLS | MEDIA).intersection(said)
-    if len(said) > 1 and "call" not in within and "tool" not in said:  # as in `sampling_params`
-        found -= _ARGUMENTS
-    if not {"source", "origin", "name"}.isdisjoint(said):  # as in `source_file`
-        found -= {"file", "files"}
-    return bool(found or _TOOL_USE.fullmatch(" ".join(said)))
-
-
 @contextmanager
 def collecting() -> Iterator[dict[str, None]]:
-    """Gather the names in order, for a report, where each would have had a warning."""
+    """Gather the names that are left out, in order, for a report that replaces their warnings."""
     names: dict[str, None] = {}
     token = _names.set(names)
     try:
         yield names
     finally:
         _names.reset(token)
+
+
+def _may_mark(said: tuple[str, ...], value: Any) -> bool:
+    is_boolean = isinstance(value, str | int | float) and str(value).strip().lower() in _BOOLEANS
+    if not (marks := MARKS.intersection(said)):
+        return is_boolean and not _FLAGS.isdisjoint(said)
+    if marks <= {"label", "labels"}:  # More often than not they name a topic or an intent.
+        return is_boolean or (isinstance(value, list) and isinstance(value[0], int))
+    return is_boolean or isinstance(value, list | dict) or said[-1] not in _DESCRIPTIONS
+
+
+def _may_hold(said: tuple[str, ...], value: Any, within: str) -> bool:
+    if not (said and isinstance(value, str | bytes | list | dict)) or said[-1] in _DESCRIPTIONS:
+        return False
+    found = (_CALLS | _MEDIA).intersection(said)
+    if len(said) > 1 and "call" not in within and "tool" not in said:  # as in `sampling_params`
+        found -= _ARGUMENTS
+    if not {"source", "origin", "name"}.isdisjoint(said):  # as in `source_file`
+        found -= {"file", "files"}
+    return bool(found or _TOOL_USE.fullmatch(" ".join(said)))

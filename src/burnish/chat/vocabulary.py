@@ -3,7 +3,6 @@
 A *marker* is any token added to the vocabulary. A *control token* is one that is special or *reserved*, and the
 reserved ones part the turns or stand for media. `escape` hides their strings before rendering, and `encode` spells them
 out as ordinary text afterwards.
-Nothing here knows about messages or templates.
 """
 
 import hashlib
@@ -26,7 +25,7 @@ VISUAL = f"{_ESCAPE}vx"
 
 
 class Vocabulary:
-    """A tokenizer, read but never changed. Unless `reserved` names the reserved markers, all special ones are."""
+    """Encodes text with a tokenizer that it never changes. Without `reserved`, all special markers are reserved."""
 
     def __init__(self, tokenizer: Any, reserved: Collection[str] | None = None) -> None:
         self.tokenizer = tokenizer
@@ -40,7 +39,7 @@ class Vocabulary:
         self._control = re.compile(f"({_longest_of(self.control)})")
         self._typed = re.compile(_longest_of([*self.reserved, _ESCAPE]))
         # The tokenizer itself cuts the text before these, whatever surrounds them, so the pieces encode independently.
-        self._seams = {
+        self._split_markers = {
             token.content
             for token in self._added.values()
             if self._backend is not None and not (token.lstrip or token.normalized or token.single_word)
@@ -51,12 +50,12 @@ class Vocabulary:
     def find_markers(self, text: str) -> list[re.Match[str]]:
         return list(self._marker.finditer(text))
 
-    def find_seams(self, text: str) -> list[re.Match[str]]:
-        """The markers before which the text can be cut without changing its ids."""
-        return [match for match in self._marker.finditer(text) if match[0] in self._seams]
+    def find_split_points(self, text: str) -> list[re.Match[str]]:
+        """Return the markers before which the text can be cut without changing its ids."""
+        return [match for match in self._marker.finditer(text) if match[0] in self._split_markers]
 
     def fingerprint(self) -> str | None:
-        """A hash of all that decides the ids of a text, or None if Python code has a say in them."""
+        """Return a hash of all that decides the ids of a text, or None if Python code has a say in them."""
         try:
             definition = self.tokenizer.backend_tokenizer.to_str()
         except Exception:  # There is no backend, or it has a custom part. tokenizers raises no narrower class.
@@ -70,22 +69,22 @@ class Vocabulary:
         return self._typed.sub(lambda match: f"{_ESCAPE}{self.control.get(match[0], '')}x", text)
 
     def verbatim(self, text: str) -> str:
-        """`text` made fit for `encode`, with all its markers meant as such."""
+        """Prepare `text` for `encode` so that all its markers become their own ids."""
         return text.replace(_ESCAPE, f"{_ESCAPE}x")
 
     def encode(self, text: str) -> list[int]:
-        """The ids of a render, with nothing added. Headers, system prompts and earlier turns come from a cache."""
+        """Encode a render and add nothing. Headers, system prompts and earlier turns come from a cache."""
         ids: list[int] = []
         start = 0
         for match in self._marker.finditer(text):
-            if match[0] in self._seams:
+            if match[0] in self._split_markers:
                 ids += self._piece(text[start : (start := match.start())])
         return ids + self._piece(text[start:])
 
     def merges(self, text: str, start: int, place: int) -> bool:
-        """Whether the ids of `text[start:place]` change with what follows. A look in the cache if `start` is a seam."""
+        """Return whether the ids of `text[start:place]` change with the text that follows."""
         end = self._marker.search(text, place)
-        while end and end[0] not in self._seams:
+        while end and end[0] not in self._split_markers:
             end = self._marker.search(text, end.end())
         own = self._piece(text[start:place])
         return self._piece(text[start : end.start() if end else None])[: len(own)] != own
@@ -94,14 +93,14 @@ class Vocabulary:
         return _ESCAPE in text
 
     def respell(self, ids: list[int]) -> list[int]:
-        """What `encode` would have given for a text with escapes, from the `ids` that the tokenizer itself gave."""
+        """Turn the tokenizer's own `ids` for a text with escapes into those that `encode` would have given."""
         text = self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
         if self._ids(text) != ids:
             raise InputError("A message with images spells a control token, which cannot stay text here. Remove it.")
         return self.encode(text)
 
     def encode_after(self, prompt: str, prompt_ids: list[int], completion: str) -> list[int]:
-        """The ids that a model writes for `completion` once it has been given `prompt_ids`."""
+        """Return the ids that a model writes for `completion` once it has been given `prompt_ids`."""
         joint = self.encode(prompt + completion)
         if joint[: len(prompt_ids)] == prompt_ids:
             return joint[len(prompt_ids) :]
@@ -113,7 +112,7 @@ class Vocabulary:
         return self.encode(completion)
 
     def encode_plain(self, text: str) -> list[int]:
-        """The ids of text that no template has seen, in which control-token strings are meant as such."""
+        """Return the ids of text that no template has seen, in which control-token strings are meant as such."""
         return self.with_leading(self._ids(text))
 
     def with_leading(self, ids: list[int]) -> list[int]:
@@ -189,7 +188,7 @@ def _alias(token: int) -> str:
 
 
 def _longest_of(words: Iterable[str]) -> str:
-    """A pattern for the longest of `words`, shaped as a trie since a vocabulary can have thousands of markers."""
+    """Build a pattern for the longest of `words`, as a trie since a vocabulary can have thousands of markers."""
     ordered = sorted(set(words))
     if len(ordered) < 2:
         return re.escape(ordered[0]) if ordered else "(?!)"

@@ -1,11 +1,11 @@
-"""Finds the tokens of text that has weight 0, by rendering it again between marks. It never changes an id."""
+"""Finds the tokens of text that has weight 0, by rendering it again between marks."""
 
 import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from burnish.chat import probes
 from burnish.chat.messages import Message, Untrained
+from burnish.chat.probes import shared_length
 from burnish.chat.vocabulary import Vocabulary
 from burnish.errors import InputError
 
@@ -16,7 +16,7 @@ _MARKS = re.compile(rf"{_MARK}(\d+)([ab])")
 def untrained_text(
     messages: list[Message], text: str, render: Callable[[list[Message]], str]
 ) -> list[tuple[int, int, int]]:
-    """For each part of weight 0 that `text`, the `render` of `messages`, shows: its message, start and end."""
+    """Return the message, start and end of each part of weight 0 in `text`, the `render` of `messages`."""
     parts: list[tuple[int, Untrained]] = []
     marked = render([_marked(message, index, parts) for index, message in enumerate(messages)])
     if _MARKS.sub("", marked) != text:
@@ -29,30 +29,26 @@ def untrained_text(
         (index, part), place = parts[int(mark[1])], mark.start() - removed
         removed += len(mark[0])
         if mark[2] == "a":
-            start = place - probes.shared_length(
-                text[max(place - len(part.before), 0) : place][::-1], part.before[::-1]
-            )
+            start = place - shared_length(text[max(place - len(part.before), 0) : place][::-1], part.before[::-1])
         else:
-            spans.append(
-                (index, start, place + probes.shared_length(text[place : place + len(part.after)], part.after))
-            )
+            spans.append((index, start, place + shared_length(text[place : place + len(part.after)], part.after)))
     return spans
 
 
 def tokens_from_end(vocabulary: Vocabulary, text: str, start: int, end: int) -> tuple[int, int]:
-    """How many tokens before the end of `text` those of `text[start:end]` start and end.
+    """Return how many tokens before the end of `text` those of `text[start:end]` start and end.
 
     A token that straddles an edge counts as inside, unless all that it has from there is the space before a word.
     """
     ids = vocabulary.encode(text)
     head, words, rest = map(vocabulary.encode, (text[:start], text[:end].rstrip(), text[end:]))
     own = vocabulary.encode(text[start:])
-    first = len(own) if _ends_with(ids, own) else len(ids) - probes.shared_length(head, ids)
+    first = len(own) if _ends_with(ids, own) else len(ids) - shared_length(head, ids)
     if _ends_with(ids, rest):
         return first, len(rest)
-    last = len(ids) - probes.shared_length(vocabulary.encode(text[:end]), ids)
+    last = len(ids) - shared_length(vocabulary.encode(text[:end]), ids)
     if ids[: len(words)] != words:
-        last = max(min(last - 1, probes.shared_length(rest[::-1], ids[::-1])), 0)
+        last = max(min(last - 1, shared_length(rest[::-1], ids[::-1])), 0)
     return first, last
 
 
@@ -61,7 +57,7 @@ def _ends_with(ids: list[int], end: list[int]) -> bool:
 
 
 def _marked(message: Message, index: int, parts: list[tuple[int, Untrained]]) -> Message:
-    """The marks go inside a part's outer spaces, so that a template trims it as before. `parts` is added to."""
+    """Mark the untrained parts and add them to `parts`. Marks go inside outer spaces, which a template may trim."""
     if not message.untrained:
         return message
     fields = {"content": message.content, "reasoning": message.reasoning}
@@ -78,7 +74,7 @@ def _marked(message: Message, index: int, parts: list[tuple[int, Untrained]]) ->
 
 
 def _words(text: str, part: Untrained) -> tuple[int, int] | None:
-    """A part without its outer spaces. One that has only spaces is found by the word after it, or else before it."""
+    """Return a part's span without its outer spaces. A blank part is placed by the word after it, or else before it."""
     piece, start = text[part.start : part.end], len(text) - len(text[part.start :].lstrip())
     if piece and start < len(text):
         return start, start + len(piece.strip())

@@ -7,8 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from burnish.chat import Chat
-from burnish.chat.spelling import spelled
-from burnish.chat.summary import label_spans
+from burnish.chat.spelling import label_spans, spelled
 from burnish.data import Examples, Rows
 from burnish.runtime.redaction import without_secrets
 from burnish.runtime.terminal import printable, visible

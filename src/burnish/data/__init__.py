@@ -1,4 +1,4 @@
-"""Files and datasets, to rows, to token sequences, and the order in which training visits them."""
+"""Reads files and datasets as rows, encodes those as token sequences, and orders them for training."""
 
 from burnish.data.encoding.encode import EncodeSettings, encode_rows
 from burnish.data.formats.base import Format

@@ -1,4 +1,4 @@
-"""Which rows make up each batch. It knows only how many rows there are, and keeps no position to save or resume."""
+"""Decides which rows make up each batch. It keeps no position, so there is nothing to save or resume."""
 
 import math
 
@@ -48,13 +48,13 @@ class Order:
         self._drawn_epoch, self._drawn = -1, self._rows
 
     def batch(self, number: int) -> list[int]:
-        """The rows of a batch. Numbers count on through the epochs, and may be asked for in any order."""
+        """Return the rows of a batch. Numbers count on through the epochs, and may be asked for in any order."""
         epoch, index = divmod(number, self.batches_per_epoch)
         start = index * self.batch_size
         return self._permutation(epoch)[start : min(start + self.batch_size, self._num_used)].tolist()
 
     def epoch(self, number: int) -> float:
-        """Passes over the data once this batch is done. Like transformers, it counts micro-batches."""
+        """Return the passes over the data once this batch is done. Like transformers, it counts micro-batches."""
         epoch, index = divmod(number, self.batches_per_epoch)
         num_done = min((index + 1) * self.batch_size, self._num_used)
         return epoch + math.ceil(num_done / self.micro_batch_size) / math.ceil(self._num_used / self.micro_batch_size)

@@ -1,4 +1,4 @@
-"""What became of a dataset's rows, counted for the user, and the faults that refuse it."""
+"""Counts what became of a dataset's rows for the user, and gathers the faults that refuse it."""
 
 import re
 import traceback
@@ -24,6 +24,8 @@ _OTHERS = "other faults."
 
 
 class Finding(Enum):
+    """Something that happened to a row, with the words in which the report says so."""
+
     CUT = "cut to {max_length} tokens"
     ANSWER_CUT = "of those lost trained tokens in the cut"
     CUT_AWAY = "dropped, since the cut to {max_length} tokens leaves nothing to train"
@@ -78,7 +80,9 @@ class DroppedRowError(Exception):
 
 @dataclass
 class Report:
-    layout: str
+    """What became of a dataset's rows. It is stored with the examples, under the names of its fields."""
+
+    layout: str  # the name of the rows' schema
     max_length: int | None
     stop_tokens: dict[str, int]  # each spelling, with its id
     num_rows: int = 0
@@ -115,7 +119,7 @@ class Report:
             self.first_rows[finding.key] = list(map(label, rows[:_NUM_SHOWN].tolist()))
 
     def leave_out(self, names: Iterable[str]) -> None:
-        """Metadata is limited apart, so that it never takes the place of a name that calls for a warning."""
+        """Add unread names. Metadata has a limit of its own, so that it never crowds out a name worth a warning."""
         known = dict.fromkeys([*self.left_out, *names])
         if len(known) > _MOST_NAMES:
             harmless = list(filter(unread.is_metadata, known))
@@ -131,7 +135,7 @@ class Report:
         self.lengths = dict(zip(_PERCENTILES, map(int, values), strict=True))
 
     def as_dict(self) -> dict[str, Any]:
-        """`Report(**report.as_dict())` equals `report`."""
+        """Return the report as JSON data, from which `Report(**data)` makes it again."""
         return asdict(self)
 
     def __str__(self) -> str:
@@ -187,7 +191,7 @@ class Fault:
 
 
 class Faults:
-    """Faults are of one kind if the same check found them, and their messages differ only in numbers."""
+    """Counts faults by kind. Two are of one kind if the same check found them and only their numbers differ."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -204,11 +208,11 @@ class Faults:
 
     @property
     def kinds(self) -> list[Tally]:
-        """In the order of their first rows."""
+        """The kinds, in the order of their first rows."""
         return list(self._kinds.values())
 
     def error(self, num_rows: int, *, is_whole: bool) -> InputError:
-        """`is_whole` says whether those rows were all that there are."""
+        """Return the error that refuses the data. `is_whole` says whether `num_rows` are all its rows."""
         lines = [f"In {kind.first_rows[0]}: {kind.text}" + _others(kind) for kind in self.kinds]
         rows = f"the {num_rows:,} rows" if is_whole else f"the first {num_rows:,} rows"
         if self.count == 1:

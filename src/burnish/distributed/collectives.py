@@ -1,4 +1,4 @@
-"""Makes a failure on one rank a failure on all, so that none is left waiting. It does not know what they were doing."""
+"""Makes a failure on one rank a failure on all, so that none is left waiting."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,36 +10,36 @@ from burnish.distributed.world import World
 from burnish.errors import InputError, SamplerLostError
 
 T = TypeVar("T")
-_PATIENCE = 600.0  # seconds, for the other ranks to get through their share of the user's code
+_TIMEOUT = 600.0  # seconds, for the other ranks to get through their share of the user's code
 _has_unsaved_work = ContextVar[Callable[[], bool]]("has_unsaved_work", default=bool)
 
 
 @contextmanager
-def together(world: World, *, patience: float | None = None) -> Iterator[None]:
-    """All ranks leave this block at once, and all raise if one does.
+def together(world: World, *, timeout: float | None = None) -> Iterator[None]:
+    """Have all ranks leave this block at once, and all raise if one does.
 
-    Within it no rank may wait for another, unless there is a `patience` after which an error ends them all.
+    Within it no rank may wait for another, unless there is a `timeout` after which an error ends them all.
     """
     try:
         yield
     except Exception as error:
-        with nullcontext() if patience is None else reporting_after(patience, error):
-            world.gather(_portable(error, world.rank))
+        with nullcontext() if timeout is None else reporting_after(timeout, error):
+            world.gather(_picklable(error, world.rank))
         raise
     if failure := next(filter(None, world.gather(None)), None):
         raise failure
 
 
 def on_first(world: World, call: Callable[[], T]) -> T:
-    """As `World.first`, for a call that may fail in any way, as writing does."""
+    """Make the call on the first rank alone, as `World.first` does, but share any error and not only bad input."""
     with together(world):
         result: Any = call() if world.is_first else None
     return world.broadcast(result)
 
 
 def user_code(world: World) -> AbstractContextManager[None]:
-    """Around the user's code. While there is work to lose, its error is raised on all ranks, since saving takes all."""
-    return together(world, patience=_PATIENCE) if world.size > 1 and _has_unsaved_work.get()() else nullcontext()
+    """Wrap the user's code. While there is unsaved work, its error is raised on all ranks, since saving takes all."""
+    return together(world, timeout=_TIMEOUT) if world.size > 1 and _has_unsaved_work.get()() else nullcontext()
 
 
 @contextmanager
@@ -52,7 +52,7 @@ def watching_unsaved_work(has_any: Callable[[], bool]) -> Iterator[None]:
         _has_unsaved_work.reset(token)
 
 
-def _portable(error: Exception, rank: int) -> Exception:
+def _picklable(error: Exception, rank: int) -> Exception:
     if isinstance(error, InputError):
         return (SamplerLostError if isinstance(error, SamplerLostError) else InputError)(str(error))
     if isinstance(error, OSError) and error.errno:

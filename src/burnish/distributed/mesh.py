@@ -1,24 +1,22 @@
-"""How the processes of a run divide a model and a step among them."""
+"""Describes how the processes of a run divide a model and a step among them."""
 
 import os
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from burnish.distributed.world import ALONE, World, require_group
 from burnish.errors import InputError
-
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Parallel:
-    """Ranks that `tensor` and `pipeline` leave over each take a share of the data."""
+    """The parallelism of a run. The ranks that `tensor` and `pipeline` leave over each take a share of the data."""
 
     shard: bool | None = None  # the weights, with FSDP2. None: only if they do not fit one device
     replicas: int = 1  # whole copies of the sharded weights, as in hybrid sharding
@@ -30,7 +28,7 @@ class Parallel:
 
 
 def prepare_cuda(engine: str) -> None:
-    """Call this before joining the other ranks, which starts CUDA. It reads its variables only then.
+    """Set CUDA's variables. Call this before joining the other ranks, which starts CUDA and has it read them.
 
     Megatron overlaps a layer's all-reduce with its computing only if kernels start in the order of their calls.
     """
@@ -40,7 +38,7 @@ def prepare_cuda(engine: str) -> None:
 
 @dataclass(frozen=True)
 class Mesh:
-    """Ranks are laid out as pipeline x replicas x shards x tensor, so that those that talk most are neighbours."""
+    """The ranks arranged as pipeline x replicas x shards x tensor, so that those that talk most are neighbours."""
 
     parallel: Parallel = Parallel()
     world: World = ALONE
@@ -66,21 +64,19 @@ class Mesh:
         return self.world.rank // self.parallel.tensor % self.data_size
 
     def gather(self, value: T) -> list[T]:
-        """One value for each share of the data, from a rank that has seen the model's output for it."""
+        """Return one value for each share of the data, from a rank that has seen the model's output for it."""
         tensor, rank = self.parallel.tensor, self.world.rank
-        speakers = range(self.world.size - self.data_size * tensor, self.world.size, tensor)
-        values = self.world.gather([value] if rank in speakers else [])
-        return [spoken for each in values for spoken in each]
+        senders = range(self.world.size - self.data_size * tensor, self.world.size, tensor)
+        values = self.world.gather([value] if rank in senders else [])
+        return [sent for each in values for sent in each]
 
-    def devices(self, device: torch.device) -> "DeviceMesh":
+    def devices(self, device: torch.device) -> DeviceMesh:
         parallel = self.parallel
         shards = self.data_size // parallel.replicas
         return _device_mesh(device.type, (parallel.pipeline, parallel.replicas, shards, parallel.tensor))
 
 
 @cache
-def _device_mesh(device_type: str, shape: tuple[int, ...]) -> "DeviceMesh":
-    from torch.distributed.device_mesh import init_device_mesh
-
+def _device_mesh(device_type: str, shape: tuple[int, ...]) -> DeviceMesh:
     require_group()
     return init_device_mesh(device_type, shape, mesh_dim_names=("pipeline", "replicas", "shards", "tensor"))

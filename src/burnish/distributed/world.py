@@ -1,4 +1,4 @@
-"""The processes of a run: which machine each is on, and how they exchange Python values."""
+"""Joins the processes of a run, finds which machine each is on, and exchanges Python values between them."""
 
 import json
 import logging
@@ -22,89 +22,13 @@ from burnish.errors import InputError
 from burnish.runtime.logs import log
 
 T = TypeVar("T")
-_PATIENCE = timedelta(days=1)  # a rank may prepare data, wait for rewards or upload for long; a lost one shows at once
-
-
-@dataclass(frozen=True)
-class Whereabouts:
-    host: str
-    address: str | None  # from which it reaches MASTER_ADDR
-    local_size: int  # as its launcher says, or 0
-
-
-def exchange_whereabouts(store: Any, rank: int, size: int) -> list[Whereabouts]:
-    """Every rank's. They go through the store at which the ranks met, since gloo cannot connect without them."""
-    address = _address_towards(master) if (master := os.environ.get("MASTER_ADDR")) else None
-    own = Whereabouts(socket.gethostname(), address, int(os.environ.get("LOCAL_WORLD_SIZE", "0")))
-    store.set(f"whereabouts/{rank}", json.dumps(astuple(own)))
-    return [Whereabouts(*json.loads(each)) for each in store.multi_get([f"whereabouts/{n}" for n in range(size)])]
-
-
-def local_variables(ranks: list[Whereabouts], rank: int) -> dict[str, str]:
-    """What torch and accelerate read from the environment, and a SLURM script need not have put there."""
-    hosts = [each.host for each in ranks]
-    variables = {"LOCAL_RANK": str(hosts[:rank].count(hosts[rank])), "LOCAL_WORLD_SIZE": str(hosts.count(hosts[rank]))}
-    # Gloo would listen where the host's name resolves to, which on Debian and Ubuntu is loopback.
-    interface = _interface(ranks, rank)
-    return variables | ({"GLOO_SOCKET_IFNAME": interface} if interface else {})
-
-
-def count_machines(ranks: list[Whereabouts]) -> int:
-    if all(each.local_size for each in ranks):
-        return round(sum(1 / each.local_size for each in ranks))
-    return len({each.host for each in ranks})
-
-
-def _interface(ranks: list[Whereabouts], rank: int) -> str | None:
-    """The master's own machine may know it by a loopback address, and then takes the way to another machine."""
-    outward = [each.address for each in ranks if each.address and not ip_address(each.address).is_loopback]
-    own = ranks[rank].address
-    if outward and own not in outward:
-        own = _address_towards(outward[0])
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(each.address.partition("%")[0] == own for each in addresses):
-            return name
-    return None
-
-
-def _address_towards(host: str) -> str | None:
-    """Connecting a datagram socket looks up the route, and sends nothing."""
-    with suppress(socket.gaierror):
-        for family, kind, _, _, place in sorted(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)):
-            with suppress(OSError), socket.socket(family, kind) as probe:
-                probe.connect(place)
-                return str(probe.getsockname()[0]).partition("%")[0]
-    return None
-
-
-class _Relay(logging.Handler):
-    """Only the first rank prints, so a warning that is another's alone travels to it with the next `gather`."""
-
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self._known: set[str] = set()
-        self._new: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno == logging.WARNING and (message := record.getMessage()) not in self._known:
-            self._known.add(message)
-            self._new.append(message)
-
-    def take(self) -> list[str]:
-        return [self._new.pop(0) for _ in range(len(self._new))]
-
-    def repeat(self, rank: int, messages: list[str]) -> None:
-        for message in messages:
-            if message not in self._known:
-                self._known.add(message)
-                log.warning("On rank %d: %s", rank, message)
-
-
-_relay = _Relay()
+_TIMEOUT = timedelta(days=1)  # a rank may prepare data, wait for rewards or upload for long; a lost one shows at once
 
 
 @dataclass(frozen=True)
 class World:
+    """This process's place among the ranks of a run, and the collectives over all of them."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0  # on this machine
@@ -117,7 +41,7 @@ class World:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in order."""
+        """Return every rank's value, in order."""
         if self.size == 1:
             return [value]
         sent: list[Any] = [None] * self.size
@@ -127,7 +51,7 @@ class World:
         return [each for each, _ in sent]
 
     def broadcast(self, value: T) -> T:
-        """The first rank's value."""
+        """Return the first rank's value."""
         if self.size == 1:
             return value
         holder = [value if self.is_first else None]
@@ -168,13 +92,13 @@ ALONE = World()
 
 
 def world() -> World:
-    """The processes that torchrun, accelerate or Ray started with this one. The first call joins them."""
+    """Return the processes that torchrun, accelerate or Ray started with this one. The first call joins them."""
     several = dist.get_world_size() > 1 if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1")) > 1
     return _joined() if several else ALONE
 
 
 def require_group() -> None:
-    """torch's distributed engines want a process group, even of one."""
+    """Start a process group of one if there is none, since torch's distributed engines need a group."""
     if world() is ALONE and not dist.is_initialized():
         dist.init_process_group(_backend(), store=dist.HashStore(), rank=0, world_size=1)
 
@@ -182,11 +106,11 @@ def require_group() -> None:
 @cache
 def _joined() -> World:
     shared: Any
-    if dist.is_initialized():
-        shared, rank, size = dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
+    if dist.group.WORLD is not None:
+        shared, rank, size = dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size()
     else:
         shared, rank, size = next(dist.rendezvous("env://"))
-        shared.set_timeout(_PATIENCE)  # NCCL's ranks meet there, at their first collective
+        shared.set_timeout(_TIMEOUT)  # NCCL's ranks meet there, at their first collective
     ranks = exchange_whereabouts(shared, rank, size)
     for name, value in local_variables(ranks, rank).items():
         os.environ.setdefault(name, value)
@@ -194,16 +118,94 @@ def _joined() -> World:
     if torch.cuda.is_available() and local_rank < torch.cuda.device_count():
         torch.cuda.set_device(local_rank)
     if not dist.is_initialized():
-        dist.init_process_group(_backend(), store=shared, rank=rank, world_size=size, timeout=_PATIENCE)
+        dist.init_process_group(_backend(), store=shared, rank=rank, world_size=size, timeout=_TIMEOUT)
     log.addHandler(_relay)
-    group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
     joined = World(rank, size, local_rank, local_size, group, count_machines(ranks))
     # A connection of its own, since a rank that waits at the store holds the one that it waits on.
     store = dist.PrefixStore(joined.broadcast(uuid.uuid4().hex), shared.clone())
     launcher_has_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    watchdog.arm(watchdog.FailureWatchdog(store, joined.rank, joined.size, launcher_has_store))
+    watchdog.install(watchdog.FailureWatchdog(store, joined.rank, joined.size, launcher_has_store))
     return joined
 
 
 def _backend() -> str:
     return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    host: str
+    address: str | None  # from which it reaches MASTER_ADDR
+    local_size: int  # as its launcher says, or 0
+
+
+def exchange_whereabouts(store: Any, rank: int, size: int) -> list[Whereabouts]:
+    """Return where every rank is. This goes through the store, since gloo cannot connect without the answer."""
+    address = _address_towards(master) if (master := os.environ.get("MASTER_ADDR")) else None
+    own = Whereabouts(socket.gethostname(), address, int(os.environ.get("LOCAL_WORLD_SIZE", "0")))
+    store.set(f"whereabouts/{rank}", json.dumps(astuple(own)))
+    return [Whereabouts(*json.loads(each)) for each in store.multi_get([f"whereabouts/{n}" for n in range(size)])]
+
+
+def local_variables(ranks: list[Whereabouts], rank: int) -> dict[str, str]:
+    """Return what torch and accelerate read from the environment, and a SLURM script need not have put there."""
+    hosts = [each.host for each in ranks]
+    variables = {"LOCAL_RANK": str(hosts[:rank].count(hosts[rank])), "LOCAL_WORLD_SIZE": str(hosts.count(hosts[rank]))}
+    # Gloo would listen where the host's name resolves to, which on Debian and Ubuntu is loopback.
+    interface = _interface(ranks, rank)
+    return variables | ({"GLOO_SOCKET_IFNAME": interface} if interface else {})
+
+
+def count_machines(ranks: list[Whereabouts]) -> int:
+    if all(each.local_size for each in ranks):
+        return round(sum(1 / each.local_size for each in ranks))
+    return len({each.host for each in ranks})
+
+
+def _interface(ranks: list[Whereabouts], rank: int) -> str | None:
+    """Find the interface that reaches the other machines. On the master's own, its address may be loopback."""
+    outward = [each.address for each in ranks if each.address and not ip_address(each.address).is_loopback]
+    own = ranks[rank].address
+    if outward and own not in outward:
+        own = _address_towards(outward[0])
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address.partition("%")[0] == own for each in addresses):
+            return name
+    return None
+
+
+def _address_towards(host: str) -> str | None:
+    """Return this machine's address on the route to `host`. Connecting a datagram socket sends nothing."""
+    with suppress(socket.gaierror):
+        for family, kind, _, _, place in sorted(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.connect(place)
+                return str(probe.getsockname()[0]).partition("%")[0]
+    return None
+
+
+class _WarningRelay(logging.Handler):
+    """Carries a warning that only a later rank has to the first rank, which alone prints, with the next `gather`."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._known: set[str] = set()
+        self._new: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.WARNING and (message := record.getMessage()) not in self._known:
+            self._known.add(message)
+            self._new.append(message)
+
+    def take(self) -> list[str]:
+        return [self._new.pop(0) for _ in range(len(self._new))]
+
+    def repeat(self, rank: int, messages: list[str]) -> None:
+        for message in messages:
+            if message not in self._known:
+                self._known.add(message)
+                log.warning("On rank %d: %s", rank, message)
+
+
+_relay = _WarningRelay()

@@ -34,7 +34,7 @@ def accuracy_reward(
     log_extra: Callable[[str, list[Any]], None] | None = None,
     **kwargs: Any,
 ) -> list[float | None]:
-    """1.0 where the completion's `\\boxed{}` answer equals the solution mathematically, and 0.0 elsewhere.
+    """Give 1.0 where the completion's `\\boxed{}` answer equals the solution mathematically, and 0.0 elsewhere.
 
     A solution is a number, a bare final answer in LaTeX, or a worked solution. One that cannot be parsed gives None.
     """
@@ -49,7 +49,7 @@ def reasoning_accuracy_reward(
     log_extra: Callable[[str, list[Any]], None] | None = None,
     **kwargs: Any,
 ) -> list[float | None]:
-    """`accuracy_reward` on what follows the reasoning, which ends at `</think>` or at one of `reasoning_delimiters`.
+    """Apply `accuracy_reward` to what follows `</think>`, or one of `reasoning_delimiters`.
 
     A completion that never ends its reasoning gets 0.0.
     """
@@ -59,8 +59,71 @@ def reasoning_accuracy_reward(
     return _judge([_after_reasoning(reply, delimiters) for reply in replies], solution, log_extra)
 
 
+def think_format_reward(completions: list[Any], **kwargs: Any) -> list[float]:
+    """Give 1.0 where the reply opens with `<think>`, closes it with `</think>`, and never opens it again."""
+    texts = [reply.text for reply in read_replies(completions, kwargs.get("prompts"))]
+    return [float(text.startswith(THINK) and text.count(THINK) == 1 and END_THINK in text) for text in texts]
+
+
+def get_soft_overlong_punishment(max_completion_len: int, soft_punish_cache: int) -> Callable[..., list[float]]:
+    """Make a reward that falls from 0 to -1 over the last `soft_punish_cache` tokens (arXiv:2503.14476, eq. 13)."""
+    if max_completion_len < 1 or soft_punish_cache < 0:
+        raise InputError("max_completion_len must be 1 or more, and soft_punish_cache 0 or more.")
+
+    def soft_overlong_punishment_reward(completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
+        free = max_completion_len - soft_punish_cache
+        return [
+            0.0 if length <= free else -1.0 if length > max_completion_len else (free - length) / soft_punish_cache
+            for length in map(len, completion_ids)
+        ]
+
+    return soft_overlong_punishment_reward
+
+
+def get_cosine_scaled_reward(
+    max_len: int,
+    min_value_wrong: float = -1.0,
+    max_value_wrong: float = -0.5,
+    min_value_correct: float = 0.5,
+    max_value_correct: float = 1.0,
+) -> Callable[..., list[float | None]]:
+    """Shape `accuracy_reward` to favour short right answers and long wrong ones (arXiv:2502.03373, C.1).
+
+    Over `max_len` tokens a right answer's reward follows a cosine from its max to its min, a wrong one's the reverse.
+    """
+    if max_len < 1:
+        raise InputError(f"max_len must be 1 or more, not {max_len}.")
+
+    def scaled(correct: float, length: int) -> float:
+        short, long = (max_value_correct, min_value_correct) if correct else (min_value_wrong, max_value_wrong)
+        return long + (short - long) * (1 + math.cos(math.pi * min(length / max_len, 1))) / 2
+
+    def cosine_scaled_reward(
+        completions: list[Any], solution: list[Any], completion_ids: list[list[int]], **kwargs: Any
+    ) -> list[float | None]:
+        judged = zip(accuracy_reward(completions, solution, prompts=kwargs.get("prompts")), completion_ids, strict=True)
+        return [None if correct is None else scaled(correct, len(ids)) for correct, ids in judged]
+
+    return cosine_scaled_reward
+
+
+def get_repetition_penalty_reward(ngram_size: int = 3, max_penalty: float = -1.0) -> Callable[..., list[float]]:
+    """Make a reward of `max_penalty` times the share of token n-grams that are repeats (arXiv:2502.03373, C.2)."""
+    if ngram_size < 1 or max_penalty > 0:
+        raise InputError("ngram_size must be 1 or more, and max_penalty 0 or less.")
+
+    def penalty(ids: list[int]) -> float:
+        ngrams = [tuple(ids[start : start + ngram_size]) for start in range(len(ids) - ngram_size + 1)]
+        return (1 - len(set(ngrams)) / len(ngrams)) * max_penalty if ngrams else 0.0
+
+    def repetition_penalty_reward(completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
+        return list(map(penalty, completion_ids))
+
+    return repetition_penalty_reward
+
+
 def _after_reasoning(reply: FinalTurn, delimiters: list[str]) -> str | None:
-    """A parser has taken the template's own delimiter away, whichever that is."""
+    """Return the text after the reasoning. A parser has already taken the template's own delimiter away."""
     text = reply.text if reply.answer is None else reply.answer
     return next((text.rpartition(each)[2] for each in delimiters if each in text), reply.answer or None)
 
@@ -95,66 +158,3 @@ def _judge(
         log_extra("gold_parsed", golds)
         log_extra("answer_parsed", answers)
     return rewards
-
-
-def think_format_reward(completions: list[Any], **kwargs: Any) -> list[float]:
-    """1.0 where the reply opens with `<think>`, closes it with `</think>`, and never opens it again."""
-    texts = [reply.text for reply in read_replies(completions, kwargs.get("prompts"))]
-    return [float(text.startswith(THINK) and text.count(THINK) == 1 and END_THINK in text) for text in texts]
-
-
-def get_soft_overlong_punishment(max_completion_len: int, soft_punish_cache: int) -> Callable[..., list[float]]:
-    """A reward that falls from 0 to -1 over the last `soft_punish_cache` allowed tokens (arXiv:2503.14476, eq. 13)."""
-    if max_completion_len < 1 or soft_punish_cache < 0:
-        raise InputError("max_completion_len must be 1 or more, and soft_punish_cache 0 or more.")
-
-    def soft_overlong_punishment_reward(completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
-        free = max_completion_len - soft_punish_cache
-        return [
-            0.0 if length <= free else -1.0 if length > max_completion_len else (free - length) / soft_punish_cache
-            for length in map(len, completion_ids)
-        ]
-
-    return soft_overlong_punishment_reward
-
-
-def get_cosine_scaled_reward(
-    max_len: int,
-    min_value_wrong: float = -1.0,
-    max_value_wrong: float = -0.5,
-    min_value_correct: float = 0.5,
-    max_value_correct: float = 1.0,
-) -> Callable[..., list[float | None]]:
-    """`accuracy_reward`, shaped to favour short right answers and long wrong ones (arXiv:2502.03373, C.1).
-
-    Over `max_len` tokens a right answer's reward follows a cosine from its max to its min, a wrong one's the reverse.
-    """
-    if max_len < 1:
-        raise InputError(f"max_len must be 1 or more, not {max_len}.")
-
-    def scaled(correct: float, length: int) -> float:
-        short, long = (max_value_correct, min_value_correct) if correct else (min_value_wrong, max_value_wrong)
-        return long + (short - long) * (1 + math.cos(math.pi * min(length / max_len, 1))) / 2
-
-    def cosine_scaled_reward(
-        completions: list[Any], solution: list[Any], completion_ids: list[list[int]], **kwargs: Any
-    ) -> list[float | None]:
-        judged = zip(accuracy_reward(completions, solution, prompts=kwargs.get("prompts")), completion_ids, strict=True)
-        return [None if correct is None else scaled(correct, len(ids)) for correct, ids in judged]
-
-    return cosine_scaled_reward
-
-
-def get_repetition_penalty_reward(ngram_size: int = 3, max_penalty: float = -1.0) -> Callable[..., list[float]]:
-    """A reward of `max_penalty` times the share of token n-grams that repeat an earlier one (arXiv:2502.03373, C.2)."""
-    if ngram_size < 1 or max_penalty > 0:
-        raise InputError("ngram_size must be 1 or more, and max_penalty 0 or less.")
-
-    def penalty(ids: list[int]) -> float:
-        ngrams = [tuple(ids[start : start + ngram_size]) for start in range(len(ids) - ngram_size + 1)]
-        return (1 - len(set(ngrams)) / len(ngrams)) * max_penalty if ngrams else 0.0
-
-    def repetition_penalty_reward(completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
-        return list(map(penalty, completion_ids))
-
-    return repetition_penalty_reward

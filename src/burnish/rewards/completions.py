@@ -41,12 +41,12 @@ def read_replies(completions: list[Any], prompts: list[Any] | None = None) -> li
 
 
 def prefill_of(prompt: Any) -> Mapping[str, Any] | None:
-    """The assistant's message that ends a conversation, and that the completion continues."""
+    """Return the assistant's message that ends a conversation, and that the completion continues."""
     return prompt[-1] if isinstance(prompt, list) and prompt and prompt[-1].get("role") == "assistant" else None
 
 
 def text_of(content: Any) -> str:
-    """From a string or a list of parts."""
+    """Return the text of a string or a list of parts."""
     if isinstance(content, str):
         return content.turn if isinstance(content, Content) else content
     return "".join(part.get("text") or "" for part in content or ())

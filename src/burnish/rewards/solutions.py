@@ -64,7 +64,7 @@ def parse_solution(solution: Any, timeout: int | None) -> Solution:
 
 
 def parse_answer(text: str, drops_units: bool, timeout: int | None) -> list[Any]:
-    """A bare number somewhere in the working is not an answer: it has to be boxed, or announced and set as LaTeX."""
+    """Parse the answer in `text`. It has to be boxed, or announced and set as LaTeX: a bare number is not one."""
     config = LatexExtractionConfig(
         try_extract_without_anchor=False,
         boxed_match_priority=0,

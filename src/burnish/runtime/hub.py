@@ -1,4 +1,4 @@
-"""The one path by which anything is loaded from a model folder or the hub, and `trust_remote_code` with it."""
+"""Loads everything that comes from a model folder or the hub, and so decides alone on `trust_remote_code`."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +18,7 @@ _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "adapter_model.
 
 
 def pick_hub_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Those of a model's loading options that say where its files are."""
+    """Return those of a model's loading options that say where its files are."""
     return {key: value for key, value in (options or {}).items() if key in _HUB_OPTIONS and value is not None}
 
 
@@ -44,7 +44,7 @@ def load_pretrained(loader: Callable[..., T], name: str, *, trust_remote_code: b
 
 
 def find_file(name: str, file: str, **hub: Any) -> Path | None:
-    """A model's file, or None if it has none.
+    """Return a model's file, or None if it has none.
 
     transformers takes any fault of the hub for a missing file, and loads the model without its template or its stops.
     Once a file has been found here it is in the cache, on which transformers falls back.
@@ -64,13 +64,13 @@ def find_file(name: str, file: str, **hub: Any) -> Path | None:
 
 
 def read_json(name: str, file: str, **hub: Any) -> dict[str, Any]:
-    """One of a model's JSON files, or nothing if it has none."""
+    """Return one of a model's JSON files, or nothing if it has none."""
     path = find_file(name, file, **hub)
     return json.loads(path.read_bytes()) if path else {}
 
 
 def read_base(adapter: str, **hub: Any) -> dict[str, Any]:
-    """The keys of `BASE_FILE`, for any adapter. "weights" is where those of its base are to be loaded from."""
+    """Return the keys of `BASE_FILE` for any adapter. "weights" is where its base is to be loaded from."""
     config, base = read_json(adapter, ADAPTER_CONFIG, **hub), read_json(adapter, BASE_FILE, **hub)
     if base.get("format_version", BASE_FORMAT_VERSION) != BASE_FORMAT_VERSION:
         raise InputError(f"{BASE_FILE} in {adapter} has a format that this burnish cannot read. Upgrade burnish.")
@@ -85,14 +85,15 @@ def read_base(adapter: str, **hub: Any) -> dict[str, Any]:
 
 
 def _is_known_missing(name: str, file: str, status: int | None, hub: Mapping[str, Any]) -> bool:
-    """For a file that is not in the cache. Without any connection, a model whose weights are there counts as whole."""
-    from huggingface_hub import _CACHED_NO_EXIST, is_offline_mode, try_to_load_from_cache
+    """Return whether an uncached file does not exist. Offline, a model whose weights are cached counts as whole."""
+    from huggingface_hub import is_offline_mode, try_to_load_from_cache
 
     def cached(file: str) -> object:
         path = Path(hub.get("subfolder", ""), file).as_posix()
         return try_to_load_from_cache(name, path, hub.get("cache_dir"), hub.get("revision"))
 
-    if status == 404 or is_offline_mode() or hub.get("local_files_only") or cached(file) is _CACHED_NO_EXIST:
+    # The cache answers with neither a path nor None where it has recorded that the file does not exist.
+    if status == 404 or is_offline_mode() or hub.get("local_files_only") or not isinstance(cached(file), str | None):
         return True
     return status is None and any(isinstance(cached(weights), str) for weights in _WEIGHTS)
 
@@ -121,7 +122,7 @@ def _explained(name: str, error: Exception, file: str | None = None) -> InputErr
 
 
 def _status(error: BaseException) -> int | None:
-    """Of the HTTP reply behind an error."""
+    """Return the status of the HTTP reply behind an error."""
     replies = (getattr(cause, "response", None) for cause in _causes(error))
     return next((reply.status_code for reply in replies if reply is not None), None)
 

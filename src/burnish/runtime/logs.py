@@ -1,4 +1,4 @@
-"""What burnish tells the user, through the `burnish` logger."""
+"""Tells the user things through the `burnish` logger, once where that is enough, and without secrets."""
 
 import logging
 import os
@@ -36,7 +36,7 @@ def _is_later_rank() -> bool:
 
 
 def make_safe(record: logging.LogRecord) -> bool:
-    """On the logger itself, so that the application's handlers get the same text as ours."""
+    """Hide secrets and terminal escapes. As a filter on the logger, this covers the application's handlers too."""
     text = record.getMessage()
     if record.exc_info and record.exc_info[1]:
         text += "\n" + "".join(traceback.format_exception(record.exc_info[1])).rstrip()
@@ -58,14 +58,14 @@ def warn_once(message: str) -> None:
 
 @contextmanager
 def said_already() -> Iterator[None]:
-    """What `warn_once` is given inside has been said in other words, so it is said neither now nor later."""
+    """Count what `warn_once` is given inside as said, for warnings that were given in other words."""
     with recording() as held:
         yield
     _said.update(message for _, message in held)
 
 
 def take_warnings() -> list[str]:
-    """The latest warnings since the last call, for the record of a run: many come before the run begins."""
+    """Return the latest warnings since the last call, for the record of a run: many come before the run begins."""
     return [_untaken.popleft() for _ in range(len(_untaken))]
 
 

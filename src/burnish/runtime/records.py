@@ -1,6 +1,6 @@
-"""The record of a run on disk: `run.json`, and JSON Lines files that only grow, but for a resumed run's rewind.
+"""Reads and writes the record of a run: `run.json`, and JSON Lines files that only a resumed run cuts back.
 
-It knows no tensor or trainer, and imports only the standard library, so that reading a record is quick.
+It must not import torch or another large library, so that reading a record is quick.
 """
 
 import json
@@ -57,7 +57,7 @@ STREAMS: dict[str, Json] = {  # each is <name>.jsonl
 
 @dataclass(frozen=True)
 class Record:
-    """Plain JSON, as docs/monitoring.md describes it. The lists are in the order of their steps."""
+    """A run's record as plain JSON, which docs/monitoring.md describes. The lists are in the order of their steps."""
 
     folder: Path
     run: Json
@@ -68,7 +68,7 @@ class Record:
 
 
 def read_record(folder: str | os.PathLike[str]) -> Record:
-    """The record in an output folder, or a record's own folder. The run may still be writing it."""
+    """Return the record in an output folder, or a record's own folder. The run may still be writing it."""
     given = Path(folder)
     place = given / FOLDER if (given / FOLDER / RUN).is_file() else given
     try:
@@ -84,15 +84,14 @@ def read_record(folder: str | os.PathLike[str]) -> Record:
 def write_run(folder: Path, run: Json) -> None:
     """Replace `run.json` at once, so that a reader or a kill finds it whole."""
     folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / f".{RUN}"
-    draft.write_text(
-        json.dumps(_shareable({"format_version": FORMAT_VERSION} | run), indent=1) + "\n", encoding="utf-8"
-    )
-    draft.replace(folder / RUN)
+    partial = folder / f".{RUN}"
+    text = json.dumps(_shareable({"format_version": FORMAT_VERSION} | run), indent=1)
+    partial.write_text(text + "\n", encoding="utf-8")
+    partial.replace(folder / RUN)
 
 
 def is_written(folder: Path, run: Json) -> bool:
-    """Whether `run.json` is still this run's."""
+    """Return whether `run.json` is still this run's."""
     with suppress(OSError, InputError):
         return bool(_read_run(folder / RUN).get("id") == run["id"])
     return False
@@ -128,7 +127,7 @@ def rewind(path: Path, is_later: Callable[[Json], bool]) -> None:
 
 
 def strict(value: Any) -> Any:
-    """`value` as every JSON reader takes it: NaN and infinities are null, and what JSON has no type for is text."""
+    """Convert `value` to strict JSON, in which NaN and infinities are null and unknown types are text."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if value is None or isinstance(value, str | int):

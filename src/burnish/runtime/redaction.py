@@ -85,12 +85,12 @@ def remember(options: Any) -> None:
 
 
 def without_known(text: str) -> str:
-    """For what a tool tells the model, which may well be a token that the task goes on with, but never one of ours."""
+    """Hide only our own credentials, for a tool's result, which may hold a token that the task goes on with."""
     return _replace(text, _uncommon())
 
 
 def without_secrets(data: Any) -> Any:
-    """Text, or dicts and lists of it, with all left as it is but what can only be a credential."""
+    """Hide what can only be a credential in text, or in dicts and lists of it."""
     _read_environment()
     values = _uncommon()
     hide = cache(lambda text: _hide(text, values))  # names and prompts come many times over
@@ -106,7 +106,7 @@ def without_secrets(data: Any) -> Any:
 
 
 def redacted(options: Any, *, keep_queries: bool = False) -> Any:
-    """A message, or options as JSON that can be shared. Other objects are only named, as a `repr` can show anything.
+    """Hide all that may be a secret in a message, or in options, which become JSON with other objects only named.
 
     `keep_queries` leaves the ordinary parameters of a URL, for a model that has to learn from what it asked for.
     """
@@ -132,7 +132,7 @@ def redacted(options: Any, *, keep_queries: bool = False) -> Any:
 
 
 def is_secret(name: str, value: Any) -> bool:
-    """Whether an option of this name holds a credential. Where the name leaves doubt, the value decides."""
+    """Return whether an option of this name holds a credential. Where the name leaves doubt, the value decides."""
     if isinstance(value, bool | float | None) or (isinstance(value, int) and len(str(value)) < _SHORTEST):
         return False
     if name in ("Pwd", "pwd"):  # as in a connection string. PWD is the shell's
@@ -151,7 +151,7 @@ def _snake_case(name: str) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """The outermost level of `value` as JSON has it."""
+    """Return the outermost level of `value` as JSON has it."""
     if isinstance(value, Enum):
         return _plain(value.value)
     if isinstance(value, str | int | float | Mapping | None):
@@ -168,12 +168,12 @@ def _plain(value: Any) -> Any:
 
 
 def _uncommon() -> list[str]:
-    """The known values that are in nobody's text by chance."""
+    """Return the known values that are in nobody's text by chance."""
     return [value for value in tuple(_known) if not _COMMON.fullmatch(value)]
 
 
 def _read_environment() -> None:
-    """It can change at any time."""
+    """Note the secrets in the environment, which can change at any time."""
     _known.update(_in_environment(tuple(os.environ.items())))
 
 
@@ -183,7 +183,7 @@ def _in_environment(variables: tuple[tuple[str, str], ...]) -> frozenset[str]:
 
 
 def _secrets(name: str, value: Any) -> Iterator[str]:
-    """The secrets within an option, each in every spelling that an address or a message may give it."""
+    """Yield the secrets within an option, each in every spelling that an address or a message may give it."""
     if isinstance(value, Mapping) or dataclasses.is_dataclass(value):
         for key, each in _plain(value).items() if not isinstance(value, type) else ():
             yield from _secrets(name if is_secret(name, value) else str(key), each)
@@ -203,7 +203,7 @@ def _secrets(name: str, value: Any) -> Iterator[str]:
 
 
 def _named_in(text: str) -> Iterator[str]:
-    """The values that `text` itself calls secret, as a header, a flag, JSON or a parameter does."""
+    """Yield the values that `text` itself calls secret, as a header, a flag, JSON or a parameter does."""
     yield from _SCHEME.findall(text)
     for pair in _PAIR.finditer(text):
         name, value = pair["flag"] or pair["name"], pair["value"].rstrip(".")

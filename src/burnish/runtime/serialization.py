@@ -41,18 +41,19 @@ class UnstorableError(InputError):
 
 
 def save_state(tree: Any, path: str | os.PathLike[str], *, has_apart: bool = False) -> None:
+    """Store a tree of plain values, tensors, arrays and sequences."""
     outline, tensors = flatten(tree)
-    apart = {key: tensor.detach().to("cpu", memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
+    on_cpu = {key: tensor.detach().to("cpu", memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
     seen: set[int] = set()
-    for key, tensor in apart.items():  # safetensors refuses tensors that share memory
+    for key, tensor in on_cpu.items():  # safetensors refuses tensors that share memory
         if (memory := tensor.untyped_storage().data_ptr()) in seen or not tensor.is_contiguous():
-            apart[key] = tensor.clone(memory_format=torch.contiguous_format)
+            on_cpu[key] = tensor.clone(memory_format=torch.contiguous_format)
         seen.add(memory)
-    save_file(apart, path, {"format_version": str(FORMAT_VERSION if has_apart else 1), "tree": json.dumps(outline)})
+    save_file(on_cpu, path, {"format_version": str(FORMAT_VERSION if has_apart else 1), "tree": json.dumps(outline)})
 
 
 def load_state(path: str | os.PathLike[str], *, mapped: bool = False) -> Any:
-    """`mapped` tensors take no memory, but they read from the file: copy any that is to outlast it."""
+    """Load a tree. `mapped` tensors take no memory, but they read from the file: copy any that is to outlast it."""
     with safe_open(path, "pt") as file:
         metadata = file.metadata()
         if int(metadata["format_version"]) > FORMAT_VERSION:
@@ -62,7 +63,7 @@ def load_state(path: str | os.PathLike[str], *, mapped: bool = False) -> Any:
 
 
 def flatten(tree: Any) -> tuple[Any, dict[str, Tensor]]:
-    """The tree's outline, and its tensors by their paths in it. One that occurs twice is kept once."""
+    """Return the tree's outline, and its tensors by their paths in it. One that occurs twice is kept once."""
     tensors: dict[str, Tensor] = {}
     keys: dict[int, str] = {}
 
@@ -90,13 +91,6 @@ def flatten(tree: Any) -> tuple[Any, dict[str, Tensor]]:
     return outline(tree, ""), tensors
 
 
-def _is_dense(value: Any) -> bool:
-    """A subclass of Tensor, such as a quantized one, is more than its numbers."""
-    if isinstance(value, np.ndarray):
-        return value.dtype.kind in "biuf"
-    return type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided
-
-
 def unflatten(outline: Any, tensors: dict[str, Tensor]) -> Any:
     # Not a nested function that calls itself: that cycle would keep a mapped file open until the next collection.
     tree = partial(unflatten, tensors=tensors)
@@ -117,3 +111,10 @@ def unflatten(outline: Any, tensors: dict[str, Tensor]) -> Any:
             [(kind, members)] = outline.items()
             return _RECORDS[kind](**{name: tree(member) for name, member in members.items()})
     return outline
+
+
+def _is_dense(value: Any) -> bool:
+    """Return whether `value` is only its numbers, which a subclass of Tensor, such as a quantized one, is not."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "biuf"
+    return type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided

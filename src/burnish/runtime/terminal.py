@@ -1,4 +1,4 @@
-"""The one way to stdout and stderr. No text steers the terminal or shows a secret, and no lost reader ends a run."""
+"""Prints to stdout and stderr so that no text steers the terminal or shows a secret, and no closed pipe ends a run."""
 
 import atexit
 import errno
@@ -48,7 +48,7 @@ def print_result(text: str, *, end: str = "\n", styled: bool = False) -> None:
 
 
 def printable(text: str, keep: str = "") -> str:
-    """For text that is laid out before it is printed, as a table's cell is."""
+    """Hide secrets and escapes in text that is arranged before it is printed, as a table's cell is."""
     return visible(without_secrets(text), keep)
 
 
@@ -64,21 +64,21 @@ def visible(text: str, keep: str = _HARMLESS) -> str:
 
 @contextmanager
 def forgiving() -> Iterator[None]:
-    """Within this a lost reader fails nobody's printing: not a reward function's, rich's or another library's."""
+    """Keep a closed pipe from failing any printing inside, be it a reward function's or another library's."""
     with redirect_stdout(_Forgiving(sys.stdout)), redirect_stderr(_Forgiving(sys.stderr)):
         yield
 
 
 @contextmanager
 def own_streams() -> Iterator[None]:
-    """Undoes `forgiving`, for a library that attaches itself to the streams for good, as W&B does to capture them."""
+    """Undo `forgiving`, for a library that attaches itself to the streams for good, as W&B does to capture them."""
     with redirect_stdout(_own(sys.stdout)), redirect_stderr(_own(sys.stderr)):
         yield
 
 
 @cache
 def guard_exit() -> None:
-    """From now on the traceback of an uncaught error shows no secret, and unread output does not change the status."""
+    """Hide secrets in the traceback of an uncaught error, and keep unread output from changing the exit status."""
     usual = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -118,7 +118,7 @@ def _noticing_loss(stream: Any) -> Iterator[None]:
 
 
 def _silence(stream: Any) -> None:
-    """Send it to the null device, so that nothing else fails on it. The other stream goes too if it is the same."""
+    """Redirect a stream to the null device, so that nothing else fails on it, and the other too if it is the same."""
     with suppress(OSError, ValueError), Path(os.devnull).open("w") as null:
         own = stream.fileno()
         lost = os.fstat(own)
@@ -128,7 +128,7 @@ def _silence(stream: Any) -> None:
 
 
 def _flush_all() -> None:
-    """Python flushes both as it exits, and turns a failure into the status 120."""
+    """Flush both streams before Python does at exit, where a failure would become the status 120."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
@@ -158,7 +158,7 @@ class _Forgiving:
 
 
 class _Redacting(io.TextIOBase):
-    """For a traceback, which is written in pieces. A piece that ends a line has the whole of any message in it."""
+    """Hides secrets in a traceback, which is written in pieces, by holding each until a line ends."""
 
     def __init__(self, stream: Any) -> None:
         self._stream, self._held = stream, ""

@@ -1,4 +1,4 @@
-"""How the training thread waits for the background, and how code there asks for that thread instead.
+"""Lets the training thread wait for background work, and lets code in the background ask for that thread.
 
 Two things need that thread: the device, and time limits by signal, which Python grants to the main thread alone.
 """
@@ -17,7 +17,7 @@ _is_movable = ContextVar("is_movable", default=False)
 
 
 def waited(future: Future[T]) -> T:
-    """Its result. Ctrl-C ends the wait, and cancels it."""
+    """Wait for the result of `future`. Ctrl-C ends the wait, and cancels it."""
     try:
         while not future.done():
             wait([future], PULSE)
@@ -27,17 +27,18 @@ def waited(future: Future[T]) -> T:
 
 
 class NeedsTrainingThread(BaseException):
-    """Not an `Exception`, since reward functions often turn any of those into a reward of 0."""
+    """Moves a call to the training thread. It is no `Exception`, which reward functions often turn into a 0."""
 
 
 def claim_training_thread() -> None:
+    """Abandon a `movable` call, so that it is made again on the training thread. Elsewhere this does nothing."""
     if _is_movable.get():
         raise NeedsTrainingThread
 
 
 @contextmanager
 def movable() -> Iterator[None]:
-    """For a call that can be made again on the training thread, if it raises `NeedsTrainingThread`."""
+    """Mark a call that can be made again on the training thread, if it raises `NeedsTrainingThread`."""
     token = _is_movable.set(True)
     try:
         yield

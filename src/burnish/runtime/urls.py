@@ -1,4 +1,4 @@
-"""The addresses of vLLM servers, as people type them. They may hold passwords, so no message quotes one whole."""
+"""Reads the addresses of vLLM servers as people type them. They may hold passwords, so no message quotes one."""
 
 import base64
 import re
@@ -11,7 +11,7 @@ _ROUTE = r"(/v1(/chat)?(/completions)?)?/*$"  # as clients of the OpenAI protoco
 
 
 def addresses(given: str | Iterable[str]) -> list[str]:
-    """One address, a list, or several separated by commas. Each is checked."""
+    """Check and list the addresses in a string, separated by commas, or in a list."""
     listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     found = [address for each in listed for address in re.split(r"[,\s]+", str(each)) if address]
     urls = [split_address(address)[0] for address in found]
@@ -23,7 +23,7 @@ def addresses(given: str | Iterable[str]) -> list[str]:
 
 
 def split_address(address: str) -> tuple[str, str | None]:
-    """The address to call, and the header for any user and password in it."""
+    """Return the address to call, and the header for any user and password in it."""
     try:
         parts = urlsplit(address if "://" in address else f"http://{address}")
         host, port = parts.hostname, parts.port

@@ -37,7 +37,7 @@ def skip_space(text: str, at: int) -> int:
 
 
 def read_json(text: str, at: int) -> tuple[Any, int]:
-    """The strict JSON value at `at`, and where it ends."""
+    """Return the strict JSON value at `at`, and where it ends."""
     try:
         value, end = _JSON.raw_decode(text, skip_space(text, at))
     except json.JSONDecodeError as error:
@@ -53,7 +53,7 @@ def read_json(text: str, at: int) -> tuple[Any, int]:
 
 
 def read_literal(text: str, at: int, quote: str = "", depth: int = 0) -> tuple[Any, int]:
-    """The JSON or Python literal at `at`, and where it ends. `quote` encloses strings in which nothing is escaped."""
+    """Read the JSON or Python literal at `at`, and return it with its end. `quote` encloses raw strings."""
     at = skip_space(text, at)
     if quote and text.startswith(quote, at) and (end := text.find(quote, at + len(quote))) >= 0:
         return text[at + len(quote) : end], end + len(quote)
@@ -80,6 +80,46 @@ def unescape(text: str) -> str:
     return _ESCAPE.sub(character, text).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+def parameters_of(tools: Tools) -> Parameters:
+    functions = [_mapping(tool.get("function")) or tool for tool in tools or ()]
+    return {str(f.get("name")): _mapping(_mapping(f.get("parameters")).get("properties")) for f in functions}
+
+
+def typed(text: str, schema: Any) -> Any:
+    """Return the value that `text` spells if the schema, if any, allows its type, and otherwise `text`.
+
+    Where a string is allowed it wins over everything but null, so that a postcode stays a string.
+    """
+    try:
+        value, end = read_literal(text, 0)
+    except Mismatch:
+        return text
+    allowed, kind = _types(schema), _TYPES.get(type(value), "null")
+    if text[end:].strip() or kind == "string" or ("string" in allowed and kind != "null"):
+        return text
+    if kind == "number" and "number" not in allowed and "integer" in allowed and value.is_integer():
+        return int(value)
+    if kind == "null":
+        return text if "string" in allowed and "null" not in allowed else None
+    return value if _fits(value, allowed) else text
+
+
+def conformed(value: Any, schema: Any) -> Any:
+    """Convert `value` to a type that the schema allows, as "3" to 3, or raise a ValueError saying what it must be."""
+    allowed, choices = _types(schema), _mapping(schema).get("enum")
+    if not _fits(value, allowed) and isinstance(value, str | int | float):
+        value = typed(str(value), schema)
+    if not _fits(value, allowed):
+        raise ValueError(f"must be of type {' or '.join(sorted(allowed))}")
+    if choices and value is not None and value not in choices:
+        raise ValueError(f"must be one of {', '.join(map(str, choices))}")
+    items = _mapping(schema).get("items")
+    try:
+        return [conformed(item, items) for item in value] if items and isinstance(value, list) else value
+    except ValueError as error:
+        raise ValueError(f"has an item that {error}") from None
+
+
 def _read_container(text: str, at: int, quote: str, depth: int) -> tuple[Any, int]:
     closer = "]" if text[at] == "[" else "}"
     keys, items = [], []
@@ -99,7 +139,7 @@ def _read_container(text: str, at: int, quote: str, depth: int) -> tuple[Any, in
 
 
 def _read_key(text: str, at: int, quote: str) -> tuple[str, int]:
-    """A key, quoted or bare, and the position after its colon."""
+    """Return a key, quoted or bare, and the position after its colon."""
     if text.startswith(('"', "'", quote or '"'), at):
         key, at = read_literal(text, at, quote)
         at = skip_space(text, at)
@@ -119,46 +159,6 @@ def _finite(text: str) -> float:
 
 
 _JSON = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
-
-
-def parameters_of(tools: Tools) -> Parameters:
-    functions = [_mapping(tool.get("function")) or tool for tool in tools or ()]
-    return {str(f.get("name")): _mapping(_mapping(f.get("parameters")).get("properties")) for f in functions}
-
-
-def typed(text: str, schema: Any) -> Any:
-    """The value that `text` spells if the schema allows its type, else `text`. With no schema, any type is allowed.
-
-    Where a string is allowed it wins over everything but null, so that a postcode stays a string.
-    """
-    try:
-        value, end = read_literal(text, 0)
-    except Mismatch:
-        return text
-    allowed, kind = _types(schema), _TYPES.get(type(value), "null")
-    if text[end:].strip() or kind == "string" or ("string" in allowed and kind != "null"):
-        return text
-    if kind == "number" and "number" not in allowed and "integer" in allowed and value.is_integer():
-        return int(value)
-    if kind == "null":
-        return text if "string" in allowed and "null" not in allowed else None
-    return value if _fits(value, allowed) else text
-
-
-def conformed(value: Any, schema: Any) -> Any:
-    """`value` in a type that the schema allows, as 3 for "3". If there is none, a ValueError says what it must be."""
-    allowed, choices = _types(schema), _mapping(schema).get("enum")
-    if not _fits(value, allowed) and isinstance(value, str | int | float):
-        value = typed(str(value), schema)
-    if not _fits(value, allowed):
-        raise ValueError(f"must be of type {' or '.join(sorted(allowed))}")
-    if choices and value is not None and value not in choices:
-        raise ValueError(f"must be one of {', '.join(map(str, choices))}")
-    items = _mapping(schema).get("items")
-    try:
-        return [conformed(item, items) for item in value] if items and isinstance(value, list) else value
-    except ValueError as error:
-        raise ValueError(f"has an item that {error}") from None
 
 
 def _fits(value: Any, allowed: set[str]) -> bool:

@@ -1,4 +1,4 @@
-"""Walks a model's text along a layout. It never backtracks, so the time is linear, and it never raises.
+"""Walks a model's text along a turn graph. It never backtracks, so the time is linear, and it never raises.
 
 Of the edges that fit, the longest is taken. Free text and strings run to the first place where an edge fits.
 """
@@ -41,7 +41,7 @@ Step = tuple[Edge, int]
 
 
 @dataclass
-class _Draft:
+class _PartialCall:
     """A call that is being read."""
 
     words: dict[str, str] = field(default_factory=dict)  # its NAME, its ID and the current KEY
@@ -49,32 +49,34 @@ class _Draft:
 
 
 class Matcher:
-    def __init__(self, layout: TurnGraph, decoder: ReplyDecoder) -> None:
-        self._layout, self._decoder = layout, decoder
-        self._leaving = {edge.source: layout.leaving(edge.source) for edge in layout.edges}
-        self._patterns = {edge: re.compile(self._pattern(edge)) for edge in layout.edges}
+    """Parses replies with the turn graph that was inferred from a template."""
+
+    def __init__(self, graph: TurnGraph, decoder: ReplyDecoder) -> None:
+        self._graph, self._decoder = graph, decoder
+        self._leaving = {edge.source: graph.leaving(edge.source) for edge in graph.edges}
+        self._patterns = {edge: re.compile(self._pattern(edge)) for edge in graph.edges}
         self._words = {
             node: re.compile(f"{word}(?=\\s*+(?:{_any(map(self._pattern, edges))}))")
             for node, edges in self._leaving.items()
             if (word := _WORDS.get(node.rstrip("'")))
         }
-        opening = {node: {e.atoms for e in layout.leaving(KEY) if e.target == node} for node in (STRING, LITERAL)}
+        opening = {node: {e.atoms for e in graph.leaving(KEY) if e.target == node} for node in (STRING, LITERAL)}
         self._quoted = opening[STRING] != opening[LITERAL]
         marks = [atoms[-1] for atoms in opening[STRING] if atoms and self._quoted and TAG.fullmatch(atoms[-1])]
         self._quote = marks[0] if marks else ""
 
-        entries = [edge for edge in layout.edges if edge.begins_call]
-        in_calls = [e for e in layout.edges if e.begins_call or e.source not in OUTSIDE_CALLS]
-        own = _tags(in_calls) - _tags(edge for edge in layout.edges if edge not in in_calls)
+        entries = [edge for edge in graph.edges if edge.begins_call]
+        in_calls = [e for e in graph.edges if e.begins_call or e.source not in OUTSIDE_CALLS]
+        own = _tags(in_calls) - _tags(edge for edge in graph.edges if edge not in in_calls)
         openers = {tag for e in entries if e.source in OUTSIDE_CALLS for tag in [a for a in e.atoms if a in own][:1]}
-        self._signs = openers | set(filter(decoder.control_in, own))  # In text, these are an attempt at a call.
+        self._call_tags = openers | set(filter(decoder.control_in, own))  # In text, these are an attempt at a call.
         self._opener = re.compile(_any(map(re.escape, openers)))
-        self._frames = {edge.atoms[0] for edge in layout.leaving(START) if edge.atoms} & _tags(layout.edges) - own
+        self._frames = {edge.atoms[0] for edge in graph.leaving(START) if edge.atoms} & _tags(graph.edges) - own
         self._entry = re.compile(_any(self._pattern(edge) for edge in entries if edge.source == TEXT))
         self._exits = {node: re.compile(_any(self._exit_patterns(node))) for node in (THOUGHT, TEXT, STRING)}
 
     def match(self, text: str, *, opened: str | None, parameters: Parameters) -> Reply:
-        """`opened` is the literal, possibly empty, that precedes `text` if the prompt left a reasoning block open."""
+        """Parse `text`. If the prompt left a reasoning block open, `opened` is the literal that precedes `text`."""
         reply = Reply()
         edge, at, began = Edge(START, START if opened is None else THOUGHT, opened or ""), 0, 0
         while edge.target != END:
@@ -102,7 +104,7 @@ class Matcher:
         step: Step | None = self._step(node, text, end) or (Edge(node, END, ""), end)
         for found in self._exits[node].finditer(text, start):
             taken = self._step(node, text, found.start()) or self._cut_off(node, text, found.start())
-            if taken or node == THOUGHT or found[0] in self._signs or self._decoder.control_in(found[0]):
+            if taken or node == THOUGHT or found[0] in self._call_tags or self._decoder.control_in(found[0]):
                 end, step = found.start(), taken
                 break
         if (piece := _trim(text[start:end], came, step[0] if step else came)).strip():
@@ -122,54 +124,54 @@ class Matcher:
 
     def _read_call(self, text: str, step: Step, parameters: Parameters, reply: Reply) -> tuple[int, Step]:
         """Read a call into `reply`. Gives where its last field ends, and the step that leaves it."""
-        draft = _Draft()
+        call = _PartialCall()
         while True:
             came, at = step
-            node, schemas = came.target, parameters.get(draft.words.get(NAME, ""), {})
+            node, schemas = came.target, parameters.get(call.words.get(NAME, ""), {})
             if node in self._words:
-                end = self._read_word(node, text, at, draft)
+                end = self._read_word(node, text, at, call)
             elif node in (CALL, ARGUMENTS):
-                end = self._read_object(node, text, at, draft)
+                end = self._read_object(node, text, at, call)
             elif node == LITERAL and self._quoted:
-                draft.arguments[draft.words[KEY]], end = read_literal(text, at, self._quote)
+                call.arguments[call.words[KEY]], end = read_literal(text, at, self._quote)
             else:
-                node, key = STRING, draft.words.get(KEY, "")
+                node, key = STRING, call.words.get(KEY, "")
                 value, end = self._read_string(text, came, at, key, schemas)
-                draft.arguments[key] = value if self._quoted else typed(value, schemas.get(key))
+                call.arguments[key] = value if self._quoted else typed(value, schemas.get(key))
             if (taken := self._step(node, text, end)) is None:
                 raise Mismatch(_UNLIKE, end)
             step = taken
             if step[0].begins_call or step[0].target in OUTSIDE_CALLS:
-                if NAME not in draft.words:
+                if NAME not in call.words:
                     raise Mismatch("It names no tool.", end)
-                reply.add_call(draft.words[NAME], draft.arguments, draft.words.get(ID))
+                reply.add_call(call.words[NAME], call.arguments, call.words.get(ID))
                 return self._next_call(text, end, step), step
 
     def _next_call(self, text: str, end: int, step: Step) -> int:
-        """Where the call that `step` leads to begins, past the text that closes the one before."""
+        """Return where the call that `step` leads to begins, past the text that closes the one before."""
         opener = self._opener.search(text, end, step[1])
         return opener.start() if opener else step[1]
 
-    def _read_word(self, node: str, text: str, at: int, draft: _Draft) -> int:
+    def _read_word(self, node: str, text: str, at: int, call: _PartialCall) -> int:
         if not (word := self._words[node].match(text, skip_space(text, at))):
             raise Mismatch(_UNLIKE, at)
         kind = node.rstrip("'")
-        if node == KEY and word[0] in draft.arguments:
+        if node == KEY and word[0] in call.arguments:
             raise Mismatch(f"It gives the argument {word[0]!r} twice.", at)
-        if node != KEY and draft.words.get(kind, word[0]) != word[0]:
-            raise Mismatch(f"It names both {draft.words[kind]!r} and {word[0]!r}.", at)
-        draft.words[kind] = word[0]
+        if node != KEY and call.words.get(kind, word[0]) != word[0]:
+            raise Mismatch(f"It names both {call.words[kind]!r} and {word[0]!r}.", at)
+        call.words[kind] = word[0]
         return word.end()
 
-    def _read_object(self, node: str, text: str, at: int, draft: _Draft) -> int:
+    def _read_object(self, node: str, text: str, at: int, call: _PartialCall) -> int:
         arguments, end = read_json(text, at)
         if node == CALL:
-            keys, whole = self._layout.keys, arguments
+            keys, whole = self._graph.keys, arguments
             name, arguments, identity = (whole.get(keys.get(kind)) for kind in (NAME, ARGUMENTS, ID))
-            if not isinstance(name, str) or not name or draft.words.setdefault(NAME, name) != name:
+            if not isinstance(name, str) or not name or call.words.setdefault(NAME, name) != name:
                 raise Mismatch(f"It needs one tool's name under {keys[NAME]!r}.", end)
             if isinstance(identity, str):
-                draft.words[ID] = identity
+                call.words[ID] = identity
             if isinstance(arguments, str):
                 try:
                     decoded, length = read_json(arguments, 0)
@@ -178,11 +180,11 @@ class Matcher:
                 arguments = None if arguments[length:].strip() else decoded
             if not isinstance(arguments, dict):
                 raise Mismatch(f"It needs a JSON object under {keys[ARGUMENTS]!r}.", end)
-        draft.arguments = arguments
+        call.arguments = arguments
         return end
 
     def _read_string(self, text: str, came: Edge, at: int, key: str, schemas: Any) -> tuple[str, int]:
-        escaping = self._layout.escaping
+        escaping = self._graph.escaping
         exits = (m for m in self._exits[STRING].finditer(text, at) if m.lastgroup != "escape")
         found = next((m for m in exits if not self._closes_another(text, m.start(), key)), None)
         if found is None or (step := self._step(STRING, text, found.start())) is None:
@@ -198,7 +200,7 @@ class Matcher:
         return value, found.start()
 
     def _closes_another(self, text: str, at: int, key: str) -> bool:
-        """Where a value's closing tag repeats its key, a tag with another word is part of the value."""
+        """Return whether the closing tag at `at` repeats another key than `key`, and so is part of the value."""
         if _CLOSING_KEY not in self._words or not (step := self._step(STRING, text, at)):
             return False
         word = self._words[_CLOSING_KEY].match(text, skip_space(text, step[1]))
@@ -214,36 +216,36 @@ class Matcher:
         return max(steps, key=lambda step: (step[1], _ON_A_TIE.get(step[0].target, 0)), default=None)
 
     def _cut_off(self, node: str, text: str, at: int) -> Step | None:
-        """A step to the end, if the text ends partway through a literal that does not lead to a call."""
+        """Return a step to the end, if the text ends partway through a literal that does not lead to a call."""
         literals = ["".join(edge.atoms) for edge in self._leaving.get(node, ()) if not edge.begins_call]
         if len(text) - at <= 1024 and any(literal.startswith("".join(text[at:].split())) for literal in literals):
             return Edge(node, END, ""), len(text)
         return None
 
     def _pattern(self, edge: Edge, *, look_past_word: bool = True) -> str:
-        """The edge's literal, provided that what follows can start its target."""
+        """Return the edge's literal, provided that what follows can start its target."""
         literal = r"\s*+".join(map(re.escape, edge.atoms))
         if edge.target == END:
             return rf"{literal}\s*+\Z"
-        prefetcher = r"\{" if edge.target in (CALL, ARGUMENTS) else ""
+        lookahead = r"\{" if edge.target in (CALL, ARGUMENTS) else ""
         if edge.target == CALL and edge.source in OUTSIDE_CALLS and not TAG.search(edge.literal):
             # With no marker, only its keys tell a call from an answer in JSON.
-            name, arguments = (re.escape(f'"{self._layout.keys[kind]}"') for kind in (NAME, ARGUMENTS))
-            prefetcher += rf'\s*+(?:{name}\s*+:\s*+"[^"]{{1,128}}"\s*+,\s*+)?{arguments}\s*+:'
+            name, arguments = (re.escape(f'"{self._graph.keys[kind]}"') for kind in (NAME, ARGUMENTS))
+            lookahead += rf'\s*+(?:{name}\s*+:\s*+"[^"]{{1,128}}"\s*+,\s*+)?{arguments}\s*+:'
         if look_past_word and (word := _WORDS.get(edge.target.rstrip("'"))):
             after = (self._pattern(e, look_past_word=False) for e in self._leaving[edge.target])
-            prefetcher = rf"{word}\s*+(?:{_any(after)})"
+            lookahead = rf"{word}\s*+(?:{_any(after)})"
         gap = r"\s*+" if literal else ""
-        return f"{literal}(?={gap}{prefetcher})" if prefetcher else literal
+        return f"{literal}(?={gap}{lookahead})" if lookahead else literal
 
     def _exit_patterns(self, node: str) -> Iterable[str]:
-        """What may end a run of free text. The first of them is tried first."""
+        """Return what may end a run of free text. The first of them is tried first."""
         edges = [edge for edge in self._leaving.get(node, ()) if edge.atoms or edge.begins_call]
         if node != STRING:
             firsts = [(edge, TAG.match(edge.literal.lstrip())) for edge in edges]
-            tags = {tag[0] for _, tag in firsts if tag} | (self._signs if node == TEXT else set())
+            tags = {tag[0] for _, tag in firsts if tag} | (self._call_tags if node == TEXT else set())
             return [*map(re.escape, tags), *(self._pattern(edge) for edge, tag in firsts if not tag)]
-        if self._layout.escaping == "backslash" and self._quoted:
+        if self._graph.escaping == "backslash" and self._quoted:
             return [r"(?P<escape>\\.)", *(re.escape(edge.atoms[0]) for edge in edges if edge.atoms)]
         # A value that runs into another call was never closed.
         return [*map(self._pattern, edges), self._opener.pattern]
@@ -258,7 +260,7 @@ def _tags(edges: Iterable[Edge]) -> set[str]:
 
 
 def _trim(text: str, before: Edge, after: Edge) -> str:
-    """`text` without the whitespace that the template itself puts at its ends."""
+    """Strip from `text` the whitespace that the template itself puts at its ends."""
     lead = before.literal[len(before.literal.rstrip()) :]
     tail = after.literal[: len(after.literal) - len(after.literal.lstrip())]
     text = text[shared_length(text, lead) :]

@@ -1,6 +1,6 @@
-"""Chooses how sampled ids become a message, and trusts a way only once it has read back what the template writes.
+"""Chooses the parser for sampled ids, and trusts it only once it has read back what the template writes.
 
-The order of trust is the user's `response_template`, then the model's own, then the layout found by probing.
+It prefers the user's `response_template`, then the model's own, then the turn graph found by probing.
 """
 
 import json
@@ -15,7 +15,7 @@ from burnish.chat.messages import Call, Message, Tools, call_id, read_tools
 from burnish.chat.parsing.arguments import parameters_of
 from burnish.chat.parsing.matching import Matcher
 from burnish.chat.parsing.replies import Malformed, Reply, ReplyDecoder, ResponseTemplate
-from burnish.chat.parsing.turn_graph import cut, cutters, find_layout
+from burnish.chat.parsing.turn_graph import cut, cutters, find_turn_graph
 from burnish.chat.probes import TAG, USER
 from burnish.chat.vocabulary import Vocabulary
 from burnish.errors import InputError
@@ -42,7 +42,7 @@ _TOOLS = [{"function": {"name": call.name, "parameters": {"properties": _PROPERT
 
 
 class Parser:
-    """`refusals` says why PARSING or TOOL_PARSING failed its round trip. Each is raised only at those who need it."""
+    """Turns sampled ids into a `Reply`. `refusals` says why PARSING or TOOL_PARSING failed its round trip."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class Parser:
             if response_template or not self.refusals:
                 return
             log.info("The model's response_template misreads its chat template, so the parser is inferred instead.")
-        self._reader = Matcher(find_layout(grammar), self._decoder)
+        self._reader = Matcher(find_turn_graph(grammar), self._decoder)
         self.refusals = self._check("The parser inferred from the chat template", "Give a response_template.")
 
     def parse(self, tokens: ArrayLike, tools: Any = None, prompt: ArrayLike | None = None) -> Reply:
@@ -87,7 +87,7 @@ class Parser:
         return self._reader.match(text, opened=self._opened(prompt), parameters=parameters_of(tools)).restored()
 
     def _opened(self, prompt: list[int]) -> str | None:
-        """The opening of a reasoning block that the prompt leaves open, be it empty or begun."""
+        """Return the opening of a reasoning block that the prompt leaves open, be it empty or begun."""
         if channel := self._grammar.channel:
             _, found, begun = self._decoder.tail(prompt).rpartition(channel.opening.strip())
             if found and channel.closer not in begun and not TAG.search(begun):
@@ -112,7 +112,7 @@ class Parser:
         return dict.fromkeys((PARSING, TOOL_PARSING), refusals[PARSING]) if PARSING in refusals else refusals
 
     def _samples(self) -> Iterator[tuple[Message, str, str]]:
-        """Messages unlike the probes, each with the prompt and the completion that the template gives it."""
+        """Yield messages unlike the probes, each with the prompt and the completion that the template gives it."""
         for thinks, cutter in cutters(self._grammar).items():
             for content, calls in ((_TEXT, ()), ("", _CALLS[:1]), (_TEXT, _CALLS[1:2]), (_TEXT, _CALLS), ("", _CALLS)):
                 message = Message("assistant", content, _THOUGHT * thinks, calls)
@@ -121,7 +121,7 @@ class Parser:
 
 
 def _agrees(reply: Reply, message: Message, calls: list[Call], completion: str) -> bool:
-    """Whether `reply` is all of `message` that the template wrote. Text beside a call may be written as reasoning."""
+    """Return whether `reply` is all that was rendered of `message`. Text beside a call may come as reasoning."""
     content, reasoning = (text if text[:6] in completion else "" for text in (message.content, message.reasoning))
     read = (reply.content, reply.reasoning)
     as_reasoning = bool(calls) and not reasoning and read == ("", content)

@@ -1,19 +1,18 @@
-"""What a model wrote, as text and as a message, and the `response_template` that a tokenizer may carry to parse it."""
+"""Decodes what a model wrote and holds the parsed reply. A tokenizer may carry a template to parse it with."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
-
+from burnish.chat.loading import tokenizer_of
 from burnish.chat.messages import REASONING_KEYS, Tools, escape_all, read_messages
 from burnish.chat.probes import TAG
 from burnish.chat.vocabulary import Vocabulary
 from burnish.errors import InputError
 
 # A noncharacter, which Unicode reserves for internal use. Inside a spelt-out marker it keeps any pattern from matching.
-_DEFUSED = "\ufdd0"
+_BREAK = "\ufdd0"
 _STORED, _VERSION = "response_parser", 1
 
 
@@ -27,6 +26,8 @@ class Malformed:
 
 @dataclass
 class Reply:
+    """A sampled turn, parsed into its content, reasoning and tool calls."""
+
     content: str = ""
     reasoning: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)  # in transformers' form
@@ -44,7 +45,7 @@ class Reply:
         self.calls.append(call if identity is None else call | {"id": identity})
 
     def restored(self) -> "Reply":
-        """The reply with the markers that the model spelt out made whole again."""
+        """Return the reply with the markers that the model spelt out made whole again."""
         malformed = [Malformed(_restore(call.text), _restore(call.reason)) for call in self.malformed]
         return Reply(_restore(self.content), _restore(self.reasoning), escape_all(self.calls, _restore), malformed)
 
@@ -58,12 +59,12 @@ class ReplyDecoder:
         self._control = set(vocabulary.control.values())
 
     def turn(self, ids: list[int]) -> tuple[str, str]:
-        """The text before the first stop, and that stop, which is empty if the turn is cut off."""
+        """Return the text before the first stop, and that stop, which is empty if the turn is cut off."""
         end = next((i for i, token in enumerate(ids) if token in self._stops), len(ids))
         return self.text(ids[:end]), self.text(ids[end : end + 1])
 
     def tail(self, ids: list[int]) -> str:
-        """The text from the last control token on, which no message of the history can reach into."""
+        """Return the text from the last control token on, which no message of the history can reach into."""
         return self.text(ids[next((i for i in reversed(range(len(ids))) if ids[i] in self._control), 0) :])
 
     def text(self, ids: list[int]) -> str:
@@ -73,24 +74,40 @@ class ReplyDecoder:
                 # Decoded behind its marker, a run keeps the leading space that some tokenizers would drop.
                 marker, run = self._markers.get(ids[start], ""), ids[start:end]
                 text = self._vocabulary.tokenizer.decode(run, clean_up_tokenization_spaces=False)
-                pieces += [marker, self._defuse(text.removeprefix(marker))]
+                pieces += [marker, self._break_spelt_markers(text.removeprefix(marker))]
         return "".join(pieces)
 
     def control_in(self, text: str) -> str | None:
-        """The first control token of a decoded text that was written as its id."""
+        """Return the first control token of a decoded text that was written as its id."""
         return next((m[0] for m in self._vocabulary.find_markers(text) if m[0] in self._vocabulary.control), None)
 
-    def _defuse(self, text: str) -> str:
+    def _break_spelt_markers(self, text: str) -> str:
         spelt = [m for m in self._vocabulary.find_markers(text) if self._vocabulary.markers[m[0]] in self._markers]
-        return _DEFUSED.join(text[a:b] for a, b in pairwise([0, *(m.start() + 1 for m in spelt), len(text)]))
+        return _BREAK.join(text[a:b] for a, b in pairwise([0, *(m.start() + 1 for m in spelt), len(text)]))
 
 
-def _restore(text: str) -> str:
-    return text.replace(_DEFUSED, "")
+@dataclass(frozen=True)
+class ResponseTemplate:
+    """Parses replies with a description in transformers' format, which comes with a model or from the user."""
 
+    spec: Mapping[str, Any]
 
-def tokenizer_of(processing_class: Any) -> Any:
-    return processing_class if isinstance(processing_class, PreTrainedTokenizerBase) else processing_class.tokenizer
+    def match(self, text: str, *, stop: str, prompt: str, tools: Tools) -> Reply:
+        """Parse `text`. `stop` is the token that ended it, if one did, which a template may use as a delimiter."""
+        try:
+            from transformers.utils.chat_parsing import parse_response
+
+            parsed = parse_response(text + stop, dict(self.spec), prefix=prompt, tools=tools)
+            (message,) = read_messages([{"content": "", **parsed, "role": "assistant"}], str)
+        except Exception as error:  # The template is a program of patterns and transforms, and can fail in any way.
+            return Reply(malformed=[Malformed(text, f"The response template cannot read it: {error}")])
+        reply = Reply(message.content.removesuffix(stop), message.reasoning.removesuffix(stop))
+        for call, written in zip(message.calls, parsed.get("tool_calls") or (), strict=False):
+            reply.add_call(call.name, call.arguments, call.id if "id" in written else None)
+        if reply.calls and not stop:  # Transformers closes whatever is open, so the last call may lack arguments.
+            reply.calls.pop()
+            reply.malformed.append(Malformed(text, "The turn is cut off, so its last call may be incomplete."))
+        return reply
 
 
 def store_template(processing_class: Any) -> None:
@@ -106,25 +123,5 @@ def stored_template(processing_class: Any) -> str | dict[str, str] | None:
     return stored["chat_template"] if stored else None
 
 
-@dataclass(frozen=True)
-class ResponseTemplate:
-    """A description of replies in transformers' format, which a model may ship or a user may give."""
-
-    spec: Mapping[str, Any]
-
-    def match(self, text: str, *, stop: str, prompt: str, tools: Tools) -> Reply:
-        """`stop` is the token that ended `text`, if one did. A template may use it as a delimiter."""
-        try:
-            from transformers.utils.chat_parsing import parse_response
-
-            parsed = parse_response(text + stop, dict(self.spec), prefix=prompt, tools=tools)
-            (message,) = read_messages([{"content": "", **parsed, "role": "assistant"}], str)
-        except Exception as error:  # The template is a program of patterns and transforms, and can fail in any way.
-            return Reply(malformed=[Malformed(text, f"The response template cannot read it: {error}")])
-        reply = Reply(message.content.removesuffix(stop), message.reasoning.removesuffix(stop))
-        for call, written in zip(message.calls, parsed.get("tool_calls") or (), strict=False):
-            reply.add_call(call.name, call.arguments, call.id if "id" in written else None)
-        if reply.calls and not stop:  # Transformers closes whatever is open, so the last call may lack arguments.
-            reply.calls.pop()
-            reply.malformed.append(Malformed(text, "The turn is cut off, so its last call may be incomplete."))
-        return reply
+def _restore(text: str) -> str:
+    return text.replace(_BREAK, "")

@@ -1,4 +1,4 @@
-"""Infers how a template lays out an assistant turn, as a graph whose nodes are fields and whose edges are literal text.
+"""Infers how a template writes an assistant turn, as a graph whose nodes are fields and whose edges are literal text.
 
 Each combination of reasoning, text and calls is rendered with sentinels. The sentinels become the nodes, and whatever
 lies between two of them becomes an edge. XML parameters, Python calls and channels are all such graphs.
@@ -17,8 +17,8 @@ from burnish.chat.grammar import Grammar
 from burnish.chat.messages import Call, Message, call_id
 from burnish.chat.parsing.arguments import Mismatch, read_json
 from burnish.chat.probes import TAG, USER, between, sentinel
-from burnish.chat.thinking import Channel, find_mode
-from burnish.chat.turns import Cutter, Turn
+from burnish.chat.thinking import ReasoningBlock, find_mode
+from burnish.chat.turns import Turn, TurnCutter
 from burnish.errors import InputError
 
 START, THOUGHT, TEXT, END = OUTSIDE_CALLS = "start", "thought", "text", "end"
@@ -61,21 +61,7 @@ class _Slot(NamedTuple):
     call: int | None = None
 
 
-def cut(cutter: Cutter, message: Message) -> Turn | None:
-    """`message` as the answer to one question, or None if the template cannot write it."""
-    try:
-        return cutter.cut([*probes.conversation([USER]), message], 1, probes.tools() if message.calls else None)
-    except InputError:
-        return None
-
-
-def cutters(grammar: Grammar) -> dict[bool, Cutter]:
-    """The cutter for turns without reasoning, and with it."""
-    thinking = grammar.render.given(find_mode(grammar.render, grammar.channel))
-    return {False: grammar.cutter(grammar.render), True: grammar.cutter(thinking)}
-
-
-def find_layout(grammar: Grammar) -> TurnGraph:
+def find_turn_graph(grammar: Grammar) -> TurnGraph:
     keys: dict[str, str] = {}
     paths = []
     for message, cutter in _probes(grammar):
@@ -100,7 +86,21 @@ def find_layout(grammar: Grammar) -> TurnGraph:
     return TurnGraph(tuple(distinct.values()), keys, _find_escaping(grammar.cutter(grammar.render)))
 
 
-def _probes(grammar: Grammar) -> Iterator[tuple[Message, Cutter]]:
+def cut(cutter: TurnCutter, message: Message) -> Turn | None:
+    """Render `message` as the answer to one question. Returns None if the template cannot write it."""
+    try:
+        return cutter.cut([*probes.conversation([USER]), message], 1, probes.tools() if message.calls else None)
+    except InputError:
+        return None
+
+
+def cutters(grammar: Grammar) -> dict[bool, TurnCutter]:
+    """Return the cutter for turns without reasoning, and with it."""
+    thinking = grammar.render.with_variables(find_mode(grammar.render, grammar.channel))
+    return {False: grammar.cutter(grammar.render), True: grammar.cutter(thinking)}
+
+
+def _probes(grammar: Grammar) -> Iterator[tuple[Message, TurnCutter]]:
     cutter = cutters(grammar)
     calls = [tuple(_call(n, form) for n in range(count)) for count, form in product((1, 2), _FORMS)]
     for thinks, speaks, made in product((False, True), (False, True), [(), *calls]):
@@ -108,7 +108,7 @@ def _probes(grammar: Grammar) -> Iterator[tuple[Message, Cutter]]:
         if content or made:
             yield Message("assistant", content, reasoning, made), cutter[thinks]
     # Some templates frame even an empty text, where a model may go straight to its call.
-    yield Message("assistant", calls=calls[0]), grammar.cutter(grammar.render.speaking(empty="null"))
+    yield Message("assistant", calls=calls[0]), grammar.cutter(grammar.render.with_dialect(empty="null"))
 
 
 def _call(n: int, form: str) -> Call:
@@ -120,7 +120,7 @@ def _call(n: int, form: str) -> Call:
 
 
 def _slots(text: str, message: Message, keys: dict[str, str]) -> list[_Slot]:
-    """Where the fields of `message` are in its render. `keys` is filled in from any call written as one object."""
+    """Find the fields of `message` in its render. `keys` is filled in from any call written as one object."""
     slots: list[_Slot] = []
     salt, identity = probes.SALT, call_id(1, 0)[:-1]
     for match in re.finditer(rf"{salt}1([a-z]+)(\d){salt}\d?|({_NUMBER}|{identity})(\d)|\{{", text):
@@ -145,14 +145,14 @@ def _slots(text: str, message: Message, keys: dict[str, str]) -> list[_Slot]:
 
 
 def _holds(value: Any, part: Any) -> bool:
-    """Whether `value` is `part`, or `part` as a JSON string."""
+    """Return whether `value` is `part`, or `part` as a JSON string."""
     with suppress(TypeError, ValueError):
         return part == value or part == json.loads(value)
     return False
 
 
 def _path(first: str, text: str, slots: list[_Slot]) -> list[Edge]:
-    """The edges between consecutive slots. A name or key that a closing tag repeats is a node of its own."""
+    """Return the edges between consecutive slots. A name or key that a closing tag repeats is a node of its own."""
     words = [text[slot.start : slot.end] for slot in slots]
     slots = [
         slot._replace(node=slot.node + "'" * words[:i].count(words[i])) if slot.node in (NAME, KEY) else slot
@@ -164,8 +164,8 @@ def _path(first: str, text: str, slots: list[_Slot]) -> list[Edge]:
     ]
 
 
-def _around_reasoning(edges: list[Edge], channel: Channel) -> list[Edge]:
-    """A model may open a block, answer after it or skip it, even if the template never shows it doing so."""
+def _around_reasoning(edges: list[Edge], channel: ReasoningBlock) -> list[Edge]:
+    """Return the edges by which a model opens, closes or skips a block, even if the template never shows them."""
     seen = {(edge.source, edge.target) for edge in edges}
     block = [Edge(START, THOUGHT, channel.opening), Edge(THOUGHT, TEXT, channel.closing)]
     added = [edge for edge in block if (edge.source, edge.target) not in seen]
@@ -176,8 +176,8 @@ def _around_reasoning(edges: list[Edge], channel: Channel) -> list[Edge]:
     ]
 
 
-def _around_calls(edges: list[Edge], channel: Channel | None) -> list[Edge]:
-    """A model may write text before a call that starts with a tag, and anything after one that ends with a tag."""
+def _around_calls(edges: list[Edge], channel: ReasoningBlock | None) -> list[Edge]:
+    """Return the edges for text before a call that starts with a tag, and after one that ends with a tag."""
     unframed = any((e.source, e.target, e.atoms) == (START, TEXT, ()) for e in edges)
     before = [e for e in edges if unframed and e.source == START and e.begins_call and TAG.match(e.literal.lstrip())]
     before = [edge for edge in before if not (channel and channel.closer in edge.literal)]  # Reasoning comes first.
@@ -187,7 +187,7 @@ def _around_calls(edges: list[Edge], channel: Channel | None) -> list[Edge]:
     ]
 
 
-def _find_escaping(cutter: Cutter) -> Literal["backslash", "entity", None]:
+def _find_escaping(cutter: TurnCutter) -> Literal["backslash", "entity", None]:
     first, last = sentinel(STRING, 1, 0), sentinel(STRING, 1, 1)
     call = Call(sentinel(NAME, 1), {sentinel(KEY, 1): f"{first}\\\n&{last}"}, call_id(1, 0))
     turn = cut(cutter, Message("assistant", calls=(call,)))

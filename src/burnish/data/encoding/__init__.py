@@ -1,1 +1,1 @@
-"""The pass over a dataset that applies a format to every row."""
+"""Runs the pass over a dataset that applies a format to every row."""

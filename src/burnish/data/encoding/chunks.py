@@ -13,18 +13,19 @@ from burnish.data.formats.file_schemas import FileSchemas
 from burnish.data.readers.rows import Chunk, TakenRows
 from burnish.data.report import DroppedRowError, Fault, Faults, Finding, Report
 from burnish.data.schema.row_schemas import RowSchema
-from burnish.data.store.duplicates import Hashes, hash_rows, repeated
-from burnish.data.store.examples import Block, StoreWriter
+from burnish.data.store.examples import Block, Hashes, StoreWriter, hash_rows, repeated
 from burnish.errors import InputError, UserCodeError
 from burnish.runtime.logs import Notice
 from burnish.sequence import Sequence
 
-_ENOUGH_ROWS = 1000  # to learn the faults of a stream, which may be endless, or that no row can be read
+_ENOUGH_ROWS = 1000  # read after the first fault, if the data is a stream or no row can be read
 _MOST_DROPPED = 10_000  # faulty rows before the first good one
 
 
 @dataclass
 class EncodedChunk:
+    """What a worker sends back for one chunk."""
+
     num_rows: int
     progress: float | None
     findings: list[tuple[Finding, str]] = field(default_factory=list)
@@ -35,23 +36,23 @@ class EncodedChunk:
     left_out: dict[str, None] = field(init=False)
     block: Block = field(init=False)
     hashes: Hashes = field(init=False)  # of each row that is kept
-    worth: float = field(init=False)  # the places in a batch that the kept rows fill
+    num_examples: float = field(init=False)  # at least how many places in a batch the kept rows fill
 
     @property
     def num_kept(self) -> int:
         return len(self.hashes)
 
 
-def encode_chunk(chunk: Chunk, *, chat: Chat, format: Format, layouts: FileSchemas) -> EncodedChunk:
-    done, layout = EncodedChunk(len(chunk), chunk.progress), layouts.of_chunk(chunk)
-    row_numbers, sequences, refused = list[int](), list[Sequence](), layouts.refused_rows(chunk)
+def encode_chunk(chunk: Chunk, *, chat: Chat, format: Format, schemas: FileSchemas) -> EncodedChunk:
+    done, schema = EncodedChunk(len(chunk), chunk.progress), schemas.of_chunk(chunk)
+    row_numbers, sequences, refused = list[int](), list[Sequence](), schemas.refused_rows(chunk)
     with unread.collecting() as done.left_out:
         for number, record in enumerate(chunk.records, chunk.start):
-            num_opened = layout.finder.num_opened
+            num_opened = schema.finder.num_opened
             try:
                 if number in refused:
                     raise refused[number]
-                encoded = format.encode(chunk.parse(record), layout, chat)
+                encoded = format.encode(chunk.parse(record), schema, chat)
             except DroppedRowError as dropped:
                 encoded = Encoded((), (dropped.finding,))
             except UserCodeError:  # more likely a bug than a bad row, and its traceback is wanted
@@ -60,7 +61,7 @@ def encode_chunk(chunk: Chunk, *, chat: Chat, format: Format, layouts: FileSchem
             except InputError as error:
                 done.faults.append(Fault.of(chunk.label(number), error))
                 continue
-            if layout.finder.num_opened > num_opened:
+            if schema.finder.num_opened > num_opened:
                 done.with_media.append(number)
             for sequence in encoded.sequences:
                 sequences.append(replace(sequence, media=()) if sequence.media else sequence)
@@ -70,26 +71,18 @@ def encode_chunk(chunk: Chunk, *, chat: Chat, format: Format, layouts: FileSchem
             if encoded.columns:
                 done.columns |= dict.fromkeys(encoded.columns)
         if chunk.start == chunk.num_before and sequences and chat.has_template and not done.with_media:
-            texts = _plain_texts(chunk, row_numbers[0], sequences[0], chat, format, layout)
+            texts = _plain_texts(chunk, row_numbers[0], sequences[0], chat, format, schema)
             if texts and not any(map(chat.is_rendered, texts)):
                 done.plain_row = chunk.label(row_numbers[0])
     done.block = Block.pack(row_numbers, sequences, format.numbers)
     done.hashes = hash_rows(done.block.values, done.block.table, set(done.with_media))
-    done.worth = format.rows_worth(done.num_kept, done.block.table["length"])
+    done.num_examples = format.min_examples(done.num_kept, done.block.table["length"])
     return done
 
 
-def _plain_texts(
-    chunk: Chunk, number: int, sequence: Sequence, chat: Chat, format: Format, layout: RowSchema
-) -> list[str]:
-    """What a row has in place of messages. The user's code is called once for a row, so its text is decoded."""
-    if format.runs_user_code:
-        return [chat.decode(sequence.tokens[:-1], verbatim=True)]
-    values = layout.read(chunk.parse(chunk.records[number - chunk.start]))
-    return [text for name in ("text", "prompt", "chosen") if isinstance(text := values.get(name), str)]
-
-
 class EncodingTotals:
+    """Adds the encoded chunks to the store and the report, and refuses the data if its rows have faults."""
+
     def __init__(self, report: Report, writer: StoreWriter, *, drop_bad_rows: bool, is_stream: bool) -> None:
         self.report, self._writer, self._drops, self._is_stream = report, writer, drop_bad_rows, is_stream
         self._columns: dict[str, None] = {}
@@ -144,3 +137,13 @@ class EncodingTotals:
         duplicates = self._writer.row_numbers(repeated(np.frombuffer(self._hashes, np.uint64)))
         report.notice("with the same tokens as an earlier row", duplicates, self._labels.label)
         self._writer.finish(report, list(self._columns), notices)
+
+
+def _plain_texts(
+    chunk: Chunk, number: int, sequence: Sequence, chat: Chat, format: Format, schema: RowSchema
+) -> list[str]:
+    """Return the texts that a row has in place of messages. The user's code runs once a row, so its text is decoded."""
+    if format.runs_user_code:
+        return [chat.decode(sequence.tokens[:-1], verbatim=True)]
+    values = schema.read(chunk.parse(chunk.records[number - chunk.start]))
+    return [text for name in ("text", "prompt", "chosen") if isinstance(text := values.get(name), str)]

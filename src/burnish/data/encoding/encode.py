@@ -1,4 +1,4 @@
-"""The one pass from rows to stored examples: cached if it can be, parallel once that pays, and alike on all ranks."""
+"""Encodes a dataset's rows and stores them, using the cache if it can and worker processes once that pays."""
 
 import json
 import tempfile
@@ -16,33 +16,214 @@ from burnish.data.encoding.chunks import EncodedChunk, EncodingTotals, encode_ch
 from burnish.data.encoding.workers import Workers, can_fork, num_cores
 from burnish.data.formats.base import Format
 from burnish.data.formats.file_schemas import FileSchemas
-from burnish.data.readers.media_files import Finder
+from burnish.data.readers.media_files import MediaLoader
 from burnish.data.readers.rows import Chunk, Row, Rows, TakenRows
 from burnish.data.report import Report
 from burnish.data.schema.columns import fold
 from burnish.data.schema.visuals import MEDIA_COLUMNS
 from burnish.data.store import cache
-from burnish.data.store.cache import cache_folder
-from burnish.data.store.duplicates import found_in
-from burnish.data.store.examples import Examples, Originals, StoreWriter
+from burnish.data.store.examples import Examples, MediaRows, StoreWriter, found_in
 from burnish.distributed.world import world
 from burnish.errors import InputError
 from burnish.runtime.logs import log, recording, replay, warn_once
 from burnish.runtime.progress import Progress
 from burnish.sequence import Unit
 
-_TRIALS = 32
+_TRIALS = 32  # rows that are read twice, to see whether a transform varies them
 _ONCE = "runs once, before training, so every epoch has the same text"
 _CHUNK_ROWS = 256
 _ALONE_SECONDS = 0.5  # a pass that is half done by then gains nothing from workers
 _MOST_WORKERS = 16  # about as many as one process can feed
-_PATIENCE = 10_000  # consecutive rows of a stream that may be dropped, since an endless one might never give another
+_MOST_DROPPED_IN_A_ROW = 10_000  # an endless stream might never give another row that is kept
 
 OnChunk = Callable[[Chunk], None] | None
 
 
-def tell_of_transform(rows: Rows) -> None:
-    """With a warning if it is seen to vary its rows. Images do not count, since each step makes them again."""
+@dataclass(frozen=True)
+class EncodeSettings:
+    """The options of a pass over the rows that are not those of its format."""
+
+    num_proc: int | None = None  # None: one, and then every core if the pass proves long
+    show_bar: bool = True
+    stream_rows: int | None = None  # a stream is read until this many rows are kept; None reads it to its end
+    fetch_urls: bool = False  # whether an image or a video that a row gives as a URL is downloaded
+    held_out: bool = False  # whether the rows are for evaluation
+    drop_bad_rows: bool = False  # whether a row with a fault is dropped and counted, where it would stop the run
+
+    @cached_property
+    def finder(self) -> MediaLoader:
+        return MediaLoader(fetch_urls=self.fetch_urls)
+
+
+def encode_rows(
+    rows: Rows, chat: Chat, format: Format, settings: EncodeSettings | None = None, *, on_chunk: OnChunk = None
+) -> Examples:
+    """Encode every row, and return the sequences of those that are kept. Their `report` says what became of the rest.
+
+    `on_chunk` is given each chunk as it is read, in this process.
+    """
+    settings = settings or EncodeSettings()
+    encoding = _Encoding(rows, chat, format, FileSchemas(rows, chat, format, settings.finder), settings, on_chunk)
+    if rows.is_stream and settings.held_out:
+        log.info("A stream for evaluation is read to its end. If it is endless, give stream.take(n).")
+    elif rows.is_stream and settings.stream_rows is None:
+        log.info("Without max_steps the whole stream is read before training. If it is endless, set max_steps.")
+    path = encoding.cache_entry()
+    if path and (examples := cache.load(path)):
+        log.info("These rows were prepared before, and are read from %s.", path.parent)
+        replay(examples.notices)
+        return format.join(examples, rows)
+    with tempfile.TemporaryFile() as file:
+        originals = encoding.write(file)
+        # The key covers neither an image that a row only names, nor rows that changed during the pass.
+        if path and originals is None and path == encoding.cache_entry():
+            cache.save(path, file)
+        examples = Examples(file)
+    examples.originals = originals
+    if rows.is_transformed and not settings.held_out:
+        _warn_about_transform(rows)
+    return format.join(examples, rows)
+
+
+def encode_on_all_ranks(rows: Rows, encode: Callable[[], Examples]) -> Examples:
+    """Call `encode` on every rank, and refuse data that differs. One rank a machine goes first, to fill the cache."""
+    ranks = world()
+    if ranks.size == 1:
+        return encode()
+    leads = ranks.local_rank == 0 or rows.is_stream or cache.cache_folder() is None
+    early, late = _in_turn(encode, leads), _in_turn(encode, not leads)
+    examples = early if leads else late
+    assert examples is not None
+    seen = ranks.gather((examples.report.num_rows, examples.digest(len(examples.owners))))
+    for rank, (num_rows, digest) in enumerate(seen):
+        if (num_rows, digest) != seen[0]:
+            how = "other tokens" if num_rows == seen[0][0] else f"{num_rows:,} rows, not {seen[0][0]:,}"
+            raise InputError(
+                f"Rank {rank} has other data than rank 0: {how}. Give every rank the whole dataset, which burnish "
+                "shares out itself, and give a seed to whatever shuffles, splits or draws rows."
+            )
+    return examples
+
+
+def note_overlap(held_out: Examples, rows: Rows, trained: Examples) -> None:
+    """Note in the report of `held_out`, which was made from `rows`, the rows that are also trained on."""
+    numbers, hashes = held_out.row_hashes()
+    places = found_in(hashes, np.sort(trained.row_hashes()[1]))
+    held_out.report.notice("with the same tokens as a row that is trained on", numbers[places], rows.label)
+
+
+@dataclass(frozen=True)
+class _Encoding:
+    """One pass over the rows."""
+
+    rows: Rows
+    chat: Chat
+    format: Format
+    schemas: FileSchemas
+    settings: EncodeSettings
+    on_chunk: OnChunk
+
+    def cache_entry(self) -> Path | None:
+        """Return where the cache keeps the result, or None if it cannot be cached."""
+        if (folder := cache.cache_folder()) is None or self.format.runs_user_code:
+            return None
+        if not (chat := self.chat.fingerprint) or not (rows := self.rows.fingerprint()):
+            return None
+        return cache.entry(folder, rows, chat, repr(self.format), repr(self.schemas), repr(self.settings.drop_bad_rows))
+
+    def write(self, file: IO[bytes]) -> MediaRows | None:
+        """Store the sequences in `file`, and return the rows whose images or videos must be read again in training."""
+        rows, chat, format, settings = self.rows, self.chat, self.format, self.settings
+        stops = {chat.decode([token], verbatim=True): token for token in sorted(chat.stop_tokens)}
+        report, writer = Report(self.schemas.name, format.max_length, stops), StoreWriter(file, format.numbers)
+        totals = EncodingTotals(report, writer, drop_bad_rows=settings.drop_bad_rows, is_stream=rows.is_stream)
+        report.leave_out(self.schemas.left_out)
+        num_examples, with_media, unfinished, taken = 0.0, list[int](), deque[Chunk](), TakenRows()
+        size = _num_processes(settings.num_proc, format)
+        workers = Workers(partial(encode_chunk, chat=chat, format=format, schemas=self.schemas))
+        try:
+            with recording() as notices, workers, Progress(show_bar=settings.show_bar) as progress, totals.refusing():
+                wanted = settings.stream_rows if rows.is_stream else None
+                for done in _results(partial(self._read, unfinished), workers, wanted):
+                    totals.add(chunk := unfinished.popleft(), done)
+                    if totals.has_seen_enough:
+                        break
+                    if done.with_media and rows.is_stream:
+                        taken.keep(chunk)
+                    with_media += done.with_media
+                    num_examples += done.num_examples
+                    share = min(num_examples / wanted, 1) if wanted else done.progress
+                    progress.update(report.num_rows, share)
+                    # Workers are forked only after a chunk, so that they inherit what `chat` has worked out by then.
+                    is_long = progress.seconds > _ALONE_SECONDS and (share or 0) < 0.5
+                    if share != 1 and (settings.num_proc or is_long):
+                        workers.grow(size)
+        finally:
+            replay(notices)
+        totals.finish(list(notices), "evaluate" if settings.held_out else "train on")
+        readable = taken if rows.is_stream else rows
+        return MediaRows(readable, with_media, partial(self._encode_again, readable)) if with_media else None
+
+    def _read(self, unfinished: deque[Chunk], size: int) -> Iterator[Chunk]:
+        for chunk in self.rows.chunks(size):
+            if self.on_chunk:
+                self.on_chunk(chunk)
+            unfinished.append(chunk)
+            yield chunk
+
+    def _encode_again(self, rows: Rows, row: Row, number: int) -> Unit:
+        with unread.collecting():  # the report has the names
+            return self.format.encode(row, self.schemas.of_row(rows, number), self.chat).sequences
+
+
+def _num_processes(num_proc: int | None, format: Format) -> int:
+    if not can_fork():
+        if num_proc and num_proc > 1:
+            warn_once("dataset_num_proc has no effect, since this process cannot fork.")
+        return 1
+    # The user's code may keep state, so it is spread over processes only on request.
+    return num_proc or (1 if format.runs_user_code else min(num_cores(), _MOST_WORKERS))
+
+
+def _results(
+    read: Callable[[int], Iterator[Chunk]], workers: Workers[Chunk, EncodedChunk], wanted: int | None
+) -> Iterator[EncodedChunk]:
+    """Encode every chunk, or as few as it takes to keep `wanted` rows."""
+    if wanted is None:
+        yield from workers.map(read(_CHUNK_ROWS))
+        return
+    size = next(size for size in range(_CHUNK_ROWS, 0, -1) if wanted % size == 0)
+    chunks, num_dropped, has_more, left = read(size), 0, True, float(wanted)
+    while left > 0 and has_more and num_dropped < _MOST_DROPPED_IN_A_ROW:
+        has_more = False
+        for done in workers.map(_take(chunks, left)):
+            left, has_more = left - done.num_examples, True
+            num_dropped = 0 if done.num_kept else num_dropped + done.num_rows
+            yield done
+    if num_dropped >= _MOST_DROPPED_IN_A_ROW:
+        log.warning("The stream was read no further, since its last %d rows were all dropped.", num_dropped)
+
+
+def _take(chunks: Iterator[Chunk], num_rows: float) -> Iterator[Chunk]:
+    while num_rows > 0 and (chunk := next(chunks, None)) is not None:
+        num_rows -= len(chunk)
+        yield chunk
+
+
+def _in_turn(encode: Callable[[], Examples], is_our_turn: bool) -> Examples | None:
+    """Encode if it is this rank's turn. All ranks wait for those that do, and refuse what any of them refuses."""
+    try:
+        examples = encode() if is_our_turn else None
+    except InputError as error:
+        world().gather(str(error))
+        raise
+    for refusal in filter(None, world().gather("")):
+        raise InputError(refusal)
+    return examples
+
+
+def _warn_about_transform(rows: Rows) -> None:
+    """Say that a transform runs only once. Images are not compared, since each step makes them again."""
     tried = np.linspace(0, len(rows) - 1, _TRIALS, dtype=int).tolist()
     if any(_text(rows, index) != _text(rows, index) for index in tried):
         warn_once(
@@ -59,182 +240,3 @@ def _text(rows: Rows, index: int) -> str:
 
     row = {str(name): value for name, value in rows[index].items() if fold(name) not in MEDIA_COLUMNS}
     return json.dumps(row, default=spelt, skipkeys=True)
-
-
-def note_overlap(held_out: Examples, rows: Rows, trained: Examples) -> None:
-    """In the report of `held_out`, which was made from `rows`."""
-    numbers, hashes = held_out.row_hashes()
-    places = found_in(hashes, np.sort(trained.row_hashes()[1]))
-    held_out.report.notice("with the same tokens as a row that is trained on", numbers[places], rows.label)
-
-
-def encode_on_all_ranks(rows: Rows, encode: Callable[[], Examples]) -> Examples:
-    """One rank on each machine goes first, if the cache can then serve the others."""
-    ranks = world()
-    if ranks.size == 1:
-        return encode()
-    leads = ranks.local_rank == 0 or rows.is_stream or cache_folder() is None
-    early, late = _in_turn(encode, leads), _in_turn(encode, not leads)
-    examples = early if leads else late
-    assert examples is not None
-    seen = ranks.gather((examples.report.num_rows, examples.digest(len(examples.owners))))
-    for rank, (num_rows, digest) in enumerate(seen):
-        if (num_rows, digest) != seen[0]:
-            how = "other tokens" if num_rows == seen[0][0] else f"{num_rows:,} rows, not {seen[0][0]:,}"
-            raise InputError(
-                f"Rank {rank} has other data than rank 0: {how}. Give every rank the whole dataset, which burnish "
-                "shares out itself, and give a seed to whatever shuffles, splits or draws rows."
-            )
-    return examples
-
-
-def _in_turn(encode: Callable[[], Examples], is_our_turn: bool) -> Examples | None:
-    """All ranks wait for those whose turn it is, and refuse what any of them refuses."""
-    try:
-        examples = encode() if is_our_turn else None
-    except InputError as error:
-        world().gather(str(error))
-        raise
-    for refusal in filter(None, world().gather("")):
-        raise InputError(refusal)
-    return examples
-
-
-@dataclass(frozen=True)
-class EncodeSettings:
-    """How to go about a pass."""
-
-    num_proc: int | None = None  # None: one, and then every core if the pass proves long
-    show_bar: bool = True
-    stream_rows: int | None = None  # a stream is read until this many rows are kept; None reads it to its end
-    fetch_urls: bool = False  # whether an image or a video that a row gives as a URL is downloaded
-    held_out: bool = False  # whether the rows are for evaluation
-    drop_bad_rows: bool = False  # whether a row with a fault is dropped and counted, where it would stop the run
-
-    @cached_property
-    def finder(self) -> Finder:
-        return Finder(fetch_urls=self.fetch_urls)
-
-
-def encode_rows(
-    rows: Rows, chat: Chat, format: Format, effort: EncodeSettings | None = None, *, on_chunk: OnChunk = None
-) -> Examples:
-    """The sequences of every row that is kept. Their `report`, for the caller to show, says what became of the rest.
-
-    `on_chunk` is given each chunk as it is read, in this process.
-    """
-    effort = effort or EncodeSettings()
-    layouts = FileSchemas(rows, chat, format, effort.finder)
-    if rows.is_stream and effort.held_out:
-        log.info("A stream for evaluation is read to its end. If it is endless, give stream.take(n).")
-    elif rows.is_stream and effort.stream_rows is None:
-        log.info("Without max_steps the whole stream is read before training. If it is endless, set max_steps.")
-    path = _cache_entry(rows, chat, format, layouts, effort)
-    if path and (examples := cache.load(path)):
-        log.info("These rows were prepared before, and are read from %s.", path.parent)
-        replay(examples.notices)
-        return format.join(examples, rows)
-    with tempfile.TemporaryFile() as file:
-        originals = _fill(file, rows, chat, format, layouts, effort, on_chunk)
-        # Nothing vouches for an image that a row only names, nor for rows that changed during the pass.
-        if path and originals is None and path == _cache_entry(rows, chat, format, layouts, effort):
-            cache.save(path, file)
-        examples = Examples(file)
-    examples.originals = originals
-    if rows.is_transformed and not effort.held_out:
-        tell_of_transform(rows)
-    return format.join(examples, rows)
-
-
-def _cache_entry(rows: Rows, chat: Chat, format: Format, layouts: FileSchemas, effort: EncodeSettings) -> Path | None:
-    folder = cache.cache_folder()
-    if folder is None or format.runs_user_code or not (ours := chat.fingerprint) or not (theirs := rows.fingerprint()):
-        return None
-    return cache.entry(folder, theirs, ours, repr(format), repr(layouts), repr(effort.drop_bad_rows))
-
-
-def _fill(
-    file: IO[bytes],
-    rows: Rows,
-    chat: Chat,
-    format: Format,
-    layouts: FileSchemas,
-    effort: EncodeSettings,
-    on_chunk: OnChunk,
-) -> Originals | None:
-    stops = {chat.decode([token], verbatim=True): token for token in sorted(chat.stop_tokens)}
-    report, writer = Report(layouts.name, format.max_length, stops), StoreWriter(file, format.numbers)
-    totals = EncodingTotals(report, writer, drop_bad_rows=effort.drop_bad_rows, is_stream=rows.is_stream)
-    report.leave_out(layouts.left_out)
-    worth, with_media, unfinished, taken = 0.0, list[int](), deque[Chunk](), TakenRows()
-    size = _num_processes(effort.num_proc, format)
-    workers = Workers(partial(encode_chunk, chat=chat, format=format, layouts=layouts))
-    try:
-        with recording() as notices, workers, Progress(show_bar=effort.show_bar) as progress, totals.refusing():
-            wanted = effort.stream_rows if rows.is_stream else None
-            for done in _results(partial(_read, rows, on_chunk, unfinished), workers, wanted):
-                totals.add(chunk := unfinished.popleft(), done)
-                if totals.has_seen_enough:
-                    break
-                if done.with_media and rows.is_stream:
-                    taken.keep(chunk)
-                with_media += done.with_media
-                worth += done.worth
-                share = min(worth / wanted, 1) if wanted else done.progress
-                progress.update(report.num_rows, share)
-                # Only after a chunk, so that workers inherit what the chat layer has worked out by then.
-                if share != 1 and (effort.num_proc or (progress.seconds > _ALONE_SECONDS and (share or 0) < 0.5)):
-                    workers.grow(size)
-    finally:
-        replay(notices)
-    totals.finish(list(notices), "evaluate" if effort.held_out else "train on")
-    readable = taken if rows.is_stream else rows
-    encode = partial(_encode_again, rows=readable, chat=chat, format=format, layouts=layouts)
-    return Originals(readable, with_media, encode) if with_media else None
-
-
-def _num_processes(num_proc: int | None, format: Format) -> int:
-    if not can_fork():
-        if num_proc and num_proc > 1:
-            warn_once("dataset_num_proc has no effect, since this process cannot fork.")
-        return 1
-    # The user's code may keep state, so it is spread over processes only on request.
-    return num_proc or (1 if format.runs_user_code else min(num_cores(), _MOST_WORKERS))
-
-
-def _read(rows: Rows, on_chunk: OnChunk, unfinished: deque[Chunk], size: int) -> Iterator[Chunk]:
-    for chunk in rows.chunks(size):
-        if on_chunk:
-            on_chunk(chunk)
-        unfinished.append(chunk)
-        yield chunk
-
-
-def _results(
-    read: Callable[[int], Iterator[Chunk]], workers: Workers[Chunk, EncodedChunk], wanted: int | None
-) -> Iterator[EncodedChunk]:
-    """Every chunk, or as few as it takes to keep `wanted` rows."""
-    if wanted is None:
-        yield from workers.map(read(_CHUNK_ROWS))
-        return
-    size = next(size for size in range(_CHUNK_ROWS, 0, -1) if wanted % size == 0)
-    chunks, num_dropped, has_more, left = read(size), 0, True, float(wanted)
-    while left > 0 and has_more and num_dropped < _PATIENCE:
-        has_more = False
-        for done in workers.map(_take(chunks, left)):
-            left, has_more = left - done.worth, True
-            num_dropped = 0 if done.num_kept else num_dropped + done.num_rows
-            yield done
-    if num_dropped >= _PATIENCE:
-        log.warning("The stream was read no further, since its last %d rows were all dropped.", num_dropped)
-
-
-def _take(chunks: Iterator[Chunk], num_rows: float) -> Iterator[Chunk]:
-    while num_rows > 0 and (chunk := next(chunks, None)) is not None:
-        num_rows -= len(chunk)
-        yield chunk
-
-
-def _encode_again(row: Row, number: int, *, rows: Rows, chat: Chat, format: Format, layouts: FileSchemas) -> Unit:
-    with unread.collecting():  # the report has the names
-        return format.encode(row, layouts.of_row(rows, number), chat).sequences

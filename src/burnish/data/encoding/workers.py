@@ -1,7 +1,10 @@
-"""An ordered map over forked processes, which differs from a plain loop only in speed. It knows nothing of rows.
+"""An ordered map over forked processes, which differs from a plain loop only in speed.
 
 A fork inherits the function, so a lambda or a tokenizer needs no pickling and nothing is imported again. Whatever a
 worker cannot be sent, or fails at, is done in this process, so an error is raised here with its own traceback.
+
+Each worker has a pipe of its own. Those of a `ProcessPoolExecutor` share one, on which the pool waits for ever if a
+worker is killed while it sends a result.
 """
 
 import gc
@@ -31,7 +34,7 @@ def num_cores() -> int:
 
 
 class Workers(Generic[Task, Result]):
-    """This process is one of the workers, and the only one until `grow` is called."""
+    """Maps a function over tasks. This process is one of the workers, and the only one until `grow` is called."""
 
     def __init__(self, function: Callable[[Task], Result]) -> None:
         self._function = function
@@ -66,7 +69,7 @@ class Workers(Generic[Task, Result]):
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def map(self, tasks: Iterator[Task]) -> Iterator[Result]:
-        """Each worker holds one task at most, so `tasks` is read only that far ahead."""
+        """Yield the results in order. Each worker holds one task at most, so `tasks` is read only that far ahead."""
         busy: deque[tuple[Connection | None, Task, bool]] = deque()
         failure: Exception | None = None
         while True:

@@ -17,13 +17,15 @@ from burnish.sequence import IntArray, Media, Sequence, Unit
 
 @dataclass(frozen=True)
 class Encoded:
+    """What one row became."""
+
     sequences: Unit  # empty if the row is dropped
     findings: tuple[Finding, ...] = ()
     columns: tuple[str, ...] = ()  # the names of what stays in the row, to be read at training time
 
     @classmethod
     def compare(cls, whole: Unit, kept: Unit) -> "Encoded":
-        """`kept`, with a finding for whatever it has lost of `whole`."""
+        """Return `kept`, with a finding for whatever it has lost of `whole`."""
         if not kept:
             return cls((), (Finding.CUT_AWAY if any(len(sequence.at) for sequence in whole) else Finding.NO_TARGET,))
         if kept == whole:  # the same objects
@@ -37,11 +39,11 @@ class Encoded:
 
 @dataclass(frozen=True)
 class Format(ABC):
-    """Every option that changes the result must be a field, since the cache knows a format by its `repr`."""
+    """Turns a row into sequences. Every option that changes them must be a field, since `repr` is the cache's key."""
 
     max_length: int | None = 1024
     truncation_mode: str = "keep_start"
-    offer: ToolSchemas | None = field(default=None, kw_only=True)
+    tools: ToolSchemas | None = field(default=None, kw_only=True)
 
     use: ClassVar[Use]
     numbers: ClassVar[tuple[str, ...]] = ()  # the columns, of one number each, that every sequence carries
@@ -53,26 +55,26 @@ class Format(ABC):
             raise InputError(f"truncation_mode must be 'keep_start' or 'keep_end', not {self.truncation_mode!r}.")
 
     @abstractmethod
-    def encode(self, row: Row, layout: RowSchema, chat: Chat) -> Encoded: ...
+    def encode(self, row: Row, schema: RowSchema, chat: Chat) -> Encoded: ...
 
     @property
     def runs_user_code(self) -> bool:
-        """Such code may read files, count its calls or draw random numbers, so nothing can vouch for a rerun."""
+        """Whether rows go through the user's code, which may give another result next time and is never cached."""
         return False
 
-    def layout(self, rows: Rows, chat: Chat) -> RowSchema:
-        return replace(recognise(rows, self.use, chat), offer=self.offer)
+    def schema(self, rows: Rows, chat: Chat) -> RowSchema:
+        return replace(recognise(rows, self.use, chat), tools=self.tools)
 
-    def offering(self, offer: ToolSchemas) -> Self:
-        """For a trainer with tools or an environment."""
-        return replace(self, offer=offer)
+    def offering(self, tools: ToolSchemas) -> Self:
+        """Return this format with the tools of a trainer or its environments in every prompt."""
+        return replace(self, tools=tools)
 
-    def rows_worth(self, num_rows: int, lengths: IntArray) -> float:
-        """At least how many places in a batch some kept rows fill, which says how far to read a stream."""
+    def min_examples(self, num_rows: int, lengths: IntArray) -> float:
+        """Return at least how many examples some kept rows make, which says how far to read a stream."""
         return num_rows
 
     def join(self, examples: Examples, rows: Rows) -> Examples:
-        """The sequences that are trained, for a format whose sequences span rows."""
+        """Return the examples that are trained, which differ for a format whose sequences span rows."""
         return examples
 
     def check_length(self, length: int, max_positions: int) -> None:
@@ -84,7 +86,7 @@ class Format(ABC):
             )
 
     def cut(self, sequence: Sequence) -> Sequence:
-        """At most `max_length` tokens, and the targets among them that still follow a token."""
+        """Keep at most `max_length` tokens, and the targets among them that still follow a token."""
         length = self.max_length
         if length is None or len(sequence.tokens) <= length:
             return sequence
@@ -100,7 +102,7 @@ class Format(ABC):
 
 
 def _media_within(sequence: Sequence, start: int, length: int) -> tuple[Media, ...]:
-    """Media after the cut go with all that could depend on them. No other may be lost, in whole or in part."""
+    """Return the media that a cut keeps. Only those after the cut may be lost, since nothing kept depends on them."""
     kept = tuple(media.moved(-start) for media in sequence.media if media.start < start + length)
     if kept and (kept[0].start < 0 or kept[-1].stop > length):
         whole = len(sequence.tokens)
@@ -110,23 +112,3 @@ def _media_within(sequence: Sequence, start: int, length: int) -> tuple[Media, .
             f"{whole} to keep the whole row. Raise max_length or set it to None."
         )
     return kept
-
-
-def cut_keeps_an_answer(format: Format, values: Row, whole: Sequence, chat: Chat) -> bool:
-    """`whole` is the row's one sequence, of more than `max_length` tokens. Plain text is all answer."""
-    assert format.max_length is not None
-    if "completion" in values and isinstance(values["prompt"], str):
-        return bool(len(format.cut(chat.continuation(values["prompt"], values["completion"])).at))
-    if "completion" in values:
-        messages, start = values["prompt"] + values["completion"], len(values["prompt"])
-    else:
-        messages, start = values.get("messages", []), 0
-    turns = enumerate(messages[start:], start)
-    if not (answers := [n for n, message in turns if message["role"] == "assistant" and message.get("weight") != 0]):
-        return True
-    if format.truncation_mode == "keep_start":
-        return (
-            not answers[0] or len(chat.prompt(messages[: answers[0]], **values["options"]).tokens) < format.max_length
-        )
-    num_after = len(whole.tokens) - len(chat.transcript(messages[: answers[-1] + 1], **values["options"]).tokens)
-    return num_after < format.max_length - 1  # the first token that is kept is no target

@@ -1,4 +1,4 @@
-"""The layout of each file of a dataset, since files that are trained together need not have the same columns."""
+"""Recognises the schema of each file of a dataset, since files that are trained together may differ in columns."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from burnish.chat import Chat, unread
 from burnish.data.formats.base import Format
-from burnish.data.readers.media_files import Finder
+from burnish.data.readers.media_files import MediaLoader
 from burnish.data.readers.rows import Chunk, Rows
 from burnish.data.schema.row_schemas import RowSchema
 from burnish.errors import InputError
@@ -19,35 +19,37 @@ _TRIED_ROWS = 100  # that may stand in for a first row with a fault
 
 
 class FileSchemas:
-    def __init__(self, rows: Rows, chat: Chat, format: Format, finder: Finder) -> None:
-        self._layouts: dict[int, RowSchema] = {}
+    """The schema of each file or part of a dataset."""
+
+    def __init__(self, rows: Rows, chat: Chat, format: Format, finder: MediaLoader) -> None:
+        self._schemas: dict[int, RowSchema] = {}
         self._refusals: dict[int, tuple[str, InputError]] = {}
         parts = dict(enumerate(rows.parts()))
-        if len(parts) > 1:  # an empty file has no layout, and is refused only if all are empty
+        if len(parts) > 1:  # an empty file has no schema, and is refused only if all are empty
             parts = {number: part for number, part in parts.items() if next(part.chunks(1), None)} or {0: rows}
         with unread.collecting() as self.left_out:
             for number, part in parts.items():
-                layout, refusal = by_first_row(part, lambda view: format.layout(view, chat))
-                self._layouts[number] = replace(layout, finder=finder)
+                schema, refusal = by_first_row(part, lambda view: format.schema(view, chat))
+                self._schemas[number] = replace(schema, finder=finder)
                 if refusal:
                     self._refusals[number] = part.first_chunk.label(0), refusal
 
     def __repr__(self) -> str:
-        """The cache knows the layouts by this."""
-        return repr(self._layouts)
+        """Describe the schemas for the cache's key."""
+        return repr(self._schemas)
 
     @property
     def name(self) -> str:
-        return "; ".join(dict.fromkeys(layout.name for layout in self._layouts.values()))
+        return "; ".join(dict.fromkeys(schema.name for schema in self._schemas.values()))
 
     def of_chunk(self, chunk: Chunk) -> RowSchema:
-        return self._layouts[chunk.part].beside(chunk.origin.folder)
+        return self._schemas[chunk.part].relative_to(chunk.origin.folder)
 
     def of_row(self, rows: Rows, index: int) -> RowSchema:
-        return self._layouts[rows.part_of(index)].beside(rows.folder(index))
+        return self._schemas[rows.part_of(index)].relative_to(rows.folder(index))
 
     def refused_rows(self, chunk: Chunk) -> dict[int, InputError]:
-        """By its number, a file's first row if the layout had to be told from a later one."""
+        """Return the fault of a file's first row, by its number, if the schema had to be taken from a later row."""
         if chunk.start > chunk.num_before + _TRIED_ROWS or chunk.part not in self._refusals:
             return {}
         label, refusal = self._refusals[chunk.part]
@@ -56,7 +58,7 @@ class FileSchemas:
 
 
 def by_first_row(rows: Rows, decide: Callable[[Rows], T]) -> tuple[T, InputError | None]:
-    """What `decide` makes of the first row, or else of the first that it takes, beside its refusal of the first."""
+    """Call `decide` on the first row, or else on the first one that it accepts. Also returns the first's refusal."""
     try:
         return decide(rows), None
     except InputError as refusal:

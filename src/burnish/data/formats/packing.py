@@ -1,4 +1,4 @@
-"""Packs of a number of tokens, which count towards the batch size in place of rows.
+"""Groups sequences into packs of a number of tokens, which count towards the batch size in place of rows.
 
 A pack only says which tokens share a step: how they are laid out for the model is the learner's business. Packs are
 views of the stored rows, and cost a few numbers for each sequence.
@@ -27,7 +27,7 @@ _BLOCK_ROWS = 1000  # rows that are packed together, as in TRL
 
 @dataclass(frozen=True, kw_only=True)
 class PackedFormat(SupervisedFormat):
-    """A long row is cut by "bfd" and split by "bfd_split". "wrapped" joins all rows, and slices them anywhere."""
+    """Packs supervised rows. "bfd" cuts a long row, "bfd_split" splits it, and "wrapped" slices all rows anywhere."""
 
     size: int | None = None  # of a pack, if it is not `max_length`. "bfd" gives a longer row a pack of its own
     strategy: str = "bfd"
@@ -52,7 +52,7 @@ class PackedFormat(SupervisedFormat):
             return Encoded((), (Finding.CUT_AWAY,))
         return Encoded(pieces, (Finding.SPLIT,) if len(pieces) > len(whole) else ())
 
-    def rows_worth(self, num_rows: int, lengths: IntArray) -> float:
+    def min_examples(self, num_rows: int, lengths: IntArray) -> float:
         num_tokens = lengths.sum() - num_rows if self.strategy == "wrapped" else lengths.clip(max=self.pack_size).sum()
         return int(num_tokens) / self.pack_size
 
@@ -60,7 +60,7 @@ class PackedFormat(SupervisedFormat):
         return Slices(examples, rows, self.pack_size, self.seed) if self.strategy == "wrapped" else examples
 
     def pack(self, examples: Examples) -> Examples:
-        """What `encode_rows` gave, with a pack for each example."""
+        """Regroup what `encode_rows` gave, so that each example is a pack."""
         return examples if self.strategy == "wrapped" else Packs(examples, self.pack_size, self.seed)
 
     def _read(self, values: Row, chat: Chat) -> list[Sequence]:
@@ -70,7 +70,7 @@ class PackedFormat(SupervisedFormat):
         return sequences
 
     def _joinable(self, values: Row, chat: Chat) -> list[Sequence]:
-        """Once it follows another row, a row's first token can be a target. A stand-in goes before it, to say so."""
+        """Encode a row behind a stand-in token, since its first token can be a target once it follows another row."""
         if "input_ids" in values:
             documents = tokenized_documents(
                 values, chat.vocab_size, self.completion_only_loss, self.assistant_only_loss
@@ -84,41 +84,14 @@ class PackedFormat(SupervisedFormat):
         return [from_labels(np.r_[0, tokens], np.r_[IGNORED, labels]) for tokens, labels in documents]
 
 
-def _pieces(sequence: Sequence, size: int) -> list[Sequence]:
-    tokens, labels = sequence.tokens, labels_of(sequence)
-    return [from_labels(tokens[at : at + size], labels[at : at + size]) for at in range(0, len(tokens), size)]
-
-
-def best_fit(lengths: list[int], size: int) -> list[list[int]]:
-    """Indices by pack. Longest first, each goes where it leaves the least room (arXiv:2404.10830)."""
-    packs: list[list[int]] = []
-    rooms: list[int] = []  # the distinct amounts of room left, ascending
-    having: dict[int, deque[list[int]]] = {}
-    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        place = bisect_left(rooms, lengths[index])
-        if place == len(rooms):
-            room, pack = size, list[int]()
-            packs.append(pack)
-        else:
-            room = rooms[place]
-            pack = having[room].popleft()
-            if not having[room]:
-                del having[room], rooms[place]
-        pack.append(index)
-        if (room := room - lengths[index]) not in having:
-            insort(rooms, room)
-        having.setdefault(room, deque()).append(pack)
-    return packs
-
-
 class _Regrouped(Examples):
-    """The same stored sequences, as other examples."""
+    """The stored sequences of `source`, grouped into other examples."""
 
     def __init__(self, source: Examples) -> None:
         vars(self).update(vars(source))
 
     def _blocks(self, seed: int | None) -> Iterator[IntArray]:
-        """The numbers of the sequences that are packed together, in the order of `Dataset.shuffle(seed)`."""
+        """Yield the numbers of the sequences that are packed together, in the order of `Dataset.shuffle(seed)`."""
         count = len(self._starts) - 1
         order = np.arange(count) if seed is None else np.random.default_rng(seed).permutation(count)
         for block in np.split(order, range(_BLOCK_ROWS, count, _BLOCK_ROWS)):
@@ -178,7 +151,7 @@ class Slices(_Regrouped):
         return (from_labels(*map(np.concatenate, zip(*parts, strict=True))),)
 
     def _part(self, number: int, start: int, stop: int) -> tuple[IntArray, IntArray]:
-        """Some of a stored sequence's tokens, and their labels. A whole book is not decoded for one page of it."""
+        """Return some tokens of a stored sequence and their labels, without decoding the rest of a long one."""
         entry = self._table[number]
         values = self._values[entry["start"] : entry["start"] + entry["length"]][start:stop].astype(np.int64)
         if entry["labels"] >= 0:
@@ -208,3 +181,30 @@ class Slices(_Regrouped):
         lost = self._values[self._table["start"][self._members[self._firsts]] + 1 + depths] & 1
         report.measure(np.diff(self._cuts), np.array([stored.num_trained - int(lost.sum())]))
         report.note_all(Finding.SPLIT, np.unique(self.row_numbers[depths > 0]), rows.label)
+
+
+def best_fit(lengths: list[int], size: int) -> list[list[int]]:
+    """Return the indices in each pack. Longest first, each goes where it leaves the least room (arXiv:2404.10830)."""
+    packs: list[list[int]] = []
+    rooms: list[int] = []  # the distinct amounts of room left, ascending
+    having: dict[int, deque[list[int]]] = {}
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        place = bisect_left(rooms, lengths[index])
+        if place == len(rooms):
+            room, pack = size, list[int]()
+            packs.append(pack)
+        else:
+            room = rooms[place]
+            pack = having[room].popleft()
+            if not having[room]:
+                del having[room], rooms[place]
+        pack.append(index)
+        if (room := room - lengths[index]) not in having:
+            insort(rooms, room)
+        having.setdefault(room, deque()).append(pack)
+    return packs
+
+
+def _pieces(sequence: Sequence, size: int) -> list[Sequence]:
+    tokens, labels = sequence.tokens, labels_of(sequence)
+    return [from_labels(tokens[at : at + size], labels[at : at + size]) for at in range(0, len(tokens), size)]

@@ -1,4 +1,4 @@
-"""Rows for preference methods: a chosen and a rejected completion of one prompt, or one completion and a label."""
+"""Encodes rows for preference methods: a chosen and a rejected completion, or one completion and a label."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -26,8 +26,8 @@ class PreferenceFormat(Format):
 
     use: ClassVar[Use] = Use.PREFERENCE
 
-    def encode(self, row: Row, layout: RowSchema, chat: Chat) -> Encoded:
-        values = require_prompt(layout.read(row))
+    def encode(self, row: Row, schema: RowSchema, chat: Chat) -> Encoded:
+        values = require_prompt(schema.read(row))
         if "margin" in values:  # which only a reward model is trained with
             unread.leave_out("margin")
         whole = tuple(_scored(values, name, values[name], chat) for name in _SIDES)
@@ -50,14 +50,13 @@ class UnpairedFormat(Format):
     use: ClassVar[Use] = Use.UNPAIRED
     numbers: ClassVar[tuple[str, ...]] = ("label",)
 
-    def encode(self, row: Row, layout: RowSchema, chat: Chat) -> Encoded:
-        values = layout.read(row)
-        return self.cut_each(
-            tuple(
-                _scored(values, "completion", completion, chat).with_columns(label=label)
-                for completion, label in values["completions"]
-            )
+    def encode(self, row: Row, schema: RowSchema, chat: Chat) -> Encoded:
+        values = schema.read(row)
+        whole = tuple(
+            _scored(values, "completion", completion, chat).with_columns(label=label)
+            for completion, label in values["completions"]
         )
+        return self.cut_each(whole)
 
 
 @dataclass(frozen=True)
@@ -67,49 +66,13 @@ class RewardFormat(Format):
     use: ClassVar[Use] = Use.PREFERENCE
     numbers: ClassVar[tuple[str, ...]] = ("margin",)
 
-    def encode(self, row: Row, layout: RowSchema, chat: Chat) -> Encoded:
-        values = layout.read(row)
-        pair = tuple(
-            _whole(values["prompt"] + values[name], values["options"], chat).with_columns(
-                margin=values.get("margin", 0)
-            )
-            for name in _SIDES
-        )
+    def encode(self, row: Row, schema: RowSchema, chat: Chat) -> Encoded:
+        values = schema.read(row)
+        sides = (_whole(values["prompt"] + values[name], values["options"], chat) for name in _SIDES)
+        pair = tuple(side.with_columns(margin=values.get("margin", 0)) for side in sides)
         if self.max_length is not None and any(len(side.tokens) > self.max_length for side in pair):
             return Encoded((), (Finding.TOO_LONG,))
         return Encoded(pair, (Finding.IDENTICAL,) if _identical(pair) else ())
-
-
-def _whole(text: str | Messages, options: Row, chat: Chat) -> Sequence:
-    if isinstance(text, str):
-        return chat.text(text)
-    return Sequence.from_completion([], chat.encode_as_rendered(text, **options))
-
-
-def _scored(values: Row, name: str, completion: str | Messages, chat: Chat) -> Sequence:
-    """The row's prompt and `completion`, as the one sequence that its likelihood is taken from."""
-    prompt = values["prompt"]
-    if isinstance(completion, str):
-        return chat.continuation(prompt, completion)
-    sequences = chat.sequences(prompt + completion, start=len(prompt), **values["options"])
-    if not sequences:
-        raise InputError(f"{name!r} has no assistant turn to score after the prompt. Add one, or remove the row.")
-    if len(sequences) > 1:
-        raise InputError(
-            f"the chat template rewrites earlier turns, so {name!r} makes {len(sequences)} sequences where one is "
-            "needed. Give it a single assistant turn."
-        )
-    return sequences[0]
-
-
-def _from_one_boundary(pair: Unit) -> Unit:
-    """The prompt's last token may merge into one side alone. Both are then scored from there, to stay comparable."""
-    start = min(side.at.min(initial=len(side.tokens)) for side in pair) + 1
-    return tuple(Sequence.from_mask(side.tokens, np.arange(len(side.tokens)) >= start) for side in pair)
-
-
-def _identical(pair: Unit) -> bool:
-    return np.array_equal(pair[0].tokens, pair[1].tokens)
 
 
 class Labelled:
@@ -146,7 +109,39 @@ class Labelled:
         return row, self._fitted(self._examples.sequence(self._places[before]).after(row.prompt))
 
     def _fitted(self, mismatch: Sequence) -> Sequence:
-        """A completion may have images between its turns, and the cut then comes before any that it would split."""
+        """Cut a mismatch to `max_length`, or shorter if that would split an image between its turns."""
         if (length := self._max_length) is not None:
             length = next((media.start for media in mismatch.media if media.start < length < media.stop), length)
         return UnpairedFormat(length).cut(mismatch)
+
+
+def _whole(text: str | Messages, options: Row, chat: Chat) -> Sequence:
+    if isinstance(text, str):
+        return chat.text(text)
+    return Sequence.from_completion([], chat.encode_as_rendered(text, **options))
+
+
+def _scored(values: Row, name: str, completion: str | Messages, chat: Chat) -> Sequence:
+    """Return the row's prompt and `completion`, as the one sequence that its likelihood is taken from."""
+    prompt = values["prompt"]
+    if isinstance(completion, str):
+        return chat.continuation(prompt, completion)
+    sequences = chat.sequences(prompt + completion, start=len(prompt), **values["options"])
+    if not sequences:
+        raise InputError(f"{name!r} has no assistant turn to score after the prompt. Add one, or remove the row.")
+    if len(sequences) > 1:
+        raise InputError(
+            f"the chat template rewrites earlier turns, so {name!r} makes {len(sequences)} sequences where one is "
+            "needed. Give it a single assistant turn."
+        )
+    return sequences[0]
+
+
+def _from_one_boundary(pair: Unit) -> Unit:
+    """Score both sides from the same token, since the prompt's last token may merge into one side alone."""
+    start = min(side.at.min(initial=len(side.tokens)) for side in pair) + 1
+    return tuple(Sequence.from_mask(side.tokens, np.arange(len(side.tokens)) >= start) for side in pair)
+
+
+def _identical(pair: Unit) -> bool:
+    return np.array_equal(pair[0].tokens, pair[1].tokens)

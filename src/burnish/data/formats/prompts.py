@@ -1,4 +1,4 @@
-"""Rows for online methods: a prompt to sample from, the columns that rewards receive, and a teacher's prompt."""
+"""Encodes rows for online methods: a prompt to sample from, and perhaps a teacher's prompt or an answer."""
 
 import uuid
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,7 @@ from burnish.data.formats.supervised import SupervisedFormat
 from burnish.data.formats.tokenized import tokenized_documents
 from burnish.data.readers.rows import Row, Rows, TakenRows
 from burnish.data.schema.canonical import tokenized
-from burnish.data.schema.columns import Columns, Messages, column, fold
+from burnish.data.schema.columns import Columns, Messages, column, fold, reward_columns
 from burnish.data.schema.conversations import as_text_or_messages
 from burnish.data.schema.row_schemas import RowSchema, Use
 from burnish.data.schema.tools import ToolSchemas
@@ -27,26 +27,26 @@ from burnish.sequence import IntArray, Media, Prompt, Sequence
 
 @dataclass(frozen=True)
 class PromptFormat(Format):
-    """One sequence without targets."""
+    """A prompt, as one sequence without targets."""
 
     max_length: int | None = None
     truncation_mode: str = "keep_end"
 
     use: ClassVar[Use] = Use.PROMPTS
 
-    def encode(self, row: Row, layout: RowSchema, chat: Chat) -> Encoded:
-        values = layout.read(row)
+    def encode(self, row: Row, schema: RowSchema, chat: Chat) -> Encoded:
+        values = schema.read(row)
         prompt = values["prompt"]
         said = prompt if isinstance(prompt, str) else any(m.get("content") or m.get("tool_calls") for m in prompt)
-        if not (said or (self.offer and self.offer.extends_prompts)):
+        if not (said or (self.tools and self.tools.extends_prompts)):
             raise InputError("the prompt is empty. Fill it in or remove the row.")
         names = tuple(name for name in values["columns"] if isinstance(name, str))
         whole = Sequence.from_completion(chat.prompt(prompt, **values["options"]), [])
         return replace(Encoded.compare((whole,), (self.cut(whole),)), columns=names)
 
-    def offering(self, offer: ToolSchemas) -> Self:
-        """No prompt is cut, since it would lose its start, and the tools with it."""
-        return replace(self, offer=offer, max_length=None)
+    def offering(self, tools: ToolSchemas) -> Self:
+        """Add the tools and lift `max_length`, since a prompt that is cut would lose the tools at its start."""
+        return replace(self, tools=tools, max_length=None)
 
     def check_length(self, length: int, max_positions: int) -> None:
         if length >= max_positions:  # one position is for a sampled token
@@ -63,8 +63,8 @@ class ContextFormat(PromptFormat):
     template: str
     reserved: int | None  # tokens that a completion may have, which the teacher reads too
 
-    def encode(self, row: Row, layout: RowSchema, chat: Chat) -> Encoded:
-        encoded, values = super().encode(row, layout, chat), layout.read(row)
+    def encode(self, row: Row, schema: RowSchema, chat: Chat) -> Encoded:
+        encoded, values = super().encode(row, schema, chat), schema.read(row)
         if (context := privileged_context(row)) is None:
             raise InputError("'privileged_context' is missing or blank. Give what only the teacher is to see.")
         shown = reworded(chat, values["prompt"], values["options"], self.template, {"privileged_context": context})
@@ -80,20 +80,34 @@ class ContextFormat(PromptFormat):
 
 
 @dataclass(frozen=True)
+class TokenPromptFormat(PromptFormat):
+    """`input_ids` are sampled from as they are, and rewards get their text. Other rows are read as any prompt is."""
+
+    def schema(self, rows: Rows, chat: Chat) -> RowSchema:
+        if "input_ids" in Columns(rows.first()):
+            return RowSchema(("input_ids",), partial(_read_token_prompt, chat), tools=self.tools)
+        return super().schema(rows, chat)
+
+    def encode(self, row: Row, schema: RowSchema, chat: Chat) -> Encoded:
+        if schema.columns != ("input_ids",):
+            return super().encode(row, schema, chat)
+        values = schema.read(row)
+        names = tuple(name for name in values["columns"] if isinstance(name, str))
+        return Encoded((values["sequence"],), columns=names)
+
+
+@dataclass(frozen=True)
 class AnsweredFormat(SupervisedFormat):
     """A prompt that could be sampled after, and as targets the dataset's answer to it: of `messages`, the last."""
 
-    def layout(self, rows: Rows, chat: Chat) -> RowSchema:
-        return replace(super().layout(rows, chat), offer=self.offer)
-
-    def encode(self, row: Row, layout: RowSchema, chat: Chat) -> Encoded:
-        values = layout.read(row)
+    def encode(self, row: Row, schema: RowSchema, chat: Chat) -> Encoded:
+        values = schema.read(row)
         if "messages" in values:
             prompt, completion = values["messages"][:-1], values["messages"][-1:]
         elif "completion" in values:
             prompt, completion = values["prompt"], values["completion"]
         else:
-            raise InputError(f"the layout {layout.name} has no prompt. Give `messages`, or `prompt` and `completion`.")
+            raise InputError(f"the layout {schema.name} has no prompt. Give `messages`, or `prompt` and `completion`.")
         if isinstance(prompt, str):
             return self.cut_each((chat.continuation(prompt, completion),))
         if not prompt or completion[0]["role"] != "assistant":
@@ -101,51 +115,10 @@ class AnsweredFormat(SupervisedFormat):
         return self.cut_each(tuple(chat.sequences(prompt + completion, start=len(prompt), **values["options"])))
 
 
-def privileged_context(columns: Mapping[str, Any]) -> str | None:
-    """That column as text, with a line for each message. None if it is missing or blank."""
-    if not (value := column(columns, "privileged_context")):
-        return None
-    value = as_text_or_messages(value, "privileged_context")
-    if not isinstance(value, str) and any(message.visuals for message in read_messages(value, str)):
-        raise InputError("'privileged_context' has an image or a video, and can hold only text. Remove that.")
-    text = value if isinstance(value, str) else "\n".join(map(_text, value))
-    return text if text.strip() else None
-
-
-def reworded(chat: Chat, prompt: str | Messages, options: Row, template: str, fields: Mapping[str, str]) -> Prompt:
-    """A prompt whose text, or last user turn, is put into `template` as {prompt} beside `fields`."""
-    if isinstance(prompt, str):
-        return Prompt(chat.fill_template(template, prompt, fields))
-    index = last_user_turn(prompt)
-    turn = prompt[index] | {"content": _reworded_content(prompt[index], template, fields)}
-    return chat.prompt([*prompt[:index], turn, *prompt[index + 1 :]], **options)
-
-
-def _reworded_content(message: Mapping[str, Any], template: str, fields: Mapping[str, str]) -> str | list[Any]:
-    """Images and videos keep their places in the text. They are shown once, even if the template has no {prompt}."""
-    parts = message["content"] if isinstance(message.get("content"), list) else []
-    if not (visuals := [part for part in parts if read_visual(part)]):
-        return template.format(prompt=_text(message), **fields)
-    mark = uuid.uuid4().hex
-    before, found, after = template.format(prompt=mark, **fields).partition(mark)
-    if not found:
-        return [*visuals, {"type": "text", "text": before}]
-    text = _text({"role": "user", "content": [part for part in parts if not read_visual(part)]})
-    return [{"type": "text", "text": before}, *parts, {"type": "text", "text": after.replace(mark, text)}]
-
-
-def last_user_turn(messages: Messages) -> int:
-    if not (turns := [index for index, message in enumerate(messages) if message["role"] == "user"]):
-        raise InputError("the prompt has no user turn, which is where the teacher is shown more. Add one.")
-    return turns[-1]
-
-
-def _text(message: Mapping[str, Any]) -> str:
-    return read_messages([message], escape=str)[0].content
-
-
 @dataclass(frozen=True, eq=False)
 class PromptRow:
+    """A prompt as the user wrote it and as ids, with the columns that rewards receive."""
+
     label: str
     prompt: str | Messages
     tokens: IntArray
@@ -160,10 +133,10 @@ class PromptRow:
 
 
 class Prompts:
-    """Only tokens are stored. The rest is read afresh, so it can be any object, and a reward's edits never last."""
+    """A dataset's prompts. All but the tokens is read afresh, so it can be any object and edits to it never last."""
 
-    def __init__(self, rows: Rows, layouts: FileSchemas, examples: Examples) -> None:
-        self._rows, self._layouts, self.examples = rows, layouts, examples
+    def __init__(self, rows: Rows, schemas: FileSchemas, examples: Examples) -> None:
+        self._rows, self._schemas, self.examples = rows, schemas, examples
         self.row_numbers = examples.row_numbers  # of each prompt, since rows may have been dropped
         self.columns = examples.columns  # every name that any row has; each PromptRow holds them all
 
@@ -174,7 +147,7 @@ class Prompts:
         number = int(self.row_numbers[index])
         row, label, sequence = self._rows[number], self._rows.label(number), self.examples[index][0]
         with self._rows.blame(number), unread.collecting():  # the report has the names
-            values = self._layouts.of_row(self._rows, number).read(row)
+            values = self._schemas.of_row(self._rows, number).read(row)
         columns = dict.fromkeys(self.columns) | values["columns"]
         return PromptRow(label, values["prompt"], sequence.tokens, columns, values["options"], sequence.media)
 
@@ -182,50 +155,76 @@ class Prompts:
         return (self[index] for index in range(len(self)))
 
 
-def unanswered(rows: Rows, index: int, layouts: FileSchemas, chat: Chat) -> PromptRow:
-    """The prompt of a row that `AnsweredFormat` has read."""
+def unanswered(rows: Rows, index: int, schemas: FileSchemas, chat: Chat) -> PromptRow:
+    """Return the prompt of a row that `AnsweredFormat` has read."""
     row = rows[index]
     with rows.blame(index), unread.collecting():
-        values = layouts.of_row(rows, index).read(row)
+        values = schemas.of_row(rows, index).read(row)
         prompt = values["messages"][:-1] if "messages" in values else values["prompt"]
         served = chat.prompt(prompt, **values["options"])
-    columns = {name: value for name, value in row.items() if fold(name) not in ("prompt", "completion")}
-    return PromptRow(rows.label(index), prompt, served.tokens, columns, values["options"], served.media)
+    return PromptRow(rows.label(index), prompt, served.tokens, reward_columns(row), values["options"], served.media)
 
 
 def encode_prompts(
-    rows: Rows, chat: Chat, effort: EncodeSettings | None = None, format: PromptFormat | None = None
+    rows: Rows, chat: Chat, settings: EncodeSettings | None = None, format: PromptFormat | None = None
 ) -> Prompts:
-    """The rows of a stream stay in memory, and so do those that a transform might make differently a second time.
+    """Encode the prompt of every row.
 
-    Rewards would otherwise get the columns of another prompt than the one that was encoded. Images are too large to
-    keep, and `Originals` refuses a row with them whose tokens change.
+    The rows of a stream stay in memory, and so do those that a transform might make differently a second time, since
+    rewards would otherwise get the columns of another prompt. Images are too large to keep, and `MediaRows` refuses a
+    row with them whose tokens change.
     """
-    format, effort, taken = format or PromptFormat(), effort or EncodeSettings(), TakenRows()
-    layouts = FileSchemas(rows, chat, format, effort.finder)
+    format, settings, taken = format or PromptFormat(), settings or EncodeSettings(), TakenRows()
+    schemas = FileSchemas(rows, chat, format, settings.finder)
     keeps = rows.is_stream or (rows.is_transformed and MEDIA_COLUMNS.isdisjoint(map(fold, rows.first())))
-    examples = encode_rows(rows, chat, format, effort, on_chunk=taken.keep if keeps else None)
-    return Prompts(taken if keeps else rows, layouts, examples)
+    examples = encode_rows(rows, chat, format, settings, on_chunk=taken.keep if keeps else None)
+    return Prompts(taken if keeps else rows, schemas, examples)
 
 
-@dataclass(frozen=True)
-class TokenPromptFormat(PromptFormat):
-    """`input_ids` are sampled from as they are, and rewards get their text. Other rows are read as any prompt is."""
-
-    def layout(self, rows: Rows, chat: Chat) -> RowSchema:
-        if "input_ids" in Columns(rows.first()):
-            return RowSchema(("input_ids",), partial(_read, chat), offer=self.offer)
-        return super().layout(rows, chat)
-
-    def encode(self, row: Row, layout: RowSchema, chat: Chat) -> Encoded:
-        if layout.columns != ("input_ids",):
-            return super().encode(row, layout, chat)
-        values = layout.read(row)
-        names = tuple(name for name in values["columns"] if isinstance(name, str))
-        return Encoded((values["sequence"],), columns=names)
+def privileged_context(columns: Mapping[str, Any]) -> str | None:
+    """Return that column as text, with a line for each message, or None if it is missing or blank."""
+    if not (value := column(columns, "privileged_context")):
+        return None
+    value = as_text_or_messages(value, "privileged_context")
+    if not isinstance(value, str) and any(message.visuals for message in read_messages(value, str)):
+        raise InputError("'privileged_context' has an image or a video, and can hold only text. Remove that.")
+    text = value if isinstance(value, str) else "\n".join(map(_text, value))
+    return text if text.strip() else None
 
 
-def _read(chat: Chat, row: Columns, names: tuple[str, ...], as_chat: bool) -> Row:
+def reworded(chat: Chat, prompt: str | Messages, options: Row, template: str, fields: Mapping[str, str]) -> Prompt:
+    """Encode a prompt with its text, or last user turn, put into `template` as {prompt} beside `fields`."""
+    if isinstance(prompt, str):
+        return Prompt(chat.fill_template(template, prompt, fields))
+    index = last_user_turn(prompt)
+    turn = prompt[index] | {"content": _reworded_content(prompt[index], template, fields)}
+    return chat.prompt([*prompt[:index], turn, *prompt[index + 1 :]], **options)
+
+
+def last_user_turn(messages: Messages) -> int:
+    if not (turns := [index for index, message in enumerate(messages) if message["role"] == "user"]):
+        raise InputError("the prompt has no user turn, which is where the teacher is shown more. Add one.")
+    return turns[-1]
+
+
+def _reworded_content(message: Mapping[str, Any], template: str, fields: Mapping[str, str]) -> str | list[Any]:
+    """Fill `template`. Images and videos keep their places, and are shown once even if it has no {prompt}."""
+    parts = message["content"] if isinstance(message.get("content"), list) else []
+    if not (visuals := [part for part in parts if read_visual(part)]):
+        return template.format(prompt=_text(message), **fields)
+    mark = uuid.uuid4().hex
+    before, found, after = template.format(prompt=mark, **fields).partition(mark)
+    if not found:
+        return [*visuals, {"type": "text", "text": before}]
+    text = _text({"role": "user", "content": [part for part in parts if not read_visual(part)]})
+    return [{"type": "text", "text": before}, *parts, {"type": "text", "text": after.replace(mark, text)}]
+
+
+def _text(message: Mapping[str, Any]) -> str:
+    return read_messages([message], escape=str)[0].content
+
+
+def _read_token_prompt(chat: Chat, row: Columns, names: tuple[str, ...], as_chat: bool) -> Row:
     ids = tokenized(row, names, as_chat)
     (tokens, _), *others = tokenized_documents(ids, chat.vocab_size, completion_only=False, assistant_only=False)
     if others:
@@ -235,5 +234,5 @@ def _read(chat: Chat, row: Columns, names: tuple[str, ...], as_chat: bool) -> Ro
     return {
         "sequence": Sequence.from_completion(tokens, []),
         "prompt": chat.decode(tokens, verbatim=True),
-        "columns": {name: value for name, value in row.row.items() if fold(name) not in ("prompt", "completion")},
+        "columns": reward_columns(row.row),
     }

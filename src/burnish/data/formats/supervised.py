@@ -1,4 +1,4 @@
-"""Rows for supervised fine-tuning: which tokens of each are trained."""
+"""Encodes rows for supervised fine-tuning, and decides which tokens of each are trained."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from burnish.chat import Chat
-from burnish.data.formats.base import Encoded, Format, cut_keeps_an_answer
+from burnish.data.formats.base import Encoded, Format
 from burnish.data.formats.tokenized import from_labels, tokenized_documents
 from burnish.data.readers.rows import Row, Rows
 from burnish.data.report import DroppedRowError, Finding
@@ -25,7 +25,7 @@ _SURVEYED_ROWS = 1000
 
 @dataclass(frozen=True)
 class SupervisedFormat(Format):
-    """A row's sequences are cut apart, and it is kept while any of them has a token to train."""
+    """Supervised rows. Each sequence is cut by itself, and a row is kept while one has a token to train."""
 
     completion_only_loss: bool | None = None  # None: on for rows that have a completion
     assistant_only_loss: bool = False
@@ -39,24 +39,24 @@ class SupervisedFormat(Format):
     def runs_user_code(self) -> bool:
         return self.formatting_func is not None
 
-    def layout(self, rows: Rows, chat: Chat) -> RowSchema:
+    def schema(self, rows: Rows, chat: Chat) -> RowSchema:
         if self.prepared and column(rows.first(), "input_ids") is None:
             raise InputError("skip_prepare_dataset needs rows with `input_ids`. Leave it out to have them tokenized.")
         if self.formatting_func is None:
-            layout = recognise(rows, self.use, chat, text_field=self.text_field)
-            return replace(layout, drops_false=not _has_classes(rows))
+            schema = recognise(rows, self.use, chat, text_field=self.text_field)
+            return replace(schema, drops_false=not _has_classes(rows), tools=self.tools)
         if column(rows.first(), "input_ids") is not None:
             raise InputError("formatting_func cannot apply to rows with `input_ids`. Remove one of the two.")
-        return RowSchema((), partial(_formatted, self.formatting_func), "formatting_func")
+        return RowSchema((), partial(_formatted, self.formatting_func), "formatting_func", tools=self.tools)
 
-    def encode(self, row: Row, layout: RowSchema, chat: Chat) -> Encoded:
-        values = layout.read(row)
+    def encode(self, row: Row, schema: RowSchema, chat: Chat) -> Encoded:
+        values = schema.read(row)
         return self._encode(_joined(values["segments"], chat) if "segments" in values else values, chat)
 
     def _encode(self, values: Row, chat: Chat) -> Encoded:
         encoded = self.cut_each(whole := tuple(self._read(values, chat)))
         if encoded.findings and encoded.sequences and self._trains_prompt(values):
-            is_kept = cut_keeps_an_answer(self, values, whole[0], chat)
+            is_kept = _cut_keeps_an_answer(self, values, whole[0], chat)
             return encoded if is_kept else Encoded((), (Finding.PROMPT_ALONE,))
         return encoded
 
@@ -95,6 +95,25 @@ class SupervisedFormat(Format):
             raise InputError("assistant_only_loss=True needs messages, and this row is plain text. Leave it unset.")
 
 
+def _cut_keeps_an_answer(format: Format, values: Row, whole: Sequence, chat: Chat) -> bool:
+    """Return whether cutting `whole`, the row's one sequence, leaves part of an answer. Plain text is all answer."""
+    assert format.max_length is not None
+    if "completion" in values and isinstance(values["prompt"], str):
+        return bool(len(format.cut(chat.continuation(values["prompt"], values["completion"])).at))
+    if "completion" in values:
+        messages, start = values["prompt"] + values["completion"], len(values["prompt"])
+    else:
+        messages, start = values.get("messages", []), 0
+    turns = enumerate(messages[start:], start)
+    if not (answers := [n for n, message in turns if message["role"] == "assistant" and message.get("weight") != 0]):
+        return True
+    if format.truncation_mode == "keep_start":
+        history = messages[: answers[0]]
+        return not history or len(chat.prompt(history, **values["options"]).tokens) < format.max_length
+    num_after = len(whole.tokens) - len(chat.transcript(messages[: answers[-1] + 1], **values["options"]).tokens)
+    return num_after < format.max_length - 1  # the first token that is kept is no target
+
+
 def _has_classes(rows: Rows) -> bool:
     if column(rows.first(), "label") is None:
         return False
@@ -104,7 +123,7 @@ def _has_classes(rows: Rows) -> bool:
 
 
 def _joined(segments: list[tuple[str, bool]], chat: Chat) -> Row:
-    """As Axolotl tokenizes them: each by itself, with nothing added."""
+    """Tokenize segments as Axolotl does: each by itself, with nothing added."""
     pieces = [(chat.vocabulary.encode(text), label) for text, label in segments]
     mask = [int(label) for ids, label in pieces for _ in ids]
     return {"input_ids": [token for ids, _ in pieces for token in ids], "loss_mask": mask}

@@ -1,4 +1,4 @@
-"""Rows that already hold token ids."""
+"""Reads rows that already hold token ids, with their labels and masks."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ IGNORED = -100
 
 
 def from_labels(tokens: IntArray, labels: IntArray) -> Sequence:
-    """Labels are in transformers' form: `labels[i]` is predicted from the tokens before `i`, unless it is -100."""
+    """Make a sequence from transformers' labels: `labels[i]` follows the tokens before `i`, unless it is -100."""
     at = Sequence.from_mask(tokens, labels != IGNORED).at
     return Sequence(tokens, at, labels[at + 1])
 
@@ -27,7 +27,7 @@ def labels_of(sequence: Sequence) -> IntArray:
 def tokenized_documents(
     row: Row, vocab_size: int, completion_only: bool | None, assistant_only: bool
 ) -> list[tuple[IntArray, IntArray]]:
-    """The tokens and labels of a canonical row, or of each document that its `seq_lengths` or `position_ids` mark.
+    """Return the tokens and labels of a row, or of each document that its `seq_lengths` or `position_ids` mark.
 
     A token is trained where `labels` and every mask agree. Padding, by `attention_mask`, is removed.
     """

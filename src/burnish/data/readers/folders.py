@@ -1,4 +1,4 @@
-"""Which files a folder or a glob holds, and in which splits. Every data file is read or named."""
+"""Finds the files of a folder or a glob, and their splits. Every data file is either read or named to the user."""
 
 import glob
 import re
@@ -27,7 +27,7 @@ def is_data(file: Path) -> bool:
 
 
 def matching(folder: Path, *patterns: str) -> list[Path]:
-    """The files that each pattern names, in the order of their names."""
+    """Return the files that each pattern names, in the order of their names."""
     files: list[Path] = []
     for pattern in patterns:
         path = Path(pattern).expanduser()
@@ -41,10 +41,10 @@ def matching(folder: Path, *patterns: str) -> list[Path]:
 
 
 def files_by_split(folder: Path, config: str | None, holds_rows: Callable[[Path], bool]) -> dict[str, list[Path]]:
-    """Splits as `datasets` finds them: declared in the folder's README, or else told by the files' names.
+    """Find the splits as `datasets` does: declared in the folder's README, or else told by the files' names.
 
-    `datasets` passes over a file whose name tells no split. Here it is trained on, unless the folder was clearly
-    split on purpose: then it may be a copy or held out, and is named.
+    `datasets` passes over a file whose name tells no split. Here it is trained on, unless the folder was clearly split
+    on purpose: then it may be a copy or held out, and is named.
     """
     import datasets
     from datasets.data_files import DataFilesDict, DataFilesList, get_data_patterns
@@ -75,7 +75,7 @@ def files_by_split(folder: Path, config: str | None, holds_rows: Callable[[Path]
 
 
 def need_datasets(files: Sequence[Path], *, any_suffix: bool) -> bool:
-    """Whether they are of a kind that is not read here, such as a folder of images with its metadata.jsonl."""
+    """Return whether only `datasets` reads these files, as with a folder of images and its metadata.jsonl."""
     if any_suffix:
         return any(file.suffix.lower() in PACKED for file in files)
     known = [file for file in files if format_of(file)]
@@ -85,7 +85,7 @@ def need_datasets(files: Sequence[Path], *, any_suffix: bool) -> bool:
 
 
 def readable(files: Sequence[Path], names: Mapping[Path, str], source: str) -> list[Path]:
-    """A .txt file beside other data is taken for notes, and a .gz file beside its contents for a copy."""
+    """Choose the files to read. A .txt file beside other data is taken for notes, and a .gz file for a copy."""
     present = set(files)
     known = [file for file in files if format_of(file) and not (file != _unpacked(file) in present)]
     if not (chosen := [file for file in known if format_of(file) != "text"] or known):
@@ -113,7 +113,7 @@ def _unpacked(file: Path) -> Path:
 
 
 def _split_in_capitals(name: Path) -> str | None:
-    """`datasets` knows only names in lower case, and would train on Test.csv."""
+    """Find the split of a file such as Test.csv, which `datasets` would train on."""
     from datasets.data_files import SPLIT_KEYWORDS
 
     words = [word.lower() for word in re.findall(r"[A-Za-z]+", str(name)) if not word.islower()]

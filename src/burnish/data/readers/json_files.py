@@ -1,4 +1,4 @@
-"""JSON lines and JSON arrays. They never pass through Arrow, whose type inference would change nested values."""
+"""Reads JSON lines and JSON arrays, without Arrow, whose type inference would change nested values."""
 
 import json
 import re
@@ -32,7 +32,7 @@ _SCANNER = json.JSONDecoder()  # only finds where a value ends
 
 
 def read_json(path: Path, name: str) -> TextFile:
-    """The content decides between the shapes, since either suffix is used for all of them."""
+    """Open a JSON file. Its content decides between the shapes, since either suffix is used for all of them."""
     lines = JsonLines(path, Origin(name, by_line=True))
     with lines.open() as file:
         window = _Window(file)
@@ -45,7 +45,7 @@ def read_json(path: Path, name: str) -> TextFile:
 
 
 def parse_json(text: str) -> Any:
-    """JSON within the bounds on nesting. Bad syntax is left as a `JSONDecodeError`, for the caller to word."""
+    """Parse JSON within the bounds on nesting. Bad syntax raises a `JSONDecodeError`, for the caller to word."""
     value, end = _decode(_DECODER, text, len(text) - len(text.lstrip()))
     if text[end:].strip():
         raise json.JSONDecodeError("Extra data", text, end)
@@ -82,9 +82,6 @@ def _parse_row(text: str) -> Row:
 
 class JsonLines(TextFile):
     parse = staticmethod(_parse_row)
-
-    def records(self, file: TextIO) -> Iterator[Record]:
-        return self.line_records(file)
 
 
 class JsonObjects(TextFile):
@@ -129,7 +126,7 @@ class _Window:
         self.line = 1
 
     def peek(self) -> str:
-        """The next character that is not a space, or nothing at the file's end."""
+        """Return the next character that is not a space, or nothing at the file's end."""
         while not (match := _NOT_SPACE.search(self._text, self._at)):
             self._move_to(len(self._text))
             if not self._extend():
@@ -164,7 +161,7 @@ class _Window:
         self._at = position
 
     def _extend(self) -> bool:
-        """At least double what is unread, so that a long value is parsed only a few times."""
+        """Read at least as much again as is unread, so that a long value is parsed only a few times."""
         if more := self._file.read(max(_BLOCK_SIZE, len(self._text) - self._at)):
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)

@@ -33,7 +33,7 @@ class Spool:
         weakref.finalize(self, _remove, self._name)
 
     def file(self, key: bytes, content: Callable[[], bytes]) -> Path:
-        """The file for `key`, which is written only once."""
+        """Return the file for `key`, which is written only once."""
         path = Path(tempfile.gettempdir(), self._name, hashlib.sha256(key).hexdigest())
         if not path.exists():
             path.parent.mkdir(mode=0o700, exist_ok=True)
@@ -44,14 +44,16 @@ class Spool:
 
 
 @dataclass
-class Finder:
+class MediaLoader:
+    """Opens a row's images and videos, and counts them."""
+
     folder: Path = Path()  # what paths are relative to
     fetch_urls: bool = False
     spool: Spool = field(default_factory=Spool)
     num_opened: int = 0
 
     def open(self, kind: str, source: Any) -> Any:
-        """An image as a PIL image, and a video as a list of those or as the `Path` of its file."""
+        """Return an image as a PIL image, and a video as a list of those or as the `Path` of its file."""
         self.num_opened += 1
         return self._image(source) if kind == "image" else self._video(source)
 
@@ -103,7 +105,7 @@ def _is_url(location: Any) -> bool:
 
 
 def _shown(location: Any) -> str:
-    """A URL may carry a password or a signature."""
+    """Quote a location without the password or signature that a URL may carry."""
     if _is_url(location):
         scheme, _, rest = location.partition("?")[0].partition("://")
         host, slash, path = rest.partition("/")

@@ -1,10 +1,10 @@
-"""Rows: numbered dicts that can say where they came from, and the bounds on their size and depth."""
+"""A dataset as `Rows`: numbered dicts that can say where they came from, within bounds on size and depth."""
 
 import json
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, islice
@@ -24,46 +24,18 @@ _CHUNK_SIZE = 256
 _NUM_TRIED = 100  # rows, for one that can be parsed
 
 
-def check_bounds(value: Any) -> None:
-    """Refuse a value past either bound. Each item of a list or dict counts as a character, so cycles end too."""
-    level, size = [value], 0
-    for _ in range(MAX_DEPTH + 1):
-        below: list[Any] = []
-        for item in level:
-            if isinstance(item, str):
-                size += len(item)
-            elif isinstance(item, dict | list | tuple):
-                size += len(item)
-                below += item.values() if isinstance(item, dict) else item
-            if size > MAX_CHARACTERS:
-                raise InputError(TOO_BIG)
-        if not below:
-            return
-        level = below
-    raise InputError(TOO_DEEP)
-
-
 class _Labelled(ABC):
     @abstractmethod
     def label(self, index: int) -> str:
-        """How a message names this row."""
+        """Return how a message names this row."""
 
-    def blame(self, index: int) -> AbstractContextManager[None]:
+    @contextmanager
+    def blame(self, index: int) -> Iterator[None]:
         """Put this row's label on any `InputError` raised inside."""
-        return _Blame(self, index)
-
-
-@dataclass(slots=True)
-class _Blame:
-    rows: _Labelled
-    index: int
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, InputError):
-            raise InputError(f"In {self.rows.label(self.index)}: {error}") from error
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"In {self.label(index)}: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -99,7 +71,7 @@ class Chunk(_Labelled):
 
     def __iter__(self) -> Iterator[Row]:
         for index, record in enumerate(self.records, self.start):
-            with _Blame(self, index):
+            with self.blame(index):
                 row = self.parse(record)
             yield row
 
@@ -108,7 +80,7 @@ class Chunk(_Labelled):
         return self.origin.label(self._number(place), self.lines[place] if self.lines else 0)
 
     def only(self, places: Sequence[int]) -> "Chunk":
-        """The rows at these places in the chunk, with the labels that they had."""
+        """Return the rows at these places in the chunk, with the labels that they had."""
         return replace(
             self,
             records=[self.records[place] for place in places],
@@ -130,7 +102,7 @@ class Rows(_Labelled):
 
     @abstractmethod
     def chunks(self, size: int) -> Iterator[Chunk]:
-        """All rows in order, lazily, at most `size` at a time."""
+        """Return all rows in order, lazily, at most `size` at a time."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -141,7 +113,7 @@ class Rows(_Labelled):
     @property
     def length(self) -> int | None:
         """The number of rows, if it is known without reading them."""
-        return len(self)
+        return None if self.is_stream else len(self)
 
     @property
     def name(self) -> str | None:
@@ -149,7 +121,7 @@ class Rows(_Labelled):
         return self.origin.name
 
     def fingerprint(self) -> str | None:
-        """A hash of all that the rows and their labels depend on, or None where that cannot be known."""
+        """Return a hash of all that the rows and their labels depend on, or None where that cannot be known."""
         return None
 
     def __iter__(self) -> Iterator[Row]:
@@ -176,19 +148,21 @@ class Rows(_Labelled):
         return self.origin.label(index)
 
     def folder(self, index: int) -> Path:
-        """What a path in this row is relative to."""
+        """Return what a path in this row is relative to."""
         return self.origin.folder
 
     def parts(self) -> list["Rows"]:
-        """The files or datasets that were joined to make this one. Each may have columns of its own."""
+        """Return the files or datasets that were joined to make this one. Each may have columns of its own."""
         return [self]
 
     def part_of(self, index: int) -> int:
-        """Which of `parts` this row is from."""
+        """Return which of `parts` this row is from."""
         return 0
 
 
 class ListRows(Rows):
+    """The rows of a list of dicts."""
+
     def __init__(self, rows: Sequence[Any]) -> None:
         self._rows = rows
 
@@ -212,11 +186,11 @@ class ListRows(Rows):
 
 
 class JoinedRows(Rows):
-    """Several files or datasets end to end. Each row keeps its own label."""
+    """Files or datasets end to end, whose rows keep their labels. `streaming` reads no more than a run needs."""
 
-    def __init__(self, parts: Sequence[Rows]) -> None:
+    def __init__(self, parts: Sequence[Rows], *, streaming: bool = False) -> None:
         self._parts = [part for rows in parts for part in rows.parts()]
-        self.is_stream = any(rows.is_stream for rows in parts)
+        self.is_stream = streaming or any(rows.is_stream for rows in parts)
         self._reached: dict[int, int] = {}  # where each part starts, as far as they have been read
 
     def __len__(self) -> int:
@@ -266,7 +240,7 @@ class JoinedRows(Rows):
         return [0, *accumulate(map(len, self._parts))]
 
     def _place(self, index: int) -> tuple[int, int]:
-        """A stream cannot be counted, so only its rows that have been read can be placed."""
+        """Return a row's part and its number there. In a stream, only rows that have been read can be placed."""
         starts = [*self._reached.values()] or [0] if self.is_stream else self._starts
         index = index if self.is_stream else range(len(self))[index]
         number = bisect_right(starts, index) - 1
@@ -317,23 +291,42 @@ def digest(blocks: Iterable[bytes]) -> str:
     return state.hexdigest()
 
 
+def check_bounds(value: Any) -> None:
+    """Refuse a value past either bound. Each item of a list or dict counts as a character, so cycles end too."""
+    level, size = [value], 0
+    for _ in range(MAX_DEPTH + 1):
+        below: list[Any] = []
+        for item in level:
+            if isinstance(item, str):
+                size += len(item)
+            elif isinstance(item, dict | list | tuple):
+                size += len(item)
+                below += item.values() if isinstance(item, dict) else item
+            if size > MAX_CHARACTERS:
+                raise InputError(TOO_BIG)
+        if not below:
+            return
+        level = below
+    raise InputError(TOO_DEEP)
+
+
 def require_object(row: Any) -> None:
     if not isinstance(row, dict | Mapping):
         raise InputError(f'a row must be an object such as {{"text": "..."}}, not {type(row).__name__}.')
 
 
 def fresh_row(row: Any) -> Row:
-    """A checked copy of a row that the user holds."""
+    """Return a checked copy of a row that the user holds."""
     require_object(row)
     row = dict(row)
     check_bounds(row)
-    return fresh(row)
+    return _copied(row)
 
 
-def fresh(value: Any) -> Any:
-    """A copy of the dicts and lists in `value`. Other objects are shared, since they may not bear copying."""
+def _copied(value: Any) -> Any:
+    """Return a copy of the dicts and lists in `value`. Other objects are shared, since they may not bear copying."""
     if type(value) is dict:
-        return {key: fresh(item) for key, item in value.items()}
+        return {key: _copied(item) for key, item in value.items()}
     if type(value) is list:
-        return [fresh(item) for item in value]
+        return [_copied(item) for item in value]
     return value

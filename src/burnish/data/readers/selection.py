@@ -1,11 +1,10 @@
-"""The user's choice of a dataset's columns and rows. No row is held in memory."""
+"""Applies the user's choice of a dataset's columns and rows, without holding any row in memory."""
 
 import math
 import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,8 @@ from burnish.runtime.logs import log, warn_once
 
 @dataclass(frozen=True)
 class ColumnChoice:
+    """The columns that the user renames, ignores or keeps."""
+
     renamed: tuple[tuple[str, str], ...] = ()  # each new name, with the name that the data has
     ignored: tuple[str, ...] = ()
     kept: tuple[str, ...] | None = None  # None keeps all
@@ -33,14 +34,14 @@ class ColumnChoice:
 
     @property
     def names(self) -> set[str]:
-        """Those that the user expects in the data, in lower case."""
+        """The names that the user expects in the data, in lower case."""
         return {name.strip().lower() for name in (*dict(self.renamed).values(), *self.ignored, *(self.kept or ()))}
 
     def apply(self, row: Row) -> Row:
         return {new: row[old] for old, new in _new_names(self, tuple(row)).items()}
 
     def apply_to_dataset(self, dataset: Any, names: tuple[str, ...]) -> Any:
-        """In the dataset itself, since a column's name decides how its nulls and images are read."""
+        """Rename and drop in the dataset itself, since a column's name decides how its nulls and images are read."""
         new_names = _new_names(self, names)
         dataset = dataset.remove_columns([name for name in names if name not in new_names])
         # In two steps, since a stream will not swap two names.
@@ -62,44 +63,11 @@ class ColumnChoice:
         if dropped := [name for name in self.ignored if _find(name, stored) is not None]:
             log.info("ignore_columns drops %s from %s.", ", ".join(dropped), subject)
         if absent := [name for name in self.ignored if name not in dropped]:
-            log.warning(
-                "ignore_columns names %s, which the first rows of %s lack. %s", ", ".join(absent), subject, found
-            )
-
-
-@lru_cache(maxsize=256)
-def _new_names(choice: ColumnChoice, names: tuple[str, ...]) -> dict[str, str]:
-    """What each column that stays is called."""
-    renamed = {found: new for new, old in choice.renamed if (found := _find(old, names)) is not None}
-    ignored = {_find(name, names) for name in choice.ignored}
-    kept = names if choice.kept is None else {_find(name, names) for name in choice.kept}
-    taken = {_plain(new): old for old, new in renamed.items()}
-    new_names = {}
-    for name in names:
-        if name in renamed:
-            new_names[name] = renamed[name]
-        elif name in kept and name not in ignored:
-            if (rival := taken.get(_plain(name))) is None:
-                new_names[name] = name
-            else:
-                warn_once(f"The data's own column {name!r} is left out, since column puts {rival!r} in its place.")
-    return new_names
-
-
-def _find(wanted: str, names: Iterable[str]) -> str | None:
-    """The name as it is spelt, or else one that differs only in case and spacing."""
-    alike = [name for name in names if _plain(name) == _plain(wanted)]
-    if len(alike) > 1 and wanted not in alike:
-        raise InputError(f"{wanted!r} may mean the column {alike[0]!r} or {alike[1]!r}. Spell it exactly.")
-    return wanted if wanted in alike else next(iter(alike), None)
-
-
-def _plain(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+            log.warning(f"ignore_columns names {', '.join(absent)}, which the first rows of {subject} lack. {found}")
 
 
 def select(rows: Rows, indices: ArrayLike) -> Rows:
-    """The rows with these numbers, in the order in which they are stored."""
+    """Return the rows with these numbers, in the order in which they are stored."""
     numbers, start, parts = np.sort(np.asarray(indices, dtype=np.int64)), 0, list[Rows]()
     for part in rows.parts():
         if len(own := numbers[(start <= numbers) & (numbers < start + len(part))] - start):
@@ -109,7 +77,7 @@ def select(rows: Rows, indices: ArrayLike) -> Rows:
 
 
 def held_out_numbers(num_rows: int, size: float) -> tuple[np.ndarray, np.ndarray]:
-    """The rows to train on and to test on: those of `Dataset.train_test_split(size, seed=0)`."""
+    """Return the rows to train on and to test on: those of `Dataset.train_test_split(size, seed=0)`."""
     num_held = math.ceil(size * num_rows) if 0 < size < 1 else size
     if not (0 < num_held < num_rows and num_held % 1 == 0):
         raise InputError(
@@ -122,7 +90,7 @@ def held_out_numbers(num_rows: int, size: float) -> tuple[np.ndarray, np.ndarray
 
 
 class SelectedRows(Rows):
-    """Rows of one part, which keep their labels."""
+    """Some of the rows of one part, which keep their labels."""
 
     def __init__(self, rows: Rows, numbers: np.ndarray) -> None:
         self.whole, self.numbers = rows, numbers
@@ -155,39 +123,32 @@ class SelectedRows(Rows):
         return self.whole.label(int(self.numbers[index]))
 
 
-class StreamedRows(Rows):
-    """Local rows taken as a stream: in order, and no further than a run needs."""
+@lru_cache(maxsize=256)
+def _new_names(choice: ColumnChoice, names: tuple[str, ...]) -> dict[str, str]:
+    """Return what each column that stays is called."""
+    renamed = {found: new for new, old in choice.renamed if (found := _find(old, names)) is not None}
+    ignored = {_find(name, names) for name in choice.ignored}
+    kept = names if choice.kept is None else {_find(name, names) for name in choice.kept}
+    taken = {_plain(new): old for old, new in renamed.items()}
+    new_names = {}
+    for name in names:
+        if name in renamed:
+            new_names[name] = renamed[name]
+        elif name in kept and name not in ignored:
+            if (rival := taken.get(_plain(name))) is None:
+                new_names[name] = name
+            else:
+                warn_once(f"The data's own column {name!r} is left out, since column puts {rival!r} in its place.")
+    return new_names
 
-    is_stream = True
 
-    def __init__(self, rows: Rows) -> None:
-        self._rows, self.origin = rows, rows.origin
+def _find(wanted: str, names: Iterable[str]) -> str | None:
+    """Return the name as it is spelt, or else one that differs only in case and spacing."""
+    alike = [name for name in names if _plain(name) == _plain(wanted)]
+    if len(alike) > 1 and wanted not in alike:
+        raise InputError(f"{wanted!r} may mean the column {alike[0]!r} or {alike[1]!r}. Spell it exactly.")
+    return wanted if wanted in alike else next(iter(alike), None)
 
-    @property
-    def name(self) -> str | None:
-        return self._rows.name
 
-    @property
-    def length(self) -> None:
-        return None
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: int) -> Row:
-        return self._rows[index]
-
-    def chunks(self, size: int) -> Iterator[Chunk]:
-        return self._rows.chunks(size)
-
-    def label(self, index: int) -> str:
-        return self._rows.label(index)
-
-    def folder(self, index: int) -> Path:
-        return self._rows.folder(index)
-
-    def parts(self) -> list[Rows]:
-        return self._rows.parts()
-
-    def part_of(self, index: int) -> int:
-        return self._rows.part_of(index)
+def _plain(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", name).casefold().split())

@@ -1,4 +1,4 @@
-"""Finding the rows that the user means: a hub name, a folder, a file, a glob, or an object.
+"""Finds the rows that the user means: a hub name, a folder, a file, a glob, or an object.
 
 `datasets` is imported only where it is used, so that lists and text files train on a machine that lacks it.
 """
@@ -15,13 +15,15 @@ import numpy as np
 
 from burnish.chat.unread import is_metadata
 from burnish.data.readers import folders
-from burnish.data.readers.arrow import ArrowRows, StreamRows, arrow_rows, read_parquet
+from burnish.data.readers.arrow import ArrowRows, StreamRows, read_parquet
 from burnish.data.readers.json_files import read_json
 from burnish.data.readers.rows import JoinedRows, ListRows, Origin, Rows
-from burnish.data.readers.selection import ColumnChoice, StreamedRows, select
+from burnish.data.readers.selection import ColumnChoice, select
 from burnish.data.readers.tables import Table
 from burnish.data.readers.text_files import TextFile, read_text
+from burnish.data.schema.arrow_types import RENDERED_COLUMNS, row_parser
 from burnish.data.schema.row_schemas import COLUMN_NAMES
+from burnish.data.schema.visuals import MEDIA_COLUMNS
 from burnish.errors import InputError
 from burnish.runtime.logs import log, recording
 
@@ -40,7 +42,7 @@ def load_rows(
     data_files: DataFiles = None,
     in_mixture: bool = False,
 ) -> Rows:
-    """One split of a hub dataset, a folder, a file or a glob. What has no splits is the split "train"."""
+    """Load one split of a hub dataset, a folder, a file or a glob. What has no splits is the split "train"."""
     source = os.fspath(source)
     if not source.strip():
         raise InputError("The dataset's name is empty. Give a hub name, a folder or a file.")
@@ -48,17 +50,11 @@ def load_rows(
     if (splits := reader.local_splits()) is None:
         return as_rows(reader.through_datasets(split, streaming))
     rows = as_rows(_pick_split(splits, split, source))
-    return StreamedRows(rows) if streaming else rows
-
-
-def has_no_splits(source: str) -> bool:
-    """Whether it names a file or a glob."""
-    path = Path(source).expanduser()
-    return path.is_file() or (not path.exists() and glob.has_magic(source))
+    return JoinedRows([rows], streaming=True) if streaming else rows
 
 
 def as_rows(dataset: Any) -> Rows:
-    """`Rows` from a `Dataset`, an `IterableDataset`, a list of dicts, or a source that `load_rows` takes."""
+    """Make `Rows` of a `Dataset`, an `IterableDataset`, a list of dicts, or a source that `load_rows` takes."""
     if isinstance(dataset, str | os.PathLike):
         return load_rows(dataset)
     if isinstance(dataset, Rows):
@@ -66,26 +62,16 @@ def as_rows(dataset: Any) -> Rows:
     elif isinstance(dataset, list | tuple):
         rows = ListRows(dataset)
     else:
-        rows = _from_datasets(dataset)
+        rows = _dataset_rows(dataset, Origin(), ColumnChoice())
     if rows.length == 0:
         raise InputError("The dataset is empty: it holds no rows.")
     return rows
 
 
-def _from_datasets(dataset: Any) -> Rows:
-    import datasets
-
-    if isinstance(dataset, datasets.IterableDataset):
-        return StreamRows(dataset)
-    if isinstance(dataset, datasets.Dataset):
-        return ArrowRows(dataset)
-    if isinstance(dataset, datasets.DatasetDict | datasets.IterableDatasetDict):
-        splits = ", ".join(map(str, dataset))
-        raise InputError(f'The dataset holds splits ({splits}). Pass one of them, as in dataset["train"].')
-    raise InputError(
-        "The dataset must be a Dataset or IterableDataset of `datasets`, a list of dicts or a path, "
-        f"not {type(dataset).__name__}."
-    )
+def has_no_splits(source: str) -> bool:
+    """Return whether `source` names a file or a glob."""
+    path = Path(source).expanduser()
+    return path.is_file() or (not path.exists() and glob.has_magic(source))
 
 
 @dataclass(frozen=True)
@@ -110,7 +96,7 @@ class _Reader:
         return self.source if is_builder and not self._path.is_dir() else None
 
     def local_splits(self) -> _Splits | None:
-        """How to read each split, or None for what only `datasets` can read."""
+        """Return how to read each split, or None for what only `datasets` can read."""
         if has_no_splits(self.source):
             _refuse_config(self.config, self.source)
             if self.data_dir or self.data_files:
@@ -134,7 +120,7 @@ class _Reader:
         if any((folder / name).is_file() for name in ("dataset_dict.json", "state.json")):
             return self._saved_splits(folder)
         found = _load(self.source, lambda: folders.files_by_split(folder, self.config, self._holds_rows))
-        return self._splits(found, folder, tells=True)
+        return self._splits(found, folder, log_other_splits=True)
 
     def through_datasets(self, split: str, streaming: bool) -> Rows:
         import datasets
@@ -154,15 +140,13 @@ class _Reader:
             typed = [name for name, kind in features if "string" not in str(kind) and not is_metadata(name)]
             if typed := [name for name in typed if name != "label"]:
                 log.warning(
-                    "`datasets` does not read %s of %s as text, so 007 becomes 7. A local, unpacked CSV file keeps "
-                    "its cells as they are.",
-                    ", ".join(typed),
-                    self.source,
+                    f"`datasets` does not read {', '.join(typed)} of {self.source} as text, so 007 becomes 7. "
+                    "A local, unpacked CSV file keeps its cells as they are."
                 )
         return self._from_dataset(dataset)
 
     def _from_dataset(self, dataset: Any) -> Rows:
-        return arrow_rows(dataset, Origin(self.source if self.in_mixture else None), self.columns)
+        return _dataset_rows(dataset, Origin(self.source if self.in_mixture else None), self.columns)
 
     def _saved_splits(self, folder: Path) -> _Splits:
         import datasets
@@ -172,14 +156,16 @@ class _Reader:
         splits = saved if isinstance(saved, Mapping) else {"train": saved}
         return {name: partial(self._from_dataset, dataset) for name, dataset in splits.items()}
 
-    def _splits(self, found: Mapping[str, list[Path]], folder: Path, *, tells: bool = False) -> _Splits | None:
-        """With `tells`, the files' names chose their splits, so the user is told where the others went."""
+    def _splits(
+        self, found: Mapping[str, list[Path]], folder: Path, *, log_other_splits: bool = False
+    ) -> _Splits | None:
+        """Return how to read each split, or None if that takes `datasets`."""
 
         def read(split: str) -> Rows:
             names = {file: self._name(file, folder) for files in found.values() for file in files}
             files = found[split] if self._builder else folders.readable(found[split], names, self.source)
             others = [f"{names[file]} ({other})" for other in found if other != split for file in found[other]]
-            if tells and others and split == "train":
+            if log_other_splits and others and split == "train":
                 log.info("Other splits of %s are not trained on: %s.", self.source, folders.listed(others))
             return JoinedRows([self._read_file(file, names[file]) for file in files])
 
@@ -193,7 +179,7 @@ class _Reader:
         return str(file.absolute().relative_to(base) if file.absolute().is_relative_to(base) else file)
 
     def _holds_rows(self, file: Path) -> bool:
-        """Whether a file that nobody named is data, and not notes or statistics."""
+        """Return whether a file that nobody named is data, and not notes or statistics."""
         try:
             with recording():
                 return any(str(name).strip().lower() in COLUMN_NAMES for name in self._read_file(file, "").first())
@@ -201,7 +187,7 @@ class _Reader:
             return False
 
     def _read_file(self, path: Path, name: str) -> Rows:
-        """The rows of a file, which messages call `name`. Only the first is checked here."""
+        """Return the rows of a file, which messages call `name`. Only the first is checked here."""
         known, format = COLUMN_NAMES | self.columns.names, self._builder or folders.format_of(path)
         readers: dict[str | None, Callable[[Path, str], TextFile]] = {
             "json": read_json,
@@ -210,7 +196,9 @@ class _Reader:
         }
         try:
             if format == "parquet":
-                rows = read_parquet(path, name, self.columns)
+                rows = _dataset_rows(
+                    read_parquet(path, name), Origin(name, folder=path.absolute().parent), self.columns
+                )
             elif format in readers:
                 rows = text = readers[format](path, name)
                 if self.columns:
@@ -226,6 +214,25 @@ class _Reader:
         return rows
 
 
+def _dataset_rows(dataset: Any, origin: Origin, columns: ColumnChoice) -> Rows:
+    import datasets
+
+    if isinstance(dataset, datasets.Dataset | datasets.IterableDataset):
+        names = tuple(dataset.column_names or next(iter(dataset), ())) if columns else ()
+        chosen = columns.apply_to_dataset(dataset, names) if columns else dataset
+        kind = StreamRows if isinstance(dataset, datasets.IterableDataset) else ArrowRows
+        rows = kind(chosen, origin, row_parser(chosen.features), MEDIA_COLUMNS | RENDERED_COLUMNS)
+        rows.stored_columns = names
+        return rows
+    if isinstance(dataset, datasets.DatasetDict | datasets.IterableDatasetDict):
+        splits = ", ".join(map(str, dataset))
+        raise InputError(f'The dataset holds splits ({splits}). Pass one of them, as in dataset["train"].')
+    raise InputError(
+        "The dataset must be a Dataset or IterableDataset of `datasets`, a list of dicts or a path, "
+        f"not {type(dataset).__name__}."
+    )
+
+
 def _load(subject: str, loader: Callable[[], Any]) -> Any:
     from datasets.exceptions import DatasetsError
 
@@ -237,7 +244,7 @@ def _load(subject: str, loader: Callable[[], Any]) -> Any:
 
 
 def _pick_split(splits: _Splits, split: str, source: str) -> Rows:
-    """A split by its name, or in the notation of `datasets`, as in train[:10%]+test."""
+    """Return a split by its name, or in the notation of `datasets`, as in train[:10%]+test."""
     if split in splits:
         return splits[split]()
     if split == "all":

@@ -1,4 +1,4 @@
-"""CSV and TSV files as spreadsheets and scripts write them. Every cell stays text."""
+"""Reads CSV and TSV files as spreadsheets and scripts write them. Every cell stays text."""
 
 import csv
 import re
@@ -33,7 +33,7 @@ class _Header:
         return [name for cell in self.cells if (name := cell.strip())]
 
     def reader(self, lines: Iterator[str]) -> Any:
-        """A space after a separator belongs to the cell, as in " yes", unless the header has them all through."""
+        """Return a CSV reader. A space after a separator belongs to the cell, unless the header has one after each."""
         rest = [cell for cell in self.cells[1:] if cell]
         is_padded = bool(rest) and all(cell.startswith(" ") for cell in rest)
         separator = self.separator if len(self.cells) > 1 else _NO_SEPARATOR
@@ -41,7 +41,7 @@ class _Header:
 
 
 class Table(TextFile):
-    """`known` holds column names in lower case, by which a header is told from a title above it."""
+    """A CSV or TSV file. `known` holds column names in lower case, which tell a header from a title above it."""
 
     def __init__(self, path: Path, name: str, known: Collection[str]) -> None:
         super().__init__(path, Origin(name, by_line=True))
@@ -68,7 +68,7 @@ class Table(TextFile):
         return self._header.num_above + 1
 
     def _split(self, file: TextIO) -> Iterator[Record]:
-        """Each row that is not empty, from the header on, with the line on which it starts."""
+        """Yield each row that is not empty, from the header on, with the line on which it starts."""
         line, taken = self._first_line, list[str]()  # the lines of the row that is being read
 
         def take(text: str) -> str:
@@ -95,7 +95,7 @@ class Table(TextFile):
             taken.clear()
 
     def _name_columns(self, cells: list[str]) -> list[str]:
-        """Columns with no name are padding at the end, and elsewhere get the name that pandas gives its index."""
+        """Name the columns. Those with no name are padding at the end, and elsewhere get pandas' name for them."""
         names = [cell.strip() for cell in cells]
         while names and not names[-1]:
             names.pop()
@@ -116,7 +116,7 @@ def _parse_row(names: list[str], cells: list[str]) -> Row:
 
 
 def _find_header(lines: list[str], known: Collection[str]) -> _Header:
-    """The line and separator that give the most known names, or else the first line, split into the most cells."""
+    """Choose the line and separator with the most known names, or else the first line, split into the most cells."""
     candidates = [
         header
         for number, line in enumerate(lines)
@@ -139,7 +139,7 @@ def _find_header(lines: list[str], known: Collection[str]) -> _Header:
 
 
 def _cells(lines: list[str], separator: str) -> list[str]:
-    """The first row of `lines` that is not empty."""
+    """Return the first row of `lines` that is not empty."""
     try:
         return next(filter(any, csv.reader(lines, delimiter=separator)), [])
     except csv.Error:

@@ -7,7 +7,6 @@ import pickle
 import re
 import tempfile
 import zlib
-from abc import abstractmethod
 from array import array
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -23,9 +22,8 @@ from burnish.data.readers.selection import ColumnChoice
 from burnish.errors import InputError
 from burnish.runtime.logs import warn_once
 
-Record = tuple[
-    int, int, Any
-]  # its first line, its size in characters, and what `parse` makes a row of, or else its fault
+# A row's first line, its size in characters, and either what `parse` takes or the row's fault.
+Record = tuple[int, int, Any]
 _CHUNK_CHARACTERS = 4_000_000
 _NUM_SURVEYED = 1000  # rows, for the names of their columns
 _NOT_UTF8 = "the text is not UTF-8. Save the file as UTF-8."
@@ -45,11 +43,17 @@ class TextFile(Rows):
         self._columns = ColumnChoice()
         self._check_start()
 
-    @abstractmethod
-    def records(self, file: TextIO) -> Iterator[Record]: ...
+    def records(self, file: TextIO) -> Iterator[Record]:
+        """Yield the record of each row. Unless a format says otherwise, a row is a line that is not blank."""
+        for number, line in enumerate(self.read_lines(file), 1):
+            if line.isascii():
+                if not line.isspace():
+                    yield number, len(line), line
+            elif line.lstrip("\ufeff").strip():  # Files that were joined each bring their byte-order mark.
+                yield checked(number, line, line.lstrip("\ufeff"))
 
     def choose(self, columns: ColumnChoice) -> None:
-        """From now on, rows are read with these columns."""
+        """Read the rows with these columns from now on."""
         names: Row = {}
         with self.open() as file:
             for _, _, record in islice(self.records(file), _NUM_SURVEYED):
@@ -95,7 +99,7 @@ class TextFile(Rows):
 
     @contextmanager
     def open(self) -> Iterator[TextIO]:
-        """Every kind of line end reads as \\n. Bytes that are not UTF-8 are left for `checked` to place."""
+        """Open the file as text with universal line ends. Bytes that are not UTF-8 are left for `checked` to place."""
         if not self._path.exists() or self._read_stamp() != self._stamp:
             raise InputError(f"{self.origin.name} changed while it was in use. Train on a copy that nothing writes to.")
         opener: Any = gzip.open if self._path.suffix.lower() == ".gz" else open
@@ -106,27 +110,18 @@ class TextFile(Rows):
             raise InputError(f"Cannot unpack {self.origin.name}: it is not gzip, or is damaged ({error}).") from None
 
     def read_lines(self, file: TextIO) -> Iterator[str]:
-        """The file's lines. Of one that is past the size limit, only enough is kept to show that."""
+        """Yield the file's lines. Of one that is past the size limit, only enough is kept to show that."""
         read = partial(file.readline, MAX_CHARACTERS + 1)
         for line in iter(read, ""):
             yield line
             while len(line) > MAX_CHARACTERS and not line.endswith("\n"):
                 line = read()
 
-    def line_records(self, file: TextIO) -> Iterator[Record]:
-        """For a format with a row on each line that is not blank."""
-        for number, line in enumerate(self.read_lines(file), 1):
-            if line.isascii():
-                if not line.isspace():
-                    yield number, len(line), line
-            elif line.lstrip("\ufeff").strip():  # Files that were joined each bring their byte-order mark.
-                yield checked(number, line, line.lstrip("\ufeff"))
-
     def fault(self, line: int, message: str) -> InputError:
         return InputError(f"In line {line} of {self.origin.name}: {message}")
 
     def _check_start(self) -> None:
-        """Two faults of a whole file that could pass for text. UTF-16 can be valid UTF-8, with NULs between letters."""
+        """Refuse a file that is UTF-16, which can pass for UTF-8 with NULs, or that is in a Markdown code fence."""
         with self.open() as file:
             start = file.read(16)
         if "\0" in start[:2] or start.startswith(("\udcff\udcfe", "\udcfe\udcff")):
@@ -151,8 +146,27 @@ class TextFile(Rows):
         return status.st_size, status.st_mtime_ns
 
 
+class TextLines(TextFile):
+    @staticmethod
+    def parse(line: str) -> Row:
+        return {"text": line.removesuffix("\n")}
+
+
+def read_text(path: Path, name: str, known: Collection[str]) -> TextFile:
+    """Open plain text. JSON or a table with `known` columns is refused, as Notepad and Excel name those .txt too."""
+    rows = TextLines(path, Origin(name, by_line=True))
+    with rows.open() as file:
+        start = file.read(4096).lower()
+    cells = [cell.strip('" ') for cell in re.split(r"[,;|\t]", start.lstrip().partition("\n")[0])]
+    if _FIRST_OBJECT.match(start) and any(key in known for key in _KEY.findall(start)):
+        raise InputError(f"{name} holds JSON, but each line of a .txt file is plain text. Rename it to end in .jsonl.")
+    if len(cells) > 1 and sum(cell in known for cell in cells) >= max(len(cells) / 3, 1 if "text" in cells else 2):
+        raise InputError(f"{name} holds a table, but each line of a .txt file is plain text. Rename it to end in .csv.")
+    return rows
+
+
 def checked(line: int, text: str, record: Any) -> Record:
-    """The record that `text` gave, or a fault at the line that has bytes which are not UTF-8."""
+    """Return the record that `text` gave, or a fault at the line that has bytes which are not UTF-8."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -161,7 +175,7 @@ def checked(line: int, text: str, record: Any) -> Record:
 
 
 def check_repeat(name: str, fault: str) -> None:
-    """For a name that is given twice, so that one value would be lost. Metadata does not stop a run."""
+    """Refuse a name that is given twice, since one value would be lost. Metadata only gets a warning."""
     if not is_metadata(name):
         raise InputError(fault)
     warn_once(f"The data gives {name!r:.60} twice, and the later value is used.")
@@ -187,27 +201,3 @@ class _Index:
 
     def read(self, index: int) -> Any:
         return pickle.loads(self._data[self._offsets[index] : self._offsets[index + 1]])
-
-
-def read_text(path: Path, name: str, known: Collection[str]) -> TextFile:
-    """`known` holds column names in lower case. Notepad and Excel give .txt to JSON and to tables as well."""
-    rows = TextLines(path, Origin(name, by_line=True))
-    with rows.open() as file:
-        start = file.read(4096).lower()
-    cells = [cell.strip('" ') for cell in re.split(r"[,;|\t]", start.lstrip().partition("\n")[0])]
-    if _FIRST_OBJECT.match(start) and any(key in known for key in _KEY.findall(start)):
-        raise InputError(f"{name} holds JSON, but each line of a .txt file is plain text. Rename it to end in .jsonl.")
-    if len(cells) > 1 and sum(cell in known for cell in cells) >= max(len(cells) / 3, 1 if "text" in cells else 2):
-        raise InputError(f"{name} holds a table, but each line of a .txt file is plain text. Rename it to end in .csv.")
-    return rows
-
-
-def _parse_row(line: str) -> Row:
-    return {"text": line.removesuffix("\n")}
-
-
-class TextLines(TextFile):
-    parse = staticmethod(_parse_row)
-
-    def records(self, file: TextIO) -> Iterator[Record]:
-        return self.line_records(file)

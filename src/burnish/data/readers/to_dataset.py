@@ -1,8 +1,6 @@
-"""Rows as one `datasets.Dataset`, for scripts, with their values as little changed as Arrow allows."""
+"""Turns rows into one `datasets.Dataset` for scripts, with their values as little changed as Arrow allows."""
 
 import json
-import mmap
-import tempfile
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,7 +9,7 @@ from typing import Any
 import datasets
 import pyarrow
 
-from burnish.data.readers.arrow import ArrowRows, StreamRows
+from burnish.data.readers.arrow import DatasetRows, mapped_dataset
 from burnish.data.readers.rows import Row, Rows
 from burnish.data.readers.selection import SelectedRows
 from burnish.errors import InputError, first_line
@@ -21,11 +19,9 @@ _TEXT, _JSON = pyarrow.string(), pyarrow.json_()
 
 
 def to_dataset(rows: Rows, *, streaming: bool) -> Any:
-    sources = [_source(part) for part in rows.parts()]
-    schema = _schema([part for part, source in zip(rows.parts(), sources, strict=True) if source is None])
-    parts = [
-        _write(part, schema) if source is None else source for part, source in zip(rows.parts(), sources, strict=True)
-    ]
+    sources = [(part, _source(part)) for part in rows.parts()]
+    schema = _schema([part for part, source in sources if source is None])
+    parts = [_write(part, schema) if source is None else source for part, source in sources]
     try:
         parts = _with_one_text_type(parts)
         if streaming:
@@ -36,11 +32,11 @@ def to_dataset(rows: Rows, *, streaming: bool) -> Any:
 
 
 def _source(part: Rows) -> Any:
-    """The dataset that holds these rows already, if one does."""
+    """Return the dataset that holds these rows already, if one does."""
     if isinstance(part, SelectedRows):
         whole = _source(part.whole)
         return None if whole is None else whole.select(part.numbers)
-    return part.dataset if isinstance(part, ArrowRows | StreamRows) else None
+    return part.dataset if isinstance(part, DatasetRows) else None
 
 
 def _batches(part: Rows) -> Iterator[list[Row]]:
@@ -48,7 +44,7 @@ def _batches(part: Rows) -> Iterator[list[Row]]:
 
 
 def _schema(parts: Sequence[Rows]) -> pyarrow.Schema:
-    """A column that no one type holds exactly is JSON, or text if it mixes only text and numbers."""
+    """Choose each column's type. One that no type holds exactly is JSON, or text if it mixes text and numbers."""
     kinds: dict[str, set[Any]] = defaultdict(set)
     for batch in (batch for part in parts for batch in _batches(part)):
         for name in dict.fromkeys(name for row in batch for name in row):
@@ -77,14 +73,11 @@ def _common(kinds: set[Any]) -> Any:
 
 
 def _write(part: Rows, schema: pyarrow.Schema) -> Any:
-    with tempfile.TemporaryFile() as file:
-        with pyarrow.ipc.new_stream(file, schema) as writer:
-            for batch in _batches(part):
-                arrays = [_array([row.get(field.name) for row in batch], field.type) for field in schema]
-                writer.write_batch(pyarrow.record_batch(arrays, schema=schema))
-        file.flush()
-        data = pyarrow.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    return datasets.Dataset(pyarrow.ipc.open_stream(data).read_all(), fingerprint=uuid.uuid4().hex)
+    def as_record_batch(rows: list[Row]) -> pyarrow.RecordBatch:
+        arrays = [_array([row.get(field.name) for row in rows], field.type) for field in schema]
+        return pyarrow.record_batch(arrays, schema=schema)
+
+    return mapped_dataset(schema, map(as_record_batch, _batches(part)), uuid.uuid4().hex)
 
 
 def _array(values: list[Any], kind: Any) -> Any:
@@ -95,7 +88,7 @@ def _array(values: list[Any], kind: Any) -> Any:
 
 
 def _with_one_text_type(parts: list[Any]) -> list[Any]:
-    """`datasets` will not join a column of text to one of longer text, or of numbers."""
+    """Cast columns to one text type, since `datasets` will not join text to longer text or to numbers."""
     short, long = datasets.Value("string"), datasets.Value("large_string")
     kinds: dict[str, list[Any]] = defaultdict(list)
     for name, kind in (item for part in parts for item in (part.features or {}).items()):

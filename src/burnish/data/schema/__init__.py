@@ -1,1 +1,1 @@
-"""Recognises a dataset's columns, and respells each row in one canonical form."""
+"""Recognises a dataset's schema by its columns, and converts each row to one canonical form."""

@@ -1,6 +1,6 @@
-"""Turning a row's columns into the form that an encoder reads. Which layout the row has is already settled.
+"""Converts a row whose schema is known into the canonical form that a format reads.
 
-A layout's first column opens the exchange, and `opening` reads it. The others answer it.
+A schema's first column opens the exchange, and `opening` reads it. The others answer it.
 """
 
 from collections.abc import Callable
@@ -11,11 +11,10 @@ from burnish.data.readers.rows import Row
 from burnish.data.report import DroppedRowError, Finding
 from burnish.data.schema import columns as column_names
 from burnish.data.schema.columns import (
+    ANSWERS,
     CONTEXTS,
     CONVERSATIONS,
     QUESTIONS,
-    REFERENCES,
-    RESPONSES,
     SYSTEMS,
     TOOLS,
     Columns,
@@ -25,8 +24,8 @@ from burnish.data.schema.columns import (
     as_label,
     as_margin,
     as_text,
-    fold,
     is_label,
+    reward_columns,
 )
 from burnish.data.schema.conversations import as_messages, as_system, as_text_or_messages, turn
 from burnish.data.schema.tools import as_tool, as_tools
@@ -40,7 +39,7 @@ _BESIDE_IDS = (*column_names.BESIDE_IDS, *column_names.LOSS_MASKS, *column_names
 
 
 def opening(row: Columns, names: Names, as_chat: bool) -> Part:
-    """The prompt, or the whole conversation, that the first of `names` starts."""
+    """Return the prompt, or the whole conversation, that the first of `names` starts."""
     name, value = names[0], row[names[0]]
     if _is_request(names):
         opened: Part = as_messages(_request(row).read("messages"), "input.messages")
@@ -54,7 +53,7 @@ def opening(row: Columns, names: Names, as_chat: bool) -> Part:
 
 
 def template_options(row: Columns, names: Names) -> dict[str, Any]:
-    """The row's tools and template arguments, as keywords of `Chat`'s methods."""
+    """Return the row's tools and template arguments, as keywords of `Chat`'s methods."""
     holder, tools = _request(row) if _is_request(names) else row, None
     for key in holder.keys() - {"messages", *TOOLS} if holder is not row else ():
         unread.leave_out(f"input.{key}")
@@ -75,16 +74,13 @@ def tokenized(row: Columns, names: Names, as_chat: bool) -> Row:
 
 
 def segments(row: Columns, names: Names, as_chat: bool) -> Row:
-    """Axolotl's rows without a template: pieces of text, each trained or not."""
-    pieces = [
-        Columns(piece) if isinstance(piece, dict) else Columns({})
-        for piece in as_json(row["segments"], "segments", list)
-    ]
+    """Read Axolotl's rows without a template: pieces of text, each trained or not."""
+    pieces = [Columns(piece if isinstance(piece, dict) else {}) for piece in as_json(row["segments"], "segments", list)]
     for piece in pieces:
         if not (isinstance(piece.get("text"), str) and is_label(piece.get("label"))):
             raise InputError('each of \'segments\' must be {"label": true or false, "text": ...}.')
         for key in piece.keys() - {"text", "label"}:
-            unread.pass_over(key, piece[key], "segments[]")
+            unread.check_key(key, piece[key], "segments[]")
     return {"segments": [(piece["text"], as_label(piece["label"])) for piece in pieces]}
 
 
@@ -93,7 +89,7 @@ def text(row: Columns, names: Names, as_chat: bool) -> Row:
 
 
 def named_text(row: Columns, names: Names, as_chat: bool) -> Row:
-    """The column that `dataset_text_field` names."""
+    """Read the column that `dataset_text_field` names."""
     [name] = names
     if name in CONVERSATIONS[:2]:
         return conversation(row, names, as_chat)
@@ -128,7 +124,7 @@ def pair(row: Columns, names: Names, as_chat: bool) -> Row:
 
 
 def other_ending(row: Columns, names: Names, as_chat: bool) -> Row:
-    """ms-swift's pairs: the chosen conversation, and either the rejected one or its last answer."""
+    """Read ms-swift's pairs: the chosen conversation, and either the rejected one or its last answer."""
     chosen, rejected = as_messages(row[names[0]], names[0]), _side(row[names[1]], names[1])
     if awaits_answer(chosen):
         raise InputError(f"{names[0]!r} must end with the chosen answer, whose alternative is {names[1]!r}.")
@@ -139,7 +135,7 @@ def other_ending(row: Columns, names: Names, as_chat: bool) -> Row:
 
 
 def require_prompt(values: Row) -> Row:
-    """A pair needs a prompt wherever its sides are taken as completions. A reward model reads them whole."""
+    """Refuse a pair without a prompt, for methods that score its sides as completions."""
     if not values["prompt"]:
         raise InputError("the prompt is empty. Give a `prompt`, or start `chosen` and `rejected` with the same one.")
     return values
@@ -151,7 +147,7 @@ def split_pair(row: Columns, names: Names, as_chat: bool, read: Callable[..., Ro
 
 
 def labelled(row: Columns, names: Names, as_chat: bool) -> Row:
-    """The label of a whole conversation judges its last turn."""
+    """Read a labelled completion. The label of a whole conversation judges its last turn."""
     label = as_label(row[names[-1]])
     if len(names) == 3:
         prompt, response = _exchange(row, names, as_chat)
@@ -164,11 +160,11 @@ def labelled(row: Columns, names: Names, as_chat: bool) -> Row:
 
 
 def prompt(row: Columns, names: Names, as_chat: bool) -> Row:
-    """The prompt, and the columns for rewards under their own spelling."""
+    """Return the prompt, and the columns for rewards under their own spelling."""
     value = opening(row, names, as_chat)
     if names[0] in CONVERSATIONS and not awaits_answer(value):
         raise InputError(f"{names[0]!r} ends with the assistant's turn, so it is no prompt. Remove that turn.")
-    columns = {name: item for name, item in row.row.items() if fold(name) not in ("prompt", "completion")}
+    columns = reward_columns(row.row)
     if "completion" in row:
         unread.leave_out("completion")
     if names[0] in QUESTIONS:
@@ -185,20 +181,20 @@ def awaits_answer(messages: Any) -> bool:
 
 
 def text_after_question(row: Columns, name: str) -> str | None:
-    """What follows the question in the column `text`, in lower case. None if that holds neither it nor its input."""
-    text, question, given = (plain(row.get(key, "")) for key in ("text", name, "input"))
+    """Return what follows the question in the column `text`, in lower case, or None if that holds no question."""
+    text, question, given = (normalized(row.get(key, "")) for key in ("text", name, "input"))
     for part in (question, given if len(given) > HEAD else None):
         if part is not None and (start := text.find(part[:HEAD])) >= 0:
             return text[start + min(len(part), HEAD) :]
     return None
 
 
-def plain(value: Any) -> str:
+def normalized(value: Any) -> str:
     return " ".join(str(value).lower().split())
 
 
 def _shared_length(chosen: Part, rejected: Part) -> int:
-    """How many characters or messages the sides share, leaving each at least one of its own."""
+    """Return how many characters or messages the sides share, leaving each at least one of its own."""
     for index, (ours, theirs) in enumerate(zip(chosen, rejected, strict=False)):
         if ours != theirs:
             return index - 1 if index and chosen[index - 1] == " " else index  # a space starts the next word's token
@@ -206,7 +202,7 @@ def _shared_length(chosen: Part, rejected: Part) -> int:
 
 
 def _is_trls(names: Names) -> bool:
-    """Whether a string is a text to continue, as TRL has it. Beside another tool's names it is a user's turn."""
+    """Return whether a string is a text to continue, as TRL has it. Beside another tool's names it is a user's turn."""
     return names[0] == "prompt" and names[1:2] in ((), ("completion",), ("chosen",))
 
 
@@ -234,14 +230,14 @@ def _side(value: Any, name: str) -> Part:
 
 
 def _not_blank(response: Part, cell: Any) -> Part:
-    """An empty cell is an answer that is missing. Trained on, it would teach the model to stop at once."""
+    """Drop a row whose answer is an empty cell. Trained on, it would teach the model to stop at once."""
     if isinstance(cell, str) and not cell.strip(" "):
         raise DroppedRowError(Finding.BLANK_ANSWER)
     return response
 
 
 def _past_prefill(prompt: Any, responses: list[Any]) -> tuple[Any, list[Any]]:
-    """A prompt that ends in the assistant's turn is continued when it is sampled from, so its responses go on too."""
+    """Join an assistant's turn that ends the prompt to each response, since sampling would continue that turn."""
     if isinstance(prompt, str) or len(prompt) < 2 or awaits_answer(prompt):
         return prompt, responses
     turns = [prompt[-1], *(response[0] for response in responses)]
@@ -267,11 +263,11 @@ def _paired(row: Columns, prompt: Part | None, chosen: Part, rejected: Part) -> 
 
 
 def _asked(row: Columns, name: str, as_chat: bool) -> Part:
-    """A question after its context and before its input, as a user's turn that follows any history."""
+    """Return a question after its context and before its input, as a user's turn that follows any history."""
     question = as_text(row[name], name)
     before = [_text_of(row, key) for key in CONTEXTS if key in row]
     # A `text` that holds the question was made from it, and may hold the answer too.
-    if "text" in row and row.first_of((*RESPONSES, *REFERENCES)) and text_after_question(row, name) is None:
+    if "text" in row and row.first_of(ANSWERS) and text_after_question(row, name) is None:
         before.append(_text_of(row, "text"))
     after = _text_of(row, "input") if name != "input" and "input" in row else ""
     if name != "instruction" and after.strip() in question:
@@ -286,7 +282,7 @@ def _asked(row: Columns, name: str, as_chat: bool) -> Part:
 
 
 def _text_of(row: Columns, name: str) -> str:
-    """Paragraphs are joined. Anything else has no one way to be written out, and stays unread."""
+    """Return a column as text, with paragraphs joined. Other values have no one spelling, and stay unread."""
     value = row[name]
     if isinstance(value, list) and all(isinstance(item, str) for item in value) and name != "input":
         return "\n\n".join(row.read(name))
@@ -308,7 +304,7 @@ def _history(row: Columns, question: str) -> Messages:
 
 
 def _with_system(row: Columns, opened: Part) -> Part:
-    """Unless the prompt has it already, as it does after `Dataset.map`."""
+    """Put the row's system prompt first, unless the prompt has it already, as it does after `Dataset.map`."""
     if _SYSTEMS.isdisjoint(row):
         return opened
     name = next((name for name in SYSTEMS if row.get(name)), None) or str(row.first_of(SYSTEMS))
@@ -329,5 +325,5 @@ def _with_system(row: Columns, opened: Part) -> Part:
 
 
 def _request(row: Columns) -> Columns:
-    """OpenAI's preference format keeps the messages and tools in one object."""
+    """Return the object in which OpenAI's preference format keeps the messages and tools."""
     return Columns(as_json(row["input"], "input", dict) or {})

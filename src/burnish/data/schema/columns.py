@@ -1,4 +1,4 @@
-"""What datasets call their columns, and how to read a value whatever the letter case of its name."""
+"""Lists what datasets call their columns, and reads a value whatever the letter case of its name."""
 
 import json
 import math
@@ -15,6 +15,7 @@ SPEAKERS = (("user", "assistant"), ("human", "assistant"))  # with any other ans
 # A response is there to be imitated. A reference is more often there for a reward to compare with.
 RESPONSES = ("output", "response", "completion", "outputs", "output_text", "reply")
 REFERENCES = ("solution", "answer", "target", "targets")  # beside a worked solution, the answer is its last line
+ANSWERS = (*RESPONSES, *REFERENCES)
 SIDES = (
     ("chosen", "rejected"),
     ("preferred_output", "non_preferred_output"),
@@ -29,17 +30,8 @@ SIDES = (
 REJECTED_ENDINGS = ("rejected_response", "rejected_messages")  # beside a conversation that ends with the chosen turn
 LABELS = ("label", "kto_tag")
 
-SYSTEMS = (
-    "system",
-    "system_prompt",
-    "system_message",
-    "systeminstruction",
-    "system_instruction",
-    "system prompt",
-    "systemprompt",
-    "system message",
-    "systemmessage",
-)
+SYSTEMS: tuple[str, ...] = ("system", "system_prompt", "system_message", "systeminstruction", "system_instruction")
+SYSTEMS += ("system prompt", "systemprompt", "system message", "systemmessage")
 CONTEXTS = ("context", "passage")
 TOOLS = ("tools", "functions", "toolconfig", "tool_config")
 ROW_WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_scale")
@@ -79,7 +71,7 @@ class Columns(dict[str, Any]):
         return self.get(name)
 
     def first_of(self, names: Iterable[str]) -> str | None:
-        """Which of these spellings the row has."""
+        """Return which of these spellings the row has."""
         return next((name for name in names if name in self), None)
 
 
@@ -92,12 +84,17 @@ def fold(name: Any) -> str:
 
 
 def column(row: Mapping[str, Any], name: str) -> Any:
-    """The value under `name` in any letter case, or None."""
+    """Return the value under `name` in any letter case, or None."""
     return Columns(row).read(fold(name))
 
 
+def reward_columns(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the columns that reward functions receive under their own names."""
+    return {name: value for name, value in row.items() if fold(name) not in ("prompt", "completion")}
+
+
 def from_json(value: Any, name: str) -> Any:
-    """What a string spells in JSON, and None for a blank one. Other values are returned as they are."""
+    """Return what a string spells in JSON, and None for a blank one. Other values are returned as they are."""
     if not isinstance(value, str):
         return value
     try:

@@ -1,4 +1,4 @@
-"""Messages as datasets spell them, respelled as transformers does by the table in `spellings`. No template is known.
+"""Converts messages as datasets spell them to transformers' form, by the table in `spellings`.
 
 A key that is not known stays on its message, where the template may read it, and is otherwise named.
 """
@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import Any
 
 from burnish.chat import unread
+from burnish.chat.messages import PLAIN_ROLES
 from burnish.data.schema.columns import Messages, fold, from_json, is_null
 from burnish.data.schema.marks import with_calls_unmarked, with_spans, with_weight
 from burnish.data.schema.parts import is_same_call, kind_of, read_calls, read_output, read_parts, read_text
@@ -18,15 +19,14 @@ from burnish.data.schema.spellings import (
     MESSAGE,
     ROLES,
     Item,
+    check_keys,
     merge,
-    pass_over_all,
-    squash,
+    normalize_key,
     unwrap,
     without,
 )
 from burnish.errors import InputError
 
-_PLAIN_ROLES = ("user", "assistant", "system")
 _EXCHANGE_ORDER = ("system", "user", "assistant")
 _PLAIN_SPEAKERS = {"human": "user", "gpt": "assistant", "system": "system"}
 _SPEAKERS = "|".join(ROLES.spelt)
@@ -36,7 +36,7 @@ _FORM = '{"role": ..., "content": ...}'
 
 
 def as_messages(value: Any, name: str) -> Messages:
-    """From a list of messages, a single one, or either as a JSON string."""
+    """Read a list of messages, a single one, or either as a JSON string."""
     value = from_json(value, name)
     value = _items(value) if isinstance(value, dict) else value
     if not isinstance(value, list | tuple) or not value:
@@ -45,7 +45,7 @@ def as_messages(value: Any, name: str) -> Messages:
     is_open = False  # whether the last message is reasoning alone, which the assistant's next item completes
     for number, item in enumerate(value):
         if not is_open and type(item) is dict and len(item) == 2:  # Nearly every message, and worth a short cut.
-            if type(item.get("content")) is str and item.get("role") in _PLAIN_ROLES:
+            if type(item.get("content")) is str and item.get("role") in PLAIN_ROLES:
                 messages.append(item)
                 continue
             if type(item.get("value")) is str and type(item.get("from")) is str and item["from"] in _PLAIN_SPEAKERS:
@@ -64,7 +64,7 @@ def as_messages(value: Any, name: str) -> Messages:
 
 
 def as_system(value: Any, name: str) -> str:
-    """From a string, blocks of text, or a message that holds them. A string is JSON only if it spells blocks."""
+    """Read a system prompt from a string, blocks of text, or a message. A string is JSON only if it spells blocks."""
     if isinstance(value, str) and not _spells_blocks(value):
         return value
     if is_null(value := from_json(value, name)) or unread.is_empty(value):
@@ -73,7 +73,7 @@ def as_system(value: Any, name: str) -> str:
     try:
         for item in value if isinstance(value, list | tuple) else [value]:
             if isinstance(item, Mapping) and not kind_of(item) and "content" in (message := MESSAGE.respell(item)):
-                pass_over_all(without(message, "role", "content"), name)  # Gemini takes any role here.
+                check_keys(without(message, "role", "content"), name)  # Gemini takes any role here.
                 item = message["content"]
             texts.append(read_text(item, f"{name}[]"))
     except InputError as error:
@@ -82,7 +82,7 @@ def as_system(value: Any, name: str) -> str:
 
 
 def spells_messages(value: Any) -> bool:
-    """Whether a string that might be plain text is messages: objects that have a speaker and something said.
+    """Return whether a string that might be plain text is messages in JSON, each with a speaker and content.
 
     One that opens like messages and is broken counts too, so that it is refused rather than trained on as text.
     """
@@ -116,11 +116,13 @@ def _spells_blocks(text: str) -> bool:
     blocks = parsed.get("parts") if isinstance(parsed, dict) else parsed
     if not (blocks and isinstance(blocks, list) and all(kind_of(block) in ("text", "cache_point") for block in blocks)):
         return False
-    return all(squash(key) in ("type", "text", "cachecontrol", "cachepoint") for block in blocks for key in block)
+    return all(
+        normalize_key(key) in ("type", "text", "cachecontrol", "cachepoint") for block in blocks for key in block
+    )
 
 
 def _items(value: Item) -> list[Item]:
-    """One message, or all of them as a list for each key, which is how `datasets.Sequence` stores a conversation."""
+    """Return one message as a list, or unzip a list for each key, in which `datasets.Sequence` stores messages."""
     if isinstance(value.get("role", value.get("from")), list):
         lengths = {len(held) if isinstance(held, list) else None for held in value.values()}
         if len(lengths) == 1:
@@ -129,7 +131,7 @@ def _items(value: Item) -> list[Item]:
 
 
 def _read_item(raw: Any, within: str) -> tuple[Messages, str | None]:
-    """The messages in one item of a conversation, and its kind if it is only a piece of a turn, such as a call."""
+    """Return the messages in one item, and its kind if it is only a piece of a turn, such as a call."""
     if spells_messages(raw):
         raw = from_json(raw, within)
     if isinstance(raw, list | tuple) and len(raw) == 2 and ROLES.find(raw[0]):
@@ -157,7 +159,7 @@ def _read_item(raw: Any, within: str) -> tuple[Messages, str | None]:
 
 
 def _unwrapped(raw: Item, within: str) -> Item:
-    """LangChain saves a message inside an envelope, and keeps what the provider sent in `additional_kwargs`."""
+    """Take a message out of LangChain's envelope, with what the provider sent in `additional_kwargs`."""
     key = next((key for key, value in raw.items() if isinstance(value, Mapping) and ENVELOPES.find(key)), None)
     if key and raw.get("content") is None and any(MESSAGE.find(inner) == "content" for inner in raw[key]):
         raw = unwrap(raw, key, within)
@@ -171,7 +173,7 @@ def _unwrapped(raw: Item, within: str) -> Item:
 
 
 def _read_role(message: Item, raw: Item) -> str | None:
-    """A `role` that is not known is left for the template to know. Any other key must name a known speaker."""
+    """Find the speaker. An unknown `role` is left to the template, but any other key must name a known one."""
     given, typed = message.get("role"), ROLES.find(message.get("type"))
     role = typed if given is None else ROLES.find(given)
     if message.get("type") == "message" or (typed and typed == role):
@@ -180,13 +182,13 @@ def _read_role(message: Item, raw: Item) -> str | None:
         return "user"  # as Gemini takes it
     if role or not isinstance(given, str):
         return role
-    if any(squash(key) == "role" and value is not None for key, value in raw.items()):
+    if any(normalize_key(key) == "role" and value is not None for key, value in raw.items()):
         return fold(given)
     raise InputError(f"is from {fold(given)!r:.60}. The speakers known are: {', '.join(ROLES.spelt)}.")
 
 
 def _read_exchange(raw: Item, within: str) -> Messages:
-    """A question with its answer, to which the other keys belong."""
+    """Return a question with its answer, to which the other keys belong."""
     exchange = EXCHANGE.respell(raw)
     if "user" not in exchange:
         raise InputError(f"has no role, only the keys {sorted(map(str, raw))!s:.80}. Write {_FORM}.")
@@ -202,7 +204,7 @@ def _read_exchange(raw: Item, within: str) -> Messages:
 
 
 def _read_message(message: Item, within: str) -> Messages:
-    """One message, or several if it holds tool results."""
+    """Return one message, or several if it holds tool results."""
     message = with_spans(with_weight(message), within)
     role, inside = message["role"], f"{within}.content[]"
     if "tool_calls" in message:
@@ -233,7 +235,7 @@ def _split_at_results(message: Item, within: str) -> Messages:
         parts = sorted(parts, key=lambda part: not _is_result(part))
     shared = without(message, "role", "content", "tool_calls")
     if role != "tool":
-        pass_over_all({"name": shared.pop("name", None)}, within)
+        check_keys({"name": shared.pop("name", None)}, within)
     messages: Messages = []
     for is_result, group in groupby(parts, _is_result):
         run = list(group)
@@ -246,7 +248,7 @@ def _is_result(part: Item) -> bool:
 
 
 def _with_parts(message: Item, within: str, given: Any = None) -> Item:
-    """Calls move to `tool_calls`. Plain text becomes a string, unless it was `given` in transformers' own parts."""
+    """Move calls to `tool_calls`. Plain text becomes a string, unless it was `given` in transformers' own parts."""
     if any(map(_is_result, message["content"])):
         raise InputError("has a tool result within a tool result. Give each a message of its own.")
     parts, listed = [], message.get("tool_calls", ())
@@ -256,7 +258,7 @@ def _with_parts(message: Item, within: str, given: Any = None) -> Item:
             parts.append(part)
         elif any(is_same_call(part, call) for call in listed):
             # LangChain keeps Anthropic's block beside the call that it parsed from it.
-            pass_over_all(without(part, "id", "type", "function"), f"{within}.content[]")
+            check_keys(without(part, "id", "type", "function"), f"{within}.content[]")
         else:
             calls.append(part)
     message = with_calls_unmarked(message | {"content": parts} | ({"tool_calls": calls} if calls else {}))
@@ -266,7 +268,7 @@ def _with_parts(message: Item, within: str, given: Any = None) -> Item:
 
 
 def _joined(first: Item, second: Item, within: str) -> Item:
-    """One turn of the assistant, from two items that hold its reasoning, text or calls."""
+    """Return one turn of the assistant, from two items that hold its reasoning, text or calls."""
     before, after = _as_parts(first.get("content")), _as_parts(second.get("content"))
     weight, later = first.get("weight"), second.get("weight")
     has_text = any(part["type"] == "text" for part in before)

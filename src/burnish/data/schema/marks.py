@@ -5,7 +5,7 @@ from typing import Any
 
 from burnish.data.report import DroppedRowError, Finding
 from burnish.data.schema.columns import LABELS, ROW_SWITCHES, ROW_WEIGHTS, Columns, as_label, fold, is_label, is_null
-from burnish.data.schema.spellings import MARKS, SPANS, Item, pass_over_all, without
+from burnish.data.schema.spellings import MARKS, SPANS, Item, check_keys, without
 from burnish.errors import InputError
 
 _MARKS = frozenset((*ROW_WEIGHTS, *ROW_SWITCHES))
@@ -14,8 +14,8 @@ VERDICTS = ("true", "false", "1", "1.0", *_BAD_OR_CLASS)
 _SPAN_FORM = '{"begin_offset": ..., "end_offset": ..., "train": ...}'
 
 
-def heed_weight(row: Columns) -> None:
-    """A weight that is no number, such as "5 kg", and a loss that is a number, are data of some other kind."""
+def check_row_weight(row: Columns) -> None:
+    """Drop a row of weight 0, and refuse one that is scaled. A weight of "5 kg" or a loss of 0.3 is other data."""
     for name in sorted(_MARKS.intersection(row)):
         weight = _weight(name, fold(row[name]))
         if weight is None:
@@ -30,8 +30,8 @@ def heed_weight(row: Columns) -> None:
             )
 
 
-def heed_label(row: Columns) -> None:
-    """For supervised rows, whose answer may be marked as one to avoid, as KTO reads it."""
+def check_row_label(row: Columns) -> None:
+    """Drop a supervised row whose label marks its answer as one to avoid, and refuse a label that may be a class."""
     for name in LABELS:
         if name in row and (label := fold(row[name])) in VERDICTS:
             row.read(name)
@@ -44,17 +44,8 @@ def heed_label(row: Columns) -> None:
                 )
 
 
-def _weight(name: str, spelt: str) -> float | None:
-    if spelt in ("true", "false"):
-        return float(spelt == "true")
-    if name in ROW_WEIGHTS or spelt in ("0", "1"):
-        with suppress(ValueError):
-            return float(spelt)
-    return None
-
-
 def with_weight(item: Item) -> Item:
-    """A message, part or call with one `weight` of 0 or 1 in place of all its marks."""
+    """Return a message, part or call with one `weight` of 0 or 1 in place of all its marks."""
     marks = {key: name for key in item if (name := MARKS.find(key)) and (name != "prefix" or is_label(item[key]))}
     if not marks:
         return item
@@ -72,7 +63,7 @@ def with_weight(item: Item) -> Item:
 
 
 def with_spans(message: Item, within: str) -> Item:
-    """Axolotl's offsets, as parts. A span includes the character at its end, and text in no span is not trained."""
+    """Turn Axolotl's offsets into parts. A span includes its last character, and text in no span is not trained."""
     if not any(map(SPANS.find, message)):
         return message
     message = SPANS.respell(message)
@@ -92,7 +83,7 @@ def with_spans(message: Item, within: str) -> Item:
 
 
 def with_calls_unmarked(message: Item) -> Item:
-    """A call cannot be left out of a turn that is trained, so its mark is that of the whole message."""
+    """Move the calls' marks to their message, since a call cannot be left out of a turn that is trained."""
     weights = {call.pop("weight", None) for call in message.get("tool_calls", ())}
     if weights <= {None, message.get("weight", 1)}:
         return message
@@ -103,10 +94,19 @@ def with_calls_unmarked(message: Item) -> Item:
     return message | {"weight": 0}
 
 
+def _weight(name: str, spelt: str) -> float | None:
+    if spelt in ("true", "false"):
+        return float(spelt == "true")
+    if name in ROW_WEIGHTS or spelt in ("0", "1"):
+        with suppress(ValueError):
+            return float(spelt)
+    return None
+
+
 def _read_span(span: Any, within: str) -> tuple[int, int, int]:
     span = with_weight(dict(span)) if isinstance(span, dict) else {}
     begin, end, weight = (span.pop(key, None) for key in ("begin_offset", "end_offset", "weight"))
     if not (isinstance(begin, int) and isinstance(end, int)) or weight is None:
         raise InputError(f"has a train_detail that is not a list of {_SPAN_FORM}.")
-    pass_over_all(span, within)
+    check_keys(span, within)
     return begin, end, weight

@@ -1,4 +1,4 @@
-"""Content parts, tool calls and tool results as datasets spell them, respelled as transformers does.
+"""Converts content parts, tool calls and tool results as datasets spell them to transformers' form.
 
 A key that is not known stays on what is returned, where the template may read it, and is otherwise named.
 """
@@ -12,32 +12,31 @@ from burnish.chat import unread
 from burnish.data.schema import spellings
 from burnish.data.schema.columns import from_json
 from burnish.data.schema.marks import with_weight
-from burnish.data.schema.spellings import KINDS, Item, is_filled, merge, pass_over_all, squash, unwrap, without
+from burnish.data.schema.spellings import KINDS, Item, check_keys, is_filled, merge, normalize_key, unwrap, without
 from burnish.errors import InputError
 
 
 def kind_of(part: Any) -> str | None:
-    """By its type or, as in Bedrock and Gemini, by the key that holds it."""
+    """Tell a part's kind by its type or, as in Bedrock and Gemini, by the key that holds it."""
     if not isinstance(part, Mapping):
         return None
-    if (named := next((value for key, value in part.items() if squash(key) == "type"), None)) is not None:
+    if (named := next((value for key, value in part.items() if normalize_key(key) == "type"), None)) is not None:
         return KINDS.find(named)
     keys = [key for key, value in part.items() if value is not None and KINDS.find(key)]
-    return KINDS.find(min(keys, key=lambda key: (not is_filled(part[key]), squash(key) != "text"), default=None))
+    return KINDS.find(min(keys, key=lambda key: (not is_filled(part[key]), normalize_key(key) != "text"), default=None))
 
 
 def read_parts(content: Any, within: str) -> list[Item]:
-    """Text, thinking, images and videos, with calls (of type `function`) and results (of role `tool`) among them."""
+    """Read text, thinking, images and videos, and any calls (of type `function`) and results (of role `tool`)."""
     parts = content if isinstance(content, list | tuple) else [content]
     return [read for part in parts if part is not None for read in _read_part(part, within)]
 
 
 def read_calls(value: Any, key: str, within: str) -> list[Any]:
-    """From a list of calls, a single one, or any of those as a JSON string."""
+    """Read a list of calls, a single one, or any of those as a JSON string."""
     calls = _from_json(value, key) or []
-    return [
-        _read_call(_from_json(call, key), within) for call in (calls if isinstance(calls, list | tuple) else [calls])
-    ]
+    calls = calls if isinstance(calls, list | tuple) else [calls]
+    return [_read_call(_from_json(call, key), within) for call in calls]
 
 
 def is_same_call(first: Item, second: Item) -> bool:
@@ -49,17 +48,17 @@ def is_same_call(first: Item, second: Item) -> bool:
 
 
 def read_text(content: Any, within: str) -> str:
-    """The text of parts that do not reach the template as parts."""
+    """Return the text of parts that do not reach the template as parts."""
     parts = read_parts(content, within)
     if not all(part.get("type") == "text" and isinstance(part.get("text"), str) for part in parts):
         raise InputError("must be a string, or blocks of text.")
     for part in parts:
-        pass_over_all(without(part, "type", "text"), within)
+        check_keys(without(part, "type", "text"), within)
     return "".join(part["text"] for part in parts)
 
 
 def read_output(value: Any, within: str, *, in_block: bool = False) -> str | list[Item]:
-    """What a tool returned, as text or parts. Any other data is written as JSON.
+    """Read what a tool returned, as text or parts. Any other data is written as JSON.
 
     Outside a service's result block, records such as {"title": ..., "text": ...} are data, and not parts.
     """
@@ -73,7 +72,7 @@ def read_output(value: Any, within: str, *, in_block: bool = False) -> str | lis
 def _is_surely_part(item: Any) -> bool:
     if (kind := kind_of(item)) is None:
         return False
-    keys = [squash(key) for key, value in item.items() if value is not None]
+    keys = [normalize_key(key) for key, value in item.items() if value is not None]
     return kind == "tool_result" or "type" in keys or len(keys) == 1
 
 
@@ -85,28 +84,28 @@ def _read_part(raw: Any, within: str) -> list[Item]:
     part = {key: value for key, value in raw.items() if value is not None}
     match kind := kind_of(part):
         case "text":
-            return [_read_text(_opened(part, kind, within))]
+            return [_read_text(_unwrapped(part, kind, within))]
         case "thinking":
-            return _read_thinking(_opened(part, kind, within), within)
+            return _read_thinking(_unwrapped(part, kind, within), within)
         case "json":
             return [_read_data(part, within)]
         case "tool_use":
             return [_read_call(part, within)]
         case "tool_result":
-            return [_read_result(_opened(part, kind, within), within)]
+            return [_read_result(_unwrapped(part, kind, within), within)]
         case "image" | "video" | "inline_data":
             return [_read_media(part, kind, within)]
         case "cache_point":
             unread.leave_out(f"{within}.{part.get('type') or next(filter(KINDS.find, part))}")
-            pass_over_all(without(_opened(part, kind, within), "type", "data"), within)
+            check_keys(without(_unwrapped(part, kind, within), "type", "data"), within)
             return []
     if "type" not in part:
         raise InputError(f"has a part with no type, and the keys {sorted(map(str, part))!s:.80}. Give it a type.")
     raise InputError(f"has a part of type {part['type']!r:.60}. Only text, images and videos are served.")
 
 
-def _opened(part: Item, kind: str, within: str) -> Item:
-    """Without the envelopes that name its kind, as `toolUse` does, and `reasoningText` within `reasoningContent`."""
+def _unwrapped(part: Item, kind: str, within: str) -> Item:
+    """Remove the envelopes that name a part's kind, such as `toolUse`, or `reasoningText` in `reasoningContent`."""
     while key := next((key for key in part if KINDS.find(key) == kind and isinstance(part[key], Mapping)), None):
         part = unwrap(part, key, within)
     return part
@@ -130,7 +129,7 @@ def _read_thinking(raw: Item, within: str) -> list[Item]:
 
 
 def _read_data(raw: Item, within: str) -> Item:
-    """Bedrock's `json`, and the `data` of Cohere's `document`. Any other document is a file."""
+    """Read Bedrock's `json`, or the `data` of Cohere's `document`. Any other document is a file."""
     part = spellings.DATA.respell(unwrap(raw, "document", within) if isinstance(raw.get("document"), Mapping) else raw)
     if "data" not in part or (raw.get("type") == "document" and "document" not in raw):
         raise InputError("has a document, and only text, images and videos are served. Give its text as a text part.")
@@ -140,7 +139,7 @@ def _read_data(raw: Item, within: str) -> Item:
 def _read_call(raw: Any, within: str) -> Item:
     if not isinstance(raw, Mapping):
         raise InputError('has a tool call that is not {"name": ..., "arguments": ...}.')
-    call = spellings.CALL.respell(_opened(dict(raw), "tool_use", within))
+    call = spellings.CALL.respell(_unwrapped(dict(raw), "tool_use", within))
     if "value" in call and call.keys().isdisjoint(("function", "name")):  # LLaMA-Factory holds the call as JSON.
         call["function"] = _from_json(call.pop("value"), "value")
     if isinstance(call.get("function"), Mapping):
@@ -183,17 +182,16 @@ def _read_media(raw: Item, kind: str, within: str) -> Item:
     if unread.is_empty(source) and media.pop("base64", None):
         source = "data:;base64," + data.rpartition(",")[2] if isinstance(data, str) else data
     # Media are never trained, so a mark on them has nothing to say.
-    pass_over_all(without(media, "type", "source_type", "media_type", "weight"), within)
+    check_keys(without(media, "type", "source_type", "media_type", "weight"), within)
     return {"type": kind} if unread.is_empty(source) else {"type": kind, kind: source}
 
 
 def _is_media_envelope(key: str, value: Any, kind: str) -> bool:
-    """The object in which `datasets` holds an image, its `bytes` and `path`, is no envelope: it is the image."""
+    """Return whether `value` wraps media. The `bytes` and `path` that `datasets` holds are the image itself."""
     if not isinstance(value, Mapping):
         return False
-    return bool(spellings.MEDIA_ENVELOPES.find(key)) or (
-        KINDS.find(key) == kind and not value.keys() <= {"bytes", "path"}
-    )
+    is_stored_image = value.keys() <= {"bytes", "path"}
+    return bool(spellings.MEDIA_ENVELOPES.find(key)) or (KINDS.find(key) == kind and not is_stored_image)
 
 
 def _as_text(value: Any) -> str:

@@ -1,7 +1,7 @@
-"""Which layout a dataset has, told by its columns.
+"""Recognises a dataset's schema by its columns.
 
-The first row chooses the layout for a whole file, so a later row that lacks a column is an error and never
-something else.
+The first row chooses the schema for a whole file, so a later row that lacks a column is an error and never something
+else.
 """
 
 from collections.abc import Sequence
@@ -10,8 +10,9 @@ from dataclasses import replace
 from burnish.chat import Chat, unread
 from burnish.data.readers.rows import Rows
 from burnish.data.schema import canonical
-from burnish.data.schema.canonical import HEAD, plain
+from burnish.data.schema.canonical import HEAD, normalized
 from burnish.data.schema.columns import (
+    ANSWERS,
     CONTEXTS,
     CONVERSATIONS,
     LABELS,
@@ -28,37 +29,37 @@ from burnish.data.schema.columns import (
     is_null,
 )
 from burnish.data.schema.conversations import as_messages, spells_messages
-from burnish.data.schema.row_schemas import LAYOUTS, OTHER_LAYOUTS, RowSchema, Use
+from burnish.data.schema.row_schemas import OTHER_SCHEMAS, SCHEMAS, RowSchema, Use
 from burnish.errors import InputError
 from burnish.runtime.logs import warn_once
 
 _SIDES = SIDES[0]
-_ANSWER_WORDS = (*RESPONSES, *REFERENCES)
 _TEXT_OR_MESSAGES = {"prompt", "completion", *(name for sides in SIDES for name in sides)}
 # `Dataset.map` leaves the columns that it started from beside the one that it makes for TRL, so these come first.
 _PREFERRED = {"input_ids", "prompt", "messages", "text", "chosen", "question"}
 
 
 def recognise(rows: Rows, use: Use, chat: Chat | None = None, *, text_field: str = "text") -> RowSchema:
-    """The layout in which `rows` serve `use`. Data of another shape is refused, naming the command that takes it."""
+    """Return the schema in which `rows` serve `use`. Other data is refused, naming the command that takes it."""
     first = Columns(rows.first())
     with rows.first_chunk.blame(0), unread.collecting():  # what is left out is named when the row is read
         if use is Use.SUPERVISED and text_field != "text":
-            layout = RowSchema((fold(text_field),), canonical.named_text)
-            if layout.columns[0] not in first:
-                raise InputError(f"{_survey(first, [layout])} Set dataset_text_field to one of the columns found.")
+            schema = RowSchema((fold(text_field),), canonical.named_text)
+            if schema.columns[0] not in first:
+                raise InputError(
+                    f"{_describe_columns(first, [schema])} Set dataset_text_field to one of the columns found."
+                )
         else:
-            layout = _choose(first, use)
-            layout = replace(layout, encoded=_encoded(first, layout.columns))
+            schema = _choose(first, use)
+            schema = replace(schema, encoded=_encoded(first, schema.columns))
     # A question that a template has rendered already is not put into a turn again.
-    is_rendered = (
-        chat is not None and isinstance(opening := first[layout.columns[0]], str) and chat.is_rendered(opening)
-    )
-    return replace(layout, as_chat=chat is None or (chat.has_template and not is_rendered))
+    opening = first[schema.columns[0]]
+    is_rendered = chat is not None and isinstance(opening, str) and chat.is_rendered(opening)
+    return replace(schema, as_chat=chat is None or (chat.has_template and not is_rendered))
 
 
 def natural_use(rows: Rows) -> Use:
-    """What the data was made for. If it has no known layout, `recognise` says so for the use returned."""
+    """Return what the data was made for. If it has no known schema, `recognise` says so for the use returned."""
     first = Columns(rows.first())
     with rows.first_chunk.blame(0), unread.collecting():  # what is left out is named when the row is read
         return _natural_use(first) or Use.SUPERVISED
@@ -68,61 +69,61 @@ def _natural_use(first: Columns) -> Use | None:
     is_labelled = any(is_label(first.get(name)) for name in LABELS)
     for use in (Use.PREFERENCE, *[Use.UNPAIRED] * is_labelled, Use.SUPERVISED, Use.PROMPTS):
         # An answer beside TRL's prompt is there for a reward.
-        if any(layout.columns != ("prompt", "answer") for layout in _fitting(first, use)):
+        if any(schema.columns != ("prompt", "answer") for schema in _fitting(first, use)):
             return use
     return None
 
 
 def _choose(first: Columns, use: Use) -> RowSchema:
-    survey = _survey(first, LAYOUTS[use])
+    found = _describe_columns(first, SCHEMAS[use])
     if not (fitting := _fitting(first, use)):
-        raise InputError(f"{survey} {_remedy(first, use)}")
-    layout, names = fitting[0], "; ".join(layout.name for layout in fitting)
-    if clashes := first.clashes.intersection(layout.columns):
-        raise InputError(f"{survey} Two columns spell {min(clashes)!r}. Remove or rename one.")
-    if len(fitting) > 1 and layout.columns[0] not in _PREFERRED:
-        raise InputError(f"{survey} More than one fits ({names}). Remove or rename the columns not to be used.")
-    if len(fitting) > 1 and use is not Use.PROMPTS and layout.columns[0] != "input_ids":
-        warn_once(f"In the data, {survey} More than one fits ({names}), and the first is used.")
-    return layout
+        raise InputError(f"{found} {_remedy(first, use)}")
+    schema, names = fitting[0], "; ".join(schema.name for schema in fitting)
+    if clashes := first.clashes.intersection(schema.columns):
+        raise InputError(f"{found} Two columns spell {min(clashes)!r}. Remove or rename one.")
+    if len(fitting) > 1 and schema.columns[0] not in _PREFERRED:
+        raise InputError(f"{found} More than one fits ({names}). Remove or rename the columns not to be used.")
+    if len(fitting) > 1 and use is not Use.PROMPTS and schema.columns[0] != "input_ids":
+        warn_once(f"In the data, {found} More than one fits ({names}), and the first is used.")
+    return schema
 
 
 def _remedy(first: Columns, use: Use) -> str:
-    """It names no command that would pass over a column of answers."""
+    """Say what to do about data that no schema fits, naming no command that would ignore a column of answers."""
     if (other := _natural_use(first)) is None:
         options = ", or set dataset_text_field or formatting_func" if use is Use.SUPERVISED else ""
         return f"Rename the columns, as with --column question=NAME{options}."
-    layout = _fitting(first, other)[0]
-    if other is Use.PROMPTS and (texts := [name for name in first if _may_answer(first, name, layout)]):
+    schema = _fitting(first, other)[0]
+    if other is Use.PROMPTS and (texts := [name for name in first if _may_answer(first, name, schema)]):
         if use is Use.PREFERENCE:
             return "It needs two answers. Name their columns, as with --column chosen=NAME rejected=NAME."
         # TRL's `completion` would have to be messages too.
         wanted = "answer" if isinstance(first.get("prompt"), list) else "completion"
-        name = max(texts, key=lambda name: (any(word in name for word in _ANSWER_WORDS), len(str(first[name]))))
+        name = max(texts, key=lambda name: (any(word in name for word in ANSWERS), len(str(first[name]))))
         needs_label = use is Use.UNPAIRED and not first.first_of(LABELS)
         step = "rename it" if isinstance(first[name], str) else "make it a string and rename it"
         return (
-            f"{layout.columns[0]!r} has no answer, and {name!r} is not known to be one. "
+            f"{schema.columns[0]!r} has no answer, and {name!r} is not known to be one. "
             f"If it is, {step}, as with --column {wanted}={name!r}{' label=NAME' * needs_label}."
         )
-    lack = "It has no assistant turn. " * (other is Use.PROMPTS and layout.columns[0] in CONVERSATIONS)
-    return f"{lack}This data ({layout.name}) is for `{other.value}`."
+    lack = "It has no assistant turn. " * (other is Use.PROMPTS and schema.columns[0] in CONVERSATIONS)
+    return f"{lack}This data ({schema.name}) is for `{other.value}`."
 
 
-def _may_answer(first: Columns, name: str, layout: RowSchema) -> bool:
-    is_known = name in (*layout.columns, *REFERENCES, *SYSTEMS, *CONTEXTS, *TOOLS, "input", "history", "ground_truth")
-    is_named_so = any(word in name for word in _ANSWER_WORDS)
+def _may_answer(first: Columns, name: str, schema: RowSchema) -> bool:
+    is_known = name in (*schema.columns, *REFERENCES, *SYSTEMS, *CONTEXTS, *TOOLS, "input", "history", "ground_truth")
+    is_named_so = any(word in name for word in ANSWERS)
     is_text = isinstance(first[name], str | list) or (is_named_so and isinstance(first[name], dict))
     return is_text and bool(first[name]) and not (is_known or unread.is_metadata(name))
 
 
 def _fitting(first: Columns, use: Use) -> list[RowSchema]:
-    """The layouts that fit, without those that only use fewer of another's columns."""
+    """Return the schemas that fit, without those that only use fewer of another's columns."""
     usual, others = (
-        [layout for layout in table[use] if {*layout.columns} <= first.keys() and _has_right_shape(first, layout, use)]
-        for table in (LAYOUTS, OTHER_LAYOUTS)
+        [schema for schema in table[use] if {*schema.columns} <= first.keys() and _has_right_shape(first, schema, use)]
+        for table in (SCHEMAS, OTHER_SCHEMAS)
     )
-    others = [layout for layout in others if _is_plausible(first, layout.columns)]
+    others = [schema for schema in others if _is_plausible(first, schema.columns)]
     every = [*usual, *others]
     usual, others = ([each for each in some if not _is_part_of(each, every, first)] for some in (usual, others))
     if usual or not others:
@@ -136,37 +137,37 @@ def _fitting(first: Columns, use: Use) -> list[RowSchema]:
     return [others[0], *rivals]
 
 
-def _is_part_of(layout: RowSchema, layouts: list[RowSchema], first: Columns) -> bool:
-    if layout.columns == ("text",):  # unless it was made from them, it is what a question and its answer are about
-        exchanges = (other.columns for other in layouts if other.columns[0] in QUESTIONS)
+def _is_part_of(schema: RowSchema, schemas: list[RowSchema], first: Columns) -> bool:
+    if schema.columns == ("text",):  # unless it was made from them, it is what a question and its answer are about
+        exchanges = (other.columns for other in schemas if other.columns[0] in QUESTIONS)
         names = next((names for names in exchanges if not names[1].startswith("target")), None)
         return names is not None and not _is_made_from(first, *names)
-    return any({*layout.columns} < {*other.columns} for other in layouts)
+    return any({*schema.columns} < {*other.columns} for other in schemas)
 
 
 def _is_made_from(first: Columns, question: str, answer: str) -> bool:
-    """Whether `text` holds both. A long answer may have been tidied, and is then known by the room that it takes."""
+    """Return whether `text` holds both columns. A long answer may have been tidied, and is then told by its length."""
     if (rest := canonical.text_after_question(first, question)) is None:
         return False
-    asked, said = plain(first[question]), plain(first[answer])
+    asked, said = normalized(first[question]), normalized(first[answer])
     return said[:HEAD] in rest or (len(said) > HEAD and len(rest) - len(asked[HEAD:]) > max(len(said) / 2, HEAD))
 
 
 def _is_plausible(first: Columns, names: tuple[str, ...]) -> bool:
-    """These names are common words, and may be on columns of another kind."""
+    """Return whether the first column holds the right type, since the names are common words with other uses."""
     value = first[names[0]]
     if names[0] in CONVERSATIONS or names[0] == "segments":
         return isinstance(value, list) or str(value).lstrip().startswith("[")
     return isinstance(value, str | list | dict)
 
 
-def _has_right_shape(first: Columns, layout: RowSchema, use: Use) -> bool:
-    """The same columns may hold a prompt or a whole conversation, and two answers or two conversations."""
-    name, *rest = layout.columns
+def _has_right_shape(first: Columns, schema: RowSchema, use: Use) -> bool:
+    """Tell by the values whether columns hold a prompt or a conversation, and two answers or two conversations."""
+    name, *rest = schema.columns
     if name in CONVERSATIONS:
         try:
             messages = as_messages(first[name], name)
-        except InputError:  # reported when the row is read, if this layout is the one used
+        except InputError:  # reported when the row is read, if this schema is the one used
             return True
         if not rest and use is Use.SUPERVISED and not all(side in first for side in _SIDES):
             return any(message["role"] not in ("system", "developer", "user") for message in messages)
@@ -183,7 +184,7 @@ def _has_right_shape(first: Columns, layout: RowSchema, use: Use) -> bool:
 
 
 def _encoded(first: Columns, names: tuple[str, ...]) -> tuple[str, ...]:
-    """The columns that hold messages as JSON. One that spells some beside plain text is text that quotes JSON."""
+    """Return the columns that hold messages as JSON. Beside plain text, such a column is text that quotes JSON."""
     parts = [name for name in names if name in _TEXT_OR_MESSAGES and isinstance(first[name], str)]
     texts = [name for name in parts if not spells_messages(first[name])]
     if not texts or (texts == ["prompt"] and "chosen" in names):
@@ -193,6 +194,6 @@ def _encoded(first: Columns, names: tuple[str, ...]) -> tuple[str, ...]:
     return ()
 
 
-def _survey(first: Columns, layouts: Sequence[RowSchema]) -> str:
+def _describe_columns(first: Columns, schemas: Sequence[RowSchema]) -> str:
     found = ", ".join(f"{name} (null)" if is_null(value) else f"{name!s:.60}" for name, value in first.row.items())
-    return f"found the columns [{found}]. The layouts known are: {'; '.join(layout.name for layout in layouts)}."
+    return f"found the columns [{found}]. The layouts known are: {'; '.join(schema.name for schema in schemas)}."

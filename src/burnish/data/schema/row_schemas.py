@@ -1,4 +1,4 @@
-"""The layouts that rows may have, and how a row of each is read. Nothing here knows about files or tokens."""
+"""Lists the schemas that rows may have, and reads a row by its schema."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,14 +7,14 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-from burnish.data.readers.media_files import Finder
+from burnish.data.readers.media_files import MediaLoader
 from burnish.data.readers.rows import Row
 from burnish.data.schema import canonical
 from burnish.data.schema.columns import (
+    ANSWERS,
     CONVERSATIONS,
     LABELS,
     QUESTIONS,
-    REFERENCES,
     REJECTED_ENDINGS,
     RESPONSES,
     SIDES,
@@ -22,9 +22,9 @@ from burnish.data.schema.columns import (
     Columns,
     from_json,
 )
-from burnish.data.schema.marks import heed_label, heed_weight
+from burnish.data.schema.marks import check_row_label, check_row_weight
 from burnish.data.schema.tools import ToolSchemas
-from burnish.data.schema.unread_columns import settle
+from burnish.data.schema.unread_columns import check_unread_columns
 from burnish.data.schema.visuals import with_visuals
 from burnish.errors import InputError
 
@@ -40,25 +40,27 @@ class Use(Enum):
 
 @dataclass(frozen=True)
 class RowSchema:
+    """The columns that a dataset's rows have, and the function that converts them to the canonical form."""
+
     columns: tuple[str, ...]
     convert: Callable[[Columns, tuple[str, ...], bool], Row] = field(repr=False)
     title: str = ""  # of a format that is not TRL's
     as_chat: bool = True  # whether a question becomes a user's turn, or a line of text
     encoded: tuple[str, ...] = ()  # columns that could be plain text, and hold messages as JSON in this dataset
-    finder: Finder = field(default_factory=Finder, repr=False, compare=False)
-    offer: ToolSchemas | None = None
+    finder: MediaLoader = field(default_factory=MediaLoader, repr=False, compare=False)
+    tools: ToolSchemas | None = None
     drops_false: bool = False  # whether an answer that is labelled false is one to leave out
 
     @property
     def name(self) -> str:
         return ": ".join(filter(None, (self.title, " + ".join(self.columns))))
 
-    def beside(self, folder: Path) -> "RowSchema":
-        """For rows whose paths are relative to `folder`."""
+    def relative_to(self, folder: Path) -> "RowSchema":
+        """Return this schema for rows whose paths are relative to `folder`."""
         return replace(self, finder=replace(self.finder, folder=folder))
 
     def read(self, row: Row) -> Row:
-        """The row in the canonical form of this layout's use, with its `options` for the chat template.
+        """Return the row in the canonical form, with its `options` for the chat template.
 
         Every column is read, named in the report or refused. A row that is not to be trained raises `DroppedRowError`.
         """
@@ -73,26 +75,25 @@ class RowSchema:
         values |= {"options": {} if is_text else canonical.template_options(columns, self.columns)}
         if self.columns and len(columns) > len(self.columns):
             self._read_the_rest(columns, values)
-        return self.offer.added_to(values, row) if self.offer else values
+        return self.tools.added_to(values, row) if self.tools else values
 
     def _read_the_rest(self, columns: Columns, values: Row) -> None:
         if "columns" not in values:  # or else the rewards get them
-            heed_weight(columns)
+            check_row_weight(columns)
         if self.drops_false and ("completion" in values or "messages" in values):
-            heed_label(columns)
-        if self.offer and None not in self.offer.schemas:
+            check_row_label(columns)
+        if self.tools and None not in self.tools.schemas:
             columns.read("environment")
-        settle(columns, values)
+        check_unread_columns(columns, values)
 
 
 def _spelt(convert: Callable[..., Row], *choices: Sequence[str | tuple[str, ...]]) -> list[RowSchema]:
-    """A layout for each way to take one name, or one pair of names, from every choice."""
+    """Return a schema for each way to take one name, or one pair of names, from every choice."""
     named = (tuple(n for c in chosen for n in ((c,) if isinstance(c, str) else c)) for chosen in product(*choices))
     return [RowSchema(names, convert) for names in named]
 
 
 _SIDES = SIDES[0]
-_ANSWERS = (*RESPONSES, *REFERENCES)
 _PAIRS = (
     RowSchema(("prompt", *_SIDES), canonical.pair),
     RowSchema(_SIDES, canonical.pair),
@@ -102,7 +103,7 @@ _PAIRS = (
     RowSchema(("instruction", *_SIDES), canonical.pair, "Alpaca"),
     RowSchema(("input", "preferred_output", "non_preferred_output"), canonical.pair, "OpenAI"),
 )
-LAYOUTS = {
+SCHEMAS = {
     Use.SUPERVISED: (
         RowSchema(("input_ids",), canonical.tokenized),
         RowSchema(("prompt", "completion"), canonical.completion),
@@ -119,7 +120,7 @@ LAYOUTS = {
         RowSchema(("question", "answer", "label"), canonical.labelled),
         RowSchema(("conversations", "label"), canonical.labelled, "ShareGPT"),
         RowSchema(("instruction", "output", "label"), canonical.labelled, "Alpaca"),
-        *(replace(layout, convert=canonical.split_pair) for layout in _PAIRS),
+        *(replace(schema, convert=canonical.split_pair) for schema in _PAIRS),
     ),
     Use.PROMPTS: (
         RowSchema(("prompt",), canonical.prompt),
@@ -130,14 +131,14 @@ LAYOUTS = {
     ),
 }
 _OPENINGS = ("prompt", *QUESTIONS, *CONVERSATIONS)
-_EXCHANGES = [*product(QUESTIONS, _ANSWERS), *product(("prompt", *CONVERSATIONS), RESPONSES), *SPEAKERS]
+_EXCHANGES = [*product(QUESTIONS, ANSWERS), *product(("prompt", *CONVERSATIONS), RESPONSES), *SPEAKERS]
 _EXCHANGES.append(("prompt", "answer"))
 _OTHER_PAIRS = [
     *_spelt(canonical.pair, (*_OPENINGS, ()), SIDES),
     *_spelt(canonical.other_ending, CONVERSATIONS, REJECTED_ENDINGS),
 ]
 # Other tools' spellings. The first that fits is used, unless one of those above reads as much of the row.
-OTHER_LAYOUTS = {
+OTHER_SCHEMAS = {
     Use.SUPERVISED: [
         *_spelt(canonical.completion, _EXCHANGES),
         *_spelt(canonical.conversation, CONVERSATIONS),
@@ -146,10 +147,10 @@ OTHER_LAYOUTS = {
     Use.PREFERENCE: _OTHER_PAIRS,
     Use.UNPAIRED: [
         *_spelt(canonical.labelled, (*_EXCHANGES, *CONVERSATIONS), LABELS),
-        *(replace(layout, convert=partial(canonical.split_pair, read=layout.convert)) for layout in _OTHER_PAIRS),
+        *(replace(schema, convert=partial(canonical.split_pair, read=schema.convert)) for schema in _OTHER_PAIRS),
     ],
     Use.PROMPTS: _spelt(canonical.prompt, _OPENINGS),
 }
 COLUMN_NAMES = frozenset(
-    name for use in Use for layout in (*LAYOUTS[use], *OTHER_LAYOUTS[use]) for name in layout.columns
+    name for use in Use for schema in (*SCHEMAS[use], *OTHER_SCHEMAS[use]) for name in schema.columns
 )

@@ -17,7 +17,7 @@ Item = dict[str, Any]
 
 
 @lru_cache(maxsize=4096)
-def squash(word: Any) -> str:
+def normalize_key(word: Any) -> str:
     return re.sub(r"[\s_.:-]", "", unicodedata.normalize("NFKC", str(word)).lower())
 
 
@@ -26,16 +26,18 @@ def is_filled(value: Any) -> bool:
 
 
 class Spellings:
+    """Maps each of transformers' names, and its other spellings, to that name."""
+
     def __init__(self, **others: str) -> None:
         self.spelt = {word: name for name, words in others.items() for word in (name, *words.split())}
-        self._names = {squash(word): name for word, name in self.spelt.items()}
+        self._names = {normalize_key(word): name for word, name in self.spelt.items()}
         self._ranks = {word: rank for rank, word in enumerate(self._names)}
 
     def find(self, word: Any) -> str | None:
-        return self._names.get(squash(word)) if isinstance(word, str) else None
+        return self._names.get(normalize_key(word)) if isinstance(word, str) else None
 
     def respell(self, item: Mapping[Any, Any]) -> Item:
-        """A copy without nulls, in which each name has the value of its best spelling. All other keys stay in place."""
+        """Copy `item` without nulls, giving each name the value of its best spelling. Other keys stay in place."""
         respelt: Item = {}
         found: dict[str, list[str]] = {}
         for key, value in item.items():
@@ -45,9 +47,9 @@ class Spellings:
                 respelt[key] = value
         for name, keys in found.items():
             if len(keys) > 1:
-                if len(set(map(squash, keys))) < len(keys):
+                if len(set(map(normalize_key, keys))) < len(keys):
                     raise InputError(f"has the key {name!r} in two spellings. Remove one.")
-                keys.sort(key=lambda key: (not is_filled(item[key]), self._ranks[squash(key)]))
+                keys.sort(key=lambda key: (not is_filled(item[key]), self._ranks[normalize_key(key)]))
                 respelt |= {key: item[key] for key in keys[1:] if not unread.is_empty(item[key])}
             respelt[name] = item[keys[0]]
         return respelt
@@ -132,15 +134,15 @@ SPANS = Spellings(train_detail="train_details training_detail training_details")
 
 
 def unwrap(item: Item, key: str, within: str) -> Item:
-    """The keys of the object under `key` among those beside it."""
+    """Return the keys of the object under `key` among those beside it."""
     return merge(without(item, key), item[key], within)
 
 
 def merge(item: Item, over: Mapping[str, Any], within: str) -> Item:
-    """The keys of both. A value of `item` that gives way to another is passed over."""
+    """Return the keys of both. A value of `item` that gives way to another counts as unread."""
     over = {key: value for key, value in over.items() if value is not None}
     lost = {key: old for key, old in item.items() if key in over and not (type(old) in (str, int) and old == over[key])}
-    pass_over_all(lost, within)
+    check_keys(lost, within)
     return item | over
 
 
@@ -148,10 +150,10 @@ def without(item: Mapping[str, Any], *keys: str) -> Item:
     return {key: value for key, value in item.items() if key not in keys}
 
 
-def pass_over_all(item: Mapping[str, Any], within: str) -> None:
-    """For the keys that are left of an object which does not reach the template."""
+def check_keys(item: Mapping[str, Any], within: str) -> None:
+    """Name or refuse the keys that are left of an object which does not reach the template."""
     try:
         for key, value in item.items():
-            unread.pass_over(key, value, within)
+            unread.check_key(key, value, within)
     except InputError as error:
         raise InputError(f"cannot be read. {error}") from None

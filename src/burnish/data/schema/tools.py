@@ -1,4 +1,4 @@
-"""Tool schemas: those that rows hold, respelled as OpenAI's chat API does, and those that a trainer offers."""
+"""Reads the tool schemas that rows hold into OpenAI's form, and adds those of a trainer's own tools."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -17,8 +17,34 @@ _NEEDS_MESSAGES = (
 )
 
 
+@dataclass(frozen=True)
+class ToolSchemas:
+    """The schemas of the tools that a trainer or its environments let the model call."""
+
+    schemas: Mapping[Any, list[dict[str, Any]]]  # by the row's `environment`; under None, for every row
+    extends_prompts: bool = False  # whether an environment may add to a prompt, which may then be empty
+
+    def choice(self, row: Mapping[str, Any]) -> Any:
+        if None in self.schemas:
+            return None
+        if (name := column(row, "environment")) not in list(self.schemas):
+            known = ", ".join(map(str, self.schemas))
+            raise InputError(f"'environment' is {name!r:.40}. Set it to a key of environment_factory: {known}.")
+        return name
+
+    def added_to(self, values: Row, row: Row) -> Row:
+        """Return the canonical `values` of `row`, with the schemas among their options."""
+        if isinstance(values.get("prompt", values.get("messages", "")), str):
+            raise InputError(_NEEDS_MESSAGES)
+        if not (schemas := self.schemas[self.choice(row)]):
+            return values
+        if values["options"]["tools"] not in (None, schemas):
+            warn_once("The column 'tools' is left out of the prompts, which list the tools that the model can call.")
+        return values | {"options": values["options"] | {"tools": schemas}}
+
+
 def as_tools(value: Any, name: str) -> list[Any] | None:
-    """From a list, an object that holds one, or either as a JSON string. OpenAI's and bare schemas stay as they are."""
+    """Read a list, an object that holds one, or either as a JSON string. OpenAI's and bare schemas stay as they are."""
     value = from_json(value, name)
     if unread.is_empty(value):
         return None
@@ -28,7 +54,7 @@ def as_tools(value: Any, name: str) -> list[Any] | None:
 
 
 def as_tool(function: Any) -> Any:
-    """A bare function schema in the envelope that templates expect."""
+    """Return a bare function schema in the envelope that templates expect."""
     is_bare = isinstance(function, dict) and "function" not in function
     return {"type": "function", "function": function} if is_bare else function
 
@@ -58,7 +84,7 @@ def _is_envelope(value: Any) -> bool:
 
 
 def _function(tool: dict[str, Any], path: str) -> dict[str, Any]:
-    """Keys that are not known stay, since templates show a schema whole."""
+    """Convert one tool to OpenAI's keys. Unknown keys stay, since templates show a schema whole."""
     function = dict.fromkeys(("name", "description", "parameters"))
     for key, value in tool.items():
         if value is None or (key == "type" and value in ("function", "custom")):
@@ -75,7 +101,7 @@ def _function(tool: dict[str, Any], path: str) -> dict[str, Any]:
 
 
 def _without_envelope(schema: Any, path: str) -> Any:
-    """Bedrock holds a schema under `json`."""
+    """Unwrap the schema that Bedrock holds under `json`."""
     if not (isinstance(schema, dict) and schema.get("json") is not None):
         return schema
     for key in schema:
@@ -85,7 +111,7 @@ def _without_envelope(schema: Any, path: str) -> Any:
 
 
 def _json_schema(schema: Any) -> Any:
-    """Gemini writes the names of types in capitals."""
+    """Lower the names of types, which Gemini writes in capitals."""
     if isinstance(schema, list):
         return list(map(_json_schema, schema))
     if not isinstance(schema, dict):
@@ -96,27 +122,3 @@ def _json_schema(schema: Any) -> Any:
     if isinstance(schema.get("properties"), dict):
         respelt["properties"] = {key: _json_schema(item) for key, item in schema["properties"].items()}
     return respelt
-
-
-@dataclass(frozen=True)
-class ToolSchemas:
-    schemas: Mapping[Any, list[dict[str, Any]]]  # by the row's `environment`; under None, for every row
-    extends_prompts: bool = False  # whether an environment may add to a prompt, which may then be empty
-
-    def choice(self, row: Mapping[str, Any]) -> Any:
-        if None in self.schemas:
-            return None
-        if (name := column(row, "environment")) not in list(self.schemas):
-            known = ", ".join(map(str, self.schemas))
-            raise InputError(f"'environment' is {name!r:.40}. Set it to a key of environment_factory: {known}.")
-        return name
-
-    def added_to(self, values: Row, row: Row) -> Row:
-        """The canonical `values` of `row`, with the schemas among their options."""
-        if isinstance(values.get("prompt", values.get("messages", "")), str):
-            raise InputError(_NEEDS_MESSAGES)
-        if not (schemas := self.schemas[self.choice(row)]):
-            return values
-        if values["options"]["tools"] not in (None, schemas):
-            warn_once("The column 'tools' is left out of the prompts, which list the tools that the model can call.")
-        return values | {"options": values["options"] | {"tools": schemas}}

@@ -1,4 +1,4 @@
-"""Puts a row's images and videos, opened, into the content parts of its messages. No template is known."""
+"""Opens a row's images and videos, and puts them into the content parts of its messages."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from typing import Any
 
 from burnish.chat.media import is_array
 from burnish.chat.messages import KINDS, read_visual
-from burnish.data.readers.media_files import Finder
+from burnish.data.readers.media_files import MediaLoader
 from burnish.data.readers.rows import Row
 from burnish.data.schema.columns import Columns, Messages, fold, from_json, is_null
 from burnish.errors import InputError
@@ -17,8 +17,8 @@ _ANSWERS = ("completion", "chosen", "rejected")
 Part = dict[str, Any]
 
 
-def with_visuals(values: Row, columns: Columns, finder: Finder) -> Row:
-    """`values`, a row in canonical form, with each image or video as {"type": kind, kind: what `finder` opened}."""
+def with_visuals(values: Row, columns: Columns, finder: MediaLoader) -> Row:
+    """Return the canonical row `values` with each image or video as {"type": kind, kind: what `finder` opened}."""
     name = "messages" if "messages" in values else "prompt"
     opened: dict[str, list[Any]] = {}
     if not MEDIA_COLUMNS.isdisjoint(columns):
@@ -63,8 +63,8 @@ def _sources(columns: Columns, kind: str) -> list[Any]:
     return found[0] or found[1]
 
 
-def _respelt(messages: Messages, finder: Finder) -> Messages:
-    """A copy in which a part has one spelling, and holds what it names. One that names nothing is a slot."""
+def _respelt(messages: Messages, finder: MediaLoader) -> Messages:
+    """Copy the messages with each image or video opened, in one spelling. A part that names nothing is a slot."""
 
     def respelt(part: Any) -> Any:
         if (visual := read_visual(part)) is None:
@@ -107,7 +107,7 @@ def _slots(messages: Messages, kind: str) -> Iterator[Part]:
 
 
 def _open_marks(message: Part, kind: str) -> None:
-    """ShareGPT writes <image> where an image goes."""
+    """Turn the <image> that ShareGPT writes in its text into a slot."""
     mark, parts = f"<{kind}>", list[Any]()
     for part in _parts(message):
         text = part.get("text") if isinstance(part, dict) else None
@@ -126,7 +126,7 @@ def _parts(message: Part) -> list[Any]:
 
 
 def _for_rewards(name: Any, value: Any, opened: dict[str, list[Any]]) -> Any:
-    """The images of a `Dataset` are read undecoded, and reward functions expect them as `datasets` gives them."""
+    """Decode a column of images for the reward functions, which expect them as `datasets` gives them."""
     if fold(name) not in ("image", "images") or "image" not in opened:
         return value
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):

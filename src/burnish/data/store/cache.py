@@ -31,7 +31,7 @@ def cache_folder() -> Path | None:
 
 
 def entry(folder: Path, *causes: str) -> Path:
-    """Where this code keeps the store that `causes` determine."""
+    """Return where this code keeps the store that `causes` determine."""
     key = repr((FORMAT_VERSION, _code_version(), causes))
     return folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.examples"
 
@@ -52,7 +52,7 @@ def load(path: Path) -> Examples | None:
 
 
 def save(path: Path, store: IO[bytes]) -> None:
-    """The entry gets its name only once it is whole. Runs that race write the same content, so either may win."""
+    """Copy a store into the cache, naming it only once it is whole. Runs that race write the same content."""
     partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # tokens are as private as their text
@@ -86,7 +86,7 @@ def _reason(error: Exception) -> str:
 
 @cache
 def _code_version() -> str:
-    """The source of this layer and those below it, since a checkout changes while its version number does not."""
+    """Hash the source of this layer and those below it, since a checkout changes while its version does not."""
     root = Path(__file__).parents[2]
     digest = hashlib.sha256(repr([version_of(name) for name in _LIBRARIES]).encode())
     for path in sorted(path for pattern in _SOURCES for path in root.glob(pattern)):

@@ -1,11 +1,11 @@
-"""Encoded rows in one memory-mapped file, at four bytes a token. Pixels are made again when a step needs them."""
+"""Stores encoded rows in one memory-mapped file, at four bytes a token, and finds rows with the same tokens."""
 
 import json
 import mmap
 import struct
 import zlib
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
@@ -17,12 +17,13 @@ from numpy.typing import NDArray
 
 from burnish.data.readers.rows import Row, Rows
 from burnish.data.report import Report
-from burnish.data.store.duplicates import Hashes, hash_rows
 from burnish.errors import InputError
 from burnish.sequence import FloatArray, IntArray, Sequence, Unit
 
-_RECENT_ROWS = 2  # a row's sequences are asked for one by one, and KTO's mismatch takes from the row before
 FORMAT_VERSION = 1
+Hashes = NDArray[np.uint64]
+_UNKNOWN = 0  # the hash of a row with images or videos, which its tokens say nothing of
+_RECENT_ROWS = 2  # a row's sequences are asked for one by one, and KTO's mismatch takes from the row before
 _FOOTER = struct.Struct("<IQQI")
 _HASHED_AT_ONCE = 256  # rows
 _VALUE = np.dtype("<u4")
@@ -30,8 +31,8 @@ _VALUE = np.dtype("<u4")
 _ENTRY = [("row", "<i8"), ("start", "<i8"), ("length", "<i4"), ("num_targets", "<i4"), ("labels", "<i8")]
 
 
-class Originals:
-    """The rows with these `numbers`, which `encode` turns into sequences, given each with its number."""
+class MediaRows:
+    """Encodes the rows with these `numbers` again when a step needs their pixels, which are not stored."""
 
     def __init__(self, rows: Rows, numbers: Iterable[int], encode: Callable[[Row, int], Unit]) -> None:
         self._rows, self._numbers = rows, frozenset(numbers)
@@ -45,7 +46,7 @@ class Originals:
         return iter(self._numbers)
 
     def with_media(self, stored: Sequence, row: int, position: int) -> Sequence:
-        """`stored`, which is the row's sequence at `position`, with its media."""
+        """Return `stored`, which is the row's sequence at `position`, with its media."""
         made = self._made(row)[position : position + 1]
         if not made or not np.array_equal(made[0].tokens, stored.tokens):
             raise InputError(
@@ -60,8 +61,112 @@ class Originals:
             return self._encode(row, number)
 
 
-def _entry_type(numbers: tuple[str, ...]) -> np.dtype:
-    return np.dtype([*_ENTRY, ("numbers", "<f4", (len(numbers),))])
+class Examples:
+    """The sequences of each row that was kept. They stay readable once the file is closed, replaced or deleted."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        _, values_size, table_size, _ = _FOOTER.unpack(data[-_FOOTER.size :])
+        summary: dict[str, Any] = json.loads(bytes(data[values_size + table_size : -_FOOTER.size]))
+        self.report = Report(**summary["report"])
+        self.columns: tuple[str, ...] = tuple(summary["columns"])  # every name in any row's `Encoded.columns`
+        self.notices: list[tuple[int, str]] = summary["notices"]  # the level and text of what encoding logged
+        self.highest_token: int = summary["highest"]
+        self._numbers = tuple(summary["numbers"])
+        self._values = np.frombuffer(data[:values_size], _VALUE)
+        self._table = np.frombuffer(data[values_size : values_size + table_size], _entry_type(self._numbers))
+        self._starts = np.flatnonzero(np.diff(self._table["row"], prepend=-1, append=-1))
+        self.originals: MediaRows | None = None  # set if some rows have images or videos
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, index: int) -> Unit:
+        index = range(len(self))[index]
+        return tuple(map(self.sequence, range(self._starts[index], self._starts[index + 1])))
+
+    def __iter__(self) -> Iterator[Unit]:
+        return (self[index] for index in range(len(self)))
+
+    @property
+    def row_numbers(self) -> IntArray:
+        """Which row of the dataset each example came from."""
+        return self._table["row"][self._starts[:-1]]
+
+    def sequence(self, index: int) -> Sequence:
+        """Return one sequence, counting through those of all examples."""
+        entry = self._table[index].tolist()
+        stored, row = self._sequence(entry), entry[0]
+        if self.originals is None or row not in self.originals:
+            return stored
+        return self.originals.with_media(stored, row, int(index) - bisect_left(self.owners, row))
+
+    def stored_tokens(self, index: int) -> IntArray:
+        """Return the token ids of `sequence(index)` without opening any image."""
+        entry = self._table[index]
+        return (self._values[entry["start"] : entry["start"] + entry["length"]] >> 1).astype(np.int64)
+
+    def first_with_media(self) -> tuple[int, Sequence] | None:
+        """Return the first sequence that has images or videos, and its row."""
+        numbers = np.flatnonzero(np.isin(self.owners, list(self.originals))).tolist() if self.originals else []
+        return next(((int(self.owners[n]), s) for n in numbers if (s := self.sequence(n)).media), None)
+
+    def column(self, name: str) -> FloatArray:
+        """Return the number that each sequence holds under `name`."""
+        return self._table["numbers"][:, self._numbers.index(name)]
+
+    @property
+    def owners(self) -> IntArray:
+        """Which row of the dataset each sequence came from."""
+        return self._table["row"]
+
+    @property
+    def lengths(self) -> IntArray:
+        return self._table["length"]
+
+    @property
+    def num_targets(self) -> IntArray:
+        return self._table["num_targets"]
+
+    def holding(self, row: int) -> list[int]:
+        """Return the examples that have tokens of this row of the dataset."""
+        return np.flatnonzero(self.row_numbers == row).tolist()
+
+    def digest(self, count: int) -> str:
+        """Return a hash of the first `count` sequences, equal however far a stream was read after them."""
+        table = self._table[:count]
+        state = xxhash.xxh3_64(b"".join(table[name].tobytes() for name in ("row", "length", "numbers")))
+        ends = table["start"] + table["length"]
+        breaks = np.flatnonzero(table["start"][1:] != ends[:-1])  # where a block's labels lie between
+        for start, stop in zip(table["start"][np.r_[0, breaks + 1]], ends[np.r_[breaks, -1]], strict=True):
+            state.update(self._values[start:stop].data)
+        return state.hexdigest()
+
+    def row_hashes(self) -> tuple[IntArray, Hashes]:
+        """Return the number of each row that was kept, and a hash of its tokens."""
+        edges = [*self._starts[:-1:_HASHED_AT_ONCE].tolist(), len(self._table)]
+        parts = [hash_rows(self._values, self._table[a:b], self.originals or ()) for a, b in pairwise(edges)]
+        return self.owners[self._starts[:-1]], np.concatenate(parts)
+
+    def longest(self) -> tuple[int, int]:
+        """Return the row number and the length of the longest sequence."""
+        entry = self._table[self._table["length"].argmax()]
+        return int(entry["row"]), int(entry["length"])
+
+    def longest_prompt(self, member: int = 0) -> int:
+        """Return the most tokens before the targets, among the sequences at this place in their examples."""
+        indices = self._starts[:-1] + member
+        untrained = self._table["length"][indices] - self.num_targets[indices]
+        return len(self.sequence(indices[untrained.argmax()]).prompt.tokens)
+
+    def _sequence(self, entry: tuple[Any, ...]) -> Sequence:
+        _, start, length, num_targets, labels, numbers = entry
+        values = self._values[start : start + length]
+        sequence = Sequence.from_mask(values >> 1, values & 1)
+        if labels >= 0:
+            targets = (self._values[labels : labels + num_targets] >> 1).astype(np.int64)
+            sequence = Sequence(sequence.tokens, sequence.at, targets)
+        return sequence.with_columns(**dict(zip(self._numbers, numbers, strict=True))) if self._numbers else sequence
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +178,7 @@ class Block:
 
     @classmethod
     def pack(cls, rows: list[int], sequences: list[Sequence], numbers: tuple[str, ...]) -> "Block":
-        """`rows[i]` is the number of the row that gave `sequences[i]`."""
+        """Pack sequences, of which `sequences[i]` came from the row with the number `rows[i]`."""
         table = np.zeros(len(sequences), _entry_type(numbers))
         if not sequences:
             return cls(np.zeros(0, _VALUE), table)
@@ -109,7 +214,7 @@ class StoreWriter:
         self._write(block.values.tobytes())
 
     def row_numbers(self, places: IntArray) -> IntArray:
-        """Of the kept rows at these places."""
+        """Return the dataset's numbers of the kept rows at these places."""
         owners = np.frombuffer(self._table, _entry_type(self._numbers))["row"]
         return owners[np.r_[True, owners[1:] != owners[:-1]]][places] if len(places) else places
 
@@ -139,111 +244,36 @@ def verify(file: IO[bytes]) -> None:
         raise ValueError("it is damaged")
 
 
-class Examples:
-    """The sequences of each row that was kept. They stay readable once the file is closed, replaced or deleted."""
+def hash_rows(values: NDArray[np.uint32], table: np.ndarray, with_media: Container[int]) -> Hashes:
+    """Return one hash for each row in `table`, which is a store's table or a part of it."""
+    if not len(table):
+        return np.zeros(0, np.uint64)
+    firsts = np.flatnonzero(np.diff(table["row"], prepend=-1, append=-1))
+    offset, ends = table["start"][0], table["start"] + table["length"]
+    tokens = (values[offset : ends[-1]] >> 1).data
+    spans = table["row"][firsts[:-1]], table["start"][firsts[:-1]] - offset, ends[firsts[1:] - 1] - offset
+    hashes = [
+        _UNKNOWN if row in with_media else xxhash.xxh3_64_intdigest(tokens[start:stop])
+        for row, start, stop in zip(*(span.tolist() for span in spans), strict=True)
+    ]
+    return np.array(hashes, np.uint64)
 
-    def __init__(self, file: IO[bytes]) -> None:
-        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        _, values_size, table_size, _ = _FOOTER.unpack(data[-_FOOTER.size :])
-        summary: dict[str, Any] = json.loads(bytes(data[values_size + table_size : -_FOOTER.size]))
-        self.report = Report(**summary["report"])
-        self.columns: tuple[str, ...] = tuple(summary["columns"])  # every name in any row's `Encoded.columns`
-        self.notices: list[tuple[int, str]] = summary["notices"]  # the level and text of what encoding logged
-        self.highest_token: int = summary["highest"]
-        self._numbers = tuple(summary["numbers"])
-        self._values = np.frombuffer(data[:values_size], _VALUE)
-        self._table = np.frombuffer(data[values_size : values_size + table_size], _entry_type(self._numbers))
-        self._starts = np.flatnonzero(np.diff(self._table["row"], prepend=-1, append=-1))
-        self.originals: Originals | None = None  # set if some rows have images or videos
 
-    def __len__(self) -> int:
-        return len(self._starts) - 1
+def repeated(hashes: Hashes) -> IntArray:
+    """Return the places of the hashes that also stand earlier."""
+    ordered = np.sort(hashes)
+    shared = ordered[1:][ordered[1:] == ordered[:-1]]
+    places = found_in(hashes, shared)  # usually few, so that only these are sorted with their places
+    return np.delete(places, np.unique(hashes[places], return_index=True)[1])
 
-    def __getitem__(self, index: int) -> Unit:
-        index = range(len(self))[index]
-        return tuple(map(self.sequence, range(self._starts[index], self._starts[index + 1])))
 
-    def __iter__(self) -> Iterator[Unit]:
-        return (self[index] for index in range(len(self)))
+def found_in(hashes: Hashes, ordered: Hashes) -> IntArray:
+    """Return the places of the hashes that are among `ordered`, which ascend."""
+    if not len(ordered):
+        return np.zeros(0, np.int64)
+    nearest = ordered.take(ordered.searchsorted(hashes), mode="clip")
+    return np.flatnonzero((nearest == hashes) & (hashes != _UNKNOWN))
 
-    @property
-    def row_numbers(self) -> IntArray:
-        """Which row of the dataset each example came from."""
-        return self._table["row"][self._starts[:-1]]
 
-    def sequence(self, index: int) -> Sequence:
-        """One sequence, counting through those of all examples."""
-        entry = self._table[index].tolist()
-        stored, row = self._sequence(entry), entry[0]
-        if self.originals is None or row not in self.originals:
-            return stored
-        return self.originals.with_media(stored, row, int(index) - bisect_left(self.owners, row))
-
-    def stored_tokens(self, index: int) -> IntArray:
-        """Return the token ids of `sequence(index)` without opening any image."""
-        entry = self._table[index]
-        return (self._values[entry["start"] : entry["start"] + entry["length"]] >> 1).astype(np.int64)
-
-    def first_with_media(self) -> tuple[int, Sequence] | None:
-        """The first sequence that has images or videos, and its row."""
-        numbers = np.flatnonzero(np.isin(self.owners, list(self.originals))).tolist() if self.originals else []
-        return next(((int(self.owners[n]), s) for n in numbers if (s := self.sequence(n)).media), None)
-
-    def column(self, name: str) -> FloatArray:
-        """Every sequence's number of that name."""
-        return self._table["numbers"][:, self._numbers.index(name)]
-
-    @property
-    def owners(self) -> IntArray:
-        """Which row of the dataset each sequence came from."""
-        return self._table["row"]
-
-    @property
-    def lengths(self) -> IntArray:
-        """Of each sequence."""
-        return self._table["length"]
-
-    @property
-    def num_targets(self) -> IntArray:
-        """Of each sequence."""
-        return self._table["num_targets"]
-
-    def holding(self, row: int) -> list[int]:
-        """The examples that have tokens of this row of the dataset."""
-        return np.flatnonzero(self.row_numbers == row).tolist()
-
-    def digest(self, count: int) -> str:
-        """A hash of the first `count` sequences, equal however far a stream was read after them."""
-        table = self._table[:count]
-        state = xxhash.xxh3_64(b"".join(table[name].tobytes() for name in ("row", "length", "numbers")))
-        ends = table["start"] + table["length"]
-        breaks = np.flatnonzero(table["start"][1:] != ends[:-1])  # where a block's labels lie between
-        for start, stop in zip(table["start"][np.r_[0, breaks + 1]], ends[np.r_[breaks, -1]], strict=True):
-            state.update(self._values[start:stop].data)
-        return state.hexdigest()
-
-    def row_hashes(self) -> tuple[IntArray, Hashes]:
-        """The number of each row that was kept, and a hash of its tokens."""
-        edges = [*self._starts[:-1:_HASHED_AT_ONCE].tolist(), len(self._table)]
-        parts = [hash_rows(self._values, self._table[a:b], self.originals or ()) for a, b in pairwise(edges)]
-        return self.owners[self._starts[:-1]], np.concatenate(parts)
-
-    def longest(self) -> tuple[int, int]:
-        """The row number and the length of the longest sequence."""
-        entry = self._table[self._table["length"].argmax()]
-        return int(entry["row"]), int(entry["length"])
-
-    def longest_prompt(self, member: int = 0) -> int:
-        """The most tokens before the targets, among the sequences at this place in their examples."""
-        indices = self._starts[:-1] + member
-        untrained = self._table["length"][indices] - self.num_targets[indices]
-        return len(self.sequence(indices[untrained.argmax()]).prompt.tokens)
-
-    def _sequence(self, entry: tuple[Any, ...]) -> Sequence:
-        _, start, length, num_targets, labels, numbers = entry
-        values = self._values[start : start + length]
-        sequence = Sequence.from_mask(values >> 1, values & 1)
-        if labels >= 0:
-            targets = (self._values[labels : labels + num_targets] >> 1).astype(np.int64)
-            sequence = Sequence(sequence.tokens, sequence.at, targets)
-        return sequence.with_columns(**dict(zip(self._numbers, numbers, strict=True))) if self._numbers else sequence
+def _entry_type(numbers: tuple[str, ...]) -> np.dtype:
+    return np.dtype([*_ENTRY, ("numbers", "<f4", (len(numbers),))])

@@ -133,7 +133,7 @@ def as_csv(row, folder):
 
 @pytest.mark.parametrize("respell", [lambda row, _: [row], lambda row, _: [shouted(row)], as_csv], ids=range(3))
 @pytest.mark.parametrize("case", CASES)
-def test_every_layout_has_one_canonical_form(tmp_path, case, respell):
+def test_every_schema_has_one_canonical_form(tmp_path, case, respell):
     use, row, expected = CASES[case]
     source = respell(row, tmp_path)
     assert natural_use(as_rows(source)) is use
@@ -232,6 +232,6 @@ def test_what_is_ambiguous_or_of_another_shape_is_refused(row, use, message):
         ({"rationale": "Add."}, "'rationale' is read by neither"),
     ],
 )
-def test_what_trl_s_layouts_pass_over_is_reported(caplog, row, warning):
+def test_what_trl_s_schemas_leave_out_is_reported(caplog, row, warning):
     assert read([{"messages": ASK + FOUR, **row}], SUPERVISED) == {"messages": ASK + FOUR}
     assert warning in caplog.text
