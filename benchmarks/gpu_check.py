@@ -2,7 +2,7 @@
 
 python benchmarks/gpu_check.py [--stage N] [CASE ...]
 
-It runs the checkout's source, and installs and downloads nothing. docs/gpu.md describes the stages and the file.
+It runs the checkout's source, and installs and downloads nothing. docs/reference/status.md describes the stages.
 """
 
 import argparse

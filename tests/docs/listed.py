@@ -8,7 +8,13 @@ NOT_RUN = {
 }
 
 # These need further processes or another environment. By the file in this folder that takes them, then by page.
-SLOW = {}
+SLOW = {
+    "check_hub.py": {"docs/guides/checkpoints.md": ["--push_to_hub"]},
+    "check_megatron.py": {"docs/guides/scaling.md": ["--learner_backend megatron"]},
+    "check_scaling.py": {"docs/guides/scaling.md": ["--num_processes", "torchrun", "--load_in_4bit"]},
+    "check_serving.py": {"docs/guides/serving.md": ["burnish serve", "tinker", "TINKER"]},
+    "check_vllm.py": {"docs/guides/vllm.md": ["vllm serve", "--use_vllm"]},
+}
 
 
 def is_run(step):
