@@ -176,7 +176,7 @@ def test_the_halves_share_no_family():
 
 @pytest.mark.parametrize("capability", CHECKS)
 def test_the_manual_gives_the_number_served(capability):
-    manual = (Path(__file__).parents[2] / "docs" / "chat.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/reference/status.md").read_text(encoding="utf-8")
     row = re.search(rf"^\| `{capability}` \|.*", manual, re.MULTILINE)[0]
     target = {"chat": 0.98, "bridge to user": 0.98, "bridge to tools": 0.95}.get(capability, 0)
     counts = []
