@@ -11,7 +11,8 @@ from burnish.runtime.logs import warn_once
 T = TypeVar("T")
 
 ADAPTER_CONFIG = "adapter_config.json"
-BASE_FILE = "burnish_base.json"  # what adapter_config.json cannot say of a base. docs/export.md has its keys
+# What adapter_config.json cannot say of a base. docs/reference/stored-formats.md lists its keys.
+BASE_FILE = "burnish_base.json"
 BASE_FORMAT_VERSION = 1
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors", "pytorch_model.bin")

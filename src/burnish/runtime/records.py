@@ -57,7 +57,7 @@ STREAMS: dict[str, Json] = {  # each is <name>.jsonl
 
 @dataclass(frozen=True)
 class Record:
-    """A run's record as plain JSON, which docs/monitoring.md describes. The lists are in the order of their steps."""
+    """A run's record, as docs/reference/stored-formats.md describes it. The lists are in the order of their steps."""
 
     folder: Path
     run: Json

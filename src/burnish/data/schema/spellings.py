@@ -1,7 +1,7 @@
 """The table of how other tools spell messages, parts, calls, results, tools and marks. A new spelling is one word.
 
 Each of transformers' names is followed by its other spellings, the most trusted first. Letter case and the way in which
-words are joined do not matter, so `tool_use_id` covers `toolUseId`. `docs/messages.md` says which tool writes what.
+words are joined do not matter, so `tool_use_id` covers `toolUseId`.
 """
 
 import re
