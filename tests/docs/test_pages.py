@@ -3,10 +3,8 @@
 from pathlib import Path
 
 import pytest
-from docs.listed import SLOW, is_run, slow_check
+from docs.listed import NOT_RUN, SLOW, is_run, slow_check
 from docs.manual import PAGES, Step, steps
-
-PAGES = PAGES[1:]
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -24,6 +22,8 @@ def test_a_file_that_is_shown_is_used(page):
 
 
 def test_whatever_is_listed_is_in_the_manual():
+    for command in NOT_RUN:
+        assert any(step.text.startswith(command) for page in PAGES for step in steps(page)), command
     for check, pages in SLOW.items():
         assert Path(__file__).with_name(check).is_file()
         for page, pieces in pages.items():
