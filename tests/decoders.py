@@ -14,7 +14,7 @@ def engine_sampler(policy, limits=None, *, pages=None):
     return sampler
 
 
-def stock_sampler(policy):
+def generate_sampler(policy):
     sampler = Sampler(policy)
     sampler._decoder = GenerateDecoder(policy, sampler._waiting, sampler.stats)
     return sampler

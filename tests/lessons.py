@@ -10,7 +10,7 @@ from peft import LoraConfig
 from tiny import tiny_model
 
 from burnish import Head, Learner, Sampler, SamplingParams, Sequence, Teacher
-from burnish.model.kernels import PLAIN
+from burnish.kernels.selection import PLAIN
 from burnish.objectives import CrossEntropy, PreferenceLoss
 from burnish.objectives.distillation import DistillationLoss, Divergence
 

@@ -9,8 +9,8 @@ from cuda_paths.shapes import CUDA, chats, shaped_model
 from burnish import Learner
 from burnish.kernels import flex
 from burnish.kernels.attention import Scoring, Window
+from burnish.kernels.selection import PLAIN
 from burnish.kernels.tree import build_tree
-from burnish.model.kernels import PLAIN
 from burnish.objectives import CrossEntropy
 
 card, slow = pytest.mark.card, pytest.mark.slow

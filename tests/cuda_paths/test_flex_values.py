@@ -11,8 +11,8 @@ from torch.nn.attention.flex_attention import BlockMask
 from burnish.kernels import flex
 from burnish.kernels.attention import Scoring, Window
 from burnish.kernels.sdpa import BlockAttention
+from burnish.kernels.selection import disagreement
 from burnish.kernels.tree import build_tree
-from burnish.model.kernels import disagreement
 
 pytestmark = pytest.mark.interpreted
 

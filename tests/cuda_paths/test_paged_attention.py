@@ -8,9 +8,9 @@ from cuda_paths.shapes import CUDA
 
 from burnish import SamplingParams
 from burnish.kernels.attention import Scoring, Window
+from burnish.kernels.selection import disagreement
 from burnish.model.checks import AttentionSpec
 from burnish.model.hardware import choose_dtype
-from burnish.model.kernels import disagreement
 from burnish.model.layers import attached
 from burnish.sampling.engine.attention import PlainBackend
 from burnish.sampling.engine.kv_cache import ATTRIBUTE, KVCache

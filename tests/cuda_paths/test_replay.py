@@ -5,7 +5,7 @@ Like a CUDA graph, a trace freezes control flow and the tensors that it reads.
 
 import pytest
 import torch
-from decoders import engine_sampler, stock_sampler, tokens_of
+from decoders import engine_sampler, generate_sampler, tokens_of
 from plain import forest
 from tiny import tiny_model
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from burnish import Learner, SamplingParams
 from burnish.objectives import CrossEntropy
 from burnish.sampling.engine import model_runner
-from burnish.sampling.engine.memory import EngineLimits
+from burnish.sampling.engine.kv_cache import EngineLimits
 
 pytestmark = pytest.mark.interpreted
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1}
@@ -29,9 +29,9 @@ def samplers(monkeypatch):
 
     def make(policy, recorder=trace, pages=None):
         monkeypatch.setattr(model_runner, "CudaRecorder", lambda: recorder)
-        replayed = engine_sampler(policy, EngineLimits(4, burst=3, lookahead=True), pages=pages)
+        replayed = engine_sampler(policy, EngineLimits(4, steps_per_launch=3, lookahead=True), pages=pages)
         replayed._decoder._runner._is_probed = False
-        return replayed, stock_sampler(policy)
+        return replayed, generate_sampler(policy)
 
     return make
 

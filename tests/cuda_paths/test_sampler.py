@@ -11,10 +11,9 @@ from cuda_paths.counters import GIB, MIB, counting
 from cuda_paths.shapes import CUDA, chats, shaped_model
 
 from burnish import InputError, Learner, Sampler, SamplingParams
-from burnish.model.kernels import Kernels
+from burnish.kernels.selection import Kernels
 from burnish.objectives import CrossEntropy
-from burnish.sampling.choice import SamplingTensors, choose
-from burnish.sampling.engine.compiled_choice import CompiledChoice
+from burnish.sampling.choice import CompiledChoice, SamplingTensors, choose
 from burnish.sampling.engine.graphs import graph_sizes
 from burnish.sampling.request import Request
 from burnish.sequence import Prompt

@@ -14,8 +14,8 @@ from transformers.utils import is_kernels_available
 from burnish import Head, Learner
 from burnish.kernels import flex
 from burnish.kernels.sdpa import BlockAttention
+from burnish.kernels.selection import PLAIN, Kernels
 from burnish.learner import compiling
-from burnish.model.kernels import PLAIN, Kernels
 from burnish.objectives import ClippedPolicyLoss, CrossEntropy, PreferenceLoss
 
 pytestmark = pytest.mark.device

@@ -6,8 +6,8 @@ from plain import forest
 from burnish.kernels import sdpa
 from burnish.kernels.attention import Scoring, Window
 from burnish.kernels.sdpa import BlockAttention, SuffixAttention
+from burnish.kernels.selection import disagreement
 from burnish.kernels.tree import build_tree
-from burnish.model.kernels import disagreement
 
 
 @pytest.mark.device

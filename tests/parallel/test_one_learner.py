@@ -11,7 +11,7 @@ from burnish import Parallel
 from burnish.distributed.mesh import Mesh
 from burnish.distributed.world import World, world
 from burnish.errors import InputError
-from burnish.learner.plan import deal
+from burnish.learner.plan import partition
 from burnish.runtime.logs import log, take_warnings
 
 LAYOUTS = {"replicated": Parallel(), "fsdp": Parallel(shard=True), "tensor": Parallel(tensor=2)}
@@ -46,21 +46,21 @@ def test_the_first_rank_repeats_a_warning_that_is_anothers_alone():
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12), min_size=1, max_size=20), st.integers(1, 5))
 def test_every_unit_is_dealt_once(rows, ranks):
-    shares = deal([[np.array(row)] for row in rows], "tree", ranks)
+    shares = partition([[np.array(row)] for row in rows], "tree", ranks)
     assert len(shares) == ranks
     assert sorted(index for share in shares for index in share) == list(range(len(rows)))
 
 
 def test_ranks_are_balanced_by_tokens_and_not_by_rows():
     lengths = [100, 25, 25, 25, 25]
-    shares = deal([[np.full(length, first)] for first, length in enumerate(lengths)], "tree", 2)
+    shares = partition([[np.full(length, first)] for first, length in enumerate(lengths)], "tree", 2)
     assert [sum(lengths[index] for index in share) for share in shares] == [100, 100]
 
 
 def test_a_group_stays_on_one_rank_unless_ranks_would_idle():
     units = [[np.array([group] * 50 + [sample] * 10)] for sample in range(4, 8) for group in range(4)]
-    assert [len({index % 4 for index in share}) for share in deal(units, "tree", 2)] == [2, 2]
-    assert [len(share) for share in deal(units[::4], "tree", 2)] == [2, 2]
+    assert [len({index % 4 for index in share}) for share in partition(units, "tree", 2)] == [2, 2]
+    assert [len(share) for share in partition(units[::4], "tree", 2)] == [2, 2]
 
 
 def test_a_layout_that_does_not_divide_the_ranks_is_refused():

@@ -11,7 +11,7 @@ from vision import picture, tiny_vlm
 
 from burnish import Learner, Sampler, SamplingParams
 from burnish.objectives import CrossEntropy
-from burnish.sampling.engine.memory import LIMITS, EngineLimits
+from burnish.sampling.engine.kv_cache import LIMITS, EngineLimits
 from burnish.sequence import Prompt
 
 pytestmark = pytest.mark.device
@@ -54,7 +54,7 @@ def test_a_later_turn_computes_only_what_was_appended(architecture, limits, devi
     learner = Learner(tiny_model(architecture), device=device, bf16=False)
     prompts, observations = [Prompt.of(range(10, 60)), Prompt.of([9])], [[11, 12, 13], [], range(20, 50), [14], []]
     kept, afresh = assert_kept_equals_afresh(learner, prompts, observations, limits)
-    assert kept < afresh / (2 if limits.burst == 1 else 1)
+    assert kept < afresh / (2 if limits.steps_per_launch == 1 else 1)
 
 
 @pytest.mark.parametrize("architecture", ["qwen2_vl", "gemma3"])

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from decoders import engine_sampler, stock_sampler, tokens_of
+from decoders import engine_sampler, generate_sampler, tokens_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from plain import forest, plain_logprobs, seeds
@@ -13,7 +13,7 @@ from tiny import ARCHITECTURES, tiny_model
 
 from burnish import InputError, Learner, Sampler, SamplingParams, Sequence
 from burnish.objectives import CrossEntropy
-from burnish.sampling.engine.memory import LIMITS, EngineLimits
+from burnish.sampling.engine.kv_cache import LIMITS, EngineLimits
 
 pytestmark = pytest.mark.device
 STOPS = frozenset(range(4))
@@ -53,7 +53,7 @@ def test_the_engine_writes_what_the_stock_loop_writes(architecture, limits, page
     prompts = [sequence.tokens for sequence in forest(seed, count=4)]
     params = SamplingParams(70, repetition_penalty=penalty, stop_tokens=frozenset({0, 1}), seed=seed)
     fast = engine_sampler(policy, limits, pages=pages).generate(prompts, params, n)
-    assert tokens_of(fast) == tokens_of(stock_sampler(policy).generate(prompts, params, n))
+    assert tokens_of(fast) == tokens_of(generate_sampler(policy).generate(prompts, params, n))
 
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])

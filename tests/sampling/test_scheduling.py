@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from decoders import engine_sampler, stock_sampler, tokens_of
+from decoders import engine_sampler, generate_sampler, tokens_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from plain import forest, plain_logprobs, seeds
@@ -16,7 +16,7 @@ from vision import picture, tiny_vlm
 from burnish import InputError, Learner, Sampler, SamplingParams, Sequence
 from burnish.objectives import CrossEntropy
 from burnish.sampling.engine import Engine
-from burnish.sampling.engine.memory import LIMITS, EngineLimits, MemoryBudget
+from burnish.sampling.engine.kv_cache import LIMITS, CacheBudget, EngineLimits
 
 pytestmark = pytest.mark.device
 
@@ -50,7 +50,7 @@ def test_callers_that_share_prefixes_get_their_own_tokens_in_any_cache(policy, s
         )
         for index in range(5)
     ]
-    sampler, plain = engine_sampler(policy, limits, pages=pages), stock_sampler(policy)
+    sampler, plain = engine_sampler(policy, limits, pages=pages), generate_sampler(policy)
     expected = tokens_of(plain.generate([prompt], params, n)[0] for prompt, params, n in calls)
 
     async def later(delay, call):
@@ -84,12 +84,12 @@ def test_a_prompt_with_images_is_chunked_shared_and_resumed_around_them(architec
     prompts, params = [start.then([9]), start.then([8, 9]), start.then(range(10, 30))], SamplingParams(25, seed=0)
     sampler = engine_sampler(policy, EngineLimits(8, prefill_tokens=5), pages=11)
     assert tokens_of(sampler.generate(prompts, params, 3)) == tokens_of(
-        stock_sampler(policy).generate(prompts, params, 3)
+        generate_sampler(policy).generate(prompts, params, 3)
     )
     assert isinstance(sampler._decoder, Engine) and sampler.stats.preemptions
 
 
-@pytest.mark.parametrize("make", [engine_sampler, stock_sampler])
+@pytest.mark.parametrize("make", [engine_sampler, generate_sampler])
 def test_a_short_call_does_not_wait_for_another_callers_backlog(make, policy):
     sampler, limit = make(policy), 40
 
@@ -118,13 +118,13 @@ def run_out_of_memory(model, when):
     return model.model.layers[-1].register_forward_pre_hook(hook)
 
 
-@pytest.mark.parametrize("make", [engine_sampler, stock_sampler])
+@pytest.mark.parametrize("make", [engine_sampler, generate_sampler])
 @pytest.mark.parametrize(
     "when", [lambda call, _: call in (1, 9, 12), lambda _, tokens: tokens > 300], ids=["now and then", "when large"]
 )
 def test_running_out_of_memory_sets_requests_aside_and_changes_no_token(make, when, policy, caplog):
     prompts, params = [np.arange(i, 200 + i) % 64 for i in range(4)], SamplingParams(20, stop_tokens={0}, seed=0)
-    expected, sampler = stock_sampler(policy).generate(prompts, params, 3), make(policy)
+    expected, sampler = generate_sampler(policy).generate(prompts, params, 3), make(policy)
     if policy.device.type == "cuda":
         pytest.skip("a replayed step runs no hook")
     with run_out_of_memory(policy.model, when):
@@ -132,7 +132,7 @@ def test_running_out_of_memory_sets_requests_aside_and_changes_no_token(make, wh
     assert sampler.stats.preemptions and "Memory limits" in caplog.text
 
 
-@pytest.mark.parametrize("make", [engine_sampler, stock_sampler])
+@pytest.mark.parametrize("make", [engine_sampler, generate_sampler])
 def test_a_request_that_runs_out_of_memory_alone_is_refused_and_the_others_finish(make, policy):
     sampler, params = make(policy), SamplingParams(5, seed=0)
     expected = sampler.generate([[1, 2]], params)
@@ -174,7 +174,7 @@ def test_one_callers_nan_reaches_no_other(device):
 
 def test_only_a_request_that_cannot_fit_is_refused(policy, monkeypatch):
     sampler = engine_sampler(policy, pages=0)
-    monkeypatch.setattr(MemoryBudget, "_free_bytes", lambda self: 5 * self._cache.page_bytes)
+    monkeypatch.setattr(CacheBudget, "_free_bytes", lambda self: 5 * self._cache.page_bytes)
     sizes = (
         r"does not fit in memory. Their keys and values take 0.0\d+ MiB, and there is room for 0.0195 MiB, or 80 tokens"
     )
@@ -219,7 +219,7 @@ def test_the_learner_takes_back_a_large_cache_and_leaves_a_small_one(device):
         assert not sampler._decoder._cache.nbytes
 
 
-@pytest.mark.parametrize("make", [engine_sampler, stock_sampler])
+@pytest.mark.parametrize("make", [engine_sampler, generate_sampler])
 @pytest.mark.parametrize("options", [{}, {"temperature": 0}, {"top_p": 0.9}], ids=str)
 def test_logits_that_are_not_finite_are_an_error_and_no_sample(make, options, device):
     model = tiny_model()

@@ -8,7 +8,7 @@ import torch
 from tiny import tiny_model
 
 from burnish import Learner, Sampler, SamplingParams, Sequence
-from burnish.sampling.engine import small_batch_linear
+from burnish.kernels import small_batch_linear
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)

@@ -102,8 +102,8 @@ def test_a_server_that_applies_only_a_part_of_the_adapter_is_caught_at_the_start
 
 
 def test_a_folder_that_the_server_does_not_see_is_named(server, model, tmp_path, monkeypatch):
-    pack = folders.AdapterShipper.pack
-    monkeypatch.setattr(folders.AdapterShipper, "pack", lambda self: (pack(self), shutil.rmtree(self._folder))[0])
+    pack = folders.AdapterSender.pack
+    monkeypatch.setattr(folders.AdapterSender, "pack", lambda self: (pack(self), shutil.rmtree(self._folder))[0])
     with pytest.raises(InputError, match="does not see the weights"):
         VLLMSampler(learner_of(model, peft_config=lora()), server.url, weights_dir=tmp_path, timeout=20).__enter__()
 

@@ -11,7 +11,7 @@ from vllm_server.real import Real, save_servable
 from burnish import InputError, Sequence, VLLMSampler
 from burnish.cli import main
 from burnish.sampling.vllm import nccl
-from burnish.sampling.vllm.choosing import choose_shipper
+from burnish.sampling.vllm.connection import choose_sender
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +61,7 @@ def test_experts_are_shipped_as_vllm_reads_them_and_a_reload_that_garbles_them_i
     """On a CPU, vLLM packs experts for its kernel at the start and not after a reload, even of its own checkpoint."""
     model = save_servable(tmp_path / "model", "qwen3_moe", moe_intermediate_size=128, initializer_range=0.1)
     step(learner := learner_of(model))
-    label = choose_shipper(learner.policy, folder=tmp_path, transfer="folder").pack().label
+    label = choose_sender(learner.policy, folder=tmp_path, transfer="folder").pack().label
     [scores] = learner.forward([Sequence.from_completion(PROMPT[:1], PROMPT[1:])])
     with Real(next(tmp_path.glob(f"*/{label}")), f"--dtype float32 --tokenizer {model}") as server:
         assert np.abs(server.logprobs(PROMPT) - scores.logprobs.numpy()).max() < 1e-3

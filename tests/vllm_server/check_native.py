@@ -32,7 +32,7 @@ def server(model, tmp_path_factory):
         patch.setenv("VLLM_NCCL_SO_PATH", str(folder / "nccl.so"))
         patch.setenv("STAND_IN_NCCL_FOLDER", str(folder))
         patch.setattr(nccl, "_require_gpu", lambda _: None)
-        patch.setattr(nccl.Sender, "_queue", lambda _: nullcontext(0))
+        patch.setattr(nccl.Communicator, "_queue", lambda _: nullcontext(0))
         with Real(model, f"{FLAGS} --tensor-parallel-size 2", PYTHONPATH=str(ON_CPU)) as server:
             yield server
     nccl.library.cache_clear()
@@ -49,11 +49,11 @@ def test_grpo_trains_on_the_weights_of_each_step(server, model, tmp_path, adapte
 
 
 def test_a_server_that_dies_within_a_transfer_gets_a_new_communicator(server, model, tmp_path, monkeypatch):
-    send = nccl.Sender.send
+    send = nccl.Communicator.send
     with connected(learner := learner_of(model), server, tmp_path) as sampler:
         step(learner)
         with monkeypatch.context() as patch:
-            patch.setattr(nccl.Sender, "send", lambda *given: (server.kill(), send(*given)))
+            patch.setattr(nccl.Communicator, "send", lambda *given: (server.kill(), send(*given)))
             sampler.update()
         until(lambda: not any(thread.name == "burnish-nccl" for thread in threading.enumerate()))
         step(learner)  # the server gets the weights that were shipped, not these

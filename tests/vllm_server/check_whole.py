@@ -99,8 +99,8 @@ def test_a_context_that_is_too_short_is_named(connected, length):
 
 
 def test_a_folder_that_the_server_does_not_see_is_named_and_costs_it_nothing(server, model, tmp_path, monkeypatch):
-    pack, before = folders.WholeShipper.pack, server.logprobs(PROMPT)
-    monkeypatch.setattr(folders.WholeShipper, "pack", lambda self: (pack(self), shutil.rmtree(self._folder))[0])
+    pack, before = folders.FullModelSender.pack, server.logprobs(PROMPT)
+    monkeypatch.setattr(folders.FullModelSender, "pack", lambda self: (pack(self), shutil.rmtree(self._folder))[0])
     with pytest.raises(InputError, match="does not see the weights"):
         VLLMSampler(learner_of(model), server.url, weights_dir=tmp_path).__enter__()
     assert np.allclose(server.logprobs(PROMPT), before, atol=1e-5)

@@ -63,8 +63,8 @@ class _Reporting:
 
 
 class AdapterLearner(Learner):
-    def __init__(self, placing: Placement, policy: Policy, **options: Any) -> None:
-        self._adopt(placing, policy, dropout=False, router_aux_loss_coef=0.0, **options)
+    def __init__(self, placement: Placement, policy: Policy, **options: Any) -> None:
+        self._set_up(placement, policy, dropout=False, router_aux_loss_coef=0.0, **options)
         self._before_batch: dict[Tensor, Tensor] = {}  # the gradient as it was before the latest batch
 
     def run(
@@ -83,7 +83,7 @@ class AdapterLearner(Learner):
         with self._all_or_nothing(continues) if learn else nullcontext():
             for width, units in by_width.items():
                 reporting = _Reporting(replace(loss, head=Head(candidates=bool(width))))
-                parts += self._passes().losses(list(units), reporting, learn=learn)[0]
+                parts += self._runner().losses(list(units), reporting, learn=learn)[0]
             total = combine({"loss": part["loss"]} for part in parts).get("loss", 0.0)
             if learn and not math.isfinite(total + float(gradients.total_norm(self.policy, self.mesh))):
                 raise InputError(
@@ -193,7 +193,7 @@ class SharedBase:
             "activation_checkpointing": activation_checkpointing,
             "compile": bool(compile),
         }
-        self._placing, self._spread = Placement.choose(device, bf16, parallel).settled(
+        self._placement, self._spread = Placement.choose(device, bf16, parallel).for_shared_base(
             model, init_kwargs=self._init_kwargs, trust_remote_code=trust_remote_code
         )
         self.model = self._load(mapped=self._spread)  # never run, and never given an adapter
@@ -206,22 +206,22 @@ class SharedBase:
     def whole(self) -> Policy:
         """The base by itself, which needs no other rank. Where the tenants' is spread, this is one more copy."""
         model = self._load(mapped=False) if self._spread else twin(self.model)
-        return Policy(model, self._placing.dtype, layout=self._layout, frozen=True, quiet=True)
+        return Policy(model, self._placement.dtype, layout=self._layout, frozen=True, quiet=True)
 
     def tenant(self, config: Any, seed: int | None) -> AdapterLearner:
         policy = self._policy(config, seed, quiet=True)
         policy.spare_memory = self._spare_memory  # it decides the order of summation, which must not vary with company
-        return AdapterLearner(self._placing, policy, **self._options)
+        return AdapterLearner(self._placement, policy, **self._options)
 
     def _policy(self, config: Any, seed: int | None, *, quiet: bool) -> Policy:
         model = with_lora(twin(self.model), config, seed, self._init_kwargs.get("revision"))
-        return self._placing.policy(model, layout=self._layout, trained=True, pool=self._pool, quiet=quiet)
+        return self._placement.policy(model, layout=self._layout, trained=True, pool=self._pool, quiet=quiet)
 
     def _load(self, *, mapped: bool) -> Any:
-        dtype = self._placing.dtype
+        dtype = self._placement.dtype
         model = load_model(
             self._name,
-            torch.device("cpu") if mapped else self._placing.device,
+            torch.device("cpu") if mapped else self._placement.device,
             dtype,
             init_kwargs=self._init_kwargs | {"dtype": "auto" if mapped else dtype},
             trust_remote_code=self._trust_remote_code,

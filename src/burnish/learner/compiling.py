@@ -15,7 +15,7 @@ from torch import Tensor
 from burnish.distributed.mesh import Mesh
 from burnish.errors import first_line
 from burnish.kernels.attention import Unsupported
-from burnish.model.kernels import Kernels, compiled_kernels, disagreement, separate_parts, tolerance
+from burnish.kernels.selection import Kernels, compiled_kernels, disagreement, separate_parts, tolerance
 from burnish.model.parallel.shards import local
 from burnish.model.parallel.weights import FsdpWeights
 from burnish.model.policy import Policy, Scored
@@ -27,7 +27,7 @@ _WORTH_COMPILING = 50_000_000  # parameters
 _Probed = tuple[Tensor, Tensor]  # logprobs and gradients
 
 
-def compile_if_sound(policy: Policy, asked: bool | None, mesh: Mesh, *, dropout: bool, router_loss: bool) -> None:
+def compile_if_correct(policy: Policy, asked: bool | None, mesh: Mesh, *, dropout: bool, router_loss: bool) -> None:
     large = sum(parameter.numel() for parameter in policy.model.parameters()) >= _WORTH_COMPILING
     if not (policy.device.type == "cuda" and large if asked is None else asked):
         return
@@ -91,9 +91,9 @@ def _probe(policy: Policy, dropout: bool, router_loss: bool, *, last: bool = Tru
     """The logprobs of a small tree that spans several attention blocks, and a sample of their gradient."""
     rng = np.random.default_rng(0)
     length = min(300, (policy.max_positions or 600) // 2)
-    stem, *branches = rng.integers(policy.vocab_size, size=(4, length))
-    sequences = [Sequence.from_completion(stem, branch[: length // 4 + 1]) for branch in branches[:2]]
-    sequences.append(Sequence.from_completion(branches[2][:1], stem[: length // 2]))
+    prefix, *branches = rng.integers(policy.vocab_size, size=(4, length))
+    sequences = [Sequence.from_completion(prefix, branch[: length // 4 + 1]) for branch in branches[:2]]
+    sequences.append(Sequence.from_completion(branches[2][:1], prefix[: length // 2]))
     with policy.running(dropout=dropout):
         scored = policy.score(sequences, Head(entropy=True), router_loss=router_loss)
         logprobs = _output(scored)

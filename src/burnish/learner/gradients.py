@@ -28,23 +28,23 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def owned(optimizer: Optimizer, world: World) -> set[Tensor]:
-    return {turn[world.rank] for turn in _turns(optimizer, world) if world.rank < len(turn)}
+    return {parameters[world.rank] for parameters in _rounds(optimizer, world) if world.rank < len(parameters)}
 
 
 @torch.no_grad()
 def step_whole(optimizer: Optimizer, world: World) -> None:
-    for turn in _turns(optimizer, world):
-        stepped = {owner: parameter for owner, parameter in enumerate(turn) if parameter.grad is not None}
+    for parameters in _rounds(optimizer, world):
+        stepped = {owner: parameter for owner, parameter in enumerate(parameters) if parameter.grad is not None}
         own = None
         for owner, parameter in stepped.items():
-            value, gradient = (whole(each, _meeting_place(parameter)) for each in (parameter, parameter.grad))
+            value, gradient = (whole(each, _exchange_device(parameter)) for each in (parameter, parameter.grad))
             if owner == world.rank:
                 own = value.to(local(parameter).device)
                 own.grad = gradient.to(own.device)
         if own is not None:
             _step_in_place_of(stepped[world.rank], own, optimizer)
         for owner, parameter in stepped.items():
-            place = _meeting_place(parameter)
+            place = _exchange_device(parameter)
             if own is not None and owner == world.rank:
                 value = own.to(place)
             else:
@@ -53,13 +53,13 @@ def step_whole(optimizer: Optimizer, world: World) -> None:
             fill(parameter, value)
 
 
-def _turns(optimizer: Optimizer, world: World) -> list[list[Tensor]]:
+def _rounds(optimizer: Optimizer, world: World) -> list[list[Tensor]]:
     """A parameter for each rank, of about one size, so that the ranks work at once and keep equal shares of state."""
     by_size = sorted(parameters_of(optimizer), key=Tensor.numel, reverse=True)
     return [by_size[start : start + world.size] for start in range(0, len(by_size), world.size)]
 
 
-def _meeting_place(parameter: Any) -> torch.device:
+def _exchange_device(parameter: Any) -> torch.device:
     """Where its shards are exchanged, which under offloading is not where they are kept."""
     return torch.device(parameter.device_mesh.device_type) if is_spread(parameter) else parameter.device
 

@@ -14,8 +14,8 @@ from burnish.distributed.collectives import together
 from burnish.distributed.mesh import Parallel
 from burnish.errors import InputError
 from burnish.learner import gradients
-from burnish.learner.compiling import compile_if_sound
-from burnish.learner.memory import Memory, require_budget
+from burnish.learner.compiling import compile_if_correct
+from burnish.learner.memory import MicroBatchBudget, require_budget
 from burnish.learner.micro_batches import MicroBatchRunner
 from burnish.learner.placement import Placement
 from burnish.learner.storage import LearnerStorage
@@ -72,8 +72,8 @@ class Learner:
         stop_tokens: Collection[int] = (),
     ) -> None:
         require_budget(micro_batch_tokens)
-        placing = Placement.choose(device, bf16, parallel)
-        policy = placing.policy(
+        placement = Placement.choose(device, bf16, parallel)
+        policy = placement.policy(
             model,
             layout=layout,
             trained=True,
@@ -82,17 +82,17 @@ class Learner:
             trust_remote_code=trust_remote_code,
             scalar_head=scalar_head,
             stops=stop_tokens,
-            lora_only=placing.mesh.parallel.engine == "megatron",
+            lora_only=placement.mesh.parallel.engine == "megatron",
         )
-        self._adopt(
-            placing, policy, dropout, micro_batch_tokens, activation_checkpointing, router_aux_loss_coef, compile
+        self._set_up(
+            placement, policy, dropout, micro_batch_tokens, activation_checkpointing, router_aux_loss_coef, compile
         )
         if not dropout and any(isinstance(m, nn.Dropout) and m.p for m in self.model.modules()):
             log.info("Dropout is off, so that the same weights always give the same logprobs.")
 
-    def _adopt(
+    def _set_up(
         self,
-        placing: Placement,
+        placement: Placement,
         policy: Policy,
         dropout: bool,
         micro_batch_tokens: int | None,
@@ -100,16 +100,16 @@ class Learner:
         router_aux_loss_coef: float | None,
         compile: bool | None,
     ) -> None:
-        self._placing, self.mesh, self.policy, self.model = placing, placing.mesh, policy, policy.model
+        self._placement, self.mesh, self.policy, self.model = placement, placement.mesh, policy, policy.model
         if not self.policy.weights.masters:
             raise InputError("No parameter of the model is trainable. Load an adapter with is_trainable=True.")
         self.optimizer: torch.optim.Optimizer = torch.optim.AdamW(
             self.policy.weights.masters, weight_decay=0, fused=True
         )
-        self.memory = Memory(self.policy, micro_batch_tokens, activation_checkpointing, self.mesh.world)
+        self.memory = MicroBatchBudget(self.policy, micro_batch_tokens, activation_checkpointing, self.mesh.world)
         self._router_weight, self._dropout = _router_weight(self.policy, router_aux_loss_coef), dropout
         self.attached: dict[str, Policy] = {}
-        compile_if_sound(self.policy, compile, self.mesh, dropout=dropout, router_loss=bool(self._router_weight))
+        compile_if_correct(self.policy, compile, self.mesh, dropout=dropout, router_loss=bool(self._router_weight))
 
     @torch.no_grad()
     def forward(
@@ -118,7 +118,7 @@ class Learner:
         """Score each sequence without gradients, under the live weights or a snapshot. Results are on the CPU."""
         wanted = head or Head()
         units = self._checked(((sequence,) for sequence in sequences), wanted, weights)
-        return self._passes().scores(units, wanted, weights)
+        return self._runner().scores(units, wanted, weights)
 
     def forward_backward(self, units: Iterable[Unit | Sequence], loss: Loss) -> Result:
         """Add the gradient of `loss`, summed over `units`, to what has accumulated since the last `optim_step`.
@@ -133,12 +133,12 @@ class Learner:
 
     def _run_loss(self, units: Iterable[Unit | Sequence], loss: Loss, *, learn: bool) -> Result:
         checked = self._checked(((unit,) if isinstance(unit, Sequence) else tuple(unit) for unit in units), loss.head)
-        return Result(*self._passes().losses(checked, loss, learn=learn))
+        return Result(*self._runner().losses(checked, loss, learn=learn))
 
-    def _passes(self) -> MicroBatchRunner:
+    def _runner(self) -> MicroBatchRunner:
         reclaim_memory()
         in_step = any(policy.sharded for policy in (self.policy, *self.attached.values()))
-        return self._placing.passes(
+        return self._placement.runner_class(
             self.policy, self.policy_of, self.mesh, self.memory, self._router_weight, self._dropout, in_step
         )
 
@@ -198,7 +198,7 @@ class Learner:
         """Keep another model, frozen, under `name`. It must have the same vocabulary."""
         if isinstance(model, nn.Module) and not set(model.parameters()).isdisjoint(self.policy.weights.masters):
             raise InputError(f"The {name} model is the one being trained. Leave it out to use a frozen copy.")
-        other = self._placing.policy(
+        other = self._placement.policy(
             model, trained=False, init_kwargs=model_init_kwargs, trust_remote_code=trust_remote_code
         )
         if other.vocab_size != self.policy.vocab_size:

@@ -26,7 +26,7 @@ def require_budget(tokens: int | None) -> None:
         raise InputError(f"micro_batch_tokens={tokens} must be positive, or unset to choose itself.")
 
 
-class Memory:
+class MicroBatchBudget:
     def __init__(self, policy: Policy, budget: int | None, checkpointing: bool | None, world: World = ALONE) -> None:
         self._policy = policy
         self._layers = len(policy.layers)

@@ -12,10 +12,10 @@ import torch
 from burnish.distributed.collectives import together
 from burnish.distributed.mesh import Mesh
 from burnish.errors import InputError
+from burnish.kernels.head import TeacherStates
 from burnish.learner import gradients
-from burnish.learner.memory import Memory
-from burnish.learner.plan import UnitTokens, deal, plan
-from burnish.model.head import TeacherStates
+from burnish.learner.memory import MicroBatchBudget
+from burnish.learner.plan import UnitTokens, partition, plan
 from burnish.model.policy import Policy, context
 from burnish.objectives.loss import Batch, Head, Loss, Scores
 from burnish.objectives.metrics import Metrics, Sum, detach, on_cpu
@@ -35,7 +35,7 @@ class MicroBatch:
 
 
 @contextmanager
-def no_second_try(tokens: int) -> Iterator[None]:
+def without_retry(tokens: int) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
@@ -50,7 +50,7 @@ class MicroBatchRunner:
     policy: Policy
     policy_of: Callable[[str], Policy]
     mesh: Mesh
-    memory: Memory
+    memory: MicroBatchBudget
     router_weight: float
     dropout: bool
     in_step: bool  # whether some model is sharded, so that all ranks must make the same passes
@@ -78,10 +78,10 @@ class MicroBatchRunner:
         def run(micro: MicroBatch) -> None:
             sequences = [sequence for index in micro.indices for sequence in units[index]]
             batch = Batch(sequences, self.policy.device, [len(units[index]) for index in micro.indices])
-            reference, teaching = self._reference_logprobs(sequences, head), self._teaching(sequences, head)
+            reference, teacher = self._reference_logprobs(sequences, head), self._teaching(sequences, head)
             recompute = self.memory.layers_to_recompute(micro.size) * torch.is_grad_enabled()
             with self.policy.running(dropout=self.dropout and learn):
-                scored = self.policy.score(sequences, head, recompute=recompute, router_loss=routes, teaching=teaching)
+                scored = self.policy.score(sequences, head, recompute=recompute, router_loss=routes, teacher=teacher)
                 value, metrics = loss(replace(scored.scores, reference=reference), batch)
                 if scored.router_loss is not None:
                     # Not a sum over tokens, so the one term that depends on how the step is split.
@@ -136,15 +136,15 @@ class MicroBatchRunner:
         return self._score(sequences, head.logprobs_only, "reference").logprobs
 
     def _score(self, sequences: list[Sequence], head: Head, weights: str) -> Scores:
-        policy, teaching = self.policy_of(weights), self._teaching(sequences, head)
+        policy, teacher = self.policy_of(weights), self._teaching(sequences, head)
         routes = bool(self.router_weight) and policy.model is self.policy.model
         with policy.running():
-            return policy.score(sequences, head, router_loss=routes, teaching=teaching).scores
+            return policy.score(sequences, head, router_loss=routes, teacher=teacher).scores
 
     def _teaching(self, sequences: list[Sequence], head: Head) -> TeacherStates | None:
         if head.divergence is None:
             return None
-        return self.policy_of(sequences[0].teacher.weights).teach([s.teacher.view or s for s in sequences])
+        return self.policy_of(sequences[0].teacher.weights).teacher_states([s.teacher.view or s for s in sequences])
 
     def _split_idle(self, units: list[Unit]) -> tuple[list[int], list[int]]:
         active, idle = list[int](), list[int]()
@@ -178,7 +178,7 @@ class MicroBatchRunner:
         dealt = []
         for alike in kinds.values():
             tokens = {i: [self.policy.footprint(s, whole=bool(self.router_weight)) for s in units[i]] for i in alike}
-            places = deal(list(tokens.values()), self.policy.layout, self.mesh.data_size)[self.mesh.data_rank]
+            places = partition(list(tokens.values()), self.policy.layout, self.mesh.data_size)[self.mesh.data_rank]
             dealt.append(({alike[place]: tokens[alike[place]] for place in places}, tokens))
         return dealt
 
@@ -196,7 +196,7 @@ class MicroBatchRunner:
 
     def _keeping_step(self, batches: list[MicroBatch], run: Callable[[MicroBatch], None], *, final: bool) -> None:
         for number, micro in enumerate(batches, 1):
-            with no_second_try(micro.size):
+            with without_retry(micro.size):
                 run(replace(micro, last=final and number == len(batches)))
 
     def _retrying(self, share: _Share, run: Callable[[MicroBatch], None]) -> None:

@@ -76,7 +76,7 @@ class Placement:
                 f"{self.mesh.data_size} shares of the data."
             )
         elif self._shards(source, trained, loading):
-            from burnish.model.parallel.policy import ShardedPolicy  # slow to import
+            from burnish.model.parallel.fsdp import ShardedPolicy  # slow to import
 
             model = self._load(source, _CPU, trained=trained, mapped=True, **loading)
             policy = ShardedPolicy(model, self.dtype, self.device, self.mesh, **spreading)
@@ -96,7 +96,7 @@ class Placement:
         policy.spare_memory = min(world.gather(policy.spare_memory // self._num_sharing))
         return policy
 
-    def settled(self, source: ModelSource, **loading: Any) -> tuple["Placement", bool]:
+    def for_shared_base(self, source: ModelSource, **loading: Any) -> tuple["Placement", bool]:
         """A placing that treats all adapters on this base alike, and whether it spreads them over ranks."""
         if self.mesh.parallel.engine == "megatron":
             return self, True
@@ -104,7 +104,7 @@ class Placement:
         return replace(self, mesh=replace(self.mesh, parallel=replace(self.mesh.parallel, shard=shard))), shard
 
     @property
-    def passes(self) -> type[MicroBatchRunner]:
+    def runner_class(self) -> type[MicroBatchRunner]:
         if self.mesh.parallel.engine != "megatron":
             return MicroBatchRunner
         from burnish.learner.megatron.runner import MegatronRunner

@@ -46,7 +46,7 @@ def plan(units: list[UnitTokens], layout: Layout, budget: int, most: int = 0) ->
     return sorted(batches, key=lambda batch: -batch[1])
 
 
-def deal(units: list[UnitTokens], layout: Layout, ranks: int) -> list[list[int]]:
+def partition(units: list[UnitTokens], layout: Layout, ranks: int) -> list[list[int]]:
     """Each rank's units, with about as many tokens to compute. Those that start alike stay together if they can."""
     if ranks == 1:
         return [list(range(len(units)))]

@@ -37,7 +37,7 @@ def write_shards(tensors: dict[str, Tensor], folder: Path, world: World) -> None
     writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
     planner = _Planner(flatten_state_dict=False)
     own = {key: tensor for key, tensor in tensors.items() if not tensor.is_meta}
-    with _plainly():
+    with _unwrapping_errors():
         dcp.save(own, storage_writer=writer, planner=planner, process_group=world.group, no_dist=world.size == 1)
 
 
@@ -56,7 +56,7 @@ class ShardReader(dcp.HuggingFaceStorageReader):
         if sum(math.prod(chunk.sizes) for chunk in chunks) != math.prod(saved.shape):  # torch would leave a gap unread
             raise InputError(f"{self.path} lacks part of {saved.key}. It needs the files of all ranks that saved it.")
         planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
-        with _plainly():
+        with _unwrapping_errors():
             dcp.load({saved.key: target}, storage_reader=self, planner=planner, no_dist=True)
 
 
@@ -72,7 +72,7 @@ class _Planner(dcp.DefaultSavePlanner):
 
 
 @contextmanager
-def _plainly() -> Iterator[None]:
+def _unwrapping_errors() -> Iterator[None]:
     """torch wraps any failure in an exception that `except Exception` misses."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
@@ -87,7 +87,7 @@ class _OnOneRank:
     tensor: Tensor  # on the meta device on all the others
 
 
-def united(own: dict[Any, Any], world: World) -> dict[Any, Any]:
+def merge_ranks(own: dict[Any, Any], world: World) -> dict[Any, Any]:
     """All ranks' entries as one tree for `store`, whose large tensors stay where they are."""
 
     def hollow(tensor: Tensor) -> Any:
@@ -100,7 +100,7 @@ def united(own: dict[Any, Any], world: World) -> dict[Any, Any]:
     return entries | tree_map_only(Tensor, held, own)
 
 
-def set_apart(tree: Any) -> tuple[Any, dict[str, Tensor]]:
+def extract_shards(tree: Any) -> tuple[Any, dict[str, Tensor]]:
     """The tree with notes, and the spread tensors by their paths in it."""
     spread: dict[str, Tensor] = {}
 
@@ -118,7 +118,7 @@ def set_apart(tree: Any) -> tuple[Any, dict[str, Tensor]]:
 
 def store(tree: Any, path: Path, world: World) -> None:
     """All ranks call this. What is not spread is taken from the first."""
-    (noted, spread), folder = set_apart(tree), path.with_suffix(SHARDS_SUFFIX)
+    (noted, spread), folder = extract_shards(tree), path.with_suffix(SHARDS_SUFFIX)
 
     def write_tree() -> None:
         shutil.rmtree(folder, ignore_errors=True)  # another layout's files would be read with the new ones
@@ -131,7 +131,7 @@ def store(tree: Any, path: Path, world: World) -> None:
         write_shards(spread, folder, world)
 
 
-class Stored:
+class StoredState:
     """What `store` wrote. No tensor of `tree` is in memory until it is read."""
 
     def __init__(self, path: Path) -> None:

@@ -1,30 +1,32 @@
-"""What a learner saves and takes up again: its model, and beside that the optimizer and the snapshots.
+"""Saves and loads a learner: its model, and beside that its optimizer and snapshots.
 
-Nothing here depends on how the ranks were laid out, so any layout loads what any other saved.
+Everything is stored by parameter name, so any mesh of ranks can load what any other has saved.
 """
 
 from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
 from burnish.distributed.collectives import on_first
-from burnish.distributed.world import World
+from burnish.distributed.world import World, world
 from burnish.errors import InputError
-from burnish.learner.memory import Memory
-from burnish.learner.optimizer_state import load_optimizer_state, optimizer_state
-from burnish.learner.sharded_state import Stored, set_apart, store
+from burnish.learner.gradients import needs_whole_tensors, owned, parameters_of
+from burnish.learner.memory import MicroBatchBudget
+from burnish.learner.sharded_state import StoredState, extract_shards, merge_ranks, store
 from burnish.model.adapter_base import Destination
 from burnish.model.parallel.gathering import gathered
-from burnish.model.parallel.shards import whole
+from burnish.model.parallel.shards import local, whole
 from burnish.model.policy import Policy
 from burnish.model.saving import save_weights
 from burnish.model.weights import digest
-from burnish.runtime.serialization import State, flatten
+from burnish.runtime.serialization import ShardRef, State, flatten
 
 STATE_FILE = "learner.safetensors"
 
@@ -34,7 +36,7 @@ class LearnerStorage:
     policy: Policy
     attached: dict[str, Policy]
     optimizer: Optimizer
-    memory: Memory
+    memory: MicroBatchBudget
 
     def save(
         self, folder: Path, world: World, *, optimizer: bool | None, destination: Destination | None = None
@@ -66,7 +68,7 @@ class LearnerStorage:
             raise InputError(
                 f"{folder} holds no {path.name}. Save with optimizer=True or False, or give it as a model."
             )
-        policy, stored = self.policy, Stored(path)
+        policy, stored = self.policy, StoredState(path)
         state, masters = stored.tree, _trained(policy)
         self._add_stop_rows(state, masters)
         _require_same(state["shapes"], masters)
@@ -100,7 +102,7 @@ class LearnerStorage:
 
     def require_storable(self) -> None:
         """Raises `UnstorableError` if the optimizer's state would need pickle."""
-        flatten(set_apart(optimizer_state(self.optimizer, self.policy.model))[0])
+        flatten(extract_shards(optimizer_state(self.optimizer, self.policy.model))[0])
 
     def digests(self) -> dict[str, str]:
         """Of the trainable weights as "initial", and of those that `save` leaves out.
@@ -180,3 +182,53 @@ def _in_files(masters: dict[str, Tensor], folder: Path) -> dict[str, str]:
                 if torch.equal(file.get_tensor(name), masters[name].cpu()):
                     found[name] = path.name
     return found
+
+
+def optimizer_state(optimizer: Optimizer, model: nn.Module) -> State:
+    """A setting that is a function is left out: it comes from the code that builds the optimizer."""
+    by_index, saved = dict(enumerate(_names(optimizer, model))), optimizer.state_dict()
+    groups = [{key: value for key, value in group.items() if not callable(value)} for group in saved["param_groups"]]
+    state = {by_index.get(key, key): state for key, state in saved["state"].items()}
+    return {
+        "kind": type(optimizer).__name__,
+        "state": merge_ranks(state, world()) if needs_whole_tensors(optimizer) else state,
+        "groups": [group | {"params": [by_index[index] for index in group["params"]]} for group in groups],
+        "more": {key: value for key, value in saved.items() if key not in ("state", "param_groups")},
+    }
+
+
+def load_optimizer_state(optimizer: Optimizer, model: nn.Module, stored: StoredState) -> None:
+    saved = stored.tree["optimizer"]
+    indices = {name: index for index, name in enumerate(_names(optimizer, model))}
+    if saved["kind"] != type(optimizer).__name__:
+        raise InputError(f"The saved optimizer is {saved['kind']}, not {type(optimizer).__name__}. Use the same one.")
+    sizes = [[len(group["params"]) for group in groups] for groups in (saved["groups"], optimizer.param_groups)]
+    if [name for group in saved["groups"] for name in group["params"]] != list(indices) or sizes[0] != sizes[1]:
+        raise InputError("The saved optimizer holds other parameters, or groups them otherwise. Build it as before.")
+    held, wanted = dict(zip(indices, parameters_of(optimizer), strict=True)), saved["state"]
+    if needs_whole_tensors(optimizer):
+        own = owned(optimizer, world())
+        held = {name: local(parameter) for name, parameter in held.items() if parameter in own}
+        wanted = {name: each for name, each in wanted.items() if name in held}
+    state = {indices.get(key, key): _read(each, held.get(key), stored) for key, each in wanted.items()}
+    saved = _read({"groups": saved["groups"], "more": saved["more"]}, None, stored)
+    groups = [
+        built | group | {"params": [indices[name] for name in group["params"]]}
+        for built, group in zip(optimizer.param_groups, saved["groups"], strict=True)
+    ]
+    optimizer.load_state_dict(saved["more"] | {"state": state, "param_groups": groups})
+
+
+def _read(tree: Any, parameter: Tensor | None, stored: StoredState) -> Any:
+    def read(saved: Tensor | ShardRef) -> Tensor:
+        like = parameter if parameter is not None and saved.shape else Tensor()  # a count of steps is never spread
+        tensor = stored.read(saved, like)
+        # What torch does not move to a GPU it keeps as it is, which would tie the run to a file that is soon deleted.
+        return tensor.clone() if tensor is saved and like.is_cpu else tensor
+
+    return tree_map_only((Tensor, ShardRef), read, tree)
+
+
+def _names(optimizer: Optimizer, model: nn.Module) -> list[str]:
+    names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
+    return [names.get(parameter, f"outside.{index}") for index, parameter in enumerate(parameters_of(optimizer))]

@@ -119,7 +119,7 @@ class AttentionSpec:
 class Capabilities:
     layout: Layout
     reason: str | None  # why no faster layout is used
-    sites: list[AttentionSpec]  # empty for rows
+    specs: list[AttentionSpec]  # empty for rows
 
 
 def choose_layout(backbone: Backbone, asked: Layout | None) -> Capabilities:
@@ -130,9 +130,9 @@ def choose_layout(backbone: Backbone, asked: Layout | None) -> Capabilities:
         if layout == "rows":
             break
         try:
-            sites = _check_isolation(backbone, layout)
+            specs = _check_isolation(backbone, layout)
             _check_values(base_model(backbone.model), layout)
-            return Capabilities(layout, reason, sites)
+            return Capabilities(layout, reason, specs)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a model that was not written for this may fail in any way
@@ -144,19 +144,19 @@ def choose_layout(backbone: Backbone, asked: Layout | None) -> Capabilities:
 
 
 def choose_layout_by_miniature(model: Any, asked: Layout | None) -> Capabilities:
-    """For a model that cannot be run by itself. The verdict's `sites` are empty."""
+    """For a model that cannot be run by itself. The verdict's `specs` are empty."""
     try:
         small = backbone_of(miniature(model))
     except Unsupported as error:
         if asked not in (None, "rows"):
             raise InputError(f"This model cannot use layout={asked!r}, as {error}. Leave layout unset.") from error
         return Capabilities("rows", str(error), [])
-    return replace(choose_layout(small, asked), sites=[])
+    return replace(choose_layout(small, asked), specs=[])
 
 
 class _Recorder(Attention):
-    def __init__(self, inner: Attention, sites: list[AttentionSpec]) -> None:
-        self._inner, self._sites = inner, sites
+    def __init__(self, inner: Attention, specs: list[AttentionSpec]) -> None:
+        self._inner, self._sites = inner, specs
 
     def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         self._sites.append(AttentionSpec(module, key.shape[1], key.shape[-1], value.shape[-1], value.dtype))
@@ -166,9 +166,9 @@ class _Recorder(Attention):
 @torch.enable_grad()
 def _check_isolation(backbone: Backbone, layout: Layout) -> list[AttentionSpec]:
     """On the real model: every layer attends through us, and nothing passes from one sequence to another."""
-    model, sites, embeddings = backbone.model, list[AttentionSpec](), list[Tensor]()
+    model, specs, embeddings = backbone.model, list[AttentionSpec](), list[Tensor]()
     tree = build_tree([np.array([1, 2, token, token]) for token in (3, 4, 5)], share=layout == "tree")
-    inputs = tree_inputs(tree, model.device).wrapped(lambda attention: _Recorder(attention, sites))
+    inputs = tree_inputs(tree, model.device).wrapped(lambda attention: _Recorder(attention, specs))
 
     def watch(_: nn.Module, args: object, output: Tensor) -> Tensor:
         embeddings.append(output.detach().requires_grad_())
@@ -177,13 +177,13 @@ def _check_isolation(backbone: Backbone, layout: Layout) -> list[AttentionSpec]:
     with routed(model), model.get_input_embeddings().register_forward_hook(watch):
         hidden, _ = backbone(inputs)
     layers = model.config.get_text_config().num_hidden_layers
-    if len(sites) < layers:
-        raise Unsupported(f"{layers - len(sites)} of its {layers} layers mix tokens by other means than attention")
+    if len(specs) < layers:
+        raise Unsupported(f"{layers - len(specs)} of its {layers} layers mix tokens by other means than attention")
     # Exactly zero: a short convolution can leak less than any tolerance would notice.
     (gradient,) = torch.autograd.grad(hidden[tree.paths[1]].float().sin().sum(), embeddings[0])
     if gradient[0, np.setdiff1d(np.arange(len(tree)), tree.paths[1])].any():
         raise Unsupported("tokens reach each other outside attention")
-    return sites
+    return specs
 
 
 def _check_values(model: Any, layout: Layout) -> None:
@@ -199,8 +199,8 @@ def _compare_miniature(model: Any, layout: Layout) -> str | None:
     """On a small copy: branches longer than the window, at the far end of a long row, equal the plain forward."""
     rng = np.random.default_rng(0)
     filler = list(rng.integers(1, VOCABULARY - 1, (_FAR // 32, 34)))
-    stem = np.full(WINDOW + 3, VOCABULARY - 1)  # the largest id sorts last
-    probes = [np.concatenate([stem, branch]) for branch in rng.integers(1, VOCABULARY, (2, 2 * WINDOW + 1))]
+    prefix = np.full(WINDOW + 3, VOCABULARY - 1)  # the largest id sorts last
+    probes = [np.concatenate([prefix, branch]) for branch in rng.integers(1, VOCABULARY, (2, 2 * WINDOW + 1))]
     tree = build_tree(filler + probes, share=layout == "tree")
     backbone = backbone_of(model)
     with routed(model):

@@ -71,26 +71,26 @@ def free_memory(device: torch.device) -> int:
     return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
 
 
-class Borrower(Protocol):
-    def give_back(self) -> None:
+class MemoryHolder(Protocol):
+    def release_for_training(self) -> None:
         """Free whatever would be in the way of a training step."""
 
 
-class _Borrowers(threading.local):
+class _Holders(threading.local):
     """By thread, since only the thread that runs a borrower knows that it is not in the middle of a pass."""
 
     def __init__(self) -> None:
-        self.all = WeakSet[Borrower]()
+        self.all = WeakSet[MemoryHolder]()
 
 
-_borrowers = _Borrowers()
+_holders = _Holders()
 
 
-def borrow_memory(borrower: Borrower) -> None:
-    _borrowers.all.add(borrower)
+def register_holder(holder: MemoryHolder) -> None:
+    _holders.all.add(holder)
 
 
-def reclaim_memory(*, besides: Borrower | None = None) -> None:
-    for borrower in list(_borrowers.all):
-        if borrower is not besides:
-            borrower.give_back()
+def reclaim_memory(*, besides: MemoryHolder | None = None) -> None:
+    for holder in list(_holders.all):
+        if holder is not besides:
+            holder.release_for_training()

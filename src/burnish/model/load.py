@@ -86,7 +86,7 @@ def load_model(
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
         raise InputError("The model is spread over several devices: load it without device_map.")
     if peft_config is not None:
-        with _seeming(model, dtype, peft_config) if mapped and model is not source else nullcontext():
+        with _faking_dtype(model, dtype, peft_config) if mapped and model is not source else nullcontext():
             model = add_adapter(model, peft_config, (init_kwargs or {}).get("revision"))
     if getattr(model, "is_quantized", False):
         if trained and not has_adapter(model):
@@ -228,8 +228,8 @@ def _load_weights(
     known = pick_hub_options(options) | {"trust_remote_code": options["trust_remote_code"]}
     config = load_pretrained(transformers.AutoConfig.from_pretrained, name, **known)
     # A vision-language checkpoint keeps its own class, so that what is saved still has its vision tower.
-    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    has_vision = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    auto = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
     find_file(name, "generation_config.json", **pick_hub_options(options))
     stored = config.to_dict()
     options = {key: value for key, value in settings_of(settings or {}).items() if key in stored} | options
@@ -243,7 +243,7 @@ def _load_weights(
 
 
 @contextmanager
-def _seeming(model: Any, dtype: torch.dtype, config: Any) -> Iterator[None]:
+def _faking_dtype(model: Any, dtype: torch.dtype, config: Any) -> Iterator[None]:
     """peft rounds a new adapter to its base's dtype, so mapped layers are made to seem to be in `dtype`."""
     copies = any(getattr(config, name, None) for name in ("use_dora", "modules_to_save", "trainable_token_indices"))
     reads = copies or getattr(config, "init_lora_weights", None) not in (True, False, "gaussian")

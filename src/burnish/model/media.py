@@ -51,7 +51,7 @@ class VisionInputs:
     def __init__(self, model: Any, dtype: torch.dtype, device: torch.device) -> None:
         inner = base_model(model)
         self._name, self._dtype, self._device = type(inner).__name__, dtype, device
-        self._sees = inner.config.get_text_config() is not inner.config
+        self._has_vision = inner.config.get_text_config() is not inner.config
         self._placeholders = [
             token for name in _PLACEHOLDERS if (token := getattr(inner.config, name, None)) is not None
         ]
@@ -59,10 +59,10 @@ class VisionInputs:
         self.needs_rows: bool | None = None  # None until the first media have been tried
 
     def check(self, prompt: Prompt, what: str) -> None:
-        if prompt.media and not self._sees:
+        if prompt.media and not self._has_vision:
             raise InputError(f"{what} has images, which {self._name} cannot see. Use a vision-language model.")
 
-    def show(self, inputs: Inputs, prompts: list[Prompt], paths: list[IntArray]) -> Inputs:
+    def add_media(self, inputs: Inputs, prompts: list[Prompt], paths: list[IntArray]) -> Inputs:
         """Add the media of `prompts`, whose tokens lie at `paths` in the flattened batch."""
         placed = {
             int(path[media.start]): (media, path[media.start : media.stop])

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from burnish.errors import InputError
 from burnish.kernels.attention import routed
+from burnish.kernels.head import TeacherStates, score_in_chunks
+from burnish.kernels.selection import PLAIN, Kernels, disagreement, tolerance
 from burnish.kernels.tree import build_tree
 from burnish.model.backbone import backbone_of
 from burnish.model.checks import Capabilities, choose_layout
 from burnish.model.hardware import free_memory
-from burnish.model.head import TeacherStates, score_in_chunks
-from burnish.model.kernels import PLAIN, Kernels, disagreement, tolerance
 from burnish.model.layers import attached, decoder_layers, recomputed, tower_layers
 from burnish.model.layouts import Inputs, Layout, row_inputs, tree_inputs
 from burnish.model.load import base_model
@@ -79,7 +79,7 @@ class Policy:
         self._stated_threshold = stated_threshold(model.config.get_text_config())
         with self.running(stock=True):
             verdict = self._choose_layout(layout)
-        self._layout, self.sites = verdict.layout, verdict.sites
+        self._layout, self.specs = verdict.layout, verdict.specs
         self.vocab_size = self.backbone.vocab_size
         self.chunk_rows = max(1, _CHUNK_LOGITS[self.device.type] // self.vocab_size)
         if not quiet:
@@ -140,7 +140,7 @@ class Policy:
         *,
         recompute: int = 0,
         router_loss: bool = False,
-        teaching: TeacherStates | None = None,
+        teacher: TeacherStates | None = None,
     ) -> Scored:
         """One forward pass inside `running`, with the first `recompute` layers keeping no activations."""
         hidden, nodes, router, num_computed = self._hidden(sequences, recompute, router_loss)
@@ -149,7 +149,7 @@ class Policy:
             return Scored(Scores(torch.zeros_like(values), values=values), router, num_computed)
         pairs = nodes * self.vocab_size + np.concatenate([sequence.targets for sequence in sequences])
         inverse, listed = None, head.candidates or head.within_candidates
-        if teaching is None and not listed:  # sequences that share a token and its target share the head's work
+        if teacher is None and not listed:  # sequences that share a token and its target share the head's work
             pairs, inverse = np.unique(pairs, return_inverse=True)
         rows, targets = upload(np.stack(np.divmod(pairs, self.vocab_size)), self.device)
         scores = score_in_chunks(
@@ -160,7 +160,7 @@ class Policy:
             rows=self.chunk_rows,
             scorer=self.kernels.scorer,
             candidates=upload(_candidates(sequences, head), self.device) if listed else None,
-            teaching=teaching,
+            teacher=teacher,
         )
         if inverse is not None:
             spread = upload(inverse, self.device)
@@ -173,7 +173,7 @@ class Policy:
         self.weights.commit_gradients()
 
     @torch.no_grad()
-    def teach(self, sequences: list[Sequence]) -> TeacherStates:
+    def teacher_states(self, sequences: list[Sequence]) -> TeacherStates:
         """The hidden states at the scored positions, for another forward pass to compare itself with."""
 
         def project(hidden: Tensor) -> Tensor:
@@ -223,7 +223,7 @@ class Policy:
             spread = np.zeros(tuple(inputs.tokens.shape), dtype=np.int64)
             spread.flat[np.concatenate(paths)] = np.repeat(lengths, list(map(len, paths)))
             inputs = replace(inputs, lengths=spread)
-        return self.vision.show(inputs, prompts, paths), paths, num_computed
+        return self.vision.add_media(inputs, prompts, paths), paths, num_computed
 
     def _lengths(self, texts: list[Sequence] | list[Prompt]) -> list[int]:
         """The positions that each takes, if the model scales by that. Otherwise none."""

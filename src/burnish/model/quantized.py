@@ -29,7 +29,7 @@ def keep_trainable(model: nn.Module) -> None:
         # that has no backward. Sampling and the reference make such passes.
         if getattr(module, "support_avx512bf16_for_cpu", False):
             vars(module)["support_avx512bf16_for_cpu"] = False
-    logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_news)
+    logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_informative)
     for parameter in model.parameters():
         if getattr(parameter, "quant_state", None) is not None and parameter.is_floating_point():
             raise InputError(
@@ -65,6 +65,6 @@ def warn_of_slow_products(model: nn.Module, device: torch.device, dtype: torch.d
         warn_once('4-bit weights are multiplied in fp32, which is slow. Set bnb_4bit_compute_dtype="bfloat16".')
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_informative(record: logging.LogRecord) -> bool:
     """In 8 bits, bitsandbytes reports at every product that it casts the inputs, as it always does."""
     return "inputs will be cast" not in record.getMessage()

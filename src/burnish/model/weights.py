@@ -70,13 +70,13 @@ class Weights:
         self.changes = 0, 0  # how often any weights have changed, and how often the frozen ones
         self.masters = [master for master, working in self._working.items() if working.requires_grad]
         self._names = {parameter: name for name, parameter in model.named_parameters()}
-        self._parameters = list(self._names)
+        self._all = list(self._names)
         self._sets = {"policy": self._working}
         self._averages: dict[str, list[torch.Tensor]] = {}  # fp32, since a small share would be lost in bf16
         self._slots = [
-            (module._parameters, name, parameter)
+            (module._all, name, parameter)
             for module in model.modules()
-            for name, parameter in module._parameters.items()
+            for name, parameter in module._all.items()
             if parameter in self._working
         ]
 
@@ -111,7 +111,7 @@ class Weights:
     @torch.no_grad()
     def mix_from(self, model: nn.Module, share: float) -> None:
         """Move a frozen model's own weights this share of the way to those of another with the same shape."""
-        ours, theirs = self._parameters, list(model.parameters())
+        ours, theirs = self._all, list(model.parameters())
         if [local(p).shape for p in ours] != [local(p).shape for p in theirs]:
             raise InputError("A model can follow only one of the same shape. Leave it out to use a frozen copy.")
         if "policy" not in self._averages:
@@ -122,7 +122,7 @@ class Weights:
     def export(self, name: str, device: torch.device, *, frozen: bool = True) -> Iterator[tuple[str, torch.Tensor]]:
         """Each parameter whole, one at a time, as the weights of this name have it. Not `frozen`: the trained alone."""
         swaps = self._named(name)
-        for parameter in self._parameters if frozen else self.masters:
+        for parameter in self._all if frozen else self.masters:
             yield self._names[parameter], whole(swaps.get(parameter, parameter).detach(), device)
 
     def _note_change(self, *, frozen: bool = False) -> None:
@@ -137,7 +137,7 @@ class Weights:
         return {
             name: {
                 "average": name in self._averages,
-                "tensors": dict(zip(map(self._names.get, self._members(name)), tensors, strict=True)),
+                "tensors": dict(zip(map(self._names.get, self._parameters_in(name)), tensors, strict=True)),
             }
             for name, tensors in (kept | self._averages).items()
         }
@@ -149,15 +149,15 @@ class Weights:
             if name not in self._sets:
                 self.snapshot(name)
             self._averages.pop(name, None)
-            for member in self._members(name):
-                tensor = read(saved["tensors"][self._names[member]], member)
-                (member if name == "policy" else self._sets[name][member]).copy_(tensor)
+            for parameter in self._parameters_in(name):
+                tensor = read(saved["tensors"][self._names[parameter]], parameter)
+                (parameter if name == "policy" else self._sets[name][parameter]).copy_(tensor)
                 if saved["average"]:
-                    self._averages.setdefault(name, []).append(tensor.to(member.device, copy=True))
+                    self._averages.setdefault(name, []).append(tensor.to(parameter.device, copy=True))
         self.refresh(frozen=True)
 
-    def _members(self, name: str) -> list[nn.Parameter]:
-        return self._parameters if name == "policy" else self.masters
+    def _parameters_in(self, name: str) -> list[nn.Parameter]:
+        return self._all if name == "policy" else self.masters
 
     def forget(self, name: str) -> None:
         self._sets.pop(name, None)

@@ -20,10 +20,10 @@ from burnish.chat.vocabulary import Vocabulary
 from burnish.data.schema.canonical import template_options
 from burnish.data.schema.columns import Columns
 from burnish.errors import InputError
+from burnish.kernels.selection import tolerance
 from burnish.learner.plan import plan
 from burnish.model.hardware import reclaim_memory
 from burnish.model.hub_kernels import fetching_nothing, import_bitsandbytes, settle_kernels
-from burnish.model.kernels import tolerance
 from burnish.model.load import ModelSource, base_model
 from burnish.model.rope import RopeScaling
 from burnish.rewards.completions import prefill_of

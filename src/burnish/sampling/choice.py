@@ -1,15 +1,20 @@
-"""From logits to the next token, on the device, with each row's own settings.
+"""Chooses the next token from logits, on the device, with each row's own settings.
 
 Nothing here sorts the vocabulary or waits for the device, and the logits are worked on in place. The filters and the
 repetition penalty each take one more tensor of their size.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
+from burnish.kernels.attention import Unsupported
+from burnish.kernels.selection import falling_back
+from burnish.model.backbone import Projection
 from burnish.objectives.loss import upload
 from burnish.sampling.params import SamplingParams
 from burnish.sampling.request import Request
@@ -17,6 +22,8 @@ from burnish.sampling.request import Request
 _BLOCK = 1024  # logits
 _WEIGHT_BITS = 30  # of a float32 from 0 to 1
 _BELOW_ONE = 1 - 2.0**-40
+_Choice = tuple[Tensor, Tensor]
+_LOGPROB_TOLERANCE = 1e-3
 
 
 class SamplingTensors(NamedTuple):
@@ -143,3 +150,46 @@ def _locate(masses: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     target = uniforms.clamp(0, _BELOW_ONE) * ends[:, -1:]
     index = (ends[:, :-1] <= target).sum(-1, keepdim=True)
     return index, 1 - (ends.gather(-1, index) - target) / masses.gather(-1, index)
+
+
+def choose_from_head(project: Projection, output: Tensor, settings: SamplingTensors, uniforms: Tensor) -> _Choice:
+    """From the [R, V] output of the model's head."""
+    return choose(project.finish(output.float()), settings, uniforms)
+
+
+class CompiledChoice:
+    """Each set of sampling features is compiled for any number of rows, and checked, when it is first used."""
+
+    def __init__(self, project: Projection) -> None:
+        self._project = project
+        self._functions: dict[tuple[bool, ...], Callable[..., _Choice]] = {}
+
+    def __call__(self, output: Tensor, settings: SamplingTensors, uniforms: Tensor) -> _Choice:
+        if settings.features not in self._functions:
+            self._functions[settings.features] = self._checked(output, settings, uniforms)
+        return self._run(self._functions[settings.features], output, settings, uniforms)
+
+    def _run(
+        self, function: Callable[..., _Choice], output: Tensor, settings: SamplingTensors, uniforms: Tensor
+    ) -> _Choice:
+        for tensor in (output, uniforms, *settings):
+            if tensor is not None:
+                torch._dynamo.mark_dynamic(tensor, 0)
+        return function(self._project, output, settings, uniforms)
+
+    def _checked(self, output: Tensor, settings: SamplingTensors, uniforms: Tensor) -> Callable[..., _Choice]:
+        """On random logits, since the rows that a step is first tried on are idle, and all alike."""
+        generator = torch.Generator(output.device).manual_seed(0)
+        arguments = torch.empty_like(output).normal_(std=3, generator=generator), settings, uniforms
+        compiled = torch.compile(choose_from_head, dynamic=False, fullgraph=True)
+        with falling_back("The choice of tokens is not compiled, so sampling is slower"):
+            (tokens, logprobs), (plain_tokens, plain_logprobs) = (
+                self._run(function, *tree_map_only(Tensor, Tensor.clone, arguments))
+                for function in (compiled, choose_from_head)
+            )
+            # Rounding moves a few draws in a thousand to a neighbouring token, and a fault moves nearly all.
+            right = (tokens == plain_tokens) & ((logprobs - plain_logprobs).abs() <= _LOGPROB_TOLERANCE)
+            if (count := int((~right).sum())) > len(right) // 2:
+                raise Unsupported(f"{count} of {len(right)} rows differ")
+            return compiled
+        return choose_from_head

@@ -21,7 +21,7 @@ _MAX_ROWS = 64
 
 
 class GenerateDecoder:
-    fits = True
+    can_serve = True
 
     def __init__(self, policy: Policy, waiting: RequestQueue, stats: SamplerStats) -> None:
         self._policy, self._waiting, self._stats = policy, waiting, stats
@@ -92,7 +92,9 @@ class GenerateDecoder:
         paths = [(row + 1) * width + np.arange(-len(prompt.tokens), 0) for row, prompt in enumerate(prompts)]
         for prompt, path in zip(prompts, paths, strict=True):
             tokens.flat[path], mask.flat[path] = prompt.tokens, 1
-        inputs = policy.vision.show(Inputs(upload(tokens, policy.device), upload(mask, policy.device)), prompts, paths)
+        inputs = policy.vision.add_media(
+            Inputs(upload(tokens, policy.device), upload(mask, policy.device)), prompts, paths
+        )
         self._stats.prefill_tokens += int(mask.sum())
         settings = SamplingTensors.of(requests, policy.vocab_size, policy.device)
 

@@ -28,7 +28,7 @@ class Request:
     rng: np.random.Generator
     caller: object = field(default_factory=object)  # the same for all requests of one call
     offset: int = 0  # a position less its index, from the prompt's last media on
-    further: int = 0  # tokens that may follow `limit`, but only once the text has been computed afresh
+    extra_tokens: int = 0  # tokens that may follow `limit`, but only once the text has been computed afresh
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     done: bool = False
@@ -64,11 +64,11 @@ class Request:
         self.done = self._finish_reason == "stop" or len(self.tokens) == self.limit
 
     def continued(self) -> "Request":
-        """A request for the `further` tokens of this finished one, or itself if it has ended for good."""
-        if not self.further or self.error is not None or self._finish_reason == "stop":
+        """A request for the `extra_tokens` tokens of this finished one, or itself if it has ended for good."""
+        if not self.extra_tokens or self.error is not None or self._finish_reason == "stop":
             return self
         copies: dict[str, Any] = {name: list(getattr(self, name)) for name in ("tokens", "logprobs", "_versions")}
-        return replace(self, limit=self.limit + self.further, further=0, done=False, **copies)
+        return replace(self, limit=self.limit + self.extra_tokens, extra_tokens=0, done=False, **copies)
 
     def fail(self, message: str) -> None:
         self.error, self.done = InputError(message), True
@@ -145,7 +145,7 @@ class Decoder(Protocol):
     """Takes requests from a queue, and adds tokens to them."""
 
     @property
-    def fits(self) -> bool:
+    def can_serve(self) -> bool:
         """Whether it can still serve its policy, whose first image may show that it needs another layout."""
 
     def check(self, request: Request) -> None:

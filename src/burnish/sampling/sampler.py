@@ -18,7 +18,9 @@ from burnish.sampling.params import SamplingParams
 from burnish.sampling.request import Decoder, Request, RequestQueue, SamplerStats
 from burnish.sequence import Completion, Prompt
 
-_TURNS = 8  # of the event loop between two stretches of decoding: enough for a caller to come back with its next prompt
+_LOOP_YIELDS = (
+    8  # of the event loop between two stretches of decoding: enough for a caller to come back with its next prompt
+)
 
 
 class Sampler(BaseSampler):
@@ -32,14 +34,14 @@ class Sampler(BaseSampler):
         self._policy = policy = policy.whole()
         self.stats = SamplerStats()
         self._waiting, self._waiting_scaled = RequestQueue(), RequestQueue()
-        self._num_users = self._num_keepers = 0
+        self._num_users = self._num_episode_scopes = 0
         self._awaited: dict[asyncio.Future[None], list[Request]] = {}
         self._driver: asyncio.Task[None] | None = None
         self._decoder: Decoder
-        if policy.layout == "tree" and len({site.module for site in policy.sites}) == len(policy.sites):
+        if policy.layout == "tree" and len({spec.module for spec in policy.specs}) == len(policy.specs):
             self._decoder = Engine(policy, self._waiting, self.stats)
         else:
-            self._use_stock_loop()
+            self._use_generate()
 
     def generate(
         self, prompts: Iterable[Prompt | ArrayLike], params: SamplingParams, n: int = 1
@@ -69,12 +71,12 @@ class Sampler(BaseSampler):
 
     @contextmanager
     def episodes(self) -> Iterator[None]:
-        self._num_keepers += 1
+        self._num_episode_scopes += 1
         try:
             with self._in_use():
                 yield
         finally:
-            self._num_keepers -= 1
+            self._num_episode_scopes -= 1
 
     def _finish(self, requests: list[Request], caller: object) -> None:
         with self._queued(requests, caller):
@@ -93,8 +95,8 @@ class Sampler(BaseSampler):
             await finished
 
     def _advance(self) -> None:
-        decoder = self._scaled_decoder if self._waiting_scaled else self._fitting_decoder()
-        decoder.advance(keep=self._num_keepers > 0)
+        decoder = self._scaled_decoder if self._waiting_scaled else self._current_decoder()
+        decoder.advance(keep=self._num_episode_scopes > 0)
 
     @cached_property
     def _scaled_decoder(self) -> Decoder:
@@ -109,7 +111,7 @@ class Sampler(BaseSampler):
     async def _drive(self) -> None:
         """Decode for all callers, and let each go on as soon as its own requests are done."""
         while True:
-            for _ in range(_TURNS):
+            for _ in range(_LOOP_YIELDS):
                 await asyncio.sleep(0)
             self._awaited = {future: group for future, group in self._awaited.items() if not future.done()}
             if not self._awaited:
@@ -135,17 +137,17 @@ class Sampler(BaseSampler):
         seed = self._next_seed(params, index)
         first = int(min(self._unscaled_tokens(len(given.tokens) + offset) or limit, limit))
         streams = [np.random.default_rng([*seed, i]) for i in range(n)]
-        group = [Request(given, params, first, rng, caller, offset, further=limit - first) for rng in streams]
-        self._fitting_decoder().check(group[0])
+        group = [Request(given, params, first, rng, caller, offset, extra_tokens=limit - first) for rng in streams]
+        self._current_decoder().check(group[0])
         return group
 
-    def _fitting_decoder(self) -> Decoder:
-        if not self._decoder.fits:
+    def _current_decoder(self) -> Decoder:
+        if not self._decoder.can_serve:
             self._decoder.release()
-            self._use_stock_loop()
+            self._use_generate()
         return self._decoder
 
-    def _use_stock_loop(self) -> None:
+    def _use_generate(self) -> None:
         log.info("Sampling uses the model's own cache, with a copy of the prompt for each sample.")
         self._decoder = GenerateDecoder(self._policy, self._waiting, self.stats)
 

@@ -13,7 +13,7 @@ from torch.func import functional_call
 from burnish.distributed.mesh import Mesh
 from burnish.errors import InputError
 from burnish.kernels.attention import Window
-from burnish.learner.megatron.gpt import Arrangement, build_gpt
+from burnish.learner.megatron.gpt import AttentionInputs, build_gpt
 from burnish.learner.megatron.working_copy import WorkingCopy, spread
 from burnish.model.backbone import Backbone, Projection
 from burnish.model.checks import Capabilities
@@ -52,9 +52,9 @@ class _Stage(Backbone):
         assert inputs.attention is not None
         like = inputs.tokens.new_empty(0, dtype=self.model.config.params_dtype)
         with self._rope.by_sequence(inputs.lengths):
-            arrangement = Arrangement(inputs.attention(Window()), *self._rotary(like, inputs.positions))
+            attention_inputs = AttentionInputs(inputs.attention(Window()), *self._rotary(like, inputs.positions))
         hidden = self.model(
-            inputs.tokens, inputs.positions, arrangement, output_processor=lambda hidden_states, **_: hidden_states
+            inputs.tokens, inputs.positions, attention_inputs, output_processor=lambda hidden_states, **_: hidden_states
         )
         return hidden[:, 0], None
 
@@ -77,7 +77,7 @@ class MegatronPolicy(Policy):
         pool: dict[str, Tensor] | None = None,
         quiet: bool = False,
     ) -> None:
-        self._asked, self._hollow = layout, skeleton(model)
+        self._asked, self._skeleton = layout, skeleton(model)
         self._replicas: dict[str, Replica] = {}
         self.gpt = build_gpt(base_model(model), mesh.parallel, dtype, device)
         filled = bool(pool)
@@ -123,11 +123,11 @@ class MegatronPolicy(Policy):
 
     @property
     def unsharded_model(self) -> Any:
-        return self._hollow
+        return self._skeleton
 
     def whole(self) -> Policy:
         if self._selected not in self._replicas:
-            self._replicas[self._selected] = Replica(self._hollow, self._asked)
+            self._replicas[self._selected] = Replica(self._skeleton, self._asked)
         return self._replicas[self._selected].of(self)
 
 

@@ -9,9 +9,9 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from burnish.errors import InputError
+from burnish.kernels.head import TeacherStates
 from burnish.learner.megatron.policy import MegatronPolicy
-from burnish.learner.micro_batches import MicroBatchRunner, no_second_try
-from burnish.model.head import TeacherStates
+from burnish.learner.micro_batches import MicroBatchRunner, without_retry
 from burnish.model.policy import Scored, context
 from burnish.objectives.loss import Batch, Head, Loss, Scores
 from burnish.objectives.metrics import Metrics, Sum, detach
@@ -27,7 +27,7 @@ class _Work:
     size: int
     recompute: int
     reference: Tensor | None = None
-    teaching: TeacherStates | None = None
+    teacher: TeacherStates | None = None
 
 
 class MegatronRunner(MicroBatchRunner):
@@ -83,7 +83,7 @@ class MegatronRunner(MicroBatchRunner):
         policy = self._under(weights)
 
         def score(work: _Work) -> Tensor:
-            scored = policy.score(work.sequences, head, recompute=work.recompute, teaching=work.teaching)
+            scored = policy.score(work.sequences, head, recompute=work.recompute, teacher=work.teacher)
             return finish(work, replace(scored, scores=replace(scored.scores, reference=work.reference)))
 
         for share, every in self._dealt(units, indices):
@@ -120,7 +120,7 @@ class MegatronRunner(MicroBatchRunner):
         found = _schedule(teacher, views, lambda work: teacher.scored_hidden(work.sequences))
         project = teacher.kept_head()
         for work, hidden in zip(works, found, strict=False):
-            work.teaching = TeacherStates(hidden, project)
+            work.teacher = TeacherStates(hidden, project)
 
     def _under(self, weights: str) -> MegatronPolicy:
         return cast(MegatronPolicy, self.policy_of(weights))
@@ -137,7 +137,7 @@ def _schedule(
         output = finish(work) if gpt.post_process else policy.pass_on(work.sequences, work.recompute * learn)
         return output, lambda value: (value, 0, value.detach())
 
-    with policy.running(dropout=dropout), no_second_try(max((work.size for work in works), default=0)):
+    with policy.running(dropout=dropout), without_retry(max((work.size for work in works), default=0)):
         if not works:
             return []
         return get_forward_backward_func()(

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from burnish.distributed.world import World
 from burnish.errors import InputError
 from burnish.learner.megatron import support
-from burnish.learner.megatron.lora import LowRank, add_terms
+from burnish.learner.megatron.gpt import LowRank, add_terms
 from burnish.learner.megatron.support import Split
 from burnish.model.load import base_model
 from burnish.model.parallel.shards import is_spread, whole
@@ -27,7 +27,7 @@ _DIMENSIONS = {"outputs": 0, "inputs": 1}
 
 
 @dataclass(frozen=True)
-class Piece:
+class WeightPiece:
     source: nn.Parameter  # of the Hugging Face model
     target: nn.Parameter  # of Megatron's
     split: Split
@@ -50,11 +50,11 @@ class Piece:
         return whole, local[:, self.start : self.start + whole.shape[1]]
 
 
-def connect(model: Any, gpt: Any) -> list[Piece]:
+def connect(model: Any, gpt: Any) -> list[WeightPiece]:
     """Give `gpt` a term for each of the model's LoRA terms, and list the pieces of all that it holds."""
     pieces = []
     for target, split, sources, groups in _modules(model, gpt):
-        plain = Piece(sources[0].weight, target.weight, split, gpt.tp_group.rank(), gpt.tp_group.size())
+        plain = WeightPiece(sources[0].weight, target.weight, split, gpt.tp_group.rank(), gpt.tp_group.size())
         widths = [_share(len(source.weight), plain.ranks if split == "outputs" else 1) for source in sources]
         starts = list(accumulate((width // groups for width in widths), initial=0))
         terms = {}
@@ -113,12 +113,12 @@ class WorkingCopy:
     def __init__(self, model: Any, gpt: Any, weights: Weights, world: World, *, holds_frozen: bool = False) -> None:
         self._weights, self._names = weights, {parameter: name for name, parameter in model.named_parameters()}
         self._device = next(gpt.parameters()).device
-        self._pieces = defaultdict[nn.Parameter, list[Piece]](list)
+        self._pieces = defaultdict[nn.Parameter, list[WeightPiece]](list)
         for piece in connect(base_model(model), gpt):
             self._pieces[piece.source].append(piece)
         held = set[str]().union(*world.gather({self._names[source] for source in self._pieces}))
-        if strays := [self._names[master] for master in weights.masters if self._names[master] not in held]:
-            raise InputError(f"{strays[0]} is trainable, but has no place in Megatron's model. Freeze it.")
+        if unexpected := [self._names[master] for master in weights.masters if self._names[master] not in held]:
+            raise InputError(f"{unexpected[0]} is trainable, but has no place in Megatron's model. Freeze it.")
         self.trained = {piece.target for master in weights.masters for piece in self._pieces[master]}
         for target in self.trained:
             target.requires_grad_().register_post_accumulate_grad_hook(self._accumulate)

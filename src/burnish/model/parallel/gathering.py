@@ -34,21 +34,21 @@ def gathered(policy: Policy, folder: Path, world: World) -> Iterator[Any]:
     model, wanted = policy.model, read_parameters(policy.model)
     tensors = policy.weights.export("policy", policy.device, frozen=not wanted <= policy.weights.named_masters().keys())
     kept = ((name, tensor) for name, tensor in tensors if name in wanted)
-    parked, failure = {}, None
+    spilled, failure = {}, None
     try:
         if world.is_first:
-            parked = _parked(kept, folder, widen=not has_adapter(model))
+            spilled = _spilled(kept, folder, widen=not has_adapter(model))
     except OSError as error:
         failure = error
     deque(tensors, maxlen=0)  # each tensor needs every rank's part, also when the disk is full
     with together(world):
         if failure:
             raise failure
-    with _holding(model, parked):
+    with _holding(model, spilled):
         yield _unwrapped(model)
 
 
-def _parked(tensors: Iterable[tuple[str, Tensor]], folder: Path, *, widen: bool) -> dict[str, Tensor]:
+def _spilled(tensors: Iterable[tuple[str, Tensor]], folder: Path, *, widen: bool) -> dict[str, Tensor]:
     """Written and only then mapped, since a full disk under a mapping kills the process."""
     folder.mkdir(parents=True, exist_ok=True)
     places = {}
@@ -105,7 +105,7 @@ def _frozen_view(parameter: nn.Parameter) -> nn.Parameter:
 
 class Replica:
     def __init__(self, hollow: Any, layout: Layout | None) -> None:
-        self._hollow, self._layout = hollow, layout
+        self._skeleton, self._layout = hollow, layout
         self._policy: Policy | None = None
         self._copied = -1, -1
 
@@ -127,6 +127,6 @@ class Replica:
         return self._policy
 
     def _filled(self, source: Policy) -> Any:
-        hollow = dict(self._hollow.named_parameters())
+        hollow = dict(self._skeleton.named_parameters())
         filled = {id(hollow[name]): nn.Parameter(tensor.clone(), False) for name, tensor in source.export()}
-        return copy.deepcopy(self._hollow, filled).to(source.device)
+        return copy.deepcopy(self._skeleton, filled).to(source.device)

@@ -22,11 +22,11 @@ class ShardedWeights(Weights):
     @contextmanager
     def using(self, name: str) -> Iterator[None]:
         swaps = self._named(name)
-        _trade(swaps)
+        _swap_contents(swaps)
         try:
             yield
         finally:
-            _trade(swaps)
+            _swap_contents(swaps)
 
     def commit_gradients(self) -> None:
         """FSDP2 has put them on the masters."""
@@ -39,7 +39,7 @@ class ShardedWeights(Weights):
 
 
 @torch.no_grad()
-def _trade(swaps: dict[nn.Parameter, nn.Parameter]) -> None:
+def _swap_contents(swaps: dict[nn.Parameter, nn.Parameter]) -> None:
     for master, other in swaps.items():
         if other is not master:
             kept = local(master).clone()

@@ -134,22 +134,22 @@ class _SharedPrefixes:
             prompt = row.pages[: (len(row.request.prompt.tokens) - 1) // PAGE_SIZE]
             prefix = tuple(takewhile(lambda page: readers[page] > 1, row.pages)) or tuple(prompt)
             groups.setdefault(prefix, []).append(index)
-        seats = np.zeros((len(groups), max(map(len, groups.values()))), dtype=np.int64)  # a free seat names any row
-        group, seat, num_shared = np.zeros((3, len(rows)), dtype=np.int64)
-        for number, (prefix, members) in enumerate(groups.items()):
-            seats[number, : len(members)] = members
-            group[members], seat[members], num_shared[members] = number, range(len(members)), len(prefix)
+        slots = np.zeros((len(groups), max(map(len, groups.values()))), dtype=np.int64)  # a free seat names any row
+        group, slot, num_shared = np.zeros((3, len(rows)), dtype=np.int64)
+        for number, (prefix, indices) in enumerate(groups.items()):
+            slots[number, : len(indices)] = indices
+            group[indices], slot[indices], num_shared[indices] = number, range(len(indices)), len(prefix)
         self.shared = _Pages(page_table(list(map(list, groups))), device)
         self.own = _Pages(page_table([row.pages[n:] for row, n in zip(rows, num_shared, strict=True)]), device)
         self.num_shared = upload(num_shared * PAGE_SIZE, device)[:, None]  # [R, 1], tokens
-        places = partial(self._places, upload(seats, device), upload(group, device), upload(seat, device))
+        places = partial(self._places, upload(slots, device), upload(group, device), upload(slot, device))
         self._regrouping = cache(places)
 
     @staticmethod
-    def _places(seats: Tensor, group: Tensor, seat: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+    def _places(slots: Tensor, group: Tensor, slot: Tensor, heads: int) -> tuple[Tensor, Tensor]:
         """From [R * heads] to [groups * heads * seats], and back."""
-        back = _by_head(group[:, None, None], heads) * seats.shape[1] + seat.repeat_interleave(heads)
-        return _by_head(seats[:, None], heads), back
+        back = _by_head(group[:, None, None], heads) * slots.shape[1] + slot.repeat_interleave(heads)
+        return _by_head(slots[:, None], heads), back
 
     def multiply(self, left: Tensor, right: Tensor, heads: int) -> Tensor:
         """[R * heads, n, a] @ its group's [groups * heads, a, b] -> [R * heads, n, b]."""

@@ -3,11 +3,10 @@
 import torch
 
 from burnish.errors import InputError
-from burnish.model.hardware import borrow_memory, reclaim_memory
+from burnish.model.hardware import reclaim_memory, register_holder
 from burnish.model.policy import Policy
-from burnish.sampling.engine.kv_cache import KVCache
-from burnish.sampling.engine.memory import LIMITS, EngineLimits, MemoryBudget, Stage
-from burnish.sampling.engine.model_runner import Burst, ModelRunner
+from burnish.sampling.engine.kv_cache import LIMITS, CacheBudget, EngineLimits, KVCache, Stage
+from burnish.sampling.engine.model_runner import ModelRunner, PendingTokens
 from burnish.sampling.engine.pages import PagePool, pages_for
 from burnish.sampling.engine.scheduler import Scheduler
 from burnish.sampling.request import Request, RequestQueue, SamplerStats, warn_short_of_memory
@@ -21,29 +20,29 @@ class Engine:
     ) -> None:
         self._policy, self._waiting, self._stats = policy, waiting, stats
         self._limits = limits or LIMITS[policy.device.type]
-        self._cache = KVCache(policy.sites, policy.device)
-        self._budget = MemoryBudget(policy, self._cache, self._limits)
+        self._cache = KVCache(policy.specs, policy.device)
+        self._budget = CacheBudget(policy, self._cache, self._limits)
         self._runner = ModelRunner(policy, self._cache, self._limits, stats)
         self._scheduler: Scheduler | None = None  # exists only while the cache holds something
-        self._unread: Burst | None = None
+        self._pending: PendingTokens | None = None
         self._stage: Stage = "cache"
         self._weights: object = None  # which the cache was computed with
         self._usual_pages = 0  # what the cache last grew to, so that the next rollout allocates it at once
 
     @property
-    def fits(self) -> bool:
+    def can_serve(self) -> bool:
         return self._policy.layout != "rows"
 
     def check(self, request: Request) -> None:
         """A request that may stop early is refused only if it does outgrow the memory."""
         length = len(request.prompt.tokens) + (1 if request.params.can_stop else request.limit)
-        if not self._fits_alone(pages_for(length)):
+        if not self._has_memory_for(pages_for(length)):
             raise InputError(self._budget.refusal(request, length))
 
     @torch.inference_mode()
     def advance(self, *, keep: bool) -> None:
         """Decode a few tokens, but no further than the end of a request that somebody may want to continue."""
-        borrow_memory(self)
+        register_holder(self)
         try:
             with self._runner.running():
                 self._follow_weights()
@@ -55,15 +54,15 @@ class Engine:
         except BaseException:
             self.release()  # a pass that broke off has left published pages unwritten
             raise
-        self._take_less(self._scheduler)  # outside the handler, whose traceback holds the failed pass's tensors
+        self._lower_limits(self._scheduler)  # outside the handler, whose traceback holds the failed pass's tensors
 
     def release(self) -> None:
         self._drop_cache()
         self._budget.reset()
 
-    def give_back(self) -> None:
+    def release_for_training(self) -> None:
         if self._budget.hinders_training:
-            self._read()
+            self._deliver()
             self.release()
 
     def _run(self, keep: bool) -> None:
@@ -73,7 +72,7 @@ class Engine:
             self._scheduler = Scheduler(self._waiting, pages, budget.limits.max_rows, self._make_room, self._stats)
         scheduler = self._scheduler
         scheduler.keep = keep
-        for _ in range(max(1, _STEPS_PER_ADVANCE // self._limits.burst)):
+        for _ in range(max(1, _STEPS_PER_ADVANCE // self._limits.steps_per_launch)):
             finished = self._step(scheduler)
             if any(request.error for request in finished):  # its pages may hold NaN, which no later request must meet
                 self._drop_cache()
@@ -93,22 +92,22 @@ class Engine:
         self._update_cache(scheduler)
         self._stage = "prefill"
         self._runner.prefill(prefills, self._budget.limits.prefill_tokens)
-        rows = scheduler.reserve(self._limits.burst)
+        rows = scheduler.reserve(self._limits.steps_per_launch)
         self._update_cache(scheduler)
         self._stage = "decode"
-        launched = self._runner.decode(rows, self._unread) if rows else None
-        self._read()
-        self._unread = launched
+        launched = self._runner.decode(rows, self._pending) if rows else None
+        self._deliver()
+        self._pending = launched
         # The tokens to penalise are listed on the host, which must therefore have them all before the next burst.
         penalised = (scheduled.request.params.repetition_penalty != 1 for scheduled in scheduler.running)
         if not self._limits.lookahead or any(penalised):
-            self._read()
+            self._deliver()
         return given_up + scheduler.retire()
 
-    def _read(self) -> None:
-        if (burst := self._unread) is not None:
-            self._unread = None
-            burst.deliver()
+    def _deliver(self) -> None:
+        if (steps_per_launch := self._pending) is not None:
+            self._pending = None
+            steps_per_launch.deliver()
 
     def _update_cache(self, scheduler: Scheduler) -> None:
         """The cache grows by half when it is full, up to the scheduler's limit."""
@@ -123,7 +122,7 @@ class Engine:
             for scheduled in reversed(scheduler.running.copy()):
                 scheduler.preempt(scheduled)
             self._usual_pages = scheduler.pages.size
-        self._scheduler = self._unread = None
+        self._scheduler = self._pending = None
         was_large = self._budget.hinders_training
         self._cache.free()
         if was_large:  # or the optimizer's state would settle in the middle of the blocks that the next cache needs
@@ -133,12 +132,12 @@ class Engine:
         """Nothing that older weights have computed is read again, so each logprob is exactly that of one version."""
         weights = self._policy.version, self._policy.weights.changes, self._runner.adapter_settings
         if weights != self._weights:
-            self._read()
+            self._deliver()
             self.release()
             self._runner.follow_weights()
             self._weights = weights
 
-    def _fits_alone(self, num_pages: int) -> bool:
+    def _has_memory_for(self, num_pages: int) -> bool:
         if num_pages > self._budget.most_pages():
             reclaim_memory(besides=self)
             return num_pages <= self._budget.most_pages()
@@ -146,12 +145,12 @@ class Engine:
 
     def _make_room(self, request: Request, num_pages: int) -> None:
         assert self._scheduler is not None
-        if self._fits_alone(num_pages):
+        if self._has_memory_for(num_pages):
             self._scheduler.pages.limit = self._budget.limit_for(num_pages)
         else:
             request.fail(self._budget.refusal(request, len(request.text.tokens)))
 
-    def _take_less(self, scheduler: Scheduler) -> None:
+    def _lower_limits(self, scheduler: Scheduler) -> None:
         """Memory has run out. Set all requests aside to go on within lower limits, or refuse one that is alone."""
         warn_short_of_memory()
         running = scheduler.running

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from burnish.kernels.attention import Unsupported
-from burnish.model.kernels import disagreement
+from burnish.kernels.selection import disagreement
 from burnish.sampling.engine.decode import DecodeBatch
 from burnish.sampling.request import SamplerStats
 

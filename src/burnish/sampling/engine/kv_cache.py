@@ -1,14 +1,26 @@
-"""The tensors that hold each layer's keys and values, in pages."""
+"""The tensors that hold each layer's keys and values in pages, and how many pages there may be."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from burnish.model.checks import AttentionSpec
+from burnish.model.hardware import free_memory
+from burnish.model.policy import Policy
 from burnish.objectives.loss import upload
-from burnish.sampling.engine.pages import PAGE_SIZE
+from burnish.sampling.engine.pages import PAGE_SIZE, pages_for
+from burnish.sampling.request import Request, out_of_memory
 
 ATTRIBUTE = "_burnish_cache"  # where an attention layer finds its cache; a lookup by layer would compile once for each
+Stage = Literal["cache", "prefill", "decode"]
+
+_FREE_SHARE = 0.85  # of the free memory, which the cache may take; the rest is for activations and graphs
+_CPU_SHARE = 0.5  # of the spare memory, unless a request needs more by itself: the host has no second try
+_TRAINING_SHARE = 0.3  # of the spare memory, which the cache may keep while the learner works
+_FEWEST_PREFILL_TOKENS = 256
 
 
 class LayerCache:
@@ -18,12 +30,12 @@ class LayerCache:
     is freed for training and allocated again.
     """
 
-    def __init__(self, site: AttentionSpec, device: torch.device) -> None:
+    def __init__(self, spec: AttentionSpec, device: torch.device) -> None:
         self.keys, self.values = (
-            torch.empty(0, site.heads, PAGE_SIZE, size, dtype=site.dtype, device=device)
-            for size in (site.key_size, site.value_size)
+            torch.empty(0, spec.heads, PAGE_SIZE, size, dtype=spec.dtype, device=device)
+            for size in (spec.key_size, spec.value_size)
         )
-        self.dtype = site.dtype
+        self.dtype = spec.dtype
         self.addresses = torch.zeros(2, dtype=torch.int64, device=device)
 
     def resize(self, num_pages: int) -> None:
@@ -43,10 +55,10 @@ def _resized(old: Tensor, num_pages: int) -> Tensor:
 
 
 class KVCache:
-    def __init__(self, sites: list[AttentionSpec], device: torch.device) -> None:
-        self.layers = {site.module: LayerCache(site, device) for site in sites}
+    def __init__(self, specs: list[AttentionSpec], device: torch.device) -> None:
+        self.layers = {spec.module: LayerCache(spec, device) for spec in specs}
         self.device = device
-        self.page_bytes = PAGE_SIZE * sum(s.heads * (s.key_size + s.value_size) * s.dtype.itemsize for s in sites)
+        self.page_bytes = PAGE_SIZE * sum(s.heads * (s.key_size + s.value_size) * s.dtype.itemsize for s in specs)
         self.num_pages = 0  # without the null page
 
     @property
@@ -72,3 +84,80 @@ class KVCache:
         for layer in self.layers.values():
             for stored in (layer.keys, layer.values):
                 stored.index_copy_(0, targets, stored.index_select(0, sources))
+
+
+@dataclass(frozen=True)
+class EngineLimits:
+    max_rows: int  # requests in a decoding step
+    steps_per_launch: int = 1  # steps that are launched together, without the host looking at their tokens
+    lookahead: bool = False  # whether a burst is launched before the last one is read, so that the device never idles
+    prefill_tokens: int = 8192  # in one forward pass
+
+
+LIMITS = {"cpu": EngineLimits(max_rows=128), "cuda": EngineLimits(max_rows=256, steps_per_launch=8, lookahead=True)}
+
+
+class CacheBudget:
+    def __init__(self, policy: Policy, cache: KVCache, limits: EngineLimits) -> None:
+        self._policy, self._cache, self._full_limits = policy, cache, limits
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget that memory has run out."""
+        self.limits = self._full_limits
+        self._ceiling: int | None = None  # pages
+
+    @property
+    def hinders_training(self) -> bool:
+        return self._cache.nbytes > max(0, _TRAINING_SHARE * self._policy.spare_memory)
+
+    def page_limit(self) -> int:
+        """For all requests together."""
+        return self._capped(self._usual_limit())
+
+    def most_pages(self) -> int:
+        """For a request that is alone."""
+        return max(self._pages_in(self._free_bytes()), self._usual_limit())
+
+    def limit_for(self, num_pages: int) -> int:
+        """For a request that needs this many by itself. It has room to grow, so that the cache is seldom copied."""
+        return max(num_pages, self._capped(max(self._usual_limit(), min(num_pages * 3 // 2, self.most_pages()))))
+
+    def shrink(self, stage: Stage, page_limit: int) -> None:
+        """After memory ran out in this stage. Any stage gains from a smaller cache."""
+        self._ceiling = (self._cache.num_pages if stage == "cache" else page_limit) * 3 // 4
+        if stage == "decode":
+            self.limits = replace(self.limits, max_rows=max(1, self.limits.max_rows // 2))
+        elif stage == "prefill" and self.limits.prefill_tokens > _FEWEST_PREFILL_TOKENS:
+            self.limits = replace(self.limits, prefill_tokens=self.limits.prefill_tokens // 2)
+
+    def is_exhausted(self, stage: Stage, num_pages: int) -> bool:
+        """Whether nothing is left to give up for a request that is alone, and holds this many pages."""
+        is_tight = self._ceiling is not None and self._ceiling <= num_pages
+        return is_tight and (stage != "prefill" or self.limits.prefill_tokens <= _FEWEST_PREFILL_TOKENS)
+
+    def refusal(self, request: Request, length: int, *, ran_out: bool = False) -> str:
+        """Why this many tokens of a request do not fit: by arithmetic, or because the device `ran_out`."""
+        page_bytes, most = self._cache.page_bytes, self.most_pages()
+        needed = f"Their keys and values take {_size(pages_for(length) * page_bytes)}"
+        if ran_out:
+            return out_of_memory(request, length, f"{needed}, which leaves too little to run the model")
+        room = f"there is room for {_size(most * page_bytes)}, or {most * PAGE_SIZE:,} tokens"
+        return out_of_memory(request, length, f"{needed}, and {room}")
+
+    def _usual_limit(self) -> int:
+        policy = self._policy
+        return self._pages_in(_CPU_SHARE * policy.spare_memory if policy.device.type == "cpu" else self._free_bytes())
+
+    def _capped(self, num_pages: int) -> int:
+        return num_pages if self._ceiling is None else min(num_pages, self._ceiling)
+
+    def _free_bytes(self) -> float:
+        return _FREE_SHARE * (free_memory(self._policy.device) + self._cache.nbytes)
+
+    def _pages_in(self, num_bytes: float) -> int:
+        return max(0, int(num_bytes // self._cache.page_bytes))
+
+
+def _size(num_bytes: int) -> str:
+    return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.3g} MiB"

@@ -1,4 +1,4 @@
-"""Runs the scheduler's requests through the model, by the fastest means that have matched the plain ones."""
+"""Runs the scheduler's requests through the model, on the fast paths that have matched the plain ones."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,21 +11,21 @@ import torch
 from torch import Tensor, nn
 
 from burnish.kernels.attention import Unsupported
-from burnish.model.kernels import PLAIN, disagreement, falling_back, tolerance
+from burnish.kernels.selection import PLAIN, disagreement, falling_back, tolerance
+from burnish.kernels.small_batch_linear import small_batch_forwards
 from burnish.model.layers import Forwards, attached
+from burnish.model.layouts import Inputs
+from burnish.model.media import footprint
 from burnish.model.policy import Policy
 from burnish.objectives.loss import upload
+from burnish.sampling.choice import CompiledChoice, choose_from_head
 from burnish.sampling.engine.adapters import MergedAdapters, adapted_layers, adapter_settings
 from burnish.sampling.engine.attention import AttentionBackend, DecodeAttention, PlainBackend
-from burnish.sampling.engine.compiled_choice import CompiledChoice, choose_from_head
 from burnish.sampling.engine.decode import Chooser, DecodeBatch, decode_step
 from burnish.sampling.engine.experts import grouped, plain_experts
 from burnish.sampling.engine.graphs import CudaRecorder, Graphs, Recorder, graph_sizes
-from burnish.sampling.engine.kv_cache import ATTRIBUTE, KVCache
-from burnish.sampling.engine.memory import EngineLimits
-from burnish.sampling.engine.prefill import in_passes, prefill_inputs
+from burnish.sampling.engine.kv_cache import ATTRIBUTE, EngineLimits, KVCache
 from burnish.sampling.engine.scheduler import Prefill, ScheduledRequest
-from burnish.sampling.engine.small_batch_linear import skinny_linears
 from burnish.sampling.params import SamplingParams
 from burnish.sampling.request import Request, SamplerStats
 from burnish.sequence import Prompt
@@ -34,7 +34,7 @@ _PROBE_PAGES = ([3, 1, 4], [2, 5])
 _PROBE_LENGTHS = (40, 21)
 
 
-class Burst:
+class PendingTokens:
     """Decoding steps that have been launched. Their tokens travel to the host while the device goes on."""
 
     def __init__(self, rows: list[ScheduledRequest], batch: DecodeBatch, steps: int, version: int) -> None:
@@ -74,7 +74,7 @@ class ModelRunner:
         self._policy, self._cache, self._limits, self._stats = policy, cache, limits, stats
         self._path = _Path(PlainBackend(policy.device), {})
         self._choose: Chooser = partial(choose_from_head, policy.backbone.project)
-        self._few_rows: Forwards = {}
+        self._small_batch_forwards: Forwards = {}
         self._is_probed = policy.device.type == "cpu"
         self._make_recorder: Callable[[], Recorder] | None = None
         self._graphs: Graphs | None = None
@@ -88,7 +88,7 @@ class ModelRunner:
             if not self._is_probed:
                 self._choose_path()
             if self._policy.device.type == "cpu":
-                self._few_rows = skinny_linears(self._policy.model)
+                self._small_batch_forwards = small_batch_forwards(self._policy.model)
             yield
 
     @property
@@ -105,20 +105,20 @@ class ModelRunner:
 
     def prefill(self, prefills: list[Prefill], most: int) -> None:
         """In forward passes of about `most` tokens."""
-        for part in in_passes(prefills, most):
+        for part in _in_chunks(prefills, most):
             self._prefill(part, self._path)
             self._stats.prefill_tokens += sum(prefill.stop - prefill.start for prefill in part)
 
-    def decode(self, rows: list[ScheduledRequest], unread: Burst | None) -> Burst:
-        """Launch a burst. The rows of an `unread` one take their next token from it, on the device."""
+    def decode(self, rows: list[ScheduledRequest], pending: PendingTokens | None) -> PendingTokens:
+        """Launch a burst. The rows of an `pending` one take their next token from it, on the device."""
         policy, path = self._policy, self._path
-        steps = min(self._limits.burst, max(row.remaining for row in rows))
+        steps = min(self._limits.steps_per_launch, max(row.remaining for row in rows))
         num_rows = len(rows) if isinstance(path.backend, PlainBackend) else graph_sizes(len(rows))[-1]
-        batch = DecodeBatch.of(rows, num_rows, self._limits.burst, policy.vocab_size, policy.device)
-        if unread is not None:
-            pairs = np.array([(number, unread.rows[row]) for number, row in enumerate(rows) if row in unread.rows])
+        batch = DecodeBatch.of(rows, num_rows, self._limits.steps_per_launch, policy.vocab_size, policy.device)
+        if pending is not None:
+            pairs = np.array([(number, pending.rows[row]) for number, row in enumerate(rows) if row in pending.rows])
             targets, sources = upload(pairs.reshape(-1, 2).T.astype(np.int64), policy.device)
-            batch.token.index_copy_(0, targets, unread.next_tokens.index_select(0, sources))
+            batch.token.index_copy_(0, targets, pending.next_tokens.index_select(0, sources))
         attention = path.backend.decode(rows)
         if graphs := self._graphs_for(batch, attention):
             batch = graphs.run(batch, steps)
@@ -128,16 +128,16 @@ class ModelRunner:
         self._stats.decode_steps += steps
         for row in rows:
             row.num_cached += min(steps, row.remaining)
-        return Burst(rows, batch, steps, policy.version)
+        return PendingTokens(rows, batch, steps, policy.version)
 
     def _prefill(self, prefills: list[Prefill], path: _Path) -> Tensor:
-        inputs = prefill_inputs(self._policy, prefills, path.backend)
+        inputs = _prefill_inputs(self._policy, prefills, path.backend)
         is_small = inputs.tokens.numel() <= self._limits.max_rows
-        with path.taken(), attached("forward", self._few_rows if is_small else {}):
+        with path.taken(), attached("forward", self._small_batch_forwards if is_small else {}):
             return self._policy.backbone(inputs)[0]
 
     def _step(self, path: _Path, attention: DecodeAttention, choose: Chooser, batch: DecodeBatch) -> Tensor:
-        with path.taken(), attached("forward", self._few_rows):
+        with path.taken(), attached("forward", self._small_batch_forwards):
             return decode_step(self._policy.backbone, attention, choose, batch)
 
     def _graphs_for(self, batch: DecodeBatch, attention: DecodeAttention) -> Graphs | None:
@@ -162,21 +162,21 @@ class ModelRunner:
         with falling_back("The attention kernel is not used, so sampling is much slower"):
             from burnish.sampling.engine.triton_attention import TritonBackend  # a CPU build of torch has no Triton
 
-            self._adopt(expected, backend=TritonBackend(policy.device))
+            self._set_up(expected, backend=TritonBackend(policy.device))
             self._make_recorder = CudaRecorder
         if experts := plain_experts(policy.model):
             with falling_back("The kernel for experts is not used, so sampling is slower"):
-                self._adopt(expected, experts=experts)
+                self._set_up(expected, experts=experts)
         if self._adapted:
             with falling_back("The adapter is not merged, so sampling is slower"):
-                self._adopt(expected, adapters=MergedAdapters(policy))
+                self._set_up(expected, adapters=MergedAdapters(policy))
         if self._make_recorder is not None and policy.kernels is not PLAIN:
             self._choose = CompiledChoice(policy.backbone.project)
             with falling_back("The compiled layers are not used, so sampling is slower"):
-                self._adopt(expected, forwards=policy.kernels.forwards)
+                self._set_up(expected, forwards=policy.kernels.forwards)
         self._is_probed = True
 
-    def _adopt(self, expected: Tensor, **means: Any) -> None:
+    def _set_up(self, expected: Tensor, **means: Any) -> None:
         path = replace(self._path, **means)
         error = disagreement(self._probe(path), expected)
         if not error <= tolerance(self._policy.dtype):
@@ -192,9 +192,48 @@ class ModelRunner:
             prefills.append(Prefill(text, pages, 0, len(text.tokens) - 1))
             rows.append(ScheduledRequest(Request(text, SamplingParams(), 1, rng), pages, len(text.tokens) - 1))
         batch = DecodeBatch.of(rows, len(rows), 1, policy.vocab_size, policy.device)
-        cache = KVCache(policy.sites, policy.device)
+        cache = KVCache(policy.specs, policy.device)
         cache.grow(sum(map(len, _PROBE_PAGES)))
         with attached(ATTRIBUTE, cache.layers):
             prefilled = self._prefill(prefills, path)
             choose = partial(choose_from_head, policy.backbone.project)
             return torch.cat([prefilled, self._step(path, path.backend.decode(rows), choose, batch)])
+
+
+def _in_chunks(prefills: list[Prefill], most: int) -> Iterator[list[Prefill]]:
+    """In order, about `most` tokens at a time. A longer prompt is computed in chunks, but an image is never cut."""
+    current, size = list[Prefill](), 0
+    for prefill in prefills:
+        start = prefill.start
+        while start < prefill.stop:
+            stop = len(prefill.text.first(min(start + most, prefill.stop)).tokens)
+            chunk, start = replace(prefill, start=start, stop=stop), stop
+            cost = len(footprint(_new_part(chunk)))
+            if current and size + cost > most:
+                yield current
+                current, size = [], 0
+            current.append(chunk)
+            size += cost
+    if current:
+        yield current
+
+
+def _prefill_inputs(policy: Policy, prefills: list[Prefill], backend: AttentionBackend) -> Inputs:
+    parts = [_new_part(prefill) for prefill in prefills]
+    sizes = [len(part.tokens) for part in parts]
+    paths = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+    places = [policy.vision.positions(prefill.text)[..., prefill.start : prefill.stop] for prefill in prefills]
+    # Under mRoPE, positions have three axes as soon as one text has an image.
+    axes = max(place.shape[:-1] for place in places)
+    tokens = np.zeros((1, backend.padded(sum(sizes))), dtype=np.int64)
+    positions = np.zeros((*axes, *tokens.shape), dtype=np.int64)
+    for part, place, path in zip(parts, places, paths, strict=True):
+        tokens[0, path], positions[..., 0, path] = part.tokens, place
+    ids = upload(tokens, policy.device)
+    inputs = policy.vision.add_media(Inputs(ids, torch.ones_like(ids)), parts, paths)
+    return replace(inputs, positions=upload(positions, policy.device), attention=backend.prefill(prefills))
+
+
+def _new_part(prefill: Prefill) -> Prompt:
+    text, start, stop = prefill.text, prefill.start, prefill.stop
+    return Prompt(text.tokens[start:stop], tuple(m.moved(-start) for m in text.media if start <= m.start < stop))

@@ -82,7 +82,7 @@ class Scheduler:
                 if len(self.running) > 1:
                     warn_short_of_memory()
                     self.preempt(self._victim())
-                elif not self._fits_alone(scheduled.request, pages_for(length)):
+                elif not self._ensure_room(scheduled.request, pages_for(length)):
                     self.retire()
             if scheduled.is_running:
                 self._grow(scheduled, length)
@@ -150,7 +150,7 @@ class Scheduler:
             if self.running:
                 warn_short_of_memory()
                 return False
-            if not self._fits_alone(request, pages_for(len(text.tokens))):
+            if not self._ensure_room(request, pages_for(len(text.tokens))):
                 self._waiting.take(request)
                 return True
         self._waiting.take(request)
@@ -177,7 +177,7 @@ class Scheduler:
             length = len(pages) * PAGE_SIZE
         return pages, length
 
-    def _fits_alone(self, request: Request, num_pages: int) -> bool:
+    def _ensure_room(self, request: Request, num_pages: int) -> bool:
         if num_pages > self.pages.limit:
             self._make_room(request, num_pages)
         return not request.done

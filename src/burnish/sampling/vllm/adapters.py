@@ -32,8 +32,8 @@ def obstacle(model: Any) -> str | None:
             return f"it changes {path}, which is not a linear map in a decoder layer"
         if getattr(module, "lora_variant", None) or module.merged:
             return "it is a variant of LoRA"
-    if strays := sorted(name for name in saved_parameters(model) if not _is_factor(name)):
-        return f"it brings {strays[0].removeprefix('base_model.model.')}"
+    if unexpected := sorted(name for name in saved_parameters(model) if not _is_factor(name)):
+        return f"it brings {unexpected[0].removeprefix('base_model.model.')}"
     return f"its rank is above {_RANKS[-1]}" if rank_of(model) > _RANKS[-1] else None
 
 

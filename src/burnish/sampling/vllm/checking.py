@@ -46,9 +46,9 @@ def probe(policy: Policy, forward: Callable[[list[Sequence]], list[Scores]]) -> 
     return Probe(tokens, scores.logprobs.numpy(), bool(getattr(policy.model, "is_quantized", False)))
 
 
-async def check(server: Server, shipment: WeightUpdate, probe: Probe) -> None:
+async def check(server: Server, update: WeightUpdate, probe: Probe) -> None:
     """For a server that holds the shipment, which is of the weights that were probed."""
-    logprobs, of_the_only_choice = await _score(server, shipment.adapter, probe)
+    logprobs, of_the_only_choice = await _score(server, update.adapter, probe)
     if not abs(of_the_only_choice) < 1e-3:
         raise InputError(
             f"The server at {server.url} does not report the logprobs that it samples from. Start it with "
@@ -62,18 +62,18 @@ async def check(server: Server, shipment: WeightUpdate, probe: Probe) -> None:
     raise InputError(f"{found}. Start it from the model and revision that is trained, without quantization.")
 
 
-async def check_adapters_apply(server: Server, shipper: AdapterSource, probe: Probe) -> None:
+async def check_adapters_apply(server: Server, sender: AdapterSource, probe: Probe) -> None:
     """vLLM takes an adapter whose modules it does not find, and serves the base. A new adapter is too small to show
     that, so each kind of module gets a large one, which must move the logprobs more than one of zeros does.
     """
 
     async def shift(kind: str | None) -> float:
-        async with shipper.random_adapter(server, kind) as name:
+        async with sender.random_adapter(server, kind) as name:
             return float(np.abs((await _score(server, name, probe))[0] - base).mean())
 
     base, _ = await _score(server, None, probe)
     noise = await shift(None)
-    if ignored := [kind for kind in shipper.kinds if await shift(kind) <= 2 * noise + _LEAST_SHIFT]:
+    if ignored := [kind for kind in sender.kinds if await shift(kind) <= 2 * noise + _LEAST_SHIFT]:
         raise InputError(
             f"The server at {server.url} takes the adapter, and does not apply it to {', '.join(ignored)}. Start it "
             'without --lora-target-modules, or set vllm_weight_transfer="merged".'

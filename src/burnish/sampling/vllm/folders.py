@@ -19,8 +19,8 @@ from safetensors.torch import save_file
 from burnish.distributed.collectives import on_first
 from burnish.distributed.world import World
 from burnish.errors import InputError, first_line
+from burnish.model.export import LayerWeights, exported, stream_to_first_rank, tied_head
 from burnish.model.load import base_model
-from burnish.model.parts import Part, exported, hand_over, tied_head
 from burnish.model.policy import Policy
 from burnish.sampling.vllm import adapters
 from burnish.sampling.vllm.client import RefusedError, Server, ServerError
@@ -30,7 +30,7 @@ from burnish.sampling.vllm.weight_sender import (
     WeightUpdate,
     command,
     label_on,
-    misfit,
+    load_failure,
     paused,
     refusal,
     replaceable,
@@ -39,22 +39,22 @@ from burnish.sampling.vllm.weight_sender import (
 
 _OWNER = "owner"
 _ABANDONED_SECONDS = 24 * 3600
-_LAGS = (0.5, 1, 2, 4)  # seconds for a network file system to show the server what was just written
+_RETRY_SECONDS = (0.5, 1, 2, 4)  # seconds for a network file system to show the server what was just written
 _UNLOAD_SECONDS = 5
 _INDEX = "model.safetensors.index.json"
 _LOAD = "/v1/load_lora_adapter"
 
 
-class _FolderShipper:
+class _FolderSender:
     """Keeps a folder of the run's own, with one inside it for each shipment."""
 
     def __init__(self, policy: Policy, folder: Path, world: World) -> None:
         self._policy, self._world, self._labels = policy, world, Labels(world)
         self._folder = folder.expanduser().absolute() / self._labels.run
 
-    def discard(self, shipment: WeightUpdate) -> None:
+    def discard(self, update: WeightUpdate) -> None:
         if self._world.is_first:
-            shutil.rmtree(self._folder / shipment.label, ignore_errors=True)
+            shutil.rmtree(self._folder / update.label, ignore_errors=True)
 
     def close(self) -> None:
         if self._world.is_first:
@@ -89,7 +89,7 @@ class _FolderShipper:
         )
 
 
-class AdapterShipper(_FolderShipper):
+class AdapterSender(_FolderSender):
     """Each version is an adapter with a name of its own, so that a request in flight keeps the one it began with."""
 
     def __init__(self, policy: Policy, folder: Path, world: World) -> None:
@@ -108,21 +108,21 @@ class AdapterShipper(_FolderShipper):
         on_first(self._world, write)
         return WeightUpdate(policy.version, label, label)
 
-    async def install(self, server: Server, shipment: WeightUpdate) -> None:
+    async def install(self, server: Server, update: WeightUpdate) -> None:
         if await label_on(server) not in (None, AS_STARTED):
             raise InputError(
                 f"Another run has replaced the weights of the server at {server.url}, so they are not the base of "
                 "this adapter. Restart the server."
             )
-        for lag in _LAGS:
-            if await self._load(server, shipment):
+        for lag in _RETRY_SECONDS:
+            if await self._load(server, update):
                 return
             await asyncio.sleep(lag)
         raise self._unseen(server)
 
-    async def retire(self, server: Server, shipment: WeightUpdate) -> None:
+    async def retire(self, server: Server, update: WeightUpdate) -> None:
         with suppress(RefusedError):  # a server that has restarted does not know it
-            await server.call("/v1/unload_lora_adapter", {"lora_name": shipment.adapter})
+            await server.call("/v1/unload_lora_adapter", {"lora_name": update.adapter})
 
     @asynccontextmanager
     async def random_adapter(self, server: Server, kind: str | None) -> AsyncIterator[str]:
@@ -138,11 +138,11 @@ class AdapterShipper(_FolderShipper):
                 await asyncio.wait_for(self.retire(server, trial), _UNLOAD_SECONDS)
             self.discard(trial)
 
-    async def _load(self, server: Server, shipment: WeightUpdate) -> bool:
+    async def _load(self, server: Server, update: WeightUpdate) -> bool:
         """False if the server does not find the folder."""
         flags = f"--enable-lora {adapters.rank_flag(self._policy.unsharded_model)}"
         try:
-            await server.call(_LOAD, {"lora_name": shipment.adapter, "lora_path": str(self._folder / shipment.label)})
+            await server.call(_LOAD, {"lora_name": update.adapter, "lora_path": str(self._folder / update.label)})
         except RefusedError as error:
             if "No adapter found" in str(error):
                 return False
@@ -167,7 +167,7 @@ class AdapterShipper(_FolderShipper):
         return True
 
 
-class WholeShipper(_FolderShipper):
+class FullModelSender(_FolderSender):
     """Each version replaces the server's weights, also under the requests in flight."""
 
     def __init__(self, policy: Policy, folder: Path, world: World) -> None:
@@ -179,7 +179,7 @@ class WholeShipper(_FolderShipper):
     def pack(self) -> WeightUpdate:
         label = self._labels.next(self._policy.version)
 
-        def write(parts: Iterator[Part]) -> None:
+        def write(parts: Iterator[LayerWeights]) -> None:
             with self._writing(label) as folder:
                 files: dict[str, str] = {}
                 for number, part in enumerate(parts):
@@ -191,36 +191,36 @@ class WholeShipper(_FolderShipper):
                 (folder / "empty").mkdir()
                 save_file({}, folder / "empty" / "model.safetensors")
 
-        hand_over(self._policy, self._world, write)
+        stream_to_first_rank(self._policy, self._world, write)
         return WeightUpdate(self._policy.version, None, label)
 
-    async def install(self, server: Server, shipment: WeightUpdate) -> None:
-        folder, held = self._folder / shipment.label, await replaceable(server)
+    async def install(self, server: Server, update: WeightUpdate) -> None:
+        folder, held = self._folder / update.label, await replaceable(server)
         is_known = held.startswith(self._labels.run)
         if self._tie and not is_known:
             self._copies_head[server] = await _is_on_cpu(server)
         async with paused(server):
-            if held == shipment.label:
+            if held == update.label:
                 return
             if not is_known:
                 await self._require_seen(server, folder)
-            async with replacing(server, shipment.label):
+            async with replacing(server, update.label):
                 if self._copies_head.get(server):
-                    await self._send_head(server, shipment)
+                    await self._send_head(server, update)
                 if (failure := await _reload(server, folder)) and is_known:
                     raise failure
                 if failure:
-                    raise misfit(server, failure)
+                    raise load_failure(server, failure)
 
-    async def retire(self, server: Server, shipment: WeightUpdate) -> None:
+    async def retire(self, server: Server, update: WeightUpdate) -> None:
         pass
 
-    async def _send_head(self, server: Server, shipment: WeightUpdate) -> None:
+    async def _send_head(self, server: Server, update: WeightUpdate) -> None:
         """On a CPU, vLLM computes a tied head from a packed copy, which a reload of the embeddings leaves stale.
 
         No other server is sent it, since some of vLLM's models have no head to load it into.
         """
-        name = f"{shipment.label}/head"
+        name = f"{update.label}/head"
         await asyncio.to_thread(self._write_head, name)
         if failure := await _reload(server, self._folder / name):
             if "no module or parameter named" not in str(failure):
@@ -238,7 +238,7 @@ class WholeShipper(_FolderShipper):
 
     async def _require_seen(self, server: Server, folder: Path) -> None:
         """A reload drops the old weights before it looks for the new. This one loads nothing, and drops nothing."""
-        for lag in _LAGS:
+        for lag in _RETRY_SECONDS:
             if not await _reload(server, folder / "empty", is_checkpoint_format=False):
                 return
             await asyncio.sleep(lag)

@@ -17,10 +17,18 @@ from torch import Tensor
 from burnish.distributed.collectives import on_first
 from burnish.distributed.world import World
 from burnish.errors import InputError, first_line
-from burnish.model.parts import Part, hand_over
+from burnish.model.export import LayerWeights, stream_to_first_rank
 from burnish.model.policy import Policy
 from burnish.sampling.vllm.client import Server, ServerError
-from burnish.sampling.vllm.weight_sender import Labels, WeightUpdate, command, misfit, paused, replaceable, replacing
+from burnish.sampling.vllm.weight_sender import (
+    Labels,
+    WeightUpdate,
+    command,
+    load_failure,
+    paused,
+    replaceable,
+    replacing,
+)
 
 # ncclDataType_t and ncclRedOp_t, as in nccl.h
 DTYPES = {torch.int8: 0, torch.uint8: 1, torch.int32: 2, torch.int64: 4}
@@ -40,7 +48,7 @@ class _Id(ctypes.Structure):
     _fields_ = (("internal", ctypes.c_ubyte * 128),)
 
 
-class Sender:
+class Communicator:
     """Rank 0 of `size`. `join` and `send` block until the others do the same, or another thread calls `abort`."""
 
     def __init__(self, size: int, device: torch.device) -> None:
@@ -115,7 +123,7 @@ def _call(name: str, *arguments: Any) -> None:
         raise NcclError(f"{name}: {library().ncclGetErrorString(status).decode()}")
 
 
-class NativeShipper:
+class NcclSender:
     """Each server has a communicator of its own, so that one that dies takes no other along.
 
     A shipment is a copy in the first rank's CPU memory, since a server may return while a step changes the weights.
@@ -125,45 +133,45 @@ class NativeShipper:
         _require_gpu(policy.device)
         on_first(world, lambda: bool(library()))
         self._policy, self._world, self._labels = policy, world, Labels(world)
-        self._parts: dict[str, list[Part]] = {}
-        self._senders: dict[Server, Sender] = {}
+        self._parts: dict[str, list[LayerWeights]] = {}
+        self._communicators: dict[Server, Communicator] = {}
 
     def pack(self) -> WeightUpdate:
         label = self._labels.next(self._policy.version)
 
-        def keep(parts: Iterator[Part]) -> None:
+        def keep(parts: Iterator[LayerWeights]) -> None:
             self._parts[label] = kept = list(parts)
-            if strays := {tensor.dtype for part in kept for tensor in part.values()} - DTYPES.keys():
-                raise InputError(f"NCCL cannot carry the model's tensors of {strays.pop()}. {_USE_A_FOLDER}")
+            if unexpected := {tensor.dtype for part in kept for tensor in part.values()} - DTYPES.keys():
+                raise InputError(f"NCCL cannot carry the model's tensors of {unexpected.pop()}. {_USE_A_FOLDER}")
 
-        hand_over(self._policy, self._world, keep)
+        stream_to_first_rank(self._policy, self._world, keep)
         return WeightUpdate(self._policy.version, None, label)
 
-    async def install(self, server: Server, shipment: WeightUpdate) -> None:
+    async def install(self, server: Server, update: WeightUpdate) -> None:
         held = await replaceable(server)
         is_known = held.startswith(self._labels.run)
         try:
-            if held != shipment.label and not (is_known and server in self._senders):
+            if held != update.label and not (is_known and server in self._communicators):
                 await self._connect(server)
             async with paused(server):
-                if held != shipment.label:
-                    async with replacing(server, shipment.label):
-                        await self._send(server, self._parts[shipment.label], is_known)
+                if held != update.label:
+                    async with replacing(server, update.label):
+                        await self._send(server, self._parts[update.label], is_known)
         except BaseException as error:
             self._drop(server)
             if isinstance(error, NcclError):
                 raise ServerError(f"its NCCL transfer failed ({error}; NCCL_DEBUG=WARN shows why)") from None
             raise
 
-    async def retire(self, server: Server, shipment: WeightUpdate) -> None:
+    async def retire(self, server: Server, update: WeightUpdate) -> None:
         pass
 
-    def discard(self, shipment: WeightUpdate) -> None:
-        self._parts.pop(shipment.label, None)
+    def discard(self, update: WeightUpdate) -> None:
+        self._parts.pop(update.label, None)
 
     def close(self) -> None:
         self._parts.clear()
-        for aborting in [self._drop(server) for server in list(self._senders)]:
+        for aborting in [self._drop(server) for server in list(self._communicators)]:
             aborting.join(_ABORT_SECONDS)
 
     async def _connect(self, server: Server) -> None:
@@ -177,12 +185,16 @@ class NativeShipper:
             raise InputError(
                 f"The server at {server.url} is within an update that was cut short. Restart it."
             ) from None
-        self._senders[server] = sender = Sender(size, self._policy.device)
-        meeting = {"nccl_unique_id_b64": base64.b64encode(sender.id).decode(), "rank_offset": 1, "world_size": size}
-        body = {"init_info": meeting | {"packed": False}}
-        await _both(command(server, "/init_weight_transfer_engine", body), sender.join)
+        self._communicators[server] = communicator = Communicator(size, self._policy.device)
+        rendezvous = {
+            "nccl_unique_id_b64": base64.b64encode(communicator.id).decode(),
+            "rank_offset": 1,
+            "world_size": size,
+        }
+        body = {"init_info": rendezvous | {"packed": False}}
+        await _both(command(server, "/init_weight_transfer_engine", body), communicator.join)
 
-    async def _send(self, server: Server, parts: list[Part], is_known: bool) -> None:
+    async def _send(self, server: Server, parts: list[LayerWeights], is_known: bool) -> None:
         await command(server, "/start_weight_update")
         for part in parts:
             contents = {
@@ -190,19 +202,19 @@ class NativeShipper:
                 "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in part.values()],
                 "shapes": [list(tensor.shape) for tensor in part.values()],
             }
-            send = partial(self._senders[server].send, part.values())
+            send = partial(self._communicators[server].send, part.values())
             try:
                 await _both(command(server, "/update_weights", {"update_info": contents}), send)
             except ServerError as error:
                 if is_known or "collective_rpc method failed" not in str(error) or "NCCL" in str(error):
                     raise
-                raise misfit(server, error) from None
+                raise load_failure(server, error) from None
         await command(server, "/finish_weight_update", {})
 
     def _drop(self, server: Server) -> threading.Thread:
         """In the background, since an abort waits for the device."""
-        sender = self._senders.pop(server, None)
-        (thread := threading.Thread(target=sender.abort if sender else None, daemon=True)).start()
+        communicator = self._communicators.pop(server, None)
+        (thread := threading.Thread(target=communicator.abort if communicator else None, daemon=True)).start()
         return thread
 
 

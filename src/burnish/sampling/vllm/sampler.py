@@ -20,9 +20,8 @@ from burnish.runtime.urls import addresses
 from burnish.sampling.base import Affinity, BaseSampler
 from burnish.sampling.params import SamplingParams
 from burnish.sampling.vllm.checking import probe
-from burnish.sampling.vllm.choosing import choose_shipper
 from burnish.sampling.vllm.client import GenerateRequest, check_temperature
-from burnish.sampling.vllm.link import Link
+from burnish.sampling.vllm.connection import Connection, choose_sender
 from burnish.sampling.vllm.pool import ServerPool
 from burnish.sequence import Completion, Prompt, Sequence
 
@@ -61,8 +60,10 @@ class VLLMSampler(BaseSampler):
         super().__init__(policy := learner.policy, seed)
         if not 0 < timeout < float("inf"):
             raise InputError(f"timeout={timeout} is out of range: make it a number of seconds above 0.")
-        make_shipper = partial(choose_shipper, policy, folder=Path(weights_dir).absolute(), transfer=weight_transfer)
-        self._link = Link(policy, addresses(servers), timeout, make_shipper, lambda: probe(policy, learner.forward))
+        make_sender = partial(choose_sender, policy, folder=Path(weights_dir).absolute(), transfer=weight_transfer)
+        self._connection = Connection(
+            policy, addresses(servers), timeout, make_sender, lambda: probe(policy, learner.forward)
+        )
 
     def __enter__(self) -> Self:
         try:
@@ -85,15 +86,15 @@ class VLLMSampler(BaseSampler):
         self, prompt: Prompt | ArrayLike, params: SamplingParams, n: int = 1, *, affinity: Affinity | None = None
     ) -> list[Completion]:
         """From the weights of the last `update`, or of a later one. Any thread's loop may await this."""
-        orders = self._orders(prompt, params, n, 0)
-        return await asyncio.wrap_future(self._link.submit(partial(_group, orders, affinity or Affinity())))
+        requests = self._requests(prompt, params, n, 0)
+        return await asyncio.wrap_future(self._connection.submit(partial(_group, requests, affinity or Affinity())))
 
     def update(self) -> None:
-        self._link.update()
+        self._connection.update()
 
     def close(self) -> None:
         """Cancel what is under way, unload the adapters and remove the files. A later `update` connects again."""
-        self._link.close()
+        self._connection.close()
 
     def fork(self, seed: int) -> Self:
         """A sampler with random numbers of its own, on the same connections."""
@@ -102,17 +103,19 @@ class VLLMSampler(BaseSampler):
         return fork
 
     def shares_link(self, other: BaseSampler) -> bool:
-        return isinstance(other, VLLMSampler) and other._link is self._link
+        return isinstance(other, VLLMSampler) and other._connection is self._connection
 
     def check_prompt_length(self, length: int, params: SamplingParams) -> None:
         check_temperature(params.temperature)
-        self._link.context = length + self.max_new_tokens(length, params)
+        self._connection.context = length + self.max_new_tokens(length, params)
 
     def submit(self, prompts: list[Prompt], params: SamplingParams, n: int) -> Future[list[list[Completion]]]:
-        groups = [self._orders(prompt, params, n, index) for index, prompt in enumerate(prompts)]
-        return self._link.submit(partial(_groups, groups))
+        groups = [self._requests(prompt, params, n, index) for index, prompt in enumerate(prompts)]
+        return self._connection.submit(partial(_groups, groups))
 
-    def _orders(self, prompt: Prompt | ArrayLike, params: SamplingParams, n: int, index: int) -> list[GenerateRequest]:
+    def _requests(
+        self, prompt: Prompt | ArrayLike, params: SamplingParams, n: int, index: int
+    ) -> list[GenerateRequest]:
         given = self._checked(prompt, n)
         if given.media:
             raise InputError(f"The prompt holds an image or a video, and {NO_MEDIA}")
@@ -124,12 +127,12 @@ class VLLMSampler(BaseSampler):
         return [make(min(most, n - start), seed + start) for start in range(0, n, most)]
 
 
-async def _groups(groups: list[list[GenerateRequest]], fleet: ServerPool) -> list[list[Completion]]:
-    return await _all(_group(orders, Affinity(), fleet) for orders in groups)
+async def _groups(groups: list[list[GenerateRequest]], pool: ServerPool) -> list[list[Completion]]:
+    return await _all(_group(requests, Affinity(), pool) for requests in groups)
 
 
-async def _group(orders: list[GenerateRequest], affinity: Affinity, fleet: ServerPool) -> list[Completion]:
-    parts = await _all(fleet.sample(order, affinity) for order in orders)
+async def _group(requests: list[GenerateRequest], affinity: Affinity, pool: ServerPool) -> list[Completion]:
+    parts = await _all(pool.sample(request, affinity) for request in requests)
     return [completion for part in parts for completion in part]
 
 

@@ -33,13 +33,13 @@ class WeightSender(Protocol):
     def pack(self) -> WeightUpdate:
         """The policy's present weights. All ranks call this together, on the training thread."""
 
-    async def install(self, server: Server, shipment: WeightUpdate) -> None:
+    async def install(self, server: Server, update: WeightUpdate) -> None:
         """Whatever the server held before. Raises `InputError` if it was started wrongly."""
 
-    async def retire(self, server: Server, shipment: WeightUpdate) -> None:
+    async def retire(self, server: Server, update: WeightUpdate) -> None:
         """For when no request needs it any more."""
 
-    def discard(self, shipment: WeightUpdate) -> None:
+    def discard(self, update: WeightUpdate) -> None:
         """Only after `retire`, since a server reads an adapter again that it has had to evict."""
 
     def close(self) -> None: ...
@@ -121,7 +121,7 @@ def refusal(server: Server, route: str, error: RefusedError) -> InputError:
     return InputError(f"The server at {server.url} refused {route} with {error.status} ({error}). {remedy}")
 
 
-def misfit(server: Server, error: ServerError) -> InputError:
+def load_failure(server: Server, error: ServerError) -> InputError:
     if "memory" in str(error):
         return InputError(
             f"The server at {server.url} has no memory to take new weights in: {error}. Restart it with a lower "

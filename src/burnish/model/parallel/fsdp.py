@@ -16,9 +16,9 @@ from torch.func import functional_call
 
 from burnish.distributed.mesh import Mesh, Parallel
 from burnish.errors import InputError
+from burnish.kernels.head import TeacherStates
 from burnish.model.backbone import backbone_of
 from burnish.model.checks import Capabilities, choose_layout_by_miniature
-from burnish.model.head import TeacherStates
 from burnish.model.layers import decoder_layers
 from burnish.model.layouts import Layout
 from burnish.model.load import base_model
@@ -56,7 +56,7 @@ class ShardedPolicy(Policy):
             model.requires_grad_(False)
         if dtype == torch.float32 and not align_frozen:
             _widen_constants(base_model(model))
-        self._mesh, self._asked, self._hollow = mesh, layout, skeleton(model)
+        self._mesh, self._asked, self._skeleton = mesh, layout, skeleton(model)
         self._replicas: dict[str, Replica] = {}
         self._outputs: list[Tensor] = []
         if pool:
@@ -79,7 +79,7 @@ class ShardedPolicy(Policy):
     def _choose_layout(self, asked: Layout | None) -> Capabilities:
         """An experiment that fails halfway would leave the ranks out of step, so all are made on a small copy."""
         self.backbone = backbone_of(self.model)
-        return choose_layout_by_miniature(base_model(self._hollow), asked)
+        return choose_layout_by_miniature(base_model(self._skeleton), asked)
 
     def check_media(self, prompt: Prompt, what: str) -> None:
         """The trial may fail halfway on one rank, so each first makes it by itself."""
@@ -117,7 +117,7 @@ class ShardedPolicy(Policy):
             self._outputs[:] = [logits]
 
     @torch.no_grad()
-    def teach(self, sequences: list[Sequence]) -> TeacherStates:
+    def teacher_states(self, sequences: list[Sequence]) -> TeacherStates:
         """The head is applied while other weights are gathered, so it is copied out."""
         projection = self.backbone.project
         with self.running():
@@ -129,11 +129,11 @@ class ShardedPolicy(Policy):
 
     @property
     def unsharded_model(self) -> Any:
-        return self._hollow
+        return self._skeleton
 
     def whole(self) -> Policy:
         if self._selected not in self._replicas:
-            self._replicas[self._selected] = Replica(self._hollow, self._asked)
+            self._replicas[self._selected] = Replica(self._skeleton, self._asked)
         return self._replicas[self._selected].of(self)
 
 

@@ -17,10 +17,10 @@ from burnish.model.merging import adapted_modules, folded
 from burnish.model.policy import Policy
 from burnish.model.saving import embeddings
 
-Part = dict[str, Tensor]
+LayerWeights = dict[str, Tensor]
 
 
-def hand_over(policy: Policy, world: World, take: Callable[[Iterator[Part]], None]) -> None:
+def stream_to_first_rank(policy: Policy, world: World, take: Callable[[Iterator[LayerWeights]], None]) -> None:
     """Give the parts to `take` on the first rank, as copies on the CPU. All ranks call this together."""
     tensors, failure = exported(policy), None
     try:
@@ -55,7 +55,7 @@ def tied_head(policy: Policy) -> tuple[str, str] | None:
     return head, source
 
 
-def _parts(policy: Policy, tensors: Iterator[tuple[str, Tensor]]) -> Iterator[Part]:
+def _parts(policy: Policy, tensors: Iterator[tuple[str, Tensor]]) -> Iterator[LayerWeights]:
     model = base_model(policy.unsharded_model)
     layers, adapted = set(decoder_layers(model)), adapted_modules(model)
     paths = [f"{path}." for path, module in model.named_modules() if module in layers]
@@ -73,13 +73,13 @@ def _is_in(name: str, path: str) -> bool:
     return name.startswith(f"{path}.")
 
 
-def _saved_buffers(model: Any, adapted: dict[str, nn.Module]) -> Part:
+def _saved_buffers(model: Any, adapted: dict[str, nn.Module]) -> LayerWeights:
     computed = dict(model.named_non_persistent_buffers(remove_duplicate=False))
     buffers = {name: buffer for name, buffer in model.named_buffers() if name not in computed}
     return {name: buffer for name, buffer in buffers.items() if not any(_is_in(name, path) for path in adapted)}
 
 
-def _as_saved(model: Any, part: Part) -> Part:
+def _as_saved(model: Any, part: LayerWeights) -> LayerWeights:
     """transformers renames and fuses some tensors as it loads them, such as a mixture's experts."""
     saved = revert_weight_conversion(model, part)
     return {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in saved.items()}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from burnish.kernels.attention import Unsupported
-from burnish.model.kernels import disagreement, tolerance
+from burnish.kernels.selection import disagreement, tolerance
 from burnish.model.layers import Forwards
 from burnish.runtime.logs import log
 
@@ -24,7 +24,7 @@ _WORD = 4  # bytes
 _INSTRUCTIONS = {torch.float32: ["-mavx2", "-mfma"], torch.bfloat16: ["-mavx512bf16", "-mavx512vl"]}
 
 
-def skinny_linears(model: nn.Module) -> Forwards:
+def small_batch_forwards(model: nn.Module) -> Forwards:
     """Forwards for the linear layers of `model`, chosen for the weights that it holds now."""
     plain = [m for m in model.modules() if type(m) is nn.Linear and "forward" not in vars(m)]
     return {module: partial(_linear, _product_for(module.weight), module) for module in plain}

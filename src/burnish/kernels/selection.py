@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from burnish.errors import first_line
+from burnish.kernels.head import Scorer, score
 from burnish.kernels.sdpa import BlockAttention
-from burnish.model.head import Scorer, score
 from burnish.model.layers import Forwards
 from burnish.model.layouts import TreeAttention
 from burnish.runtime.logs import log

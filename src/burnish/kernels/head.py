@@ -24,19 +24,24 @@ class TeacherStates:
 
 
 def score(
-    project: Projection, hidden: Tensor, targets: Tensor, head: Head, candidates: Tensor | None, taught: Tensor | None
+    project: Projection,
+    hidden: Tensor,
+    targets: Tensor,
+    head: Head,
+    candidates: Tensor | None,
+    teacher_logits: Tensor | None,
 ) -> Scores:
     """[N, H] hidden states and [N] targets -> every statistic that `head` asks for, from one set of logits.
 
-    `candidates` are [N, K] ids, and `taught` the teacher's [N, V] logits.
+    `candidates` are [N, K] ids, and `teacher_logits` the teacher's [N, V] logits.
     """
     logits = _tempered(project(hidden), head)
     logprobs = logits.log_softmax(-1)
     fixed = logprobs.detach()
     top_logprobs, top_tokens = fixed.topk(min(head.top_k, fixed.shape[-1])) if head.top_k else (None, None)
     divergence = None
-    if head.divergence is not None and taught is not None:
-        divergence = head.divergence(logprobs, _tempered(taught, head).log_softmax(-1))
+    if head.divergence is not None and teacher_logits is not None:
+        divergence = head.divergence(logprobs, _tempered(teacher_logits, head).log_softmax(-1))
     own = logprobs.gather(-1, targets[:, None])
     listed = None if candidates is None else logprobs.gather(-1, candidates)
     if head.within_candidates:
@@ -79,14 +84,16 @@ def score_in_chunks(
     rows: int,
     scorer: Scorer = score,
     candidates: Tensor | None = None,
-    teaching: TeacherStates | None = None,
+    teacher: TeacherStates | None = None,
 ) -> Scores:
     """`score`, at most `rows` at a time. The backward pass starts at the last chunk, and recomputes the others."""
 
     def chunk(part: Tensor, span: slice) -> Scores:
         with torch.no_grad():
-            taught = None if teaching is None else teaching.project(teaching.hidden[span])
-        return scorer(project, part, targets[span], head, None if candidates is None else candidates[span], taught)
+            teacher_logits = None if teacher is None else teacher.project(teacher.hidden[span])
+        return scorer(
+            project, part, targets[span], head, None if candidates is None else candidates[span], teacher_logits
+        )
 
     cuts = list(range(len(targets) % rows or rows, len(targets), rows))
     spans = [slice(*ends) for ends in pairwise([0, *cuts, len(targets)])]

@@ -154,8 +154,8 @@ def test_one_shipment_stays_on_the_disk_and_anyone_may_read_it(serve, connect, t
     stack.callback(os.umask, os.umask(0o022))
     learner, sampler = connect(serve(), adapter=adapter)
     assert_follows(learner, sampler)
-    [shipment] = [path for path in tmp_path.glob("*/*") if path.is_dir()]
-    assert shipment.name.endswith("-v2") and all(path.stat().st_mode & 0o004 for path in shipment.rglob("*"))
+    [update] = [path for path in tmp_path.glob("*/*") if path.is_dir()]
+    assert update.name.endswith("-v2") and all(path.stat().st_mode & 0o004 for path in update.rglob("*"))
     sampler.close()
     assert not list(tmp_path.iterdir())
 
@@ -250,7 +250,7 @@ def test_a_transfer_that_cannot_be_made_is_refused(serve, connect):
 
 
 class Pipe:
-    """In the place of `nccl.Sender`."""
+    """In the place of `nccl.Communicator`."""
 
     made = ()
 
