@@ -33,7 +33,10 @@ def copy_rate(device):
 
 def cache_bytes(policy):
     """Of one token's keys and values."""
-    return sum(spec.heads * (spec.key_size + spec.value_size) for spec in policy.sites) * policy.dtype.itemsize
+    return (
+        sum(spec.heads * (spec.key_size + spec.value_size) for spec in policy.capabilities.attention)
+        * policy.dtype.itemsize
+    )
 
 
 def decode_bytes(policy, cached):

@@ -24,10 +24,18 @@ def _shape(hidden, inner, layers, heads, kv_heads, head_dim, vocabulary, **more)
     }
 
 
-# By transformers' name for the architecture. Windows are short, so that every test sequence outgrows them.
+# Published models, each with transformers' name for its architecture. The mixture has only two of its layers.
+PUBLISHED = {
+    "smollm2-135m": ("llama", _shape(576, 1536, 30, 9, 3, 64, 49152)),
+    "qwen3-0.6b": ("qwen3", _shape(1024, 3072, 28, 16, 8, 128, 151936)),
+    "qwen3-4b": ("qwen3", _shape(2560, 9728, 36, 32, 8, 128, 151936)),
+    "qwen3-8b": ("qwen3", _shape(4096, 12288, 36, 32, 8, 128, 151936, tie_word_embeddings=False)),
+    "qwen3-moe": ("qwen3_moe", _shape(2048, 6144, 2, 32, 4, 128, 151936, num_experts=128, moe_intermediate_size=768)),
+    "gemma3-1b": ("gemma3_text", _shape(1152, 6912, 26, 4, 1, 256, 262144, sliding_window=512)),
+}
+# What the benchmarks run, by architecture. Windows are short, so that every test sequence outgrows them.
 SHAPES = {
-    "llama": _shape(576, 1536, 30, 9, 3, 64, 49152),  # SmolLM2-135M
-    "qwen3": _shape(1024, 3072, 28, 16, 8, 128, 151936),  # Qwen3-0.6B
+    **dict([PUBLISHED["smollm2-135m"], PUBLISHED["qwen3-0.6b"]]),
     # The caps are low enough to bend the logits of random weights.
     "gemma2": _shape(
         1152, 4608, 4, 4, 2, 256, 65536, sliding_window=96, attn_logit_softcapping=1.0, final_logit_softcapping=4.0

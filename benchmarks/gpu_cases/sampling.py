@@ -30,7 +30,7 @@ class EndsAt(SamplingParams):
 
     length: int = 0
 
-    def _ends(self, tokens):
+    def stops_at_last(self, tokens):
         return len(tokens) >= self.length
 
 

@@ -15,11 +15,15 @@ import logging
 import os
 import pickle
 import re
+import sys
 import traceback
+from pathlib import Path
 
 import pytest
 import torch
 from _pytest.runner import runtestprotocol
+
+sys.path.append(str(Path(__file__).resolve().parents[2] / "benchmarks"))  # for its shapes and its cases
 
 _MARKERS = (
     "card(*names): runs on each of these cards, and otherwise on the one given to null_cuda.py",

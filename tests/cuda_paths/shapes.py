@@ -4,42 +4,17 @@ import numpy as np
 import peft
 import torch
 import transformers
+from random_models import PUBLISHED
 
 from burnish.sequence import Sequence
 
 CUDA = torch.device("cuda", 0)
 
 
-def _shape(family, hidden, inner, layers, heads, kv_heads, head_dim, **more):
-    return {
-        "model_type": family,
-        "hidden_size": hidden,
-        "intermediate_size": inner,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "head_dim": head_dim,
-        "vocab_size": 151936,
-        "tie_word_embeddings": True,
-        "max_position_embeddings": 40960,
-        "pad_token_id": None,
-    } | more
-
-
-SHAPES = {
-    "smollm2-135m": _shape("llama", 576, 1536, 30, 9, 3, 64, vocab_size=49152),
-    "qwen3-0.6b": _shape("qwen3", 1024, 3072, 28, 16, 8, 128),
-    "qwen3-1.7b": _shape("qwen3", 2048, 6144, 28, 16, 8, 128),
-    "qwen3-4b": _shape("qwen3", 2560, 9728, 36, 32, 8, 128),
-    "qwen3-8b": _shape("qwen3", 4096, 12288, 36, 32, 8, 128, tie_word_embeddings=False),
-    "qwen3-moe": _shape("qwen3_moe", 2048, 6144, 2, 32, 4, 128, num_experts=128, moe_intermediate_size=768),
-    "gemma3-1b": _shape("gemma3_text", 1152, 6912, 26, 4, 1, 256, vocab_size=262144, sliding_window=512),
-}
-
-
 def shaped_model(name, dtype=torch.float32, device=CUDA, **changes):
     """`changes` go to the config, as in `num_hidden_layers=1`."""
-    config = transformers.AutoConfig.for_model(**SHAPES[name] | changes)
+    architecture, sizes = PUBLISHED[name]
+    config = transformers.AutoConfig.for_model(architecture, **sizes | changes)
     with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 

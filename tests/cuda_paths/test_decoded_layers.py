@@ -7,7 +7,7 @@ from cuda_paths.counters import MIB, counting
 from cuda_paths.shapes import CUDA, chats, in_four_bits, lora, shaped_model
 
 from burnish import Learner, Sampler, SamplingParams
-from burnish.kernels.selection import compiled_kernels
+from burnish.learner.compiling import compiled_kernels
 from burnish.objectives import CrossEntropy
 
 pytestmark = pytest.mark.card("4090")

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 BENCHMARKS = Path(__file__).resolve().parents[2] / "benchmarks"
-sys.path.append(str(BENCHMARKS))
 
 from gpu_cases import correctness, optional, sampling  # noqa: E402
 from gpu_cases.case import Check, run_case  # noqa: E402

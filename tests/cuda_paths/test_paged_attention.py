@@ -26,7 +26,7 @@ CACHED = [100, 37, 4, 32]
 
 
 def triton_backend(device):
-    from burnish.sampling.engine.triton_attention import TritonBackend
+    from burnish.sampling.engine.attention import TritonBackend
 
     return TritonBackend(device)
 

@@ -11,9 +11,9 @@ from tiny import tiny_model
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from burnish import Learner, SamplingParams
+from burnish.model.budgets import EngineLimits
 from burnish.objectives import CrossEntropy
 from burnish.sampling.engine import model_runner
-from burnish.sampling.engine.kv_cache import EngineLimits
 
 pytestmark = pytest.mark.interpreted
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1}
@@ -86,5 +86,5 @@ def test_a_replay_that_is_wrong_is_dropped(samplers):
 
 @pytest.mark.warns("attention kernel is not used, so sampling is much slower: its hidden states are")
 def test_a_kernel_that_is_wrong_is_dropped(samplers, monkeypatch):
-    monkeypatch.setattr("burnish.sampling.engine.triton_attention.paged_attention", lambda q, *_: torch.zeros_like(q))
+    monkeypatch.setattr("burnish.kernels.paged_attention.paged_attention", lambda q, *_: torch.zeros_like(q))
     assert_same_tokens(samplers(Learner(tiny_model(**SMALL), device="cpu", bf16=False).policy), 0)

@@ -30,7 +30,7 @@ class Scripted(SamplingParams):
         object.__setattr__(self, "_rng", np.random.default_rng(0))
         object.__setattr__(self, "_lengths", {})
 
-    def _ends(self, tokens):
+    def stops_at_last(self, tokens):
         if len(tokens) == 1:
             self._lengths[id(tokens)] = self._rng.lognormal(np.log(500), 0.7)
         return len(tokens) >= self._lengths[id(tokens)]

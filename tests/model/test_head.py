@@ -2,8 +2,7 @@ import pytest
 import torch
 
 from burnish import Head
-from burnish.kernels.head import score_in_chunks
-from burnish.model.backbone import Projection
+from burnish.kernels.head import Projection, score_in_chunks
 
 
 @pytest.mark.parametrize("rows", [1, 4, 100])

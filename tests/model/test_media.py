@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from decoders import generate_sampler
 from plain import distance, take_gradient
 from tiny import tiny_model
 from vision import IMAGE, SEEING, picture, plain_seeing_logprobs, tiny_vlm
@@ -43,26 +44,26 @@ def test_one_gradient_with_media(architecture, options, device):
 
 
 @pytest.mark.parametrize("architecture", SEEING)
-@pytest.mark.parametrize("layout", [None, "rows"])
-def test_samples_see_their_own_media(architecture, layout, device):
+@pytest.mark.parametrize(("layout", "make"), [(None, Sampler), ("rows", Sampler), ("rows", generate_sampler)])
+def test_samples_see_their_own_media(architecture, layout, make, device):
     learner, prompts = (
         Learner(tiny_vlm(architecture), device=device, bf16=False, layout=layout),
         prompts_for(architecture),
     )
     params = SamplingParams(6, stop_tokens=frozenset(range(60, 64)))
-    for prompt, group in zip(prompts, Sampler(learner.policy).generate(prompts, params, n=2), strict=True):
+    for prompt, group in zip(prompts, make(learner.policy).generate(prompts, params, n=2), strict=True):
         for completion in group:
             expected = plain_seeing_logprobs(learner.model, Sequence.from_completion(prompt, completion.tokens[:-1]))
             np.testing.assert_allclose(completion.logprobs[:-1], expected.detach(), atol=3e-4)
 
 
 @pytest.mark.parametrize("architecture", SEEING)
-@pytest.mark.parametrize("layout", [None, "rows"])
-def test_a_placeholder_without_an_image_is_an_ordinary_token(architecture, layout, device):
+@pytest.mark.parametrize(("layout", "make"), [(None, Sampler), ("rows", Sampler), ("rows", generate_sampler)])
+def test_a_placeholder_without_an_image_is_an_ordinary_token(architecture, layout, make, device):
     model = tiny_vlm(architecture)
     model.get_input_embeddings().weight.data[59] = model.get_input_embeddings().weight.data[IMAGE]
     learner, seen = Learner(model, device=device, bf16=False, layout=layout), picture(architecture, 0)
-    [completion] = Sampler(learner.policy).generate([seen.then([IMAGE, 5])], SamplingParams(1))[0]
+    [completion] = make(learner.policy).generate([seen.then([IMAGE, 5])], SamplingParams(1))[0]
     [scores] = learner.forward([Sequence.from_completion(seen.then([IMAGE, 5]), completion.tokens)])
     expected = plain_seeing_logprobs(model, Sequence.from_completion(seen.then([59, 5]), completion.tokens)).detach()
     torch.testing.assert_close(scores.logprobs, expected, atol=3e-4, rtol=0)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from decoders import generate_sampler
 from plain import distance, take_gradient
 from tiny import letter_tokenizer, tiny_model
 
@@ -76,10 +77,10 @@ def test_scaling_by_code_of_the_models_own_is_refused_where_it_would_start():
         learner.forward([Sequence.from_completion(TEXT[:8], TEXT[8:])])
 
 
-@pytest.mark.parametrize("layout", ["tree", "rows"])
+@pytest.mark.parametrize("make", [Sampler, generate_sampler])
 @pytest.mark.parametrize("kind", ["long", "dynamic"])
-def test_a_completion_is_sampled_as_it_is_alone(kind, layout):
-    sampler, plain = Sampler(Learner(model_of(kind), bf16=False, layout=layout).policy), model_of(kind)
+def test_a_completion_is_sampled_as_it_is_alone(kind, make):
+    sampler, plain = make(Learner(model_of(kind), bf16=False).policy), model_of(kind)
     prompts = [TEXT[:length] for length in (60, 20, THRESHOLD - 3, THRESHOLD, 50)]
     params = SamplingParams(max_tokens=8, temperature=0)
 

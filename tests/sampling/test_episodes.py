@@ -10,8 +10,8 @@ from tiny import tiny_model
 from vision import picture, tiny_vlm
 
 from burnish import Learner, Sampler, SamplingParams
+from burnish.model.budgets import LIMITS, EngineLimits
 from burnish.objectives import CrossEntropy
-from burnish.sampling.engine.kv_cache import LIMITS, EngineLimits
 from burnish.sequence import Prompt
 
 pytestmark = pytest.mark.device
@@ -63,7 +63,7 @@ def test_images_in_prompts_and_observations(architecture, first, device):
     learner = Learner(tiny_vlm(architecture), device=device, bf16=False)
     prompts = [picture(architecture, seed).then([9]) for seed in (0, 2)] if first else [Prompt.of([9, 10])]
     observations = [[11, 12], picture(architecture, 1).then([13]), [14, 15], []]
-    if architecture == "gemma3" and not first:  # requests that were under way go on in the stock loop
+    if architecture == "gemma3" and not first:  # requests that were under way go on in `generate`
         assert len(play(Sampler(learner.policy), prompts, observations)) == 3
         assert learner.policy.layout == "rows"
     assert_kept_equals_afresh(learner, prompts, observations)

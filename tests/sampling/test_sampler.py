@@ -12,8 +12,8 @@ from plain import forest, plain_logprobs, seeds
 from tiny import ARCHITECTURES, tiny_model
 
 from burnish import InputError, Learner, Sampler, SamplingParams, Sequence
+from burnish.model.budgets import LIMITS, EngineLimits
 from burnish.objectives import CrossEntropy
-from burnish.sampling.engine.kv_cache import LIMITS, EngineLimits
 
 pytestmark = pytest.mark.device
 STOPS = frozenset(range(4))
@@ -40,15 +40,37 @@ def test_logprobs_are_the_plain_models(architecture, device):
     assert_plain_logprobs(learner.model, prompts, groups, 0.8)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "layout", "shares_prompt"),
+    [("llama", None, True), ("llama", "packed", True), ("llama", "rows", True), ("lfm2", "rows", False)],
+)
+def test_the_decoder_depends_on_the_model_and_not_on_the_layout(architecture, layout, shares_prompt, device):
+    """The engine computes a group's prompt once, and `generate` does so for each sample."""
+    learner = Learner(tiny_model(architecture), device=device, bf16=False, layout=layout)
+    sampler, prompts = Sampler(learner.policy), [range(20)]
+    before = sampler.stats.prefill_tokens
+    assert_plain_logprobs(learner.model, prompts, sampler.generate(prompts, SamplingParams(5), n=4))
+    assert sampler.stats.prefill_tokens - before == (19 if shares_prompt else 80)
+    assert learner.policy.layout == (layout or "tree")
+
+
+def test_a_fork_has_random_numbers_of_its_own():
+    policy = make_learner("llama", "cpu").policy
+    sampler, request = Sampler(policy), ([[1, 2]], SamplingParams(8))
+    forked = tokens_of(sampler.fork(1).generate(*request))
+    assert forked == tokens_of(Sampler(policy, seed=1).generate(*request))
+    assert tokens_of(sampler.generate(*request)) == tokens_of(Sampler(policy).generate(*request)) != forked
+
+
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2"])
 @pytest.mark.parametrize(
     ("limits", "pages"),
     [(LIMITS["cpu"], None), (LIMITS["cuda"], None), (EngineLimits(5), 14), (EngineLimits(7, 4, True, 24), 18)],
-    ids=["cpu", "cuda", "few pages", "few pages in bursts"],
+    ids=["cpu", "cuda", "few pages", "few pages, several steps at once"],
 )
 @settings(max_examples=3)
 @given(seed=seeds, n=st.integers(1, 9), penalty=st.sampled_from([1.0, 1.3]))
-def test_the_engine_writes_what_the_stock_loop_writes(architecture, limits, pages, device, seed, n, penalty):
+def test_the_engine_writes_what_generate_writes(architecture, limits, pages, device, seed, n, penalty):
     policy = make_learner(architecture, device).policy
     prompts = [sequence.tokens for sequence in forest(seed, count=4)]
     params = SamplingParams(70, repetition_penalty=penalty, stop_tokens=frozenset({0, 1}), seed=seed)

@@ -14,9 +14,10 @@ from tiny import tiny_model
 from vision import picture, tiny_vlm
 
 from burnish import InputError, Learner, Sampler, SamplingParams, Sequence
+from burnish.model.budgets import LIMITS, EngineLimits
 from burnish.objectives import CrossEntropy
 from burnish.sampling.engine import Engine
-from burnish.sampling.engine.kv_cache import LIMITS, CacheBudget, EngineLimits
+from burnish.sampling.engine.kv_cache import CacheBudget
 
 pytestmark = pytest.mark.device
 
@@ -102,7 +103,7 @@ def test_a_short_call_does_not_wait_for_another_callers_backlog(make, policy):
         assert not any(call.done() for call in backlog)
         return sampler.stats.decode_steps - before
 
-    # The stock loop cannot interrupt a batch, and nine callers' turns fill two.
+    # `generate` cannot interrupt a batch, and nine callers' turns fill two.
     assert asyncio.run(run()) <= (16 if make is engine_sampler else 2 * limit)
 
 

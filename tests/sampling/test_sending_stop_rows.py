@@ -2,7 +2,7 @@
 
 import pytest
 from peft import LoraConfig
-from sampling.test_shipping import OnCpu, assert_follows
+from sampling.test_weight_sending import OnCpu, assert_follows
 from tiny import tiny_model
 from vllm_stand_in import StandIn
 

@@ -32,7 +32,7 @@ def model(**options):
 @pytest.fixture
 def connect(tmp_path, monkeypatch):
     """A learner, its sampler and their servers. No thread or file may outlast the sampler."""
-    monkeypatch.setattr(pool, "_PULSE", 0.02)
+    monkeypatch.setattr(pool, "_POLL_SECONDS", 0.02)
     with ExitStack() as stack:
 
         def connect(count=1, *, lora=False, timeout=60, options=None, **flags):
@@ -243,7 +243,7 @@ def test_a_request_that_a_healthy_server_never_ends_is_given_up(connect, caplog)
 
 @KINDS
 def test_tokens_of_a_server_that_restarted_unnoticed_are_not_accepted(connect, lora, monkeypatch):
-    monkeypatch.setattr(pool, "_PULSE", 60)
+    monkeypatch.setattr(pool, "_POLL_SECONDS", 60)
     learner, sampler, restarted, other = connect(2, lora=lora, timeout=1200)
     step(learner)
     sampler.update()

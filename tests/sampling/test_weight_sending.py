@@ -30,8 +30,8 @@ KINDS = pytest.mark.parametrize("adapter", [None, LoraConfig(r=4)], ids=["full",
 
 @pytest.fixture
 def stack(monkeypatch):
-    monkeypatch.setattr(pool, "_PULSE", 0.02)
-    monkeypatch.setattr(folders, "_LAGS", (0.01, 0.01))
+    monkeypatch.setattr(pool, "_POLL_SECONDS", 0.02)
+    monkeypatch.setattr(folders, "_RETRY_SECONDS", (0.01, 0.01))
     with ExitStack() as stack:
         yield stack
 
@@ -150,7 +150,7 @@ def test_an_adapter_that_can_be_neither_served_nor_merged_is_refused(serve, conn
 
 
 @KINDS
-def test_one_shipment_stays_on_the_disk_and_anyone_may_read_it(serve, connect, tmp_path, stack, adapter):
+def test_one_update_stays_on_the_disk_and_anyone_may_read_it(serve, connect, tmp_path, stack, adapter):
     stack.callback(os.umask, os.umask(0o022))
     learner, sampler = connect(serve(), adapter=adapter)
     assert_follows(learner, sampler)
@@ -314,7 +314,7 @@ class Receiving(StandIn):
 def pipes(monkeypatch):
     monkeypatch.setattr(nccl, "_require_gpu", lambda _: None)
     monkeypatch.setattr(nccl, "library", lambda: True)
-    monkeypatch.setattr(nccl, "Sender", Pipe)
+    monkeypatch.setattr(nccl, "Communicator", Pipe)
     monkeypatch.setattr(Pipe, "made", [])
     return Pipe.made
 

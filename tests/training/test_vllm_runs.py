@@ -38,7 +38,7 @@ def runs(tmp_path_factory):
 
 @pytest.fixture
 def serve(runs, monkeypatch):
-    monkeypatch.setattr(pool, "_PULSE", 0.02)
+    monkeypatch.setattr(pool, "_POLL_SECONDS", 0.02)
     with ExitStack() as stack:
         yield lambda model=runs.model, **flags: stack.enter_context(StandIn(model, **flags))
     assert not [thread for thread in threading.enumerate() if thread.name == "burnish-vllm"]

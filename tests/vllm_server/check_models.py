@@ -57,7 +57,7 @@ def test_a_model_that_has_no_head_in_vllm_is_served(tmp_path):
         assert_on_policy(grpo(server, model, tmp_path), 1e-3, "tiny Gemma 2, full, fp32")
 
 
-def test_experts_are_shipped_as_vllm_reads_them_and_a_reload_that_garbles_them_is_caught(tmp_path):
+def test_experts_are_sent_as_vllm_reads_them_and_a_reload_that_garbles_them_is_caught(tmp_path):
     """On a CPU, vLLM packs experts for its kernel at the start and not after a reload, even of its own checkpoint."""
     model = save_servable(tmp_path / "model", "qwen3_moe", moe_intermediate_size=128, initializer_range=0.1)
     step(learner := learner_of(model))

@@ -56,7 +56,7 @@ def test_a_server_that_dies_within_a_transfer_gets_a_new_communicator(server, mo
             patch.setattr(nccl.Communicator, "send", lambda *given: (server.kill(), send(*given)))
             sampler.update()
         until(lambda: not any(thread.name == "burnish-nccl" for thread in threading.enumerate()))
-        step(learner)  # the server gets the weights that were shipped, not these
+        step(learner)  # the server gets the weights that were sent, not these
         server.start()
         completion = sampler.submit([Prompt.of(PROMPT)], SHORT, 1).result()[0][0]
         assert set(completion.versions.tolist()) == {1} and misses(learner, completion).max() > 1e-2

@@ -26,7 +26,7 @@ def grpo(server, model, folder, *, peft_config=None, **options):
     trainer.learner.snapshot("0")
     trainer.add_callback(at_step_end(lambda step, _: trainer.learner.snapshot(str(step))))
     trainer.train()
-    assert not list(folder.glob("burnish-*")), "the shipments were left behind"
+    assert not list(folder.glob("burnish-*")), "the weight updates were left behind"
     return trainer
 
 

@@ -1,1 +1,4 @@
-"""Triton kernels. Only the CUDA builds of torch bring Triton, so import these modules where a GPU needs them."""
+"""Fast paths, each beside its plain twin. `selection` chooses between the two.
+
+Only the CUDA builds of torch bring Triton, so import `grouped_matmul` and `paged_attention` where a GPU needs them.
+"""

@@ -6,11 +6,29 @@ from functools import partial
 from itertools import pairwise, starmap
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from burnish.model.backbone import Projection
 from burnish.objectives.loss import Head, Scores
+
+
+@dataclass(frozen=True)
+class Projection:
+    """From hidden states to logits: the model's head, then whatever scale or soft cap the model applies."""
+
+    module: nn.Module
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """[N, H] -> [N, V], in fp32."""
+        return self.finish(self.module(hidden).float())
+
+    def finish(self, logits: Tensor) -> Tensor:
+        if self.scale != 1:
+            logits = logits * self.scale
+        return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
+
 
 Scorer = Callable[[Projection, Tensor, Tensor, Head, Tensor | None, Tensor | None], Scores]
 
@@ -61,20 +79,6 @@ def score(
     )
 
 
-def _tempered(logits: Tensor, head: Head) -> Tensor:
-    return logits if head.temperature == 1 else logits / head.temperature
-
-
-def _entropy(logprobs: Tensor, head: Head) -> Tensor | None:
-    if head.entropy_gradient:
-        return -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)  # a token that is ruled out would give 0 * inf
-    if not head.entropy:
-        return None
-    fixed = logprobs.detach()
-    # nansum passes over tokens that are ruled out. Broken logits make a whole row NaN, and its entropy must say so.
-    return -fixed.exp().mul_(fixed).nansum(-1).masked_fill(fixed[..., 0].isnan(), torch.nan)
-
-
 def score_in_chunks(
     project: Projection,
     hidden: Tensor,
@@ -100,3 +104,17 @@ def score_in_chunks(
     *earlier, last = zip(hidden.tensor_split(cuts), spans, strict=True)
     run = partial(checkpoint, chunk, use_reentrant=False) if torch.is_grad_enabled() else chunk
     return Scores.concatenate([*starmap(run, earlier), chunk(*last)])
+
+
+def _tempered(logits: Tensor, head: Head) -> Tensor:
+    return logits if head.temperature == 1 else logits / head.temperature
+
+
+def _entropy(logprobs: Tensor, head: Head) -> Tensor | None:
+    if head.entropy_gradient:
+        return -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)  # a token that is ruled out would give 0 * inf
+    if not head.entropy:
+        return None
+    fixed = logprobs.detach()
+    # nansum passes over tokens that are ruled out. Broken logits make a whole row NaN, and its entropy must say so.
+    return -fixed.exp().mul_(fixed).nansum(-1).masked_fill(fixed[..., 0].isnan(), torch.nan)

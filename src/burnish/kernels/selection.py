@@ -1,30 +1,95 @@
-"""The plain and the compiled way to run a model's layers, attention and head."""
+"""Decides between each fast path and its plain twin, by trying the fast one on this machine."""
 
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from burnish.distributed.world import World
 from burnish.errors import first_line
+from burnish.kernels.attention import Unsupported
 from burnish.kernels.head import Scorer, score
-from burnish.kernels.sdpa import BlockAttention
-from burnish.model.layers import Forwards
-from burnish.model.layouts import TreeAttention
+from burnish.kernels.sdpa import BlockAttention, TreeAttention
 from burnish.runtime.logs import log
+
+Fast = TypeVar("Fast")
+Plain = TypeVar("Plain")
+Forwards = Mapping[nn.Module, Callable[..., Any]]  # what runs in place of each module's own `forward`
+
+
+def select_fast_path(
+    build: Callable[[], Fast],
+    verify: Callable[[Fast], object],
+    *,
+    plain: Plain,
+    message: str | None,
+    level: int = logging.WARNING,
+    world: World | None = None,
+    rehearse: Callable[[Fast], object] | None = None,
+) -> Fast | Plain:
+    """Return what `build` makes if `verify` accepts it. Otherwise log `message` with its {reason}, and return `plain`.
+
+    With a `world`, a failure on any rank holds for all. A rank that failed within a collective would leave the others
+    waiting, so a `verify` that needs other ranks comes with a `rehearse`, which runs the same code without them.
+    """
+    with _trial(world) as reasons:
+        fast = build()
+        (rehearse or verify)(fast)
+    if rehearse and not reasons:
+        with _trial(world, Unsupported) as reasons:
+            verify(fast)
+    if not reasons:
+        return fast
+    if message:
+        log.log(level, message.format(reason=reasons[0]))
+    return plain
+
+
+@contextmanager
+def _trial(world: World | None, caught: type[Exception] = Exception) -> Iterator[list[str]]:
+    """Collect the reasons why the block failed. Compilers fail in many ways, and none of them should end a run."""
+    reasons: list[str] = []
+    try:
+        yield reasons
+    except caught as error:
+        if world is None and isinstance(error, torch.OutOfMemoryError):  # the caller may try again with less
+            raise
+        reasons.append(first_line(error) or type(error).__name__)
+    if world is not None:
+        reasons[:] = [reason for each in world.gather(reasons) for reason in each]
+
+
+def require_close(what: str, found: Tensor, expected: Tensor, limit: float) -> None:
+    """Raise `Unsupported` if a fast path's result is further from the plain one than `limit`, or is not finite."""
+    if not (error := disagreement(found, expected)) <= limit:
+        raise Unsupported(f"{what} are {error:.1%} off")
+
+
+def disagreement(found: Tensor, expected: Tensor) -> float:
+    """Return the norm of the difference, as a share of the norm of `expected`."""
+    return float((found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30))
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """Return the `disagreement` that a fast path is allowed. Rounding alone gives about 2% in bf16."""
+    return 2e-3 if dtype == torch.float32 else 0.1
 
 
 @dataclass(frozen=True)
 class Kernels:
+    """The code that a policy runs for its attention, its layers and its head. The defaults are the plain paths."""
+
     attention: TreeAttention = BlockAttention
     length: Callable[[int], int] = int  # what a tree of this many tokens is padded to
     forwards: Forwards = field(default_factory=dict)
     scorer: Scorer = score
 
     def compiler_settings(self) -> AbstractContextManager[Any]:
-        """One layer's code serves training, scoring and decoding, each compiled as a variant of its own."""
+        """Let one layer's code be compiled in several variants: for training, for scoring and for decoding."""
         return nullcontext() if self is PLAIN else _compiler_settings()
 
 
@@ -42,56 +107,3 @@ def _compiler_settings() -> Iterator[None]:
         config.patch({"triton.mix_order_reduction": False}),
     ):
         yield
-
-
-def compiled_kernels(layers: list[nn.Module], device: torch.device) -> Kernels:
-    """Layers are compiled one by one, for any length. Those of one class share their code, so it is built once."""
-    forwards = {layer: torch.compile(layer.forward, dynamic=True) for layer in filter(_keeps_its_classes, layers)}
-    if len(forwards) < len(layers):
-        log.info("Layers with an adapter on their experts are not compiled.")
-    scorer = torch.compile(score, dynamic=True)
-    if device.type == "cpu":  # where FlexAttention has no backward pass
-        return Kernels(forwards=forwards, scorer=scorer)
-    from burnish.kernels import flex
-
-    return Kernels(flex.FlexAttention, flex.padded_length, forwards, scorer)
-
-
-def separate_parts(kernels: Kernels) -> dict[str, list[dict[str, Any]]]:
-    """Each compiled part by its name, with the fields that turn it on. Where there are several ways, fastest first."""
-    parts: dict[str, list[dict[str, Any]]] = {}
-    if kernels.attention is not PLAIN.attention:
-        from burnish.kernels.flex import SmallBlockFlexAttention
-
-        kinds = kernels.attention, SmallBlockFlexAttention
-        parts["attention"] = [{"attention": kind, "length": kernels.length} for kind in kinds]
-    if kernels.forwards:
-        parts["layers"] = [{"forwards": kernels.forwards}]
-    if kernels.scorer is not PLAIN.scorer:
-        parts["head"] = [{"scorer": kernels.scorer}]
-    return parts
-
-
-def _keeps_its_classes(layer: nn.Module) -> bool:
-    """LoRA on `target_parameters` gives a module a new class in every call, each of which would be compiled anew."""
-    return not any(type(module).__name__ == "ParamWrapper" for module in layer.modules())
-
-
-@contextmanager
-def falling_back(consequence: str) -> Iterator[None]:
-    """Around the trial of a fast path. Compilers fail in many ways, and none of them should end a run."""
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        log.warning(f"{consequence}: {first_line(error)}")
-
-
-def disagreement(found: torch.Tensor, expected: torch.Tensor) -> float:
-    return float((found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30))
-
-
-def tolerance(dtype: torch.dtype) -> float:
-    """How far a fast path may be from its twin, as a share of the norm. Rounding alone gives about 2% in bf16."""
-    return 2e-3 if dtype == torch.float32 else 0.1

@@ -1,6 +1,7 @@
 """Linear layers for a handful of rows on a CPU, where BLAS spends longer repacking the weights than multiplying."""
 
 import ctypes
+import logging
 import os
 import subprocess
 import tempfile
@@ -11,10 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from burnish.kernels.attention import Unsupported
-from burnish.kernels.selection import disagreement, tolerance
-from burnish.model.layers import Forwards
-from burnish.runtime.logs import log
+from burnish.kernels.selection import Forwards, require_close, select_fast_path, tolerance
 
 Product = Callable[[Tensor, Tensor], Tensor]  # [..., K] inputs and [N, K] weights, both contiguous -> [..., N]
 _STREAMED_FROM = 2**16  # numbers in a weight; a smaller one stays in the cache, and is not worth a compiler's time
@@ -51,18 +49,18 @@ def transposed_product(inputs: Tensor, weight: Tensor) -> Tensor:
 
 @cache
 def streaming_product(dtype: torch.dtype) -> Product:
-    """The kernel in skinny.c, compiled on first use, if this machine can build it and it matches its twin."""
+    """Return the kernel in small_batch_linear.c if this machine can build it, and otherwise its plain twin."""
     if not has_instructions(dtype):
         return transposed_product
-    try:
-        product = partial(_stream, _build(dtype))
+
+    def verify(product: Product) -> None:
         inputs, weight = torch.randn(72, 48, generator=torch.Generator().manual_seed(0)).to(dtype).split([19, 53])
-        if not disagreement(product(inputs, weight), transposed_product(inputs, weight)) < tolerance(dtype):
-            raise Unsupported
-    except (OSError, subprocess.CalledProcessError, Unsupported):
-        log.info("Sampling is slower, since its CPU kernel could not be built. It needs a C compiler with OpenMP.")
-        return transposed_product
-    return product
+        require_close("its products", product(inputs, weight), transposed_product(inputs, weight), tolerance(dtype))
+
+    message = "Sampling is slower, since its CPU kernel could not be built. It needs a C compiler with OpenMP."
+    return select_fast_path(
+        lambda: partial(_stream, _build(dtype)), verify, plain=transposed_product, message=message, level=logging.INFO
+    )
 
 
 def has_instructions(dtype: torch.dtype) -> bool:

@@ -16,7 +16,7 @@ from burnish.distributed.mesh import Parallel
 from burnish.errors import InputError
 from burnish.learner import gradients
 from burnish.learner.learner import Learner
-from burnish.learner.memory import require_budget
+from burnish.learner.micro_batches import require_budget
 from burnish.learner.placement import Placement
 from burnish.model.layouts import Layout
 from burnish.model.load import UNCHANGED, has_adapter, load_model
@@ -47,19 +47,71 @@ class Adam:
                 raise InputError(f"{name}={value} is out of range: make it at least {least}, and less than {most}.")
 
 
-@dataclass(frozen=True)
-class _Reporting:
-    """Passes each logprob, and whose it is, out among the metrics, which are gathered from all ranks."""
+class SharedBase:
+    """The options are `Learner`'s. Only `compile=True` compiles, since all tenants would wait for each new one."""
 
-    loss: Loss
+    def __init__(
+        self,
+        model: str,
+        *,
+        model_init_kwargs: Mapping[str, Any] | None = None,
+        trust_remote_code: bool = False,
+        device: str | torch.device | None = None,
+        bf16: bool | None = None,
+        layout: Layout | None = None,
+        micro_batch_tokens: int | None = None,
+        activation_checkpointing: bool | None = None,
+        compile: bool | None = None,
+        parallel: Parallel | None = None,
+    ) -> None:
+        require_budget(micro_batch_tokens)
+        self._name, self._layout = model, layout
+        self._init_kwargs, self._trust_remote_code = dict(model_init_kwargs or {}), trust_remote_code
+        # In any precision but that of computing, each tenant would need a converted copy of its own.
+        if any(self._init_kwargs.pop(key, None) not in (None, "auto") for key in ("dtype", "torch_dtype")):
+            raise InputError("A shared base is held in the precision that it computes in. Drop dtype, and set bf16.")
+        self._options = {
+            "micro_batch_tokens": micro_batch_tokens,
+            "activation_checkpointing": activation_checkpointing,
+            "compile": bool(compile),
+        }
+        self._placement, self._spread = Placement.choose(device, bf16, parallel).for_shared_base(
+            model, init_kwargs=self._init_kwargs, trust_remote_code=trust_remote_code
+        )
+        self.model = self._load(mapped=self._spread)  # never run, and never given an adapter
+        self._pool: dict[str, Tensor] = {}
+        # A trial fills the pool, and shows before any client comes that this model can be trained here.
+        trial = self._policy(lora_config(self.model, Lora(1, train_attn=False, train_mlp=False)), 0, quiet=False)
+        self.vocab_size, self._spare_memory = trial.vocab_size, trial.spare_memory
 
-    @property
-    def head(self) -> Head:
-        return self.loss.head
+    @cached_property
+    def whole(self) -> Policy:
+        """The base by itself, which needs no other rank. Where the tenants' is spread, this is one more copy."""
+        model = self._load(mapped=False) if self._spread else twin(self.model)
+        return Policy(model, self._placement.dtype, layout=self._layout, frozen=True, quiet=True)
 
-    def __call__(self, scores: Scores, batch: Batch) -> tuple[Tensor, Metrics]:
-        logprobs = scores.logprobs if scores.candidate_logprobs is None else scores.candidate_logprobs
-        return self.loss(scores, batch)[0], {"logprobs": Sum(logprobs), "places": Sum(batch.per_sequence("place"))}
+    def tenant(self, config: Any, seed: int | None) -> "AdapterLearner":
+        policy = self._policy(config, seed, quiet=True)
+        policy.spare_memory = self._spare_memory  # it decides the order of summation, which must not vary with company
+        return AdapterLearner(self._placement, policy, **self._options)
+
+    def _policy(self, config: Any, seed: int | None, *, quiet: bool) -> Policy:
+        model = with_lora(twin(self.model), config, seed, self._init_kwargs.get("revision"))
+        return self._placement.policy(model, layout=self._layout, trained=True, pool=self._pool, quiet=quiet)
+
+    def _load(self, *, mapped: bool) -> Any:
+        dtype = self._placement.dtype
+        model = load_model(
+            self._name,
+            torch.device("cpu") if mapped else self._placement.device,
+            dtype,
+            init_kwargs=self._init_kwargs | {"dtype": "auto" if mapped else dtype},
+            trust_remote_code=self._trust_remote_code,
+        )
+        if has_adapter(model):
+            raise InputError(f"{self._name} is an adapter. Name its base model, or merge the two with `burnish merge`.")
+        setattr(model, UNCHANGED, True)
+        return model.requires_grad_(False)
 
 
 class AdapterLearner(Learner):
@@ -135,6 +187,21 @@ class AdapterLearner(Learner):
                 master.grad = gradient if master.grad is None else master.grad.add_(gradient)
 
 
+@dataclass(frozen=True)
+class _Reporting:
+    """Passes each logprob, and whose it is, out among the metrics, which are gathered from all ranks."""
+
+    loss: Loss
+
+    @property
+    def head(self) -> Head:
+        return self.loss.head
+
+    def __call__(self, scores: Scores, batch: Batch) -> tuple[Tensor, Metrics]:
+        logprobs = scores.logprobs if scores.candidate_logprobs is None else scores.candidate_logprobs
+        return self.loss(scores, batch)[0], {"logprobs": Sum(logprobs), "places": Sum(batch.per_sequence("place"))}
+
+
 def _shape(sequence: Sequence) -> tuple[int, ...]:
     return (sequence.targets if sequence.candidates is None else sequence.candidates).shape
 
@@ -163,70 +230,3 @@ def _by_sequence(parts: list[Metrics], sequences: list[Sequence]) -> list[FloatA
         pieces = torch.split(part["logprobs"].values.flatten().cpu(), [math.prod(shape) for shape in shapes])
         found |= {place: piece.view(shape).numpy() for place, piece, shape in zip(places, pieces, shapes, strict=True)}
     return [found[place] for place in range(len(sequences))]
-
-
-class SharedBase:
-    """The options are `Learner`'s. Only `compile=True` compiles, since all tenants would wait for each new one."""
-
-    def __init__(
-        self,
-        model: str,
-        *,
-        model_init_kwargs: Mapping[str, Any] | None = None,
-        trust_remote_code: bool = False,
-        device: str | torch.device | None = None,
-        bf16: bool | None = None,
-        layout: Layout | None = None,
-        micro_batch_tokens: int | None = None,
-        activation_checkpointing: bool | None = None,
-        compile: bool | None = None,
-        parallel: Parallel | None = None,
-    ) -> None:
-        require_budget(micro_batch_tokens)
-        self._name, self._layout = model, layout
-        self._init_kwargs, self._trust_remote_code = dict(model_init_kwargs or {}), trust_remote_code
-        # In any precision but that of computing, each tenant would need a converted copy of its own.
-        if any(self._init_kwargs.pop(key, None) not in (None, "auto") for key in ("dtype", "torch_dtype")):
-            raise InputError("A shared base is held in the precision that it computes in. Drop dtype, and set bf16.")
-        self._options = {
-            "micro_batch_tokens": micro_batch_tokens,
-            "activation_checkpointing": activation_checkpointing,
-            "compile": bool(compile),
-        }
-        self._placement, self._spread = Placement.choose(device, bf16, parallel).for_shared_base(
-            model, init_kwargs=self._init_kwargs, trust_remote_code=trust_remote_code
-        )
-        self.model = self._load(mapped=self._spread)  # never run, and never given an adapter
-        self._pool: dict[str, Tensor] = {}
-        # A trial fills the pool, and shows before any client comes that this model can be trained here.
-        trial = self._policy(lora_config(self.model, Lora(1, train_attn=False, train_mlp=False)), 0, quiet=False)
-        self.vocab_size, self._spare_memory = trial.vocab_size, trial.spare_memory
-
-    @cached_property
-    def whole(self) -> Policy:
-        """The base by itself, which needs no other rank. Where the tenants' is spread, this is one more copy."""
-        model = self._load(mapped=False) if self._spread else twin(self.model)
-        return Policy(model, self._placement.dtype, layout=self._layout, frozen=True, quiet=True)
-
-    def tenant(self, config: Any, seed: int | None) -> AdapterLearner:
-        policy = self._policy(config, seed, quiet=True)
-        policy.spare_memory = self._spare_memory  # it decides the order of summation, which must not vary with company
-        return AdapterLearner(self._placement, policy, **self._options)
-
-    def _policy(self, config: Any, seed: int | None, *, quiet: bool) -> Policy:
-        model = with_lora(twin(self.model), config, seed, self._init_kwargs.get("revision"))
-        return self._placement.policy(model, layout=self._layout, trained=True, pool=self._pool, quiet=quiet)
-
-    def _load(self, *, mapped: bool) -> Any:
-        dtype = self._placement.dtype
-        model = load_model(
-            self._name,
-            torch.device("cpu") if mapped else self._placement.device,
-            dtype,
-            init_kwargs=self._init_kwargs | {"dtype": "auto" if mapped else dtype},
-            trust_remote_code=self._trust_remote_code,
-        )
-        if has_adapter(model):
-            raise InputError(f"{self._name} is an adapter. Name its base model, or merge the two with `burnish merge`.")
-        setattr(model, UNCHANGED, True)
-        return model.requires_grad_(False)

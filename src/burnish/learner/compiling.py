@@ -4,20 +4,18 @@ If they do not match as a whole, the attention, the layers and the head are trie
 All ranks end up with the same kernels.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from burnish.distributed.mesh import Mesh
-from burnish.errors import first_line
-from burnish.kernels.attention import Unsupported
-from burnish.kernels.selection import Kernels, compiled_kernels, disagreement, separate_parts, tolerance
+from burnish.kernels.head import score
+from burnish.kernels.selection import PLAIN, Kernels, disagreement, require_close, select_fast_path, tolerance
 from burnish.model.parallel.shards import local
-from burnish.model.parallel.weights import FsdpWeights
 from burnish.model.policy import Policy, Scored
 from burnish.objectives.loss import Head
 from burnish.runtime.logs import log
@@ -28,6 +26,7 @@ _Probed = tuple[Tensor, Tensor]  # logprobs and gradients
 
 
 def compile_if_correct(policy: Policy, asked: bool | None, mesh: Mesh, *, dropout: bool, router_loss: bool) -> None:
+    """Set `policy.kernels`. Unless `asked` says otherwise, only a large model on a GPU is compiled."""
     large = sum(parameter.numel() for parameter in policy.model.parameters()) >= _WORTH_COMPILING
     if not (policy.device.type == "cuda" and large if asked is None else asked):
         return
@@ -35,61 +34,73 @@ def compile_if_correct(policy: Policy, asked: bool | None, mesh: Mesh, *, dropou
         log.info("Layers that are split over ranks, or run by Megatron, are not compiled.")
         return
     log.info("Compiling, which takes about a minute the first time.")
-    expected, again = (_probe(policy, dropout, router_loss) for _ in range(2))
+    probe = partial(_probe, policy, dropout, router_loss)
+    expected, again = probe(policy.kernels), probe(policy.kernels)
 
-    def failure_on_any_rank(trial: Callable[[], object]) -> str | None:
-        """`trial` must need no other rank, or those would wait for ever for one that has failed halfway."""
-        failure = None
-        try:
-            trial()
-        except Exception as error:  # compilers fail in many ways, and none of them should end a run
-            failure = first_line(error) or type(error).__name__
-        return next(filter(None, mesh.world.gather(failure)), None)
+    def verify(kernels: Kernels) -> None:
+        for what, fast, plain, other in zip(("logprobs", "gradients"), probe(kernels), expected, again, strict=True):
+            limit = tolerance(policy.dtype) + 2 * disagreement(other, plain)  # the second term is dropout
+            require_close(f"the {what}", fast, plain, limit)
 
-    def try_kernels(kernels: Kernels) -> str | None:
-        """Switch to `kernels` if they work on every rank. Otherwise stay with the last that did, and say why."""
-        before, policy.kernels = policy.kernels, kernels
-        require_match = partial(_require_match, expected=expected, again=again, dtype=policy.dtype)
-        if not policy.sharded:
-            failure = failure_on_any_rank(lambda: require_match(_probe(policy, dropout, router_loss)))
-        elif not (failure := failure_on_any_rank(partial(_rehearse, policy, dropout, router_loss))):
-            failure = failure_on_any_rank(partial(require_match, _probe(policy, dropout, router_loss)))
-        if failure:
-            policy.kernels = before
-            policy.weights.clear_gradients()
-        return failure
+    def rehearse(kernels: Kernels) -> None:
+        with policy.weights.without_collectives():
+            probe(kernels, last=False)
+
+    select = partial(select_fast_path, verify=verify, world=mesh.world, rehearse=rehearse if policy.sharded else None)
+
+    def adopt(kernels: Kernels, message: str | None = None) -> bool:
+        policy.kernels = select(lambda: kernels, plain=policy.kernels, message=message)
+        policy.weights.clear_gradients()
+        return policy.kernels is kernels
 
     # In rows, a model's own token mixing may loop over lengths in Python, and would compile anew for each.
     whole = compiled_kernels([] if policy.layout == "rows" else policy.layers, policy.device)
-    parts = separate_parts(whole)
-    if any(try_kernels(replace(whole, **fields)) is None for fields in parts.get("attention", [{}])):
+    parts = _separate_parts(whole)
+    if any(adopt(replace(whole, **fields)) for fields in parts.get("attention", [{}])):
         return
-    for part, ways in parts.items():
-        for fields in ways:
-            if (failure := try_kernels(replace(policy.kernels, **fields))) is None:
-                break
-        else:
-            log.warning(f"The model's {part} will run uncompiled, so training is slower: {failure}")
+    for part, (*faster, slowest) in parts.items():
+        if not any(adopt(replace(policy.kernels, **fields)) for fields in faster):
+            message = f"The model's {part} will run uncompiled, so training is slower: {{reason}}"
+            adopt(replace(policy.kernels, **slowest), message)
 
 
-def _require_match(found: _Probed, expected: _Probed, again: _Probed, dtype: torch.dtype) -> None:
-    for what, fast, plain, other in zip(("logprobs", "gradients"), found, expected, again, strict=True):
-        error = disagreement(fast, plain)
-        if not error <= tolerance(dtype) + 2 * disagreement(other, plain):  # the second term is dropout
-            raise Unsupported(f"the {what} are {error:.1%} off")
+def compiled_kernels(layers: list[nn.Module], device: torch.device) -> Kernels:
+    """Layers are compiled one by one, for any length. Those of one class share their code, so it is built once."""
+    forwards = {layer: torch.compile(layer.forward, dynamic=True) for layer in filter(_keeps_its_classes, layers)}
+    if len(forwards) < len(layers):
+        log.info("Layers with an adapter on their experts are not compiled.")
+    scorer = torch.compile(score, dynamic=True)
+    if device.type == "cpu":  # where FlexAttention has no backward pass
+        return Kernels(forwards=forwards, scorer=scorer)
+    from burnish.kernels import flex
+
+    return Kernels(flex.FlexAttention, flex.padded_length, forwards, scorer)
 
 
-def _rehearse(policy: Policy, dropout: bool, router_loss: bool) -> None:
-    """Have a sharded policy compile and launch every kernel of the probe, without a word with another rank."""
-    assert isinstance(policy.weights, FsdpWeights)
-    with policy.weights.alone():
-        _probe(policy, dropout, router_loss, last=False)
+def _separate_parts(kernels: Kernels) -> dict[str, list[dict[str, Any]]]:
+    """Each compiled part by its name, with the fields that turn it on. Where there are several ways, fastest first."""
+    parts: dict[str, list[dict[str, Any]]] = {}
+    if kernels.attention is not PLAIN.attention:
+        from burnish.kernels.flex import SmallBlockFlexAttention
+
+        kinds = kernels.attention, SmallBlockFlexAttention
+        parts["attention"] = [{"attention": kind, "length": kernels.length} for kind in kinds]
+    if kernels.forwards:
+        parts["layers"] = [{"forwards": kernels.forwards}]
+    if kernels.scorer is not PLAIN.scorer:
+        parts["head"] = [{"scorer": kernels.scorer}]
+    return parts
+
+
+def _keeps_its_classes(layer: nn.Module) -> bool:
+    """LoRA on `target_parameters` gives a module a new class in every call, each of which would be compiled anew."""
+    return not any(type(module).__name__ == "ParamWrapper" for module in layer.modules())
 
 
 @torch.enable_grad()
-def _probe(policy: Policy, dropout: bool, router_loss: bool, *, last: bool = True) -> _Probed:
+def _probe(policy: Policy, dropout: bool, router_loss: bool, kernels: Kernels, *, last: bool = True) -> _Probed:
     """The logprobs of a small tree that spans several attention blocks, and a sample of their gradient."""
-    rng = np.random.default_rng(0)
+    policy.kernels, rng = kernels, np.random.default_rng(0)
     length = min(300, (policy.max_positions or 600) // 2)
     prefix, *branches = rng.integers(policy.vocab_size, size=(4, length))
     sequences = [Sequence.from_completion(prefix, branch[: length // 4 + 1]) for branch in branches[:2]]

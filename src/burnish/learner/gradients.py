@@ -18,67 +18,6 @@ from burnish.model.policy import Policy
 _LIBRARIES = {"transformers", "bitsandbytes"}
 
 
-def needs_whole_tensors(optimizer: Optimizer) -> bool:
-    libraries = {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__}
-    return bool(libraries & _LIBRARIES) and any(map(is_spread, parameters_of(optimizer)))
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def owned(optimizer: Optimizer, world: World) -> set[Tensor]:
-    return {parameters[world.rank] for parameters in _rounds(optimizer, world) if world.rank < len(parameters)}
-
-
-@torch.no_grad()
-def step_whole(optimizer: Optimizer, world: World) -> None:
-    for parameters in _rounds(optimizer, world):
-        stepped = {owner: parameter for owner, parameter in enumerate(parameters) if parameter.grad is not None}
-        own = None
-        for owner, parameter in stepped.items():
-            value, gradient = (whole(each, _exchange_device(parameter)) for each in (parameter, parameter.grad))
-            if owner == world.rank:
-                own = value.to(local(parameter).device)
-                own.grad = gradient.to(own.device)
-        if own is not None:
-            _step_in_place_of(stepped[world.rank], own, optimizer)
-        for owner, parameter in stepped.items():
-            place = _exchange_device(parameter)
-            if own is not None and owner == world.rank:
-                value = own.to(place)
-            else:
-                value = torch.empty(parameter.shape, dtype=parameter.dtype, device=place)
-            world.align(value, source=owner)
-            fill(parameter, value)
-
-
-def _rounds(optimizer: Optimizer, world: World) -> list[list[Tensor]]:
-    """A parameter for each rank, of about one size, so that the ranks work at once and keep equal shares of state."""
-    by_size = sorted(parameters_of(optimizer), key=Tensor.numel, reverse=True)
-    return [by_size[start : start + world.size] for start in range(0, len(by_size), world.size)]
-
-
-def _exchange_device(parameter: Any) -> torch.device:
-    """Where its shards are exchanged, which under offloading is not where they are kept."""
-    return torch.device(parameter.device_mesh.device_type) if is_spread(parameter) else parameter.device
-
-
-def _step_in_place_of(parameter: Tensor, value: Tensor, optimizer: Optimizer) -> None:
-    """The others are hidden and keep their places, since bitsandbytes looks a parameter's settings up by its index."""
-    groups, idle = optimizer.param_groups, torch.empty(0)
-    optimizer.param_groups = [
-        group | {"params": [value if each is parameter else idle for each in group["params"]]} for group in groups
-    ]
-    optimizer.state[value] = optimizer.state[parameter]
-    try:
-        optimizer.step()
-    finally:
-        optimizer.param_groups = groups
-        del optimizer.state[value]
-        optimizer.state.pop(idle, None)
-
-
 @contextmanager
 def summed(policy: Policy, mesh: Mesh) -> Iterator[None]:
     """Add up over ranks, once, what is accumulated within this and has not been added up by FSDP2."""
@@ -124,9 +63,22 @@ def clip(masters: list[nn.Parameter], limit: float, norm: Tensor) -> None:
 
 def step(optimizer: Optimizer) -> None:
     if needs_whole_tensors(optimizer):
-        step_whole(optimizer, world())
+        _step_whole(optimizer, world())
     else:
         _step_by_mesh(optimizer)
+
+
+def needs_whole_tensors(optimizer: Optimizer) -> bool:
+    libraries = {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__}
+    return bool(libraries & _LIBRARIES) and any(map(is_spread, parameters_of(optimizer)))
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def owned(optimizer: Optimizer, world: World) -> set[Tensor]:
+    return {parameters[world.rank] for parameters in _rounds(optimizer, world) if world.rank < len(parameters)}
 
 
 def _step_by_mesh(optimizer: Optimizer) -> None:
@@ -145,3 +97,51 @@ def _step_by_mesh(optimizer: Optimizer) -> None:
         optimizer.step()
     finally:
         optimizer.param_groups = groups
+
+
+@torch.no_grad()
+def _step_whole(optimizer: Optimizer, world: World) -> None:
+    for parameters in _rounds(optimizer, world):
+        stepped = {owner: parameter for owner, parameter in enumerate(parameters) if parameter.grad is not None}
+        own = None
+        for owner, parameter in stepped.items():
+            value, gradient = (whole(each, _exchange_device(parameter)) for each in (parameter, parameter.grad))
+            if owner == world.rank:
+                own = value.to(local(parameter).device)
+                own.grad = gradient.to(own.device)
+        if own is not None:
+            _step_in_place_of(stepped[world.rank], own, optimizer)
+        for owner, parameter in stepped.items():
+            place = _exchange_device(parameter)
+            if own is not None and owner == world.rank:
+                value = own.to(place)
+            else:
+                value = torch.empty(parameter.shape, dtype=parameter.dtype, device=place)
+            world.align(value, source=owner)
+            fill(parameter, value)
+
+
+def _rounds(optimizer: Optimizer, world: World) -> list[list[Tensor]]:
+    """A parameter for each rank, of about one size, so that the ranks work at once and keep equal shares of state."""
+    by_size = sorted(parameters_of(optimizer), key=Tensor.numel, reverse=True)
+    return [by_size[start : start + world.size] for start in range(0, len(by_size), world.size)]
+
+
+def _exchange_device(parameter: Any) -> torch.device:
+    """Where its shards are exchanged, which under offloading is not where they are kept."""
+    return torch.device(parameter.device_mesh.device_type) if is_spread(parameter) else parameter.device
+
+
+def _step_in_place_of(parameter: Tensor, value: Tensor, optimizer: Optimizer) -> None:
+    """The others are hidden and keep their places, since bitsandbytes looks a parameter's settings up by its index."""
+    groups, idle = optimizer.param_groups, torch.empty(0)
+    optimizer.param_groups = [
+        group | {"params": [value if each is parameter else idle for each in group["params"]]} for group in groups
+    ]
+    optimizer.state[value] = optimizer.state[parameter]
+    try:
+        optimizer.step()
+    finally:
+        optimizer.param_groups = groups
+        del optimizer.state[value]
+        optimizer.state.pop(idle, None)

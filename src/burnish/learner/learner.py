@@ -15,8 +15,7 @@ from burnish.distributed.mesh import Parallel
 from burnish.errors import InputError
 from burnish.learner import gradients
 from burnish.learner.compiling import compile_if_correct
-from burnish.learner.memory import MicroBatchBudget, require_budget
-from burnish.learner.micro_batches import MicroBatchRunner
+from burnish.learner.micro_batches import MicroBatchBudget, MicroBatchRunner, require_budget
 from burnish.learner.placement import Placement
 from burnish.learner.storage import LearnerStorage
 from burnish.model.hardware import reclaim_memory

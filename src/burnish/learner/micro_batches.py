@@ -1,48 +1,97 @@
-"""Runs this rank's share of a step through the model, in micro-batches, and gathers what all ranks found."""
+"""Runs this rank's share of a step through the model in micro-batches that fit, and gathers what all ranks found."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from operator import itemgetter
+from typing import Generic, TypeVar
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from burnish.distributed.collectives import together
 from burnish.distributed.mesh import Mesh
+from burnish.distributed.world import ALONE, World
 from burnish.errors import InputError
 from burnish.kernels.head import TeacherStates
 from burnish.learner import gradients
-from burnish.learner.memory import MicroBatchBudget
 from burnish.learner.plan import UnitTokens, partition, plan
-from burnish.model.policy import Policy, context
+from burnish.model import budgets
+from burnish.model.parallel.shards import local
+from burnish.model.policy import Policy, Scored, context
 from burnish.objectives.loss import Batch, Head, Loss, Scores
 from burnish.objectives.metrics import Metrics, Sum, detach, on_cpu
 from burnish.runtime.logs import warn_once
+from burnish.runtime.serialization import State
 from burnish.sequence import Sequence, Unit
 
+T = TypeVar("T")
 _Share = dict[int, UnitTokens]  # by the index of each unit
 _SMALLER = "Lower the maximum length, leave activation checkpointing unset, or train an adapter with peft_config."
+_PROBE_TOKENS = 64
 
 
 @dataclass(frozen=True)
 class MicroBatch:
     indices: list[int]  # of units
+    sequences: list[Sequence]
     size: int  # tokens, at most
     filler: bool = False  # run only to keep in step with ranks that have more work
     last: bool = False
+    reference: Tensor | None = None  # logprobs
+    teacher: TeacherStates | None = None
 
 
-@contextmanager
-def without_retry(tokens: int) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise InputError(
-            f"Out of memory on {tokens} tokens, and ranks that share weights cannot try again. "
-            "Lower micro_batch_tokens, turn activation checkpointing on, or use more ranks."
-        ) from error
+@dataclass(frozen=True)
+class Computation(Generic[T]):
+    """What to compute for each micro-batch. `finish` returns the value to differentiate, and a result to keep."""
+
+    units: list[Unit]
+    head: Head
+    weights: str
+    finish: Callable[[MicroBatch, Scored], tuple[Tensor, T]]
+    dropout: bool = False
+    has_media: bool = False  # on any rank
+
+
+class MicroBatchBudget:
+    def __init__(self, policy: Policy, budget: int | None, checkpointing: bool | None, world: World = ALONE) -> None:
+        self._policy = policy
+        self._layers = len(policy.layers)
+        self._checkpointing = checkpointing
+        per_token = policy.bytes_per_token or _bytes_per_token(policy)
+        self._capacity = budgets.activation_tokens(policy.spare_memory, max(world.gather(per_token)))
+        usual, most = budgets.micro_batch_tokens(self._capacity, policy.device, checkpointing=bool(checkpointing))
+        self.budget, self.most = budget or usual, budget or most  # the second is for sequences with a long prefix
+
+    def layers_to_recompute(self, tokens: int) -> int:
+        if self._checkpointing is not None:
+            return self._layers if self._checkpointing else 0
+        return math.ceil(self._layers * max(0.0, 1 - self._capacity / tokens))
+
+    def state_dict(self) -> State:
+        """How much is recomputed changes no bit, so that is left to the memory of the day."""
+        return {"tokens": self.budget, "tokens_with_prefix": self.most, "head_rows": self._policy.chunk_rows}
+
+    def load_state_dict(self, state: State) -> None:
+        self.budget, self.most = state["tokens"], state["tokens_with_prefix"]
+        self._policy.chunk_rows = state["head_rows"]
+
+    def shrink(self, tokens: int, *, divisible: bool) -> bool:
+        """Plan for less after `tokens` did not fit. False when there is nothing left to give up."""
+        recomputed = self.layers_to_recompute(tokens)
+        self._capacity = min(self._capacity, tokens) // 2
+        self.most = 0
+        chunk_rows = self._policy.chunk_rows
+        self._policy.chunk_rows = max(chunk_rows // 2, min(chunk_rows, budgets.FEWEST_TOKENS))
+        if divisible:
+            self.budget = max(1, min(self.budget, tokens) // 2)
+        can_recompute = self._checkpointing is None and recomputed < self._layers
+        return divisible or can_recompute or self._policy.chunk_rows < chunk_rows
 
 
 @dataclass
@@ -56,64 +105,121 @@ class MicroBatchRunner:
     in_step: bool  # whether some model is sharded, so that all ranks must make the same passes
 
     def scores(self, units: list[Unit], head: Head, weights: str) -> list[Scores]:
-        """For units of one sequence each."""
-        batches: list[tuple[list[int], Scores]] = []
+        """Score units of one sequence each, and return all ranks' scores in the order of the units."""
 
-        def run(micro: MicroBatch) -> None:
-            batch = [units[index][0] for index in micro.indices]
-            reference = self._reference_logprobs(batch, head)
-            scores = replace(self._score(batch, head, weights), reference=reference)
-            batches.extend([] if micro.filler else [(micro.indices, scores)])
+        def keep(micro: MicroBatch, scored: Scored) -> tuple[Tensor, tuple[list[int], Scores]]:
+            return scored.scores.logprobs, (micro.indices, scored.scores)
 
-        self._in_micro_batches(units, list(range(len(units))), run)
-        return self._by_unit(units, batches)
-
-    def losses(self, units: list[Unit], loss: Loss, *, learn: bool) -> tuple[list[Metrics], dict[str, float]]:
-        """The metrics of every rank's micro-batches, and counts of tokens."""
-        head, routes = loss.head, bool(self.router_weight)
-        total = sum(len(context(sequence, whole=routes).tokens) for unit in units for sequence in unit)
-        media = any(sequence.media for unit in units for sequence in unit)
-        found: list[tuple[Metrics, int]] = []
-
-        def run(micro: MicroBatch) -> None:
-            sequences = [sequence for index in micro.indices for sequence in units[index]]
-            batch = Batch(sequences, self.policy.device, [len(units[index]) for index in micro.indices])
-            reference, teacher = self._reference_logprobs(sequences, head), self._teaching(sequences, head)
-            recompute = self.memory.layers_to_recompute(micro.size) * torch.is_grad_enabled()
-            with self.policy.running(dropout=self.dropout and learn):
-                scored = self.policy.score(sequences, head, recompute=recompute, router_loss=routes, teacher=teacher)
-                value, metrics = loss(replace(scored.scores, reference=reference), batch)
-                if scored.router_loss is not None:
-                    # Not a sum over tokens, so the one term that depends on how the step is split.
-                    share = scored.router_loss * sum(len(sequence.tokens) for sequence in sequences) / total
-                    value, metrics = value + self.router_weight * share, {**metrics, "aux_loss": Sum(share)}
-                measured = detach({**metrics, "loss": Sum(value)})
-                if torch.is_grad_enabled():
-                    self.policy.backward(0 * value if micro.filler else value, last=micro.last, media=media)
-            found.extend([] if micro.filler else [(measured, scored.num_computed)])
-
-        active, idle = self._split_idle(units) if learn else ([], list(range(len(units))))
-        with self._own_dropout(learn):
-            if active:
-                with torch.enable_grad(), gradients.summed(self.policy, self.mesh):
-                    self._in_micro_batches(units, active, run)
-            with torch.no_grad():
-                self._in_micro_batches(units, idle, run)
-        return self._gathered(found, total)
-
-    def _by_unit(self, units: list[Unit], batches: list[tuple[list[int], Scores]]) -> list[Scores]:
+        batches = self._schedule(Computation(units, head, weights, keep), list(range(len(units))))
         found: dict[int, Scores] = {}
-        for share in self.mesh.gather([(indices, scores.map(torch.Tensor.cpu)) for indices, scores in batches]):
+        for share in self.mesh.gather([(indices, scores.map(Tensor.cpu)) for indices, scores in batches]):
             for indices, scores in share:
                 for index, stop in zip(indices, accumulate(len(units[i][0].at) for i in indices), strict=True):
                     found[index] = scores.map(itemgetter(slice(stop - len(units[index][0].at), stop)))
         return [found[index] for index in range(len(units))]
 
-    def _gathered(self, found: list[tuple[Metrics, int]], total: int) -> tuple[list[Metrics], dict[str, float]]:
+    def losses(self, units: list[Unit], loss: Loss, *, learn: bool) -> tuple[list[Metrics], dict[str, float]]:
+        """Apply the loss, and with `learn` add its gradient. Returns all ranks' metrics, and counts of tokens."""
+        sequences = [sequence for unit in units for sequence in unit]
+        total = sum(len(context(sequence, whole=bool(self.router_weight)).tokens) for sequence in sequences)
+
+        def apply_loss(micro: MicroBatch, scored: Scored) -> tuple[Tensor, tuple[Metrics, int]]:
+            batch = Batch(micro.sequences, self.policy.device, [len(units[index]) for index in micro.indices])
+            value, metrics = loss(scored.scores, batch)
+            if scored.router_loss is not None:
+                # Not a sum over tokens, so the one term that depends on how the step is split.
+                share = scored.router_loss * sum(len(sequence.tokens) for sequence in micro.sequences) / total
+                value, metrics = value + self.router_weight * share, {**metrics, "aux_loss": Sum(share)}
+            return value, (detach({**metrics, "loss": Sum(value)}), scored.num_computed)
+
+        has_media = any(sequence.media for sequence in sequences)
+        computation = Computation(units, loss.head, "policy", apply_loss, self.dropout and learn, has_media)
+        active, idle = self._split_idle(units) if learn else ([], list(range(len(units))))
+        found: list[tuple[Metrics, int]] = []
+        with self._own_dropout(learn):
+            if active:
+                with torch.enable_grad(), self._summing_gradients():
+                    found += self._schedule(computation, active)
+            with torch.no_grad():
+                found += self._schedule(computation, idle)
         if self.mesh.world.size > 1:
             found = [each for share in self.mesh.gather([(on_cpu(m), n) for m, n in found]) for each in share]
         counts = {"tokens/total": float(total), "tokens/computed": float(sum(computed for _, computed in found))}
         return [metrics for metrics, _ in found], counts
+
+    def _schedule(self, computation: Computation[T], indices: list[int]) -> list[T]:
+        """Run this rank's share of these units, with a backward pass if gradients are enabled."""
+        results: list[T] = []
+        shares = self._partition(computation.units, indices)
+        for number, (share, every) in enumerate(shares, 1):
+            if self.in_step:
+                results += self._run_in_step(computation, share, every, final=number == len(shares))
+            else:
+                with together(self.mesh.world):  # or a rank that gives up would leave the others at the next sum
+                    results += self._run_with_retries(computation, share)
+        return results
+
+    def _summing_gradients(self) -> AbstractContextManager[None]:
+        return gradients.summed(self.policy, self.mesh)
+
+    def _run_in_step(self, computation: Computation[T], share: _Share, every: _Share, *, final: bool) -> Iterator[T]:
+        """Run as many micro-batches as any rank has, since each pass of a sharded model is a collective."""
+        batches = self._plan(computation.units, share)
+        sizes = {index: sum(map(len, unit)) for index, unit in every.items()}
+        smallest = min(sizes, key=sizes.__getitem__)
+        filler = MicroBatch([smallest], list(computation.units[smallest]), sizes[smallest], filler=True)
+        batches += [filler] * (max(self.mesh.world.gather(len(batches))) - len(batches))
+        for number, micro in enumerate(batches, 1):
+            with without_retry(micro.size):
+                result = self._run(computation, replace(micro, last=final and number == len(batches)))
+            if not micro.filler:
+                yield result
+
+    def _run_with_retries(self, computation: Computation[T], share: _Share) -> Iterator[T]:
+        """Run the micro-batches, and plan smaller ones for the rest whenever memory runs out."""
+        while share:
+            for micro in self._plan(computation.units, share):
+                try:
+                    yield self._run(computation, micro)
+                except torch.OutOfMemoryError as error:
+                    self.policy.weights.discard_gradients()
+                    if not self.memory.shrink(micro.size, divisible=len(micro.indices) > 1):
+                        raise InputError(
+                            f"Out of memory on a single example of {micro.size} tokens. {_SMALLER}"
+                        ) from error
+                    warn_once("Memory ran out, so micro-batches are smaller from here on. Results do not change.")
+                    break
+                for index in micro.indices:
+                    del share[index]
+
+    def _run(self, computation: Computation[T], micro: MicroBatch) -> T:
+        head, policy = computation.head, self.policy_of(computation.weights)
+        if head.reference:
+            micro = replace(micro, reference=self._reference_logprobs(micro, head))
+        if head.divergence is not None:
+            teacher = self.policy_of(micro.sequences[0].teacher.weights)
+            micro = replace(micro, teacher=teacher.teacher_states(teacher_views(micro)))
+        with policy.running(dropout=computation.dropout):
+            value, result = computation.finish(micro, self._forward(policy, micro, head))
+            if torch.is_grad_enabled():
+                policy.backward(0 * value if micro.filler else value, last=micro.last, media=computation.has_media)
+        return result
+
+    def _forward(self, policy: Policy, micro: MicroBatch, head: Head) -> Scored:
+        routes, recompute = bool(self.router_weight) and policy.model is self.policy.model, self._recomputed(micro)
+        scored = policy.score(micro.sequences, head, recompute=recompute, router_loss=routes, teacher=micro.teacher)
+        return replace(scored, scores=replace(scored.scores, reference=micro.reference))
+
+    def _recomputed(self, micro: MicroBatch) -> int:
+        return self.memory.layers_to_recompute(micro.size) if torch.is_grad_enabled() else 0
+
+    @torch.no_grad()
+    def _reference_logprobs(self, micro: MicroBatch, head: Head) -> Tensor:
+        """Score the policy's own micro-batch, so that equal weights give equal logprobs even in bf16."""
+        if "reference_logprobs" in (batch := Batch(micro.sequences, self.policy.device)):
+            return batch["reference_logprobs"]
+        with (reference := self.policy_of("reference")).running():
+            return self._forward(reference, micro, head.logprobs_only).scores.logprobs
 
     @contextmanager
     def _own_dropout(self, learn: bool) -> Iterator[None]:
@@ -126,26 +232,6 @@ class MicroBatchRunner:
             torch.manual_seed(seed + self.mesh.world.rank // self.mesh.parallel.tensor)
             yield
 
-    @torch.no_grad()
-    def _reference_logprobs(self, sequences: list[Sequence], head: Head) -> torch.Tensor | None:
-        """Taken on the policy's own micro-batch, so that equal weights give equal logprobs even in bf16."""
-        if not head.reference:
-            return None
-        if "reference_logprobs" in (batch := Batch(sequences, self.policy.device)):
-            return batch["reference_logprobs"]
-        return self._score(sequences, head.logprobs_only, "reference").logprobs
-
-    def _score(self, sequences: list[Sequence], head: Head, weights: str) -> Scores:
-        policy, teacher = self.policy_of(weights), self._teaching(sequences, head)
-        routes = bool(self.router_weight) and policy.model is self.policy.model
-        with policy.running():
-            return policy.score(sequences, head, router_loss=routes, teacher=teacher).scores
-
-    def _teaching(self, sequences: list[Sequence], head: Head) -> TeacherStates | None:
-        if head.divergence is None:
-            return None
-        return self.policy_of(sequences[0].teacher.weights).teacher_states([s.teacher.view or s for s in sequences])
-
     def _split_idle(self, units: list[Unit]) -> tuple[list[int], list[int]]:
         active, idle = list[int](), list[int]()
         for index, unit in enumerate(units):
@@ -154,64 +240,65 @@ class MicroBatchRunner:
         # A zero gradient is still a gradient: momentum and weight decay must take their step.
         return (active, idle) if active else (idle[:1], idle[1:])
 
-    def _in_micro_batches(self, units: list[Unit], indices: list[int], run: Callable[[MicroBatch], None]) -> None:
-        """Call `run` over this rank's share of `indices`."""
-        dealt = self._dealt(units, indices)
-        for number, (share, every) in enumerate(dealt, 1):
-            if self.in_step:
-                self._keeping_step(self._padded(share, every), run, final=number == len(dealt))
-            else:
-                with together(self.mesh.world):  # or a rank that gives up would leave the others at the next sum
-                    self._retrying(share, run)
-
-    def _dealt(self, units: list[Unit], indices: list[int]) -> list[tuple[_Share, _Share]]:
+    def _partition(self, units: list[Unit], indices: list[int]) -> list[tuple[_Share, _Share]]:
         """For each kind of unit, this rank's share and all of them."""
         # A micro-batch has one teacher, whose head is applied beside the model's own, and runs the reference or not.
         kinds = defaultdict[tuple[str, bool], list[int]](list)
         for index in indices:
             scored = all("reference_logprobs" in sequence.columns for sequence in units[index])
             kinds[units[index][0].teacher.weights, scored].append(index)
-        # Each rank has tried the media by itself, and ranks with different layouts would deal differently.
+        # Each rank has tried the media by itself, and ranks with different layouts would partition differently.
         has_media = any(sequence.media for index in indices for sequence in units[index])
         if has_media and any(self.mesh.world.gather(self.policy.vision.needs_rows)):
             self.policy.vision.needs_rows = True
-        dealt = []
+        shares = []
         for alike in kinds.values():
             tokens = {i: [self.policy.footprint(s, whole=bool(self.router_weight)) for s in units[i]] for i in alike}
             places = partition(list(tokens.values()), self.policy.layout, self.mesh.data_size)[self.mesh.data_rank]
-            dealt.append(({alike[place]: tokens[alike[place]] for place in places}, tokens))
-        return dealt
+            shares.append(({alike[place]: tokens[alike[place]] for place in places}, tokens))
+        return shares
 
-    def _planned(self, share: _Share) -> list[MicroBatch]:
+    def _plan(self, units: list[Unit], share: _Share) -> list[MicroBatch]:
         indices, memory = list(share), self.memory
         batches = plan(list(share.values()), self.policy.layout, memory.budget, memory.most) if share else []
-        return [MicroBatch([indices[place] for place in places], size) for places, size in batches]
+        chosen = [([indices[place] for place in places], size) for places, size in batches]
+        return [MicroBatch(own, [sequence for index in own for sequence in units[index]], size) for own, size in chosen]
 
-    def _padded(self, share: _Share, every: _Share) -> list[MicroBatch]:
-        """As many micro-batches as any rank has."""
-        planned, sizes = self._planned(share), {index: sum(map(len, unit)) for index, unit in every.items()}
-        smallest = min(sizes, key=sizes.__getitem__)
-        missing = max(self.mesh.world.gather(len(planned))) - len(planned)
-        return planned + [MicroBatch([smallest], sizes[smallest], filler=True)] * missing
 
-    def _keeping_step(self, batches: list[MicroBatch], run: Callable[[MicroBatch], None], *, final: bool) -> None:
-        for number, micro in enumerate(batches, 1):
-            with without_retry(micro.size):
-                run(replace(micro, last=final and number == len(batches)))
+def require_budget(tokens: int | None) -> None:
+    if tokens is not None and tokens < 1:
+        raise InputError(f"micro_batch_tokens={tokens} must be positive, or unset to choose itself.")
 
-    def _retrying(self, share: _Share, run: Callable[[MicroBatch], None]) -> None:
-        """Plan afresh when memory runs out."""
-        while share:
-            for micro in self._planned(share):
-                try:
-                    run(micro)
-                except torch.OutOfMemoryError as error:
-                    self.policy.weights.discard_gradients()
-                    if not self.memory.shrink(micro.size, divisible=len(micro.indices) > 1):
-                        raise InputError(
-                            f"Out of memory on a single example of {micro.size} tokens. {_SMALLER}"
-                        ) from error
-                    warn_once("Memory ran out, so micro-batches are smaller from here on. Results do not change.")
-                    break
-                for index in micro.indices:
-                    del share[index]
+
+def teacher_views(micro: MicroBatch) -> list[Sequence]:
+    """Return each sequence as its teacher reads it, which may be after another prompt."""
+    return [sequence.teacher.view or sequence for sequence in micro.sequences]
+
+
+@contextmanager
+def without_retry(tokens: int) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise InputError(
+            f"Out of memory on {tokens} tokens, and ranks that share weights cannot try again. "
+            "Lower micro_batch_tokens, turn activation checkpointing on, or use more ranks."
+        ) from error
+
+
+def _bytes_per_token(policy: Policy) -> float:
+    """Measure what a short forward pass keeps for the backward pass, leaving out the weights."""
+    kept: dict[int, Tensor] = {}
+
+    def keep(tensor: Tensor) -> None:
+        part = getattr(local(tensor), "elem", local(tensor))  # the result of a collective comes wrapped
+        if not part.is_sparse:  # as the update of some adapters is, which does not grow with the tokens
+            kept[part.untyped_storage().data_ptr()] = part.detach()
+
+    length = min(_PROBE_TOKENS, policy.max_positions or _PROBE_TOKENS)
+    probe = Sequence(np.ones(length, dtype=np.int64), np.array([length - 1]), np.array([0]))
+    with policy.running(), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: _):
+        policy.score([probe], Head())
+        for parameter in policy.model.parameters():
+            kept.pop(local(parameter).untyped_storage().data_ptr(), None)
+    return max(1, sum(tensor.untyped_storage().nbytes() for tensor in kept.values()) / length)

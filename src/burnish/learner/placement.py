@@ -12,6 +12,7 @@ from burnish.distributed.world import World, world
 from burnish.errors import InputError
 from burnish.learner.megatron.support import refuse, require_engine, require_supported
 from burnish.learner.micro_batches import MicroBatchRunner
+from burnish.model import budgets
 from burnish.model.hardware import choose_device, choose_dtype, free_memory, keep_freed_memory
 from burnish.model.hub_kernels import asks_for_kernels
 from burnish.model.layouts import LAYOUTS, Layout
@@ -21,8 +22,6 @@ from burnish.model.quantized import asks_to_quantize
 from burnish.runtime.logs import log
 
 _CPU = torch.device("cpu")
-_TRAINED_BYTES = 24  # a master, a working copy, their gradients, two moments and a reference
-_MOST_SHARE = 0.6  # of a device's memory, that a whole model may take with its optimizer
 
 
 @dataclass(frozen=True)
@@ -76,10 +75,10 @@ class Placement:
                 f"{self.mesh.data_size} shares of the data."
             )
         elif self._shards(source, trained, loading):
-            from burnish.model.parallel.fsdp import ShardedPolicy  # slow to import
+            from burnish.model.parallel.fsdp import FsdpPolicy  # slow to import
 
             model = self._load(source, _CPU, trained=trained, mapped=True, **loading)
-            policy = ShardedPolicy(model, self.dtype, self.device, self.mesh, **spreading)
+            policy = FsdpPolicy(model, self.dtype, self.device, self.mesh, **spreading)
             note = f"The weights are sharded over {world.size // parallel.replicas} ranks."
         else:
             model = self._load(source, self.device, trained=trained, **loading)
@@ -92,7 +91,8 @@ class Placement:
         if note and not quiet:
             log.info(note)
         # Equal on all ranks, since they decide how the work is dealt and cut.
-        policy._layout = max(world.gather(policy._layout), key=LAYOUTS.index)
+        slowest = max(world.gather(policy.capabilities.fastest_layout), key=LAYOUTS.index)
+        policy.capabilities = replace(policy.capabilities, fastest_layout=slowest)
         policy.spare_memory = min(world.gather(policy.spare_memory // self._num_sharing))
         return policy
 
@@ -151,11 +151,10 @@ class Placement:
                 else load_model(source, _CPU, self.dtype, mapped=True, **options)
             )
         in_full = trained and loading.get("peft_config") is None and not has_adapter(model)
-        size = sum(
-            p.numel() * (_TRAINED_BYTES if in_full and p.requires_grad else self.dtype.itemsize)
-            for p in model.parameters()
-        )
-        return any(world.gather(size > _MOST_SHARE * free_memory(self.device) / self._num_sharing))
+        num_trained = sum(p.numel() for p in model.parameters() if in_full and p.requires_grad)
+        num_frozen = sum(p.numel() for p in model.parameters()) - num_trained
+        free = free_memory(self.device) / self._num_sharing
+        return any(world.gather(budgets.needs_sharding(num_trained, num_frozen, self.dtype, free)))
 
 
 def _require_own_gpu(ranks: World, device: torch.device) -> None:

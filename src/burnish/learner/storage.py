@@ -18,7 +18,7 @@ from burnish.distributed.collectives import on_first
 from burnish.distributed.world import World, world
 from burnish.errors import InputError
 from burnish.learner.gradients import needs_whole_tensors, owned, parameters_of
-from burnish.learner.memory import MicroBatchBudget
+from burnish.learner.micro_batches import MicroBatchBudget
 from burnish.learner.sharded_state import StoredState, extract_shards, merge_ranks, store
 from burnish.model.adapter_base import Destination
 from burnish.model.parallel.gathering import gathered
@@ -55,7 +55,7 @@ class LearnerStorage:
         if optimizer:
             state |= {
                 "version": policy.version,
-                "optimizer": optimizer_state(self.optimizer, policy.model),
+                "optimizer": _optimizer_state(self.optimizer, policy.model),
                 "snapshots": policy.weights.state_dict(),
                 "attached": {name: other.weights.state_dict() for name, other in self.attached.items()},
             }
@@ -75,7 +75,7 @@ class LearnerStorage:
         if optimizer:
             if "optimizer" not in state:
                 raise InputError(f"{folder} holds no optimizer state. Load it with optimizer=False.")
-            load_optimizer_state(self.optimizer, policy.model, stored)
+            _load_optimizer_state(self.optimizer, policy.model, stored)
             policy.weights.load_state_dict(state["snapshots"], stored.read)
             for name, other in self.attached.items():
                 other.weights.load_state_dict(state["attached"].get(name, {}), stored.read)
@@ -95,14 +95,14 @@ class LearnerStorage:
             state["shapes"][name], state["masters"][name] = list(rows.shape), rows
             for snapshot in state.get("snapshots", {}).values():
                 snapshot["tensors"][name] = rows
-            built = optimizer_state(self.optimizer, self.policy.model)["groups"]
+            built = _optimizer_state(self.optimizer, self.policy.model)["groups"]
             for saved, group in zip(state.get("optimizer", {}).get("groups", ()), built, strict=False):
                 if name in group["params"]:
                     saved["params"].insert(group["params"].index(name), name)
 
     def require_storable(self) -> None:
         """Raises `UnstorableError` if the optimizer's state would need pickle."""
-        flatten(extract_shards(optimizer_state(self.optimizer, self.policy.model))[0])
+        flatten(extract_shards(_optimizer_state(self.optimizer, self.policy.model))[0])
 
     def digests(self) -> dict[str, str]:
         """Of the trainable weights as "initial", and of those that `save` leaves out.
@@ -184,9 +184,9 @@ def _in_files(masters: dict[str, Tensor], folder: Path) -> dict[str, str]:
     return found
 
 
-def optimizer_state(optimizer: Optimizer, model: nn.Module) -> State:
+def _optimizer_state(optimizer: Optimizer, model: nn.Module) -> State:
     """A setting that is a function is left out: it comes from the code that builds the optimizer."""
-    by_index, saved = dict(enumerate(_names(optimizer, model))), optimizer.state_dict()
+    by_index, saved = dict(enumerate(_parameter_names(optimizer, model))), optimizer.state_dict()
     groups = [{key: value for key, value in group.items() if not callable(value)} for group in saved["param_groups"]]
     state = {by_index.get(key, key): state for key, state in saved["state"].items()}
     return {
@@ -197,9 +197,9 @@ def optimizer_state(optimizer: Optimizer, model: nn.Module) -> State:
     }
 
 
-def load_optimizer_state(optimizer: Optimizer, model: nn.Module, stored: StoredState) -> None:
+def _load_optimizer_state(optimizer: Optimizer, model: nn.Module, stored: StoredState) -> None:
     saved = stored.tree["optimizer"]
-    indices = {name: index for index, name in enumerate(_names(optimizer, model))}
+    indices = {name: index for index, name in enumerate(_parameter_names(optimizer, model))}
     if saved["kind"] != type(optimizer).__name__:
         raise InputError(f"The saved optimizer is {saved['kind']}, not {type(optimizer).__name__}. Use the same one.")
     sizes = [[len(group["params"]) for group in groups] for groups in (saved["groups"], optimizer.param_groups)]
@@ -210,8 +210,8 @@ def load_optimizer_state(optimizer: Optimizer, model: nn.Module, stored: StoredS
         own = owned(optimizer, world())
         held = {name: local(parameter) for name, parameter in held.items() if parameter in own}
         wanted = {name: each for name, each in wanted.items() if name in held}
-    state = {indices.get(key, key): _read(each, held.get(key), stored) for key, each in wanted.items()}
-    saved = _read({"groups": saved["groups"], "more": saved["more"]}, None, stored)
+    state = {indices.get(key, key): _read_tensors(each, held.get(key), stored) for key, each in wanted.items()}
+    saved = _read_tensors({"groups": saved["groups"], "more": saved["more"]}, None, stored)
     groups = [
         built | group | {"params": [indices[name] for name in group["params"]]}
         for built, group in zip(optimizer.param_groups, saved["groups"], strict=True)
@@ -219,7 +219,7 @@ def load_optimizer_state(optimizer: Optimizer, model: nn.Module, stored: StoredS
     optimizer.load_state_dict(saved["more"] | {"state": state, "param_groups": groups})
 
 
-def _read(tree: Any, parameter: Tensor | None, stored: StoredState) -> Any:
+def _read_tensors(tree: Any, parameter: Tensor | None, stored: StoredState) -> Any:
     def read(saved: Tensor | ShardRef) -> Tensor:
         like = parameter if parameter is not None and saved.shape else Tensor()  # a count of steps is never spread
         tensor = stored.read(saved, like)
@@ -229,6 +229,6 @@ def _read(tree: Any, parameter: Tensor | None, stored: StoredState) -> Any:
     return tree_map_only((Tensor, ShardRef), read, tree)
 
 
-def _names(optimizer: Optimizer, model: nn.Module) -> list[str]:
+def _parameter_names(optimizer: Optimizer, model: nn.Module) -> list[str]:
     names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     return [names.get(parameter, f"outside.{index}") for index, parameter in enumerate(parameters_of(optimizer))]

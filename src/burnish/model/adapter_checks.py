@@ -43,28 +43,6 @@ def require_supported(model: Any) -> None:
             )
 
 
-@torch.no_grad()
-def _acts_on_each_token(layer: Any) -> bool:
-    """On a copy with other weights. One whose weights then change nothing is waiting to be told where it applies."""
-    base = layer.get_base_layer()
-    if not isinstance(base, nn.Linear | Conv1D):
-        return not list(base.children())  # an embedding or a norm, as against a whole block
-    twin, generator = copy.deepcopy(layer).float().eval(), torch.Generator().manual_seed(0)
-    width = base.nx if isinstance(base, Conv1D) else base.in_features
-    inputs = torch.randn(2, 3, width, generator=generator).to(base.weight.device)
-    try:
-        with torch.random.fork_rng(devices=[]):
-            before = copy.deepcopy(twin)(inputs)
-            for parameter in (parameter for parameter in twin.parameters() if parameter.requires_grad):
-                parameter += 0.1 * torch.randn(parameter.shape, generator=generator).to(parameter.device)
-            together = twin(inputs)
-            apart = torch.cat([twin(token) for token in inputs.view(-1, 1, 1, width)]).view_as(together)
-    except (TypeError, ValueError):  # it needs an argument that only its own model passes
-        return False
-    size, effect, error = (float(each.norm()) for each in (before, together - before, together - apart))
-    return effect >= _ROUNDING * size and error <= _TOLERANCE * effect
-
-
 def train_indistinct_stops(inner: Any, name: str, stops: Collection[int], *, by_lora: bool) -> None:
     """`inner` is the transformers model under the adapter of this name. `by_lora` adapts the whole head instead."""
     from peft.utils.other import TrainableTokensWrapper, set_additional_trainable_modules
@@ -102,6 +80,28 @@ def train_indistinct_stops(inner: Any, name: str, stops: Collection[int], *, by_
     set_additional_trainable_modules(
         inner, SimpleNamespace(inference_mode=False, **added), inner.config.to_dict(), name
     )
+
+
+@torch.no_grad()
+def _acts_on_each_token(layer: Any) -> bool:
+    """On a copy with other weights. One whose weights then change nothing is waiting to be told where it applies."""
+    base = layer.get_base_layer()
+    if not isinstance(base, nn.Linear | Conv1D):
+        return not list(base.children())  # an embedding or a norm, as against a whole block
+    twin, generator = copy.deepcopy(layer).float().eval(), torch.Generator().manual_seed(0)
+    width = base.nx if isinstance(base, Conv1D) else base.in_features
+    inputs = torch.randn(2, 3, width, generator=generator).to(base.weight.device)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            before = copy.deepcopy(twin)(inputs)
+            for parameter in (parameter for parameter in twin.parameters() if parameter.requires_grad):
+                parameter += 0.1 * torch.randn(parameter.shape, generator=generator).to(parameter.device)
+            together = twin(inputs)
+            apart = torch.cat([twin(token) for token in inputs.view(-1, 1, 1, width)]).view_as(together)
+    except (TypeError, ValueError):  # it needs an argument that only its own model passes
+        return False
+    size, effect, error = (float(each.norm()) for each in (before, together - before, together - apart))
+    return effect >= _ROUNDING * size and error <= _TOLERANCE * effect
 
 
 @torch.no_grad()

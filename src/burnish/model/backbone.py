@@ -1,7 +1,6 @@
 """Runs a model's real forward pass, but stops short of the [tokens, vocabulary] logits."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -10,29 +9,12 @@ from torch import Tensor, nn
 
 from burnish.errors import InputError
 from burnish.kernels.attention import attending
+from burnish.kernels.head import Projection
 from burnish.model.layouts import Inputs
 from burnish.model.load import base_model, has_scalar_head
 from burnish.model.rope import RopeScaling
 
 _TINY, _HUGE = 2.0**-20, 2.0**20
-
-
-@dataclass(frozen=True)
-class Projection:
-    """From hidden states to logits: the model's head, then whatever scale or soft cap the model applies."""
-
-    module: nn.Module
-    scale: float = 1.0
-    softcap: float | None = None
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        """[N, H] -> [N, V], in fp32."""
-        return self.finish(self.module(hidden).float())
-
-    def finish(self, logits: Tensor) -> Tensor:
-        if self.scale != 1:
-            logits = logits * self.scale
-        return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
 
 
 class Backbone:
@@ -59,12 +41,8 @@ class Backbone:
             kept.append(args[0])
             return args[0][..., :0, :]
 
-        hook = self._head.register_forward_pre_hook(keep) if self.splits else None
-        try:
+        with self._head.register_forward_pre_hook(keep) if self.splits else nullcontext():
             output = self._forward(inputs, **options)
-        finally:
-            if hook:
-                hook.remove()
         hidden = kept[0] if self.splits else output.logits
         return hidden.flatten(0, -2), output.aux_loss if router_loss else None
 
@@ -136,12 +114,8 @@ def _probe_head(model: Any, head: nn.Module | None) -> tuple[Projection | None, 
         ramps.append(ramp)
         return ramp.expand_as(output).clone()
 
-    hook = head.register_forward_hook(swap) if head is not None else None
-    try:
+    with nullcontext() if head is None else head.register_forward_hook(swap):
         logits = _run(model).logits[0, -1].float()
-    finally:
-        if hook:
-            hook.remove()
     if head is None or len(ramps) != 1 or ramps[0].shape != logits.shape:
         return None, len(logits)
     scale, top = float(logits[0]) / _TINY, float(logits[1])

@@ -1,7 +1,7 @@
 """Finds out by experiment which layouts a model computes exactly, on the model itself and on a small copy of it."""
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from burnish.errors import InputError
 from burnish.kernels.attention import Attention, Scoring, Unsupported, routed
+from burnish.kernels.sdpa import BlockAttention
 from burnish.kernels.tree import build_tree
 from burnish.model.backbone import Backbone, backbone_of
 from burnish.model.layouts import LAYOUTS, Layout, tree_inputs
@@ -30,6 +31,120 @@ _WIDTHS = ("intermediate_size", "intermediate_size_mlp", "n_inner", "ffn_dim", "
 _FAR = 8704  # tokens; past the point at which any known model starts to scale by a token's index in its row
 _CPU = torch.device("cpu")
 _value_checks: dict[tuple[type, str, Layout], str | None] = {}
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """One attention layer, and the shape of what it would cache for a token."""
+
+    module: nn.Module
+    heads: int
+    key_size: int
+    value_size: int
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a model can do, whichever layout the user has asked for."""
+
+    fastest_layout: Layout  # it computes this one exactly, and so every slower one
+    obstacles: dict[Layout, str] = field(default_factory=dict)  # why it cannot use each faster one
+    attention: list[AttentionSpec] = field(default_factory=list)  # empty unless the model itself was seen to attend
+
+    @property
+    def supports_paged_cache(self) -> bool:
+        """Tell whether the sampling engine can run it: requests share prefixes, and each layer has one cache."""
+        return self.fastest_layout == "tree" and 0 < len(self.attention) == len({s.module for s in self.attention})
+
+    def require(self, layout: Layout | None) -> None:
+        if layout is not None and layout not in LAYOUTS:
+            raise InputError(f"layout={layout!r} is unknown: use one of {', '.join(LAYOUTS)}, or leave it unset.")
+        if layout in self.obstacles:
+            raise InputError(
+                f"This model cannot use layout={layout!r}, as {self.obstacles[layout]}. Leave layout unset."
+            )
+
+
+def check_model(backbone: Backbone) -> Capabilities:
+    """Try each layout on the model, from the fastest on, until one gives the numbers of its plain forward pass."""
+    obstacles: dict[Layout, str] = {}
+    for layout in LAYOUTS[:-1]:
+        try:
+            specs = _check_isolation(backbone, layout)
+            _check_values(base_model(backbone.model), layout)
+            return Capabilities(layout, obstacles, specs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a model that was not written for this may fail in any way
+            obstacles[layout] = str(error) if isinstance(error, Unsupported) else f"it rejects our attention ({error})"
+    return Capabilities("rows", obstacles)
+
+
+def check_miniature(model: Any) -> Capabilities:
+    """Check a small copy in place of a model that cannot be run by one rank alone."""
+    try:
+        small = backbone_of(miniature(model))
+    except Unsupported as error:
+        return Capabilities("rows", dict.fromkeys(LAYOUTS[:-1], str(error)))
+    return replace(check_model(small), attention=[])
+
+
+class _Recorder(Attention):
+    def __init__(self, inner: Attention, specs: list[AttentionSpec]) -> None:
+        self._inner, self._sites = inner, specs
+
+    def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        self._sites.append(AttentionSpec(module, key.shape[1], key.shape[-1], value.shape[-1], value.dtype))
+        return self._inner(module, query, key, value, scoring)
+
+
+@torch.enable_grad()
+def _check_isolation(backbone: Backbone, layout: Layout) -> list[AttentionSpec]:
+    """On the real model: every layer attends through us, and nothing passes from one sequence to another."""
+    model, specs, embeddings = backbone.model, list[AttentionSpec](), list[Tensor]()
+    tree = build_tree([np.array([1, 2, token, token]) for token in (3, 4, 5)], share=layout == "tree")
+    inputs = tree_inputs(tree, model.device, lambda *arguments: _Recorder(BlockAttention(*arguments), specs))
+
+    def watch(_: nn.Module, args: object, output: Tensor) -> Tensor:
+        embeddings.append(output.detach().requires_grad_())
+        return embeddings[-1].clone()
+
+    with routed(model), model.get_input_embeddings().register_forward_hook(watch):
+        hidden, _ = backbone(inputs)
+    layers = model.config.get_text_config().num_hidden_layers
+    if len(specs) < layers:
+        raise Unsupported(f"{layers - len(specs)} of its {layers} layers mix tokens by other means than attention")
+    # Exactly zero: a short convolution can leak less than any tolerance would notice.
+    (gradient,) = torch.autograd.grad(hidden[tree.paths[1]].float().sin().sum(), embeddings[0])
+    if gradient[0, np.setdiff1d(np.arange(len(tree)), tree.paths[1])].any():
+        raise Unsupported("tokens reach each other outside attention")
+    return specs
+
+
+def _check_values(model: Any, layout: Layout) -> None:
+    key = (type(model), model.config.to_json_string(), layout)
+    if key not in _value_checks:
+        _value_checks[key] = _compare_miniature(miniature(model), layout)
+    if reason := _value_checks[key]:
+        raise Unsupported(reason)
+
+
+@torch.no_grad()
+def _compare_miniature(model: Any, layout: Layout) -> str | None:
+    """On a small copy: branches longer than the window, at the far end of a long row, equal the plain forward."""
+    rng = np.random.default_rng(0)
+    filler = list(rng.integers(1, VOCABULARY - 1, (_FAR // 32, 34)))
+    prefix = np.full(WINDOW + 3, VOCABULARY - 1)  # the largest id sorts last
+    probes = [np.concatenate([prefix, branch]) for branch in rng.integers(1, VOCABULARY, (2, 2 * WINDOW + 1))]
+    tree = build_tree(filler + probes, share=layout == "tree")
+    backbone = backbone_of(model)
+    with routed(model):
+        hidden, _ = backbone(tree_inputs(tree, _CPU))
+    found = backbone.project(hidden[np.concatenate(tree.paths[-2:])])
+    expected = backbone.plain(torch.tensor(np.stack(probes)))
+    error = float((found - expected).abs().max() / expected.abs().max())
+    return None if error < 1e-4 else f"its logits change by {error:.2%} with a sequence's place in the row"
 
 
 def miniature(model: Any) -> Any:
@@ -102,110 +217,3 @@ def _build(model_class: Any, config: Any) -> Any:
                 parameter.normal_(std=config.get_text_config().hidden_size ** -0.5)
     model(input_ids=torch.ones(1, 2, dtype=torch.long), use_cache=False)
     return model
-
-
-@dataclass(frozen=True)
-class AttentionSpec:
-    """One attention layer, and the shape of what it would cache for a token."""
-
-    module: nn.Module
-    heads: int
-    key_size: int
-    value_size: int
-    dtype: torch.dtype
-
-
-@dataclass(frozen=True)
-class Capabilities:
-    layout: Layout
-    reason: str | None  # why no faster layout is used
-    specs: list[AttentionSpec]  # empty for rows
-
-
-def choose_layout(backbone: Backbone, asked: Layout | None) -> Capabilities:
-    if asked is not None and asked not in LAYOUTS:
-        raise InputError(f"layout={asked!r} is unknown: use one of {', '.join(LAYOUTS)}, or leave it unset.")
-    reason = None
-    for layout in [asked] if asked else LAYOUTS:
-        if layout == "rows":
-            break
-        try:
-            specs = _check_isolation(backbone, layout)
-            _check_values(base_model(backbone.model), layout)
-            return Capabilities(layout, reason, specs)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # a model that was not written for this may fail in any way
-            why = str(error) if isinstance(error, Unsupported) else f"it rejects our attention ({error})"
-            if asked:
-                raise InputError(f"This model cannot use layout={asked!r}, as {why}. Leave layout unset.") from error
-            reason = reason or why
-    return Capabilities("rows", reason, [])
-
-
-def choose_layout_by_miniature(model: Any, asked: Layout | None) -> Capabilities:
-    """For a model that cannot be run by itself. The verdict's `specs` are empty."""
-    try:
-        small = backbone_of(miniature(model))
-    except Unsupported as error:
-        if asked not in (None, "rows"):
-            raise InputError(f"This model cannot use layout={asked!r}, as {error}. Leave layout unset.") from error
-        return Capabilities("rows", str(error), [])
-    return replace(choose_layout(small, asked), specs=[])
-
-
-class _Recorder(Attention):
-    def __init__(self, inner: Attention, specs: list[AttentionSpec]) -> None:
-        self._inner, self._sites = inner, specs
-
-    def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        self._sites.append(AttentionSpec(module, key.shape[1], key.shape[-1], value.shape[-1], value.dtype))
-        return self._inner(module, query, key, value, scoring)
-
-
-@torch.enable_grad()
-def _check_isolation(backbone: Backbone, layout: Layout) -> list[AttentionSpec]:
-    """On the real model: every layer attends through us, and nothing passes from one sequence to another."""
-    model, specs, embeddings = backbone.model, list[AttentionSpec](), list[Tensor]()
-    tree = build_tree([np.array([1, 2, token, token]) for token in (3, 4, 5)], share=layout == "tree")
-    inputs = tree_inputs(tree, model.device).wrapped(lambda attention: _Recorder(attention, specs))
-
-    def watch(_: nn.Module, args: object, output: Tensor) -> Tensor:
-        embeddings.append(output.detach().requires_grad_())
-        return embeddings[-1].clone()
-
-    with routed(model), model.get_input_embeddings().register_forward_hook(watch):
-        hidden, _ = backbone(inputs)
-    layers = model.config.get_text_config().num_hidden_layers
-    if len(specs) < layers:
-        raise Unsupported(f"{layers - len(specs)} of its {layers} layers mix tokens by other means than attention")
-    # Exactly zero: a short convolution can leak less than any tolerance would notice.
-    (gradient,) = torch.autograd.grad(hidden[tree.paths[1]].float().sin().sum(), embeddings[0])
-    if gradient[0, np.setdiff1d(np.arange(len(tree)), tree.paths[1])].any():
-        raise Unsupported("tokens reach each other outside attention")
-    return specs
-
-
-def _check_values(model: Any, layout: Layout) -> None:
-    key = (type(model), model.config.to_json_string(), layout)
-    if key not in _value_checks:
-        _value_checks[key] = _compare_miniature(miniature(model), layout)
-    if reason := _value_checks[key]:
-        raise Unsupported(reason)
-
-
-@torch.no_grad()
-def _compare_miniature(model: Any, layout: Layout) -> str | None:
-    """On a small copy: branches longer than the window, at the far end of a long row, equal the plain forward."""
-    rng = np.random.default_rng(0)
-    filler = list(rng.integers(1, VOCABULARY - 1, (_FAR // 32, 34)))
-    prefix = np.full(WINDOW + 3, VOCABULARY - 1)  # the largest id sorts last
-    probes = [np.concatenate([prefix, branch]) for branch in rng.integers(1, VOCABULARY, (2, 2 * WINDOW + 1))]
-    tree = build_tree(filler + probes, share=layout == "tree")
-    backbone = backbone_of(model)
-    with routed(model):
-        hidden, _ = backbone(tree_inputs(tree, _CPU))
-    found = backbone.project(hidden[np.concatenate(tree.paths[-2:])])
-    expected = backbone.plain(torch.tensor(np.stack(probes)))
-    error = float((found - expected).abs().max() / expected.abs().max())
-    return None if error < 1e-4 else f"its logits change by {error:.2%} with a sequence's place in the row"

@@ -1,6 +1,5 @@
 """A policy's weights as a checkpoint of the plain model has them, a layer at a time, with any adapter folded in."""
 
-from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any
@@ -9,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
-from burnish.distributed.collectives import together
 from burnish.distributed.world import World
 from burnish.model.layers import decoder_layers
 from burnish.model.load import base_model
 from burnish.model.merging import adapted_modules, folded
+from burnish.model.parallel.gathering import read_on_first
 from burnish.model.policy import Policy
 from burnish.model.saving import embeddings
 
@@ -22,16 +21,8 @@ LayerWeights = dict[str, Tensor]
 
 def stream_to_first_rank(policy: Policy, world: World, take: Callable[[Iterator[LayerWeights]], None]) -> None:
     """Give the parts to `take` on the first rank, as copies on the CPU. All ranks call this together."""
-    tensors, failure = exported(policy), None
-    try:
-        if world.is_first:
-            take(_parts(policy, tensors))
-    except Exception as error:
-        failure = error
-    deque(tensors, maxlen=0)  # each tensor needs every rank's share, also after a failure
-    with together(world):
-        if failure:
-            raise failure
+    tensors = exported(policy)
+    read_on_first(world, tensors, lambda: take(_parts(policy, tensors)))
 
 
 def exported(policy: Policy, *, frozen: bool = True) -> Iterator[tuple[str, Tensor]]:

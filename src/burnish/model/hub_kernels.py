@@ -53,6 +53,38 @@ def fetching_nothing(auto: Any, config: Any, options: dict[str, Any]) -> Iterato
         hub_kernels.get_kernel = fetch
 
 
+def settle_kernels(model: nn.Module, *, asked: bool = False) -> None:
+    """Fix the code of a model that is on its device. transformers would choose anew at each `train()` and `eval()`.
+
+    Where transformers turns hub kernels on by default, their being on does not show that the user asked for them.
+    """
+    for part in model.modules():
+        if not (isinstance(part, transformers.PreTrainedModel) and part.use_kernels):
+            continue
+        on_by_default = hasattr(part, "reset_kernels")  # which came in the same releases
+        if on_by_default and not asked and getattr(part, "kernel_config", None) is None:
+            part.reset_kernels()
+        else:
+            mode = importlib.import_module("kernels").Mode.TRAINING  # without dropout, burnish trains in eval mode
+            part.set_use_kernels(True, mode=mode)
+            part._use_kernels = False  # the setter would take them out again
+
+
+def import_bitsandbytes() -> None:
+    """Call this before peft or transformers imports it: on some CPUs its import fetches a kernel that we never use."""
+    if "bitsandbytes" in sys.modules or not transformers.utils.is_bitsandbytes_available():
+        return
+    logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "kernels" not in record.getMessage())
+    modules: dict[str, Any] = sys.modules
+    kernels, modules["kernels"] = modules.get("kernels"), None
+    try:
+        importlib.import_module("bitsandbytes")
+    finally:
+        del modules["kernels"]
+        if kernels is not None:
+            modules["kernels"] = kernels
+
+
 def _safe_options(auto: Any, config: Any, options: dict[str, Any]) -> dict[str, Any]:
     safe: dict[str, Any] = {"use_kernels": False}
     parts = [config, *(getattr(config, name, None) for name in config.sub_configs)]
@@ -91,35 +123,3 @@ def _unpacking(stored: dict[str, Any]) -> dict[str, Any]:
         return {}
     warn_once(f"The {method} weights are unpacked, since their kernels would be fetched from the hub. {_ALLOW}")
     return {"quantization_config": AutoQuantizationConfig.from_dict(stored | {"dequantize": True})}
-
-
-def settle_kernels(model: nn.Module, *, asked: bool = False) -> None:
-    """Fix the code of a model that is on its device. transformers would choose anew at each `train()` and `eval()`.
-
-    Where transformers turns hub kernels on by default, their being on does not show that the user asked for them.
-    """
-    for part in model.modules():
-        if not (isinstance(part, transformers.PreTrainedModel) and part.use_kernels):
-            continue
-        on_by_default = hasattr(part, "reset_kernels")  # which came in the same releases
-        if on_by_default and not asked and getattr(part, "kernel_config", None) is None:
-            part.reset_kernels()
-        else:
-            mode = importlib.import_module("kernels").Mode.TRAINING  # without dropout, burnish trains in eval mode
-            part.set_use_kernels(True, mode=mode)
-            part._use_kernels = False  # the setter would take them out again
-
-
-def import_bitsandbytes() -> None:
-    """Call this before peft or transformers imports it: on some CPUs its import fetches a kernel that we never use."""
-    if "bitsandbytes" in sys.modules or not transformers.utils.is_bitsandbytes_available():
-        return
-    logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "kernels" not in record.getMessage())
-    modules: dict[str, Any] = sys.modules
-    kernels, modules["kernels"] = modules.get("kernels"), None
-    try:
-        importlib.import_module("bitsandbytes")
-    finally:
-        del modules["kernels"]
-        if kernels is not None:
-            modules["kernels"] = kernels

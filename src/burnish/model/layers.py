@@ -1,6 +1,6 @@
 """Wraps a model's modules from outside, for the length of one call."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-Forwards = Mapping[nn.Module, Callable[..., Any]]
+from burnish.kernels.selection import Forwards
 
 
 def decoder_layers(model: Any) -> list[nn.Module]:

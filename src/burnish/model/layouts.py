@@ -1,8 +1,8 @@
 """The three ways to hand a micro-batch to a model. All give the same numbers where the checks allow them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
@@ -10,15 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.kernels.attention import Attention, AttentionFactory, Window
-from burnish.kernels.sdpa import BlockAttention
+from burnish.kernels.attention import AttentionFactory
+from burnish.kernels.sdpa import BlockAttention, TreeAttention
 from burnish.kernels.tree import Tree
 from burnish.objectives.loss import upload
 from burnish.sequence import IntArray
 
 Layout = Literal["tree", "packed", "rows"]
 LAYOUTS: tuple[Layout, ...] = ("tree", "packed", "rows")  # fastest first
-TreeAttention = Callable[[Tree, torch.device, Window], Attention]
 
 
 @dataclass(frozen=True)
@@ -46,12 +45,6 @@ class Inputs:
 
         with model.get_input_embeddings().register_forward_pre_hook(reveal):
             yield
-
-    def wrapped(self, wrap: Callable[[Attention], Attention]) -> "Inputs":
-        """The same pass, with something that watches every attention call."""
-        attention = self.attention
-        assert attention is not None
-        return replace(self, attention=lambda window: wrap(attention(window)))
 
 
 def tree_inputs(tree: Tree, device: torch.device, attention: TreeAttention = BlockAttention) -> Inputs:

@@ -144,6 +144,26 @@ def find_adapter(name: str, options: dict[str, Any]) -> Any:
     return peft.PeftConfig.from_pretrained(str(path.parent))
 
 
+def add_adapter(model: Any, peft_config: Any, revision: str | None) -> Any:
+    import_bitsandbytes()
+    import peft
+
+    if has_adapter(model):
+        raise InputError("The model already has an adapter: drop peft_config to go on training it, or merge it first.")
+    for name in getattr(peft_config, "modules_to_save", None) or ():
+        if not any(path.endswith(name) for path, _ in model.named_modules()):
+            raise InputError(f"modules_to_save names {name!r}, but the model has no such module. Check its spelling.")
+    if has_scalar_head(model):  # under any other task the head would be neither trained nor saved
+        peft_config = copy.deepcopy(peft_config)
+        peft_config.task_type = peft.TaskType.SEQ_CLS
+    elif getattr(peft_config, "task_type", None) == peft.TaskType.SEQ_CLS:
+        raise InputError("The adapter's task type is SEQ_CLS, which is for reward models. Make it CAUSAL_LM.")
+    try:  # peft writes into the config, which the caller may use again
+        return peft.get_peft_model(model, copy.deepcopy(peft_config), revision=revision)
+    except ValueError as error:
+        raise InputError(f"peft_config does not fit this model: {error}") from error
+
+
 def _describe_base(model: Any, loaded_with: Mapping[str, Any] | None, stops: Collection[int]) -> None:
     inner, adapter = base_model(model), model.peft_config[active_adapter(model)]
     hub = pick_hub_options({**(loaded_with or {}), "revision": adapter.revision, "subfolder": None})
@@ -255,23 +275,3 @@ def _faking_dtype(model: Any, dtype: torch.dtype, config: Any) -> Iterator[None]
     finally:
         for parameter, data in kept.items():
             parameter.data = data
-
-
-def add_adapter(model: Any, peft_config: Any, revision: str | None) -> Any:
-    import_bitsandbytes()
-    import peft
-
-    if has_adapter(model):
-        raise InputError("The model already has an adapter: drop peft_config to go on training it, or merge it first.")
-    for name in getattr(peft_config, "modules_to_save", None) or ():
-        if not any(path.endswith(name) for path, _ in model.named_modules()):
-            raise InputError(f"modules_to_save names {name!r}, but the model has no such module. Check its spelling.")
-    if has_scalar_head(model):  # under any other task the head would be neither trained nor saved
-        peft_config = copy.deepcopy(peft_config)
-        peft_config.task_type = peft.TaskType.SEQ_CLS
-    elif getattr(peft_config, "task_type", None) == peft.TaskType.SEQ_CLS:
-        raise InputError("The adapter's task type is SEQ_CLS, which is for reward models. Make it CAUSAL_LM.")
-    try:  # peft writes into the config, which the caller may use again
-        return peft.get_peft_model(model, copy.deepcopy(peft_config), revision=revision)
-    except ValueError as error:
-        raise InputError(f"peft_config does not fit this model: {error}") from error

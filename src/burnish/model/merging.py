@@ -1,7 +1,6 @@
 """Folds an adapter into its base, and checks on some tokens that the model still computes the same."""
 
 import copy
-import re
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import nn
 from burnish.errors import InputError, first_line
 from burnish.model.load import base_model
 from burnish.model.saving import embeddings
+from burnish.model.weights import stays_in_fp32
 
 _NUM_PROBES = 32
 _TOLERANCE = 1e-3  # of the largest logit; fp32 rounding stays far below it
@@ -33,8 +33,7 @@ def merged(model: Any, dtype: torch.dtype, trained: torch.Tensor | None = None) 
     expected = expected if trained is None else trained
     if dtype == torch.float32:
         return plain, _drift(plain, expected)
-    strict = getattr(plain, "_keep_in_fp32_modules_strict", None) or ()
-    rounded = [p for name, p in plain.named_parameters() if not any(re.search(pattern, name) for pattern in strict)]
+    rounded = [p for name, p in plain.named_parameters() if not stays_in_fp32(plain, name)]
     for parameter in rounded:
         parameter.copy_(parameter.to(dtype))
     drift = _drift(plain, expected)  # computed in fp32, so that it shows the rounding of the weights alone
@@ -90,7 +89,7 @@ def _untie(model: Any) -> None:
     source, *heads = embeddings(model)
     shared = {parameter.data_ptr() for parameter in source.parameters()}
     for module in (module for head in heads for module in head.modules()):
-        weight = module._parameters.get("weight")
+        weight = dict(module.named_parameters(recurse=False, remove_duplicate=False)).get("weight")
         if weight is not None and weight.data_ptr() in shared:
             module.weight = nn.Parameter(weight.clone(), requires_grad=False)
             _declare_tied(model, False)

@@ -15,8 +15,9 @@ from burnish.kernels.attention import routed
 from burnish.kernels.head import TeacherStates, score_in_chunks
 from burnish.kernels.selection import PLAIN, Kernels, disagreement, tolerance
 from burnish.kernels.tree import build_tree
+from burnish.model import budgets
 from burnish.model.backbone import backbone_of
-from burnish.model.checks import Capabilities, choose_layout
+from burnish.model.checks import Capabilities, check_model
 from burnish.model.hardware import free_memory
 from burnish.model.layers import attached, decoder_layers, recomputed, tower_layers
 from burnish.model.layouts import Inputs, Layout, row_inputs, tree_inputs
@@ -29,8 +30,6 @@ from burnish.objectives.loss import Head, Scores, upload
 from burnish.runtime.logs import log
 from burnish.sequence import IntArray, Prompt, Sequence, widened
 
-_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
-_STATE_BYTES = 18  # for each trained number: two gradients, two moments and a reference, not yet allocated at load
 _LAYOUT_NOTES = {
     "tree": "one prefix tree, without padding",
     "packed": "one pack, without padding",
@@ -66,11 +65,10 @@ class Policy:
         self.version = 0
         self.weights = weights or Weights(model, dtype, frozen=frozen)
         self.partial: list[nn.Parameter] = []  # masters of which each tensor-parallel rank has part of the gradient
-        self._selected = "policy"
+        self._selected, self._asked_layout = "policy", layout
         self.kernels = PLAIN
         here = [local(master) for master in self.weights.masters if master.device.type == self.device.type]
-        state = _STATE_BYTES * sum(master.numel() for master in here)
-        self.spare_memory = free_memory(self.device) - state  # for activations and the sampler's cache
+        self.spare_memory = budgets.spare_memory(free_memory(self.device), sum(master.numel() for master in here))
         self.layers = decoder_layers(base_model(model))
         self._towers = tower_layers(base_model(model))
         self.vision = VisionInputs(model, dtype, self.device)
@@ -78,19 +76,20 @@ class Policy:
         self.rope = RopeScaling(model)
         self._stated_threshold = stated_threshold(model.config.get_text_config())
         with self.running(stock=True):
-            verdict = self._choose_layout(layout)
-        self._layout, self.specs = verdict.layout, verdict.specs
+            self.capabilities = self._check_capabilities()
+        self.capabilities.require(layout)
         self.vocab_size = self.backbone.vocab_size
-        self.chunk_rows = max(1, _CHUNK_LOGITS[self.device.type] // self.vocab_size)
+        self.chunk_rows = budgets.head_rows(self.vocab_size, self.device)
         if not quiet:
-            self._announce(verdict)
+            self._announce()
 
-    def _choose_layout(self, asked: Layout | None) -> Capabilities:
+    def _check_capabilities(self) -> Capabilities:
         self.backbone = backbone_of(self.model)
-        return choose_layout(self.backbone, asked)
+        return check_model(self.backbone)
 
-    def _announce(self, verdict: Capabilities) -> None:
-        because = f", because {verdict.reason}" if verdict.reason else ""
+    def _announce(self) -> None:
+        obstacle = self.capabilities.obstacles.get("tree")
+        because = f", because {obstacle}" if obstacle and not self._asked_layout else ""
         precision = "fp32" if self.dtype == torch.float32 else "bf16 with fp32 masters"
         log.info(f"Computing on {self.device} in {precision}. Layout: {_LAYOUT_NOTES[self.layout]}{because}.")
         if not (self.backbone.splits or self.backbone.scalar):
@@ -98,7 +97,7 @@ class Policy:
 
     @property
     def layout(self) -> Layout:
-        return "rows" if self.vision.needs_rows else self._layout
+        return "rows" if self.vision.needs_rows else self._asked_layout or self.capabilities.fastest_layout
 
     def under(self, weights: str) -> Self:
         """The same model, computing with a snapshot."""
@@ -122,7 +121,7 @@ class Policy:
 
     @contextmanager
     def running(self, *, dropout: bool = False, stock: bool = False) -> Iterator[None]:
-        """Ready the model for forward and backward passes. `stock` leaves its attention alone."""
+        """Ready the model for forward and backward passes. `stock` leaves it its own attention, whatever the layout."""
         was_training = self.model.training
         self.model.train(dropout)
         try:
@@ -237,17 +236,17 @@ class Policy:
         return keys
 
     @torch.no_grad()
-    def check_media(self, prompt: Prompt, what: str) -> None:
+    def check_media(self, prompt: Prompt, what: str, layout: Layout | None = None) -> None:
         """Try the first media both ways: in some models an image's tokens see each other, or a layer of their own."""
         self.vision.check(prompt, what)
-        if not prompt.media or self.layout == "rows" or self.vision.needs_rows is not None:
+        if not self._needs_media_trial(prompt, layout):
             return
         prompt = prompt.first(prompt.media[0].stop + 1)
         with self.running(stock=True):
             expected = self.backbone(self.lay_out([prompt], layout="rows")[0])[0][prompt.media[0].start :]
         try:
-            with self.running():
-                found = self.backbone(self.lay_out([prompt])[0])[0][prompt.media[0].start :]
+            with self.running(stock=True), routed(self.model):
+                found = self.backbone(self.lay_out([prompt], layout=layout)[0])[0][prompt.media[0].start :]
             self.vision.needs_rows = not disagreement(found, expected) <= tolerance(self.dtype)
         except torch.OutOfMemoryError:
             raise
@@ -255,6 +254,9 @@ class Policy:
             self.vision.needs_rows = True
         if self.vision.needs_rows:
             log.info(f"Layout: {_LAYOUT_NOTES['rows']}, because this model attends to images by rules of its own.")
+
+    def _needs_media_trial(self, prompt: Prompt, layout: Layout | None) -> bool:
+        return bool(prompt.media) and (layout or self.layout) != "rows" and self.vision.needs_rows is None
 
     def check(self, sequence: Sequence, what: str) -> None:
         if not len(sequence.tokens):

@@ -5,8 +5,8 @@ model. For the length of a call its parameters are swapped for the working copie
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -23,32 +23,8 @@ _Swaps = dict[nn.Parameter, nn.Parameter]
 _SAMPLE = 1021  # a prime, so that the stride does not settle on one column
 
 
-def digest(tensors: Iterable[torch.Tensor], device: torch.device) -> str:
-    """Tells models apart by a sample of each tensor, whether they are held in fp32 or in bf16."""
-    state = xxhash.xxh3_64()
-    for tensor in tensors:
-        sample = whole(tensor.data, device).flatten()[:: tensor.numel() // _SAMPLE + 1]
-        state.update(sample.bfloat16().float().cpu().numpy().tobytes())
-    return state.hexdigest()
-
-
-def _mix(
-    averages: list[torch.Tensor], towards: Iterable[torch.Tensor], share: float, into: Iterable[torch.Tensor]
-) -> None:
-    parts = list(map(local, averages))
-    torch._foreach_lerp_(parts, [local(tensor.data).float() for tensor in towards], share)
-    torch._foreach_copy_([local(tensor.data) for tensor in into], parts)
-
-
-def _in_fp32(hook: Callable[[torch.Tensor], torch.Tensor | None], gradient: torch.Tensor) -> torch.Tensor | None:
-    """A master's hook, for its working copy. Some adapters project their gradients with one."""
-    changed = hook(gradient.float())
-    return None if changed is None else changed.to(gradient.dtype)
-
-
 class Weights:
     def __init__(self, model: Any, dtype: torch.dtype, *, frozen: bool = False) -> None:
-        strict = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
         keep_frozen = frozen or (has_adapter(model) and dtype != torch.float32)
         working: _Swaps = {}
         for name, parameter in model.named_parameters():
@@ -58,7 +34,7 @@ class Weights:
             # At a learning rate of 1e-6 an update is far below the spacing of bf16 numbers, and would be lost.
             if trained or not keep_frozen:
                 parameter.data = parameter.data.float()
-            wanted = torch.float32 if any(re.search(pattern, name) for pattern in strict) else dtype
+            wanted = torch.float32 if stays_in_fp32(model, name) else dtype
             if trained or parameter.dtype != wanted:
                 working[parameter] = nn.Parameter(parameter.detach().to(wanted), trained)
                 for hook in (parameter._backward_hooks or {}).values() if trained else ():
@@ -73,24 +49,15 @@ class Weights:
         self._all = list(self._names)
         self._sets = {"policy": self._working}
         self._averages: dict[str, list[torch.Tensor]] = {}  # fp32, since a small share would be lost in bf16
-        self._slots = [
-            (module._all, name, parameter)
-            for module in model.modules()
-            for name, parameter in module._all.items()
-            if parameter in self._working
-        ]
+        self._slots = ParameterSlots(model, self._working)
 
-    @contextmanager
-    def using(self, name: str) -> Iterator[None]:
+    def using(self, name: str) -> AbstractContextManager[None]:
         """Let the model compute with the working copies ("policy") or with a snapshot."""
-        swaps, before = self._named(name), [owner[key] for owner, key, _ in self._slots]
-        for owner, key, master in self._slots:
-            owner[key] = swaps[master]
-        try:
-            yield
-        finally:
-            for (owner, key, _), parameter in zip(self._slots, before, strict=True):
-                owner[key] = parameter
+        return self._slots.filled_with(self._named(name))
+
+    def without_collectives(self) -> AbstractContextManager[None]:
+        """Let passes run without the other ranks, to try their code. Weights that are not sharded always do."""
+        return nullcontext()
 
     def snapshot(self, name: str) -> None:
         """Freeze a copy of what is trainable. Under an adapter that is the adapter alone."""
@@ -197,3 +164,88 @@ class Weights:
         stale = [master for master in masters if master.data_ptr() != self._working[master].data_ptr()]
         if stale:
             torch._foreach_copy_([self._working[master] for master in stale], list(stale))
+
+
+class ShardedWeights(Weights):
+    """A snapshot is in fp32 and sharded like the masters. To compute with it, the two trade their contents."""
+
+    def __init__(self, model: Any, *, frozen: bool = False) -> None:
+        masters = [] if frozen else [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._hold(model, {master: master for master in masters})
+
+    @contextmanager
+    def using(self, name: str) -> Iterator[None]:
+        swaps = self._named(name)
+        _swap_contents(swaps)
+        try:
+            yield
+        finally:
+            _swap_contents(swaps)
+
+    def commit_gradients(self) -> None:
+        """FSDP2 has put them on the masters."""
+
+    def discard_gradients(self) -> None:
+        """There are no working copies here."""
+
+    def refresh(self, *, frozen: bool = False) -> None:
+        self._note_change(frozen=frozen)
+
+
+class ParameterSlots:
+    """The places in a model that hold some parameters. `setattr` would be too slow to swap them for every pass."""
+
+    def __init__(self, model: nn.Module, parameters: Container[nn.Parameter]) -> None:
+        tables = [module._parameters for module in model.modules()]
+        self._slots = [(table, key, p) for table in tables for key, p in table.items() if p in parameters]
+
+    def fill(self, replacements: Mapping[Any, nn.Parameter]) -> None:
+        for table, key, original in self._slots:
+            table[key] = replacements[original]
+
+    @contextmanager
+    def filled_with(self, replacements: Mapping[Any, nn.Parameter]) -> Iterator[None]:
+        before = [table[key] for table, key, _ in self._slots]
+        self.fill(replacements)
+        try:
+            yield
+        finally:
+            for (table, key, _), parameter in zip(self._slots, before, strict=True):
+                table[key] = parameter
+
+
+def stays_in_fp32(model: nn.Module, name: str) -> bool:
+    """Tell whether transformers keeps the parameter of this name in fp32, whatever precision the model is in."""
+    return any(re.search(pattern, name) for pattern in getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+
+
+def digest(tensors: Iterable[torch.Tensor], device: torch.device) -> str:
+    """Tells models apart by a sample of each tensor, whether they are held in fp32 or in bf16."""
+    state = xxhash.xxh3_64()
+    for tensor in tensors:
+        sample = whole(tensor.data, device).flatten()[:: tensor.numel() // _SAMPLE + 1]
+        state.update(sample.bfloat16().float().cpu().numpy().tobytes())
+    return state.hexdigest()
+
+
+def _mix(
+    averages: list[torch.Tensor], towards: Iterable[torch.Tensor], share: float, into: Iterable[torch.Tensor]
+) -> None:
+    parts = list(map(local, averages))
+    torch._foreach_lerp_(parts, [local(tensor.data).float() for tensor in towards], share)
+    torch._foreach_copy_([local(tensor.data) for tensor in into], parts)
+
+
+def _in_fp32(hook: Callable[[torch.Tensor], torch.Tensor | None], gradient: torch.Tensor) -> torch.Tensor | None:
+    """A master's hook, for its working copy. Some adapters project their gradients with one."""
+    changed = hook(gradient.float())
+    return None if changed is None else changed.to(gradient.dtype)
+
+
+@torch.no_grad()
+def _swap_contents(swaps: dict[nn.Parameter, nn.Parameter]) -> None:
+    for master, other in swaps.items():
+        if other is not master:
+            kept = local(master).clone()
+            local(master).copy_(local(other))
+            local(other).copy_(kept)

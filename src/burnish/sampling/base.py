@@ -46,6 +46,10 @@ class BaseSampler(ABC):
     def update(self) -> None:
         """Take up the learner's present weights. All ranks call this together, and `generate` does so by itself."""
 
+    @abstractmethod
+    def fork(self, seed: int) -> "BaseSampler":
+        """Return a sampler of the same weights that has random numbers of its own."""
+
     @contextmanager
     def episodes(self) -> Iterator[None]:
         """Within this, a prompt that continues an earlier prompt and its completion computes only the rest."""
@@ -76,6 +80,17 @@ class BaseSampler(ABC):
         """Pass over the random numbers of this many prompts, which other ranks sample for."""
         self._num_requests += count
 
+    def max_new_tokens(self, length: int, params: SamplingParams) -> int:
+        """The most tokens that may follow a prompt of this length. Any thread may ask."""
+        policy = self._policy
+        context = policy.max_positions or getattr(policy.model.config.get_text_config(), "max_position_embeddings", 0)
+        limit = params.max_tokens or context - length
+        if limit < 1:
+            raise InputError("The model states no context length beyond this prompt: set a limit on new tokens.")
+        if policy.max_positions:
+            limit = min(limit, policy.max_positions - length)
+        return limit
+
     def _next_seed(self, params: SamplingParams, index: int) -> tuple[int, int, int]:
         """For the prompt at this index of a call."""
         seed = (self._seed, self._num_requests, 0) if params.seed is None else (params.seed, index, 1)
@@ -91,14 +106,3 @@ class BaseSampler(ABC):
         self._policy.check_tokens(given.tokens, "The prompt")
         self._policy.check_length(len(given.tokens) + 1, "The prompt, with one token to sample,")
         return given
-
-    def max_new_tokens(self, length: int, params: SamplingParams) -> int:
-        """The most tokens that may follow a prompt of this length. Any thread may ask."""
-        policy = self._policy
-        context = policy.max_positions or getattr(policy.model.config.get_text_config(), "max_position_embeddings", 0)
-        limit = params.max_tokens or context - length
-        if limit < 1:
-            raise InputError("The model states no context length beyond this prompt: set a limit on new tokens.")
-        if policy.max_positions:
-            limit = min(limit, policy.max_positions - length)
-        return limit

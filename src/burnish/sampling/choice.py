@@ -5,6 +5,7 @@ repetition penalty each take one more tensor of their size.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +14,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from burnish.kernels.attention import Unsupported
-from burnish.kernels.selection import falling_back
-from burnish.model.backbone import Projection
+from burnish.kernels.head import Projection
+from burnish.kernels.selection import select_fast_path
 from burnish.objectives.loss import upload
 from burnish.sampling.params import SamplingParams
 from burnish.sampling.request import Request
@@ -56,13 +57,6 @@ class SamplingTensors(NamedTuple):
         return SamplingTensors(temperature, greedy, top_k, top_p, min_p, penalty, seen)
 
 
-def _row(params: SamplingParams, vocab_size: int) -> tuple[float, ...]:
-    """In the order of `SamplingTensors`. Where only the likeliest token is left, the filters have nothing to do."""
-    is_greedy = params.temperature == 0 or params.top_k == 1
-    filters = (vocab_size, 1, 0) if is_greedy else (params.top_k or vocab_size, params.top_p, params.min_p or 0)
-    return params.temperature or 1, is_greedy, *filters, params.repetition_penalty
-
-
 def choose(logits: Tensor, settings: SamplingTensors, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     """[R, V] fp32 logits, which are overwritten, and [R, 1] fp64 uniforms -> [R, 1] tokens and their logprobs.
 
@@ -80,6 +74,58 @@ def choose(logits: Tensor, settings: SamplingTensors, uniforms: Tensor) -> tuple
     # From the logit, since the token's weight without the penalty may be too small for fp32.
     below_top = (logits.gather(-1, tokens) - logits.amax(-1, keepdim=True)) / settings.temperature
     return tokens, below_top - _to_weights(logits, settings.temperature).sum(-1, keepdim=True).log()
+
+
+def choose_from_head(project: Projection, output: Tensor, settings: SamplingTensors, uniforms: Tensor) -> _Choice:
+    """From the [R, V] output of the model's head."""
+    return choose(project.finish(output.float()), settings, uniforms)
+
+
+class CompiledChoice:
+    """Each set of sampling features is compiled for any number of rows, and checked, when it is first used."""
+
+    def __init__(self, project: Projection) -> None:
+        self._project = project
+        self._functions: dict[tuple[bool, ...], Callable[..., _Choice]] = {}
+
+    def __call__(self, output: Tensor, settings: SamplingTensors, uniforms: Tensor) -> _Choice:
+        if settings.features not in self._functions:
+            self._functions[settings.features] = self._select(output, settings, uniforms)
+        return self._run(self._functions[settings.features], output, settings, uniforms)
+
+    def _run(
+        self, function: Callable[..., _Choice], output: Tensor, settings: SamplingTensors, uniforms: Tensor
+    ) -> _Choice:
+        for tensor in (output, uniforms, *settings):
+            if tensor is not None:
+                torch._dynamo.mark_dynamic(tensor, 0)
+        return function(self._project, output, settings, uniforms)
+
+    def _select(self, output: Tensor, settings: SamplingTensors, uniforms: Tensor) -> Callable[..., _Choice]:
+        """The trial is on random logits, since the rows that a step is first tried on are idle, and all alike."""
+        generator = torch.Generator(output.device).manual_seed(0)
+        arguments = torch.empty_like(output).normal_(std=3, generator=generator), settings, uniforms
+
+        def verify(compiled: Callable[..., _Choice]) -> None:
+            (tokens, logprobs), (plain_tokens, plain_logprobs) = (
+                self._run(function, *tree_map_only(Tensor, Tensor.clone, arguments))
+                for function in (compiled, choose_from_head)
+            )
+            # Rounding moves a few draws in a thousand to a neighbouring token, and a fault moves nearly all.
+            right = (tokens == plain_tokens) & ((logprobs - plain_logprobs).abs() <= _LOGPROB_TOLERANCE)
+            if (count := int((~right).sum())) > len(right) // 2:
+                raise Unsupported(f"{count} of {len(right)} rows differ")
+
+        build = partial(torch.compile, choose_from_head, dynamic=False, fullgraph=True)
+        message = "The choice of tokens is not compiled, so sampling is slower: {reason}"
+        return select_fast_path(build, verify, plain=choose_from_head, message=message)
+
+
+def _row(params: SamplingParams, vocab_size: int) -> tuple[float, ...]:
+    """In the order of `SamplingTensors`. Where only the likeliest token is left, the filters have nothing to do."""
+    is_greedy = params.temperature == 0 or params.top_k == 1
+    filters = (vocab_size, 1, 0) if is_greedy else (params.top_k or vocab_size, params.top_p, params.min_p or 0)
+    return params.temperature or 1, is_greedy, *filters, params.repetition_penalty
 
 
 def _penalised(logits: Tensor, seen: Tensor, penalty: Tensor) -> Tensor:
@@ -150,46 +196,3 @@ def _locate(masses: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     target = uniforms.clamp(0, _BELOW_ONE) * ends[:, -1:]
     index = (ends[:, :-1] <= target).sum(-1, keepdim=True)
     return index, 1 - (ends.gather(-1, index) - target) / masses.gather(-1, index)
-
-
-def choose_from_head(project: Projection, output: Tensor, settings: SamplingTensors, uniforms: Tensor) -> _Choice:
-    """From the [R, V] output of the model's head."""
-    return choose(project.finish(output.float()), settings, uniforms)
-
-
-class CompiledChoice:
-    """Each set of sampling features is compiled for any number of rows, and checked, when it is first used."""
-
-    def __init__(self, project: Projection) -> None:
-        self._project = project
-        self._functions: dict[tuple[bool, ...], Callable[..., _Choice]] = {}
-
-    def __call__(self, output: Tensor, settings: SamplingTensors, uniforms: Tensor) -> _Choice:
-        if settings.features not in self._functions:
-            self._functions[settings.features] = self._checked(output, settings, uniforms)
-        return self._run(self._functions[settings.features], output, settings, uniforms)
-
-    def _run(
-        self, function: Callable[..., _Choice], output: Tensor, settings: SamplingTensors, uniforms: Tensor
-    ) -> _Choice:
-        for tensor in (output, uniforms, *settings):
-            if tensor is not None:
-                torch._dynamo.mark_dynamic(tensor, 0)
-        return function(self._project, output, settings, uniforms)
-
-    def _checked(self, output: Tensor, settings: SamplingTensors, uniforms: Tensor) -> Callable[..., _Choice]:
-        """On random logits, since the rows that a step is first tried on are idle, and all alike."""
-        generator = torch.Generator(output.device).manual_seed(0)
-        arguments = torch.empty_like(output).normal_(std=3, generator=generator), settings, uniforms
-        compiled = torch.compile(choose_from_head, dynamic=False, fullgraph=True)
-        with falling_back("The choice of tokens is not compiled, so sampling is slower"):
-            (tokens, logprobs), (plain_tokens, plain_logprobs) = (
-                self._run(function, *tree_map_only(Tensor, Tensor.clone, arguments))
-                for function in (compiled, choose_from_head)
-            )
-            # Rounding moves a few draws in a thousand to a neighbouring token, and a fault moves nearly all.
-            right = (tokens == plain_tokens) & ((logprobs - plain_logprobs).abs() <= _LOGPROB_TOLERANCE)
-            if (count := int((~right).sum())) > len(right) // 2:
-                raise Unsupported(f"{count} of {len(right)} rows differ")
-            return compiled
-        return choose_from_head

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from burnish.model.budgets import GENERATE_ROWS
 from burnish.model.layers import attached
 from burnish.model.layouts import Inputs
 from burnish.model.load import base_model
@@ -17,15 +18,11 @@ from burnish.sampling.params import SamplingParams
 from burnish.sampling.request import Request, RequestQueue, SamplerStats, out_of_memory, warn_short_of_memory
 from burnish.sequence import Prompt
 
-_MAX_ROWS = 64
-
 
 class GenerateDecoder:
-    can_serve = True
-
     def __init__(self, policy: Policy, waiting: RequestQueue, stats: SamplerStats) -> None:
         self._policy, self._waiting, self._stats = policy, waiting, stats
-        self._max_rows = _MAX_ROWS
+        self._max_rows = GENERATE_ROWS
         self._pads = self._ignores_padding()
 
     def check(self, request: Request) -> None:
@@ -53,7 +50,7 @@ class GenerateDecoder:
 
     def release(self) -> None:
         """Each batch frees its own cache."""
-        self._max_rows = _MAX_ROWS
+        self._max_rows = GENERATE_ROWS
 
     def _next_batch(self) -> list[Request]:
         requests, counts = list[Request](), Counter[object]()

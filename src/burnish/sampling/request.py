@@ -144,10 +144,6 @@ class SamplerStats:
 class Decoder(Protocol):
     """Takes requests from a queue, and adds tokens to them."""
 
-    @property
-    def can_serve(self) -> bool:
-        """Whether it can still serve its policy, whose first image may show that it needs another layout."""
-
     def check(self, request: Request) -> None:
         """Refuse a request that is already known not to fit in memory."""
 

@@ -38,7 +38,7 @@ class Sampler(BaseSampler):
         self._awaited: dict[asyncio.Future[None], list[Request]] = {}
         self._driver: asyncio.Task[None] | None = None
         self._decoder: Decoder
-        if policy.layout == "tree" and len({spec.module for spec in policy.specs}) == len(policy.specs):
+        if policy.capabilities.supports_paged_cache:
             self._decoder = Engine(policy, self._waiting, self.stats)
         else:
             self._use_generate()
@@ -68,6 +68,9 @@ class Sampler(BaseSampler):
 
     def update(self) -> None:
         self._source.whole()
+
+    def fork(self, seed: int) -> "Sampler":
+        return Sampler(self._source, seed=seed)
 
     @contextmanager
     def episodes(self) -> Iterator[None]:
@@ -132,7 +135,7 @@ class Sampler(BaseSampler):
         policy, given = self._policy, self._checked(prompt, n)
         if given.media and given.media[-1].stop >= len(given.tokens):
             raise InputError("The prompt ends inside an image. End it with the template's generation prompt.")
-        policy.check_media(given, "The prompt")
+        policy.check_media(given, "The prompt", "tree" if isinstance(self._decoder, Engine) else None)
         limit, offset = self.max_new_tokens(len(given.tokens), params), policy.vision.offset(given)
         seed = self._next_seed(params, index)
         first = int(min(self._unscaled_tokens(len(given.tokens) + offset) or limit, limit))
@@ -142,7 +145,8 @@ class Sampler(BaseSampler):
         return group
 
     def _current_decoder(self) -> Decoder:
-        if not self._decoder.can_serve:
+        """Return the decoder, after leaving the engine if the first image has shown that it cannot run this model."""
+        if self._policy.vision.needs_rows and isinstance(self._decoder, Engine):
             self._decoder.release()
             self._use_generate()
         return self._decoder

@@ -31,20 +31,6 @@ class AttentionInputs:
     sin: Tensor
 
 
-class _TreeAttention(nn.Module):
-    """Megatron's own core attention builds the [T, T] scores, and can neither pack sequences nor share a prefix."""
-
-    def __init__(self, **_: Any) -> None:
-        super().__init__()
-
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, attention_inputs: AttentionInputs, **_: Any) -> Tensor:
-        """[T, 1, heads, D] each -> [T, 1, heads * D]."""
-        query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
-        query, key = apply_rotary_pos_emb(query, key, attention_inputs.cos, attention_inputs.sin)
-        output = attention_inputs.attention(self, query, key, value, Scoring(query.shape[-1] ** -0.5))
-        return output.flatten(2).transpose(0, 1).contiguous()
-
-
 def build_gpt(model: Any, parallel: Parallel, dtype: torch.dtype, device: torch.device) -> Any:
     """Tied embeddings become two tensors with one master, which spares the stages an exchange of their own."""
     _join(parallel)
@@ -63,6 +49,62 @@ def build_gpt(model: Any, parallel: Parallel, dtype: torch.dtype, device: torch.
     for parameter in gpt.to(device, dtype).requires_grad_(False).parameters():
         parameter.zero_()  # for good, in the vocabulary's padding and in biases that the model lacks
     return gpt
+
+
+class LowRank(nn.Module):
+    """One of peft's terms. `a` is divided like the layer's inputs, or else `b` like its outputs."""
+
+    def __init__(self, linear: Any, width: int, rank: int, scale: float, dropout: float) -> None:
+        super().__init__()
+        self.a = nn.Parameter(linear.weight.new_zeros(rank, linear.weight.shape[1]), False)
+        self.b = nn.Parameter(linear.weight.new_zeros(width, rank), False)
+        self._scale, self._dropout, self._group = scale, dropout, linear.tp_group
+        self._by_inputs = isinstance(linear, tensor_parallel.RowParallelLinear)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        middle = nn.functional.linear(self._dropped(inputs), self.a)
+        if self._by_inputs:
+            middle = tensor_parallel.reduce_from_tensor_model_parallel_region(middle, self._group)
+        else:
+            middle = tensor_parallel.copy_to_tensor_model_parallel_region(middle, self._group)
+        return nn.functional.linear(middle, self.b) * self._scale
+
+    def _dropped(self, inputs: Tensor) -> Tensor:
+        """The ranks of a layer draw alike, so those with a part of the inputs take that part of a whole mask."""
+        if not (self.training and self._dropout):
+            return inputs
+        parts, part = (self._group.size(), self._group.rank()) if self._by_inputs else (1, 0)
+        return inputs * nn.functional.dropout(inputs.new_ones(parts, *inputs.shape), self._dropout)[part]
+
+
+def add_terms(linear: Any, terms: dict[int, LowRank], widths: list[int], groups: int) -> None:
+    """The layer's outputs are those of several fused ones, interleaved in `groups`. `terms` are by their place."""
+
+    def add(_: nn.Module, args: tuple[Tensor], output: tuple[Tensor, Tensor | None]) -> tuple[Tensor, Tensor | None]:
+        inputs = args[0]
+        parts = [
+            terms[place](inputs) if place in terms else inputs.new_zeros(*inputs.shape[:-1], width)
+            for place, width in enumerate(widths)
+        ]
+        fused = torch.cat([part.unflatten(-1, (groups, -1)) for part in parts], -1).flatten(-2)
+        return output[0] + fused, output[1]
+
+    linear.terms = nn.ModuleList(terms.values())
+    linear.register_forward_hook(add)
+
+
+class _TreeAttention(nn.Module):
+    """Megatron's own core attention builds the [T, T] scores, and can neither pack sequences nor share a prefix."""
+
+    def __init__(self, **_: Any) -> None:
+        super().__init__()
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, attention_inputs: AttentionInputs, **_: Any) -> Tensor:
+        """[T, 1, heads, D] each -> [T, 1, heads * D]."""
+        query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
+        query, key = apply_rotary_pos_emb(query, key, attention_inputs.cos, attention_inputs.sin)
+        output = attention_inputs.attention(self, query, key, value, Scoring(query.shape[-1] ** -0.5))
+        return output.flatten(2).transpose(0, 1).contiguous()
 
 
 def _config(model: Any, parallel: Parallel, dtype: torch.dtype) -> Any:
@@ -108,45 +150,3 @@ def _join(parallel: Parallel) -> None:
             f"Megatron already runs here with {tensor} tensor-parallel ranks and {pipeline} pipeline stages. "
             "Give every learner of a process the same."
         )
-
-
-class LowRank(nn.Module):
-    """One of peft's terms. `a` is divided like the layer's inputs, or else `b` like its outputs."""
-
-    def __init__(self, linear: Any, width: int, rank: int, scale: float, dropout: float) -> None:
-        super().__init__()
-        self.a = nn.Parameter(linear.weight.new_zeros(rank, linear.weight.shape[1]), False)
-        self.b = nn.Parameter(linear.weight.new_zeros(width, rank), False)
-        self._scale, self._dropout, self._group = scale, dropout, linear.tp_group
-        self._by_inputs = isinstance(linear, tensor_parallel.RowParallelLinear)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        middle = nn.functional.linear(self._dropped(inputs), self.a)
-        if self._by_inputs:
-            middle = tensor_parallel.reduce_from_tensor_model_parallel_region(middle, self._group)
-        else:
-            middle = tensor_parallel.copy_to_tensor_model_parallel_region(middle, self._group)
-        return nn.functional.linear(middle, self.b) * self._scale
-
-    def _dropped(self, inputs: Tensor) -> Tensor:
-        """The ranks of a layer draw alike, so those with a part of the inputs take that part of a whole mask."""
-        if not (self.training and self._dropout):
-            return inputs
-        parts, part = (self._group.size(), self._group.rank()) if self._by_inputs else (1, 0)
-        return inputs * nn.functional.dropout(inputs.new_ones(parts, *inputs.shape), self._dropout)[part]
-
-
-def add_terms(linear: Any, terms: dict[int, LowRank], widths: list[int], groups: int) -> None:
-    """The layer's outputs are those of several fused ones, interleaved in `groups`. `terms` are by their place."""
-
-    def add(_: nn.Module, args: tuple[Tensor], output: tuple[Tensor, Tensor | None]) -> tuple[Tensor, Tensor | None]:
-        inputs = args[0]
-        parts = [
-            terms[place](inputs) if place in terms else inputs.new_zeros(*inputs.shape[:-1], width)
-            for place, width in enumerate(widths)
-        ]
-        fused = torch.cat([part.unflatten(-1, (groups, -1)) for part in parts], -1).flatten(-2)
-        return output[0] + fused, output[1]
-
-    linear.terms = nn.ModuleList(terms.values())
-    linear.register_forward_hook(add)

@@ -1,28 +1,27 @@
 """A policy that computes with Megatron. Its Hugging Face `model` only holds the weights, and is never run."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from burnish.distributed.mesh import Mesh
 from burnish.errors import InputError
 from burnish.kernels.attention import Window
+from burnish.kernels.head import Projection
 from burnish.learner.megatron.gpt import AttentionInputs, build_gpt
 from burnish.learner.megatron.working_copy import WorkingCopy, spread
-from burnish.model.backbone import Backbone, Projection
+from burnish.model.backbone import Backbone
 from burnish.model.checks import Capabilities
-from burnish.model.layouts import LAYOUTS, Inputs, Layout
+from burnish.model.layouts import Inputs
 from burnish.model.load import base_model
-from burnish.model.parallel.gathering import Replica, skeleton
-from burnish.model.parallel.weights import ShardedWeights
-from burnish.model.policy import Policy
+from burnish.model.parallel.gathering import ShardedPolicy, skeleton
 from burnish.model.rope import RopeScaling
+from burnish.model.weights import ShardedWeights
 from burnish.sequence import Sequence
 
 
@@ -59,10 +58,8 @@ class _Stage(Backbone):
         return hidden[:, 0], None
 
 
-class MegatronPolicy(Policy):
+class MegatronPolicy(ShardedPolicy):
     """`model` is on the CPU. What is frozen under an adapter stays there, mapped from its files."""
-
-    sharded = True
 
     def __init__(
         self,
@@ -71,14 +68,14 @@ class MegatronPolicy(Policy):
         device: torch.device,
         mesh: Mesh,
         *,
-        layout: Layout | None = None,
         frozen: bool = False,
         align_frozen: bool = False,
         pool: dict[str, Tensor] | None = None,
-        quiet: bool = False,
+        **options: Any,
     ) -> None:
-        self._asked, self._skeleton = layout, skeleton(model)
-        self._replicas: dict[str, Replica] = {}
+        if (layout := options.get("layout")) not in (None, "tree", "packed"):
+            raise InputError(f"The Megatron learner does not support layout={layout!r}. Leave layout unset.")
+        unsharded = skeleton(model)
         self.gpt = build_gpt(base_model(model), mesh.parallel, dtype, device)
         filled = bool(pool)
         if pool is not None:
@@ -93,16 +90,14 @@ class MegatronPolicy(Policy):
                     mesh.world.align(parameter.data)
         weights = ShardedWeights(model, frozen=frozen)
         self.working = WorkingCopy(model, self.gpt, weights, mesh.world, holds_frozen=filled)
-        super().__init__(model, dtype, layout=layout, quiet=quiet, device=device, weights=weights)
+        super().__init__(model, dtype, unsharded, device=device, weights=weights, **options)
         self.layers = list(self.gpt.decoder.layers)
         self.spare_memory -= 4 * sum(target.numel() for target in self.working.trained)
         self.bytes_per_token = _kept_per_token(self.gpt.config) * dtype.itemsize
 
-    def _choose_layout(self, asked: Layout | None) -> Capabilities:
-        if asked not in (None, *LAYOUTS[:2]):
-            raise InputError(f"The Megatron learner does not support layout={asked!r}. Leave layout unset.")
+    def _check_capabilities(self) -> Capabilities:
         self.backbone = _Stage(base_model(self.model), self.gpt, self.device)
-        return Capabilities(asked or "tree", None, [])
+        return Capabilities("tree")
 
     @contextmanager
     def running(self, *, dropout: bool = False, stock: bool = False) -> Iterator[None]:
@@ -114,21 +109,6 @@ class MegatronPolicy(Policy):
     def pass_on(self, sequences: list[Sequence], recompute: int) -> Tensor:
         """What a stage before the last hands to the next: [T, 1, H]."""
         return self._hidden(sequences, recompute, False)[0][:, None]
-
-    def kept_head(self) -> Callable[[Tensor], Tensor]:
-        """The head with the weights that it has now, which it keeps when the working copy takes on others."""
-        head = self.backbone.project.module
-        kept = {name: parameter.clone() for name, parameter in head.named_parameters()}
-        return lambda hidden: functional_call(head, kept, hidden).float()
-
-    @property
-    def unsharded_model(self) -> Any:
-        return self._skeleton
-
-    def whole(self) -> Policy:
-        if self._selected not in self._replicas:
-            self._replicas[self._selected] = Replica(self._skeleton, self._asked)
-        return self._replicas[self._selected].of(self)
 
 
 def _kept_per_token(config: Any) -> int:

@@ -21,7 +21,7 @@ from burnish.learner.megatron.gpt import LowRank, add_terms
 from burnish.learner.megatron.support import Split
 from burnish.model.load import base_model
 from burnish.model.parallel.shards import is_spread, whole
-from burnish.model.weights import Weights
+from burnish.model.weights import ParameterSlots, Weights
 
 _DIMENSIONS = {"outputs": 0, "inputs": 1}
 
@@ -98,8 +98,7 @@ def spread(model: nn.Module, parameters: list[nn.Parameter], dtype: torch.dtype,
     for parameter in parameters:
         tensor = distribute_tensor(parameter.detach().to(device, dtype), _everyone(device.type), [Shard(0)])
         sharded[parameter] = nn.Parameter(tensor, parameter.requires_grad)
-    for module in model.modules():
-        module._parameters.update({name: sharded[p] for name, p in module._parameters.items() if p in sharded})
+    ParameterSlots(model, sharded).fill(sharded)
 
 
 @cache

@@ -4,7 +4,7 @@ A forward pass is a collective: all ranks must make the same number of them, und
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,30 +12,25 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.func import functional_call
 
 from burnish.distributed.mesh import Mesh, Parallel
 from burnish.errors import InputError
 from burnish.kernels.head import TeacherStates
+from burnish.model import budgets
 from burnish.model.backbone import backbone_of
-from burnish.model.checks import Capabilities, choose_layout_by_miniature
+from burnish.model.checks import Capabilities, check_miniature
 from burnish.model.layers import decoder_layers
 from burnish.model.layouts import Layout
 from burnish.model.load import base_model
-from burnish.model.parallel.gathering import Replica, skeleton
+from burnish.model.parallel.gathering import ShardedPolicy, skeleton
 from burnish.model.parallel.shards import local
 from burnish.model.parallel.tensor_parallel import TensorPlan
-from burnish.model.parallel.weights import FsdpWeights
-from burnish.model.policy import Policy
+from burnish.model.weights import ShardedWeights
 from burnish.sequence import Prompt, Sequence
 
-_DEFERRED_SHARE = 0.25  # of the spare memory, which whole gradients may take so as to be reduced once
 
-
-class ShardedPolicy(Policy):
+class FsdpPolicy(ShardedPolicy):
     """`model` may be on the CPU and mapped from its files: only one layer at a time is ever whole on the device."""
-
-    sharded = True
 
     def __init__(
         self,
@@ -44,11 +39,10 @@ class ShardedPolicy(Policy):
         device: torch.device,
         mesh: Mesh,
         *,
-        layout: Layout | None = None,
         frozen: bool = False,
         align_frozen: bool = False,
         pool: dict[str, Tensor] | None = None,
-        quiet: bool = False,
+        **options: Any,
     ) -> None:
         if getattr(model, "is_quantized", False):
             raise InputError("A quantized model cannot be sharded. Leave out FSDP and tensor parallelism.")
@@ -56,8 +50,7 @@ class ShardedPolicy(Policy):
             model.requires_grad_(False)
         if dtype == torch.float32 and not align_frozen:
             _widen_constants(base_model(model))
-        self._mesh, self._asked, self._skeleton = mesh, layout, skeleton(model)
-        self._replicas: dict[str, Replica] = {}
+        self._mesh, unsharded = mesh, skeleton(model)
         self._outputs: list[Tensor] = []
         if pool:
             _replace_frozen(model, lambda name, like: torch.empty_like(like, device="meta", dtype=pool[name].dtype))
@@ -67,28 +60,27 @@ class ShardedPolicy(Policy):
         model.register_forward_hook(self._note_output)
         self._parts = [module for module in model.modules() if isinstance(module, FSDPModule)]
         weights = self._fsdp = FsdpWeights(model, device, frozen=frozen)
-        super().__init__(model, dtype, layout=layout, quiet=quiet, device=device, weights=weights)
+        super().__init__(model, dtype, unsharded, device=device, weights=weights, **options)
         self.partial = [
             parameter for module in per_head for parameter in module.parameters() if parameter.requires_grad
         ]
         self.spare_memory -= _gathered_bytes(model, self.layers, dtype, mesh.parallel)
         whole_gradients = 4 * sum(master.numel() for master in self.weights.masters) // mesh.parallel.tensor
-        self._defers = all(mesh.world.gather(whole_gradients < _DEFERRED_SHARE * self.spare_memory))
+        self._defers = all(mesh.world.gather(budgets.can_defer_reduction(whole_gradients, self.spare_memory)))
         self.spare_memory -= whole_gradients * self._defers
 
-    def _choose_layout(self, asked: Layout | None) -> Capabilities:
+    def _check_capabilities(self) -> Capabilities:
         """An experiment that fails halfway would leave the ranks out of step, so all are made on a small copy."""
         self.backbone = backbone_of(self.model)
-        return choose_layout_by_miniature(base_model(self._skeleton), asked)
+        return check_miniature(base_model(self._skeleton))
 
-    def check_media(self, prompt: Prompt, what: str) -> None:
+    def check_media(self, prompt: Prompt, what: str, layout: Layout | None = None) -> None:
         """The trial may fail halfway on one rank, so each first makes it by itself."""
-        is_due = prompt.media and self.layout != "rows" and self.vision.needs_rows is None
-        if is_due and self._mesh.parallel.tensor == 1:
-            with self._fsdp.alone():
-                super().check_media(prompt, what)
+        if self._needs_media_trial(prompt, layout) and self._mesh.parallel.tensor == 1:
+            with self._fsdp.without_collectives():
+                super().check_media(prompt, what, layout)
             self.vision.needs_rows = any(self._mesh.world.gather(self.vision.needs_rows)) or None
-        super().check_media(prompt, what)
+        super().check_media(prompt, what, layout)
 
     @contextmanager
     def running(self, *, dropout: bool = False, stock: bool = False) -> Iterator[None]:
@@ -118,23 +110,77 @@ class ShardedPolicy(Policy):
 
     @torch.no_grad()
     def teacher_states(self, sequences: list[Sequence]) -> TeacherStates:
-        """The head is applied while other weights are gathered, so it is copied out."""
-        projection = self.backbone.project
         with self.running():
-            hidden = self.scored_hidden(sequences)
-            head = {name: parameter.clone() for name, parameter in projection.module.named_parameters()}
-        return TeacherStates(
-            hidden, lambda part: projection.finish(functional_call(projection.module, head, part).float())
-        )
+            return TeacherStates(self.scored_hidden(sequences), self.copied_head())
+
+
+class FsdpWeights(ShardedWeights):
+    def __init__(self, model: Any, device: torch.device, *, frozen: bool = False) -> None:
+        super().__init__(model, frozen=frozen)
+        self._model, self._state = model, model._get_fsdp_state()
+        self._offloaded_from = device if any(master.device.type != device.type for master in self.masters) else None
+
+    @contextmanager
+    def using(self, name: str) -> Iterator[None]:
+        self._await_uploads(name)
+        with super().using(name):
+            try:
+                yield
+            finally:
+                self._await_uploads(name)
+
+    def _await_uploads(self, name: str) -> None:
+        """The GPU reads offloaded shards in its own time, and must be done before the CPU trades them."""
+        if self._offloaded_from is not None and name != "policy":
+            torch.cuda.synchronize(self._offloaded_from)
+
+    @contextmanager
+    def without_collectives(self) -> Iterator[None]:
+        """Within this, passes that are not a step's last run the same code and need no other rank.
+
+        They compute with this rank's shards, repeated, so their numbers and gradients are not the model's.
+        """
+        usual = [(group, group._all_gather_comm, group._reduce_scatter_comm) for group in self._groups]
+        for group, _, _ in usual:
+            group._all_gather_comm = group._reduce_scatter_comm = _NoExchange()
+        try:
+            yield
+        finally:
+            for group, gather, scatter in usual:
+                group._all_gather_comm, group._reduce_scatter_comm = gather, scatter
 
     @property
-    def unsharded_model(self) -> Any:
-        return self._skeleton
+    def _groups(self) -> list[Any]:
+        parts = [module for module in self._model.modules() if hasattr(module, "_get_fsdp_state")]
+        return list(filter(None, (part._get_fsdp_state()._fsdp_param_group for part in parts)))
 
-    def whole(self) -> Policy:
-        if self._selected not in self._replicas:
-            self._replicas[self._selected] = Replica(self._skeleton, self._asked)
-        return self._replicas[self._selected].of(self)
+    def end_pass(self) -> None:
+        """After an error. FSDP2 would take the next pass for the rest of this one, and never reduce its gradients."""
+        if self._state._is_root and hasattr(self._model, "reset_iter_state"):
+            self._model.reset_iter_state()
+
+    def discard_gradients(self) -> None:
+        """Those that FSDP2 holds whole, to be reduced with the last micro-batch's."""
+        self.end_pass()
+        if self._state._state_ctx.post_backward_final_callback_queued:
+            raise InputError("This torch cannot go on after an error in a sharded backward pass. Use 2.13 or newer.")
+        for group in self._groups:
+            group._partial_reduce_output = None
+            for held in group.fsdp_params:
+                held.unsharded_accumulated_grad = None
+                if hasattr(held, "_unsharded_param"):
+                    held.unsharded_param.grad = None
+
+
+class _NoExchange:
+    """In place of FSDP2's all-gather and reduce-scatter: it fills the result with this rank's own numbers."""
+
+    def allocate(self, size: Iterable[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, *_: object, **__: object) -> None:
+        part = input_tensor[: len(output_tensor)].clone()  # the two may overlap
+        output_tensor.view(-1, len(part)).copy_(part)
 
 
 def _gathered_bytes(model: Any, layers: list[nn.Module], dtype: torch.dtype, parallel: Parallel) -> int:

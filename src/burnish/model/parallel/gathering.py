@@ -4,22 +4,67 @@ import copy
 import mmap
 import tempfile
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from burnish.distributed.collectives import together
 from burnish.distributed.world import World
-from burnish.model.layouts import Layout
 from burnish.model.load import has_adapter
 from burnish.model.policy import Policy
 from burnish.model.saving import read_parameters
+from burnish.model.weights import ParameterSlots
 
 _ALIGNMENT = 64
+
+
+class ShardedPolicy(Policy):
+    """A policy whose weights are spread over ranks. `whole` gives each rank a replica to sample from."""
+
+    sharded = True
+
+    def __init__(self, model: Any, dtype: torch.dtype, unsharded: Any, **options: Any) -> None:
+        """`unsharded` is the `skeleton` of the model, taken before it was sharded."""
+        self._skeleton = unsharded
+        self._replicas: dict[str, tuple[Policy, tuple[int, int]]] = {}  # each with the `changes` that it has seen
+        super().__init__(model, dtype, **options)
+
+    @property
+    def unsharded_model(self) -> Any:
+        return self._skeleton
+
+    @torch.no_grad()
+    def whole(self) -> Policy:
+        """Bring the replica up to date in place, so that samplers keep their tensors. All ranks call this together."""
+        changes = self.weights.changes
+        replica, seen = self._replicas.get(self._selected) or (self._new_replica(), changes)
+        if changes != seen:
+            parameters = dict(replica.model.named_parameters())
+            for name, tensor in self.export(frozen=changes[1] != seen[1]):
+                parameters[name].copy_(tensor)
+            replica.weights.refresh(frozen=True)
+        self._replicas[self._selected], replica.version = (replica, changes), self.version
+        return replica
+
+    def copied_head(self) -> Callable[[Tensor], Tensor]:
+        """Return the head with a copy of its present weights, for use while the model holds others."""
+        projection = self.backbone.project
+        weights = {name: parameter.clone() for name, parameter in projection.module.named_parameters()}
+        return lambda hidden: projection.finish(functional_call(projection.module, weights, hidden).float())
+
+    def _new_replica(self) -> Policy:
+        empty = dict(self._skeleton.named_parameters())
+        filled = {id(empty[name]): nn.Parameter(tensor.clone(), False) for name, tensor in self.export()}
+        model = copy.deepcopy(self._skeleton, filled).to(self.device)
+        replica = Policy(model, self.dtype, layout=self._asked_layout, frozen=True, quiet=True)
+        # What is free now includes the room for an optimizer that has yet to take its first step.
+        replica.spare_memory = max(0, self.spare_memory - sum(parameter.nbytes for parameter in model.parameters()))
+        return replica
 
 
 @contextmanager
@@ -34,18 +79,41 @@ def gathered(policy: Policy, folder: Path, world: World) -> Iterator[Any]:
     model, wanted = policy.model, read_parameters(policy.model)
     tensors = policy.weights.export("policy", policy.device, frozen=not wanted <= policy.weights.named_masters().keys())
     kept = ((name, tensor) for name, tensor in tensors if name in wanted)
-    spilled, failure = {}, None
+    spilled: dict[str, Tensor] = {}
+    read_on_first(world, tensors, lambda: spilled.update(_spilled(kept, folder, widen=not has_adapter(model))))
+    swaps = {p: nn.Parameter(spilled[name], p.requires_grad) for name, p in model.named_parameters() if name in spilled}
+    with ParameterSlots(model, swaps).filled_with(swaps):
+        yield _unwrapped(model)
+
+
+def read_on_first(world: World, tensors: Iterator[object], read: Callable[[], None]) -> None:
+    """Have the first rank `read` an export of weights, while all ranks contribute. If that fails, all raise."""
+    failure = None
     try:
         if world.is_first:
-            spilled = _spilled(kept, folder, widen=not has_adapter(model))
-    except OSError as error:
+            read()
+    except Exception as error:
         failure = error
-    deque(tensors, maxlen=0)  # each tensor needs every rank's part, also when the disk is full
+    deque(tensors, maxlen=0)  # each tensor needs every rank's shard, also after a failure
     with together(world):
         if failure:
             raise failure
-    with _holding(model, spilled):
-        yield _unwrapped(model)
+
+
+def skeleton(model: Any) -> Any:
+    """The same modules and buffers, with parameters that take no memory."""
+    hollow = {id(p): nn.Parameter(torch.empty_like(p, device="meta"), False) for p in model.parameters()}
+    return copy.deepcopy(model, hollow)
+
+
+def twin(model: Any) -> Any:
+    """Modules and buffers of its own, with frozen parameters in the memory of `model`'s."""
+    return copy.deepcopy(model, {id(p): _frozen_view(p) for p in model.parameters()})
+
+
+def _frozen_view(parameter: nn.Parameter) -> nn.Parameter:
+    """A quantized parameter is more than its data, and is shared as it is."""
+    return nn.Parameter(parameter.data, False) if type(parameter) is nn.Parameter else parameter
 
 
 def _spilled(tensors: Iterable[tuple[str, Tensor]], folder: Path, *, widen: bool) -> dict[str, Tensor]:
@@ -66,67 +134,9 @@ def _spilled(tensors: Iterable[tuple[str, Tensor]], folder: Path, *, widen: bool
     }
 
 
-@contextmanager
-def _holding(model: nn.Module, tensors: dict[str, Tensor]) -> Iterator[None]:
-    swaps = {p: nn.Parameter(tensors[name], p.requires_grad) for name, p in model.named_parameters() if name in tensors}
-    slots = [(m._parameters, key, p) for m in model.modules() for key, p in m._parameters.items() if p in swaps]
-    for owner, key, parameter in slots:
-        owner[key] = swaps[parameter]
-    try:
-        yield
-    finally:
-        for owner, key, parameter in slots:
-            owner[key] = parameter
-
-
 def _unwrapped(model: nn.Module) -> nn.Module:
     """Sharding may give a model a class of torch's making, and transformers saves a class's name and its code."""
     own = next(kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch.distributed"))
     plain: nn.Module = object.__new__(own)
     plain.__dict__ = model.__dict__
     return plain
-
-
-def skeleton(model: Any) -> Any:
-    """The same modules and buffers, with parameters that take no memory."""
-    hollow = {id(p): nn.Parameter(torch.empty_like(p, device="meta"), False) for p in model.parameters()}
-    return copy.deepcopy(model, hollow)
-
-
-def twin(model: Any) -> Any:
-    """Modules and buffers of its own, with frozen parameters in the memory of `model`'s."""
-    return copy.deepcopy(model, {id(p): _frozen_view(p) for p in model.parameters()})
-
-
-def _frozen_view(parameter: nn.Parameter) -> nn.Parameter:
-    """A quantized parameter is more than its data, and is shared as it is."""
-    return nn.Parameter(parameter.data, False) if type(parameter) is nn.Parameter else parameter
-
-
-class Replica:
-    def __init__(self, hollow: Any, layout: Layout | None) -> None:
-        self._skeleton, self._layout = hollow, layout
-        self._policy: Policy | None = None
-        self._copied = -1, -1
-
-    @torch.no_grad()
-    def of(self, source: Policy) -> Policy:
-        """Brought up to date in place, so that samplers keep their tensors. All ranks must ask together."""
-        changes = source.weights.changes
-        if self._policy is None:
-            self._policy = Policy(self._filled(source), source.dtype, layout=self._layout, frozen=True, quiet=True)
-            # What is free now includes the room for an optimizer that has yet to take its first step.
-            size = sum(parameter.nbytes for parameter in self._policy.model.parameters())
-            self._policy.spare_memory = max(0, source.spare_memory - size)
-        elif changes != self._copied:
-            parameters = dict(self._policy.model.named_parameters())
-            for name, tensor in source.export(frozen=changes[1] != self._copied[1]):
-                parameters[name].copy_(tensor)
-            self._policy.weights.refresh(frozen=True)
-        self._copied, self._policy.version = changes, source.version
-        return self._policy
-
-    def _filled(self, source: Policy) -> Any:
-        hollow = dict(self._skeleton.named_parameters())
-        filled = {id(hollow[name]): nn.Parameter(tensor.clone(), False) for name, tensor in source.export()}
-        return copy.deepcopy(self._skeleton, filled).to(source.device)

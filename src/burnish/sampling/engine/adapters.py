@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from burnish.model.layers import Forwards
+from burnish.kernels.selection import Forwards
+from burnish.model import budgets
 from burnish.model.load import has_adapter
 from burnish.model.policy import Policy
 
-_MEMORY_SHARE = 0.1  # of the spare memory, at most. The copy stays during training, since graphs hold its addresses
 _BF16_SPACING = 2**16  # in units of the last bit of fp32
 
 
@@ -35,7 +35,9 @@ class MergedAdapters:
     def refresh(self) -> None:
         """Take up the present weights. The copy keeps its addresses unless `adapter_settings` have changed."""
         plain = list(filter(_is_plain, self._layers))
-        if sum(layer.base_layer.weight.nbytes for layer in plain) > _MEMORY_SHARE * self._policy.spare_memory:
+        if not budgets.can_merge_adapters(
+            sum(layer.base_layer.weight.nbytes for layer in plain), self._policy.spare_memory
+        ):
             plain = []
         self._merged = {layer: self._merged.get(layer) or _empty_like(layer.base_layer) for layer in plain}
         # With the same draws each time, the copy depends on the weights alone, and a resumed run repeats.

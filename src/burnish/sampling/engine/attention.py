@@ -37,17 +37,6 @@ class AttentionBackend(Protocol):
         """For the next steps of these requests, each of which has one token in a step."""
 
 
-def page_table(rows: list[list[int]]) -> IntArray:
-    table = np.full((len(rows), max(1, *map(len, rows))), NULL_PAGE)
-    for row, pages in zip(table, rows, strict=True):
-        row[: len(pages)] = pages
-    return table
-
-
-def cache_of(module: nn.Module) -> LayerCache:
-    return cast(LayerCache, getattr(module, ATTRIBUTE))
-
-
 class PlainBackend:
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -62,6 +51,41 @@ class PlainBackend:
         return partial(_Decode, _SharedPrefixes(rows, self._device))
 
 
+class TritonBackend:
+    """The kernel finds the page table by an address on the device, so a graph serves tables of every width."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._table = torch.empty(0)
+        self._table_address = torch.zeros(2, dtype=torch.int64, device=device)  # and its width
+
+    def padded(self, num_tokens: int) -> int:
+        return max(2, num_tokens)  # a size of 1 would be compiled as a case of its own
+
+    def prefill(self, prefills: list[Prefill]) -> AttentionFactory:
+        self._set_table([prefill.pages for prefill in prefills])
+        indices = np.concatenate([np.arange(prefill.start, prefill.stop) for prefill in prefills])
+        rows = np.repeat(np.arange(len(prefills)), [prefill.stop - prefill.start for prefill in prefills])
+        padding = (0, self.padded(len(rows)) - len(rows))
+        rows, indices = np.pad(rows, padding, "edge"), np.pad(indices, padding, constant_values=-1)
+        return partial(
+            _TritonAttention, self._table_address, upload(rows, self._device), upload(indices, self._device), False
+        )
+
+    def decode(self, rows: list[ScheduledRequest]) -> DecodeAttention:
+        self._set_table([row.pages for row in rows])
+        return self._step
+
+    def _step(self, indices: Tensor, window: Window) -> Attention:
+        return _TritonAttention(
+            self._table_address, torch.arange(len(indices), device=self._device), indices, True, window
+        )
+
+    def _set_table(self, rows: list[list[int]]) -> None:
+        self._table = upload(_page_table(rows).astype(np.int32), self._device)
+        self._table_address.copy_(upload(np.array([self._table.data_ptr(), self._table.shape[1]]), self._device))
+
+
 class _Pages:
     """A [B, W] page table, from which tensors of the cache are read."""
 
@@ -74,11 +98,6 @@ class _Pages:
         """[B * KV heads, W * PAGE_SIZE, D], as a copy."""
         found = stored.flatten(0, 1).index_select(0, self._places(stored.shape[1]))
         return found.view(-1, self.length, stored.shape[-1])
-
-
-def _by_head(pages: Tensor, heads: int) -> Tensor:
-    """[B, 1, W] pages -> their [B * heads * W] places among the (page, head) pairs of the cache."""
-    return (pages * heads + torch.arange(heads, device=pages.device)[:, None]).flatten()
 
 
 class _Slots:
@@ -107,14 +126,14 @@ class _Prefill(Attention):
         self._parts = [
             (
                 p.stop,
-                _Pages(page_table([p.pages[: pages_for(p.stop)]]), device),
+                _Pages(_page_table([p.pages[: pages_for(p.stop)]]), device),
                 SuffixAttention(p.stop, p.stop - p.start, device, window),
             )
             for p in prefills
         ]
 
     def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        layer = cache_of(module)
+        layer = _cache_of(module)
         self._slots.write(layer, key, value)
         outputs = []
         for (length, pages, attend), own in zip(self._parts, query.to(layer.dtype).split(self._sizes, 2), strict=True):
@@ -139,8 +158,8 @@ class _SharedPrefixes:
         for number, (prefix, indices) in enumerate(groups.items()):
             slots[number, : len(indices)] = indices
             group[indices], slot[indices], num_shared[indices] = number, range(len(indices)), len(prefix)
-        self.shared = _Pages(page_table(list(map(list, groups))), device)
-        self.own = _Pages(page_table([row.pages[n:] for row, n in zip(rows, num_shared, strict=True)]), device)
+        self.shared = _Pages(_page_table(list(map(list, groups))), device)
+        self.own = _Pages(_page_table([row.pages[n:] for row, n in zip(rows, num_shared, strict=True)]), device)
         self.num_shared = upload(num_shared * PAGE_SIZE, device)[:, None]  # [R, 1], tokens
         places = partial(self._places, upload(slots, device), upload(group, device), upload(slot, device))
         self._regrouping = cache(places)
@@ -173,7 +192,7 @@ class _Decode(Attention):
         self._slots = _Slots(pages.masked_fill(idle, NULL_PAGE)[:, 0], indices)
 
     def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        layer, prefixes, (_, heads, rows, _) = cache_of(module), self._prefixes, key.shape
+        layer, prefixes, (_, heads, rows, _) = _cache_of(module), self._prefixes, key.shape
         shared, own = prefixes.shared, prefixes.own
         self._slots.write(layer, key, value)
         query = query.transpose(1, 2).reshape(rows * heads, -1, query.shape[-1]).to(layer.dtype)
@@ -182,3 +201,33 @@ class _Decode(Attention):
         output = prefixes.multiply(weights[..., : shared.length], shared.read(layer.values), heads)
         output += weights[..., shared.length :].bmm(own.read(layer.values))
         return output.view(1, rows, -1, value.shape[-1])
+
+
+class _TritonAttention(Attention):
+    def __init__(self, table_address: Tensor, rows: Tensor, indices: Tensor, decoding: bool, window: Window) -> None:
+        self._places = table_address, rows, indices, window.first(indices)
+        self._decoding = torch.tensor(decoding)  # as a tensor, so that one compiled layer serves both kinds of pass
+
+    def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        from burnish.kernels.paged_attention import paged_attention  # only a GPU build of torch has Triton
+
+        layer = _cache_of(module)
+        new = [x[0].transpose(0, 1).to(layer.dtype).contiguous() for x in (query, key, value)]
+        settings = scoring.sinks, scoring.scale, scoring.softcap or 0.0, PAGE_SIZE
+        return paged_attention(*new, layer.addresses, *self._places, self._decoding, *settings)[None]
+
+
+def _page_table(rows: list[list[int]]) -> IntArray:
+    table = np.full((len(rows), max(1, *map(len, rows))), NULL_PAGE)
+    for row, pages in zip(table, rows, strict=True):
+        row[: len(pages)] = pages
+    return table
+
+
+def _cache_of(module: nn.Module) -> LayerCache:
+    return cast(LayerCache, getattr(module, ATTRIBUTE))
+
+
+def _by_head(pages: Tensor, heads: int) -> Tensor:
+    """[B, 1, W] pages -> their [B * heads * W] places among the (page, head) pairs of the cache."""
+    return (pages * heads + torch.arange(heads, device=pages.device)[:, None]).flatten()

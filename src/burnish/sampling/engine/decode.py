@@ -80,3 +80,22 @@ def decode_step(backbone: Backbone, attention: DecodeAttention, choose: Chooser,
     batch.length.add_(live)
     batch.step.add_(live)
     return hidden * live
+
+
+class PendingTokens:
+    """Decoding steps that have been launched. Their tokens travel to the host while the device goes on."""
+
+    def __init__(self, rows: list[ScheduledRequest], batch: DecodeBatch, steps: int, version: int) -> None:
+        self.rows = {row: number for number, row in enumerate(rows)}
+        self.next_tokens = batch.token.clone()
+        self._steps, self._version = steps, version
+        self._results = [x.to("cpu", non_blocking=True, copy=True) for x in (batch.tokens, batch.logprobs)]
+        self._arrival = torch.cuda.current_stream().record_event() if batch.tokens.is_cuda else None
+
+    def deliver(self) -> None:
+        """Wait for the tokens, and add them to the requests. A preempted one draws the same tokens again later."""
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        for row, tokens, logprobs in zip(self.rows, *(x.tolist() for x in self._results), strict=False):
+            for token, logprob in zip(tokens[: self._steps] if row.is_running else (), logprobs, strict=False):
+                row.request.add(token, logprob, self._version)

@@ -3,10 +3,12 @@
 import torch
 
 from burnish.errors import InputError
+from burnish.model.budgets import LIMITS, EngineLimits
 from burnish.model.hardware import reclaim_memory, register_holder
 from burnish.model.policy import Policy
-from burnish.sampling.engine.kv_cache import LIMITS, CacheBudget, EngineLimits, KVCache, Stage
-from burnish.sampling.engine.model_runner import ModelRunner, PendingTokens
+from burnish.sampling.engine.decode import PendingTokens
+from burnish.sampling.engine.kv_cache import CacheBudget, KVCache, Stage
+from burnish.sampling.engine.model_runner import ModelRunner
 from burnish.sampling.engine.pages import PagePool, pages_for
 from burnish.sampling.engine.scheduler import Scheduler
 from burnish.sampling.request import Request, RequestQueue, SamplerStats, warn_short_of_memory
@@ -20,7 +22,7 @@ class Engine:
     ) -> None:
         self._policy, self._waiting, self._stats = policy, waiting, stats
         self._limits = limits or LIMITS[policy.device.type]
-        self._cache = KVCache(policy.specs, policy.device)
+        self._cache = KVCache(policy.capabilities.attention, policy.device)
         self._budget = CacheBudget(policy, self._cache, self._limits)
         self._runner = ModelRunner(policy, self._cache, self._limits, stats)
         self._scheduler: Scheduler | None = None  # exists only while the cache holds something
@@ -28,10 +30,6 @@ class Engine:
         self._stage: Stage = "cache"
         self._weights: object = None  # which the cache was computed with
         self._usual_pages = 0  # what the cache last grew to, so that the next rollout allocates it at once
-
-    @property
-    def can_serve(self) -> bool:
-        return self._policy.layout != "rows"
 
     def check(self, request: Request) -> None:
         """A request that may stop early is refused only if it does outgrow the memory."""
@@ -105,9 +103,9 @@ class Engine:
         return given_up + scheduler.retire()
 
     def _deliver(self) -> None:
-        if (steps_per_launch := self._pending) is not None:
+        if (pending := self._pending) is not None:
             self._pending = None
-            steps_per_launch.deliver()
+            pending.deliver()
 
     def _update_cache(self, scheduler: Scheduler) -> None:
         """The cache grows by half when it is full, up to the scheduler's limit."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from burnish.kernels.attention import Unsupported
-from burnish.kernels.selection import disagreement
+from burnish.kernels.selection import require_close
 from burnish.sampling.engine.decode import DecodeBatch
 from burnish.sampling.request import SamplerStats
 
@@ -77,8 +77,8 @@ class Graphs:
         _copy(batch, into=graph.batch)
         found = graph.replay().clone()
         expected = self._step(_first_rows(batch, len(batch.token)))
-        if not (error := disagreement(found, expected)) <= self._tolerance and expected.isfinite().all():
-            raise Unsupported(f"its hidden states are {error:.1%} off")
+        if expected.isfinite().all():
+            require_close("its hidden states", found, expected, self._tolerance)
 
 
 def _key(batch: DecodeBatch) -> tuple[int, ...]:

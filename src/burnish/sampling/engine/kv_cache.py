@@ -1,12 +1,14 @@
 """The tensors that hold each layer's keys and values in pages, and how many pages there may be."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from burnish.model import budgets
+from burnish.model.budgets import FEWEST_TOKENS, EngineLimits
 from burnish.model.checks import AttentionSpec
 from burnish.model.hardware import free_memory
 from burnish.model.policy import Policy
@@ -16,11 +18,6 @@ from burnish.sampling.request import Request, out_of_memory
 
 ATTRIBUTE = "_burnish_cache"  # where an attention layer finds its cache; a lookup by layer would compile once for each
 Stage = Literal["cache", "prefill", "decode"]
-
-_FREE_SHARE = 0.85  # of the free memory, which the cache may take; the rest is for activations and graphs
-_CPU_SHARE = 0.5  # of the spare memory, unless a request needs more by itself: the host has no second try
-_TRAINING_SHARE = 0.3  # of the spare memory, which the cache may keep while the learner works
-_FEWEST_PREFILL_TOKENS = 256
 
 
 class LayerCache:
@@ -42,16 +39,6 @@ class LayerCache:
         self.keys = _resized(self.keys, num_pages)
         self.values = _resized(self.values, num_pages)
         self.addresses.copy_(upload(np.array([self.keys.data_ptr(), self.values.data_ptr()]), self.addresses.device))
-
-
-def _resized(old: Tensor, num_pages: int) -> Tensor:
-    # torch's allocator would give up its unused blocks too, but only after a failure that it reports to the user.
-    if old.is_cuda and torch.cuda.mem_get_info(old.device)[0] < 2 * num_pages * old.stride(0) * old.itemsize:
-        torch.cuda.empty_cache()
-    # Zeros, since plain attention gives an unwritten slot the weight 0, and 0 * NaN is NaN.
-    new = old.new_zeros(num_pages, *old.shape[1:])
-    new[: len(old)] = old[:num_pages]
-    return new
 
 
 class KVCache:
@@ -86,17 +73,6 @@ class KVCache:
                 stored.index_copy_(0, targets, stored.index_select(0, sources))
 
 
-@dataclass(frozen=True)
-class EngineLimits:
-    max_rows: int  # requests in a decoding step
-    steps_per_launch: int = 1  # steps that are launched together, without the host looking at their tokens
-    lookahead: bool = False  # whether a burst is launched before the last one is read, so that the device never idles
-    prefill_tokens: int = 8192  # in one forward pass
-
-
-LIMITS = {"cpu": EngineLimits(max_rows=128), "cuda": EngineLimits(max_rows=256, steps_per_launch=8, lookahead=True)}
-
-
 class CacheBudget:
     def __init__(self, policy: Policy, cache: KVCache, limits: EngineLimits) -> None:
         self._policy, self._cache, self._full_limits = policy, cache, limits
@@ -109,7 +85,7 @@ class CacheBudget:
 
     @property
     def hinders_training(self) -> bool:
-        return self._cache.nbytes > max(0, _TRAINING_SHARE * self._policy.spare_memory)
+        return not budgets.can_keep_cache_in_training(self._cache.nbytes, self._policy.spare_memory)
 
     def page_limit(self) -> int:
         """For all requests together."""
@@ -128,13 +104,13 @@ class CacheBudget:
         self._ceiling = (self._cache.num_pages if stage == "cache" else page_limit) * 3 // 4
         if stage == "decode":
             self.limits = replace(self.limits, max_rows=max(1, self.limits.max_rows // 2))
-        elif stage == "prefill" and self.limits.prefill_tokens > _FEWEST_PREFILL_TOKENS:
+        elif stage == "prefill" and self.limits.prefill_tokens > FEWEST_TOKENS:
             self.limits = replace(self.limits, prefill_tokens=self.limits.prefill_tokens // 2)
 
     def is_exhausted(self, stage: Stage, num_pages: int) -> bool:
         """Whether nothing is left to give up for a request that is alone, and holds this many pages."""
         is_tight = self._ceiling is not None and self._ceiling <= num_pages
-        return is_tight and (stage != "prefill" or self.limits.prefill_tokens <= _FEWEST_PREFILL_TOKENS)
+        return is_tight and (stage != "prefill" or self.limits.prefill_tokens <= FEWEST_TOKENS)
 
     def refusal(self, request: Request, length: int, *, ran_out: bool = False) -> str:
         """Why this many tokens of a request do not fit: by arithmetic, or because the device `ran_out`."""
@@ -146,17 +122,26 @@ class CacheBudget:
         return out_of_memory(request, length, f"{needed}, and {room}")
 
     def _usual_limit(self) -> int:
-        policy = self._policy
-        return self._pages_in(_CPU_SHARE * policy.spare_memory if policy.device.type == "cpu" else self._free_bytes())
+        return self._pages_in(budgets.usual_cache(self._free_bytes(), self._policy.spare_memory, self._policy.device))
 
     def _capped(self, num_pages: int) -> int:
         return num_pages if self._ceiling is None else min(num_pages, self._ceiling)
 
     def _free_bytes(self) -> float:
-        return _FREE_SHARE * (free_memory(self._policy.device) + self._cache.nbytes)
+        return budgets.largest_cache(free_memory(self._policy.device) + self._cache.nbytes)
 
     def _pages_in(self, num_bytes: float) -> int:
         return max(0, int(num_bytes // self._cache.page_bytes))
+
+
+def _resized(old: Tensor, num_pages: int) -> Tensor:
+    # torch's allocator would give up its unused blocks too, but only after a failure that it reports to the user.
+    if old.is_cuda and torch.cuda.mem_get_info(old.device)[0] < 2 * num_pages * old.stride(0) * old.itemsize:
+        torch.cuda.empty_cache()
+    # Zeros, since plain attention gives an unwritten slot the weight 0, and 0 * NaN is NaN.
+    new = old.new_zeros(num_pages, *old.shape[1:])
+    new[: len(old)] = old[:num_pages]
+    return new
 
 
 def _size(num_bytes: int) -> str:

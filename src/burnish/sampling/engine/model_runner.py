@@ -10,21 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from burnish.kernels.attention import Unsupported
-from burnish.kernels.selection import PLAIN, disagreement, falling_back, tolerance
+from burnish.kernels.attention import routed
+from burnish.kernels.selection import PLAIN, Forwards, require_close, select_fast_path, tolerance
 from burnish.kernels.small_batch_linear import small_batch_forwards
-from burnish.model.layers import Forwards, attached
+from burnish.model.budgets import EngineLimits
+from burnish.model.layers import attached
 from burnish.model.layouts import Inputs
 from burnish.model.media import footprint
 from burnish.model.policy import Policy
 from burnish.objectives.loss import upload
 from burnish.sampling.choice import CompiledChoice, choose_from_head
 from burnish.sampling.engine.adapters import MergedAdapters, adapted_layers, adapter_settings
-from burnish.sampling.engine.attention import AttentionBackend, DecodeAttention, PlainBackend
-from burnish.sampling.engine.decode import Chooser, DecodeBatch, decode_step
+from burnish.sampling.engine.attention import AttentionBackend, DecodeAttention, PlainBackend, TritonBackend
+from burnish.sampling.engine.decode import Chooser, DecodeBatch, PendingTokens, decode_step
 from burnish.sampling.engine.experts import grouped, plain_experts
 from burnish.sampling.engine.graphs import CudaRecorder, Graphs, Recorder, graph_sizes
-from burnish.sampling.engine.kv_cache import ATTRIBUTE, EngineLimits, KVCache
+from burnish.sampling.engine.kv_cache import ATTRIBUTE, KVCache
 from burnish.sampling.engine.scheduler import Prefill, ScheduledRequest
 from burnish.sampling.params import SamplingParams
 from burnish.sampling.request import Request, SamplerStats
@@ -32,25 +33,6 @@ from burnish.sequence import Prompt
 
 _PROBE_PAGES = ([3, 1, 4], [2, 5])
 _PROBE_LENGTHS = (40, 21)
-
-
-class PendingTokens:
-    """Decoding steps that have been launched. Their tokens travel to the host while the device goes on."""
-
-    def __init__(self, rows: list[ScheduledRequest], batch: DecodeBatch, steps: int, version: int) -> None:
-        self.rows = {row: number for number, row in enumerate(rows)}
-        self.next_tokens = batch.token.clone()
-        self._steps, self._version = steps, version
-        self._results = [x.to("cpu", non_blocking=True, copy=True) for x in (batch.tokens, batch.logprobs)]
-        self._arrival = torch.cuda.current_stream().record_event() if batch.tokens.is_cuda else None
-
-    def deliver(self) -> None:
-        """Wait for the tokens, and add them to the requests. A preempted one draws the same tokens again later."""
-        if self._arrival is not None:
-            self._arrival.synchronize()
-        for row, tokens, logprobs in zip(self.rows, *(x.tolist() for x in self._results), strict=False):
-            for token, logprob in zip(tokens[: self._steps] if row.is_running else (), logprobs, strict=False):
-                row.request.add(token, logprob, self._version)
 
 
 @dataclass(frozen=True)
@@ -84,7 +66,7 @@ class ModelRunner:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Around all other calls."""
-        with self._policy.running(), attached(ATTRIBUTE, self._cache.layers):
+        with self._policy.running(stock=True), routed(self._policy.model), attached(ATTRIBUTE, self._cache.layers):
             if not self._is_probed:
                 self._choose_path()
             if self._policy.device.type == "cpu":
@@ -141,47 +123,50 @@ class ModelRunner:
             return decode_step(self._policy.backbone, attention, choose, batch)
 
     def _graphs_for(self, batch: DecodeBatch, attention: DecodeAttention) -> Graphs | None:
-        if self._make_recorder is None:
-            return None
-        graphs, self._graphs = self._graphs, None  # a capture that fails takes the others with it
-        with falling_back("Decoding cannot be replayed as a graph, so sampling is slower"):
-            if graphs is None:
-                step = partial(self._step, self._path, attention, self._choose)
-                graphs = Graphs(step, self._make_recorder(), tolerance(self._policy.dtype), self._stats)
-            if not graphs.has(batch):
-                graphs.capture(batch)
-            self._graphs = graphs
+        """Return graphs that can run this batch, capturing them if need be. After one failure there are none."""
+        graphs, make_recorder = self._graphs, self._make_recorder
+        if make_recorder is None or (graphs and graphs.has(batch)):
+            return graphs
+
+        def build() -> Graphs:
+            step = partial(self._step, self._path, attention, self._choose)
+            return graphs or Graphs(step, make_recorder(), tolerance(self._policy.dtype), self._stats)
+
+        self._graphs = None  # a capture that fails takes the others with it
+        message = "Decoding cannot be replayed as a graph, so sampling is slower: {reason}"
+        self._graphs = select_fast_path(build, lambda new: new.capture(batch), plain=None, message=message)
         if self._graphs is None:
             self._make_recorder = None
         return self._graphs
 
     def _choose_path(self) -> None:
-        """Take up one fast means after another, each if the hidden states stay those of the plain path."""
-        policy = self._policy
-        expected = self._probe(self._path)
-        with falling_back("The attention kernel is not used, so sampling is much slower"):
-            from burnish.sampling.engine.triton_attention import TritonBackend  # a CPU build of torch has no Triton
+        """Turn on one fast path after another, each if the hidden states stay those of the plain path."""
+        policy, expected = self._policy, self._probe(self._path)
 
-            self._set_up(expected, backend=TritonBackend(policy.device))
+        def verify(path: _Path) -> None:
+            require_close("its hidden states", self._probe(path), expected, tolerance(policy.dtype))
+
+        def adopt(field: str, build: Callable[[], Any], otherwise: str) -> None:
+            path, message = self._path, otherwise + ": {reason}"
+            self._path = select_fast_path(
+                lambda: replace(path, **{field: build()}), verify, plain=path, message=message
+            )
+
+        adopt(
+            "backend",
+            partial(TritonBackend, policy.device),
+            "The attention kernel is not used, so sampling is much slower",
+        )
+        if not isinstance(self._path.backend, PlainBackend):
             self._make_recorder = CudaRecorder
         if experts := plain_experts(policy.model):
-            with falling_back("The kernel for experts is not used, so sampling is slower"):
-                self._set_up(expected, experts=experts)
+            adopt("experts", lambda: experts, "The kernel for experts is not used, so sampling is slower")
         if self._adapted:
-            with falling_back("The adapter is not merged, so sampling is slower"):
-                self._set_up(expected, adapters=MergedAdapters(policy))
+            adopt("adapters", partial(MergedAdapters, policy), "The adapter is not merged, so sampling is slower")
         if self._make_recorder is not None and policy.kernels is not PLAIN:
-            self._choose = CompiledChoice(policy.backbone.project)
-            with falling_back("The compiled layers are not used, so sampling is slower"):
-                self._set_up(expected, forwards=policy.kernels.forwards)
+            self._choose, forwards = CompiledChoice(policy.backbone.project), policy.kernels.forwards
+            adopt("forwards", lambda: forwards, "The compiled layers are not used, so sampling is slower")
         self._is_probed = True
-
-    def _set_up(self, expected: Tensor, **means: Any) -> None:
-        path = replace(self._path, **means)
-        error = disagreement(self._probe(path), expected)
-        if not error <= tolerance(self._policy.dtype):
-            raise Unsupported(f"its hidden states are {error:.1%} off")
-        self._path = path
 
     def _probe(self, path: _Path) -> Tensor:
         """The hidden states of a small prefill and of a decoding step after it, in a cache of their own."""
@@ -192,7 +177,7 @@ class ModelRunner:
             prefills.append(Prefill(text, pages, 0, len(text.tokens) - 1))
             rows.append(ScheduledRequest(Request(text, SamplingParams(), 1, rng), pages, len(text.tokens) - 1))
         batch = DecodeBatch.of(rows, len(rows), 1, policy.vocab_size, policy.device)
-        cache = KVCache(policy.specs, policy.device)
+        cache = KVCache(policy.capabilities.attention, policy.device)
         cache.grow(sum(map(len, _PROBE_PAGES)))
         with attached(ATTRIBUTE, cache.layers):
             prefilled = self._prefill(prefills, path)

@@ -1,9 +1,7 @@
 """Checks that a server computes what the learner does, and reports the logprobs that training needs."""
 
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -11,22 +9,13 @@ from burnish.errors import InputError
 from burnish.model.policy import Policy
 from burnish.objectives.loss import Scores
 from burnish.sampling.vllm.client import ROUTE, RefusedError, Server, ServerError
+from burnish.sampling.vllm.folders import AdapterSender
 from burnish.sampling.vllm.weight_sender import WeightUpdate, refusal
 from burnish.sequence import FloatArray, IntArray, Sequence
 
 _LENGTH = 48
 _TOLERANCE = 0.25  # of the mean gap between logprobs. Single tokens, as where a mixture picks another expert, vary more
 _LEAST_SHIFT = 1e-6  # about fp32's rounding of a logprob
-
-
-@runtime_checkable
-class AdapterSource(Protocol):
-    """A `Shipper` whose shipments are adapters."""
-
-    kinds: list[str]  # of the adapted modules
-
-    def random_adapter(self, server: Server, kind: str | None) -> AbstractAsyncContextManager[str]:
-        """Within this the server holds one that changes this kind of module alone, under the name that is yielded."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +51,7 @@ async def check(server: Server, update: WeightUpdate, probe: Probe) -> None:
     raise InputError(f"{found}. Start it from the model and revision that is trained, without quantization.")
 
 
-async def check_adapters_apply(server: Server, sender: AdapterSource, probe: Probe) -> None:
+async def check_adapters_apply(server: Server, sender: AdapterSender, probe: Probe) -> None:
     """vLLM takes an adapter whose modules it does not find, and serves the base. A new adapter is too small to show
     that, so each kind of module gets a large one, which must move the logprobs more than one of zeros does.
     """

@@ -37,6 +37,10 @@ class RefusedError(Exception):
         self.status = status
 
 
+class NoRoomError(Exception):
+    """The server's context ended before the limit did."""
+
+
 class Server:
     """All its calls belong on one event loop."""
 
@@ -102,21 +106,6 @@ class Server:
                 trust_env=False,  # the servers are private, so a proxy for the internet would not reach them
             )
         return self._session
-
-
-def _message(text: str) -> str:
-    """vLLM's routes wrap their errors in several ways."""
-    try:
-        found = json.loads(text)
-    except ValueError:
-        found = text
-    while isinstance(found, dict) and (key := next((k for k in ("error", "message", "detail") if k in found), None)):
-        found = found[key]
-    return first_line(Exception(found))[:_QUOTED]
-
-
-class NoRoomError(Exception):
-    """The server's context ended before the limit did."""
 
 
 @dataclass(frozen=True)
@@ -205,6 +194,17 @@ def check_temperature(temperature: float) -> None:
     low, high = _TEMPERATURES
     if temperature and not low <= temperature <= high:
         raise InputError(f"temperature={temperature} is out of a vLLM server's range: make it from {low} to {high}.")
+
+
+def _message(text: str) -> str:
+    """vLLM's routes wrap their errors in several ways."""
+    try:
+        found = json.loads(text)
+    except ValueError:
+        found = text
+    while isinstance(found, dict) and (key := next((k for k in ("error", "message", "detail") if k in found), None)):
+        found = found[key]
+    return first_line(Exception(found))[:_QUOTED]
 
 
 def _logprobs(choice: Any, tokens: IntArray) -> FloatArray:

@@ -38,21 +38,21 @@ class Connection:
     make_sender: Callable[[], WeightSender]
     make_probe: Callable[[], Probe]
     context: int = 0  # as for a `ServerPool`
-    _open: "_Open | None" = None
+    _session: "_Session | None" = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def update(self) -> None:
         """All ranks call this together. Requests that are made afterwards get these weights, or newer ones."""
         ranks, state = world(), (self.policy.version, self.policy.weights.changes)
-        if self._open is None:
+        if self._session is None:
             sender = self.make_sender()
             pool = ServerPool(self.addresses, sender, rank=ranks.rank, timeout=self.timeout, context=self.context)
-            self._open = _Open(pool, sender)
-        link = self._open
-        if link.shipped == state:
+            self._session = _Session(pool, sender)
+        session = self._session
+        if session.sent == state:
             return
-        release = Release(link.num_releases, link.sender.pack(), self.make_probe())
-        link.num_releases += 1
+        release = Release(session.num_releases, session.sender.pack(), self.make_probe())
+        session.num_releases += 1
         with together(ranks):
             self._run(lambda pool: pool.announce(release))
         holding = on_first(ranks, lambda: self._run(lambda pool: pool.install(release)))
@@ -60,32 +60,32 @@ class Connection:
             self._run(lambda pool: pool.follow(release, holding))
         needed = set[int]().union(*ranks.gather(self._run(ServerPool.needed)))
         for update in self._run(partial(ServerPool.retire, needed=needed)):
-            link.sender.discard(update)
-        link.shipped = state
+            session.sender.discard(update)
+        session.sent = state
 
     def submit(self, call: Callable[[ServerPool], Coroutine[Any, Any, T]]) -> Future[T]:
         """From any thread."""
         with self._lock:
-            if self._open is None:
+            if self._session is None:
                 raise InputError("The servers have not been given the weights. Call the sampler's update() first.")
-            return asyncio.run_coroutine_threadsafe(call(self._open.pool), self._open.loop)
+            return asyncio.run_coroutine_threadsafe(call(self._session.pool), self._session.loop)
 
     def close(self) -> None:
         """Cancel what is under way, and leave nothing behind. It has no word with another rank."""
         with self._lock:
-            link, self._open = self._open, None
-        if link is not None:
-            link.close()
+            session, self._session = self._session, None
+        if session is not None:
+            session.close()
 
     def _run(self, call: Callable[[ServerPool], Coroutine[Any, Any, T]]) -> T:
         return waited(self.submit(call))
 
 
-class _Open:
+class _Session:
     def __init__(self, pool: ServerPool, sender: WeightSender) -> None:
         self.pool, self.sender = pool, sender
         self.num_releases = 0
-        self.shipped: object = None
+        self.sent: object = None
         self.loop, self._is_over = asyncio.new_event_loop(), asyncio.Event()
         self._thread = threading.Thread(target=self._serve, name="burnish-vllm", daemon=True)
         self._thread.start()

@@ -26,7 +26,7 @@ from burnish.sampling.vllm import adapters
 from burnish.sampling.vllm.client import RefusedError, Server, ServerError
 from burnish.sampling.vllm.weight_sender import (
     AS_STARTED,
-    Labels,
+    WeightSender,
     WeightUpdate,
     command,
     label_on,
@@ -45,12 +45,12 @@ _INDEX = "model.safetensors.index.json"
 _LOAD = "/v1/load_lora_adapter"
 
 
-class _FolderSender:
+class _FolderSender(WeightSender):
     """Keeps a folder of the run's own, with one inside it for each shipment."""
 
     def __init__(self, policy: Policy, folder: Path, world: World) -> None:
-        self._policy, self._world, self._labels = policy, world, Labels(world)
-        self._folder = folder.expanduser().absolute() / self._labels.run
+        super().__init__(policy, world)
+        self._folder = folder.expanduser().absolute() / self._run
 
     def discard(self, update: WeightUpdate) -> None:
         if self._world.is_first:
@@ -97,7 +97,7 @@ class AdapterSender(_FolderSender):
         self.kinds = adapters.adapted_kinds(policy.unsharded_model)
 
     def pack(self) -> WeightUpdate:
-        policy, label = self._policy, self._labels.next(self._policy.version)
+        policy, label = self._policy, self._next_label()
         is_all_trained = len(policy.weights.masters) == 2 * len(adapters.adapted_modules(policy.unsharded_model))
         tensors = {name: tensor for name, tensor in exported(policy, frozen=not is_all_trained) if ".lora_" in name}
 
@@ -126,7 +126,8 @@ class AdapterSender(_FolderSender):
 
     @asynccontextmanager
     async def random_adapter(self, server: Server, kind: str | None) -> AsyncIterator[str]:
-        name = f"{self._labels.run}-trial-{uuid.uuid4().hex[:12]}"
+        """Have the server hold an adapter that changes this kind of module alone, and yield its name."""
+        name = f"{self._run}-trial-{uuid.uuid4().hex[:12]}"
         trial = WeightUpdate(self._policy.version, name, name)
         with self._writing(name) as folder:
             adapters.write_random_adapter(self._policy.unsharded_model, kind, folder)
@@ -177,7 +178,7 @@ class FullModelSender(_FolderSender):
         self._lock = threading.Lock()
 
     def pack(self) -> WeightUpdate:
-        label = self._labels.next(self._policy.version)
+        label = self._next_label()
 
         def write(parts: Iterator[LayerWeights]) -> None:
             with self._writing(label) as folder:
@@ -196,7 +197,7 @@ class FullModelSender(_FolderSender):
 
     async def install(self, server: Server, update: WeightUpdate) -> None:
         folder, held = self._folder / update.label, await replaceable(server)
-        is_known = held.startswith(self._labels.run)
+        is_known = held.startswith(self._run)
         if self._tie and not is_known:
             self._copies_head[server] = await _is_on_cpu(server)
         async with paused(server):
@@ -211,9 +212,6 @@ class FullModelSender(_FolderSender):
                     raise failure
                 if failure:
                     raise load_failure(server, failure)
-
-    async def retire(self, server: Server, update: WeightUpdate) -> None:
-        pass
 
     async def _send_head(self, server: Server, update: WeightUpdate) -> None:
         """On a CPU, vLLM computes a tied head from a packed copy, which a reload of the embeddings leaves stale.

@@ -21,7 +21,7 @@ from burnish.model.export import LayerWeights, stream_to_first_rank
 from burnish.model.policy import Policy
 from burnish.sampling.vllm.client import Server, ServerError
 from burnish.sampling.vllm.weight_sender import (
-    Labels,
+    WeightSender,
     WeightUpdate,
     command,
     load_failure,
@@ -32,12 +32,102 @@ from burnish.sampling.vllm.weight_sender import (
 
 # ncclDataType_t and ncclRedOp_t, as in nccl.h
 DTYPES = {torch.int8: 0, torch.uint8: 1, torch.int32: 2, torch.int64: 4}
+DTYPES |= {torch.float16: 6, torch.float32: 7, torch.float64: 8, torch.bfloat16: 9}
+_SUM = 0
 _USE_A_FOLDER = 'Use vllm_weight_transfer="folder".'
 _ABORT_SECONDS = 5
 
 
-DTYPES |= {torch.float16: 6, torch.float32: 7, torch.float64: 8, torch.bfloat16: 9}
-_SUM = 0
+class NcclSender(WeightSender):
+    """Each server has a communicator of its own, so that one that dies takes no other along.
+
+    A shipment is a copy in the first rank's CPU memory, since a server may return while a step changes the weights.
+    """
+
+    def __init__(self, policy: Policy, world: World) -> None:
+        _require_gpu(policy.device)
+        on_first(world, lambda: bool(library()))
+        super().__init__(policy, world)
+        self._parts: dict[str, list[LayerWeights]] = {}
+        self._communicators: dict[Server, Communicator] = {}
+
+    def pack(self) -> WeightUpdate:
+        label = self._next_label()
+
+        def keep(parts: Iterator[LayerWeights]) -> None:
+            self._parts[label] = kept = list(parts)
+            if unexpected := {tensor.dtype for part in kept for tensor in part.values()} - DTYPES.keys():
+                raise InputError(f"NCCL cannot carry the model's tensors of {unexpected.pop()}. {_USE_A_FOLDER}")
+
+        stream_to_first_rank(self._policy, self._world, keep)
+        return WeightUpdate(self._policy.version, None, label)
+
+    async def install(self, server: Server, update: WeightUpdate) -> None:
+        held = await replaceable(server)
+        is_known = held.startswith(self._run)
+        try:
+            if held != update.label and not (is_known and server in self._communicators):
+                await self._connect(server)
+            async with paused(server):
+                if held != update.label:
+                    async with replacing(server, update.label):
+                        await self._send(server, self._parts[update.label], is_known)
+        except BaseException as error:
+            self._drop(server)
+            if isinstance(error, NcclError):
+                raise ServerError(f"its NCCL transfer failed ({error}; NCCL_DEBUG=WARN shows why)") from None
+            raise
+
+    def discard(self, update: WeightUpdate) -> None:
+        self._parts.pop(update.label, None)
+
+    def close(self) -> None:
+        self._parts.clear()
+        for aborting in [self._drop(server) for server in list(self._communicators)]:
+            aborting.join(_ABORT_SECONDS)
+
+    async def _connect(self, server: Server) -> None:
+        self._drop(server)
+        size = 1 + await _num_workers(server)
+        try:
+            await command(server, "/shutdown_weight_transfer_engine")  # its end of any earlier communicator
+        except ServerError as error:
+            if "during a weight update" not in str(error):
+                raise
+            raise InputError(
+                f"The server at {server.url} is within an update that was cut short. Restart it."
+            ) from None
+        self._communicators[server] = communicator = Communicator(size, self._policy.device)
+        rendezvous = {
+            "nccl_unique_id_b64": base64.b64encode(communicator.id).decode(),
+            "rank_offset": 1,
+            "world_size": size,
+        }
+        body = {"init_info": rendezvous | {"packed": False}}
+        await _both(command(server, "/init_weight_transfer_engine", body), communicator.join)
+
+    async def _send(self, server: Server, parts: list[LayerWeights], is_known: bool) -> None:
+        await command(server, "/start_weight_update")
+        for part in parts:
+            contents = {
+                "names": list(part),
+                "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in part.values()],
+                "shapes": [list(tensor.shape) for tensor in part.values()],
+            }
+            send = partial(self._communicators[server].send, part.values())
+            try:
+                await _both(command(server, "/update_weights", {"update_info": contents}), send)
+            except ServerError as error:
+                if is_known or "collective_rpc method failed" not in str(error) or "NCCL" in str(error):
+                    raise
+                raise load_failure(server, error) from None
+        await command(server, "/finish_weight_update", {})
+
+    def _drop(self, server: Server) -> threading.Thread:
+        """In the background, since an abort waits for the device."""
+        communicator = self._communicators.pop(server, None)
+        (thread := threading.Thread(target=communicator.abort if communicator else None, daemon=True)).start()
+        return thread
 
 
 class NcclError(Exception):
@@ -121,101 +211,6 @@ def library() -> Any:
 def _call(name: str, *arguments: Any) -> None:
     if status := getattr(library(), name)(*arguments):
         raise NcclError(f"{name}: {library().ncclGetErrorString(status).decode()}")
-
-
-class NcclSender:
-    """Each server has a communicator of its own, so that one that dies takes no other along.
-
-    A shipment is a copy in the first rank's CPU memory, since a server may return while a step changes the weights.
-    """
-
-    def __init__(self, policy: Policy, world: World) -> None:
-        _require_gpu(policy.device)
-        on_first(world, lambda: bool(library()))
-        self._policy, self._world, self._labels = policy, world, Labels(world)
-        self._parts: dict[str, list[LayerWeights]] = {}
-        self._communicators: dict[Server, Communicator] = {}
-
-    def pack(self) -> WeightUpdate:
-        label = self._labels.next(self._policy.version)
-
-        def keep(parts: Iterator[LayerWeights]) -> None:
-            self._parts[label] = kept = list(parts)
-            if unexpected := {tensor.dtype for part in kept for tensor in part.values()} - DTYPES.keys():
-                raise InputError(f"NCCL cannot carry the model's tensors of {unexpected.pop()}. {_USE_A_FOLDER}")
-
-        stream_to_first_rank(self._policy, self._world, keep)
-        return WeightUpdate(self._policy.version, None, label)
-
-    async def install(self, server: Server, update: WeightUpdate) -> None:
-        held = await replaceable(server)
-        is_known = held.startswith(self._labels.run)
-        try:
-            if held != update.label and not (is_known and server in self._communicators):
-                await self._connect(server)
-            async with paused(server):
-                if held != update.label:
-                    async with replacing(server, update.label):
-                        await self._send(server, self._parts[update.label], is_known)
-        except BaseException as error:
-            self._drop(server)
-            if isinstance(error, NcclError):
-                raise ServerError(f"its NCCL transfer failed ({error}; NCCL_DEBUG=WARN shows why)") from None
-            raise
-
-    async def retire(self, server: Server, update: WeightUpdate) -> None:
-        pass
-
-    def discard(self, update: WeightUpdate) -> None:
-        self._parts.pop(update.label, None)
-
-    def close(self) -> None:
-        self._parts.clear()
-        for aborting in [self._drop(server) for server in list(self._communicators)]:
-            aborting.join(_ABORT_SECONDS)
-
-    async def _connect(self, server: Server) -> None:
-        self._drop(server)
-        size = 1 + await _num_workers(server)
-        try:
-            await command(server, "/shutdown_weight_transfer_engine")  # its end of any earlier communicator
-        except ServerError as error:
-            if "during a weight update" not in str(error):
-                raise
-            raise InputError(
-                f"The server at {server.url} is within an update that was cut short. Restart it."
-            ) from None
-        self._communicators[server] = communicator = Communicator(size, self._policy.device)
-        rendezvous = {
-            "nccl_unique_id_b64": base64.b64encode(communicator.id).decode(),
-            "rank_offset": 1,
-            "world_size": size,
-        }
-        body = {"init_info": rendezvous | {"packed": False}}
-        await _both(command(server, "/init_weight_transfer_engine", body), communicator.join)
-
-    async def _send(self, server: Server, parts: list[LayerWeights], is_known: bool) -> None:
-        await command(server, "/start_weight_update")
-        for part in parts:
-            contents = {
-                "names": list(part),
-                "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in part.values()],
-                "shapes": [list(tensor.shape) for tensor in part.values()],
-            }
-            send = partial(self._communicators[server].send, part.values())
-            try:
-                await _both(command(server, "/update_weights", {"update_info": contents}), send)
-            except ServerError as error:
-                if is_known or "collective_rpc method failed" not in str(error) or "NCCL" in str(error):
-                    raise
-                raise load_failure(server, error) from None
-        await command(server, "/finish_weight_update", {})
-
-    def _drop(self, server: Server) -> threading.Thread:
-        """In the background, since an abort waits for the device."""
-        communicator = self._communicators.pop(server, None)
-        (thread := threading.Thread(target=communicator.abort if communicator else None, daemon=True)).start()
-        return thread
 
 
 def _require_gpu(device: torch.device) -> None:

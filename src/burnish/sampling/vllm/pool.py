@@ -16,8 +16,9 @@ from typing import Any
 from burnish.errors import InputError, SamplerLostError
 from burnish.runtime.logs import log, warn_once
 from burnish.sampling.base import Affinity
-from burnish.sampling.vllm.checking import AdapterSource, Probe, check, check_adapters_apply
+from burnish.sampling.vllm.checking import Probe, check, check_adapters_apply
 from burnish.sampling.vllm.client import ROUTE, GenerateRequest, NoRoomError, RefusedError, Server, ServerError
+from burnish.sampling.vllm.folders import AdapterSender
 from burnish.sampling.vllm.weight_sender import AS_STARTED, WeightSender, WeightUpdate
 from burnish.sequence import Completion
 
@@ -266,7 +267,7 @@ class ServerPool:
         try:
             if not self._rank and not (backend.installed is release and _name(release) in names):
                 # Before it has the run's adapter, which is when the other ranks would begin to use it.
-                if isinstance(self._sender, AdapterSource) and not any(s.adapter in names for s in backend.given):
+                if isinstance(self._sender, AdapterSender) and not any(s.adapter in names for s in backend.given):
                     async with asyncio.timeout(self._timeout):
                         await check_adapters_apply(backend.server, self._sender, release.probe)
                 backend.given.add(release.update)

@@ -99,7 +99,7 @@ class VLLMSampler(BaseSampler):
     def fork(self, seed: int) -> Self:
         """A sampler with random numbers of its own, on the same connections."""
         fork = copy.copy(self)
-        fork._seed, fork._num_requests = seed, 0
+        fork.load_state_dict({"seed": seed, "num_requests": 0})
         return fork
 
     def shares_link(self, other: BaseSampler) -> bool:

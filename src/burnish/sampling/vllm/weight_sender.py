@@ -3,13 +3,15 @@
 import asyncio
 import itertools
 import uuid
-from collections.abc import AsyncIterator, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from burnish.distributed.world import World
 from burnish.errors import InputError
+from burnish.model.policy import Policy
 from burnish.runtime.records import Json
 from burnish.sampling.vllm.client import RefusedError, Server, ServerError
 
@@ -27,33 +29,36 @@ class WeightUpdate:
     label: str  # of this shipment alone. A server reports it in `weight_versions`, for full weights
 
 
-class WeightSender(Protocol):
-    """Its coroutines are for the first rank, and raise `ServerError` for what is worth trying again."""
+class WeightSender(ABC):
+    """Gets a policy's weights to servers. The coroutines run on the first rank, where a `ServerError` means: retry."""
 
+    def __init__(self, policy: Policy, world: World) -> None:
+        self._policy, self._world = policy, world
+        self._run, self._numbers = "burnish-" + world.broadcast(uuid.uuid4().hex[:12]), itertools.count()
+
+    @abstractmethod
     def pack(self) -> WeightUpdate:
-        """The policy's present weights. All ranks call this together, on the training thread."""
+        """Export the policy's present weights. All ranks call this together, on the training thread."""
 
+    @abstractmethod
     async def install(self, server: Server, update: WeightUpdate) -> None:
-        """Whatever the server held before. Raises `InputError` if it was started wrongly."""
+        """Put the update on a server, whatever it held before. Raises `InputError` if it was started wrongly."""
 
     async def retire(self, server: Server, update: WeightUpdate) -> None:
-        """For when no request needs it any more."""
+        """Take an update that no request needs off a server. Full weights are simply replaced by the next."""
+        return
 
+    @abstractmethod
     def discard(self, update: WeightUpdate) -> None:
-        """Only after `retire`, since a server reads an adapter again that it has had to evict."""
+        """Delete an update. Retire it first, since a server reads an adapter again that it has had to evict."""
 
-    def close(self) -> None: ...
+    @abstractmethod
+    def close(self) -> None:
+        """Delete all updates, and close any connections."""
 
-
-class Labels:
-    """Names that no other shipment has had: a server's prefix cache knows an adapter by its name."""
-
-    def __init__(self, world: World) -> None:
-        self.run = "burnish-" + world.broadcast(uuid.uuid4().hex[:12])
-        self._numbers: Iterator[int] = itertools.count()
-
-    def next(self, version: int) -> str:
-        return f"{self.run}-{next(self._numbers)}-v{version}"
+    def _next_label(self) -> str:
+        """Return a name that no other update has had, since a server's prefix cache knows an adapter by its name."""
+        return f"{self._run}-{next(self._numbers)}-v{self._policy.version}"
 
 
 async def label_on(server: Server) -> str | None:
