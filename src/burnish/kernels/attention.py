@@ -1,4 +1,4 @@
-"""The seam through which burnish takes over a model's attention, without replacing any of its code.
+"""Takes over a model's attention through transformers' own interfaces, without replacing any of its code.
 
 transformers asks a registered mask function for a mask once per forward pass, and hands the answer to every
 attention layer. Ours answers with an `Attention` object that knows the layout. It travels with each layer's
@@ -31,7 +31,7 @@ class Window:
     chunked: bool = False
 
     def first(self, positions: Any) -> Any:
-        """The earliest position that each of `positions` (an array or a tensor) may see. It can be negative."""
+        """Return the earliest position that each of `positions` (an array or a tensor) may see. It can be negative."""
         if self.size is None:
             return positions * 0
         return positions - (positions % self.size if self.chunked else self.size - 1)
@@ -84,7 +84,7 @@ def routed(model: Any) -> Iterator[None]:
 
 @contextmanager
 def attending(factory: AttentionFactory | None) -> Iterator[None]:
-    """Name what a routed model gets when it asks for its masks."""
+    """Set what a routed model gets when it asks for its masks."""
     token = _factory.set(factory) if factory else None
     try:
         yield
@@ -94,7 +94,7 @@ def attending(factory: AttentionFactory | None) -> Iterator[None]:
 
 
 def _mask(config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Attention:
-    """The model's own mask function counts places in the row. A window restates it in positions within a sequence."""
+    """Answer a request for a mask. The model's own would count places in the row, not positions in a sequence."""
     if use_vmap:
         raise Unsupported("it adds rules of its own to the causal mask")
     chunked = local_size is not None and local_size == getattr(config, "attention_chunk_size", None)

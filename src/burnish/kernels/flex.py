@@ -1,4 +1,4 @@
-"""Attention over a tree as one FlexAttention kernel. Its plain twin is `BlockAttention`."""
+"""Attends over a prefix tree with one FlexAttention kernel. Its plain twin is `BlockAttention`."""
 
 from functools import cache
 from typing import Any, ClassVar
@@ -19,7 +19,7 @@ _TABLE = 2**16  # what the mask reads has a multiple of this length, so that the
 
 
 def padded_length(length: int) -> int:
-    """Whole blocks, and at least two: a size of 1 would be compiled as a case of its own."""
+    """Round up to whole blocks, and at least two: a size of 1 would be compiled as a case of its own."""
     return max(2, -(-length // BLOCK)) * BLOCK
 
 
@@ -54,7 +54,7 @@ class FlexAttention(Attention):
 
 
 class SmallBlockFlexAttention(FlexAttention):
-    """For cards whose shared memory cannot hold the blocks that torch chooses. It is slower where those fit."""
+    """Serves cards whose shared memory cannot hold the blocks that torch chooses. It is slower where those fit."""
 
     kernel_options: ClassVar[dict[str, int] | None] = {
         "BLOCK_M": 32,
@@ -68,7 +68,7 @@ class SmallBlockFlexAttention(FlexAttention):
 
 
 def block_mask(tree: Tree, device: torch.device, window: Window) -> BlockMask:
-    """Which blocks are empty, partly visible or wholly visible, worked out on the host from each block's extremes."""
+    """Work out on the host which blocks are empty, partly visible or wholly visible, from each block's extremes."""
     first = window.first(tree.positions)
     ends, positions, firsts = (values.reshape(-1, BLOCK) for values in (tree.end, tree.positions, first))
     keys = np.arange(len(ends))

@@ -15,7 +15,7 @@ _DEPTH_BYTES = 128  # of a row in one step of the product: three stages of the l
 
 
 def sort_pairs(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
-    """For the [P] expert of each pair: the [P] pairs in order of expert, and the [E + 1] offsets of each one's run."""
+    """Sort pairs by their [P] experts. Returns the [P] order, and the [E + 1] offsets of each expert's run."""
     ordered, order = experts.sort()
     return order, torch.searchsorted(ordered, torch.arange(num_experts + 1, device=experts.device))
 

@@ -14,7 +14,7 @@ from burnish.objectives.loss import Head, Scores
 
 @dataclass(frozen=True)
 class Projection:
-    """From hidden states to logits: the model's head, then whatever scale or soft cap the model applies."""
+    """Turns hidden states into logits: the model's head, then whatever scale or soft cap the model applies."""
 
     module: nn.Module
     scale: float = 1.0
@@ -35,7 +35,7 @@ Scorer = Callable[[Projection, Tensor, Tensor, Head, Tensor | None, Tensor | Non
 
 @dataclass(frozen=True)
 class TeacherStates:
-    """A teacher's forward pass, stopped short of its head."""
+    """A teacher's hidden states, and the head that turns a chunk of them into logits."""
 
     hidden: Tensor  # [N, H]
     project: Callable[[Tensor], Tensor]
@@ -90,7 +90,7 @@ def score_in_chunks(
     candidates: Tensor | None = None,
     teacher: TeacherStates | None = None,
 ) -> Scores:
-    """`score`, at most `rows` at a time. The backward pass starts at the last chunk, and recomputes the others."""
+    """Apply `score` to `rows` at a time. The backward pass starts at the last chunk, and recomputes the others."""
 
     def chunk(part: Tensor, span: slice) -> Scores:
         with torch.no_grad():

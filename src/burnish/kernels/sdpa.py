@@ -1,4 +1,4 @@
-"""Attention over a tree, one branch at a time, by SDPA or by batched matrix products. It runs anywhere."""
+"""Attends over a prefix tree one branch at a time, by SDPA or by batched matrix products. It runs on any device."""
 
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
@@ -26,6 +26,8 @@ _BAND, _BAND_WITH_WEIGHTS = 1024, 128
 
 
 class BlockAttention(Attention):
+    """Attends within each block of a tree, whose keys are gathered from the block and its ancestors."""
+
     def __init__(self, tree: Tree, device: torch.device, window: Window) -> None:
         first = window.first(tree.positions)
         self._blocks = [_Block(tree, first, start, stop, device) for start, stop in pairwise(_boundaries(tree))]
@@ -42,7 +44,7 @@ class BlockAttention(Attention):
 
 
 class SuffixAttention(Attention):
-    """Queries for the last `size` tokens of one sequence, and keys and values for all `length` of them."""
+    """Attends from the last `size` tokens of one sequence to all `length` of them."""
 
     def __init__(self, length: int, size: int, device: torch.device, window: Window) -> None:
         tree = build_tree([np.zeros(length, dtype=np.int64)])
@@ -70,7 +72,7 @@ class _Block:
         return self.bias_of(slice(None), slice(None))
 
     def bias_of(self, queries: slice, keys: slice) -> Tensor:
-        """A part of `bias`, made on the device and not kept."""
+        """Build a part of `bias` on the device, without keeping it."""
         query, earliest = self._query_table[:, queries, None]
         key, end, position = self._key_table[:, keys]
         return torch.where((key <= query) & (query < end) & (position >= earliest), 0.0, -torch.inf)
@@ -139,7 +141,7 @@ def _masked(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scoring: Sc
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scoring: Scoring) -> Tensor:
-    """Causal where there is no `bias`."""
+    """Call SDPA, which is causal where there is no `bias`."""
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     causal, sharers = bias is None, query.shape[1] // key.shape[1]
     if query.is_cuda and sharers > 1:

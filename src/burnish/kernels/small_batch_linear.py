@@ -1,4 +1,4 @@
-"""Linear layers for a handful of rows on a CPU, where BLAS spends longer repacking the weights than multiplying."""
+"""Multiplies a handful of rows on a CPU, where BLAS spends longer repacking the weights than multiplying."""
 
 import ctypes
 import logging
@@ -23,7 +23,7 @@ _INSTRUCTIONS = {torch.float32: ["-mavx2", "-mfma"], torch.bfloat16: ["-mavx512b
 
 
 def small_batch_forwards(model: nn.Module) -> Forwards:
-    """Forwards for the linear layers of `model`, chosen for the weights that it holds now."""
+    """Return faster forwards for the linear layers of `model`, chosen for the weights that it holds now."""
     plain = [m for m in model.modules() if type(m) is nn.Linear and "forward" not in vars(m)]
     return {module: partial(_linear, _product_for(module.weight), module) for module in plain}
 
@@ -40,7 +40,7 @@ def _product_for(weight: Tensor) -> Product:
 
 
 def transposed_product(inputs: Tensor, weight: Tensor) -> Tensor:
-    """(W x')' rather than x W', since BLAS spends most on repacking its second operand."""
+    """Compute (W x')' rather than x W', since BLAS spends most on repacking its second operand."""
     if weight.dtype != torch.float32:  # which is not done by BLAS
         return nn.functional.linear(inputs, weight)
     outputs = torch.mm(weight, inputs.view(-1, weight.shape[1]).t()).t().contiguous()

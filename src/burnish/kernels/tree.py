@@ -21,11 +21,11 @@ class Tree:
 
     @property
     def multiplicity(self) -> IntArray:
-        """[T], how many sequences pass through each token."""
+        """Count the sequences that pass through each of the T tokens."""
         return np.bincount(np.concatenate(self.paths), minlength=len(self))
 
     def padded(self, length: int) -> "Tree":
-        """The same tree followed by lone tokens that belong to no sequence."""
+        """Return the same tree, followed by lone tokens that belong to no sequence."""
         extra = (0, length - len(self))
         end = np.concatenate([self.end, np.arange(len(self), length) + 1])
         return Tree(np.pad(self.tokens, extra), np.pad(self.positions, extra), end, self.paths)
@@ -38,7 +38,7 @@ def common_prefix(first: IntArray, second: IntArray) -> int:
 
 
 def build_tree(sequences: list[IntArray], *, share: bool = True, kinds: list[int] | None = None) -> Tree:
-    """Only sequences of equal `kinds` share. Without `share`, each is a branch of its own: an ordinary pack."""
+    """Merge the beginnings of sequences of equal `kinds`. Without `share` nothing is merged: an ordinary pack."""
     order, kinds = list(range(len(sequences))), kinds or [0] * len(sequences)
     if share:
         # In sorted order, whatever a sequence shares with any earlier one it shares with the one just before.

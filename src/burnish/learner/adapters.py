@@ -1,4 +1,4 @@
-"""Several learners that each train an adapter of their own on one copy of a model's weights."""
+"""Lets several learners each train an adapter of their own on one copy of a model's weights."""
 
 import math
 from collections import defaultdict
@@ -48,7 +48,7 @@ class Adam:
 
 
 class SharedBase:
-    """The options are `Learner`'s. Only `compile=True` compiles, since all tenants would wait for each new one."""
+    """A frozen model that makes learners. Its options are `Learner`'s, but only `compile=True` compiles each one."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class SharedBase:
         require_budget(micro_batch_tokens)
         self._name, self._layout = model, layout
         self._init_kwargs, self._trust_remote_code = dict(model_init_kwargs or {}), trust_remote_code
-        # In any precision but that of computing, each tenant would need a converted copy of its own.
+        # In any precision but that of computing, each learner would need a converted copy of its own.
         if any(self._init_kwargs.pop(key, None) not in (None, "auto") for key in ("dtype", "torch_dtype")):
             raise InputError("A shared base is held in the precision that it computes in. Drop dtype, and set bf16.")
         self._options = {
@@ -86,13 +86,15 @@ class SharedBase:
 
     @cached_property
     def whole(self) -> Policy:
-        """The base by itself, which needs no other rank. Where the tenants' is spread, this is one more copy."""
+        """The base as a policy that needs no other rank. Where the learners' base is sharded, this is one more copy."""
         model = self._load(mapped=False) if self._spread else twin(self.model)
         return Policy(model, self._placement.dtype, layout=self._layout, frozen=True, quiet=True)
 
     def tenant(self, config: Any, seed: int | None) -> "AdapterLearner":
         policy = self._policy(config, seed, quiet=True)
-        policy.spare_memory = self._spare_memory  # it decides the order of summation, which must not vary with company
+        policy.spare_memory = (
+            self._spare_memory
+        )  # it decides the order of summation, which other learners must not change
         return AdapterLearner(self._placement, policy, **self._options)
 
     def _policy(self, config: Any, seed: int | None, *, quiet: bool) -> Policy:
@@ -115,6 +117,8 @@ class SharedBase:
 
 
 class AdapterLearner(Learner):
+    """Trains one adapter on a `SharedBase`. A batch is added to the gradient whole, or not at all."""
+
     def __init__(self, placement: Placement, policy: Policy, **options: Any) -> None:
         self._set_up(placement, policy, dropout=False, router_aux_loss_coef=0.0, **options)
         self._before_batch: dict[Tensor, Tensor] = {}  # the gradient as it was before the latest batch
@@ -122,7 +126,7 @@ class AdapterLearner(Learner):
     def run(
         self, sequences: list[Sequence], loss: TokenSum, *, learn: bool, continues: bool = False
     ) -> tuple[list[FloatArray], float]:
-        """Each sequence's logprobs, or those of its candidates, and the loss. With `learn`, its gradient is added.
+        """Return each sequence's logprobs, or its candidates', and the loss. With `learn`, add the gradient.
 
         With `continues`, the sequences belong to the same batch as those of the last call.
         """
@@ -162,7 +166,7 @@ class AdapterLearner(Learner):
         return metrics
 
     def adapter(self) -> Adapter:
-        """A copy, which later steps leave alone."""
+        """Return a copy of the adapter, which later steps leave alone."""
         tensors = {
             name.replace(".default.", "."): whole(master, self.policy.device).to("cpu", copy=True)
             for name, master in self.policy.weights.named_masters().items()
@@ -207,7 +211,7 @@ def _shape(sequence: Sequence) -> tuple[int, ...]:
 
 
 def _check_columns(sequence: Sequence, loss: TokenSum, what: str) -> None:
-    """Before any pass, since within one only the rank that has the sequence would notice."""
+    """Check the loss's inputs before any pass, since within one only the rank that has the sequence would notice."""
     if sequence.candidates is not None and not isinstance(loss, Likelihood):
         raise InputError(f"{what} has several targets for each position, which only cross_entropy takes.")
     if set(sequence.columns) != set(loss.columns):

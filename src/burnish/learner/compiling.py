@@ -65,7 +65,7 @@ def compile_if_correct(policy: Policy, asked: bool | None, mesh: Mesh, *, dropou
 
 
 def compiled_kernels(layers: list[nn.Module], device: torch.device) -> Kernels:
-    """Layers are compiled one by one, for any length. Those of one class share their code, so it is built once."""
+    """Compile the head and each layer, for any length. Layers of one class share their code, so it is built once."""
     forwards = {layer: torch.compile(layer.forward, dynamic=True) for layer in filter(_keeps_its_classes, layers)}
     if len(forwards) < len(layers):
         log.info("Layers with an adapter on their experts are not compiled.")
@@ -78,7 +78,7 @@ def compiled_kernels(layers: list[nn.Module], device: torch.device) -> Kernels:
 
 
 def _separate_parts(kernels: Kernels) -> dict[str, list[dict[str, Any]]]:
-    """Each compiled part by its name, with the fields that turn it on. Where there are several ways, fastest first."""
+    """List each compiled part by name, with the fields that turn it on. Of several ways, the fastest comes first."""
     parts: dict[str, list[dict[str, Any]]] = {}
     if kernels.attention is not PLAIN.attention:
         from burnish.kernels.flex import SmallBlockFlexAttention
@@ -99,7 +99,7 @@ def _keeps_its_classes(layer: nn.Module) -> bool:
 
 @torch.enable_grad()
 def _probe(policy: Policy, dropout: bool, router_loss: bool, kernels: Kernels, *, last: bool = True) -> _Probed:
-    """The logprobs of a small tree that spans several attention blocks, and a sample of their gradient."""
+    """Switch to `kernels`, and return the logprobs of a tree of several blocks, and a sample of the gradient."""
     policy.kernels, rng = kernels, np.random.default_rng(0)
     length = min(300, (policy.max_positions or 600) // 2)
     prefix, *branches = rng.integers(policy.vocab_size, size=(4, length))

@@ -1,4 +1,4 @@
-"""A step's gradient over all ranks: its sum, its norm, and the optimizer's step on it."""
+"""Adds up a step's gradient over all ranks, takes its norm, and has the optimizer step on it."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -56,7 +56,7 @@ def total_norm(policy: Policy, mesh: Mesh) -> Tensor:
 
 @torch.no_grad()
 def clip(masters: list[nn.Parameter], limit: float, norm: Tensor) -> None:
-    """As `clip_grad_norm_` does."""
+    """Scale the gradients as `clip_grad_norm_` does."""
     gradients = [local(master.grad) for master in masters if master.grad is not None]
     torch._foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp(max=1).to(gradients[0].device))
 
@@ -82,7 +82,7 @@ def owned(optimizer: Optimizer, world: World) -> set[Tensor]:
 
 
 def _step_by_mesh(optimizer: Optimizer) -> None:
-    """Fused and foreach kernels refuse tensors of different meshes, which tensor parallelism puts in one group."""
+    """Step with a group for each mesh, since fused and foreach kernels refuse a mix, as tensor parallelism makes."""
     groups, apart = optimizer.param_groups, list[dict[str, Any]]()
     for group in groups:
         by_mesh = defaultdict[Any, list[Tensor]](list)
@@ -101,6 +101,7 @@ def _step_by_mesh(optimizer: Optimizer) -> None:
 
 @torch.no_grad()
 def _step_whole(optimizer: Optimizer, world: World) -> None:
+    """Step an optimizer that cannot take shards: each parameter is gathered, and stepped by the rank that owns it."""
     for parameters in _rounds(optimizer, world):
         stepped = {owner: parameter for owner, parameter in enumerate(parameters) if parameter.grad is not None}
         own = None
@@ -122,18 +123,18 @@ def _step_whole(optimizer: Optimizer, world: World) -> None:
 
 
 def _rounds(optimizer: Optimizer, world: World) -> list[list[Tensor]]:
-    """A parameter for each rank, of about one size, so that the ranks work at once and keep equal shares of state."""
+    """Group parameters of about one size, one for each rank, so that ranks work at once and keep equal state."""
     by_size = sorted(parameters_of(optimizer), key=Tensor.numel, reverse=True)
     return [by_size[start : start + world.size] for start in range(0, len(by_size), world.size)]
 
 
 def _exchange_device(parameter: Any) -> torch.device:
-    """Where its shards are exchanged, which under offloading is not where they are kept."""
+    """Return where its shards are exchanged, which under offloading is not where they are kept."""
     return torch.device(parameter.device_mesh.device_type) if is_spread(parameter) else parameter.device
 
 
 def _step_in_place_of(parameter: Tensor, value: Tensor, optimizer: Optimizer) -> None:
-    """The others are hidden and keep their places, since bitsandbytes looks a parameter's settings up by its index."""
+    """Step `value` alone. The other parameters keep their places, since bitsandbytes finds settings by index."""
     groups, idle = optimizer.param_groups, torch.empty(0)
     optimizer.param_groups = [
         group | {"params": [value if each is parameter else idle for each in group["params"]]} for group in groups

@@ -1,4 +1,4 @@
-"""Forward, backward and optimizer steps on token ids. It adds losses up, and never divides them."""
+"""Runs forward passes, backward passes and optimizer steps on token ids. It adds losses up, and never divides them."""
 
 import math
 import os
@@ -127,7 +127,7 @@ class Learner:
         return self._run_loss(units, loss, learn=True)
 
     def measure(self, units: Iterable[Unit | Sequence], loss: Loss) -> Result:
-        """What `forward_backward` would report, without dropout and without a gradient."""
+        """Report what `forward_backward` would, without dropout and without a gradient."""
         return self._run_loss(units, loss, learn=False)
 
     def _run_loss(self, units: Iterable[Unit | Sequence], loss: Loss, *, learn: bool) -> Result:
@@ -183,7 +183,7 @@ class Learner:
         self.policy.weights.forget(name)
 
     def policy_of(self, weights: str) -> Policy:
-        """A snapshot or an attached model, in the form that a `Sampler` takes."""
+        """Return a snapshot or an attached model, in the form that a `Sampler` takes."""
         return self.policy if weights == "policy" else self.attached.get(weights) or self.policy.under(weights)
 
     def attach(
@@ -220,7 +220,7 @@ class Learner:
         """Write the fp32 masters, or the adapter, as `save_pretrained` does.
 
         Give `optimizer` to make the folder one that `load` reads. True adds the optimizer's state and the snapshots.
-        All ranks must see the folder. Any layout and number of them can load it.
+        All ranks must see the folder. Any mesh and number of them can load it.
         """
         self.storage.save(Path(folder), self.mesh.world, optimizer=optimizer)
 
@@ -257,7 +257,7 @@ def _unreserved(name: str) -> str:
 
 
 def _router_weight(policy: Policy, asked: float | None) -> float:
-    """The coefficient of a mixture of experts' load-balancing loss, and 0 for any other model."""
+    """Return the coefficient of a mixture of experts' load-balancing loss, and 0 for any other model."""
     config = policy.model.config.get_text_config()
     if not policy.backbone.has_router_loss:
         if asked:

@@ -59,6 +59,8 @@ class Computation(Generic[T]):
 
 
 class MicroBatchBudget:
+    """Tracks how many tokens go into a micro-batch, and how many layers must then recompute their activations."""
+
     def __init__(self, policy: Policy, budget: int | None, checkpointing: bool | None, world: World = ALONE) -> None:
         self._policy = policy
         self._layers = len(policy.layers)
@@ -74,7 +76,7 @@ class MicroBatchBudget:
         return math.ceil(self._layers * max(0.0, 1 - self._capacity / tokens))
 
     def state_dict(self) -> State:
-        """How much is recomputed changes no bit, so that is left to the memory of the day."""
+        """Return the sizes that decide the order of summation. How much is recomputed changes no bit."""
         return {"tokens": self.budget, "tokens_with_prefix": self.most, "head_rows": self._policy.chunk_rows}
 
     def load_state_dict(self, state: State) -> None:
@@ -96,6 +98,8 @@ class MicroBatchBudget:
 
 @dataclass
 class MicroBatchRunner:
+    """Scores units and applies losses to them. Another backend overrides `_schedule` and `_summing_gradients`."""
+
     policy: Policy
     policy_of: Callable[[str], Policy]
     mesh: Mesh
@@ -223,7 +227,7 @@ class MicroBatchRunner:
 
     @contextmanager
     def _own_dropout(self, learn: bool) -> Iterator[None]:
-        """Ranks with different data or layers need different masks, and those that split one layer need the same."""
+        """Seed dropout by rank: other data or layers need other masks, and ranks that split a layer need the same."""
         if not (learn and self.dropout and self.mesh.world.size > 1):
             yield
             return
@@ -241,7 +245,7 @@ class MicroBatchRunner:
         return (active, idle) if active else (idle[:1], idle[1:])
 
     def _partition(self, units: list[Unit], indices: list[int]) -> list[tuple[_Share, _Share]]:
-        """For each kind of unit, this rank's share and all of them."""
+        """Return this rank's share, and all ranks' shares together, for each kind of unit."""
         # A micro-batch has one teacher, whose head is applied beside the model's own, and runs the reference or not.
         kinds = defaultdict[tuple[str, bool], list[int]](list)
         for index in indices:

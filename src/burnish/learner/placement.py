@@ -26,6 +26,8 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Placement:
+    """The ranks, the device and the precision that a learner's models are loaded for."""
+
     mesh: Mesh
     device: torch.device
     dtype: torch.dtype
@@ -58,7 +60,7 @@ class Placement:
         quiet: bool = False,
         **loading: Any,
     ) -> Policy:
-        """`loading` goes to `load_model`.
+        """Load a model as a policy. `loading` goes to `load_model`.
 
         Models with the same frozen weights, read from files, may have one `pool`. Where they are spread over ranks,
         the first puts its part of those weights there, and the others compute with that.
@@ -90,14 +92,14 @@ class Placement:
                 note = "The weights are not sharded, since there is only one process."
         if note and not quiet:
             log.info(note)
-        # Equal on all ranks, since they decide how the work is dealt and cut.
+        # Equal on all ranks, since they decide how the work is partitioned and cut.
         slowest = max(world.gather(policy.capabilities.fastest_layout), key=LAYOUTS.index)
         policy.capabilities = replace(policy.capabilities, fastest_layout=slowest)
         policy.spare_memory = min(world.gather(policy.spare_memory // self._num_sharing))
         return policy
 
     def for_shared_base(self, source: ModelSource, **loading: Any) -> tuple["Placement", bool]:
-        """A placing that treats all adapters on this base alike, and whether it spreads them over ranks."""
+        """Decide once for all adapters on this base. Returns that placement, and whether it shards them."""
         if self.mesh.parallel.engine == "megatron":
             return self, True
         shard = self._shards(source, True, loading | {"peft_config": "any"})

@@ -18,7 +18,7 @@ _UNEVEN = 1.25  # times a fair share, which a piece may take rather than be cut
 
 
 def plan(units: list[UnitTokens], layout: Layout, budget: int, most: int = 0) -> list[tuple[list[int], int]]:
-    """The units of each micro-batch by index, and at most how many tokens it computes.
+    """Return the units of each micro-batch by index, and at most how many tokens it computes.
 
     A unit that exceeds the budget by itself gets a micro-batch of its own. Units with a long prefix in common may take
     up to `most` tokens together, since each further micro-batch would compute that prefix again.
@@ -47,7 +47,7 @@ def plan(units: list[UnitTokens], layout: Layout, budget: int, most: int = 0) ->
 
 
 def partition(units: list[UnitTokens], layout: Layout, ranks: int) -> list[list[int]]:
-    """Each rank's units, with about as many tokens to compute. Those that start alike stay together if they can."""
+    """Give each rank units with about as many tokens to compute. Those that start alike stay together if they can."""
     if ranks == 1:
         return [list(range(len(units)))]
     order, cost, overlaps = _shared(units, share=layout == "tree")

@@ -20,7 +20,7 @@ _FILE_BYTES = 2**30  # the writer holds a whole file in memory, more than once
 
 
 def write_shards(tensors: dict[str, Tensor], folder: Path, world: World) -> None:
-    """Each rank writes its own parts, and a part that several hold is written once. All raise if one fails.
+    """Write this rank's shards, of which any that several ranks hold is written once. All raise if one fails.
 
     A tensor on the meta device is another rank's to write.
     """
@@ -36,7 +36,7 @@ def write_shards(tensors: dict[str, Tensor], folder: Path, world: World) -> None
 
 
 class ShardReader(dcp.HuggingFaceStorageReader):
-    """Needs no other rank, and reads the files' headers once."""
+    """Reads shards without the help of any other rank, and the files' headers only once."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(str(folder))
@@ -56,7 +56,7 @@ class ShardReader(dcp.HuggingFaceStorageReader):
 
 class _Planner(dcp.DefaultSavePlanner):
     def create_local_plan(self) -> dcp.SavePlan:
-        """Without empty parts: the reader takes a tensor's size from its parts' offsets, and theirs mean nothing."""
+        """Leave empty shards out: the reader takes a tensor's size from the offsets, and theirs mean nothing."""
         plan = super().create_local_plan()
         self.plan = replace(plan, items=[i for i in plan.items if i.tensor_data and all(i.tensor_data.chunk.sizes)])
         return self.plan
@@ -67,7 +67,7 @@ class _Planner(dcp.DefaultSavePlanner):
 
 @contextmanager
 def _unwrapping_errors() -> Iterator[None]:
-    """torch wraps any failure in an exception that `except Exception` misses."""
+    """Raise a failure as it is, since torch wraps it in an exception that `except Exception` misses."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         try:

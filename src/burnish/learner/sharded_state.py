@@ -19,11 +19,11 @@ _MOST_SENT = 1024  # numbers in a tensor that is handed to the first rank, and n
 
 
 def store(tree: Any, path: Path, world: World) -> None:
-    """All ranks call this. What is not spread is taken from the first."""
+    """Write the tree. All ranks call this together, and what is not sharded is taken from the first."""
     (noted, spread), folder = extract_shards(tree), path.with_suffix(SHARDS_SUFFIX)
 
     def write_tree() -> None:
-        shutil.rmtree(folder, ignore_errors=True)  # another layout's files would be read with the new ones
+        shutil.rmtree(folder, ignore_errors=True)  # another mesh's files would be read with the new ones
         save_state(noted, path, has_apart=bool(spread))
 
     on_first(world, write_tree)
@@ -34,13 +34,13 @@ def store(tree: Any, path: Path, world: World) -> None:
 
 
 class StoredState:
-    """What `store` wrote. No tensor of `tree` is in memory until it is read."""
+    """Reads what `store` wrote. No tensor of `tree` is in memory until it is read."""
 
     def __init__(self, path: Path) -> None:
         self.tree, self._folder = load_state(path, mapped=True), path.with_suffix(SHARDS_SUFFIX)
 
     def read(self, saved: Tensor | ShardRef, like: Any) -> Tensor:
-        """A tensor of the tree, spread as `like` is. If that is not spread, the result may still be the mapped file."""
+        """Read a tensor of the tree, sharded as `like` is. If that is not, the result may still be the mapped file."""
         if isinstance(saved, Tensor) and not is_spread(like):
             return saved
         target: Any = _empty(saved, like)
@@ -58,20 +58,20 @@ class StoredState:
 
 
 def merge_ranks(own: dict[Any, Any], world: World) -> dict[Any, Any]:
-    """All ranks' entries as one tree for `store`, whose large tensors stay where they are."""
+    """Merge all ranks' entries into one tree for `store`, whose large tensors stay where they are."""
 
-    def hollow(tensor: Tensor) -> Any:
+    def on_meta(tensor: Tensor) -> Any:
         return _OnOneRank(tensor.to("meta")) if tensor.numel() > _MOST_SENT else tensor.cpu()
 
     def held(tensor: Tensor) -> Any:
         return _OnOneRank(tensor) if tensor.numel() > _MOST_SENT else tensor
 
-    entries = {key: entry for each in world.gather(tree_map_only(Tensor, hollow, own)) for key, entry in each.items()}
+    entries = {key: entry for each in world.gather(tree_map_only(Tensor, on_meta, own)) for key, entry in each.items()}
     return entries | tree_map_only(Tensor, held, own)
 
 
 def extract_shards(tree: Any) -> tuple[Any, dict[str, Tensor]]:
-    """The tree with notes, and the spread tensors by their paths in it."""
+    """Replace the tree's sharded tensors by references. Also returns those tensors, by their paths in it."""
     spread: dict[str, Tensor] = {}
 
     def note(path: Any, value: Any) -> Any:

@@ -41,7 +41,7 @@ class LearnerStorage:
     def save(
         self, folder: Path, world: World, *, optimizer: bool | None, destination: Destination | None = None
     ) -> None:
-        """The first rank writes the model, and each its own shards of the rest."""
+        """Save the learner. The first rank writes the model, and each rank its own shards of the rest."""
         policy, trained = self.policy, _trained(self.policy)
         in_files = _save_model(
             policy, folder, world, destination, listing=trained.keys() if optimizer is not None else ()
@@ -63,7 +63,7 @@ class LearnerStorage:
 
     @torch.no_grad()
     def load(self, folder: Path, *, optimizer: bool) -> None:
-        """This rank's parts, without the help of any other."""
+        """Load this rank's shards, without the help of any other rank."""
         if not (path := folder / STATE_FILE).is_file():
             raise InputError(
                 f"{folder} holds no {path.name}. Save with optimizer=True or False, or give it as a model."
@@ -105,7 +105,7 @@ class LearnerStorage:
         flatten(extract_shards(_optimizer_state(self.optimizer, self.policy.model))[0])
 
     def digests(self) -> dict[str, str]:
-        """Of the trainable weights as "initial", and of those that `save` leaves out.
+        """Hash the trainable weights, as "initial", and the weights that `save` leaves out.
 
         The "replaced" ones are those of peft's `modules_to_save`, such as a new head, whose copies are trained.
         """
@@ -118,7 +118,7 @@ class LearnerStorage:
         return {name: digest(tensors, self.policy.device) for name, tensors in weights.items()}
 
     def plan(self) -> State:
-        """What has chosen itself and decides the order of summation, and with it the last bits of every result."""
+        """Return the automatic choices that decide the order of summation, and so the last bits of every result."""
         return self.memory.state_dict() | {
             "device": self.policy.device.type,
             "sharded": self.policy.sharded,
@@ -127,7 +127,7 @@ class LearnerStorage:
         }
 
     def follow(self, plan: State) -> None:
-        """Call this before building a sampler."""
+        """Make the choices of a saved `plan` again. Call this before building a sampler."""
         if (plan["device"], plan.get("sharded", False)) != (self.policy.device.type, self.policy.sharded):
             return
         self.memory.load_state_dict(plan)
@@ -144,7 +144,7 @@ class LearnerStorage:
 def _save_model(
     policy: Policy, folder: Path, world: World, destination: Destination | None, *, listing: Container[str]
 ) -> dict[str, str]:
-    """Returns the files that hold the listed parameters."""
+    """Save the model, and return the name of the file that holds each of the listed parameters."""
 
     def write() -> dict[str, str]:
         save_weights(model, folder, destination)
@@ -159,13 +159,13 @@ def _trained(policy: Policy) -> dict[str, Tensor]:
 
 
 def _running_statistics(model: nn.Module) -> dict[str, Tensor]:
-    """The buffers that a forward pass moves, as in batch normalisation."""
+    """Return the buffers that a forward pass changes, as in batch normalisation."""
     tracking = {name: module for name, module in model.named_modules() if getattr(module, "track_running_stats", False)}
     return {key: buffer for name, module in tracking.items() for key, buffer in module.named_buffers(name)}
 
 
 def _require_same(saved: dict[str, list[int]], present: dict[str, Tensor]) -> None:
-    """`saved` holds shapes."""
+    """Refuse a checkpoint whose trained tensors have other names or shapes than the present ones."""
     shapes = {name: list(tensor.shape) for name, tensor in present.items()}
     for name in saved | shapes:
         if saved.get(name) != shapes.get(name):
@@ -174,7 +174,7 @@ def _require_same(saved: dict[str, list[int]], present: dict[str, Tensor]) -> No
 
 
 def _in_files(masters: dict[str, Tensor], folder: Path) -> dict[str, str]:
-    """For each master that a file of the saved model holds under the same name, that file's name."""
+    """Find the file of the saved model that holds each master under its own name, where there is one."""
     found = {}
     for path in folder.glob("model*.safetensors"):
         with safe_open(path, "pt") as file:
@@ -185,7 +185,7 @@ def _in_files(masters: dict[str, Tensor], folder: Path) -> dict[str, str]:
 
 
 def _optimizer_state(optimizer: Optimizer, model: nn.Module) -> State:
-    """A setting that is a function is left out: it comes from the code that builds the optimizer."""
+    """Return the optimizer's state by parameter name. Settings that are functions are left to its builder."""
     by_index, saved = dict(enumerate(_parameter_names(optimizer, model))), optimizer.state_dict()
     groups = [{key: value for key, value in group.items() if not callable(value)} for group in saved["param_groups"]]
     state = {by_index.get(key, key): state for key, state in saved["state"].items()}

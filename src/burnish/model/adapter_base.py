@@ -1,4 +1,4 @@
-"""The base that an adapter is trained on, and how it differs from the model that it is named after.
+"""Records the base that an adapter is trained on, and how it differs from the model that it is named after.
 
 Loaders take the weights, the config and the stops from the base that an adapter names, and `pipeline` takes the
 tokenizer too. Where one of those would be wrong, a folder is made that has them right, and the adapter names that.
@@ -39,7 +39,7 @@ _INCIDENTAL = re.compile(
 
 @dataclass(frozen=True)
 class Destination:
-    """What a trainer adds to a save."""
+    """What a save needs to know of the trainer's output folder and tokenizer."""
 
     home: Path  # where a base's folder goes. The adapter itself may be written elsewhere, and moved
     tokenizer_files: Collection[str] = ()  # in the adapter's folder
@@ -64,13 +64,13 @@ class Base:
 
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a config's entries that bear on the logits."""
+    """Return those of a config's entries that bear on the logits."""
     kept = {key: value for key, value in config.items() if not _INCIDENTAL.fullmatch(key)}
     return {key: settings_of(value) if _is_part(key, value) else value for key, value in kept.items()}
 
 
 def describe_base(inner: Any, hub: Mapping[str, Any], given: Collection[str] | None, stops: Collection[int]) -> Base:
-    """`given` are the options that `inner` was just loaded with. Without them it is compared with its files."""
+    """Describe `inner` by the options `given` to load it, or without them by comparing it with its files."""
     name = inner.name_or_path or None
     name = os.path.abspath(name) if name and os.path.isdir(name) else name  # noqa: PTH100, PTH112
     settings, quantizer = settings_of(inner.config.to_dict()), getattr(inner, "hf_quantizer", None)
@@ -111,12 +111,12 @@ def stops_of(model: Any) -> list[int]:
 
 
 def plain_name(name: str) -> str:
-    """What a tensor under an adapter was called before peft wrapped its module."""
+    """Return what a tensor under an adapter was called before peft wrapped its module."""
     return _WRAPPERS.sub("", name)
 
 
 def plain_weights(inner: Any) -> dict[str, Tensor]:
-    """The state of the model under its adapters."""
+    """Return the state of the model without its adapters."""
     state = inner.state_dict(keep_vars=True)
     return {plain_name(key): value for key, value in state.items() if not inner.peft_config.keys() & key.split(".")}
 
@@ -143,7 +143,7 @@ def save_base(inner: Any, folder: Path, destination: Destination) -> None:
 
 
 def name_published_base(folder: Path) -> None:
-    """For an adapter that leaves this machine, where a path means nothing. Its files may be links to others."""
+    """Name the published base in an adapter that leaves this machine, without writing through any link."""
     record = _read(folder / BASE_FILE) if (folder / BASE_FILE).is_file() else None
     if record and not record["own_weights"]:
         adapter = _read(folder / ADAPTER_CONFIG)
@@ -207,19 +207,19 @@ def _is_part(key: str, value: Any) -> bool:
 
 
 def _dtype(inner: Any) -> torch.dtype:
-    """Of the frozen weights. A wrapped table's `weight` would be computed, which a shard does not allow."""
+    """Return the dtype of the frozen weights. A wrapped table's `weight` is computed, which a shard does not allow."""
     return next(inner.get_input_embeddings().parameters()).dtype
 
 
 def _save_plain(inner: Any, kind: Any, folder: Path) -> None:
-    """Through a hollow twin, since transformers would take the adapter's layers for the model's own."""
+    """Save the base through an empty copy, since transformers would take the adapter's layers for the model's own."""
     with torch.device("meta"):
-        twin = kind._from_config(copy.deepcopy(inner.config), dtype=_dtype(inner))
-    twin.save_pretrained(folder, state_dict={key: value.detach() for key, value in plain_weights(inner).items()})
+        copied = kind._from_config(copy.deepcopy(inner.config), dtype=_dtype(inner))
+    copied.save_pretrained(folder, state_dict={key: value.detach() for key, value in plain_weights(inner).items()})
 
 
 def _load_published(inner: Any, name: str | None, hub: Mapping[str, Any]) -> tuple[Any, set[str]] | None:
-    """The model of this name, mapped from its files, and the weights that those lack. Nothing is downloaded."""
+    """Map the model of this name from its files, and list the weights that those lack. Nothing is downloaded."""
     options = {**hub, "local_files_only": True} | ({} if inner.can_generate() else {"num_labels": 1})
     try:
         with _quietly(), torch.random.fork_rng(devices=[]):
@@ -240,7 +240,7 @@ def _quietly() -> Iterator[None]:
 
 
 def _is_same(tensor: Tensor, stored: Tensor) -> bool:
-    """Apart from the rounding that loading in another precision brings."""
+    """Compare two weights, apart from the rounding that loading in another precision brings."""
     if stored.is_floating_point() and not tensor.is_floating_point():
         stored = quantized_like(tensor, stored)
     stored = stored.data.to(tensor.device)

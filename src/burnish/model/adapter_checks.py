@@ -44,7 +44,7 @@ def require_supported(model: Any) -> None:
 
 
 def train_indistinct_stops(inner: Any, name: str, stops: Collection[int], *, by_lora: bool) -> None:
-    """`inner` is the transformers model under the adapter of this name. `by_lora` adapts the whole head instead."""
+    """Train the head's rows for stops that it cannot tell from other tokens, or with `by_lora` the whole head."""
     from peft.utils.other import TrainableTokensWrapper, set_additional_trainable_modules
 
     head, table = inner.get_output_embeddings(), inner.get_input_embeddings()
@@ -84,20 +84,20 @@ def train_indistinct_stops(inner: Any, name: str, stops: Collection[int], *, by_
 
 @torch.no_grad()
 def _acts_on_each_token(layer: Any) -> bool:
-    """On a copy with other weights. One whose weights then change nothing is waiting to be told where it applies."""
+    """Try a copy with other weights. If those change nothing, the adapter is waiting to be told where it applies."""
     base = layer.get_base_layer()
     if not isinstance(base, nn.Linear | Conv1D):
         return not list(base.children())  # an embedding or a norm, as against a whole block
-    twin, generator = copy.deepcopy(layer).float().eval(), torch.Generator().manual_seed(0)
+    copied, generator = copy.deepcopy(layer).float().eval(), torch.Generator().manual_seed(0)
     width = base.nx if isinstance(base, Conv1D) else base.in_features
     inputs = torch.randn(2, 3, width, generator=generator).to(base.weight.device)
     try:
         with torch.random.fork_rng(devices=[]):
-            before = copy.deepcopy(twin)(inputs)
-            for parameter in (parameter for parameter in twin.parameters() if parameter.requires_grad):
+            before = copy.deepcopy(copied)(inputs)
+            for parameter in (parameter for parameter in copied.parameters() if parameter.requires_grad):
                 parameter += 0.1 * torch.randn(parameter.shape, generator=generator).to(parameter.device)
-            together = twin(inputs)
-            apart = torch.cat([twin(token) for token in inputs.view(-1, 1, 1, width)]).view_as(together)
+            together = copied(inputs)
+            apart = torch.cat([copied(token) for token in inputs.view(-1, 1, 1, width)]).view_as(together)
     except (TypeError, ValueError):  # it needs an argument that only its own model passes
         return False
     size, effect, error = (float(each.norm()) for each in (before, together - before, together - apart))
@@ -106,7 +106,7 @@ def _acts_on_each_token(layer: Any) -> bool:
 
 @torch.no_grad()
 def _indistinct(weight: torch.Tensor, stops: Collection[int], learned: Collection[int]) -> list[int]:
-    """The stops whose row is near another's, or near their mean, as that of a new token is."""
+    """Find the stops whose row is near another's, or near their mean, as that of a new token is."""
     ids = sorted(stop for stop in stops if stop < len(weight))
     rows, distances, lengths = weight[ids].float(), [], []
     total = rows.new_zeros(1, weight.shape[1])

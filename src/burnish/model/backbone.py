@@ -33,7 +33,7 @@ class Backbone:
         self.project = projection or Projection(nn.Identity())
 
     def __call__(self, inputs: Inputs, *, router_loss: bool = False) -> tuple[Tensor, Tensor | None]:
-        """[B * T, H] hidden states, and the router's load-balancing loss if it is asked for."""
+        """Return [B * T, H] hidden states, and the router's load-balancing loss if it is asked for."""
         options: dict[str, Any] = {"output_router_logits": True} if router_loss else {}
         kept: list[Tensor] = []
 

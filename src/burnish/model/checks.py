@@ -1,4 +1,4 @@
-"""Finds out by experiment which layouts a model computes exactly, on the model itself and on a small copy of it."""
+"""Finds out by experiment what a model can do, on the model itself and on a small copy of it."""
 
 import copy
 from dataclasses import dataclass, field, replace
@@ -101,7 +101,7 @@ class _Recorder(Attention):
 
 @torch.enable_grad()
 def _check_isolation(backbone: Backbone, layout: Layout) -> list[AttentionSpec]:
-    """On the real model: every layer attends through us, and nothing passes from one sequence to another."""
+    """Check on the real model that every layer attends through us, and that nothing passes between sequences."""
     model, specs, embeddings = backbone.model, list[AttentionSpec](), list[Tensor]()
     tree = build_tree([np.array([1, 2, token, token]) for token in (3, 4, 5)], share=layout == "tree")
     inputs = tree_inputs(tree, model.device, lambda *arguments: _Recorder(BlockAttention(*arguments), specs))
@@ -132,7 +132,7 @@ def _check_values(model: Any, layout: Layout) -> None:
 
 @torch.no_grad()
 def _compare_miniature(model: Any, layout: Layout) -> str | None:
-    """On a small copy: branches longer than the window, at the far end of a long row, equal the plain forward."""
+    """Compare branches longer than the window, at the far end of a long row, with the plain forward pass."""
     rng = np.random.default_rng(0)
     filler = list(rng.integers(1, VOCABULARY - 1, (_FAR // 32, 34)))
     prefix = np.full(WINDOW + 3, VOCABULARY - 1)  # the largest id sorts last
@@ -148,7 +148,7 @@ def _compare_miniature(model: Any, layout: Layout) -> str | None:
 
 
 def miniature(model: Any) -> Any:
-    """Try the smallest shape first; some architectures tie their widths or depth to settings unknown here."""
+    """Build a random model of the same kind, as small as can be. Not all can be made narrow or shallow."""
     failure: Exception = Unsupported("it stays too large")
     for shallow, narrow in ((True, True), (False, True), (True, False), (False, False)):
         try:

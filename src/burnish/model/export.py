@@ -1,4 +1,4 @@
-"""A policy's weights as a checkpoint of the plain model has them, a layer at a time, with any adapter folded in."""
+"""Exports a policy's weights as a checkpoint of the plain model has them: a layer at a time, with adapters merged."""
 
 from collections.abc import Callable, Iterator
 from itertools import groupby
@@ -20,20 +20,20 @@ LayerWeights = dict[str, Tensor]
 
 
 def stream_to_first_rank(policy: Policy, world: World, take: Callable[[Iterator[LayerWeights]], None]) -> None:
-    """Give the parts to `take` on the first rank, as copies on the CPU. All ranks call this together."""
+    """Give each layer's weights to `take` on the first rank, as copies on the CPU. All ranks call this together."""
     tensors = exported(policy)
     read_on_first(world, tensors, lambda: take(_parts(policy, tensors)))
 
 
 def exported(policy: Policy, *, frozen: bool = True) -> Iterator[tuple[str, Tensor]]:
-    """`Policy.export`, under the names that the tensors have inside any peft wrapper."""
+    """Yield what `Policy.export` does, under the names that the tensors have inside any peft wrapper."""
     prefix = next(path for path, module in policy.model.named_modules() if module is base_model(policy.model))
     for name, tensor in policy.export(frozen=frozen):
         yield name.removeprefix(prefix).lstrip("."), tensor
 
 
 def tied_head(policy: Policy) -> tuple[str, str] | None:
-    """The name that the head would have in a checkpoint, and that of the embeddings, if they are one tensor."""
+    """Return the names that the head and the embeddings would have in a checkpoint, if they are one tensor."""
     model = base_model(policy.unsharded_model)
     table, *heads = embeddings(model)
     stored = [getattr(module, "token_adapter", module).weight for module in (table, *heads)]  # without trained rows
@@ -71,6 +71,6 @@ def _saved_buffers(model: Any, adapted: dict[str, nn.Module]) -> LayerWeights:
 
 
 def _as_saved(model: Any, part: LayerWeights) -> LayerWeights:
-    """transformers renames and fuses some tensors as it loads them, such as a mixture's experts."""
+    """Undo how transformers renames and fuses some tensors as it loads them, such as a mixture's experts."""
     saved = revert_weight_conversion(model, part)
     return {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in saved.items()}

@@ -1,4 +1,4 @@
-"""What the machine at hand is good at, and how a sampler borrows memory that training needs later."""
+"""Chooses the device and the precision, measures free memory, and takes back what samplers hold before training."""
 
 import ctypes
 import mmap
@@ -31,7 +31,7 @@ def choose_device(asked: str | torch.device | None) -> torch.device:
 
 
 def choose_dtype(device: torch.device, bf16: bool | None) -> torch.dtype:
-    """The dtype to compute in: bf16 where the hardware has instructions for it, unless told otherwise."""
+    """Choose the dtype to compute in: bf16 where the hardware has instructions for it, unless told otherwise."""
     if device.type == "cuda":
         fast = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
@@ -61,7 +61,7 @@ def keep_freed_memory() -> None:
 
 
 def free_memory(device: torch.device) -> int:
-    """Bytes that this process could still allocate on the device."""
+    """Return the bytes that this process could still allocate on the device."""
     if device.type == "cpu":
         available, container = psutil.virtual_memory().available, Path("/sys/fs/cgroup/memory.max")
         limit = container.read_text().strip() if container.exists() else "max"
@@ -77,7 +77,7 @@ class MemoryHolder(Protocol):
 
 
 class _Holders(threading.local):
-    """By thread, since only the thread that runs a borrower knows that it is not in the middle of a pass."""
+    """The holders of each thread, since only the thread that runs one knows that it is not in the middle of a pass."""
 
     def __init__(self) -> None:
         self.all = WeakSet[MemoryHolder]()

@@ -33,7 +33,7 @@ def asks_for_kernels(options: Mapping[str, Any]) -> bool:
 
 @contextmanager
 def fetching_nothing(auto: Any, config: Any, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Around `auto.from_pretrained`. With the options that this yields, it fetches only kernels that `options` name."""
+    """Yield options under which `auto.from_pretrained` fetches only the kernels that `options` name."""
     if asks_for_kernels(options):
         yield options
         return
@@ -71,7 +71,7 @@ def settle_kernels(model: nn.Module, *, asked: bool = False) -> None:
 
 
 def import_bitsandbytes() -> None:
-    """Call this before peft or transformers imports it: on some CPUs its import fetches a kernel that we never use."""
+    """Import it before peft or transformers does, since on some CPUs that fetches a kernel which we never use."""
     if "bitsandbytes" in sys.modules or not transformers.utils.is_bitsandbytes_available():
         return
     logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "kernels" not in record.getMessage())

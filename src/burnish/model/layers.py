@@ -1,4 +1,4 @@
-"""Wraps a model's modules from outside, for the length of one call."""
+"""Finds a model's layers, and wraps its modules from outside for the length of one call."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,13 +17,13 @@ def decoder_layers(model: Any) -> list[nn.Module]:
 
 
 def tower_layers(model: Any) -> list[nn.Module]:
-    """The layers outside the language model, such as those of a vision tower."""
+    """Return the layers outside the language model, such as those of a vision tower."""
     inside = set(decoder_layers(model))
     return [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer) and m not in inside]
 
 
 def recomputed(layers: list[nn.Module]) -> Forwards:
-    """Forwards that keep only their inputs, and run again in the backward pass."""
+    """Return forwards that keep only their inputs, and run again in the backward pass."""
     return {layer: partial(checkpoint, layer.forward, use_reentrant=False) for layer in layers}
 
 

@@ -22,7 +22,7 @@ LAYOUTS: tuple[Layout, ...] = ("tree", "packed", "rows")  # fastest first
 
 @dataclass(frozen=True)
 class Inputs:
-    """One forward pass."""
+    """What the model is given in one forward pass."""
 
     tokens: Tensor  # [B, T]
     counts: Tensor  # [B, T], how many sequences each token stands for; 0 on padding
@@ -34,7 +34,7 @@ class Inputs:
 
     @contextmanager
     def embedded_by(self, model: Any) -> Iterator[None]:
-        """Let the embedding layer see through the disguise, which is only for the search for placeholders."""
+        """Let the embedding layer see `true_tokens`: they are hidden only from the model's search for placeholders."""
         true = self.true_tokens
         if true is None:
             yield
@@ -53,7 +53,7 @@ def tree_inputs(tree: Tree, device: torch.device, attention: TreeAttention = Blo
 
 
 def row_inputs(sequences: list[IntArray], device: torch.device) -> tuple[Inputs, list[IntArray]]:
-    """One row each, and where each sequence's tokens are in the flattened batch.
+    """Give each sequence a row. Also returns where each one's tokens are in the flattened batch.
 
     Padding goes on the right, where no causal model can see it, so any id will do and no pad token is needed.
     """

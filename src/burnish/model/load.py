@@ -1,4 +1,4 @@
-"""From a name, a folder or an object to a model on its device, with an adapter if one is asked for."""
+"""Loads a model from a name, a folder or an object onto its device, with an adapter if one is asked for."""
 
 import copy
 import os
@@ -112,7 +112,7 @@ def has_adapter(model: nn.Module) -> bool:
 
 
 def active_adapter(model: Any) -> str:
-    """The name of the adapter that is trained and saved."""
+    """Return the name of the adapter that is trained and saved."""
     names = model.active_adapters() if base_model(model) is model else model.active_adapters
     if len(names) != 1:
         raise InputError("A saved folder holds one adapter. Merge the others into the base, or use set_adapter.")
@@ -120,18 +120,18 @@ def active_adapter(model: Any) -> str:
 
 
 def has_scalar_head(model: Any) -> bool:
-    """transformers names the head `score` in the classifiers of causal models, and otherwise in those of encoders."""
+    """Tell whether this is a causal classifier with one label. Only those have a head that is named `score`."""
     inner = base_model(model)
     return isinstance(getattr(inner, "score", None), nn.Module) and inner.config.num_labels == 1
 
 
 def base_model(model: Any) -> Any:
-    """The transformers model inside a peft wrapper, or the model itself."""
+    """Return the transformers model inside a peft wrapper, or the model itself."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def find_adapter(name: str, options: dict[str, Any]) -> Any:
-    """The adapter's `PeftConfig` if `name` is an adapter, and otherwise None."""
+    """Return the `PeftConfig` if `name` is an adapter, and otherwise None."""
 
     def find(name: str, trust_remote_code: bool, **hub: Any) -> Any:
         return find_file(name, ADAPTER_CONFIG, **hub)
@@ -180,7 +180,7 @@ def _load_base(
     scalar_head: bool,
     options: dict[str, Any],
 ) -> Any:
-    """The base of the adapter `name` as it was in training: with the same settings, and quantized in the same way."""
+    """Load the base of the adapter `name` as it was in training: with the same settings and the same quantization."""
     known = read_base(name, **pick_hub_options(options))
     base_options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
     if base_name is None and known["revision"]:
@@ -199,7 +199,7 @@ def _load_base(
 
 @contextmanager
 def _without_adapter(name: str) -> Iterator[str]:
-    """Where to load a model from, since transformers puts on it any adapter that lies in its folder."""
+    """Yield a folder to load the model from, since transformers puts on it any adapter that lies in its own."""
     if not all(Path(name, file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
         yield name
         return
@@ -233,7 +233,7 @@ def _load_adapter(name: str, base: Any, options: dict[str, Any]) -> Any:
 
 
 def _saved_shapes(name: str, options: dict[str, Any]) -> dict[str, list[int]]:
-    """Of the adapter's tensors, by the names that they would have in its base."""
+    """Read the shapes of the adapter's tensors, by the names that they would have in its base."""
     if (file := find_file(name, ADAPTER_WEIGHTS, **pick_hub_options(options))) is None:
         return {}
     with safe_open(file, "pt") as saved:
@@ -244,7 +244,7 @@ def _saved_shapes(name: str, options: dict[str, Any]) -> dict[str, list[int]]:
 def _load_weights(
     name: str, dtype: torch.dtype | str, scalar_head: bool, options: dict[str, Any], settings: Any = None
 ) -> Any:
-    """`settings` come from an adapter's files, so they can change the config and no other option."""
+    """Load a model without an adapter. `settings` come from an adapter's files, so they may change only the config."""
     known = pick_hub_options(options) | {"trust_remote_code": options["trust_remote_code"]}
     config = load_pretrained(transformers.AutoConfig.from_pretrained, name, **known)
     # A vision-language checkpoint keeps its own class, so that what is saved still has its vision tower.

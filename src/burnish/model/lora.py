@@ -1,4 +1,4 @@
-"""LoRA on the kinds of layer that are asked for, whatever the architecture, drawn from a seed of its own."""
+"""Puts LoRA on the kinds of layer that are asked for, whatever the architecture, drawn from a seed of its own."""
 
 import copy
 import math
@@ -37,14 +37,14 @@ class Lora:
 
 @dataclass(frozen=True)
 class Adapter:
-    """What a folder of peft's holds, in memory."""
+    """A copy in memory of what peft would save for an adapter."""
 
     config: Any  # a LoraConfig
     tensors: dict[str, Tensor]  # fp32 on the CPU, named as in the folder
 
 
 def lora_config(model: Any, lora: Lora) -> Any:
-    """For the language model alone. A mixture's experts count as its MLP, and its router is left as it is."""
+    """Build a config for the language model alone. A mixture's experts count as its MLP, and its router is left out."""
     import peft
 
     paths = {module: path for path, module in model.named_modules()}

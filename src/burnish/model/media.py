@@ -1,4 +1,4 @@
-"""Hands images and videos to a model's own forward pass, whatever the layout. It knows no processor.
+"""Hands images and videos to a model's own forward pass, whatever the layout.
 
 The model puts their features where it finds placeholder tokens, in order, so a shared image is given and encoded once.
 """
@@ -25,7 +25,7 @@ _NUMBERS_PER_TOKEN = 2048  # of pixels, whose activations in a vision tower take
 
 
 def identity(prompt: Prompt) -> IntArray:
-    """The tokens, with a negative hash where media start, so that nothing is shared past two different images."""
+    """Return the tokens with a negative hash where media start, so that nothing is shared past different images."""
     if not prompt.media:
         return prompt.tokens
     keys = prompt.tokens.copy()
@@ -36,7 +36,7 @@ def identity(prompt: Prompt) -> IntArray:
 
 
 def footprint(prompt: Prompt) -> IntArray:
-    """`identity`, with media stretched to the number of tokens that would take as much memory."""
+    """Return `identity`, with media stretched to the number of tokens that would take as much memory."""
     if not prompt.media:
         return prompt.tokens
     repeats = np.ones(len(prompt.tokens), dtype=np.int64)
@@ -46,7 +46,7 @@ def footprint(prompt: Prompt) -> IntArray:
 
 
 class VisionInputs:
-    """What one model needs in order to see."""
+    """Builds the pixel inputs and the positions that one model needs for images and videos."""
 
     def __init__(self, model: Any, dtype: torch.dtype, device: torch.device) -> None:
         inner = base_model(model)
@@ -88,13 +88,13 @@ class VisionInputs:
         )
 
     def offset(self, prompt: Prompt) -> int:
-        """The position of any text after the last media, less its index. Under mRoPE an image takes few positions."""
+        """Return the position of text after the last media, less its index. Under mRoPE an image takes only a few."""
         if self._rope_index is None or not prompt.media:
             return 0
         return int(self.positions(prompt)[:, -1].max()) + 1 - len(prompt.tokens)
 
     def positions(self, prompt: Prompt) -> IntArray:
-        """[3, L], or [L] for plain text, from the model itself."""
+        """Ask the model for the prompt's positions: [3, L] under mRoPE, and [L] for plain text."""
         if self._rope_index is None or not prompt.media:
             return np.arange(len(prompt.tokens))
         spans = [(media, np.arange(media.start, media.stop)) for media in prompt.media]
@@ -107,7 +107,7 @@ class VisionInputs:
     def _gather(
         self, tokens: IntArray, spans: list[tuple[Media, IntArray]], device: torch.device
     ) -> tuple[IntArray, dict[str, Tensor]]:
-        """`tokens` without the placeholders that stand for nothing, such as sampled ones, and the media's inputs."""
+        """Return `tokens` without placeholders that stand for nothing, such as sampled ones, and the media's inputs."""
         stray = np.isin(tokens, self._placeholders)
         parts: dict[str, list[NDArray[Any]]] = defaultdict(list)
         arrays: dict[str, NDArray[Any]] = defaultdict(lambda: np.zeros_like(tokens))
@@ -125,6 +125,6 @@ class VisionInputs:
 
 
 def _joined(arrays: list[NDArray[Any]]) -> NDArray[Any]:
-    """Joined on the first axis, and padded with zeros on the others, as processors do for a batch."""
+    """Concatenate on the first axis, and pad the others with zeros, as processors do for a batch."""
     shape = np.max([array.shape for array in arrays], 0)
     return np.concatenate([np.pad(a, [(0, 0), *((0, n) for n in (shape - a.shape)[1:])]) for a in arrays])

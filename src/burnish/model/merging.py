@@ -17,7 +17,7 @@ _TOLERANCE = 1e-3  # of the largest logit; fp32 rounding stays far below it
 
 @torch.no_grad()
 def merged(model: Any, dtype: torch.dtype, trained: torch.Tensor | None = None) -> tuple[Any, float]:
-    """The plain model in `dtype`, from an fp32 peft model that is used up, and how far any logit has moved.
+    """Merge and use up an fp32 peft model. Returns the plain model in `dtype`, and how far any logit has moved.
 
     `trained` is the `probe` of the model that was trained, if that was quantized.
     """
@@ -46,7 +46,7 @@ def merged(model: Any, dtype: torch.dtype, trained: torch.Tensor | None = None) 
 
 
 def adapted_modules(model: nn.Module) -> dict[str, Any]:
-    """The outermost modules that peft has put in the place of the model's own, by path."""
+    """Find the outermost modules that peft has put in the place of the model's own, by path."""
     found: dict[str, nn.Module] = {}
     for path, module in model.named_modules():
         is_wrapper = hasattr(module, "base_layer") or hasattr(module, "unload_and_optionally_merge_module")
@@ -57,24 +57,24 @@ def adapted_modules(model: nn.Module) -> dict[str, Any]:
 
 @torch.no_grad()
 def folded(module: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The fp32 parameters of the plain module, where an adapted one has these. It merges a copy."""
+    """Merge a copy of an adapted module that has these tensors, and return the plain module's fp32 parameters."""
     own = dict(module.named_parameters())
     if own.keys() != tensors.keys():
         raise InputError("peft cannot merge this adapter a layer at a time, since layers share its weights. Use LoRA.")
     filled = {id(own[name]): nn.Parameter(tensor.to(torch.float32, copy=True)) for name, tensor in tensors.items()}
-    twin = copy.deepcopy(module, filled).to(next(iter(tensors.values())).device).eval()
+    copied = copy.deepcopy(module, filled).to(next(iter(tensors.values())).device).eval()
     try:
-        if hasattr(twin, "unload_and_optionally_merge_module"):
-            return dict(twin.unload_and_optionally_merge_module(True, False, None).named_parameters())
-        twin.merge()
+        if hasattr(copied, "unload_and_optionally_merge_module"):
+            return dict(copied.unload_and_optionally_merge_module(True, False, None).named_parameters())
+        copied.merge()
     except (NotImplementedError, ValueError) as error:
         raise InputError(f"peft cannot merge this adapter: {first_line(error)}") from error
-    return dict(twin.get_base_layer().named_parameters())
+    return dict(copied.get_base_layer().named_parameters())
 
 
 @torch.no_grad()
 def probe(model: Any) -> torch.Tensor:
-    """The logits for ids from all over the vocabulary, through the last: that is where new tokens are."""
+    """Return the logits for ids from all over the vocabulary, through the last, which is where new tokens are."""
     config = model.config.get_text_config()
     ids = torch.linspace(0, config.vocab_size - 1, _NUM_PROBES, device=model.device).round().long()
     return base_model(model.eval())(input_ids=ids[None], use_cache=False).logits.float()
@@ -85,7 +85,7 @@ def _drift(model: Any, expected: torch.Tensor) -> float:
 
 
 def _untie(model: Any) -> None:
-    """What is merged into one of two tied tables must not reach the other."""
+    """Give the head its own weight, since what is merged into one of two tied tables must not reach the other."""
     source, *heads = embeddings(model)
     shared = {parameter.data_ptr() for parameter in source.parameters()}
     for module in (module for head in heads for module in head.modules()):

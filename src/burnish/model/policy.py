@@ -1,4 +1,4 @@
-"""A loaded and checked model: what a learner trains and a sampler reads. It knows only token ids."""
+"""A loaded and checked model, which a learner trains and a sampler reads."""
 
 import copy
 from collections.abc import Iterator
@@ -45,6 +45,8 @@ class Scored:
 
 
 class Policy:
+    """Runs a model on sequences of token ids, in its fastest exact layout unless `layout` names another."""
+
     sharded = False  # whether a forward pass needs the other ranks
     bytes_per_token: int | None = None  # of activations, where a trial pass cannot measure them
 
@@ -100,22 +102,22 @@ class Policy:
         return "rows" if self.vision.needs_rows else self._asked_layout or self.capabilities.fastest_layout
 
     def under(self, weights: str) -> Self:
-        """The same model, computing with a snapshot."""
+        """Return the same model, computing with the snapshot of this name."""
         view = copy.copy(self)
         view._selected = weights
         return view
 
     def whole(self) -> "Policy":
-        """These weights as they are now, in a form that this process can run by itself."""
+        """Return a policy with the present weights that this process can run by itself."""
         return self
 
     @property
     def unsharded_model(self) -> Any:
-        """The model's modules as they were before any sharding. Their parameters may be hollow."""
+        """The model's modules as they were before any sharding. Their parameters may be on the meta device."""
         return self.model
 
     def export(self, *, frozen: bool = True) -> Iterator[tuple[str, Tensor]]:
-        """Each parameter by name, whole and in the precision of computing. All ranks must read it together."""
+        """Yield each parameter by name, whole and in the precision of computing. All ranks must read it together."""
         for name, tensor in self.weights.export(self._selected, self.device, frozen=frozen):
             yield name, tensor.to(self.dtype) if self.sharded and tensor.is_floating_point() else tensor
 
@@ -141,7 +143,7 @@ class Policy:
         router_loss: bool = False,
         teacher: TeacherStates | None = None,
     ) -> Scored:
-        """One forward pass inside `running`, with the first `recompute` layers keeping no activations."""
+        """Make one forward pass, inside `running`. The first `recompute` layers keep no activations."""
         hidden, nodes, router, num_computed = self._hidden(sequences, recompute, router_loss)
         if self.backbone.scalar:
             values = hidden.index_select(0, upload(nodes, self.device))[:, 0].float()
@@ -167,13 +169,13 @@ class Policy:
         return Scored(scores, router, num_computed)
 
     def backward(self, value: Tensor, *, last: bool = True, media: bool = False) -> None:
-        """Add to the masters' gradients. `last` ends the step's micro-batches, and `media`: some rank has images."""
+        """Add to the masters' gradients. `last` marks a step's last micro-batch, and `media` images on any rank."""
         value.backward()
         self.weights.commit_gradients()
 
     @torch.no_grad()
     def teacher_states(self, sequences: list[Sequence]) -> TeacherStates:
-        """The hidden states at the scored positions, for another forward pass to compare itself with."""
+        """Compute the hidden states at the scored positions, for a student's forward pass to be compared with."""
 
         def project(hidden: Tensor) -> Tensor:
             with self.weights.using(self._selected):
@@ -189,7 +191,7 @@ class Policy:
     def _hidden(
         self, sequences: list[Sequence], recompute: int, router_loss: bool
     ) -> tuple[Tensor, IntArray, Tensor | None, int]:
-        """[T, H] hidden states, the row of each scored position, the router's loss, and the tokens computed."""
+        """Return [T, H] hidden states, the row of each scored position, the router's loss, and the tokens computed."""
         prompts, lengths = [context(s, whole=router_loss) for s in sequences], self._lengths(sequences)
         inputs, paths, num_computed = self.lay_out(prompts, self.kernels, lengths=lengths)
         layers = self.layers[:recompute] + (self._towers if recompute else [])
@@ -205,7 +207,7 @@ class Policy:
         layout: Layout | None = None,
         lengths: list[int] | None = None,
     ) -> tuple[Inputs, list[IntArray], int]:
-        """One forward pass, where each prompt's tokens are in it, and how many it computes.
+        """Build a forward pass's inputs. Also returns where each prompt's tokens are, and how many are computed.
 
         `lengths` are those of the whole sequences, if the prompts are only their beginnings.
         """
@@ -225,11 +227,11 @@ class Policy:
         return self.vision.add_media(inputs, prompts, paths), paths, num_computed
 
     def _lengths(self, texts: list[Sequence] | list[Prompt]) -> list[int]:
-        """The positions that each takes, if the model scales by that. Otherwise none."""
+        """Count the positions that each text takes. The list is empty unless the model scales by that."""
         return [len(t.tokens) + self.vision.offset(Prompt(t.tokens, t.media)) for t in texts] if self.rope else []
 
     def footprint(self, sequence: Sequence, *, whole: bool) -> IntArray:
-        """A key for each token's worth of memory. Sequences share the work on a beginning whose keys are equal."""
+        """Return a key for each token's worth of memory. Sequences share the work on a beginning with equal keys."""
         keys = footprint(context(sequence, whole=whole))
         for length in self._lengths([sequence]):
             keys = keys ^ (self.rope.scaled_for(length) << 32)
@@ -237,7 +239,7 @@ class Policy:
 
     @torch.no_grad()
     def check_media(self, prompt: Prompt, what: str, layout: Layout | None = None) -> None:
-        """Try the first media both ways: in some models an image's tokens see each other, or a layer of their own."""
+        """Try the first media in rows and in `layout`, since some models attend to images by rules of their own."""
         self.vision.check(prompt, what)
         if not self._needs_media_trial(prompt, layout):
             return
@@ -289,7 +291,7 @@ class Policy:
 
 
 def context(sequence: Sequence, *, whole: bool = False) -> Prompt:
-    """The tokens that some scored position depends on. Those after it, such as a final stop, need no computing."""
+    """Return the tokens that some scored position depends on. Later ones, such as a final stop, need no computing."""
     prompt = Prompt(sequence.tokens, sequence.media)
     return prompt if whole else prompt.first(sequence.at.max(initial=0) + 1)
 
@@ -305,7 +307,7 @@ def _candidates(sequences: list[Sequence], head: Head) -> IntArray:
 
 
 def _position_limit(model: Any) -> int | None:
-    """The context length of a model that looks positions up in a table. Others can run past theirs."""
+    """Return the context length of a model that looks positions up in a table. Others can run past theirs."""
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     words = model.get_input_embeddings()
     tables = [m for m in base_model(model).get_decoder().modules() if isinstance(m, nn.Embedding) and m is not words]

@@ -1,4 +1,4 @@
-"""Frozen quantized weights under an adapter. transformers and its backends do the quantizing."""
+"""Supports frozen quantized weights under an adapter. transformers and its backends do the quantizing."""
 
 import logging
 from collections.abc import Mapping
@@ -39,7 +39,7 @@ def keep_trainable(model: nn.Module) -> None:
 
 
 def unpack(model: Any) -> None:
-    """To fp32. An adapter has learned around the error of the packed weights, so merging must keep that error."""
+    """Dequantize to fp32. An adapter has learned around the error of the packed weights, so merging must keep it."""
     try:
         model.dequantize(torch.float32).float()
     except NotImplementedError as error:
@@ -50,7 +50,7 @@ def unpack(model: Any) -> None:
 
 
 def quantized_like(packed: Any, weight: torch.Tensor) -> torch.Tensor:
-    """`weight` as bitsandbytes would pack it in the place of one of its parameters."""
+    """Pack `weight` as bitsandbytes would in the place of one of its parameters."""
     state = getattr(packed, "quant_state", None)
     if state is None:
         return type(packed)(weight.clone(), requires_grad=False, has_fp16_weights=False).to(packed.device)

@@ -1,4 +1,4 @@
-"""Long RoPE and dynamic NTK scaling, applied to each sequence as if it were alone.
+"""Applies long RoPE and dynamic NTK scaling to each sequence as if it were alone.
 
 Past a threshold, transformers chooses their frequencies by the largest position in a forward pass, and dynamic scaling
 even keeps them for the next pass. One long sequence would thus change the logits of all the others.
@@ -32,12 +32,12 @@ class RopeScaling:
         return bool(self._modules)
 
     def scaled_for(self, length: int) -> int:
-        """The shortest length that is scaled as this one is, or 0 if it is not scaled."""
+        """Return the shortest length that is scaled as this one is, or 0 if it is not scaled."""
         passed = (length if is_dynamic else limit + 1 for limit, is_dynamic in self._rules if length > limit)
         return max(passed, default=0)
 
     def by_sequence(self, lengths: IntArray | None = None) -> AbstractContextManager[None]:
-        """Around a forward pass. `lengths` is [B, T]: the length of each token's sequence, and 0 on padding.
+        """Scale by `lengths` within a forward pass: [B, T], the length of each token's sequence, and 0 on padding.
 
         Without it, each row is one sequence, which ends at the row's largest position.
         """
@@ -71,7 +71,7 @@ class RopeScaling:
 
 
 def _rules(module: Any) -> set[tuple[int, bool]]:
-    """For each kind of layer that this module scales: its threshold, and whether the scale keeps growing past it."""
+    """List the threshold of each kind of layer that this module scales, and whether the scale keeps growing past it."""
     kinds, rules = getattr(module, "rope_type", None), set[tuple[int, bool]]()
     if not hasattr(module, "original_max_seq_len"):
         return rules
@@ -85,7 +85,7 @@ def _rules(module: Any) -> set[tuple[int, bool]]:
 
 
 def stated_threshold(config: Any) -> float:
-    """The length past which the config asks for such scaling, whatever code the model has for it."""
+    """Return the length past which the config asks for such scaling, whatever code the model has for it."""
     parameters = getattr(config, "rope_parameters", None) or {}
     if parameters.get("rope_type") not in ("dynamic", "longrope"):
         return math.inf

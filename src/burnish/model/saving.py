@@ -1,4 +1,4 @@
-"""Writes a model's weights, or its adapter, so that they reload as they are. It knows no tokenizer."""
+"""Writes a model's weights, or its adapter, so that they reload as they are."""
 
 import os
 import re
@@ -18,7 +18,7 @@ _MAGNITUDE = re.compile(r"lora_magnitude_vector$")
 
 
 def save_weights(model: Any, folder: str | os.PathLike[str], destination: Destination | None = None) -> None:
-    """As `save_pretrained`. An adapter brings whatever its base lacks, and no card."""
+    """Save as `save_pretrained` does. An adapter is saved with whatever its base lacks, and without a model card."""
     folder, inner = Path(folder), base_model(model)
     if not has_adapter(model):
         _repair_generation_config(inner)
@@ -35,7 +35,7 @@ def save_weights(model: Any, folder: str | os.PathLike[str], destination: Destin
 
 
 def saved_parameters(model: Any) -> set[str]:
-    """The names of the parameters in a saved model, or in an adapter's own file."""
+    """Return the names of the parameters in a saved model, or in an adapter's own file."""
     if not has_adapter(model):
         return {name for name, _ in model.named_parameters()}
     tables = {p for table in embeddings(model) for p in table.parameters()} if _brings_embeddings(model) else set()
@@ -47,19 +47,19 @@ def saved_parameters(model: Any) -> set[str]:
 
 
 def read_parameters(model: Any) -> set[str]:
-    """The names of the parameters that `save_weights` may read, which include those of a base that has no files."""
+    """Return the names of the parameters that `save_weights` may read, including those of a base without files."""
     has_files = not getattr(getattr(base_model(model), BASE, None), "digest", None)
     return saved_parameters(model) if has_files else {name for name, _ in model.named_parameters()}
 
 
 def embeddings(model: Any) -> list[Any]:
-    """The modules with a row for each token: the input's and, unless the model is a classifier, the head."""
+    """Return the modules with a row for each token: the input's and, unless the model is a classifier, the head."""
     inner = base_model(model)
     return [module for module in (inner.get_input_embeddings(), inner.get_output_embeddings()) if module is not None]
 
 
 def _save_adapter(model: Any, folder: Path) -> None:
-    """At the top of the folder, whatever its name, since loaders look nowhere else."""
+    """Write the adapter at the top of the folder, whatever its name, since loaders look nowhere else."""
     name = active_adapter(model)
     if not any(name in path.split(".") for path, _ in model.named_parameters()):  # peft would save an empty adapter
         raise InputError(

@@ -1,4 +1,4 @@
-"""fp32 masters, the working copies that the model computes with, and frozen snapshots.
+"""Keeps fp32 master weights, the working copies that the model computes with, and frozen snapshots.
 
 Between calls the model holds its masters, so optimizers, callbacks and `save_pretrained` see an ordinary fp32
 model. For the length of a call its parameters are swapped for the working copies or for a snapshot.
@@ -87,7 +87,7 @@ class Weights:
         self.refresh(frozen=True)
 
     def export(self, name: str, device: torch.device, *, frozen: bool = True) -> Iterator[tuple[str, torch.Tensor]]:
-        """Each parameter whole, one at a time, as the weights of this name have it. Not `frozen`: the trained alone."""
+        """Yield each parameter whole, as the weights of this name have it. Without `frozen`, only the trained ones."""
         swaps = self._named(name)
         for parameter in self._all if frozen else self.masters:
             yield self._names[parameter], whole(swaps.get(parameter, parameter).detach(), device)
@@ -99,7 +99,7 @@ class Weights:
         return {self._names[master]: master.data for master in self.masters}
 
     def state_dict(self) -> State:
-        """Each snapshot by parameter name, in fp32 if it is an average. "policy" is a frozen model that has moved."""
+        """Return each snapshot by parameter name, in fp32 if it is an average. "policy" is a frozen model's average."""
         kept = {name: [swaps[m].data for m in self.masters] for name, swaps in self._sets.items() if name != "policy"}
         return {
             name: {
@@ -111,7 +111,7 @@ class Weights:
 
     @torch.no_grad()
     def load_state_dict(self, state: State, read: Callable[[Any, torch.Tensor], torch.Tensor]) -> None:
-        """In place, since samplers read these tensors. `read` gives a saved tensor in the layout of a parameter."""
+        """Load in place, since samplers read these tensors. `read` shards a saved tensor as a parameter is sharded."""
         for name, saved in state.items():
             if name not in self._sets:
                 self.snapshot(name)
@@ -167,7 +167,7 @@ class Weights:
 
 
 class ShardedWeights(Weights):
-    """A snapshot is in fp32 and sharded like the masters. To compute with it, the two trade their contents."""
+    """Masters that are sharded over ranks. To compute with a snapshot, the masters and it swap their contents."""
 
     def __init__(self, model: Any, *, frozen: bool = False) -> None:
         masters = [] if frozen else [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -183,10 +183,10 @@ class ShardedWeights(Weights):
             _swap_contents(swaps)
 
     def commit_gradients(self) -> None:
-        """FSDP2 has put them on the masters."""
+        """Do nothing, since the backend puts gradients on the masters itself."""
 
     def discard_gradients(self) -> None:
-        """There are no working copies here."""
+        """Do nothing, since the backend makes the working copies."""
 
     def refresh(self, *, frozen: bool = False) -> None:
         self._note_change(frozen=frozen)
@@ -220,7 +220,7 @@ def stays_in_fp32(model: nn.Module, name: str) -> bool:
 
 
 def digest(tensors: Iterable[torch.Tensor], device: torch.device) -> str:
-    """Tells models apart by a sample of each tensor, whether they are held in fp32 or in bf16."""
+    """Hash a sample of each tensor, which tells models apart whether they are held in fp32 or in bf16."""
     state = xxhash.xxh3_64()
     for tensor in tensors:
         sample = whole(tensor.data, device).flatten()[:: tensor.numel() // _SAMPLE + 1]
@@ -237,7 +237,7 @@ def _mix(
 
 
 def _in_fp32(hook: Callable[[torch.Tensor], torch.Tensor | None], gradient: torch.Tensor) -> torch.Tensor | None:
-    """A master's hook, for its working copy. Some adapters project their gradients with one."""
+    """Apply a master's hook to its working copy's gradient. Some adapters project their gradients with one."""
     changed = hook(gradient.float())
     return None if changed is None else changed.to(gradient.dtype)
 

@@ -1,4 +1,4 @@
-"""What every sampler offers and checks, wherever its completions are decoded."""
+"""The interface of every sampler, and the checks that they share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -24,7 +24,9 @@ class Affinity:
 
 
 class BaseSampler(ABC):
-    is_remote: ClassVar[bool] = False  # whether `sample` leaves the model alone, so that any thread may await it
+    """Samples completions from a policy. Other packages use a sampler only through the public members declared here."""
+
+    is_remote: ClassVar[bool] = False  # whether it decodes in another process, so that any thread may await `sample`
 
     def __init__(self, policy: Policy, seed: int) -> None:
         self._source = self._policy = policy
@@ -34,13 +36,13 @@ class BaseSampler(ABC):
     def generate(
         self, prompts: Iterable[Prompt | ArrayLike], params: SamplingParams, n: int = 1
     ) -> list[list[Completion]]:
-        """`n` completions of each prompt, decoded together."""
+        """Return `n` completions of each prompt, decoded together."""
 
     @abstractmethod
     async def sample(
         self, prompt: Prompt | ArrayLike, params: SamplingParams, n: int = 1, *, affinity: Affinity | None = None
     ) -> list[Completion]:
-        """`n` completions of one prompt. Calls that run concurrently are decoded together."""
+        """Return `n` completions of one prompt. Calls that run concurrently are decoded together."""
 
     @abstractmethod
     def update(self) -> None:
@@ -63,17 +65,17 @@ class BaseSampler(ABC):
 
     @property
     def version(self) -> int:
-        """Of the learner's present weights."""
+        """The version of the learner's present weights, which each optimizer step raises."""
         return self._source.version
 
     def submit(self, prompts: list[Prompt], params: SamplingParams, n: int) -> Future[list[list[Completion]]]:
-        """`generate` after an `update`, with no word to another rank. A remote sampler returns before it is done."""
+        """Start `generate` after an `update`, without any other rank. A remote sampler returns before it is done."""
         future = Future[list[list[Completion]]]()
         future.set_result(self.generate(prompts, params, n))
         return future
 
     def check_prompt_length(self, length: int, params: SamplingParams) -> None:
-        """Before a run with prompts of up to this length: see to it that what would fail later is refused now."""
+        """Prepare for prompts of up to this length, so that what would fail during the run is refused at its start."""
         return
 
     def skip(self, count: int) -> None:
@@ -81,7 +83,7 @@ class BaseSampler(ABC):
         self._num_requests += count
 
     def max_new_tokens(self, length: int, params: SamplingParams) -> int:
-        """The most tokens that may follow a prompt of this length. Any thread may ask."""
+        """Return the most tokens that may follow a prompt of this length. Any thread may ask."""
         policy = self._policy
         context = policy.max_positions or getattr(policy.model.config.get_text_config(), "max_position_embeddings", 0)
         limit = params.max_tokens or context - length
@@ -92,7 +94,7 @@ class BaseSampler(ABC):
         return limit
 
     def _next_seed(self, params: SamplingParams, index: int) -> tuple[int, int, int]:
-        """For the prompt at this index of a call."""
+        """Return the seed of the prompt at this index of a call."""
         seed = (self._seed, self._num_requests, 0) if params.seed is None else (params.seed, index, 1)
         self._num_requests += params.seed is None
         return seed

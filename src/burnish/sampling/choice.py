@@ -77,12 +77,12 @@ def choose(logits: Tensor, settings: SamplingTensors, uniforms: Tensor) -> tuple
 
 
 def choose_from_head(project: Projection, output: Tensor, settings: SamplingTensors, uniforms: Tensor) -> _Choice:
-    """From the [R, V] output of the model's head."""
+    """Choose tokens from the [R, V] output of the model's head, before any scale or soft cap."""
     return choose(project.finish(output.float()), settings, uniforms)
 
 
 class CompiledChoice:
-    """Each set of sampling features is compiled for any number of rows, and checked, when it is first used."""
+    """Runs `choose_from_head` as fused kernels. Each set of features is compiled and checked when it is first used."""
 
     def __init__(self, project: Projection) -> None:
         self._project = project
@@ -122,20 +122,20 @@ class CompiledChoice:
 
 
 def _row(params: SamplingParams, vocab_size: int) -> tuple[float, ...]:
-    """In the order of `SamplingTensors`. Where only the likeliest token is left, the filters have nothing to do."""
+    """List one row's settings in the order of `SamplingTensors`. A greedy row needs no filters."""
     is_greedy = params.temperature == 0 or params.top_k == 1
     filters = (vocab_size, 1, 0) if is_greedy else (params.top_k or vocab_size, params.top_p, params.min_p or 0)
     return params.temperature or 1, is_greedy, *filters, params.repetition_penalty
 
 
 def _penalised(logits: Tensor, seen: Tensor, penalty: Tensor) -> Tensor:
-    """A copy in which the logit of a seen token is divided by the penalty, or multiplied by it if it is negative."""
+    """Return a copy in which a seen token's logit is divided by the penalty, or multiplied by it if it is negative."""
     exponents = logits.sign().neg_().mul_(seen)
     return torch.pow(penalty, exponents, out=exponents).mul_(logits)
 
 
 def _to_weights(logits: Tensor, temperature: Tensor) -> Tensor:
-    """In place: probabilities, scaled so that each row's largest is 1."""
+    """Turn logits into probabilities in place, scaled so that each row's largest is 1."""
     return logits.sub_(logits.amax(-1, keepdim=True)).div_(temperature).exp_()
 
 
@@ -160,12 +160,12 @@ def _filter(weights: Tensor, settings: SamplingTensors) -> None:
 
 
 def _at_least(weights: Tensor, threshold: Tensor, scratch: Tensor) -> Tensor:
-    """1 where a weight reaches its row's threshold, and otherwise 0, in the memory of `scratch`."""
+    """Fill `scratch` with 1 where a weight reaches its row's threshold, and otherwise with 0."""
     return scratch.copy_(weights).ge_(threshold)
 
 
 def _threshold(weights: Tensor, wanted: Tensor, scratch: Tensor, *, by_mass: bool) -> Tensor:
-    """[R, 1]: the largest threshold that leaves `wanted` tokens in each row, or that much mass.
+    """Find the largest [R, 1] threshold that leaves `wanted` tokens in each row, or that much mass.
 
     Positive floats are ordered as their bits are, so bisection finds it exactly, one bit in each pass.
     """
@@ -190,7 +190,7 @@ def _invert(weights: Tensor, uniforms: Tensor) -> Tensor:
 
 
 def _locate(masses: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """Which of [R, N] masses a uniform number falls in, and how far into it. In fp64, for the rarest tokens' sake."""
+    """Find which of [R, N] masses a uniform number falls in, and how far into it. The rarest tokens need fp64."""
     masses = masses.double()
     ends = masses.cumsum(-1)
     target = uniforms.clamp(0, _BELOW_ONE) * ends[:, -1:]

@@ -1,4 +1,4 @@
-"""Batched decoding through the model's own `generate` and cache: for any model, and the engine's plain twin."""
+"""Decodes batches through the model's own `generate` and cache. It serves any model, and is the engine's plain twin."""
 
 from collections import Counter
 
@@ -26,7 +26,7 @@ class GenerateDecoder:
         self._pads = self._ignores_padding()
 
     def check(self, request: Request) -> None:
-        """What the model's own cache takes shows only by trying."""
+        """Accept every request, since what the model's own cache takes shows only by trying."""
 
     def advance(self, *, keep: bool) -> None:
         """Finish one batch. Every prompt is computed whole, so there is nothing to keep."""
@@ -49,7 +49,7 @@ class GenerateDecoder:
                 self._stats.preemptions += 1
 
     def release(self) -> None:
-        """Each batch frees its own cache."""
+        """Forget that memory ran out. Each batch has freed its own cache."""
         self._max_rows = GENERATE_ROWS
 
     def _next_batch(self) -> list[Request]:

@@ -59,7 +59,7 @@ class StopStrings:
 
 
 def checked_strings(strings: object, name: str = "stop_strings") -> tuple[str, ...]:
-    """One string or a list of them, as a tuple. `name` is what the user called them."""
+    """Check one string or a list of them, and return a tuple. `name` is what the user called them."""
     listed = [strings] if isinstance(strings, str) else strings
     if not isinstance(listed, list | tuple) or not all(isinstance(text, str) and text for text in listed):
         raise InputError(f"{name} must be a string or a list of strings, none of them empty, not {strings!r}.")

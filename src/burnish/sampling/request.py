@@ -1,4 +1,4 @@
-"""One completion in the making, the queue in which it waits, and what a way of decoding must offer."""
+"""A request for one completion, the queue in which it waits, and the interface of the decoders that serve it."""
 
 import math
 from collections import Counter, deque
@@ -20,7 +20,7 @@ TURN = 8  # requests that a caller may start before the next caller has its turn
 
 @dataclass(eq=False)
 class Request:
-    """Each request has its own random stream, so its tokens depend neither on its batch nor on being interrupted."""
+    """One completion in the making. Its random stream is its own, so neither its batch nor an interruption matters."""
 
     prompt: Prompt
     params: SamplingParams
@@ -43,7 +43,7 @@ class Request:
         return self.prompt.then(self.tokens) if self.tokens else self.prompt
 
     def uniforms(self, start: int, count: int) -> NDArray[np.float64]:
-        """The numbers in [0, 1) that draw the completion's tokens from index `start` on."""
+        """Return the numbers in [0, 1) that draw the completion's tokens from index `start` on."""
         if (missing := start + count - len(self._uniforms)) > 0:
             self._uniforms = np.append(self._uniforms, self.rng.random(missing + len(self._uniforms)))
         return self._uniforms[start : start + count]
@@ -64,7 +64,7 @@ class Request:
         self.done = self._finish_reason == "stop" or len(self.tokens) == self.limit
 
     def continued(self) -> "Request":
-        """A request for the `extra_tokens` tokens of this finished one, or itself if it has ended for good."""
+        """Return a request for the `extra_tokens` of this finished one, or itself if it has ended for good."""
         if not self.extra_tokens or self.error is not None or self._finish_reason == "stop":
             return self
         copies: dict[str, Any] = {name: list(getattr(self, name)) for name in ("tokens", "logprobs", "_versions")}
@@ -82,7 +82,7 @@ class Request:
 
 
 def out_of_memory(request: Request, length: int, sizes: str) -> str:
-    """Why a request is refused that does not fit even when it is alone."""
+    """Say why a request is refused that does not fit even when it is alone."""
     prompt = len(request.prompt.tokens)
     return (
         f"A prompt of {prompt:,} tokens with a completion of {length - prompt:,} does not fit in memory. {sizes}. "
@@ -108,13 +108,13 @@ class RequestQueue:
             self._by_caller.setdefault(request.caller, deque()).append(request)
 
     def put_back(self, request: Request) -> None:
-        """An interrupted request goes first, both among its caller's and among the callers."""
+        """Put an interrupted request first, both among its caller's and among the callers."""
         if request.caller not in self._by_caller:
             self._by_caller = {request.caller: deque[Request]()} | self._by_caller
         self._by_caller[request.caller].appendleft(request)
 
     def next_turn(self, running: Counter[object]) -> list[Request]:
-        """The first few requests of the caller that has the fewest running. They wait until they are taken."""
+        """Return the first few requests of the caller that has the fewest running. They wait until they are taken."""
         # Few callers have any running, so the search for one without ends early however many wait.
         idle = next((caller for caller in self._by_caller if not running[caller]), None)
         caller = idle or min(self._by_caller, key=running.__getitem__)

@@ -1,4 +1,4 @@
-"""Tokens in, tokens out, on a policy's live weights."""
+"""The built-in sampler, which decodes in this process with a policy's live weights."""
 
 import asyncio
 from collections.abc import Iterable, Iterator
@@ -57,7 +57,7 @@ class Sampler(BaseSampler):
     async def sample(
         self, prompt: Prompt | ArrayLike, params: SamplingParams, n: int = 1, *, affinity: Affinity | None = None
     ) -> list[Completion]:
-        """`n` completions of one prompt. Calls that run concurrently on one event loop are decoded together."""
+        """Return `n` completions of one prompt. Calls that run concurrently on one event loop are decoded together."""
         caller = object()
         group = self._requests(prompt, params, n, 0, caller)
         await self._finished(group, caller)
@@ -103,7 +103,7 @@ class Sampler(BaseSampler):
 
     @cached_property
     def _scaled_decoder(self) -> Decoder:
-        """For texts whose length has changed their rotary embeddings, so that no cached page holds for them."""
+        """The decoder for texts whose length has changed their rotary embeddings, so that no cached page holds."""
         log.info(f"Past {self._policy.rope.threshold} tokens, sampling uses the model's own cache, which is slower.")
         return GenerateDecoder(self._policy, self._waiting_scaled, self.stats)
 
@@ -171,7 +171,7 @@ class Sampler(BaseSampler):
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
-        """The last user to leave hands the decoder's memory back."""
+        """Count the sampler's users, so that the last to leave hands the decoder's memory back."""
         self._num_users += 1
         try:
             yield

@@ -1,1 +1,1 @@
-"""A learner's passes on megatron-core. Its model is a working copy of masters that stay in Hugging Face form."""
+"""Runs a learner's passes on megatron-core, whose model is a working copy of masters in Hugging Face form."""

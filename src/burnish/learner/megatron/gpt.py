@@ -32,7 +32,7 @@ class AttentionInputs:
 
 
 def build_gpt(model: Any, parallel: Parallel, dtype: torch.dtype, device: torch.device) -> Any:
-    """Tied embeddings become two tensors with one master, which spares the stages an exchange of their own."""
+    """Build an empty model. Tied embeddings become two tensors with one master, which spares the stages an exchange."""
     _join(parallel)
     config = _config(model, parallel, dtype)
     layer = get_gpt_layer_local_spec(qk_layernorm=config.qk_layernorm, normalization="RMSNorm")
@@ -78,7 +78,7 @@ class LowRank(nn.Module):
 
 
 def add_terms(linear: Any, terms: dict[int, LowRank], widths: list[int], groups: int) -> None:
-    """The layer's outputs are those of several fused ones, interleaved in `groups`. `terms` are by their place."""
+    """Add `terms` to a layer that fuses several, interleaved in `groups`. Each term's key is the place of its own."""
 
     def add(_: nn.Module, args: tuple[Tensor], output: tuple[Tensor, Tensor | None]) -> tuple[Tensor, Tensor | None]:
         inputs = args[0]
@@ -94,7 +94,7 @@ def add_terms(linear: Any, terms: dict[int, LowRank], widths: list[int], groups:
 
 
 class _TreeAttention(nn.Module):
-    """Megatron's own core attention builds the [T, T] scores, and can neither pack sequences nor share a prefix."""
+    """Replaces Megatron's core attention, which builds [T, T] scores, and can neither pack nor share a prefix."""
 
     def __init__(self, **_: Any) -> None:
         super().__init__()
@@ -139,7 +139,7 @@ def _config(model: Any, parallel: Parallel, dtype: torch.dtype) -> Any:
 
 
 def _join(parallel: Parallel) -> None:
-    """Megatron keeps its process groups in globals, which all learners of a process share."""
+    """Set up Megatron's process groups. They are globals, so all learners of a process share them."""
     require_group()
     if not parallel_state.model_parallel_is_initialized():
         parallel_state.initialize_model_parallel(parallel.tensor, parallel.pipeline)

@@ -26,7 +26,7 @@ from burnish.sequence import Sequence
 
 
 class _Head(nn.Module):
-    """Whole rows of logits, on each tensor-parallel rank of the last stage."""
+    """Computes whole rows of logits, on each tensor-parallel rank of the last stage."""
 
     def __init__(self, layer: Any, vocab_size: int) -> None:
         super().__init__()
@@ -59,7 +59,7 @@ class _Stage(Backbone):
 
 
 class MegatronPolicy(ShardedPolicy):
-    """`model` is on the CPU. What is frozen under an adapter stays there, mapped from its files."""
+    """Computes with Megatron. `model` is on the CPU, where weights under an adapter stay mapped from their files."""
 
     def __init__(
         self,
@@ -101,18 +101,18 @@ class MegatronPolicy(ShardedPolicy):
 
     @contextmanager
     def running(self, *, dropout: bool = False, stock: bool = False) -> Iterator[None]:
-        """All ranks enter it together, since the working copy may have to take on other weights."""
+        """Load the selected weights into the working copy. All ranks must enter together."""
         self.working.hold(self._selected)
         self.gpt.train(dropout)
         yield
 
     def pass_on(self, sequences: list[Sequence], recompute: int) -> Tensor:
-        """What a stage before the last hands to the next: [T, 1, H]."""
+        """Compute the [T, 1, H] hidden states that a stage before the last hands to the next."""
         return self._hidden(sequences, recompute, False)[0][:, None]
 
 
 def _kept_per_token(config: Any) -> int:
-    """About how many numbers a rank keeps for the backward pass. The first stage has a micro-batch for each stage."""
+    """Estimate the numbers a rank keeps for the backward pass. The first stage has a micro-batch for each stage."""
     heads = (config.num_attention_heads + 2 * config.num_query_groups) * config.kv_channels
     divided = (4 * config.ffn_hidden_size + 4 * heads) // config.tensor_model_parallel_size
     return config.num_layers * (6 * config.hidden_size + divided)

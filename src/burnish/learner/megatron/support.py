@@ -1,4 +1,4 @@
-"""Which models Megatron's GPT can compute exactly, and where their weights go in it. It imports no Megatron."""
+"""Says which models Megatron's GPT can compute exactly, and where their weights go. It must not import Megatron."""
 
 from collections.abc import Mapping
 from importlib.metadata import distributions
@@ -72,7 +72,7 @@ def require_supported(model: Any, parallel: Parallel) -> None:
 
 
 def adapter_of(module: Any) -> str | None:
-    """The name of the adapter that adds a term to this module's output."""
+    """Return the name of the adapter that adds a term to this module's output."""
     return next((name for name in getattr(module, "active_adapters", ()) if name in module.lora_A), None)
 
 

@@ -1,4 +1,4 @@
-"""Megatron's model as the working copy of sharded masters: where each parameter lies in it, and how it gets there."""
+"""Keeps Megatron's model as the working copy of sharded masters, and knows where each parameter lies in it."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -28,6 +28,8 @@ _DIMENSIONS = {"outputs": 0, "inputs": 1}
 
 @dataclass(frozen=True)
 class WeightPiece:
+    """Says where this rank's part of a Hugging Face parameter lies in one of Megatron's."""
+
     source: nn.Parameter  # of the Hugging Face model
     target: nn.Parameter  # of Megatron's
     split: Split
@@ -42,7 +44,7 @@ class WeightPiece:
         return self.split != "none" or self.rank == 0
 
     def views(self, whole: Tensor, local: Tensor) -> tuple[Tensor, Tensor]:
-        """The same numbers in a tensor of the source's shape and in one of the target's."""
+        """Return views of the same numbers in a tensor of the source's shape and in one of the target's."""
         if (dimension := _DIMENSIONS.get(self.split)) is not None:
             size = _share(whole.shape[dimension], self.ranks)
             whole = whole[(slice(None),) * dimension + (slice(self.rank * size, (self.rank + 1) * size),)]
@@ -75,7 +77,7 @@ def connect(model: Any, gpt: Any) -> list[WeightPiece]:
 
 
 def _modules(model: Any, gpt: Any) -> Iterator[tuple[Any, Split, list[Any], int]]:
-    """Each module of this stage with those that it stands for, and in how many groups it interleaves them."""
+    """Yield each module of this stage with those that it stands for, and in how many groups it interleaves them."""
     config = gpt.config
     in_layer = {**support.LAYER, **(support.HEAD_NORMS if config.qk_layernorm else {})}
     pairs = [(layer, model.model.layers[layer.layer_number - 1], in_layer) for layer in gpt.decoder.layers]
@@ -88,7 +90,7 @@ def _modules(model: Any, gpt: Any) -> Iterator[tuple[Any, Split, list[Any], int]
 
 
 def _share(size: int, ranks: int) -> int:
-    """Rounded up, since the ranks need not divide a vocabulary."""
+    """Divide a size among ranks, rounding up, since they need not divide a vocabulary."""
     return -(-size // ranks)
 
 
@@ -107,7 +109,7 @@ def _everyone(device_type: str) -> DeviceMesh:
 
 
 class WorkingCopy:
-    """Its methods are collectives."""
+    """Copies weights into Megatron's model, and gradients out of it. All ranks call its methods together."""
 
     def __init__(self, model: Any, gpt: Any, weights: Weights, world: World, *, holds_frozen: bool = False) -> None:
         self._weights, self._names = weights, {parameter: name for name, parameter in model.named_parameters()}
@@ -158,7 +160,7 @@ class WorkingCopy:
 
     @torch.no_grad()
     def assemble(self, source: nn.Parameter, tensors: dict[Tensor, Tensor]) -> Tensor:
-        """From tensors shaped like Megatron's parameters to this rank's term of one in Hugging Face form."""
+        """Turn tensors shaped like Megatron's parameters into this rank's term of one in Hugging Face form."""
         term = torch.zeros(source.shape, dtype=torch.float32, device=self._device)
         for piece in self._pieces[source]:
             if piece.counts and piece.target in tensors:
@@ -167,7 +169,7 @@ class WorkingCopy:
         return term
 
     def _accumulate(self, target: Any) -> None:
-        """In fp32, where the terms of many micro-batches are not lost."""
+        """Add a micro-batch's gradient in fp32, where the terms of many are not lost."""
         if target in self._gradients:
             self._gradients[target] += target.grad
         else:

@@ -30,7 +30,7 @@ from burnish.sequence import Prompt, Sequence
 
 
 class FsdpPolicy(ShardedPolicy):
-    """`model` may be on the CPU and mapped from its files: only one layer at a time is ever whole on the device."""
+    """Shards `model`, which may be on the CPU and mapped from its files: only one layer is ever whole on the device."""
 
     def __init__(
         self,
@@ -70,12 +70,12 @@ class FsdpPolicy(ShardedPolicy):
         self.spare_memory -= whole_gradients * self._defers
 
     def _check_capabilities(self) -> Capabilities:
-        """An experiment that fails halfway would leave the ranks out of step, so all are made on a small copy."""
+        """Check a small copy, since an experiment that fails halfway would leave the ranks out of step."""
         self.backbone = backbone_of(self.model)
         return check_miniature(base_model(self._skeleton))
 
     def check_media(self, prompt: Prompt, what: str, layout: Layout | None = None) -> None:
-        """The trial may fail halfway on one rank, so each first makes it by itself."""
+        """Rehearse the trial on each rank alone first, since it may fail halfway on one of them."""
         if self._needs_media_trial(prompt, layout) and self._mesh.parallel.tensor == 1:
             with self._fsdp.without_collectives():
                 super().check_media(prompt, what, layout)
@@ -115,6 +115,8 @@ class FsdpPolicy(ShardedPolicy):
 
 
 class FsdpWeights(ShardedWeights):
+    """Weights that FSDP2 has sharded. This is the only class that touches FSDP2's private state."""
+
     def __init__(self, model: Any, device: torch.device, *, frozen: bool = False) -> None:
         super().__init__(model, frozen=frozen)
         self._model, self._state = model, model._get_fsdp_state()
@@ -155,12 +157,12 @@ class FsdpWeights(ShardedWeights):
         return list(filter(None, (part._get_fsdp_state()._fsdp_param_group for part in parts)))
 
     def end_pass(self) -> None:
-        """After an error. FSDP2 would take the next pass for the rest of this one, and never reduce its gradients."""
+        """End a pass after an error. FSDP2 would take the next for the rest of it, and never reduce its gradients."""
         if self._state._is_root and hasattr(self._model, "reset_iter_state"):
             self._model.reset_iter_state()
 
     def discard_gradients(self) -> None:
-        """Those that FSDP2 holds whole, to be reduced with the last micro-batch's."""
+        """Forget the gradients that FSDP2 holds whole, to be reduced with the last micro-batch's."""
         self.end_pass()
         if self._state._state_ctx.post_backward_final_callback_queued:
             raise InputError("This torch cannot go on after an error in a sharded backward pass. Use 2.13 or newer.")
@@ -173,7 +175,7 @@ class FsdpWeights(ShardedWeights):
 
 
 class _NoExchange:
-    """In place of FSDP2's all-gather and reduce-scatter: it fills the result with this rank's own numbers."""
+    """Stands in for FSDP2's all-gather and reduce-scatter, and fills the result with this rank's own numbers."""
 
     def allocate(self, size: Iterable[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
@@ -184,7 +186,7 @@ class _NoExchange:
 
 
 def _gathered_bytes(model: Any, layers: list[nn.Module], dtype: torch.dtype, parallel: Parallel) -> int:
-    """What is whole during a pass: all that lies outside the layers and two of those, or else all of them."""
+    """Measure what is whole during a pass: all that lies outside the layers and two of those, or else all of them."""
     sizes = {
         parameter: parameter.numel() // (parallel.tensor if "tensor" in parameter.device_mesh.mesh_dim_names else 1)
         for parameter in model.parameters()
@@ -195,17 +197,17 @@ def _gathered_bytes(model: Any, layers: list[nn.Module], dtype: torch.dtype, par
 
 
 def _widen_constants(model: Any) -> None:
-    """A model that was built in its files' bf16 has rounded its constants too, such as the scale of its embeddings."""
+    """Recompute in fp32 the constants that a model built in bf16 has rounded, such as the scale of its embeddings."""
     computed = dict(model.named_non_persistent_buffers())
     if rounded := [name for name, buffer in computed.items() if buffer.dtype in (torch.bfloat16, torch.float16)]:
         with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
-            twin = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)
+            copied = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)
         for name in rounded:
-            computed[name].data = twin.get_buffer(name)
+            computed[name].data = copied.get_buffer(name)
 
 
 def _replace_frozen(model: nn.Module, other: Callable[[str, Tensor], Tensor]) -> None:
-    """`other` is given a parameter, under the name that it has whichever layers are adapted."""
+    """Replace each frozen parameter by `other` of it, which is given its name without peft's wrappers."""
     fresh = {
         parameter: nn.Parameter(other(name.replace(".base_layer", ""), parameter), False)
         for name, parameter in model.named_parameters()
@@ -216,7 +218,7 @@ def _replace_frozen(model: nn.Module, other: Callable[[str, Tensor], Tensor]) ->
 
 
 def _shard(model: Any, dtype: torch.dtype, device: torch.device, mesh: Mesh, align_frozen: bool) -> list[nn.Module]:
-    """Returns the modules whose gradients are still to be added up over tensor-parallel ranks."""
+    """Shard the model, and return the modules whose gradients must still be added up over tensor-parallel ranks."""
     parallel, devices, layers = mesh.parallel, mesh.devices(device), decoder_layers(base_model(model))
     plan = TensorPlan(model, layers, devices["tensor"]) if parallel.tensor > 1 else None
     offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if parallel.cpu_offload else OffloadPolicy()

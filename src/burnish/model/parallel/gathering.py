@@ -1,4 +1,4 @@
-"""Whole copies of a sharded model: on the first rank for saving, and on every rank for sampling."""
+"""Makes whole copies of a sharded model: on the first rank for saving, and on every rank for sampling."""
 
 import copy
 import mmap
@@ -69,7 +69,7 @@ class ShardedPolicy(Policy):
 
 @contextmanager
 def gathered(policy: Policy, folder: Path, world: World) -> Iterator[Any]:
-    """The model, which on the first rank has all that a save reads of it. All ranks must enter together.
+    """Yield the model, which on the first rank holds all that a save reads. All ranks must enter together.
 
     One tensor at a time is in memory. The rest wait in a nameless file in `folder`.
     """
@@ -101,13 +101,13 @@ def read_on_first(world: World, tensors: Iterator[object], read: Callable[[], No
 
 
 def skeleton(model: Any) -> Any:
-    """The same modules and buffers, with parameters that take no memory."""
-    hollow = {id(p): nn.Parameter(torch.empty_like(p, device="meta"), False) for p in model.parameters()}
-    return copy.deepcopy(model, hollow)
+    """Copy a model's modules and buffers, with parameters that take no memory."""
+    empty = {id(p): nn.Parameter(torch.empty_like(p, device="meta"), False) for p in model.parameters()}
+    return copy.deepcopy(model, empty)
 
 
 def twin(model: Any) -> Any:
-    """Modules and buffers of its own, with frozen parameters in the memory of `model`'s."""
+    """Copy a model's modules and buffers, with frozen parameters that share the memory of the original's."""
     return copy.deepcopy(model, {id(p): _frozen_view(p) for p in model.parameters()})
 
 
@@ -117,7 +117,7 @@ def _frozen_view(parameter: nn.Parameter) -> nn.Parameter:
 
 
 def _spilled(tensors: Iterable[tuple[str, Tensor]], folder: Path, *, widen: bool) -> dict[str, Tensor]:
-    """Written and only then mapped, since a full disk under a mapping kills the process."""
+    """Write the tensors to a file and only then map it, since a full disk under a mapping kills the process."""
     folder.mkdir(parents=True, exist_ok=True)
     places = {}
     with tempfile.TemporaryFile(dir=folder) as file:
@@ -135,7 +135,7 @@ def _spilled(tensors: Iterable[tuple[str, Tensor]], folder: Path, *, widen: bool
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
-    """Sharding may give a model a class of torch's making, and transformers saves a class's name and its code."""
+    """Undo the class that sharding gives a model, since transformers saves a class's name and its code."""
     own = next(kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch.distributed"))
     plain: nn.Module = object.__new__(own)
     plain.__dict__ = model.__dict__

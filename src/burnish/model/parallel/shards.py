@@ -1,4 +1,4 @@
-"""A tensor that may be spread over ranks, and the part of it that is here."""
+"""Treats a tensor that is sharded over ranks and a plain one alike."""
 
 import math
 from collections.abc import Iterable
@@ -12,16 +12,17 @@ _BUCKET = 2**26  # numbers in one all-reduce
 
 
 def is_spread(tensor: Tensor) -> bool:
-    """Whether it is a DTensor. Importing that class would cost a single process a second."""
+    """Tell whether this is a DTensor. Importing that class would cost a single process a second."""
     return hasattr(tensor, "device_mesh")
 
 
 def local(tensor: Any) -> Tensor:
+    """Return this rank's shard itself. `to_local` would make a new view of it, which autograd records."""
     return tensor._local_tensor if is_spread(tensor) else tensor
 
 
 def whole(tensor: Any, device: torch.device) -> Tensor:
-    """Gathered on every rank. An offloaded shard has to go to the device first."""
+    """Gather the tensor on every rank. An offloaded shard has to go to the device first."""
     return tensor.to(device).full_tensor() if is_spread(tensor) else tensor.to(device)
 
 
@@ -35,7 +36,7 @@ def fill(target: Any, source: Tensor) -> None:
 
 
 def num_parts(tensor: Any) -> int:
-    """How many different parts the ranks hold."""
+    """Count the different shards that the ranks hold."""
     if not is_spread(tensor):
         return 1
     return math.prod(

@@ -21,7 +21,7 @@ logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERR
 
 
 class TensorPlan:
-    """A block is split only if the plan accounts for all of its weights. Any other is computed on every rank."""
+    """Splits the blocks for which the model's plan accounts for every weight. Any other is computed on every rank."""
 
     def __init__(self, model: Any, layers: list[nn.Module], mesh: DeviceMesh) -> None:
         inner, self._mesh = base_model(model), mesh
@@ -51,7 +51,7 @@ class TensorPlan:
 
 
 def _linears(module: Any, style: str) -> list[nn.Module]:
-    """An adapter's matrix on the side that is split is split too. The other sees whole inputs and whole gradients."""
+    """List the layers to split. Of an adapter's two matrices, only that on the side which is split is among them."""
     if not hasattr(module, "base_layer"):
         return [module]
     if not hasattr(module, "lora_A") or getattr(module, "lora_variant", None):

@@ -18,7 +18,7 @@ _BF16_SPACING = 2**16  # in units of the last bit of fp32
 
 
 class MergedAdapters:
-    """`forwards` replace those of the merged layers. Build and refresh it inside `policy.running()`."""
+    """Holds the merged weights, and `forwards` that use them. Build and refresh it inside `policy.running()`."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -56,7 +56,7 @@ def adapted_layers(model: nn.Module) -> list[Any]:
 
 
 def adapter_settings(layers: list[Any]) -> object:
-    """What the forwards of adapted layers read beside tensors. A caller can switch these without changing a weight."""
+    """Return what adapted layers read beside tensors. A caller can switch these without changing a weight."""
     return [(m.disable_adapters, m.merged, [*m.active_adapters], dict(getattr(m, "scaling", {}))) for m in layers]
 
 

@@ -1,4 +1,4 @@
-"""Attention over the paged cache in plain torch: what a CPU runs, and the twin of the Triton kernel.
+"""Attends over the paged cache: in plain torch, which a CPU runs, or with one Triton kernel on a GPU.
 
 A forward pass is one row of T tokens from R requests. Each layer first stores their keys and values, so a request can
 read pages that another fills in the same pass.
@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import takewhile
-from typing import Protocol, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -26,22 +26,14 @@ DecodeAttention = Callable[[Tensor, Window], Attention]
 """From [R] indices of the rows' new tokens within their sequences, which are -1 for rows that are idle."""
 
 
-class AttentionBackend(Protocol):
-    def padded(self, num_tokens: int) -> int:
-        """How many tokens a prefill of this many is padded to."""
-
-    def prefill(self, prefills: list[Prefill]) -> AttentionFactory:
-        """For the tokens of these, one after another."""
-
-    def decode(self, rows: list[ScheduledRequest]) -> DecodeAttention:
-        """For the next steps of these requests, each of which has one token in a step."""
-
-
 class PlainBackend:
+    """Prepares the attention of a forward pass in plain torch."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
     def padded(self, num_tokens: int) -> int:
+        """Return how many tokens a prefill of this many is padded to."""
         return num_tokens
 
     def prefill(self, prefills: list[Prefill]) -> AttentionFactory:
@@ -52,7 +44,7 @@ class PlainBackend:
 
 
 class TritonBackend:
-    """The kernel finds the page table by an address on the device, so a graph serves tables of every width."""
+    """Runs the kernel, which finds the page table by an address on the device, so one graph serves any table."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -84,6 +76,9 @@ class TritonBackend:
     def _set_table(self, rows: list[list[int]]) -> None:
         self._table = upload(_page_table(rows).astype(np.int32), self._device)
         self._table_address.copy_(upload(np.array([self._table.data_ptr(), self._table.shape[1]]), self._device))
+
+
+AttentionBackend = PlainBackend | TritonBackend
 
 
 class _Pages:
@@ -153,7 +148,7 @@ class _SharedPrefixes:
             prompt = row.pages[: (len(row.request.prompt.tokens) - 1) // PAGE_SIZE]
             prefix = tuple(takewhile(lambda page: readers[page] > 1, row.pages)) or tuple(prompt)
             groups.setdefault(prefix, []).append(index)
-        slots = np.zeros((len(groups), max(map(len, groups.values()))), dtype=np.int64)  # a free seat names any row
+        slots = np.zeros((len(groups), max(map(len, groups.values()))), dtype=np.int64)  # a free slot names any row
         group, slot, num_shared = np.zeros((3, len(rows)), dtype=np.int64)
         for number, (prefix, indices) in enumerate(groups.items()):
             slots[number, : len(indices)] = indices
@@ -178,7 +173,7 @@ class _SharedPrefixes:
 
 
 class _Decode(Attention):
-    """Two matrix products under one softmax: with the group's prefix, and with the row's own tokens."""
+    """Attends by two matrix products under one softmax: with the group's prefix, and with the row's own tokens."""
 
     def __init__(self, prefixes: _SharedPrefixes, indices: Tensor, window: Window) -> None:
         self._prefixes = prefixes

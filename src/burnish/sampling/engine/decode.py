@@ -20,17 +20,17 @@ Chooser = Callable[[Tensor, SamplingTensors, Tensor], tuple[Tensor, Tensor]]
 """Like `choose`, but from the output of the model's head, before any scale or soft cap."""
 
 STOPPED = -1  # in place of a row's next token
-_STOP_TOKENS = 8  # for each row. The host finds any others, and stop strings, when it reads the burst
+_STOP_TOKENS = 8  # for each row. The host finds any others, and stop strings, when it reads the tokens
 
 
 class DecodeBatch(NamedTuple):
-    """R rows during a burst of S steps. Each step updates these tensors in place."""
+    """The state of R rows during S steps that are launched together. Each step updates these tensors in place."""
 
     token: Tensor  # [R, 1], the one to feed next
     length: Tensor  # [R, 1], the tokens before that one, which is its index within its sequence
     end: Tensor  # [R, 1], the length at which a row has reached its limit
     offset: Tensor  # [R, 1], a position less its index
-    step: Tensor  # [R, 1], within the burst
+    step: Tensor  # [R, 1], from 0 to S
     stop_tokens: Tensor  # [R, _STOP_TOKENS]
     uniforms: Tensor  # [R, S]
     tokens: Tensor  # [R, S]
@@ -41,7 +41,7 @@ class DecodeBatch(NamedTuple):
     def of(
         rows: list[ScheduledRequest], num_rows: int, steps: int, vocab_size: int, device: torch.device
     ) -> "DecodeBatch":
-        """Idle rows fill the batch up to `num_rows`."""
+        """Build the tensors of these rows, and fill the batch up to `num_rows` with idle ones."""
         state, uniforms = np.zeros((5, num_rows, 1), dtype=np.int64), np.zeros((num_rows, steps))
         stop_tokens = np.full((num_rows, _STOP_TOKENS), STOPPED)
         for number, row in enumerate(rows):
@@ -83,7 +83,7 @@ def decode_step(backbone: Backbone, attention: DecodeAttention, choose: Chooser,
 
 
 class PendingTokens:
-    """Decoding steps that have been launched. Their tokens travel to the host while the device goes on."""
+    """The tokens of decoding steps that have been launched. They travel to the host while the device goes on."""
 
     def __init__(self, rows: list[ScheduledRequest], batch: DecodeBatch, steps: int, version: int) -> None:
         self.rows = {row: number for number, row in enumerate(rows)}

@@ -1,4 +1,4 @@
-"""The engine's loop. It serves models that pass the tree checks, and knows only token ids."""
+"""The engine's loop, which joins the scheduler, the cache and the model runner."""
 
 import torch
 
@@ -17,6 +17,8 @@ _STEPS_PER_ADVANCE = 16
 
 
 class Engine:
+    """Decodes requests in a batch that they join and leave at any step, for a model that supports a paged cache."""
+
     def __init__(
         self, policy: Policy, waiting: RequestQueue, stats: SamplerStats, limits: EngineLimits | None = None
     ) -> None:
@@ -32,7 +34,7 @@ class Engine:
         self._usual_pages = 0  # what the cache last grew to, so that the next rollout allocates it at once
 
     def check(self, request: Request) -> None:
-        """A request that may stop early is refused only if it does outgrow the memory."""
+        """Refuse a request that cannot fit. One that may stop early is refused only if it does outgrow the memory."""
         length = len(request.prompt.tokens) + (1 if request.params.can_stop else request.limit)
         if not self._has_memory_for(pages_for(length)):
             raise InputError(self._budget.refusal(request, length))
@@ -84,7 +86,7 @@ class Engine:
                 return
 
     def _step(self, scheduler: Scheduler) -> list[Request]:
-        """Start what fits, launch a burst, and read one. Returns the requests that have finished."""
+        """Start what fits, launch decoding steps, and read earlier ones. Returns the requests that have finished."""
         given_up = scheduler.retire()
         prefills = scheduler.admit()
         self._update_cache(scheduler)
@@ -96,7 +98,7 @@ class Engine:
         launched = self._runner.decode(rows, self._pending) if rows else None
         self._deliver()
         self._pending = launched
-        # The tokens to penalise are listed on the host, which must therefore have them all before the next burst.
+        # The tokens to penalise are listed on the host, which must therefore have them all before the next launch.
         penalised = (scheduled.request.params.repetition_penalty != 1 for scheduled in scheduler.running)
         if not self._limits.lookahead or any(penalised):
             self._deliver()
@@ -108,14 +110,14 @@ class Engine:
             pending.deliver()
 
     def _update_cache(self, scheduler: Scheduler) -> None:
-        """The cache grows by half when it is full, up to the scheduler's limit."""
+        """Make the scheduler's page copies, after growing a full cache by half, up to its limit."""
         self._stage, pages = "cache", scheduler.pages
         if pages.size > self._cache.num_pages:
             self._cache.grow(min(max(pages.size * 3 // 2, self._usual_pages), pages.limit))
         self._cache.copy_pages(scheduler.take_copies())
 
     def _drop_cache(self) -> None:
-        """Unfinished requests return to the queue, and are computed again from their tokens."""
+        """Free the cache. Unfinished requests return to the queue, and are computed again from their tokens."""
         if (scheduler := self._scheduler) is not None:
             for scheduled in reversed(scheduler.running.copy()):
                 scheduler.preempt(scheduled)
@@ -127,7 +129,7 @@ class Engine:
             torch.cuda.empty_cache()
 
     def _follow_weights(self) -> None:
-        """Nothing that older weights have computed is read again, so each logprob is exactly that of one version."""
+        """Drop what older weights have computed, so that each logprob is exactly that of one version."""
         weights = self._policy.version, self._policy.weights.changes, self._runner.adapter_settings
         if weights != self._weights:
             self._deliver()
@@ -149,7 +151,7 @@ class Engine:
             request.fail(self._budget.refusal(request, len(request.text.tokens)))
 
     def _lower_limits(self, scheduler: Scheduler) -> None:
-        """Memory has run out. Set all requests aside to go on within lower limits, or refuse one that is alone."""
+        """When memory runs out, set all requests aside to go on within lower limits, or refuse one that is alone."""
         warn_short_of_memory()
         running = scheduler.running
         if len(running) == 1 and self._budget.is_exhausted(self._stage, len(running[0].pages)):

@@ -16,7 +16,7 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def plain_experts(model: nn.Module) -> list[nn.Module]:
-    """The experts that go through transformers' interface. None if any are quantized: those have their own kernels."""
+    """Find the experts that go through transformers' interface, unless any are quantized and have their own kernels."""
     found: list[Any] = [m for m in model.modules() if hasattr(m, "has_gate") and hasattr(m, "is_transposed")]
     return found if all(getattr(experts.down_proj, "dtype", None) in _DTYPES for experts in found) else []
 

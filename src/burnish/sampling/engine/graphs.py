@@ -26,7 +26,7 @@ _WAIT_WARNING = "called a synchronizing CUDA operation"
 
 
 def graph_sizes(num_rows: int) -> list[int]:
-    """The counts of rows that have a graph, up to the first that holds this many: 2, 4, ... 64, 128, 192, ..."""
+    """List the counts of rows that have a graph, up to the first that holds this many: 2, 4, ... 64, 128, 192, ..."""
     sizes = [_FEWEST_ROWS]
     while sizes[-1] < num_rows:
         sizes.append(sizes[-1] + min(sizes[-1], _ROW_STEP))
@@ -51,7 +51,7 @@ class Graphs:
         return _key(batch) in self._graphs
 
     def capture(self, batch: DecodeBatch) -> None:
-        """Also for all smaller batches, which this one is going to become. Those reuse its scratch memory."""
+        """Capture and check this batch, and the smaller ones that it will become. Those reuse its scratch memory."""
         torch.cuda.empty_cache()  # a capture can neither use cached blocks nor release them
         for size in reversed(graph_sizes(len(batch.token))):
             fixed = _first_rows(batch, size)
@@ -65,7 +65,7 @@ class Graphs:
             self._stats.graph_captures += 1
 
     def run(self, batch: DecodeBatch, steps: int) -> DecodeBatch:
-        """The tokens are in the batch that is returned, until the next call."""
+        """Replay some steps. The tokens are in the batch that is returned, until the next call."""
         graph = self._graphs[_key(batch)]
         _copy(batch, into=graph.batch)
         for _ in range(steps):
@@ -73,7 +73,7 @@ class Graphs:
         return graph.batch
 
     def _check(self, graph: _Graph, batch: DecodeBatch) -> None:
-        """Both trials write only the cache entries that the first real step writes again."""
+        """Compare a replay with a plain step. Both write only cache entries that the first real step writes again."""
         _copy(batch, into=graph.batch)
         found = graph.replay().clone()
         expected = self._step(_first_rows(batch, len(batch.token)))
@@ -128,7 +128,7 @@ def _side_stream(device: int) -> torch.cuda.Stream:
 
 
 def _waits_for_device(step: Callable[[], Tensor]) -> bool:
-    """torch reports the waits of all threads, so it is asked to warn and not to raise: tools may be using the GPU."""
+    """Tell whether the step waits. torch is asked to warn, not to raise, since tools on other threads may wait too."""
     waiting_threads, mode, show = set[int](), torch.cuda.get_sync_debug_mode(), warnings.showwarning
 
     def note(message: Warning | str, *details: Any, **more: Any) -> None:
@@ -161,7 +161,7 @@ def _own_workspace() -> Iterator[None]:
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """The collector might destroy another sampler's graphs, which CUDA forbids during a capture."""
+    """Pause the garbage collector: it might destroy another sampler's graphs, which CUDA forbids during a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

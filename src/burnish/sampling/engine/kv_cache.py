@@ -21,7 +21,7 @@ Stage = Literal["cache", "prefill", "decode"]
 
 
 class LayerCache:
-    """`keys` and `values` are [pages, KV heads, PAGE_SIZE, head size].
+    """Holds one layer's `keys` and `values`, each [pages, KV heads, PAGE_SIZE, head size].
 
     Kernels find them through `addresses`, which never moves. CUDA graphs therefore stay valid when the cache grows, or
     is freed for training and allocated again.
@@ -53,7 +53,7 @@ class KVCache:
         return self.num_pages * self.page_bytes
 
     def grow(self, num_pages: int) -> None:
-        """One tensor at a time, so that the old cache and the new one never exist side by side."""
+        """Grow one tensor at a time, so that the old cache and the new one never exist side by side."""
         self.num_pages = num_pages
         for layer in self.layers.values():
             layer.resize(num_pages + 1)
@@ -64,7 +64,7 @@ class KVCache:
             layer.keys, layer.values = layer.keys[:0].clone(), layer.values[:0].clone()
 
     def copy_pages(self, copies: dict[int, int]) -> None:
-        """{target: source}. All sources are read before any target is written."""
+        """Make copies that are given as {target: source}. All sources are read before any target is written."""
         if not copies:
             return
         targets, sources = upload(np.array([list(copies), list(copies.values())]), self.device)
@@ -74,6 +74,8 @@ class KVCache:
 
 
 class CacheBudget:
+    """Turns the memory budgets into counts of pages, and lowers the engine's limits when memory runs out."""
+
     def __init__(self, policy: Policy, cache: KVCache, limits: EngineLimits) -> None:
         self._policy, self._cache, self._full_limits = policy, cache, limits
         self.reset()
@@ -88,19 +90,19 @@ class CacheBudget:
         return not budgets.can_keep_cache_in_training(self._cache.nbytes, self._policy.spare_memory)
 
     def page_limit(self) -> int:
-        """For all requests together."""
+        """Return the most pages that all requests together may hold."""
         return self._capped(self._usual_limit())
 
     def most_pages(self) -> int:
-        """For a request that is alone."""
+        """Return the most pages that a request may hold when it is alone."""
         return max(self._pages_in(self._free_bytes()), self._usual_limit())
 
     def limit_for(self, num_pages: int) -> int:
-        """For a request that needs this many by itself. It has room to grow, so that the cache is seldom copied."""
+        """Return a limit for a lone request that needs this many, with room to grow so that copies are rare."""
         return max(num_pages, self._capped(max(self._usual_limit(), min(num_pages * 3 // 2, self.most_pages()))))
 
     def shrink(self, stage: Stage, page_limit: int) -> None:
-        """After memory ran out in this stage. Any stage gains from a smaller cache."""
+        """Lower the limits after memory ran out in this stage. Any stage gains from a smaller cache."""
         self._ceiling = (self._cache.num_pages if stage == "cache" else page_limit) * 3 // 4
         if stage == "decode":
             self.limits = replace(self.limits, max_rows=max(1, self.limits.max_rows // 2))
@@ -113,7 +115,7 @@ class CacheBudget:
         return is_tight and (stage != "prefill" or self.limits.prefill_tokens <= FEWEST_TOKENS)
 
     def refusal(self, request: Request, length: int, *, ran_out: bool = False) -> str:
-        """Why this many tokens of a request do not fit: by arithmetic, or because the device `ran_out`."""
+        """Say why this many tokens of a request do not fit: by arithmetic, or because the device `ran_out`."""
         page_bytes, most = self._cache.page_bytes, self.most_pages()
         needed = f"Their keys and values take {_size(pages_for(length) * page_bytes)}"
         if ran_out:

@@ -37,7 +37,7 @@ _PROBE_LENGTHS = (40, 21)
 
 @dataclass(frozen=True)
 class _Path:
-    """A way to run the model."""
+    """The fast paths that are turned on. Each field's default is the plain way."""
 
     backend: AttentionBackend
     forwards: Forwards  # in place of those of the model's layers
@@ -65,7 +65,7 @@ class ModelRunner:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Around all other calls."""
+        """Ready the model for the other methods, which must be called within this."""
         with self._policy.running(stock=True), routed(self._policy.model), attached(ATTRIBUTE, self._cache.layers):
             if not self._is_probed:
                 self._choose_path()
@@ -78,7 +78,7 @@ class ModelRunner:
         return adapter_settings(self._adapted)
 
     def follow_weights(self) -> None:
-        """Weights change in place, which graphs follow. But a snapshot that is taken again has new tensors."""
+        """Take up new weights. Graphs follow changes in place, but a snapshot that is taken again has new tensors."""
         captured = [parameter.data_ptr() for parameter in self._policy.model.parameters()], self.adapter_settings
         if captured != self._captured:
             self._captured, self._graphs = captured, None
@@ -86,13 +86,13 @@ class ModelRunner:
             self._path.adapters.refresh()
 
     def prefill(self, prefills: list[Prefill], most: int) -> None:
-        """In forward passes of about `most` tokens."""
+        """Compute the prefills into the cache, in forward passes of about `most` tokens."""
         for part in _in_chunks(prefills, most):
             self._prefill(part, self._path)
             self._stats.prefill_tokens += sum(prefill.stop - prefill.start for prefill in part)
 
     def decode(self, rows: list[ScheduledRequest], pending: PendingTokens | None) -> PendingTokens:
-        """Launch a burst. The rows of an `pending` one take their next token from it, on the device."""
+        """Launch decoding steps. Rows that have `pending` tokens take their next one from those, on the device."""
         policy, path = self._policy, self._path
         steps = min(self._limits.steps_per_launch, max(row.remaining for row in rows))
         num_rows = len(rows) if isinstance(path.backend, PlainBackend) else graph_sizes(len(rows))[-1]
@@ -169,7 +169,7 @@ class ModelRunner:
         self._is_probed = True
 
     def _probe(self, path: _Path) -> Tensor:
-        """The hidden states of a small prefill and of a decoding step after it, in a cache of their own."""
+        """Compute the hidden states of a small prefill and of a decoding step after it, in a cache of their own."""
         policy, rng = self._policy, np.random.default_rng(0)
         prefills, rows = [], []
         for pages, length in zip(_PROBE_PAGES, _PROBE_LENGTHS, strict=True):
@@ -186,7 +186,7 @@ class ModelRunner:
 
 
 def _in_chunks(prefills: list[Prefill], most: int) -> Iterator[list[Prefill]]:
-    """In order, about `most` tokens at a time. A longer prompt is computed in chunks, but an image is never cut."""
+    """Yield about `most` tokens at a time, in order. A longer prompt is cut into chunks, but an image never is."""
     current, size = list[Prefill](), 0
     for prefill in prefills:
         start = prefill.start

@@ -1,4 +1,4 @@
-"""Which pages of the KV cache are in use, and which can be found again by their tokens. Plain Python, no tensors."""
+"""Tracks which pages of the KV cache are in use, and which can be found again by their tokens. It holds no tensors."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -48,7 +48,7 @@ class PagePool:
         return not self.is_shared(page) and page not in self._hash_of
 
     def allocate(self) -> int:
-        """An empty page if there is one, else a new one, and only at the limit one whose tokens might yet be wanted."""
+        """Take an empty page if there is one, else a new one, and only at the limit one that might yet be wanted."""
         if self._empty:
             page = self._empty.pop()
         elif self.size < self.limit:
@@ -66,7 +66,7 @@ class PagePool:
             self._evictable.pop(page, None)
 
     def free(self, pages: list[int], *, keep: bool) -> None:
-        """With `keep`, published pages stay findable until they are needed. The last are evicted first."""
+        """Let go of pages. With `keep`, published ones stay findable until they are needed, the last evicted first."""
         for page in reversed(pages):
             self._holders[page] -= 1
             if self._holders[page]:
@@ -78,13 +78,13 @@ class PagePool:
                 self._empty.append(page)
 
     def publish(self, pages: list[int], tokens: IntArray) -> None:
-        """`pages` start with these tokens. The last one that they reach may be partly filled."""
+        """Make `pages` findable by the tokens that they start with. The last that those reach may be partly filled."""
         for page, digest in zip(pages, _hashes(tokens), strict=False):
             if digest not in self._by_hash and page not in self._hash_of:
                 self._by_hash[digest], self._hash_of[page] = page, digest
 
     def find(self, tokens: IntArray) -> tuple[list[int], int]:
-        """The published pages that `tokens` start with, and how many tokens they hold."""
+        """Return the published pages that `tokens` start with, and how many tokens they hold."""
         pages, before = list[int](), b""
         for digest in _hashes(tokens[: len(tokens) - len(tokens) % PAGE_SIZE]):
             if digest not in self._by_hash:

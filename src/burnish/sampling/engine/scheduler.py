@@ -1,4 +1,4 @@
-"""Which requests run, and in which pages. Plain Python, no tensors."""
+"""Decides which requests run, and in which pages. It holds no tensors."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -75,7 +75,7 @@ class Scheduler:
         return admissions.prefills
 
     def reserve(self, steps: int) -> list[ScheduledRequest]:
-        """The requests that can decode this many steps, or up to their limit, with pages to write to."""
+        """Reserve pages for this many steps of each request, or up to its limit, and return those that can decode."""
         for scheduled in list(self.running):
             length = scheduled.num_cached + min(steps, scheduled.remaining)
             while scheduled.is_running and self._num_missing(scheduled, length) > self.pages.num_free:
@@ -90,7 +90,7 @@ class Scheduler:
         return sorted((scheduled for scheduled in self.running if scheduled.remaining), key=lambda row: row.pages)
 
     def take_copies(self) -> dict[int, int]:
-        """The pages that must be copied before the next forward pass, as {target: source}."""
+        """Return the pages that must be copied before the next forward pass, as {target: source}."""
         copies, self._copies = self._copies, {}
         return copies
 
@@ -117,7 +117,7 @@ class Scheduler:
         self._num_running -= Counter([scheduled.request.caller])
 
     def _admit_turn(self, turn: list[Request], admissions: _Admissions) -> bool:
-        """False when there is no room for more. Requests of one turn wait for rows together, to share their prompt."""
+        """Admit one caller's requests together, so that they share a prompt, and tell whether more may fit."""
         caller = turn[0].caller
         while len(self.running) + min(len(turn), self.max_rows) > self.max_rows:
             if not self._preempt_for(caller):
@@ -136,11 +136,11 @@ class Scheduler:
         return True
 
     def _victim(self) -> ScheduledRequest:
-        """The youngest request of the callers that have the most running."""
+        """Choose the youngest request of the callers that have the most running."""
         return max(reversed(self.running), key=lambda scheduled: self._num_running[scheduled.request.caller])
 
     def _admit(self, request: Request, admissions: _Admissions) -> bool:
-        """True if the request has left the queue."""
+        """Start a request or fail it, and return False if it has to go on waiting."""
         text = request.text
         tokens = identity(text)[:-1]
         found, start = self._usable(text, *self.pages.find(tokens), admissions.uncomputed)

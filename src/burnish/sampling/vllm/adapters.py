@@ -1,4 +1,4 @@
-"""Which adapters vLLM serves as they are, and those in the one form that it reads."""
+"""Decides which adapters vLLM can serve as they are, and writes those in the one form that it reads."""
 
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank takes
 
 
 def obstacle(model: Any) -> str | None:
-    """Why the server cannot put this model's adapter on a base of its own, if it cannot."""
+    """Say why the server cannot put this model's adapter on a base of its own, if it cannot."""
     import peft
 
     (config, *others), adapted = model.peft_config.values(), adapted_modules(base_model(model))
@@ -50,7 +50,7 @@ def rank_flag(model: Any) -> str:
 
 
 def write_adapter(model: Any, tensors: dict[str, Tensor], folder: Path) -> None:
-    """With one rank and a scale of 1 throughout, so that the server has no pattern or scaling rule to interpret."""
+    """Write the adapter with one rank and a scale of 1, so that the server has no pattern or rule to interpret."""
     (name,), rank, adapted = model.peft_config, rank_of(model), adapted_modules(base_model(model))
     factors = {}
     for path, module in adapted.items():
@@ -61,12 +61,12 @@ def write_adapter(model: Any, tensors: dict[str, Tensor], folder: Path) -> None:
 
 
 def adapted_kinds(model: Any) -> list[str]:
-    """The last parts of the adapted modules' names, such as q_proj."""
+    """List the last parts of the adapted modules' names, such as q_proj."""
     return sorted(set(map(_kind, adapted_modules(base_model(model)))))
 
 
 def write_random_adapter(model: Any, kind: str | None, folder: Path) -> None:
-    """To each module of this kind it adds an output as large as the input, and to all others nothing."""
+    """Write an adapter that adds as much as the input to each module of this kind, and nothing to the others."""
     generator, factors = torch.Generator().manual_seed(0), {}
     for path, module in adapted_modules(base_model(model)).items():
         down = torch.randn(1, module.in_features, generator=generator) / module.in_features**0.5

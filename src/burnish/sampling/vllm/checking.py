@@ -10,7 +10,7 @@ from burnish.model.policy import Policy
 from burnish.objectives.loss import Scores
 from burnish.sampling.vllm.client import ROUTE, RefusedError, Server, ServerError
 from burnish.sampling.vllm.folders import AdapterSender
-from burnish.sampling.vllm.weight_sender import WeightUpdate, refusal
+from burnish.sampling.vllm.weight_sender import WeightUpdate
 from burnish.sequence import FloatArray, IntArray, Sequence
 
 _LENGTH = 48
@@ -26,7 +26,7 @@ class Probe:
 
 
 def probe(policy: Policy, forward: Callable[[list[Sequence]], list[Scores]]) -> Probe:
-    """`forward` is the learner's, which all ranks call together."""
+    """Score some tokens with the learner's `forward`, for servers to be compared with. All ranks call this together."""
     size = policy.vocab_size
     # Common tokens, clear of the placeholders at either end. The last is one that a smaller vocabulary lacks.
     drawn = np.random.default_rng(0).integers(size // 100, max(size // 10, min(size, 64)), _LENGTH)
@@ -36,7 +36,7 @@ def probe(policy: Policy, forward: Callable[[list[Sequence]], list[Scores]]) -> 
 
 
 async def check(server: Server, update: WeightUpdate, probe: Probe) -> None:
-    """For a server that holds the shipment, which is of the weights that were probed."""
+    """Refuse a server whose logprobs are not the probe's, although it holds the update of the same weights."""
     logprobs, of_the_only_choice = await _score(server, update.adapter, probe)
     if not abs(of_the_only_choice) < 1e-3:
         raise InputError(
@@ -70,7 +70,7 @@ async def check_adapters_apply(server: Server, sender: AdapterSender, probe: Pro
 
 
 async def _score(server: Server, adapter: str | None, probe: Probe) -> tuple[FloatArray, float]:
-    """The prompt's logprobs, and that of an unlikely token where no other is allowed: 0, once that is accounted for."""
+    """Return the prompt's logprobs, and that of an unlikely token when it is the only choice, which should be 0."""
     tokens = probe.tokens.tolist()
     only = tokens[1 + int(probe.logprobs[:-1].argmin())]
     choice = {"max_tokens": 1, "temperature": 1.0, "top_k": 1, "allowed_token_ids": [only]}  # some servers need top_k
@@ -89,7 +89,7 @@ async def _score(server: Server, adapter: str | None, probe: Probe) -> tuple[Flo
                 f"The server at {server.url} refused a prompt of the trained model's tokens ({error}). Start it from "
                 "the model that is trained, or from a saved copy if its vocabulary has been resized."
             ) from None
-        raise refusal(server, ROUTE, error) from None
+        raise server.refusal(ROUTE, error) from None
     try:
         scored = zip(reply["prompt_logprobs"][1:], tokens[1:], strict=True)
         logprobs = np.array([entries[str(token)]["logprob"] for entries, token in scored], dtype=np.float32)

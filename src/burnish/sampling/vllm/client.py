@@ -1,8 +1,10 @@
-"""One vLLM server over HTTP, with the bodies of its `/inference/v1/generate` route."""
+"""Talks to one vLLM server over HTTP, and writes and reads the bodies of its `/inference/v1/generate` route."""
 
+import asyncio
 import json
 import os
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,10 +25,12 @@ ROUTE = "/inference/v1/generate"
 _TEMPERATURES = (0.01, 2.0)  # vLLM refuses a higher one, and silently raises a lower one
 _FLOOR = -9999.0  # what it reports in place of NaN
 _ROUNDING = 1e-3
+_UNFINISHED = "burnish-unfinished"
+_RESUME_SECONDS = 30
 
 
 class ServerError(Exception):
-    """Unreachable, timed out, 5xx or malformed: worth trying again, or elsewhere."""
+    """A server was unreachable, timed out, or answered with 5xx or nonsense. Trying again, or elsewhere, may help."""
 
 
 class RefusedError(Exception):
@@ -42,7 +46,7 @@ class NoRoomError(Exception):
 
 
 class Server:
-    """All its calls belong on one event loop."""
+    """The HTTP connection to one server. All its calls belong on one event loop."""
 
     def __init__(self, address: str) -> None:
         self.url, self._authorization = split_address(address)  # the url holds no credentials, so it is safe to print
@@ -57,7 +61,7 @@ class Server:
         params: dict[str, str] | None = None,
         seconds: float | None = None,
     ) -> Any:
-        """The reply's JSON, or its text if it is not declared as JSON. Without `seconds` it may take any time."""
+        """Return the reply's JSON, or its text if it is not marked as JSON. Without `seconds` it may take any time."""
         timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS)
         # After a 500, vLLM drops the connection without saying so, and the next command would find it broken.
         headers = None if route.startswith("/inference/") else {"Connection": "close"}
@@ -90,8 +94,78 @@ class Server:
         except ValueError:
             raise ServerError(f"its reply to {route} is not JSON") from None
 
+    async def command(self, route: str, body: Json | None = None, **options: Any) -> Any:
+        """Make a call that a correctly started server never refuses."""
+        try:
+            return await self.call(route, body, **options)
+        except RefusedError as error:
+            raise self.refusal(route, error) from None
+
+    async def weights_label(self) -> str | None:
+        """Return the label of its full weights, or None if it lacks the routes that replace them."""
+        try:
+            reply = await self.call("/weight_info", method="GET")
+        except RefusedError as error:
+            if error.status == 404:
+                return None
+            raise self.refusal("/weight_info", error) from None
+        if not isinstance(reply, dict) or "weight_version" not in reply:
+            raise ServerError("its reply to /weight_info names no version")
+        return str(reply["weight_version"])
+
+    async def require_weights_label(self) -> str:
+        """Return the label of its full weights, and refuse it if it cannot replace them."""
+        if (label := await self.weights_label()) is None:
+            raise InputError(
+                f"The server at {self.url} has no routes for replacing its weights. Start `vllm serve`, version 0.32 "
+                "or later, with VLLM_SERVER_DEV_MODE=1 in its environment."
+            )
+        return label
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """Pause the server, whose requests in flight wait. Its cache is cleared, since a reload needs that memory."""
+        try:
+            await self.command("/pause", params={"mode": "keep", "clear_cache": "true"})
+            yield
+        except BaseException:
+            with suppress(ServerError, RefusedError):
+                await asyncio.shield(self.call("/resume", seconds=_RESUME_SECONDS))
+            raise
+        await self.command("/resume")
+
+    @asynccontextmanager
+    async def replacing_weights(self, label: str) -> AsyncIterator[None]:
+        """Label a change of a paused server's weights. A failure leaves a label that no run takes for its own."""
+        await self.command("/update_weight_version", {"new_version": _UNFINISHED})
+        yield
+        # Without the first parameter, one request in flight keeps the whole cache. With it, they are computed afresh.
+        everything = {"reset_running_requests": "true", "reset_external": "true"}
+        if await self.command("/reset_prefix_cache", params=everything) != {"success": True}:
+            raise ServerError("it could not reset its prefix cache")
+        await self.command("/update_weight_version", {"new_version": label})
+
+    def refusal(self, route: str, error: RefusedError) -> InputError:
+        remedy = (
+            "Set VLLM_API_KEY to its --api-key."
+            if error.status == 401
+            else "Check that this is the address of `vllm serve`, version 0.32 or later."
+        )
+        return InputError(f"The server at {self.url} refused {route} with {error.status} ({error}). {remedy}")
+
+    def load_failure(self, error: ServerError) -> InputError:
+        if "memory" in str(error):
+            return InputError(
+                f"The server at {self.url} has no memory to take new weights in: {error}. Restart it with a lower "
+                "--gpu-memory-utilization."
+            )
+        return InputError(
+            f"The server at {self.url} cannot load the trained model's weights: {error}. Restart it from the model "
+            "that is trained, or from a saved copy if its vocabulary has been resized."
+        )
+
     async def close(self) -> None:
-        """A later call connects again."""
+        """Close the connections. A later call connects again."""
         session, self._session = self._session, None
         if session is not None:
             await session.close()
@@ -110,7 +184,7 @@ class Server:
 
 @dataclass(frozen=True)
 class GenerateRequest:
-    """`n` completions of one prompt."""
+    """A request for `n` completions of one prompt."""
 
     tokens: IntArray
     params: SamplingParams
@@ -120,7 +194,7 @@ class GenerateRequest:
     vocab_size: int
 
     def body(self, adapter: str | None) -> Json:
-        """With every setting, so that none comes from the server or from the model's generation config."""
+        """Build the body with every setting, so that none comes from the server or the model's generation config."""
         params = self.params
         settings = {
             "n": self.n,
@@ -143,7 +217,7 @@ class GenerateRequest:
         return {"token_ids": self.tokens.tolist(), "model": adapter, "sampling_params": settings}
 
     def read(self, reply: Any, adapter: str | None, version_of: Callable[[str], int]) -> list[Completion]:
-        """`version_of` is given each label that the server reports, and raises for weights that are not ours."""
+        """Check a reply and return its completions. `version_of` raises for the label of weights that are not ours."""
         try:
             _require(adapter is None or reply["model"] == adapter, "is from another adapter")
             choices = sorted(reply["choices"], key=lambda choice: choice["index"])
@@ -197,7 +271,7 @@ def check_temperature(temperature: float) -> None:
 
 
 def _message(text: str) -> str:
-    """vLLM's routes wrap their errors in several ways."""
+    """Find the message in an error's body, which vLLM's routes wrap in several ways."""
     try:
         found = json.loads(text)
     except ValueError:
@@ -216,7 +290,7 @@ def _logprobs(choice: Any, tokens: IntArray) -> FloatArray:
 
 
 def _versions(spans: Any, length: int, version_of: Callable[[str], int]) -> list[tuple[int, int]]:
-    """Each version, after the index of its first token."""
+    """List each version of the weights, after the index of the first token that it wrote."""
     starts, ends = ([int(span[name]) for span in spans] for name in ("start", "end"))
     is_whole = [0, *ends] == [*starts, length] and starts == sorted(set(starts))
     _require(is_whole, "does not say which weights wrote each token")

@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class Connection:
-    """The first `update` opens it. Several samplers may share one."""
+    """Runs a `ServerPool` on a thread of its own, from the first `update` on. Several samplers may share one."""
 
     policy: Policy
     addresses: list[str] = field(repr=False)
@@ -42,7 +42,7 @@ class Connection:
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def update(self) -> None:
-        """All ranks call this together. Requests that are made afterwards get these weights, or newer ones."""
+        """Send the present weights, which all later requests get, or newer ones. All ranks call this together."""
         ranks, state = world(), (self.policy.version, self.policy.weights.changes)
         if self._session is None:
             sender = self.make_sender()
@@ -64,14 +64,14 @@ class Connection:
         session.sent = state
 
     def submit(self, call: Callable[[ServerPool], Coroutine[Any, Any, T]]) -> Future[T]:
-        """From any thread."""
+        """Start a call on the pool's thread. Any thread may do so."""
         with self._lock:
             if self._session is None:
                 raise InputError("The servers have not been given the weights. Call the sampler's update() first.")
             return asyncio.run_coroutine_threadsafe(call(self._session.pool), self._session.loop)
 
     def close(self) -> None:
-        """Cancel what is under way, and leave nothing behind. It has no word with another rank."""
+        """Cancel what is under way, and leave nothing behind. It needs no other rank."""
         with self._lock:
             session, self._session = self._session, None
         if session is not None:
@@ -107,7 +107,7 @@ class _Session:
 
 
 def choose_sender(policy: Policy, *, folder: Path, transfer: str) -> WeightSender:
-    """All ranks call this together."""
+    """Choose how the weights reach the servers, or say why they cannot. All ranks call this together."""
     if transfer not in ("folder", "merged", "nccl"):
         raise InputError(f'weight_transfer={transfer!r} is unknown: make it "folder", "merged" or "nccl".')
     model = policy.unsharded_model

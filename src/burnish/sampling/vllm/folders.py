@@ -1,4 +1,4 @@
-"""Weights that reach the servers through a folder which both sides see: an adapter, or the whole model."""
+"""Sends an adapter, or the whole model, through a folder that both the trainer and the servers see."""
 
 import asyncio
 import json
@@ -24,18 +24,7 @@ from burnish.model.load import base_model
 from burnish.model.policy import Policy
 from burnish.sampling.vllm import adapters
 from burnish.sampling.vllm.client import RefusedError, Server, ServerError
-from burnish.sampling.vllm.weight_sender import (
-    AS_STARTED,
-    WeightSender,
-    WeightUpdate,
-    command,
-    label_on,
-    load_failure,
-    paused,
-    refusal,
-    replaceable,
-    replacing,
-)
+from burnish.sampling.vllm.weight_sender import AS_STARTED, WeightSender, WeightUpdate
 
 _OWNER = "owner"
 _ABANDONED_SECONDS = 24 * 3600
@@ -46,7 +35,7 @@ _LOAD = "/v1/load_lora_adapter"
 
 
 class _FolderSender(WeightSender):
-    """Keeps a folder of the run's own, with one inside it for each shipment."""
+    """Keeps a folder of the run's own, with one inside it for each update."""
 
     def __init__(self, policy: Policy, folder: Path, world: World) -> None:
         super().__init__(policy, world)
@@ -62,7 +51,7 @@ class _FolderSender(WeightSender):
 
     @contextmanager
     def _writing(self, label: str) -> Iterator[Path]:
-        """The folder gets its name once it is whole."""
+        """Yield a folder to write in, which gets the label as its name once it is whole."""
         draft = self._folder / f"{label}.draft"
         try:
             if not self._folder.exists():
@@ -90,7 +79,7 @@ class _FolderSender(WeightSender):
 
 
 class AdapterSender(_FolderSender):
-    """Each version is an adapter with a name of its own, so that a request in flight keeps the one it began with."""
+    """Sends each version as an adapter with its own name, so that a request in flight keeps the one it began with."""
 
     def __init__(self, policy: Policy, folder: Path, world: World) -> None:
         super().__init__(policy, folder, world)
@@ -109,7 +98,7 @@ class AdapterSender(_FolderSender):
         return WeightUpdate(policy.version, label, label)
 
     async def install(self, server: Server, update: WeightUpdate) -> None:
-        if await label_on(server) not in (None, AS_STARTED):
+        if await server.weights_label() not in (None, AS_STARTED):
             raise InputError(
                 f"Another run has replaced the weights of the server at {server.url}, so they are not the base of "
                 "this adapter. Restart the server."
@@ -140,7 +129,7 @@ class AdapterSender(_FolderSender):
             self.discard(trial)
 
     async def _load(self, server: Server, update: WeightUpdate) -> bool:
-        """False if the server does not find the folder."""
+        """Have the server load an adapter, and return False if it does not find the folder."""
         flags = f"--enable-lora {adapters.rank_flag(self._policy.unsharded_model)}"
         try:
             await server.call(_LOAD, {"lora_name": update.adapter, "lora_path": str(self._folder / update.label)})
@@ -153,7 +142,7 @@ class AdapterSender(_FolderSender):
                     "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 in its environment."
                 ) from None
             if "already been loaded" not in str(error):
-                raise refusal(server, _LOAD, error) from None
+                raise server.refusal(_LOAD, error) from None
         except ServerError as error:  # vLLM answers 500 to whatever its workers object to
             if any(sign in str(error) for sign in ("max_lora_rank", "LoRA is not enabled", "lora_manager")):
                 raise InputError(
@@ -169,7 +158,7 @@ class AdapterSender(_FolderSender):
 
 
 class FullModelSender(_FolderSender):
-    """Each version replaces the server's weights, also under the requests in flight."""
+    """Sends each version as a whole model that replaces the server's, also under the requests in flight."""
 
     def __init__(self, policy: Policy, folder: Path, world: World) -> None:
         super().__init__(policy, folder, world)
@@ -196,22 +185,22 @@ class FullModelSender(_FolderSender):
         return WeightUpdate(self._policy.version, None, label)
 
     async def install(self, server: Server, update: WeightUpdate) -> None:
-        folder, held = self._folder / update.label, await replaceable(server)
+        folder, held = self._folder / update.label, await server.require_weights_label()
         is_known = held.startswith(self._run)
         if self._tie and not is_known:
             self._copies_head[server] = await _is_on_cpu(server)
-        async with paused(server):
+        async with server.paused():
             if held == update.label:
                 return
             if not is_known:
                 await self._require_seen(server, folder)
-            async with replacing(server, update.label):
+            async with server.replacing_weights(update.label):
                 if self._copies_head.get(server):
                     await self._send_head(server, update)
                 if (failure := await _reload(server, folder)) and is_known:
                     raise failure
                 if failure:
-                    raise load_failure(server, failure)
+                    raise server.load_failure(failure)
 
     async def _send_head(self, server: Server, update: WeightUpdate) -> None:
         """On a CPU, vLLM computes a tied head from a packed copy, which a reload of the embeddings leaves stale.
@@ -235,7 +224,7 @@ class FullModelSender(_FolderSender):
                     save_file({head: shard.get_tensor(table)}, folder / "model.safetensors")
 
     async def _require_seen(self, server: Server, folder: Path) -> None:
-        """A reload drops the old weights before it looks for the new. This one loads nothing, and drops nothing."""
+        """Check with an empty reload that the server sees the folder, since a real one drops the old weights first."""
         for lag in _RETRY_SECONDS:
             if not await _reload(server, folder / "empty", is_checkpoint_format=False):
                 return
@@ -250,10 +239,10 @@ async def _is_on_cpu(server: Server) -> bool:
 
 
 async def _reload(server: Server, folder: Path, **options: bool) -> ServerError | None:
-    """What its workers objected to, if anything. A fault of the server itself is raised."""
+    """Reload weights, and return what the workers objected to, if anything. A fault of the server itself is raised."""
     body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder), **options}}
     try:
-        await command(server, "/collective_rpc", body)
+        await server.command("/collective_rpc", body)
     except ServerError as error:
         if "collective_rpc method failed" not in str(error):
             raise

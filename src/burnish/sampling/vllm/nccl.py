@@ -20,15 +20,7 @@ from burnish.errors import InputError, first_line
 from burnish.model.export import LayerWeights, stream_to_first_rank
 from burnish.model.policy import Policy
 from burnish.sampling.vllm.client import Server, ServerError
-from burnish.sampling.vllm.weight_sender import (
-    WeightSender,
-    WeightUpdate,
-    command,
-    load_failure,
-    paused,
-    replaceable,
-    replacing,
-)
+from burnish.sampling.vllm.weight_sender import WeightSender, WeightUpdate
 
 # ncclDataType_t and ncclRedOp_t, as in nccl.h
 DTYPES = {torch.int8: 0, torch.uint8: 1, torch.int32: 2, torch.int64: 4}
@@ -39,9 +31,9 @@ _ABORT_SECONDS = 5
 
 
 class NcclSender(WeightSender):
-    """Each server has a communicator of its own, so that one that dies takes no other along.
+    """Sends weights over a communicator for each server, so that one that dies takes no other along.
 
-    A shipment is a copy in the first rank's CPU memory, since a server may return while a step changes the weights.
+    An update is a copy in the first rank's CPU memory, since a server may return while a step changes the weights.
     """
 
     def __init__(self, policy: Policy, world: World) -> None:
@@ -63,14 +55,14 @@ class NcclSender(WeightSender):
         return WeightUpdate(self._policy.version, None, label)
 
     async def install(self, server: Server, update: WeightUpdate) -> None:
-        held = await replaceable(server)
+        held = await server.require_weights_label()
         is_known = held.startswith(self._run)
         try:
             if held != update.label and not (is_known and server in self._communicators):
                 await self._connect(server)
-            async with paused(server):
+            async with server.paused():
                 if held != update.label:
-                    async with replacing(server, update.label):
+                    async with server.replacing_weights(update.label):
                         await self._send(server, self._parts[update.label], is_known)
         except BaseException as error:
             self._drop(server)
@@ -90,7 +82,7 @@ class NcclSender(WeightSender):
         self._drop(server)
         size = 1 + await _num_workers(server)
         try:
-            await command(server, "/shutdown_weight_transfer_engine")  # its end of any earlier communicator
+            await server.command("/shutdown_weight_transfer_engine")  # its end of any earlier communicator
         except ServerError as error:
             if "during a weight update" not in str(error):
                 raise
@@ -104,10 +96,10 @@ class NcclSender(WeightSender):
             "world_size": size,
         }
         body = {"init_info": rendezvous | {"packed": False}}
-        await _both(command(server, "/init_weight_transfer_engine", body), communicator.join)
+        await _both(server.command("/init_weight_transfer_engine", body), communicator.join)
 
     async def _send(self, server: Server, parts: list[LayerWeights], is_known: bool) -> None:
-        await command(server, "/start_weight_update")
+        await server.command("/start_weight_update")
         for part in parts:
             contents = {
                 "names": list(part),
@@ -116,15 +108,15 @@ class NcclSender(WeightSender):
             }
             send = partial(self._communicators[server].send, part.values())
             try:
-                await _both(command(server, "/update_weights", {"update_info": contents}), send)
+                await _both(server.command("/update_weights", {"update_info": contents}), send)
             except ServerError as error:
                 if is_known or "collective_rpc method failed" not in str(error) or "NCCL" in str(error):
                     raise
-                raise load_failure(server, error) from None
-        await command(server, "/finish_weight_update", {})
+                raise server.load_failure(error) from None
+        await server.command("/finish_weight_update", {})
 
     def _drop(self, server: Server) -> threading.Thread:
-        """In the background, since an abort waits for the device."""
+        """Abort a server's communicator in the background, since that waits for the device."""
         communicator = self._communicators.pop(server, None)
         (thread := threading.Thread(target=communicator.abort if communicator else None, daemon=True)).start()
         return thread
@@ -139,7 +131,7 @@ class _Id(ctypes.Structure):
 
 
 class Communicator:
-    """Rank 0 of `size`. `join` and `send` block until the others do the same, or another thread calls `abort`."""
+    """Rank 0 of an NCCL group. `join` and `send` block until the others do so too, or another thread calls `abort`."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         self._size, self._device, self._id = size, device, _Id()
@@ -162,13 +154,13 @@ class Communicator:
             self._collective("ncclAllReduce", one, _SUM, stream)  # vLLM's workers warm up with this, and wait for it
 
     def send(self, tensors: Iterable[Tensor]) -> None:
-        """A broadcast for each, with one at a time on the device."""
+        """Broadcast each tensor, with only one at a time on the device."""
         with self._queue() as stream:
             for tensor in tensors:
                 self._collective("ncclBroadcast", tensor.to(self._device).contiguous(), 0, stream)
 
     def abort(self) -> None:
-        """A broadcast whose receiver has died would otherwise hold the device for ever."""
+        """Give up, since a broadcast whose receiver has died would otherwise hold the device for ever."""
         self._is_aborted = True
         handle, self._handle = self._handle, None
         if handle is not None:
@@ -183,7 +175,7 @@ class Communicator:
 
     @cached_property
     def _stream(self) -> torch.cuda.Stream:
-        """Not the training thread's, which may be at work while a server that has returned is sent the weights."""
+        """A stream apart from training's, which may be at work while a server that has returned is sent the weights."""
         return torch.cuda.Stream(self._device)
 
     @contextmanager
@@ -195,7 +187,7 @@ class Communicator:
 
 @cache
 def library() -> Any:
-    """The copy that torch has loaded, unless the variable that vLLM reads names another."""
+    """Load the NCCL that torch uses, unless the variable that vLLM reads names another."""
     name = os.environ.get("VLLM_NCCL_SO_PATH") or ("librccl.so.1" if torch.version.hip else "libnccl.so.2")
     try:
         loaded = ctypes.CDLL(name)
@@ -219,9 +211,9 @@ def _require_gpu(device: torch.device) -> None:
 
 
 async def _num_workers(server: Server) -> int:
-    """Its settings are read first: a sender that has begun to wait for workers cannot be called off."""
-    settings = await command(server, "/server_info", method="GET", params={"config_format": "json"})
-    size = await command(server, "/get_world_size", method="GET")
+    """Count a server's workers, and check its settings now: a wait for workers cannot be called off."""
+    settings = await server.command("/server_info", method="GET", params={"config_format": "json"})
+    size = await server.command("/get_world_size", method="GET")
     try:
         backend = (settings["vllm_config"]["weight_transfer_config"] or {}).get("backend")
         count = int(size["world_size"])
@@ -236,7 +228,7 @@ async def _num_workers(server: Server) -> int:
 
 
 async def _both(request: Awaitable[Any], blocking: Callable[[], object]) -> None:
-    """The two ends of a collective. The thread is nobody's to wait for, since its peer may never come."""
+    """Run the two ends of a collective. Nobody waits for the thread, since its peer may never come."""
     outcome = Future[object]()
     outcome.set_running_or_notify_cancel()
 

@@ -1,6 +1,6 @@
-"""Several servers as one. It places each request, moves it if a server fails, and takes back one that returns.
+"""Treats several servers as one. It places each request, moves it if a server fails, and takes back one that returns.
 
-Each rank has a fleet of its own, on one event loop, and no fleet has a word with another. Only the first rank's
+Each rank has a pool of its own, on one event loop, and the pools do not communicate. Only the first rank's
 installs weights. What protects the others is that every reply names the weights that wrote it.
 """
 
@@ -22,8 +22,8 @@ from burnish.sampling.vllm.folders import AdapterSender
 from burnish.sampling.vllm.weight_sender import AS_STARTED, WeightSender, WeightUpdate
 from burnish.sequence import Completion
 
-_POLL_SECONDS = 2.0  # the most seconds between two looks at a server
-_SLOWEST_TOKEN = 1.0  # seconds. A server that answers our looks, but decodes more slowly than this, is stuck
+_POLL_SECONDS = 2.0  # the most seconds between two polls of a server
+_SLOWEST_TOKEN = 1.0  # seconds. A server that answers our polls, but decodes more slowly than this, is stuck
 _SPARE_ATTEMPTS = 8  # at one request, beyond one for each server
 _CLOSE_SECONDS = 5.0
 _BAD_REQUEST = (400, 413, 422)
@@ -31,7 +31,7 @@ _BAD_REQUEST = (400, 413, 422)
 
 @dataclass(eq=False)
 class Release:
-    """The weights of one update."""
+    """A numbered weight update, with the logprobs that a server must give once it holds it."""
 
     number: int
     update: WeightUpdate
@@ -65,7 +65,7 @@ class _Backend:
 
 
 class ServerPool:
-    """`context` is the most tokens that a prompt and its completion are known to need."""
+    """Balances requests over servers. `context` is the most tokens that a prompt and its completion may need."""
 
     def __init__(self, addresses: list[str], sender: WeightSender, *, rank: int, timeout: float, context: int) -> None:
         self._backends = [_Backend(Server(address)) for address in addresses]
@@ -80,14 +80,14 @@ class ServerPool:
         self._sockets = asyncio.Semaphore(files // 2 if files > 0 else 2**20)
 
     async def announce(self, release: Release) -> None:
-        """Before any server gets it, since its label can turn up in a reply that is under way."""
+        """Note a release before any server gets it, since its label can turn up in a reply that is under way."""
         self._releases.append(release)
         self._labels[release.update.label] = release.number, release.update.version
         if self._rank:
             self._wanted = release
 
     async def install(self, release: Release) -> list[bool]:
-        """On the first rank. Which servers hold it. After the first release, it does not wait for one that is out."""
+        """Install a release from the first rank, and say which servers hold it. Only the first waits for all."""
         backends, is_start, self._wanted = self._backends, not self._watchers, release
         self._watch_all()
         await self._until(lambda: all(b.tried is release or not (b.holds or is_start) for b in backends))
@@ -105,7 +105,7 @@ class ServerPool:
         return [backend.holds is release for backend in backends]
 
     async def follow(self, release: Release, holding: list[bool]) -> None:
-        """On the other ranks, with what `install` returned."""
+        """Learn on the other ranks which servers hold a release, from what `install` returned."""
         for backend, holds in zip(self._backends, holding, strict=True):
             if holds and (backend.holds or not self._watchers):
                 backend.holds = release
@@ -116,13 +116,13 @@ class ServerPool:
         self._changed.set()
 
     async def needed(self) -> set[int]:
-        """The releases that this rank uses, or may yet."""
+        """Return the releases that this rank uses, or may yet."""
         return {
             release.number for release in self._releases if release.num_users or release.number >= self._min_release
         }
 
     async def retire(self, needed: set[int]) -> list[WeightUpdate]:
-        """All the others. No server reads their files any more."""
+        """Take all but the needed releases off the servers, and return their updates for deletion."""
         old = [release.update for release in self._releases if release.number not in needed]
         self._releases = [release for release in self._releases if release.number in needed]
         await self._unload(self._timeout)
@@ -181,7 +181,7 @@ class ServerPool:
             ) from None
 
     async def _call(self, backend: _Backend, request: GenerateRequest, adapter: str | None) -> Any:
-        """It has no time limit, since a generation may be long. The server's watcher gives it up."""
+        """Send a request without a time limit, since a generation may be long. The server's watcher may give it up."""
         if not backend.calls:
             backend.progressed = monotonic()
         call = asyncio.create_task(backend.server.call(ROUTE, request.body(adapter)))
@@ -198,7 +198,7 @@ class ServerPool:
         return call.result()
 
     def _version_of(self, asked: Release, label: str) -> int:
-        """An adapter is chosen by the request. Full weights may have been replaced since, but only by newer ones."""
+        """Return the version behind a reply's label. Only newer full weights may have replaced those asked for."""
         if asked.update.adapter is not None:
             if label == AS_STARTED:
                 return asked.update.version
@@ -233,7 +233,7 @@ class ServerPool:
                     await backend.wake.wait()
 
     async def _poll(self, backend: _Backend) -> set[str]:
-        """The labels and adapters that it has. Its engine answers this between two tokens, so a hung one does not."""
+        """Ask a server for its labels and adapters. Its engine answers between two tokens, so a hung one does not."""
         names = set[str]()
         try:
             with suppress(RefusedError):  # a server of adapters need not have the route
@@ -254,7 +254,7 @@ class ServerPool:
         return names
 
     async def _bring_up(self, backend: _Backend, release: Release, names: set[str]) -> None:
-        """Make it hold the release, or on the other ranks notice that it does. One that was out is checked."""
+        """Make a server hold the release, or on the other ranks notice that it does. One that was out is checked."""
         if not self._rank and backend.holds and _name(backend.holds) not in names:
             self._leave_out(backend, "it has lost the weights that it was given")
         if backend in self._ready() if self._rank else backend.holds is release:
@@ -291,7 +291,7 @@ class ServerPool:
         backend.checked.add(release.update.version)
 
     async def _models(self, backend: _Backend) -> dict[str, Any]:
-        """The base model and the adapters by name, each with its context length if it states one."""
+        """Ask for the base model and the adapters by name, each with its context length if it states one."""
         reply = await backend.server.call("/v1/models", method="GET", seconds=self._timeout)
         try:
             return {card["id"]: card.get("max_model_len") for card in reply["data"]}
@@ -307,7 +307,7 @@ class ServerPool:
                 _warn(backend)
 
     async def _unload(self, seconds: float) -> None:
-        """What has been retired, also while a server was left out."""
+        """Unload the updates that have been retired, including any retired while a server was left out."""
         kept = {release.update for release in self._releases}
 
         async def unload(backend: _Backend) -> None:

@@ -1,4 +1,4 @@
-"""Tokens in, tokens out, on vLLM servers that are kept at a learner's weights."""
+"""A sampler that decodes on vLLM servers, and keeps them at a learner's weights."""
 
 import asyncio
 import copy
@@ -31,7 +31,7 @@ _MOST_AT_ONCE = 32  # completions in one request, which may not exceed a server'
 
 
 class Source(Protocol):
-    """A `Learner`."""
+    """What the sampler needs of a `Learner`, which this package may not import."""
 
     @property
     def policy(self) -> Policy: ...
@@ -85,7 +85,7 @@ class VLLMSampler(BaseSampler):
     async def sample(
         self, prompt: Prompt | ArrayLike, params: SamplingParams, n: int = 1, *, affinity: Affinity | None = None
     ) -> list[Completion]:
-        """From the weights of the last `update`, or of a later one. Any thread's loop may await this."""
+        """Sample from the weights of the last `update`, or of a later one. Any thread's loop may await this."""
         requests = self._requests(prompt, params, n, 0)
         return await asyncio.wrap_future(self._connection.submit(partial(_group, requests, affinity or Affinity())))
 
@@ -97,7 +97,7 @@ class VLLMSampler(BaseSampler):
         self._connection.close()
 
     def fork(self, seed: int) -> Self:
-        """A sampler with random numbers of its own, on the same connections."""
+        """Return a sampler with random numbers of its own, on the same connections."""
         fork = copy.copy(self)
         fork.load_state_dict({"seed": seed, "num_requests": 0})
         return fork
@@ -137,7 +137,7 @@ async def _group(requests: list[GenerateRequest], affinity: Affinity, pool: Serv
 
 
 async def _all(calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """The first to fail cancels the rest."""
+    """Await all calls. The first to fail cancels the rest."""
     tasks = list(map(asyncio.create_task, calls))
     try:
         return await asyncio.gather(*tasks)

@@ -1,23 +1,15 @@
-"""What all ways of sending weights to a server have in common. It does not know which servers there are."""
+"""The interface of all ways to send a policy's weights to a server."""
 
-import asyncio
 import itertools
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
 
 from burnish.distributed.world import World
-from burnish.errors import InputError
 from burnish.model.policy import Policy
-from burnish.runtime.records import Json
-from burnish.sampling.vllm.client import RefusedError, Server, ServerError
+from burnish.sampling.vllm.client import Server
 
 AS_STARTED = "default"  # what a server calls the weights that it was started with
-_UNFINISHED = "burnish-unfinished"
-_RESUME_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -26,7 +18,7 @@ class WeightUpdate:
 
     version: int
     adapter: str | None  # the name to send as `model`; None for full weights
-    label: str  # of this shipment alone. A server reports it in `weight_versions`, for full weights
+    label: str  # of this update alone. A server reports it in `weight_versions`, for full weights
 
 
 class WeightSender(ABC):
@@ -59,80 +51,3 @@ class WeightSender(ABC):
     def _next_label(self) -> str:
         """Return a name that no other update has had, since a server's prefix cache knows an adapter by its name."""
         return f"{self._run}-{next(self._numbers)}-v{self._policy.version}"
-
-
-async def label_on(server: Server) -> str | None:
-    """Of the full weights that a server holds. None if it lacks the routes that replace them."""
-    try:
-        reply = await server.call("/weight_info", method="GET")
-    except RefusedError as error:
-        if error.status == 404:
-            return None
-        raise refusal(server, "/weight_info", error) from None
-    if not isinstance(reply, dict) or "weight_version" not in reply:
-        raise ServerError("its reply to /weight_info names no version")
-    return str(reply["weight_version"])
-
-
-async def replaceable(server: Server) -> str:
-    """As `label_on`, for a server that must take full weights."""
-    if (label := await label_on(server)) is None:
-        raise InputError(
-            f"The server at {server.url} has no routes for replacing its weights. Start `vllm serve`, version 0.32 or "
-            "later, with VLLM_SERVER_DEV_MODE=1 in its environment."
-        )
-    return label
-
-
-@asynccontextmanager
-async def paused(server: Server) -> AsyncIterator[None]:
-    """Requests in flight wait, and then go on. Only a cache that is cleared can lend its memory to a reload."""
-    try:
-        await command(server, "/pause", params={"mode": "keep", "clear_cache": "true"})
-        yield
-    except BaseException:
-        with suppress(ServerError, RefusedError):
-            await asyncio.shield(server.call("/resume", seconds=_RESUME_SECONDS))
-        raise
-    await command(server, "/resume")
-
-
-@asynccontextmanager
-async def replacing(server: Server, label: str) -> AsyncIterator[None]:
-    """Around a change to a paused server's weights. One that fails leaves a label that no run takes for its own."""
-    await command(server, "/update_weight_version", {"new_version": _UNFINISHED})
-    yield
-    # Without the first parameter, one request in flight keeps the whole cache. With it, they are computed afresh.
-    everything = {"reset_running_requests": "true", "reset_external": "true"}
-    if await command(server, "/reset_prefix_cache", params=everything) != {"success": True}:
-        raise ServerError("it could not reset its prefix cache")
-    await command(server, "/update_weight_version", {"new_version": label})
-
-
-async def command(server: Server, route: str, body: Json | None = None, **options: Any) -> Any:
-    """A call that a server which was started rightly never refuses."""
-    try:
-        return await server.call(route, body, **options)
-    except RefusedError as error:
-        raise refusal(server, route, error) from None
-
-
-def refusal(server: Server, route: str, error: RefusedError) -> InputError:
-    remedy = (
-        "Set VLLM_API_KEY to its --api-key."
-        if error.status == 401
-        else "Check that this is the address of `vllm serve`, version 0.32 or later."
-    )
-    return InputError(f"The server at {server.url} refused {route} with {error.status} ({error}). {remedy}")
-
-
-def load_failure(server: Server, error: ServerError) -> InputError:
-    if "memory" in str(error):
-        return InputError(
-            f"The server at {server.url} has no memory to take new weights in: {error}. Restart it with a lower "
-            "--gpu-memory-utilization."
-        )
-    return InputError(
-        f"The server at {server.url} cannot load the trained model's weights: {error}. Restart it from the model that "
-        "is trained, or from a saved copy if its vocabulary has been resized."
-    )
