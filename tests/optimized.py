@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from lessons import next_norm, save
+from learner_steps import next_norm, save
 from plain import distance
 from ranks import on_ranks
 from torch.utils._pytree import tree_leaves

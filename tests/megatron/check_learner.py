@@ -4,7 +4,7 @@ import runpy
 from functools import cache
 from pathlib import Path
 
-import lessons
+import learner_steps
 import numpy as np
 import pytest
 import torch
@@ -172,11 +172,13 @@ def test_what_is_saved_opens_in_transformers_in_peft_and_in_the_torch_learner(ro
 @pytest.mark.parametrize(("size", "tensor", "pipeline"), [(2, 1, 1), (4, 2, 2)])
 def test_preferences_teachers_clipping_and_sampling(tmp_path, size, tensor, pipeline):
     """Under data parallelism one step leaves a rank without a share."""
-    folder, parallel = lessons.save(tmp_path), Parallel(engine="megatron", tensor=tensor, pipeline=pipeline)
-    expected = [lessons.train(folder, lora, None) for lora in (False, True)]
-    for found in on_shimmed_ranks(size, lambda: [lessons.train(folder, lora, parallel) for lora in (False, True)]):
+    folder, parallel = learner_steps.save(tmp_path), Parallel(engine="megatron", tensor=tensor, pipeline=pipeline)
+    expected = [learner_steps.train(folder, lora, None) for lora in (False, True)]
+    for found in on_shimmed_ranks(
+        size, lambda: [learner_steps.train(folder, lora, parallel) for lora in (False, True)]
+    ):
         for ours, plain in zip(found, expected, strict=True):
-            lessons.assert_same(ours, plain)
+            learner_steps.assert_same(ours, plain)
 
 
 def test_bf16_stays_near_fp32(root):
@@ -209,7 +211,7 @@ def test_refusals_reach_every_stage_and_leave_the_learner_sound(root):
     def work():
         learner = build(root, "qwen3", "full", PIPELINE)
         with pytest.raises(InputError, match="advantages"):
-            learner.forward_backward(lessons.sequences([3, 30]), ClippedPolicyLoss())
+            learner.forward_backward(learner_steps.sequences([3, 30]), ClippedPolicyLoss())
         with pytest.raises(InputError, match="already runs here with 1 tensor-parallel ranks and 2 pipeline stages"):
             build(root, "qwen3", "full", TENSOR)
         with pytest.raises(InputError, match="layout='rows'"):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from lessons import assert_same, failing_compiler, next_norm, save, sequences, train
+from learner_steps import assert_same, failing_compiler, next_norm, save, sequences, train
 from ranks import on_ranks
 from tiny import tiny_model
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from lessons import failing_compiler, next_norm, save
+from learner_steps import failing_compiler, next_norm, save
 from ranks import on_ranks
 from vision import picture, tiny_vlm
 

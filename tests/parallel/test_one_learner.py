@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from lessons import assert_same, save, train
+from learner_steps import assert_same, save, train
 from ranks import on_ranks
 
 from burnish import Parallel

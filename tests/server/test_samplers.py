@@ -182,10 +182,11 @@ def test_a_failed_batch_fails_only_its_cause(samplers, monkeypatch):
     assert good.sequences[0].tokens == one(samplers, seed=2).tokens
 
 
-@pytest.mark.parametrize("layout", ["tree", "rows"])
-def test_logits_that_are_not_finite_fail_their_own_request_alone(tmp_path, layout):
+@pytest.mark.parametrize("paged", [True, False], ids=["engine", "generate"])
+def test_logits_that_are_not_finite_fail_their_own_request_alone(tmp_path, monkeypatch, paged):
+    monkeypatch.setattr("burnish.model.checks.Capabilities.supports_paged_cache", paged)
     folder = save_lettered(tmp_path, tie_word_embeddings=False)
-    samplers = sessions_on(hosted := HostedModel(folder, {"device": "cpu", "bf16": False, "layout": layout}))
+    samplers = sessions_on(hosted := HostedModel(folder, {"device": "cpu", "bf16": False}))
     alone = one(samplers, seed=2)
     assert 13 not in alone.tokens
     hosted.base().model.get_input_embeddings().weight.data[13] = torch.nan

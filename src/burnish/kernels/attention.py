@@ -61,6 +61,8 @@ class Scoring:
 
 
 class Attention(ABC):
+    """Computes attention for one forward pass, whose layout it knows. Layers receive it in place of a mask."""
+
     @abstractmethod
     def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """[B, H, T, D] queries, and keys and values with their own number of heads -> [B, T, H, D]."""

@@ -21,7 +21,7 @@ from burnish.learner.placement import Placement
 from burnish.model.layouts import Layout
 from burnish.model.load import UNCHANGED, has_adapter, load_model
 from burnish.model.lora import Adapter, Lora, lora_config, with_lora
-from burnish.model.parallel.gathering import twin
+from burnish.model.parallel.gathering import shallow_copy
 from burnish.model.parallel.shards import whole
 from burnish.model.policy import Policy
 from burnish.objectives.loss import Batch, Head, Loss, Scores
@@ -87,10 +87,10 @@ class SharedBase:
     @cached_property
     def whole(self) -> Policy:
         """The base as a policy that needs no other rank. Where the learners' base is sharded, this is one more copy."""
-        model = self._load(mapped=False) if self._spread else twin(self.model)
+        model = self._load(mapped=False) if self._spread else shallow_copy(self.model)
         return Policy(model, self._placement.dtype, layout=self._layout, frozen=True, quiet=True)
 
-    def tenant(self, config: Any, seed: int | None) -> "AdapterLearner":
+    def new_learner(self, config: Any, seed: int | None) -> "AdapterLearner":
         policy = self._policy(config, seed, quiet=True)
         policy.spare_memory = (
             self._spare_memory
@@ -98,7 +98,7 @@ class SharedBase:
         return AdapterLearner(self._placement, policy, **self._options)
 
     def _policy(self, config: Any, seed: int | None, *, quiet: bool) -> Policy:
-        model = with_lora(twin(self.model), config, seed, self._init_kwargs.get("revision"))
+        model = with_lora(shallow_copy(self.model), config, seed, self._init_kwargs.get("revision"))
         return self._placement.policy(model, layout=self._layout, trained=True, pool=self._pool, quiet=quiet)
 
     def _load(self, *, mapped: bool) -> Any:

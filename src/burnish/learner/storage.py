@@ -33,6 +33,8 @@ STATE_FILE = "learner.safetensors"
 
 @dataclass(frozen=True)
 class LearnerStorage:
+    """Saves and restores what a learner has trained, and the choices that an exact resume must repeat."""
+
     policy: Policy
     attached: dict[str, Policy]
     optimizer: Optimizer

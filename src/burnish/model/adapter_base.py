@@ -48,6 +48,8 @@ class Destination:
 
 @dataclass(frozen=True)
 class Base:
+    """The model under an adapter: which published one it is, and where it differs from that."""
+
     kind: Any  # the model's class
     name: str | None  # a hub name or an absolute path
     hub: Mapping[str, Any] = field(repr=False)  # the options that find its files

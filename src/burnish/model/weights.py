@@ -24,6 +24,8 @@ _SAMPLE = 1021  # a prime, so that the stride does not settle on one column
 
 
 class Weights:
+    """Owns a model's masters, and each named set of weights that the model can compute with."""
+
     def __init__(self, model: Any, dtype: torch.dtype, *, frozen: bool = False) -> None:
         keep_frozen = frozen or (has_adapter(model) and dtype != torch.float32)
         working: _Swaps = {}
@@ -181,9 +183,6 @@ class ShardedWeights(Weights):
             yield
         finally:
             _swap_contents(swaps)
-
-    def commit_gradients(self) -> None:
-        """Do nothing, since the backend puts gradients on the masters itself."""
 
     def discard_gradients(self) -> None:
         """Do nothing, since the backend makes the working copies."""

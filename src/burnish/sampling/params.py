@@ -1,4 +1,4 @@
-"""What to sample, and the texts that end a completion. Nothing is inherited from a model's generation config."""
+"""The settings of sampling, and stop strings. Nothing is inherited from a model's generation config."""
 
 import math
 from collections.abc import Sequence
@@ -70,6 +70,8 @@ def checked_strings(strings: object, name: str = "stop_strings") -> tuple[str, .
 
 @dataclass(frozen=True)
 class SamplingParams:
+    """How a completion is drawn, and when it ends."""
+
     max_tokens: int | None = 512  # None: until the model's context is full
     temperature: float = 1.0  # 0 takes the likeliest token
     top_p: float = 1.0

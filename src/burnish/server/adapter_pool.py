@@ -19,7 +19,7 @@ from safetensors import safe_open
 
 from burnish.errors import InputError
 from burnish.model.lora import Adapter, with_lora
-from burnish.model.parallel.gathering import twin
+from burnish.model.parallel.gathering import shallow_copy
 from burnish.model.policy import Policy
 from burnish.objectives.loss import Head
 from burnish.sampling.params import SamplingParams
@@ -119,7 +119,7 @@ class AdapterSlot:
     """A frozen model with its sampler, which holds one adapter at a time."""
 
     def __init__(self, base: Policy, adapter: Adapter | None) -> None:
-        model = twin(base.model) if adapter is None else with_lora(twin(base.model), adapter.config, 0)
+        model = shallow_copy(base.model) if adapter is None else with_lora(shallow_copy(base.model), adapter.config, 0)
         self.policy = Policy(model, base.dtype, layout=base.layout, frozen=True, quiet=True)
         self.policy.spare_memory = base.spare_memory // 2  # a sampler takes a share, and all may be busy at once
         self.sampler = Sampler(self.policy)

@@ -59,7 +59,7 @@ class HostedModel:
         return self._base.whole
 
     def create(self, model_id: str, lora: Lora) -> None:
-        self._learners[model_id] = self._base.tenant(lora_config(self._base.model, lora), lora.seed)
+        self._learners[model_id] = self._base.new_learner(lora_config(self._base.model, lora), lora.seed)
 
     def run(
         self,
@@ -101,7 +101,7 @@ class HostedModel:
             raise InputError("The checkpoint's files are gone. Load another.")
         config = peft.LoraConfig.from_pretrained(str(folder))
         config.inference_mode = False
-        learner = self._base.tenant(config, 0)
+        learner = self._base.new_learner(config, 0)
         learner.load(folder, optimizer=optimizer)
         self.release(model_id)
         self._learners[model_id] = learner

@@ -106,7 +106,7 @@ def skeleton(model: Any) -> Any:
     return copy.deepcopy(model, empty)
 
 
-def twin(model: Any) -> Any:
+def shallow_copy(model: Any) -> Any:
     """Copy a model's modules and buffers, with frozen parameters that share the memory of the original's."""
     return copy.deepcopy(model, {id(p): _frozen_view(p) for p in model.parameters()})
 

@@ -96,6 +96,8 @@ def _copy(batch: DecodeBatch, *, into: DecodeBatch) -> None:
 
 
 class CudaRecorder:
+    """The `Recorder` of a GPU, which captures a step as a CUDA graph."""
+
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()  # graphs run one at a time, and can share their scratch memory
         self._stream = _side_stream(torch.cuda.current_device())

@@ -52,6 +52,8 @@ class _Path:
 
 
 class ModelRunner:
+    """Runs prefills and decoding steps. On a GPU, its first use decides which fast paths are taken."""
+
     def __init__(self, policy: Policy, cache: KVCache, limits: EngineLimits, stats: SamplerStats) -> None:
         self._policy, self._cache, self._limits, self._stats = policy, cache, limits, stats
         self._path = _Path(PlainBackend(policy.device), {})

@@ -52,8 +52,9 @@ async def check(server: Server, update: WeightUpdate, probe: Probe) -> None:
 
 
 async def check_adapters_apply(server: Server, sender: AdapterSender, probe: Probe) -> None:
-    """vLLM takes an adapter whose modules it does not find, and serves the base. A new adapter is too small to show
-    that, so each kind of module gets a large one, which must move the logprobs more than one of zeros does.
+    """Refuse a server that takes an adapter whose modules it does not find, and then serves the base.
+
+    A new adapter is too small to show that, so each kind of module gets a large one, which must move the logprobs.
     """
 
     async def shift(kind: str | None) -> float:
