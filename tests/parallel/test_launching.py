@@ -16,11 +16,11 @@ from ranks import free_port
 
 from burnish import InputError, ScriptArguments, TrlParser
 from burnish.cli import main
+from burnish.cli.config_file import read_env_file
 from burnish.cli.launching import LaunchArguments
 from burnish.cli.parser import read_settings
 from burnish.distributed.watchdog import if_another_rank_fails
 from burnish.distributed.world import world
-from burnish.launch.env_file import read_env_file
 from burnish.launch.job import LOOPBACK, Job, exit_status, passing_signals
 from burnish.launch.ray_train import choose_workers
 from burnish.launch.recovery import OwnCheckpoints

@@ -255,7 +255,7 @@ from types import SimpleNamespace
 b = SimpleNamespace(**runpy.run_path({str(Path(background.__file__))!r}))
 for hang in (threading.Event().wait, lambda: asyncio.to_thread(threading.Event().wait)):
     try:
-        b.run(b.outcome(hang, b.Worker(), 0.2))
+        b.run(b.call_with_timeout(hang, b.Worker(), 0.2))
     except b.CallTimeoutError:
         print("gave up")
 """

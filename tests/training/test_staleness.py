@@ -20,7 +20,7 @@ from tiny import letter_tokenizer, tiny_model
 from transformers import AutoModelForSequenceClassification, TrainerCallback
 
 from burnish import InputError, Sampler
-from burnish.algorithms.generation_schedule import GenerationSchedule
+from burnish.algorithms.online import GenerationSchedule
 from burnish.errors import SamplerLostError
 from burnish.rewards import accuracy_reward
 from burnish.runtime.serialization import load_state
@@ -115,14 +115,14 @@ def test_reuse_that_leaves_no_room_is_named(runs, caplog):
 
 def test_a_plan_names_the_steps_that_use_each_batch():
     for rows, parts, iterations, accumulation in itertools.product((2, 5, 7), (1, 2, 3), (1, 2), (1, 2, 4)):
-        cadence = GenerationSchedule(
+        schedule = GenerationSchedule(
             rows, 2, parts=parts, iterations=iterations, accumulation=accumulation, shuffle=False, seed=0
         )
-        used = [{share.batch for share in cadence.shares(step)} for step in range(30)]
+        used = [{part.batch for part in schedule.slices(step)} for step in range(30)]
         for batch in range(4):
-            assert list(cadence.steps_of(batch)) == [step for step, batches in enumerate(used) if batch in batches]
+            assert list(schedule.steps_of(batch)) == [step for step, batches in enumerate(used) if batch in batches]
         for step in range(1, 30):
-            assert cadence.first_batch(step) == max(used[step - 1]) + 1
+            assert schedule.first_batch(step) == max(used[step - 1]) + 1
 
 
 def test_batches_are_scored_together_and_while_a_step_trains(runs):

@@ -1,1 +1,1 @@
-"""One short file for each training method. A method turns rows into steps; it holds no loop."""
+"""The training methods. Each turns rows into `Step`s, and leaves the loop that applies them to `training`."""

@@ -1,4 +1,4 @@
-"""What an algorithm hands to the training loop, and weights that trail the trained ones."""
+"""The interface between a training method and the loop, and the schedule on which a reference or teacher is updated."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -37,30 +37,32 @@ class Algorithm(ABC):
     def step(self, number: int) -> Step: ...
 
     def after_step(self, metrics: Mapping[str, float]) -> Mapping[str, float]:
-        """Called with a step's metrics once the optimizer has applied it. Returns further ones."""
+        """Take a step's metrics once the optimizer has applied it, and return further ones."""
         return self.derive(metrics)
 
     def derive(self, metrics: Mapping[str, float]) -> dict[str, float]:
-        """Metrics that follow from those of a step, or of a whole evaluation. It changes nothing."""
+        """Return the metrics that follow from those of a step, or of a whole evaluation. It must change nothing."""
         return {}
 
     def judge(self, groups: list[list[Episode]]) -> dict[str, float]:
-        """The metrics of these episodes' rewards. It reads no tokens, and changes nothing."""
+        """Return the metrics of these episodes' rewards. It must read no tokens, and change nothing."""
         return {}
 
     def state_dict(self) -> State:
-        """All that later steps depend on, apart from their number, the learner and the samplers."""
+        """Return all that later steps depend on, apart from their number, the learner and the samplers."""
         return {}
 
     def load_state_dict(self, state: State) -> None:  # noqa: B027
         """Go on from where `state_dict` was taken."""
 
     def finish(self) -> None:  # noqa: B027
-        """Called after the last step."""
+        """Do whatever is left after the last step."""
 
 
 @dataclass(frozen=True)
 class WeightSync:
+    """Moves a snapshot of the weights towards the trained ones by the fraction `mix`, at regular steps."""
+
     name: str  # of the learner's snapshot or attached model
     every: int  # optimizer steps
     mix: float

@@ -1,4 +1,4 @@
-"""Coefficients that steer themselves: the price of KL in the reward, and the weight of the entropy bonus."""
+"""The KL penalty on rewards and the entropy bonus, with coefficients that adapt to a target."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from burnish.sequence import Sequence
 
 @dataclass
 class KLPenalty:
-    """Takes KL from the reward, at a price that follows `target` if there is one (arXiv:1909.08593, section 2.2)."""
+    """Subtracts KL from the reward. The coefficient adapts if there is a `target` (arXiv:1909.08593, section 2.2)."""
 
     coefficient: float
     estimator: Estimator = "k1"
@@ -19,26 +19,26 @@ class KLPenalty:
     horizon: int = 10_000  # completions
 
     def charge(self, batch: list[Sequence], scores: list[Scores]) -> tuple[list[Sequence], dict[str, float]]:
-        """Add the column `penalties`, from scores under the weights that sampled, and move the price."""
-        charged, counted = [], []
+        """Add the column `penalties`, from scores under the weights that sampled, and adapt the coefficient."""
+        penalised, counted = [], []
         for sequence, scored in zip(batch, scores, strict=True):
             assert scored.reference is not None
             kl = kl_estimate(scored.logprobs - scored.reference, self.estimator).numpy()
-            charged.append(sequence.with_columns(penalties=self.coefficient * kl))
+            penalised.append(sequence.with_columns(penalties=self.coefficient * kl))
             counted.append(kl[np.broadcast_to(sequence.columns["mask"] != 0, kl.shape)])
         if not len(every := np.concatenate(counted)):
-            return charged, {}
+            return penalised, {}
         metrics = {"kl": float(every.mean())}
         if self.target is not None:
             metrics["kl_coef"] = self.coefficient
             error = min(max(metrics["kl"] / self.target - 1, -0.2), 0.2)
             self.coefficient *= 1 + error * min(len(batch) / self.horizon, 1)
-        return charged, metrics
+        return penalised, metrics
 
 
 @dataclass
 class EntropyController:
-    """Pays a bonus only while entropy is at or below `target`, and more the longer that lasts (arXiv:2505.22312)."""
+    """Applies a bonus only while entropy is at or below `target`, and more the longer that lasts (arXiv:2505.22312)."""
 
     coefficient: float
     target: float
@@ -47,7 +47,7 @@ class EntropyController:
     highest: float
 
     def next_bonus(self, entropy: float) -> float:
-        """The weight of the bonus in the step that follows one with this mean entropy."""
+        """Return the weight of the bonus in the step that follows one with this mean entropy."""
         if entropy > self.target:
             self.coefficient = max(self.coefficient - self.delta, self.lowest)
             return 0.0

@@ -1,4 +1,7 @@
-"""Credit assignment: from the rewards of a generation batch to an advantage for every target."""
+"""Assigns credit: turns the rewards of a generation batch into an advantage for every target.
+
+The formulas are in `objectives.advantages`. This module chooses among them, and measures the rewards.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -23,6 +26,7 @@ from burnish.objectives.advantages import (
     weighted_sum,
     whiten,
 )
+from burnish.rollouts.rewards import Rewards
 from burnish.sequence import Episode, Sequence
 
 Estimator = Literal["grpo", "rloo", "maxrl", "reinforce++", "gae"]
@@ -40,45 +44,10 @@ class Group:
         return bool(flat_groups(self.rewards))
 
 
-def scores_of(groups: list[list[Episode]]) -> Tensor:
-    """[groups, G, F], NaN where a function does not apply."""
-    return torch.from_numpy(np.array([[episode.rewards for episode in group] for group in groups]))
-
-
-def reward_metrics(scores: Tensor, rewards: Tensor, names: list[str]) -> dict[str, float]:
-    """From [groups, G, F] scores and their [groups, G] weighted sums."""
-    metrics = {"reward": rewards.nanmean(), "reward_std": deviation(rewards.flatten())}
-    metrics["frac_reward_zero_std"] = flat_groups(rewards).double().mean()
-    return _defined(metrics) | function_metrics(scores, names)
-
-
-def function_metrics(scores: Tensor, names: list[str]) -> dict[str, float]:
-    """Of each reward function, from [groups, G, F] scores. The health check reads them."""
-    metrics: dict[str, Tensor] = {}
-    for name, values in zip(names, scores.flatten(0, 1).T, strict=True):
-        metrics |= {f"rewards/{name}/mean": values.nanmean(), f"rewards/{name}/std": deviation(values)}
-    return _defined(metrics)
-
-
-def _defined(metrics: dict[str, Tensor]) -> dict[str, float]:
-    return {name: float(value) for name, value in metrics.items() if not value.isnan()}
-
-
-def advantage_metrics(sequences: list[Sequence]) -> dict[str, float]:
-    """Over sequences. One with an advantage for each target counts with their mean."""
-    if not sequences:
-        return {}
-    values = torch.tensor([float(sequence.columns["advantages"].mean()) for sequence in sequences])
-    return {"advantages/mean": float(values.mean()), "advantages/std": float(deviation(values))}
-
-
-def signal_metrics(silent: Iterable[bool]) -> dict[str, float]:
-    """From whether each group gives no gradient, being flat or wholly masked. The health check reads it."""
-    return {"frac_groups_without_signal": fmean(silent)}
-
-
 @dataclass(frozen=True, kw_only=True)
 class Credit:
+    """Says how rewards become advantages. The defaults are GRPO's: each reward is standardised within its group."""
+
     estimator: Estimator = "grpo"
     scale: Scale = "group"  # "rloo" has no "group" scale, and takes it as "none"
     normalize_each_reward: bool = False
@@ -91,11 +60,11 @@ class Credit:
 
     @property
     def by_group(self) -> bool:
-        """Whether an episode is judged against its group, rather than against the whole batch."""
+        """Whether an episode is compared with its group, rather than with the whole batch."""
         return self.estimator not in ("reinforce++", "gae")
 
     def rewards(self, groups: list[list[Episode]], weights: Tensor) -> Tensor:
-        """[groups, G], the one number that each episode is judged by."""
+        """Return the [groups, G] total reward of each episode, after any penalty and clamping."""
         rewards = (normalized_sum if self.normalize_each_reward else weighted_sum)(scores_of(groups), weights)
         cut_off = rewards.new_tensor([[episode.finish_reason == "length" for episode in group] for group in groups])
         rewards = rewards - self.missing_eos_penalty * cut_off
@@ -109,7 +78,7 @@ class Credit:
         return rewards
 
     def tied(self, groups: list[Group]) -> list[bool]:
-        """For each group, whether it has the same reward as all that it is judged against."""
+        """Return, for each group, whether it has the same reward as all that it is compared with."""
         if self.by_group:
             return [group.flat for group in groups]
         rewards = torch.cat([group.rewards for group in groups])
@@ -117,44 +86,90 @@ class Credit:
         return [(len(rewards) > 1 or self.estimator != "gae") and bool(flat_groups(rewards))] * len(groups)
 
     def assign(self, batch: list[Sequence], rewards: Tensor) -> list[list[Sequence]]:
-        """The groups of `batch`, whose rewards are [groups, G], with the column `advantages` and for "gae" `returns`.
+        """Return the groups of `batch` with the column `advantages`, and for "gae" also `returns`.
 
-        Reads the columns `mask`, `penalties` if each target has a cost, and for "gae" `old_values`.
+        `rewards` is [groups, G]. It reads the columns `mask`, any `penalties`, and for "gae" `old_values`.
         """
         masks = [_column(sequence, "mask") != 0 for sequence in batch]
-        costs = [_column(sequence, "penalties").where(mask, 0) for sequence, mask in zip(batch, masks, strict=True)]
+        penalties = [_column(sequence, "penalties").where(mask, 0) for sequence, mask in zip(batch, masks, strict=True)]
         if self.by_group:
-            outcomes = self._compare(rewards - torch.stack([cost.sum() for cost in costs]).view_as(rewards))
+            outcomes = self._against_group(
+                rewards - torch.stack([penalty.sum() for penalty in penalties]).view_as(rewards)
+            )
             advantages = list(outcomes.flatten())
         else:
-            batch, advantages = self._look_ahead(batch, rewards.flatten(), costs, masks)
+            batch, advantages = self._from_returns(batch, rewards.flatten(), penalties, masks)
         if self.whiten_advantages or not self.by_group:
             advantages = whiten([row.expand(len(mask)) for row, mask in zip(advantages, masks, strict=True)], masks)
         batch = [sequence.with_columns(advantages=row.numpy()) for sequence, row in zip(batch, advantages, strict=True)]
         return [batch[start : start + rewards.shape[1]] for start in range(0, len(batch), rewards.shape[1])]
 
-    def _compare(self, rewards: Tensor) -> Tensor:
+    def _against_group(self, rewards: Tensor) -> Tensor:
         if self.estimator == "rloo":
             return leave_one_out(rewards, normalize=self.scale == "batch")
         return relative_to_mean(rewards) if self.estimator == "maxrl" else group_advantages(rewards, self.scale)
 
-    def _look_ahead(
-        self, batch: list[Sequence], rewards: Tensor, costs: list[Tensor], masks: list[Tensor]
+    def _from_returns(
+        self, batch: list[Sequence], rewards: Tensor, penalties: list[Tensor], masks: list[Tensor]
     ) -> tuple[list[Sequence], list[Tensor]]:
-        """The recursions step from target to target, so text that the model did not write takes no time."""
-        earned = [-cost for cost in costs]
-        for row, reward in zip(earned, rewards.nan_to_num(), strict=True):
+        """Run REINFORCE++'s or GAE's recursion over the targets alone, so that a tool's output takes no time step."""
+        token_rewards = [-penalty for penalty in penalties]
+        for row, reward in zip(token_rewards, rewards.nan_to_num(), strict=True):
             row[-1] += reward
         if self.whiten_rewards:
-            earned = whiten(earned, masks, keep_mean=True)
+            token_rewards = whiten(token_rewards, masks, keep_mean=True)
         if self.estimator == "reinforce++":
-            return batch, [discounted(row, self.gamma) for row in earned]
+            return batch, [discounted(row, self.gamma) for row in token_rewards]
         values = [_column(sequence, "old_values") for sequence in batch]
-        advantages = [generalized_advantages(r, v, self.gamma, self.lambd) for r, v in zip(earned, values, strict=True)]
+        advantages = [
+            generalized_advantages(r, v, self.gamma, self.lambd) for r, v in zip(token_rewards, values, strict=True)
+        ]
         returns = [(row + value).numpy() for row, value in zip(advantages, values, strict=True)]
         return [sequence.with_columns(returns=row) for sequence, row in zip(batch, returns, strict=True)], advantages
 
 
+def scores_of(groups: list[list[Episode]]) -> Tensor:
+    """Return the [groups, G, F] scores of F reward functions, with NaN where one does not apply."""
+    return torch.from_numpy(np.array([[episode.rewards for episode in group] for group in groups]))
+
+
+def weighted_rewards(groups: list[list[Episode]], functions: Rewards) -> Tensor:
+    """Return the [groups, G] weighted sums of the functions' scores."""
+    return weighted_sum(scores_of(groups), torch.from_numpy(functions.weights))
+
+
+def reward_metrics(scores: Tensor, rewards: Tensor, names: list[str]) -> dict[str, float]:
+    """Measure the [groups, G, F] scores and their [groups, G] weighted sums."""
+    metrics = {"reward": rewards.nanmean(), "reward_std": deviation(rewards.flatten())}
+    metrics["frac_reward_zero_std"] = flat_groups(rewards).double().mean()
+    return _defined(metrics) | function_metrics(scores, names)
+
+
+def function_metrics(scores: Tensor, names: list[str]) -> dict[str, float]:
+    """Measure each reward function, from [groups, G, F] scores. The health check reads these."""
+    metrics: dict[str, Tensor] = {}
+    for name, values in zip(names, scores.flatten(0, 1).T, strict=True):
+        metrics |= {f"rewards/{name}/mean": values.nanmean(), f"rewards/{name}/std": deviation(values)}
+    return _defined(metrics)
+
+
+def advantage_metrics(sequences: list[Sequence]) -> dict[str, float]:
+    """Measure the advantages over sequences. One with an advantage for each target counts with their mean."""
+    if not sequences:
+        return {}
+    values = torch.tensor([float(sequence.columns["advantages"].mean()) for sequence in sequences])
+    return {"advantages/mean": float(values.mean()), "advantages/std": float(deviation(values))}
+
+
+def signal_metrics(has_no_signal: Iterable[bool]) -> dict[str, float]:
+    """Measure how many groups give no gradient, being flat or wholly masked. The health check reads this."""
+    return {"frac_groups_without_signal": fmean(has_no_signal)}
+
+
+def _defined(metrics: dict[str, Tensor]) -> dict[str, float]:
+    return {name: float(value) for name, value in metrics.items() if not value.isnan()}
+
+
 def _column(sequence: Sequence, name: str) -> Tensor:
-    """[S], and 0 if the sequence has no such column."""
+    """Return a column with one value for each target, or zeros if the sequence has no such column."""
     return torch.tensor(sequence.columns.get(name, 0), dtype=torch.float64).expand(len(sequence.at))

@@ -1,4 +1,4 @@
-"""A second learner that values each token for GAE. It knows nothing of rewards: it is handed the returns to predict."""
+"""The critic of PPO: a second learner that values each token for GAE, and is trained to predict the returns."""
 
 from dataclasses import dataclass
 
@@ -20,12 +20,12 @@ class Critic:
     scheduler: LRScheduler | None = None
 
     def values(self, sequences: list[Sequence]) -> list[FloatArray]:
-        """For each target, the value of the state in which it was chosen."""
+        """Return, for each target, the value of the state in which it was chosen."""
         scored = self.learner.forward(sequences)
         return [scores.values.numpy() for scores in scored if scores.values is not None]
 
     def learn(self, parts: list[BatchPart]) -> dict[str, float]:
-        """One optimizer step towards the column `returns`, from `old_values`."""
+        """Take one optimizer step towards the column `returns`, clipped around `old_values`."""
         result = self.learner.forward_backward(as_units(weigh(parts, self.reduction)), self.loss)
         update = self.learner.optim_step(max_grad_norm=self.max_grad_norm)
         if self.scheduler is not None:

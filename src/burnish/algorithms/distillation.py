@@ -25,7 +25,7 @@ class DistillationRow:
 
 @dataclass(frozen=True)
 class CompletionSources:
-    """Who writes a step's completions: the student with probability `student_share`, else `other` or the dataset."""
+    """Says who writes a step's completions: the student in `student_share` of steps, else `other` or the dataset."""
 
     student: Collector | None
     student_share: float = 1.0
@@ -39,30 +39,32 @@ class CompletionSources:
 
 
 class Distillation(Algorithm):
+    """Each step takes a batch of rows, gets a completion for each, and matches its teacher at every token."""
+
     prefetcher: RolloutPrefetcher
 
     def __init__(
         self, lesson: Callable[[int], DistillationRow], order: Order, sources: CompletionSources, loss: DistillationLoss
     ) -> None:
-        self._lesson, self._order, self._sources, self._loss = lesson, order, sources, loss
+        self._row_at, self._order, self._sources, self._loss = lesson, order, sources, loss
         self.steps_per_epoch = order.batches_per_epoch
         self.prefetcher = RolloutPrefetcher(
-            sources.max_staleness, EveryStep(), lambda step: self._request(step, self._lessons(step))
+            sources.max_staleness, EveryStep(), lambda step: self._request(step, self._rows(step))
         )
 
     def step(self, number: int) -> Step:
-        lessons = self._lessons(number)
-        written, metrics, seconds = [lesson.given for lesson in lessons], dict[str, float](), dict[str, float]()
+        rows = self._rows(number)
+        completions, metrics, seconds = [row.given for row in rows], dict[str, float](), dict[str, float]()
         groups: list[list[Episode]] = []
-        if request := self._request(number, lessons):
+        if request := self._request(number, rows):
             collected = self.prefetcher.take(number, request)
-            written = [(episode.sequence,) for [episode] in collected.groups]
+            completions = [(episode.sequence,) for [episode] in collected.groups]
             metrics, seconds, groups = collected.metrics, collected.seconds, collected.groups
         # A teacher that has no row in this step has no divergence either, rather than one of 0.
-        present = sorted({lesson.teacher for lesson in lessons})
+        present = sorted({row.teacher for row in rows})
         sequences = [
-            replace(sequence, teacher=Teacher(lesson.teacher)).with_columns(teacher=present.index(lesson.teacher))
-            for lesson, unit in zip(lessons, written, strict=True)
+            replace(sequence, teacher=Teacher(row.teacher)).with_columns(teacher=present.index(row.teacher))
+            for row, unit in zip(rows, completions, strict=True)
             for sequence in unit
         ]
         targets = Counter[str]()
@@ -81,13 +83,13 @@ class Distillation(Algorithm):
             metrics=metrics | {f"{name}/token_frac": targets[name] / targets.total() for name in self._loss.teachers},
             seconds=seconds,
             groups=groups,
-            num_rows=len(lessons),
+            num_rows=len(rows),
             divisor=targets.total(),
         )
 
-    def _lessons(self, step: int) -> list[DistillationRow]:
-        return list(map(self._lesson, self._order.batch(step)))
+    def _rows(self, step: int) -> list[DistillationRow]:
+        return list(map(self._row_at, self._order.batch(step)))
 
-    def _request(self, step: int, lessons: list[DistillationRow]) -> BatchRequest | None:
+    def _request(self, step: int, rows: list[DistillationRow]) -> BatchRequest | None:
         collect = self._sources.draw(step)
-        return BatchRequest(collect, [lesson.prompt for lesson in lessons], 1) if collect else None
+        return BatchRequest(collect, [row.prompt for row in rows], 1) if collect else None

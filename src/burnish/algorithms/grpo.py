@@ -1,6 +1,14 @@
-"""The policy-gradient algorithm: sample a group for each prompt, and move towards the episodes that did better.
+"""GRPO (arXiv:2402.03300): sample a group for each prompt, and move towards the episodes that did better.
 
-With no pieces and the default credit it is GRPO (arXiv:2402.03300). RLOO, DPPO, GFPO and PPO are other choices of them.
+The terms of the paper's objective (eq. 3) are in `objectives`:
+
+    the advantage, (r - mean) / std in a group    advantages.group_advantages
+    the clipped ratio times the advantage         surrogates.Clip
+    the KL estimate (eq. 4)                       kl.kl_estimate
+    the means over tokens and episodes            reductions.token_weights
+    their sum                                     policy_gradient.PolicyLoss
+
+RLOO, DPPO, GFPO and PPO are this algorithm with other settings and components.
 """
 
 from collections.abc import Mapping
@@ -11,7 +19,15 @@ import numpy as np
 import torch
 
 from burnish.algorithms.controllers import EntropyController, KLPenalty
-from burnish.algorithms.credit import Credit, Group, advantage_metrics, reward_metrics, scores_of, signal_metrics
+from burnish.algorithms.credit import (
+    Credit,
+    Group,
+    advantage_metrics,
+    reward_metrics,
+    scores_of,
+    signal_metrics,
+    weighted_rewards,
+)
 from burnish.algorithms.critic import Critic
 from burnish.algorithms.old_logprobs import add_old_logprobs
 from burnish.algorithms.online import GenerationSettings, Online
@@ -19,7 +35,6 @@ from burnish.algorithms.selection import DynamicSampling, GroupFilter, ReplayBuf
 from burnish.algorithms.weighting import BatchPart, as_units, weigh
 from burnish.data import Prompts
 from burnish.learner import Learner
-from burnish.objectives.advantages import weighted_sum
 from burnish.objectives.policy_gradient import PolicyLoss
 from burnish.objectives.reductions import Reduction
 from burnish.rollouts.collector import Collector
@@ -39,7 +54,7 @@ class GRPOSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class GRPOComponents:
-    """What may be added, in the order in which it acts. Each piece keeps its own state."""
+    """The optional parts of the algorithm, in the order in which they act. Each keeps its own state."""
 
     group_filter: GroupFilter | None = None
     dynamic_sampling: DynamicSampling | None = None
@@ -50,7 +65,7 @@ class GRPOComponents:
 
 
 class GRPO(Online):
-    """With a KL term or penalty, the learner must hold weights named "reference"."""
+    """Turns groups of scored episodes into steps. A KL term or penalty needs the learner's weights "reference"."""
 
     headline = "reward"
     loss: PolicyLoss
@@ -59,28 +74,32 @@ class GRPO(Online):
         self, prompts: Prompts, learner: Learner, collect: Collector, settings: GRPOSettings, pieces: GRPOComponents
     ) -> None:
         super().__init__(prompts, collect, settings.schedule)
-        self._learner, self._settings, self._pieces = learner, settings, pieces
+        self._learner, self._settings, self._components = learner, settings, pieces
+        assert collect.rewards is not None
+        self._functions = collect.rewards
         self.loss = replace(settings.loss, stale=settings.schedule.max_staleness > 0)
         self.reduction = settings.reduction
         self._num_groups = 0  # made so far: it names the next one, and seeds its batch's draws
         self._parts: list[BatchPart] = []  # of the present step
 
     def generate(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
-        pieces, random = self._pieces, np.random.default_rng([self._settings.schedule.seed, self._num_groups])
-        groups = self._grouped(episodes)
-        if pieces.dynamic_sampling:
-            groups, metrics = pieces.dynamic_sampling.refill(
-                groups, lambda n: self._grouped(self.sample(self.cadence.spare(n))), random
+        """Total each episode's rewards, record the old logprobs, and give every sequence its advantages."""
+        components, random = self._components, np.random.default_rng([self._settings.schedule.seed, self._num_groups])
+        groups = self._rewarded_groups(episodes)
+        if components.dynamic_sampling:
+            groups, metrics = components.dynamic_sampling.refill(
+                groups, lambda n: self._rewarded_groups(self.sample(self.schedule.spare(n))), random
             )
             self.record(metrics)
-        batch = self._remember([sequence for group in groups for sequence in self._masked(group)])
+        batch = self._with_old_outputs([sequence for group in groups for sequence in self._masked(group)])
         credited = self._settings.credit.assign(batch, torch.stack([group.rewards for group in groups]))
-        if pieces.replay:
-            credited, metrics = pieces.replay.swap(groups, credited, random)
+        if components.replay:
+            credited, metrics = components.replay.swap(groups, credited, random)
             self.record(metrics)
-        return list(chain.from_iterable(map(self._labelled, credited)))
+        return list(chain.from_iterable(map(self._with_group_columns, credited)))
 
     def units(self, parts: list[BatchPart]) -> list[Unit]:
+        """Give each target the weight that makes the summed loss the mean that `reduction` asks for."""
         self.record(advantage_metrics([sequence for part in parts for sequence in part.sequences]))
         self._parts, whole = parts, self.loss.needs_whole_parts
         parts = weigh(parts, self.reduction, max_length=self._collect.params.max_tokens or 1)
@@ -90,59 +109,55 @@ class GRPO(Online):
         return as_units(parts, whole=whole, weights=("weights", "entropy_weights"))
 
     def after_step(self, metrics: Mapping[str, float]) -> Mapping[str, float]:
-        more = dict(self._pieces.critic.learn(self._parts)) if self._pieces.critic else {}
-        if controller := self._pieces.entropy:
+        more = dict(self._components.critic.learn(self._parts)) if self._components.critic else {}
+        if controller := self._components.entropy:
             self.loss = replace(self.loss, entropy_coef=controller.next_bonus(metrics["entropy"]))
             more["entropy_coef"] = controller.coefficient
         return more
 
+    def judge(self, groups: list[list[Episode]]) -> dict[str, float]:
+        return reward_metrics(scores_of(groups), weighted_rewards(groups, self._functions), self._functions.names)
+
     def state_dict(self) -> State:
-        pieces = self._pieces
+        components = self._components
         state = super().state_dict() | {"num_groups": self._num_groups}
-        if pieces.dynamic_sampling:
-            state["num_spares"] = pieces.dynamic_sampling.num_spares
-        if pieces.kl_penalty and pieces.kl_penalty.target is not None:
-            state["kl_coefficient"] = pieces.kl_penalty.coefficient
-        if pieces.replay:
-            state["replay"] = list(pieces.replay.stored)
-        if pieces.entropy:
-            state["entropy"] = {"coefficient": pieces.entropy.coefficient, "bonus": self.loss.entropy_coef}
+        if components.dynamic_sampling:
+            state["num_spares"] = components.dynamic_sampling.num_spares
+        if components.kl_penalty and components.kl_penalty.target is not None:
+            state["kl_coefficient"] = components.kl_penalty.coefficient
+        if components.replay:
+            state["replay"] = list(components.replay.stored)
+        if components.entropy:
+            state["entropy"] = {"coefficient": components.entropy.coefficient, "bonus": self.loss.entropy_coef}
         return state
 
     def load_state_dict(self, state: State) -> None:
-        """A piece that the saved run did not have starts afresh."""
+        """Restore the state. A component that the saved run did not have starts afresh."""
         super().load_state_dict(state)
-        pieces, self._num_groups = self._pieces, state["num_groups"]
-        if pieces.dynamic_sampling:
-            pieces.dynamic_sampling.num_spares = state.get("num_spares", 0)
-        if pieces.kl_penalty and pieces.kl_penalty.target is not None:
-            pieces.kl_penalty.coefficient = state.get("kl_coefficient", pieces.kl_penalty.coefficient)
-        if pieces.replay:
-            pieces.replay.stored = state.get("replay", [])[-pieces.replay.size :]
-        if pieces.entropy and "entropy" in state:
-            pieces.entropy.coefficient = state["entropy"]["coefficient"]
+        components, self._num_groups = self._components, state["num_groups"]
+        if components.dynamic_sampling:
+            components.dynamic_sampling.num_spares = state.get("num_spares", 0)
+        if components.kl_penalty and components.kl_penalty.target is not None:
+            components.kl_penalty.coefficient = state.get("kl_coefficient", components.kl_penalty.coefficient)
+        if components.replay:
+            components.replay.stored = state.get("replay", [])[-components.replay.size :]
+        if components.entropy and "entropy" in state:
+            components.entropy.coefficient = state["entropy"]["coefficient"]
             self.loss = replace(self.loss, entropy_coef=state["entropy"]["bonus"])
 
-    def judge(self, groups: list[list[Episode]]) -> dict[str, float]:
-        functions, scores = self._collect.rewards, scores_of(groups)
-        assert functions is not None
-        return reward_metrics(scores, weighted_sum(scores, torch.from_numpy(functions.weights)), functions.names)
-
-    def _grouped(self, episodes: list[list[Episode]]) -> list[Group]:
-        """Filter them, and total their rewards."""
-        functions, credit = self._collect.rewards, self._settings.credit
-        assert functions is not None
-        weights = torch.from_numpy(functions.weights)
-        if keep := self._pieces.group_filter:
-            episodes = keep(episodes, weighted_sum(scores_of(episodes), weights))
+    def _rewarded_groups(self, episodes: list[list[Episode]]) -> list[Group]:
+        """Apply any group filter, and total each episode's rewards."""
+        credit, weights = self._settings.credit, torch.from_numpy(self._functions.weights)
+        if keep := self._components.group_filter:
+            episodes = keep(episodes, weighted_rewards(episodes, self._functions))
         self.record(self.judge(episodes))
         groups = list(map(Group, episodes, credit.rewards(episodes, weights)))
         tied = zip(groups, credit.tied(groups), strict=True)
-        self.record(signal_metrics([alike or not any(self._mask(group)) for group, alike in tied]))
+        self.record(signal_metrics([is_tied or not any(self._mask(group)) for group, is_tied in tied]))
         return groups
 
     def _mask(self, group: Group) -> list[bool]:
-        """Which episodes are trained on. One with no reward has no return, but it can sit out a comparison."""
+        """Return which episodes are trained on. One with no reward has no return, but it can sit out a comparison."""
         settings = self._settings
         dropped = settings.mask_flat_groups and group.flat
         return [
@@ -155,18 +170,19 @@ class GRPO(Online):
     def _masked(self, group: Group) -> list[Sequence]:
         return [e.sequence.with_columns(mask=kept) for e, kept in zip(group.episodes, self._mask(group), strict=True)]
 
-    def _remember(self, batch: list[Sequence]) -> list[Sequence]:
-        """Add the columns that only the present weights can give."""
-        pieces = self._pieces
-        if pieces.critic:
-            batch = [s.with_columns(old_values=v) for s, v in zip(batch, pieces.critic.values(batch), strict=True)]
-        outlives = not self.cadence.on_policy or pieces.replay is not None
-        batch, metrics = add_old_logprobs(batch, self._learner, self.loss, pieces.kl_penalty, outlives=outlives)
+    def _with_old_outputs(self, batch: list[Sequence]) -> list[Sequence]:
+        """Add the columns that only the weights that sampled can give: old logprobs, values and KL penalties."""
+        components = self._components
+        if components.critic:
+            batch = [s.with_columns(old_values=v) for s, v in zip(batch, components.critic.values(batch), strict=True)]
+        is_reused = not self.schedule.on_policy or components.replay is not None
+        batch, metrics = add_old_logprobs(batch, self._learner, self.loss, components.kl_penalty, is_reused=is_reused)
         self.record(metrics)
         return batch
 
-    def _labelled(self, group: list[Sequence]) -> list[Sequence]:
+    def _with_group_columns(self, group: list[Sequence]) -> list[Sequence]:
+        """Number the group, and mark it `idle` if it gives no gradient, so that its backward pass can be skipped."""
         self._num_groups += 1
-        can_idle = self.loss.idle_without_advantage and not (self._pieces.entropy or self._pieces.critic)
+        can_idle = self.loss.idle_without_advantage and not (self._components.entropy or self._components.critic)
         idle = can_idle and not any(sequence.columns["advantages"].any() for sequence in group)
         return [sequence.with_columns(group=self._num_groups, idle=idle) for sequence in group]

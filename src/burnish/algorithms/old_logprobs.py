@@ -17,28 +17,29 @@ from burnish.objectives.ratios import Samples
 from burnish.objectives.surrogates import with_candidates
 from burnish.sequence import Sequence, Unit
 
-# On either side, since a product of many ratios drifts towards 0 and would leave long completions untrained.
-_MOST = 5.0
+# It bounds the factor on both sides, since a product of many ratios drifts towards 0 and would leave long
+# completions untrained.
+_MAX_CORRECTION = 5.0
 
 
 def add_old_logprobs(
-    batch: list[Sequence], learner: Learner, loss: PolicyLoss, penalty: KLPenalty | None, *, outlives: bool
+    batch: list[Sequence], learner: Learner, loss: PolicyLoss, penalty: KLPenalty | None, *, is_reused: bool
 ) -> tuple[list[Sequence], dict[str, float]]:
-    """`batch` with those columns, and metrics. It takes one pass, and mostly none unless it `outlives` the weights.
+    """Add the old and reference logprobs that the loss will need, in at most one pass, and return any metrics.
 
-    Of a stale sample only the sampler's logprobs are left. The penalty's KL is the present weights' even then, as its
-    gradient requires.
+    Mostly none are needed unless the batch `is_reused` after the weights have changed. For a stale sample the sampler's
+    logprobs stand in for the old ones. The penalty's KL is the present weights' even then, as its gradient requires.
     """
     _check(batch, loss)
-    if loss.anchored_to_sampler:
-        batch = _anchored_to_sampler(batch)
-    old = outlives and loss.needs_old_logprobs and not loss.anchored_to_sampler
-    reference = (outlives and loss.head.reference) or penalty is not None
+    if loss.old_is_sampler:
+        batch = _with_sampler_as_old(batch)
+    old = is_reused and loss.needs_old_logprobs and not loss.old_is_sampler
+    reference = (is_reused and loss.head.reference) or penalty is not None
     top_k = min(loss.surrogate.num_candidates, learner.policy.vocab_size)
     if not (old or reference or top_k):
         return batch, {}
 
-    def anchored(sequence: Sequence, scores: Scores) -> Sequence:
+    def with_scores(sequence: Sequence, scores: Scores) -> Sequence:
         if old:
             sequence = sequence.with_columns(old_logprobs=scores.logprobs.numpy())
         if scores.reference is not None:
@@ -46,18 +47,54 @@ def add_old_logprobs(
         return with_candidates(sequence, scores) if top_k else sequence
 
     scores = learner.forward(batch, replace(loss.head.logprobs_only, reference=reference, top_k=top_k))
-    batch = list(map(anchored, batch, scores))
+    batch = list(map(with_scores, batch, scores))
     return penalty.charge(batch, scores) if penalty else (batch, {})
 
 
-def _anchored_to_sampler(batch: list[Sequence]) -> list[Sequence]:
-    """Ratios that start from the sampler correct for older weights and for its arithmetic at once."""
-    require_sampler_logprobs(batch)
-    return [sequence.with_columns(old_logprobs=sequence.columns["sampler_logprobs"]) for sequence in batch]
+@dataclass(frozen=True)
+class StaleCorrection:
+    """Weighs each term of a loss by how much likelier the present weights are to write the tokens that it depends on.
+
+    That takes a pass of its own, since a loss may have another temperature than the sampler, or dropout.
+    """
+
+    learner: Learner
+    temperature: float  # the sampler's
+
+    def __call__(
+        self,
+        units: list[Unit],
+        scope: Scope,
+        *,
+        into: str = "weights",
+        as_sampled: Callable[[Sequence], Sequence] = lambda sequence: sequence,
+    ) -> tuple[list[Unit], dict[str, float]]:
+        """Return `units` with the factors multiplied into the column `into`, and metrics."""
+        sequences = [sequence for unit in units for sequence in unit]
+        require_sampler_logprobs(sequences)
+        scores = Scores.concatenate(self.learner.forward(map(as_sampled, sequences), Head(self.temperature)))
+        batch = Batch(sequences, scores.logprobs.device, list(map(len, units)))
+        ones = torch.ones_like(scores.logprobs)
+        samples = Samples(scores, batch, batch["sampler_logprobs"], ones, ones.bool(), "token")
+        factors, metrics = Correction(Bounds(scope, 1 / _MAX_CORRECTION, _MAX_CORRECTION))(samples.log_ratio, samples)
+        each = iter(factors.split([len(sequence.at) for sequence in sequences]))
+
+        def weighed(sequence: Sequence) -> Sequence:
+            own = next(each).numpy()
+            return sequence.with_columns(**{into: sequence.columns[into] * (own[0] if scope == "unit" else own)})
+
+        measured = combine([detach({**metrics, **gap_metrics(samples.log_ratio, samples.counted)})])
+        return [tuple(map(weighed, unit)) for unit in units], measured
 
 
 def require_sampler_logprobs(batch: list[Sequence]) -> None:
     _require_logprobs(batch, "stale samples are corrected by them. Return them, or set max_staleness=0")
+
+
+def _with_sampler_as_old(batch: list[Sequence]) -> list[Sequence]:
+    """Start the ratios from the sampler's logprobs, which corrects for older weights and its arithmetic at once."""
+    require_sampler_logprobs(batch)
+    return [sequence.with_columns(old_logprobs=sequence.columns["sampler_logprobs"]) for sequence in batch]
 
 
 def _check(batch: list[Sequence], loss: PolicyLoss) -> None:
@@ -80,39 +117,3 @@ def _check(batch: list[Sequence], loss: PolicyLoss) -> None:
 def _require_logprobs(batch: list[Sequence], reason: str) -> None:
     if not all("sampler_logprobs" in sequence.columns for sequence in batch):
         raise InputError(f"rollout_func returned logprobs=None, but {reason}.")
-
-
-@dataclass(frozen=True)
-class StaleCorrection:
-    """Weighs each term of a loss by how much likelier the present weights are to write the tokens that it depends on.
-
-    That takes a pass of its own, since a loss may have another temperature than the sampler, or dropout.
-    """
-
-    learner: Learner
-    temperature: float  # the sampler's
-
-    def __call__(
-        self,
-        units: list[Unit],
-        scope: Scope,
-        *,
-        into: str = "weights",
-        as_sampled: Callable[[Sequence], Sequence] = lambda sequence: sequence,
-    ) -> tuple[list[Unit], dict[str, float]]:
-        """`units` with the factors multiplied into the column `into`, and metrics."""
-        sequences = [sequence for unit in units for sequence in unit]
-        require_sampler_logprobs(sequences)
-        scores = Scores.concatenate(self.learner.forward(map(as_sampled, sequences), Head(self.temperature)))
-        batch = Batch(sequences, scores.logprobs.device, list(map(len, units)))
-        ones = torch.ones_like(scores.logprobs)
-        samples = Samples(scores, batch, batch["sampler_logprobs"], ones, ones.bool(), "token")
-        factors, metrics = Correction(Bounds(scope, 1 / _MOST, _MOST))(samples.log_ratio, samples)
-        each = iter(factors.split([len(sequence.at) for sequence in sequences]))
-
-        def weighed(sequence: Sequence) -> Sequence:
-            own = next(each).numpy()
-            return sequence.with_columns(**{into: sequence.columns[into] * (own[0] if scope == "unit" else own)})
-
-        measured = combine([detach({**metrics, **gap_metrics(samples.log_ratio, samples.counted)})])
-        return [tuple(map(weighed, unit)) for unit in units], measured

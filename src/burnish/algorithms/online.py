@@ -1,4 +1,4 @@
-"""What all methods that train on samples share: when to sample, how samples are dealt to steps, and the accounts."""
+"""The base of the methods that train on their own samples, and its schedule of when to sample."""
 
 import math
 from abc import abstractmethod
@@ -8,19 +8,21 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from burnish.algorithms.base import Algorithm, Step
-from burnish.algorithms.generation_schedule import GenerationSchedule
 from burnish.algorithms.weighting import BatchPart, num_counted
-from burnish.data import Prompts
+from burnish.data import Order, Prompts
 from burnish.objectives import Loss
 from burnish.objectives.reductions import Reduction
 from burnish.rollouts.collector import Collected, Collector
 from burnish.rollouts.prefetch import BatchRequest, RolloutPrefetcher
+from burnish.runtime.logs import log
 from burnish.runtime.serialization import State
 from burnish.sequence import Episode, Sequence, Unit
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationSettings:
+    """TRL's options for how much to sample at a time, and how often to train on it."""
+
     num_generations: int
     batch_size: int  # completions
     accumulation_steps: int
@@ -32,7 +34,7 @@ class GenerationSettings:
     max_staleness: int = 0
 
     def single_pass(self, num_generations: int, size: int) -> "GenerationSettings":
-        """For evaluation: every row once and in order, with a step for about `size` completions."""
+        """Return settings for evaluation: every row once and in order, with a step for about `size` completions."""
         parts = math.ceil(max(size, num_generations) / self.batch_size)
         return replace(
             self,
@@ -46,7 +48,10 @@ class GenerationSettings:
 
 
 class Online(Algorithm):
-    """A method says how to make a generation batch from some rows, and how to weigh a step's parts of it."""
+    """Samples generation batches on schedule, and hands each step its parts of them.
+
+    A subclass defines `generate`, which runs once for each batch, and `units`, which runs once for each step.
+    """
 
     loss: Loss
     reduction: Reduction = "sequence"
@@ -54,7 +59,7 @@ class Online(Algorithm):
 
     def __init__(self, prompts: Prompts, collect: Collector, schedule: GenerationSettings) -> None:
         self._prompts, self._collect, self._num_generations = prompts, collect, schedule.num_generations
-        self.cadence = GenerationSchedule(
+        self.schedule = GenerationSchedule(
             len(prompts),
             schedule.batch_size * schedule.steps_per_generation // schedule.num_generations,
             parts=schedule.steps_per_generation,
@@ -65,37 +70,39 @@ class Online(Algorithm):
             every_row=schedule.every_row,
         )
         self.prefetcher = RolloutPrefetcher(
-            schedule.max_staleness, self.cadence, lambda batch: self.request(self.cadence.rows(batch))
+            schedule.max_staleness, self.schedule, lambda batch: self.request(self.schedule.rows(batch))
         )
-        self.steps_per_epoch = self.cadence.steps_per_epoch
+        self.steps_per_epoch = self.schedule.steps_per_epoch
         self._batch: list[Sequence] = []
         self._spent = True  # whether no later step will use it
-        self._reset_accounts()
+        self._reset_tracking()
 
     @abstractmethod
     def generate(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
-        """A generation batch from these rows' episodes, with the columns that stay fixed however often it is used."""
+        """Turn these rows' episodes into sequences, with the columns that stay fixed however often they are used."""
 
     @abstractmethod
     def units(self, parts: list[BatchPart]) -> list[Unit]:
-        """One step's work for `loss`, with its weights."""
+        """Weigh one step's parts of the batch, and return them as units for `loss`."""
 
     def step(self, number: int) -> Step:
-        self._reset_accounts()
-        parts, made, num_rows = [], dict[int, Sequence](), 0
-        for share in self.cadence.shares(number):
+        self._reset_tracking()
+        parts, trained, num_rows = [], dict[int, Sequence](), 0
+        for part in self.schedule.slices(number):
             # A run that is resumed under other options may start in the middle of a batch that it never sampled.
-            if share.is_first or self._spent:
-                rows, episodes = self.cadence.rows(share.batch), self._entered(self.prefetcher.take(share.batch))
+            if part.is_first or self._spent:
+                rows, episodes = self.schedule.rows(part.batch), self._track(self.prefetcher.take(part.batch))
                 self._batch, self._spent = self.generate(rows, episodes), False
                 num_rows += len(rows)
-                made |= {id(sequence.tokens): sequence for sequence in self._batch}  # added columns keep the array
-            parts.append(BatchPart(self._batch[share.cut(len(self._batch))], self._batch))
+                trained |= {id(sequence.tokens): sequence for sequence in self._batch}  # added columns keep the array
+            parts.append(BatchPart(self._batch[part.cut(len(self._batch))], self._batch))
         units = self.units(parts)
         metrics = {name: fmean(values) for name, values in self._metrics.items()}
-        groups = [[replace(e, sequence=made.get(id(e.sequence.tokens), e.sequence)) for e in g] for g in self._groups]
-        self._spent = not self.cadence.reuses_after(number)
-        by_token, epoch = self.reduction in ("token", "generation"), self.cadence.epoch(number)
+        groups = [
+            [replace(e, sequence=trained.get(id(e.sequence.tokens), e.sequence)) for e in g] for g in self._groups
+        ]
+        self._spent = not self.schedule.reuses_after(number)
+        by_token, epoch = self.reduction in ("token", "generation"), self.schedule.epoch(number)
         divisor = sum(num_counted(sequence) for part in parts for sequence in part.sequences) if by_token else None
         return Step(units, self.loss, epoch, self.num_tokens, metrics, self._seconds, groups, num_rows, divisor)
 
@@ -109,10 +116,11 @@ class Online(Algorithm):
         return BatchRequest(self._collect, [self._prompts[row] for row in rows], self._num_generations)
 
     def sample(self, rows: list[int]) -> list[list[Episode]]:
-        """A group of episodes for each of these rows, which are not among the planned ones."""
-        return self._entered(self.prefetcher.collect(self.request(rows)))
+        """Sample a group of episodes for each of these rows, outside the schedule."""
+        return self._track(self.prefetcher.collect(self.request(rows)))
 
-    def _entered(self, collected: Collected) -> list[list[Episode]]:
+    def _track(self, collected: Collected) -> list[list[Episode]]:
+        """Add a collected batch to the present step's metrics, and return its groups."""
         self.record(collected.metrics)
         self._seconds.update(collected.seconds)
         self.num_tokens += sum(len(episode.sequence.tokens) for group in collected.groups for episode in group)
@@ -124,8 +132,87 @@ class Online(Algorithm):
         for name, value in metrics.items():
             self._metrics[name].append(value)
 
-    def _reset_accounts(self) -> None:
+    def _reset_tracking(self) -> None:
         self._metrics: dict[str, list[float]] = defaultdict(list)
         self._seconds = Counter[str]()
         self._groups: list[list[Episode]] = []
         self.num_tokens = 0
+
+
+@dataclass(frozen=True)
+class BatchSlice:
+    """Names one of the equal parts of a generation batch, as used by one step."""
+
+    batch: int
+    is_first: bool  # of all the batch's uses
+    index: int
+    of: int
+
+    def cut(self, size: int) -> slice:
+        return slice(size * self.index // self.of, size * (self.index + 1) // self.of)
+
+
+class GenerationSchedule:
+    """Says when to sample, and which samples each optimizer step trains on, by TRL's batch arithmetic.
+
+    A generation batch is cut into `parts`, and passed over `iterations` times. A step takes `accumulation` parts. Rows
+    that are too few for an epoch's last batch are left out, unless `every_row` is set.
+    """
+
+    def __init__(
+        self,
+        num_rows: int,
+        num_prompts: int,
+        *,
+        parts: int,
+        iterations: int,
+        accumulation: int,
+        shuffle: bool,
+        seed: int,
+        every_row: bool = False,
+    ) -> None:
+        if num_rows < num_prompts and not every_row:
+            log.warning(f"A generation batch takes {num_prompts} prompts, but there are {num_rows}: it will use those.")
+        elif (left := num_rows % num_prompts) and not every_row:
+            log.info(f"Each epoch leaves out {left} of {num_rows} prompts, too few for a batch of {num_prompts}.")
+        self._order = Order(
+            num_rows, min(num_prompts, num_rows), seed=seed, shuffle=shuffle, drop_last=not every_row, reseed=False
+        )
+        self._spares = Order(num_rows, self._order.batch_size, seed=seed + 1, drop_last=True, reseed=False)
+        self._parts, self._uses, self._accumulation = parts, parts * iterations, accumulation
+        self._parts_per_epoch = self._order.batches_per_epoch * self._uses
+        self.steps_per_epoch = math.ceil(self._parts_per_epoch / accumulation)
+        self.on_policy = accumulation % self._uses == 0  # no sample outlives the weights that wrote it
+
+    def slices(self, step: int) -> list[BatchSlice]:
+        return [
+            BatchSlice(n // self._uses, n % self._uses == 0, n % self._parts, self._parts) for n in self._span(step)
+        ]
+
+    def rows(self, batch: int) -> list[int]:
+        return self._order.batch(batch)
+
+    def first_batch(self, step: int) -> int:
+        """Return the first generation batch that no step before this one has used."""
+        return -(-self._span(step).start // self._uses)
+
+    def steps_of(self, batch: int) -> range:
+        epoch, start = divmod(batch * self._uses, self._parts_per_epoch)
+        first, last = (epoch * self.steps_per_epoch + n // self._accumulation for n in (start, start + self._uses - 1))
+        return range(first, last + 1)
+
+    def reuses_after(self, step: int) -> bool:
+        """Return whether the next step starts with a part of this step's generation batch."""
+        return self._span(step).stop % self._uses != 0
+
+    def spare(self, number: int) -> list[int]:
+        """Return rows for a method that needs more than planned. They have their own random order, and end no epoch."""
+        return self._spares.batch(number)
+
+    def epoch(self, step: int) -> float:
+        return self._span(step).stop / self._parts_per_epoch
+
+    def _span(self, step: int) -> range:
+        epoch, index = divmod(step, self.steps_per_epoch)
+        start = epoch * self._parts_per_epoch + index * self._accumulation
+        return range(start, min(start + self._accumulation, (epoch + 1) * self._parts_per_epoch))

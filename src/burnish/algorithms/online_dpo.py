@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from burnish.algorithms.base import Algorithm, Step
-from burnish.algorithms.credit import reward_metrics, scores_of, signal_metrics
+from burnish.algorithms.credit import reward_metrics, scores_of, signal_metrics, weighted_rewards
 from burnish.algorithms.old_logprobs import StaleCorrection
 from burnish.data import Order, Prompts
 from burnish.errors import InputError
-from burnish.objectives.advantages import flat_groups, weighted_sum
+from burnish.objectives.advantages import flat_groups
 from burnish.objectives.preference import SampledPreferenceLoss
 from burnish.rollouts.collector import Collector
 from burnish.rollouts.prefetch import BatchRequest, EveryStep, RolloutPrefetcher
@@ -30,13 +30,15 @@ class OnlineDPOSettings:
 
 
 class OnlineDPO(Algorithm):
-    """A batch counts prompts, and each is sampled for one step. The learner must hold weights named "reference"."""
+    """Samples a pair for each prompt of a step. The learner must hold weights named "reference"."""
 
     headline = "objective/scores"
     prefetcher: RolloutPrefetcher
 
     def __init__(self, prompts: Prompts, order: Order, collect: Collector, settings: OnlineDPOSettings) -> None:
         self._prompts, self._order, self._collect, self._settings = prompts, order, collect, settings
+        assert collect.rewards is not None
+        self._functions = collect.rewards
         self.steps_per_epoch = order.batches_per_epoch
         self.prefetcher = RolloutPrefetcher(settings.max_staleness, EveryStep(), self._request)
 
@@ -63,9 +65,8 @@ class OnlineDPO(Algorithm):
         return Step(units, loss, self._order.epoch(number), num_tokens, metrics, collected.seconds, groups, len(groups))
 
     def judge(self, groups: list[list[Episode]]) -> dict[str, float]:
-        assert self._collect.rewards is not None
         rewards = self._rewards(groups)
-        metrics = reward_metrics(scores_of(groups), rewards, self._collect.rewards.names) | {
+        metrics = reward_metrics(scores_of(groups), rewards, self._functions.names) | {
             "objective/scores": float(rewards.nanmean()),
             "objective/scores_margin": float((rewards[:, 0] - rewards[:, 1]).abs().nanmean()),
             "val/contain_eos_token": 1 - float(_unfinished(groups).mean()),
@@ -81,10 +82,8 @@ class OnlineDPO(Algorithm):
         return BatchRequest(self._collect, [self._prompts[row] for row in self._order.batch(step)], 2)
 
     def _rewards(self, groups: list[list[Episode]]) -> Tensor:
-        """[pairs, 2]."""
-        assert self._collect.rewards is not None
-        earned = weighted_sum(scores_of(groups), torch.from_numpy(self._collect.rewards.weights))
-        return earned - self._settings.missing_eos_penalty * _unfinished(groups)
+        """Return the [pairs, 2] total rewards, less the penalty for being cut off."""
+        return weighted_rewards(groups, self._functions) - self._settings.missing_eos_penalty * _unfinished(groups)
 
 
 def _check_prompts(groups: list[list[Episode]]) -> None:

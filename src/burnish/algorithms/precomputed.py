@@ -25,7 +25,7 @@ class Units(Protocol):
 
 
 class PrecomputedReference:
-    """`units`, each sequence with the column `reference_logprobs`.
+    """Gives `units` with the column `reference_logprobs`, computed once so that the reference can be freed.
 
     One number for each target is kept, in a temporary file, so that any loss gives what it gave without this.
     """
@@ -55,7 +55,7 @@ class PrecomputedReference:
         )
 
     def covering(self, units: Units) -> "PrecomputedReference":
-        """For a later run, whose `units` may have been read further from a stream."""
+        """Return this for a later run, or refuse one whose `units` have been read further from a stream."""
         if len(units) > len(self):
             raise InputError(
                 "This run reads more rows than precompute_ref_log_probs covered, and the reference has been freed. "

@@ -16,9 +16,10 @@ from burnish.sequence import Sequence, Unit
 
 
 class DPO(Algorithm):
-    """The learner must hold weights named "reference", unless the pairs carry their `reference_logprobs`.
+    """Trains on pairs of a chosen and a rejected completion (arXiv:2305.18290).
 
-    The "sft" loss divides by `chosen_length`, or else by the mean length of each step's chosen sides.
+    The learner must hold weights named "reference", unless the pairs carry their `reference_logprobs`. The "sft" loss
+    divides by `chosen_length`, or else by the mean length of each step's chosen sides.
     """
 
     def __init__(self, pairs: Units, order: Order, loss: PreferenceLoss, chosen_length: float | None = None) -> None:
@@ -49,9 +50,10 @@ class KTOSettings:
 
 
 class KTO(Algorithm):
-    """Each of `rows` is a labelled sequence, and after it its mismatch if the KL is to be estimated.
+    """Trains on completions that are each labelled good or bad (arXiv:2402.01306).
 
-    The learner must hold weights named "reference", unless the sequences have `reference_logprobs`.
+    Each of `rows` is a labelled sequence, and after it its mismatch if the KL is to be estimated. The learner must hold
+    weights named "reference", unless the sequences have `reference_logprobs`.
     """
 
     def __init__(self, rows: Units, order: Order, learner: Learner, settings: KTOSettings) -> None:
@@ -90,7 +92,7 @@ class KTO(Algorithm):
         return [tuple(s.with_columns(reference_logprobs=next(scores).logprobs.numpy()) for s in row) for row in rows]
 
     def _baselines(self, rows: list[Unit]) -> list[float]:
-        """For each row, the mean log ratio of its block's mismatches, or 0 if that is negative."""
+        """Return, for each row, the mean log ratio of its block's mismatches, or 0 if that is negative."""
         mismatches, size = [mismatch for _, mismatch in rows], self._settings.block_size
         log_ratios = [
             float(np.sum(scores.logprobs.numpy() - mismatch.columns["reference_logprobs"]))
@@ -101,7 +103,7 @@ class KTO(Algorithm):
 
 
 class RewardModelling(Algorithm):
-    """The learner must have a scalar head."""
+    """Trains a learner with a scalar head to score each pair's chosen side above its rejected one."""
 
     headline = "accuracy"
 
@@ -120,6 +122,6 @@ class RewardModelling(Algorithm):
         )
 
     def _pooled(self, side: Sequence) -> Sequence:
-        """Scored where transformers will read the saved model: at the last token that is not the pad id."""
+        """Score a side where transformers will read the saved model: at the last token that is not the pad id."""
         at = np.flatnonzero(side.tokens != self._pad).max(initial=0, keepdims=True)
         return Sequence(side.tokens, at, side.tokens[at], side.columns)

@@ -5,16 +5,15 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from statistics import fmean
 
-import torch
 from torch import Tensor
 
-from burnish.algorithms.credit import function_metrics, scores_of
+from burnish.algorithms.credit import function_metrics, scores_of, weighted_rewards
 from burnish.algorithms.self_distillation import SelfDistillation, SelfDistillationSetup
 from burnish.algorithms.weighting import BatchPart, weigh
 from burnish.chat import Chat
 from burnish.data import PromptRow
 from burnish.data.formats.prompts import privileged_context, reworded
-from burnish.objectives.advantages import Scale, deviation, flat_groups, group_advantages, weighted_sum
+from burnish.objectives.advantages import Scale, deviation, flat_groups, group_advantages
 from burnish.objectives.reductions import Reduction
 from burnish.runtime.logs import warn_once
 from burnish.sequence import Episode, IntArray, Prompt, Sequence
@@ -25,6 +24,8 @@ _THINKING = re.compile(r"(?:^|<think>)(?:(?!<think>).)*?</think>", re.DOTALL)
 
 @dataclass(frozen=True)
 class Hint:
+    """What the teacher is shown for one attempt. It is false if there is nothing."""
+
     solution: str | None
     feedback: str | None
     had_feedback: bool  # whether or not it is used
@@ -35,6 +36,8 @@ class Hint:
 
 @dataclass(frozen=True, kw_only=True)
 class Reprompter:
+    """Builds the teacher's prompt from a successful attempt of the same group, or from feedback."""
+
     chat: Chat
     template: str
     solution_template: str
@@ -46,7 +49,7 @@ class Reprompter:
     feedback_beside_solution: bool
 
     def hints(self, row: PromptRow, group: list[Episode], succeeded: list[bool]) -> list[Hint]:
-        """One for each attempt of the group."""
+        """Return a hint for each attempt of the group."""
         successes = [index for index, success in enumerate(succeeded) if success and self.use_solutions]
         tasks, text = list(map(_task, group)), cache(self._solution)
         hints = []
@@ -71,22 +74,6 @@ class Reprompter:
         return _THINKING.sub("", text).strip() if self.remove_thinking else text
 
 
-def feedback_on(row: PromptRow, episode: Episode) -> str | None:
-    """The row's `privileged_context`, then what the rewards and the environment said of this attempt."""
-    return "\n".join(filter(None, (privileged_context(row.columns), episode.feedback))) or None
-
-
-def continuation(episode: Episode) -> IntArray:
-    """All that follows the prompt: the model's turns, and what it was told between them."""
-    return episode.sequence.tokens[episode.sequence.at[0] + 1 :]
-
-
-def _task(episode: Episode) -> tuple[bytes | str, ...]:
-    """Equal for equal prompts. An environment may give the members of a group different ones."""
-    prompt = episode.sequence.prompt
-    return prompt.tokens.tobytes(), *(media.key for media in prompt.media)
-
-
 @dataclass(frozen=True, kw_only=True)
 class SDPOSettings:
     reprompter: Reprompter
@@ -103,14 +90,14 @@ class SDPO(SelfDistillation):
 
     def __init__(self, setup: SelfDistillationSetup, settings: SDPOSettings) -> None:
         super().__init__(setup)
-        self._settings = settings
-        self._num_batches = self._num_untaught = 0
+        assert setup.collect.rewards is not None
+        self._settings, self._functions = settings, setup.collect.rewards
+        self._num_batches = self._num_without_hints = 0
 
     def generate(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
-        settings, functions = self._settings, self.setup.collect.rewards
-        assert functions is not None
+        settings = self._settings
         prompts = [self.setup.prompts[row] for row in rows]  # afresh, since a reward function may have edited its own
-        rewards = weighted_sum(scores_of(episodes), torch.from_numpy(functions.weights))
+        rewards = weighted_rewards(episodes, self._functions)
         succeeded = rewards >= settings.success_threshold
         hints = list(map(settings.reprompter.hints, prompts, episodes, succeeded.tolist()))
         batch = [sequence for group in map(self._group, prompts, episodes, hints) for sequence in group]
@@ -122,7 +109,7 @@ class SDPO(SelfDistillation):
                 "include_environment_feedback is set, but no sample of the first batch had any. Add the column "
                 '\'privileged_context\', or have a reward return {"reward": ..., "feedback": "..."}.'
             )
-        self._watch(any(sequence.columns["distillation_mask"] for sequence in batch))
+        self._count_batch(any(sequence.columns["distillation_mask"] for sequence in batch))
         advantages = group_advantages(rewards, settings.scale_rewards).flatten().tolist()
         return self.with_old_logprobs([s.with_columns(advantages=a) for s, a in zip(batch, advantages, strict=True)])
 
@@ -131,40 +118,38 @@ class SDPO(SelfDistillation):
         return weigh(super().weighed(parts), self._settings.reduction, max_length=max_length)
 
     def judge(self, groups: list[list[Episode]]) -> dict[str, float]:
-        functions, scores = self.setup.collect.rewards, scores_of(groups)
-        assert functions is not None
-        rewards = weighted_sum(scores, torch.from_numpy(functions.weights))
-        return _prefixed(_reward_metrics(scores, rewards, functions.names)) | function_metrics(scores, functions.names)
+        scores, rewards, names = scores_of(groups), weighted_rewards(groups, self._functions), self._functions.names
+        return _prefixed(_reward_metrics(scores, rewards, names)) | function_metrics(scores, names)
 
     def finish(self) -> None:
-        if 0 < self._num_batches == self._num_untaught:
+        if 0 < self._num_batches == self._num_without_hints:
             self._warn()
 
     def _group(self, row: PromptRow, group: list[Episode], hints: list[Hint]) -> list[Sequence]:
         settings, positions = self._settings, self.setup.learner.policy.max_positions
         reprompt, sequences = cache(partial(settings.reprompter.prompt, row)), []
         for episode, hint in zip(group, hints, strict=True):
-            shown = None
+            teacher_prompt = None
             if hint and episode.prompt is not None:  # an environment has added to it
-                shown = settings.reprompter.prompt(replace(row, prompt=episode.prompt), hint)
+                teacher_prompt = settings.reprompter.prompt(replace(row, prompt=episode.prompt), hint)
             elif hint:
-                shown = reprompt(hint)
+                teacher_prompt = reprompt(hint)
             room = positions - len(continuation(episode)) if positions else settings.max_reprompt_length
-            if shown is not None and len(shown.tokens) > min(room, settings.max_reprompt_length):
-                shown = None
+            if teacher_prompt is not None and len(teacher_prompt.tokens) > min(room, settings.max_reprompt_length):
+                teacher_prompt = None
                 warn_once(
                     "Some of the teacher's prompts exceed max_reprompt_len or the model's positions. Cutting would "
                     "lose the question, so those samples are not distilled: see self_distillation/overlong_fraction."
                 )
             kept = not (settings.mask_truncated_completions and episode.finish_reason == "length")
-            sequence = self.taught(episode.sequence, shown)
-            sequences.append(sequence.with_columns(mask=kept, distillation_mask=kept and shown is not None))
+            sequence = self.with_teacher(episode.sequence, teacher_prompt)
+            sequences.append(sequence.with_columns(mask=kept, distillation_mask=kept and teacher_prompt is not None))
         return sequences
 
-    def _watch(self, taught: bool) -> None:
+    def _count_batch(self, has_hints: bool) -> None:
         self._num_batches += 1
-        self._num_untaught = 0 if taught else self._num_untaught + 1
-        if self._num_untaught == self._settings.patience:
+        self._num_without_hints = 0 if has_hints else self._num_without_hints + 1
+        if self._num_without_hints == self._settings.patience:
             self._warn()
 
     def _warn(self) -> None:
@@ -175,12 +160,28 @@ class SDPO(SelfDistillation):
             )
 
 
+def feedback_on(row: PromptRow, episode: Episode) -> str | None:
+    """Join the row's `privileged_context` with what the rewards and the environment said of this attempt."""
+    return "\n".join(filter(None, (privileged_context(row.columns), episode.feedback))) or None
+
+
+def continuation(episode: Episode) -> IntArray:
+    """Return all ids that follow the prompt: the model's turns, and what it was told between them."""
+    return episode.sequence.tokens[episode.sequence.at[0] + 1 :]
+
+
+def _task(episode: Episode) -> tuple[bytes | str, ...]:
+    """Return a key that is equal for equal prompts. An environment may give the members of a group different ones."""
+    prompt = episode.sequence.prompt
+    return prompt.tokens.tobytes(), *(media.key for media in prompt.media)
+
+
 def _prefixed(metrics: dict[str, float]) -> dict[str, float]:
     return {f"self_distillation/{name}": value for name, value in metrics.items()}
 
 
 def _reward_metrics(scores: Tensor, rewards: Tensor, names: list[str]) -> dict[str, float]:
-    """From [groups, G, F] scores and their [groups, G] weighted sums."""
+    """Measure the [groups, G, F] scores and their [groups, G] weighted sums."""
     metrics = {
         "reward_mean": rewards.nanmean(),
         "reward_std": deviation(rewards.flatten()),

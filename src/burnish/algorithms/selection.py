@@ -32,7 +32,7 @@ MEASURES: dict[str, Measure] = {"shortest": shortest, "reward_per_token": reward
 
 
 def users_measure(function: Callable[..., Any]) -> Measure:
-    """From a function of the completions, as reward functions see them, and the rewards, both as nested lists."""
+    """Wrap the user's function of the completions and their rewards, which takes both as nested lists."""
 
     def measure(groups: list[list[Episode]], rewards: Tensor) -> NDArray[np.float64]:
         result = function([[episode.completion for episode in group] for group in groups], rewards.tolist())
@@ -49,17 +49,15 @@ def users_measure(function: Callable[..., Any]) -> Measure:
 
 @dataclass(frozen=True)
 class GroupFilter:
+    """Keeps the `num_kept` episodes of each group that `measure` ranks highest, as GFPO does."""
+
     measure: Measure
     num_kept: int
 
     def __call__(self, groups: list[list[Episode]], rewards: Tensor) -> list[list[Episode]]:
-        """Of two that tie, the one sampled first stays. NaN comes last."""
+        """Return the filtered groups. Of two that tie, the one sampled first stays, and NaN comes last."""
         best = np.argsort(-self.measure(groups, rewards), kind="stable")[:, : self.num_kept]
         return [[group[index] for index in kept] for group, kept in zip(groups, best, strict=True)]
-
-
-def _lengths(groups: list[list[Episode]]) -> NDArray[np.float64]:
-    return np.array([[len(episode.sequence.at) for episode in group] for group in groups], dtype=np.float64)
 
 
 @dataclass
@@ -73,7 +71,7 @@ class DynamicSampling:
     def refill(
         self, groups: list[Group], draw_spare: Callable[[int], list[Group]], random: np.random.Generator
     ) -> tuple[list[Group], dict[str, float]]:
-        """As many groups as were given, and metrics."""
+        """Return as many groups as were given, with flat ones replaced where possible, and metrics."""
         size, first = len(groups), self.num_spares
         varied = [group for group in groups if not group.flat]
         while not self._enough(len(varied), size) and self.num_spares - first + 1 < self.max_batches:
@@ -100,7 +98,10 @@ class DynamicSampling:
 
 @dataclass
 class ReplayBuffer:
-    """A stored sequence keeps all its columns, so it is still judged against the policy that sampled it."""
+    """Stores groups whose rewards vary, and trains on them again in the place of flat ones.
+
+    A stored sequence keeps all its columns, so its ratios still start from the policy that sampled it.
+    """
 
     size: int  # groups
     stored: list[tuple[float, list[Sequence]]] = field(default_factory=list)  # with their priorities, oldest first
@@ -108,11 +109,11 @@ class ReplayBuffer:
     def swap(
         self, groups: list[Group], credited: list[list[Sequence]], random: np.random.Generator
     ) -> tuple[list[list[Sequence]], dict[str, float]]:
-        """`credited`, the sequences of `groups` with their advantages, after the swap; and metrics."""
+        """Replace the flat groups in `credited`, which holds the sequences of `groups`. Also return metrics."""
         for group, sequences in zip(groups, credited, strict=True):
             if not group.flat:
                 magnitude = sum(float(np.abs(sequence.columns["advantages"]).mean()) for sequence in sequences)
-                self._offer(float(deviation(group.rewards)) * magnitude, sequences)
+                self._store(float(deviation(group.rewards)) * magnitude, sequences)
         places = [place for place, group in enumerate(groups) if group.flat and self.stored]
         swapped = list(credited)
         if places:
@@ -123,7 +124,7 @@ class ReplayBuffer:
                 swapped[place] = self.stored[index][1]
         return swapped, {"replay/frac_replaced": len(places) / len(groups), "replay/size": len(self.stored)}
 
-    def _offer(self, priority: float, sequences: list[Sequence]) -> None:
+    def _store(self, priority: float, sequences: list[Sequence]) -> None:
         if len(self.stored) == self.size:
             lowest = min(range(self.size), key=lambda index: self.stored[index][0])
             if priority <= self.stored[lowest][0]:
@@ -131,3 +132,7 @@ class ReplayBuffer:
             del self.stored[lowest]
         if priority > 0:
             self.stored.append((priority, sequences))
+
+
+def _lengths(groups: list[list[Episode]]) -> NDArray[np.float64]:
+    return np.array([[len(episode.sequence.at) for episode in group] for group in groups], dtype=np.float64)

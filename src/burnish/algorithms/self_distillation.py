@@ -36,7 +36,7 @@ class SelfDistillationSetup:
 
 
 class SelfDistillation(Online):
-    """`generate` gives each sequence a teacher, and the column `distillation_mask`."""
+    """The base of SDFT and SDPO, whose `generate` gives each sequence a teacher and the column `distillation_mask`."""
 
     loss: SelfDistillationLoss
     name: ClassVar[str]
@@ -45,7 +45,7 @@ class SelfDistillation(Online):
         super().__init__(setup.prompts, setup.collect, setup.schedule)
         self.setup, self.loss = setup, setup.loss
 
-    def taught(self, sequence: Sequence, teacher_prompt: Prompt | None) -> Sequence:
+    def with_teacher(self, sequence: Sequence, teacher_prompt: Prompt | None) -> Sequence:
         view = None if teacher_prompt is None else sequence.after(teacher_prompt)
         return replace(sequence, teacher=Teacher(self.setup.teacher, view))
 
@@ -53,11 +53,12 @@ class SelfDistillation(Online):
         if self.loss.stale:
             require_sampler_logprobs(batch)
         is_read = self.loss.policy is not None or (self.loss.ratio_cap is not None and not self.loss.stale)
-        if self.cadence.on_policy or not is_read:
+        if self.schedule.on_policy or not is_read:
             return batch
         return self._with_logprobs("old_logprobs", batch, batch, "policy")
 
     def as_sampled(self, sequence: Sequence) -> Sequence:
+        """Return the sequence after the prompt that it was sampled from."""
         return sequence
 
     def weighed(self, parts: list[BatchPart]) -> list[BatchPart]:
@@ -86,7 +87,10 @@ class SelfDistillation(Online):
 
 
 class SDFT(SelfDistillation):
-    """Each of the prompts' examples holds the student's prompt, then the teacher's."""
+    """Matches what the model says when shown a demonstration.
+
+    An example holds the student's prompt, then the teacher's.
+    """
 
     name = "sdft"
 
@@ -102,15 +106,15 @@ class SDFT(SelfDistillation):
         request = super().request(rows)
         if not self._from_teacher:
             return request
-        shown = zip(request.rows, map(self._shown, rows), strict=True)
-        asked = [replace(row, tokens=prompt.tokens, media=prompt.media) for row, prompt in shown]
-        return BatchRequest(replace(request.collect, render=self._for_teacher), asked, request.n)
+        pairs = zip(request.rows, map(self._teacher_prompt, rows), strict=True)
+        sampled_rows = [replace(row, tokens=prompt.tokens, media=prompt.media) for row, prompt in pairs]
+        return BatchRequest(replace(request.collect, render=self._for_teacher), sampled_rows, request.n)
 
     def generate(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
         prompts = [self.setup.prompts[row] for row in rows]
         batch = [
-            self._lesson(row, teacher_prompt, episode)
-            for row, teacher_prompt, group in zip(prompts, map(self._shown, rows), episodes, strict=True)
+            self._distilled(row, teacher_prompt, episode)
+            for row, teacher_prompt, group in zip(prompts, map(self._teacher_prompt, rows), episodes, strict=True)
             for episode in group
         ]
         return self.with_old_logprobs(batch)
@@ -118,17 +122,17 @@ class SDFT(SelfDistillation):
     def as_sampled(self, sequence: Sequence) -> Sequence:
         return (sequence.teacher.view or sequence) if self._from_teacher else sequence
 
-    def _shown(self, row: int) -> Prompt:
+    def _teacher_prompt(self, row: int) -> Prompt:
         return self.setup.prompts.examples[row][1].prompt
 
-    def _lesson(self, row: PromptRow, shown: Prompt, episode: Episode) -> Sequence:
+    def _distilled(self, row: PromptRow, teacher_prompt: Prompt, episode: Episode) -> Sequence:
         sequence, chat, opened = episode.sequence, self.setup.collect.chat, episode.prompt
         if opened is not None:  # an environment has added to the prompt, and both must read that
-            shown = self._for_teacher(replace(row, prompt=opened))
+            teacher_prompt = self._for_teacher(replace(row, prompt=opened))
         if self._from_teacher:
             served = row.served if opened is None else chat.prompt(opened, **row.options)
             sequence = sequence.after(served).with_columns(**sequence.columns)
-        return self.taught(sequence, shown).with_columns(
+        return self.with_teacher(sequence, teacher_prompt).with_columns(
             distillation_mask=np.arange(len(sequence.at)) >= self._num_skipped
         )
 
@@ -138,6 +142,8 @@ class SDFT(SelfDistillation):
 
 
 class SSD(Online):
+    """Fine-tunes the model on its own samples, with no reward."""
+
     reduction = "token"
 
     def __init__(

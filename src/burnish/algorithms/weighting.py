@@ -1,4 +1,4 @@
-"""A step's share of the samples, and the weights that average a loss over it."""
+"""Gives each target of a step the weight that turns a summed loss into the mean that the method asks for."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,15 +12,10 @@ from burnish.sequence import Sequence, Unit
 
 @dataclass(frozen=True)
 class BatchPart:
-    """What TRL would put into one micro-batch."""
+    """The part of a generation batch that TRL would put into one micro-batch."""
 
     sequences: list[Sequence]
     batch: list[Sequence]  # the generation batch that it was cut from
-
-
-def num_counted(sequence: Sequence, mask: str = "mask") -> int:
-    """The targets where the column `mask`, if there is one, is not 0."""
-    return int(np.count_nonzero(np.broadcast_to(sequence.columns.get(mask, 1), len(sequence.at))))
 
 
 def weigh(
@@ -47,8 +42,13 @@ def weigh(
 
 
 def as_units(parts: list[BatchPart], *, whole: bool = False, weights: tuple[str, ...] = ("weights",)) -> list[Unit]:
-    """The sequences that have any weight: each alone, or a `whole` part at a time for a loss that compares them."""
+    """Return the sequences that have any weight, each alone, or a `whole` part at a time if a loss compares them."""
     kept = [[s for s in part.sequences if any(s.columns[name].any() for name in weights)] for part in parts]
     units: list[Unit] = [tuple(part) for part in kept if part] if whole else [(s,) for part in kept for s in part]
     # With nothing to learn from, the optimizer still takes its step.
     return units or [(parts[0].batch[0].with_columns(**dict.fromkeys(weights, 0)),)]
+
+
+def num_counted(sequence: Sequence, mask: str = "mask") -> int:
+    """Count the targets where the column `mask`, if there is one, is not 0."""
+    return int(np.count_nonzero(np.broadcast_to(sequence.columns.get(mask, 1), len(sequence.at))))

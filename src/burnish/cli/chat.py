@@ -1,4 +1,4 @@
-"""`burnish chat`: a line in, a reply out. Only replies go to stdout, so that it also works in a pipe."""
+"""`burnish chat` answers each line of stdin. Only replies go to stdout, so that it also works in a pipe."""
 
 import sys
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from burnish.sampling import Sampler, SamplingParams
 
 _GUIDE = "/reset starts again, and /exit or Ctrl-D leaves. End a line with \\ to go on writing."
-_PIECE = 8  # tokens sampled between two writes
+_CHUNK_TOKENS = 8  # tokens sampled between two writes
 
 
 @dataclass
@@ -33,21 +33,21 @@ class Conversation:
     sampler: "Sampler"
     params: "SamplingParams"
     opening: list[dict[str, Any]]
-    piece: int | None  # None samples a reply whole
+    chunk: int | None  # None samples a reply whole
     turns: list[dict[str, Any]] = field(default_factory=list)
 
     def reply(self, text: str) -> Iterator[str]:
-        """The reply, in pieces as it is sampled. An exchange that fails or is interrupted is forgotten."""
+        """Yield the reply in chunks as it is sampled. An exchange that fails or is interrupted is forgotten."""
         chat, turns = self.chat, [*self.turns, {"role": "user", "content": text}]
         prompt = chat.prompt([*self.opening, *turns] if chat.has_template else text)
         limit = self.sampler.max_new_tokens(len(prompt.tokens), self.params)
         tokens, shown, has_stopped = list[int](), 0, False
         with self.sampler.episodes():
             while not has_stopped and (room := limit - len(tokens)):
-                params = replace(self.params, max_tokens=min(room, self.piece or room))
+                params = replace(self.params, max_tokens=min(room, self.chunk or room))
                 [[completion]] = self.sampler.generate([prompt.then(tokens)], params)
                 tokens += completion.tokens.tolist()
-                end = params.stop_length(tokens)  # a stop string may have begun in an earlier piece
+                end = params.stop_length(tokens)  # a stop string may have begun in an earlier chunk
                 tokens, has_stopped = tokens[:end], end is not None
                 so_far = chat.decode(tokens).rstrip("\ufffd")  # a character can span several tokens
                 yield so_far[shown:]
@@ -59,7 +59,7 @@ class Conversation:
             self.turns = [*turns, self._message(tokens, prompt)]
 
     def _message(self, tokens: list[int], prompt: Any) -> dict[str, Any]:
-        """With its reasoning apart, so that the template decides what the next prompt keeps of it."""
+        """Make a message of the reply, with its reasoning apart, so that the template decides what to keep of it."""
         from burnish.chat.parsing.parser import PARSING
 
         said = {} if PARSING in self.chat.refusals else self.chat.parse(tokens, prompt=prompt)
@@ -85,8 +85,8 @@ def run(name: str, summary: str, words: list[str]) -> None:
         log.info("The model has no chat template, so it continues each line as plain text.")
     opening = [] if own.system_prompt is None else [{"role": "system", "content": own.system_prompt}]
     policy = model.load_policy()
-    piece = _PIECE if policy.layout == "tree" else None  # only the engine goes on from its cache
-    _converse(Conversation(chat, Sampler(policy, seed=sampling.seed), params, opening, piece))
+    chunk = _CHUNK_TOKENS if policy.layout == "tree" else None  # only the engine goes on from its cache
+    _converse(Conversation(chat, Sampler(policy, seed=sampling.seed), params, opening, chunk))
 
 
 def _converse(conversation: Conversation) -> None:
@@ -103,8 +103,8 @@ def _converse(conversation: Conversation) -> None:
             log.info("The conversation starts again.")
         elif text.strip():
             try:
-                for piece in conversation.reply(text):
-                    print_result(piece, end="")
+                for chunk in conversation.reply(text):
+                    print_result(chunk, end="")
             except (InputError, KeyboardInterrupt) as error:
                 if not is_live:
                     raise

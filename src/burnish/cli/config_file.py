@@ -1,12 +1,16 @@
-"""Reads a `--config` YAML file. It knows no option's name or type."""
+"""Reads the files that `--config` and `--env_file` name. No message quotes them, since they may hold secrets."""
 
+import io
 import re
 from pathlib import Path
 from typing import Any
 
 import yaml
+from dotenv.parser import parse_stream
 
 from burnish.errors import InputError
+from burnish.launch.job import PLACE
+from burnish.runtime.logs import log
 
 _TAG = "tag:yaml.org,2002:"
 _WHOLE = r"[-+]?(0|[1-9][0-9_]*)"
@@ -21,7 +25,7 @@ class Section(dict[Any, Any]):
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML follows YAML 1.1, where 1e-5 is text, 0012 is 10, 12:30 is 750, and 2024-01-01 is a date."""
+    """Reads numbers and dates as a user means them. In YAML 1.1, 1e-5 is text, 0012 is 10, and 12:30 is 750."""
 
 
 _Loader.yaml_implicit_resolvers = {
@@ -33,7 +37,7 @@ _Loader.add_implicit_resolver(f"{_TAG}float", re.compile(rf"({_FLOAT})$"), list(
 
 
 def read_config(path: str) -> dict[str, tuple[Any, int]]:
-    """Each key of the file, with its value and its line number."""
+    """Return each key of a YAML file, with its value and its line number."""
     try:
         return _entries(_Loader(Path(path).expanduser().read_bytes()), path)
     except InputError:
@@ -45,6 +49,29 @@ def read_config(path: str) -> dict[str, tuple[Any, int]]:
         raise InputError(f"{line}{path} is not valid YAML: {error.problem}.") from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is not a YAML file of options. Write UTF-8 lines of `option: value`.") from error
+
+
+def read_env_file(path: str) -> dict[str, str]:
+    """Return a file's variables. Values are taken as written, with no expansion of `$`, which a password may hold."""
+    try:
+        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"Cannot read --env_file {path}: {error.strerror}.") from error
+    except UnicodeDecodeError:
+        raise InputError(f"--env_file {path} is not UTF-8 text. Save it as UTF-8.") from None
+    variables: dict[str, str] = {}
+    for name, value, (source, line), is_faulty in parse_stream(io.StringIO(text)):
+        line += source[: len(source) - len(source.lstrip())].count("\n")  # the blank lines before it come with it
+        if name is None and not is_faulty:
+            continue
+        if name is None or value is None or not re.fullmatch(r"[\w.-]+", name) or "\0" in value:
+            raise InputError(f"Line {line} of {path} is not NAME=value. Mend it, or check its quotes.")
+        if name in PLACE:
+            raise InputError(f"Line {line} of {path} sets {name}, which is the launcher's to set. Remove it.")
+        if variables.get(name, value) != value:
+            log.warning("Line %d of %s sets %s again, and only the later value is used.", line, path, name)
+        variables[name] = value
+    return variables
 
 
 def _entries(loader: _Loader, path: str) -> dict[str, tuple[Any, int]]:
@@ -64,7 +91,10 @@ def _entries(loader: _Loader, path: str) -> dict[str, tuple[Any, int]]:
 
 
 def _refuse_repeats(node: yaml.Node, path: str, seen: set[yaml.Node]) -> None:
-    """YAML's libraries keep the later of two keys, so an entry of a list that lacks its dash replaces the one above."""
+    """Refuse a repeated key.
+
+    PyYAML keeps the later one, so a list entry without its dash would replace the one above.
+    """
     if isinstance(node, yaml.ScalarNode) or node in seen:
         return
     seen.add(node)
@@ -81,7 +111,7 @@ def _refuse_repeats(node: yaml.Node, path: str, seen: set[yaml.Node]) -> None:
 
 
 def _value(loader: _Loader, node: yaml.Node) -> Any:
-    """Scalars stay as typed, like flags, so that the option's type decides whether `no` is a word or False."""
+    """Read a node, keeping scalars as typed, so that the option's type decides whether `no` is a word or False."""
     if isinstance(node, yaml.ScalarNode):
         return None if node.tag == f"{_TAG}null" else node.value
     if isinstance(node, yaml.SequenceNode):

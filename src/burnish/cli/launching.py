@@ -1,4 +1,4 @@
-"""The flags that run a command as several ranks. It knows no command in particular."""
+"""The flags that run a command as several ranks."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -37,7 +37,7 @@ class LaunchArguments:
         engine: str = "torch",
         sends_weights: bool = False,
     ) -> int | None:
-        """The exit status of the ranks that ran `words`, or None if this process is itself to run them."""
+        """Run `words` on the ranks and return their exit status, or None if this process is itself to run them."""
         if is_launched() or int(os.environ.get("WORLD_SIZE", "1")) > 1:
             self._join(engine)
             return None
@@ -54,7 +54,7 @@ class LaunchArguments:
         return local.run(job, self.num_processes or 1)
 
     def _join(self, engine: str) -> None:
-        """Before anything else can fail, so that the ranks fail together."""
+        """Join the other ranks before anything else can fail, so that they fail together."""
         from burnish.distributed.mesh import prepare_cuda
         from burnish.distributed.world import world
 

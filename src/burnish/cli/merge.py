@@ -1,4 +1,4 @@
-"""`burnish merge`: an adapter and its base in, one plain model out."""
+"""`burnish merge` folds an adapter into its base, and saves the result as one plain model."""
 
 import uuid
 from dataclasses import dataclass
@@ -89,7 +89,7 @@ def _merge(flags: Any, folder: Path) -> float:
 
 
 def _chat(source: str, model: Any, options: dict[str, Any]) -> Any:
-    """The adapter's tokenizer and stops. Where it has none they are its base's, which may have moved."""
+    """Load the adapter's tokenizer and stop tokens. Where it has none they are its base's, which may have moved."""
     from burnish.chat import Chat
     from burnish.chat.loading import as_ids, has_tokenizer, load_processing_class, saved_eos_ids
     from burnish.runtime.hub import pick_hub_options
@@ -104,7 +104,7 @@ def _chat(source: str, model: Any, options: dict[str, Any]) -> Any:
 
 
 def _mark_classifier(config: Any, chat: Any) -> None:
-    """An adapter has no config of its own, so how its texts end is read from its tokenizer."""
+    """Record in the merged config how the classifier's texts end, which an adapter keeps only in its tokenizer."""
     from burnish.rollouts.reward_models import ENDS_WITH_EOS
 
     config.pad_token_id = config.get_text_config().pad_token_id = chat.pad_token_id

@@ -1,4 +1,4 @@
-"""The rows that a command's options name: one dataset, or several end to end, and those that are held out."""
+"""Loads the rows that a command's options name: one dataset or a mixture of several, and those that are held out."""
 
 import dataclasses
 import math
@@ -54,7 +54,7 @@ class DatasetMixtureConfig:
 
 
 def get_dataset(mixture_config: DatasetMixtureConfig) -> Any:
-    """A `datasets.DatasetDict` with the split "train", and also "test" if `test_split_size` is set."""
+    """Load a `datasets.DatasetDict` with the split "train", and also "test" if `test_split_size` is set."""
     import datasets
 
     from burnish.data.readers.selection import held_out_numbers
@@ -74,7 +74,7 @@ def get_dataset(mixture_config: DatasetMixtureConfig) -> Any:
 def command_rows(
     script: CommandArguments, mixture: DatasetMixtureConfig, *, evaluates: bool, needs_rows: bool
 ) -> tuple["Rows | None", "Rows | None"]:
-    """The rows to train on, and those to evaluate on if the run `evaluates`."""
+    """Return the rows to train on, and those to evaluate on if the run `evaluates`."""
     if script.eval_dataset_name and not evaluates:
         raise InputError("--eval_dataset_name has no effect without --eval_strategy. Set that to steps or epoch.")
     rows = held_out = None
@@ -84,12 +84,12 @@ def command_rows(
 
 
 def split_rows(script: CommandArguments, mixture: DatasetMixtureConfig) -> tuple["Rows", "Rows | None"]:
-    """The rows that a command's flags name, as `hold_out` divides them."""
+    """Load the rows that a command's flags name, and divide them as `hold_out` does."""
     return hold_out(_all_rows(script, mixture), mixture)
 
 
 def hold_out(rows: "Rows", mixture: DatasetMixtureConfig) -> tuple["Rows", "Rows | None"]:
-    """The rows to train on, and those that `test_split_size` holds out, which are the same in every run."""
+    """Return the rows to train on, and those that `test_split_size` holds out, which are the same in every run."""
     from burnish.data.readers.selection import held_out_numbers, select
 
     if mixture.test_split_size is None:
@@ -101,7 +101,7 @@ def hold_out(rows: "Rows", mixture: DatasetMixtureConfig) -> tuple["Rows", "Rows
 
 
 def mixed_rows(mixture: DatasetMixtureConfig, flags: ColumnArguments) -> "Rows":
-    """The parts of a mixture, each read as it would be alone. A part's own column options add to `flags`."""
+    """Join the parts of a mixture, each read as it would be alone. A part's own column options add to `flags`."""
     from burnish.data import load_rows
     from burnish.data.readers.rows import JoinedRows
 
@@ -129,6 +129,30 @@ def column_choice(*options: ColumnArguments | DatasetConfig, kept: list[str] | N
     renamed = {new: old for some in options for new, old in (some.column or {}).items()}
     ignored = [name for some in options for name in some.ignore_columns or ()]
     return ColumnChoice(tuple(renamed.items()), tuple(ignored), None if kept is None else tuple(kept))
+
+
+def eval_rows(script: CommandArguments, mixture: DatasetMixtureConfig, held_out: "Rows | None") -> "Rows":
+    """Load the rows to evaluate on.
+
+    They may lack a column that the flags name, since the training rows have shown that it is spelt rightly.
+    """
+    from burnish.data.readers.sources import has_no_splits, load_rows
+
+    split, name, columns = script.dataset_test_split, script.eval_dataset_name, column_choice(script)
+    if name and has_no_splits(name):
+        return load_rows(name, columns=columns)
+    load = partial(load_rows, split=split, streaming=script.dataset_streaming, columns=columns)
+    if name:
+        return load(name)
+    if held_out is not None:
+        return held_out
+    if mixture.datasets or not script.dataset_name:
+        raise InputError("There are no rows to evaluate on. Give --eval_dataset_name or --test_split_size.")
+    try:
+        return load(script.dataset_name, config=script.dataset_config)
+    except InputError as error:
+        remedy = "To evaluate, set --dataset_test_split or give --eval_dataset_name or --test_split_size."
+        raise InputError(f"{error} {remedy}") from error
 
 
 def _all_rows(script: CommandArguments, mixture: DatasetMixtureConfig) -> "Rows":
@@ -159,27 +183,6 @@ def _all_rows(script: CommandArguments, mixture: DatasetMixtureConfig) -> "Rows"
     return rows
 
 
-def eval_rows(script: CommandArguments, mixture: DatasetMixtureConfig, held_out: "Rows | None") -> "Rows":
-    """They may lack a column that the flags name, since the training rows have shown that it is spelt rightly."""
-    from burnish.data.readers.sources import has_no_splits, load_rows
-
-    split, name, columns = script.dataset_test_split, script.eval_dataset_name, column_choice(script)
-    if name and has_no_splits(name):
-        return load_rows(name, columns=columns)
-    load = partial(load_rows, split=split, streaming=script.dataset_streaming, columns=columns)
-    if name:
-        return load(name)
-    if held_out is not None:
-        return held_out
-    if mixture.datasets or not script.dataset_name:
-        raise InputError("There are no rows to evaluate on. Give --eval_dataset_name or --test_split_size.")
-    try:
-        return load(script.dataset_name, config=script.dataset_config)
-    except InputError as error:
-        remedy = "To evaluate, set --dataset_test_split or give --eval_dataset_name or --test_split_size."
-        raise InputError(f"{error} {remedy}") from error
-
-
 def _as_part(part: Any, number: int) -> DatasetConfig:
     if isinstance(part, DatasetConfig):
         return part
@@ -200,7 +203,7 @@ def _as_part(part: Any, number: int) -> DatasetConfig:
 
 
 def _in_proportion(parts: list[DatasetConfig], loaded: list["Rows"]) -> list["Rows"]:
-    """The first rows of each part, as many as the fractions allow without repeating any."""
+    """Keep the first rows of each part, as many as the fractions allow without repeating any."""
     import numpy as np
 
     from burnish.data.readers.selection import select

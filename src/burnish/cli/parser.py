@@ -11,7 +11,7 @@ from dataclasses import MISSING, Field, dataclass, fields
 from functools import cache
 from typing import Any
 
-from burnish.cli.config_file import Section, read_config
+from burnish.cli.config_file import Section, read_config, read_env_file
 from burnish.cli.values import accepts_boolean, convert, did_you_mean
 from burnish.errors import InputError
 from burnish.launch.job import is_launched
@@ -31,6 +31,8 @@ _HABITS = {
 
 @dataclass(frozen=True)
 class Setting:
+    """One name with its value, from a flag or a config file."""
+
     name: str
     value: Any  # as typed; see `convert`
     place: str = ""  # "line 3 of run.yaml", or nothing for a flag
@@ -43,6 +45,8 @@ class Setting:
 
 @dataclass(frozen=True)
 class Option:
+    """A field that settings can fill, with its type."""
+
     field: Field[Any]
     hint: Any
 
@@ -58,6 +62,7 @@ class Option:
 
 
 def read_settings(words: Sequence[str]) -> list[Setting]:
+    """Read the flags and any config files, and set the environment variables that they ask for."""
     settings, environment = read_command_line(words)
     return apply_environment(settings, environment)[0]
 
@@ -69,8 +74,6 @@ def apply_environment(settings: list[Setting], variables: dict[str, str]) -> tup
         return others, {}
     for setting in settings:
         if setting.name == "env_file":
-            from burnish.launch.env_file import read_env_file
-
             for path in convert(setting.value, list[str], where=setting.where):
                 variables = variables | read_env_file(path)
     os.environ.update(variables)  # torch and transformers read it when they are imported
@@ -78,7 +81,7 @@ def apply_environment(settings: list[Setting], variables: dict[str, str]) -> tup
 
 
 def read_command_line(words: Sequence[str]) -> tuple[list[Setting], dict[str, str]]:
-    """The settings, weakest first, and the environment variables that config files ask for."""
+    """Return the settings, weakest first, and the environment variables that config files ask for."""
     flags = _flags(words)
     settings: list[Setting] = []
     environment: dict[str, str] = {}
@@ -95,7 +98,7 @@ def read_command_line(words: Sequence[str]) -> tuple[list[Setting], dict[str, st
 
 
 def fill(classes: Sequence[type], settings: Sequence[Setting], defaults: Mapping[str, Any] | None = None) -> list[Any]:
-    """One instance of each dataclass. Of two settings of one name, the later wins, or adds to the first."""
+    """Build one instance of each dataclass. Of two settings of one name, the later wins, or adds to the first."""
     known, values = known_options(classes), dict(defaults or {})
     flagged: set[str] = set()
     for setting in settings:
@@ -126,7 +129,7 @@ def fill(classes: Sequence[type], settings: Sequence[Setting], defaults: Mapping
 
 
 def known_options(classes: Sequence[type]) -> dict[str, Option]:
-    """Each field under its name, and under its aliases."""
+    """Return each field under its name, and under its aliases."""
     return {name: option for cls in classes for name, option in _options_of(cls).items()}
 
 
@@ -141,7 +144,7 @@ def _options_of(cls: type) -> dict[str, Option]:
 
 
 def split_known(classes: Sequence[type], settings: Sequence[Setting]) -> tuple[list[Setting], list[Setting]]:
-    """The settings that one of the classes takes, and the rest."""
+    """Separate the settings that one of the classes takes from the rest."""
     known = known_options(classes)
     taken = [setting for setting in settings if _option_for(setting, known)]
     return taken, [setting for setting in settings if setting not in taken]

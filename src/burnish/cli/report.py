@@ -1,4 +1,4 @@
-"""`burnish report`: the records of runs, as one page. It loads neither torch nor transformers."""
+"""`burnish report` writes the records of runs as one page. It loads neither torch nor transformers."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The statistics of `burnish eval`. It keeps a few numbers for each prompt, and nothing of the samples' text."""
+"""Computes and prints the statistics of `burnish eval`, from a few numbers for each prompt."""
 
 import math
 from collections import Counter, defaultdict
@@ -16,7 +16,10 @@ _FEWEST_CALLS = 8  # that show tools to be broken. A few may all have had bad ar
 
 
 class Scorecard:
-    """Prompts count equally. A reward of NaN does not apply: it is left out of the means, and does not pass."""
+    """Accumulates the rewards of an evaluation, in which prompts count equally.
+
+    A reward of NaN does not apply: it is left out of the means, and does not pass.
+    """
 
     def __init__(self, names: Sequence[str], weights: np.ndarray, num_generations: int, threshold: float) -> None:
         self._names, self._weights, self._size, self._threshold = names, weights, num_generations, threshold
@@ -89,14 +92,14 @@ class Scorecard:
         }
 
     def _pass_at(self, k: int) -> dict[str, Any]:
-        """Chen et al. 2021, equation 1: the chance that k samples, drawn from a prompt's n, are not all failures."""
+        """Estimate the chance that k of a prompt's n samples are not all failures (Chen et al. 2021, eq. 1)."""
         n = self._size
         chances = {passed: 1 - math.comb(n - passed, k) / math.comb(n, k) for passed in self._passes}
         return estimate([chances[passed] for passed in self._passes.elements()], bounds=(0, 1))
 
 
 def estimate(values: Sequence[float], bounds: tuple[float, float] = (-math.inf, math.inf)) -> dict[str, Any]:
-    """The mean of one value for each prompt, with Student's 95% interval.
+    """Return the mean of one value for each prompt, with Student's 95% interval.
 
     Samples of one prompt are correlated, so the prompt is the unit. Equal values show no spread to build one from.
     """
@@ -107,21 +110,8 @@ def estimate(values: Sequence[float], bounds: tuple[float, float] = (-math.inf, 
     return {"mean": mean, "interval": interval, "num_prompts": len(values)}
 
 
-def _t_quantile(freedom: int) -> float:
-    """Where Student's t has 2.5% left above it, found by summing its density. It is 12.71 at most."""
-    edges, step = np.linspace(0, 13, 13_001, retstep=True)
-    scale = math.exp(math.lgamma((freedom + 1) / 2) - math.lgamma(freedom / 2)) / math.sqrt(freedom * math.pi)
-    density = scale * (1 + (edges[1:] - step / 2) ** 2 / freedom) ** (-(freedom + 1) / 2)
-    return float(np.interp(0.475, np.cumsum(density) * step, edges[1:]))
-
-
-def _weighted_mean(pairs: list[tuple[float, int]]) -> float | None:
-    mean = sum(value * weight for value, weight in pairs) / sum(weight for _, weight in pairs)
-    return mean if math.isfinite(mean) else None
-
-
 def table(summary: Mapping[str, Any]) -> list[str]:
-    """The lines that show a `Scorecard.summary`."""
+    """Return the lines that show a `Scorecard.summary`."""
     num_prompts, n = summary["num_prompts"], summary["num_generations"]
     estimates = [("reward", summary["reward"])]
     for name, weight in summary["reward_weights"].items():
@@ -144,3 +134,16 @@ def table(summary: Mapping[str, Any]) -> list[str]:
     if unscored := summary["num_unscored"]:
         notes.append(f"No function scored {unscored:,} of the samples. They are in no mean, and do not pass.")
     return [f"Prompts: {num_prompts:,}. Samples of each: {n}.", "", *lines, "", *notes]
+
+
+def _t_quantile(freedom: int) -> float:
+    """Find where Student's t has 2.5% left above it, by summing its density. That is 12.71 at most."""
+    edges, step = np.linspace(0, 13, 13_001, retstep=True)
+    scale = math.exp(math.lgamma((freedom + 1) / 2) - math.lgamma(freedom / 2)) / math.sqrt(freedom * math.pi)
+    density = scale * (1 + (edges[1:] - step / 2) ** 2 / freedom) ** (-(freedom + 1) / 2)
+    return float(np.interp(0.475, np.cumsum(density) * step, edges[1:]))
+
+
+def _weighted_mean(pairs: list[tuple[float, int]]) -> float | None:
+    mean = sum(value * weight for value, weight in pairs) / sum(weight for _, weight in pairs)
+    return mean if math.isfinite(mean) else None

@@ -1,4 +1,4 @@
-"""`burnish serve`: flags in, a server for the Tinker SDK out."""
+"""`burnish serve` reads its flags, and starts a server for the Tinker SDK."""
 
 import importlib.util
 from dataclasses import dataclass

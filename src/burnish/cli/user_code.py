@@ -10,7 +10,6 @@ from typing import Any
 
 from burnish.cli.values import did_you_mean
 from burnish.errors import InputError
-from burnish.rollouts.user_functions import locate_exception
 
 
 def find(flag: str, spec: str, *, noun: str = "function", forms: str | None = None) -> Any:
@@ -44,6 +43,8 @@ def _load(source: str, given: str, forms: str) -> ModuleType:
     try:
         return _import_file(path) if is_file else importlib.import_module(source)
     except (Exception, SystemExit) as error:
+        from burnish.rollouts.user_functions import locate_exception  # it imports torch
+
         if isinstance(error, ModuleNotFoundError) and not is_file and f"{source}.".startswith(f"{error.name}."):
             raise InputError(f"{given}: there is no module {error.name}. {forms}") from error
         raise InputError(f"{given}: importing {source} raised {locate_exception(error)}.") from error

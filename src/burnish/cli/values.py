@@ -29,7 +29,10 @@ class _RepeatError(ValueError):
 
 
 def convert(value: Any, hint: Any, *, where: str) -> Any:
-    """`value` is text, None, a dict or a list of those. An empty tuple is a flag given without a value."""
+    """Convert `value` to the type `hint`, or refuse it with `where` in the message.
+
+    `value` is text, None, a dict or a list of those. An empty tuple is a flag given without a value.
+    """
     members = _members(hint)
     if value == ():
         if bool in members:
@@ -53,7 +56,7 @@ def accepts_boolean(hint: Any) -> bool:
 
 
 def did_you_mean(word: str, known: Iterable[str], *, prefix: str = "") -> str:
-    """A sentence, with a space before it, that offers the nearest of `known`; or nothing if none is near."""
+    """Return a sentence, with a space before it, that offers the nearest of `known`, or nothing if none is near."""
     known, word = list(known), word.lower()
     nearest = (
         difflib.get_close_matches(word, known, 1, 0.85)
@@ -64,13 +67,16 @@ def did_you_mean(word: str, known: Iterable[str], *, prefix: str = "") -> str:
 
 
 def _members(hint: Any) -> dict[Any, tuple[Any, ...]]:
-    """The alternatives of a type, each with its arguments: `list[int] | None` gives {list: (int,), NoneType: ()}."""
+    """Split a type into its alternatives: `list[int] | None` gives {list: (int,), NoneType: ()}."""
     options = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
     return {_kind(one): (one,) if dataclasses.is_dataclass(one) else typing.get_args(one) for one in options}
 
 
 def _kind(hint: Any) -> Any:
-    """A dataclass is written as a mapping, and left to its owner to build."""
+    """Return the type that a value is written as.
+
+    A dataclass is written as a mapping, and left to its owner to build.
+    """
     return dict if dataclasses.is_dataclass(hint) else str if hint is Any else typing.get_origin(hint) or hint
 
 
@@ -149,7 +155,7 @@ def _takes_pairs(members: dict[Any, tuple[Any, ...]]) -> bool:
 
 
 def _from_section(section: Section, arguments: tuple[Any, ...]) -> dict[Any, Any]:
-    """What takes only text gets it as it was written. Where the type is not known, YAML's guess stands."""
+    """Read a YAML mapping. What takes only text gets it as written, and elsewhere YAML's guess stands."""
     if len(arguments) == 2 and _is_text(arguments[1]):
         return _as_written(section)
     hints = typing.get_type_hints(arguments[0]) if len(arguments) == 1 else dict.fromkeys(_TEXT_KEYS, str)

@@ -1,1 +1,1 @@
-"""Starts a command line of burnish as several ranks. It knows no flag, and importing it imports no engine."""
+"""Runs a command line of burnish as several ranks. The command imports it, so torch and Ray are imported late."""

@@ -1,4 +1,4 @@
-"""What a launcher is given, and what it and the ranks that it starts expect of each other."""
+"""Describes a job to launch, and holds what all launchers and their ranks share: signals, statuses and the store."""
 
 import os
 import signal
@@ -30,17 +30,19 @@ class Recovery(Protocol):
 
 @dataclass(frozen=True)
 class Job:
+    """A command line to run on every rank, with the environment variables that it needs."""
+
     words: tuple[str, ...]  # after `burnish`
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # secrets among them
     recovery: Recovery | None = None
     sends_weights: bool = False  # over NCCL, to servers that may be on other machines
 
     def command(self) -> list[str]:
-        """-P keeps the working directory off the path, as the `burnish` script does: a file there hides no library."""
+        """Return a rank's command. With -P, a file in the working directory cannot hide a library."""
         return [sys.executable, "-P", "-m", "burnish", *self.words]
 
     def environment(self, place: tuple[int, int, int, int], host: str, port: int) -> dict[str, str]:
-        """For a child of this process, with what torchrun would tell it. `place` is in the order of `PLACE`."""
+        """Return a rank's environment, with what torchrun would tell it. `place` is in the order of `PLACE`."""
         defaults = {}
         if host == LOOPBACK and not self.sends_weights:
             defaults["NCCL_SOCKET_IFNAME"] = "lo"
@@ -50,7 +52,10 @@ class Job:
 
 
 def open_store(host: str) -> Any:
-    """Where the ranks meet. Left to itself, torch would listen on every interface."""
+    """Open the store at which the ranks meet, on `host` alone.
+
+    Left to itself, torch would listen on every interface.
+    """
     from torch.distributed import TCPStore
 
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -60,7 +65,7 @@ def open_store(host: str) -> Any:
 
 @cache
 def is_launched() -> bool:
-    """Whether burnish's own launcher started this process. If so, it will not outlive that launcher."""
+    """Return whether burnish's own launcher started this process. If so, it will not outlive that launcher."""
     if (parent := os.environ.pop(_PARENT, None)) is None:
         return False
 
@@ -83,7 +88,10 @@ def end_group(pid: int) -> None:
 
 @contextmanager
 def passing_signals() -> Iterator[tuple[list[int], Callable[[], None]]]:
-    """The signals so far, for a launcher to pass on, and a call that takes them over from an engine's own handlers."""
+    """Yield a list of signals for a launcher to pass on, and a call that starts to collect them there.
+
+    Make that call once torch or Ray has installed its own handlers.
+    """
     received: list[int] = []
     usual = {number: signal.getsignal(number) for number in (*SIGNALS, signal.SIGHUP, signal.SIGQUIT)}
 
@@ -109,7 +117,7 @@ def has_stopped(status: int) -> bool:
 
 
 def exit_status(statuses: Iterable[int | None], received: list[int]) -> int:
-    """One status for the job, from the ranks' own. A negative one names the signal that killed a rank."""
+    """Return one status for the job, from the ranks' own. A negative one names the signal that killed a rank."""
     failed = [status if status > 0 else 128 - status for status in statuses if status]
     if received and any(map(has_stopped, failed)) and 2 not in failed:
         return 128 + received[0]

@@ -1,4 +1,4 @@
-"""Joins a Ray cluster, or makes one on this machine that stays on loopback and reports nothing. It runs no job."""
+"""Joins a Ray cluster, or makes one on this machine that stays on loopback and reports nothing."""
 
 import importlib.util
 import logging
@@ -25,7 +25,7 @@ def require_ray() -> None:
 
 @contextmanager
 def local_cluster(cpus: int) -> Iterator[Path]:
-    """Yields a folder that lasts as long as the cluster. Ray's own files are in it too."""
+    """Start a cluster on this machine, and yield a folder that lasts as long as it. Ray's own files are in it too."""
     if getattr(sys.modules.get("ray._private.ray_constants"), "ENABLE_RAY_CLUSTER", False):
         raise InputError("Ray is already imported, too early to keep it on loopback. Run burnish as a command.")
     with ExitStack() as stack:
@@ -51,7 +51,7 @@ def local_cluster(cpus: int) -> Iterator[Path]:
 
 @contextmanager
 def existing_cluster(address: str) -> Iterator[Path]:
-    """Yields a folder that every node can reach, as it can the working directory."""
+    """Join a cluster, and yield a folder in the working directory, which every node can reach."""
     if "://" in address or address == "local":
         raise InputError("--ray_address takes auto or the head's host:port. Run the command on a node of the cluster.")
     with _environment(_ALWAYS), _connected(address), tempfile.TemporaryDirectory(prefix=".ray-", dir=".") as folder:
@@ -75,7 +75,7 @@ def _connected(address: str, **options: object) -> Iterator[None]:
 
 @contextmanager
 def _blocked(number: int) -> Iterator[None]:
-    """A terminal signals Ray's processes along with this one. They inherit the block, and so last until the save."""
+    """Block a signal for the processes started meanwhile, so that a hangup does not end Ray before the save."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [number])
     try:
         yield

@@ -20,7 +20,10 @@ _PATIENCE = 10.0  # seconds for the other ranks to exit by themselves after a fa
 
 
 def run(job: Job, size: int | None, *, address: str | None, max_restarts: int, use_gpu: bool) -> int:
-    """`size` None is a worker for each GPU. Without an `address`, the cluster is a new one on this machine."""
+    """Run the job and return its exit status.
+
+    `size` None asks for a worker for each GPU. Without an `address`, the cluster is a new one on this machine.
+    """
     require_ray()
     job = replace(job, variables=_variables(job, is_local=address is None))
     cluster = existing_cluster(address) if address else local_cluster(max(os.cpu_count() or 1, size or 1))
@@ -30,12 +33,12 @@ def run(job: Job, size: int | None, *, address: str | None, max_restarts: int, u
         take_over()
         gpus = int(ray.cluster_resources().get("GPU", 0))
         size, use_gpu = choose_workers(size, gpus, use_gpu=use_gpu, is_local=address is None)
-        board, finished = _start(job, size, storage, max_restarts=max_restarts, use_gpu=use_gpu)
-        return _follow(board, finished, received, max_restarts)
+        state, finished = _start(job, size, storage, max_restarts=max_restarts, use_gpu=use_gpu)
+        return _follow(state, finished, received, max_restarts)
 
 
 def choose_workers(size: int | None, gpus: int, *, use_gpu: bool, is_local: bool) -> tuple[int, bool]:
-    """How many, and whether each takes a GPU. An existing cluster may start machines with GPUs once they are needed."""
+    """Return how many workers to ask for, and whether each takes a GPU. An existing cluster may add GPUs on demand."""
     use_gpu = use_gpu and (gpus > 0 or not is_local)
     size = size or (gpus if use_gpu else 0) or 1
     if use_gpu and is_local and gpus < size:
@@ -47,7 +50,7 @@ def choose_workers(size: int | None, gpus: int, *, use_gpu: bool, is_local: bool
 
 
 def _variables(job: Job, *, is_local: bool) -> dict[str, str]:
-    """What the ranks need of this process's environment. Ray says which GPUs they see."""
+    """Return what the ranks need of this process's environment. Ray says which GPUs they see."""
     from huggingface_hub import get_token
 
     variables = {name: os.environ[name] for name in _HUB if name in os.environ} | dict(job.variables)
@@ -63,13 +66,13 @@ def _start(job: Job, size: int, storage: Path, *, max_restarts: int, use_gpu: bo
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    from burnish.launch.ray_worker import Board, SharedGpus, work
+    from burnish.launch.ray_worker import JobState, SharedGpus, work
 
     logging.getLogger("ray.train").setLevel(logging.ERROR)
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    board, folder = ray.remote(Board).options(num_cpus=0, scheduling_strategy=here).remote(), Path.cwd()
+    state, folder = ray.remote(JobState).options(num_cpus=0, scheduling_strategy=here).remote(), Path.cwd()
     trainer = DataParallelTrainer(
-        lambda: work(job, folder, board),  # Ray writes a config or a runtime_env into its logs, and a closure nowhere
+        lambda: work(job, folder, state),  # Ray writes a config or a runtime_env into its logs, and a closure nowhere
         backend_config=SharedGpus(),
         scaling_config=ScalingConfig(num_workers=size, use_gpu=use_gpu),
         run_config=RunConfig("burnish", str(storage), failure_config=FailureConfig(max_failures=max_restarts)),
@@ -84,17 +87,17 @@ def _start(job: Job, size: int, storage: Path, *, max_restarts: int, use_gpu: bo
 
     # On the main thread, Ray Train would answer Ctrl-C by ending the workers before they had saved.
     threading.Thread(target=fit, name="burnish-ray", daemon=True).start()
-    return board, finished
+    return state, finished
 
 
-def _follow(board: Any, finished: "Future[object]", received: list[int], max_restarts: int) -> int:
+def _follow(state: Any, finished: "Future[object]", received: list[int], max_restarts: int) -> int:
     """Print what the ranks print, and pass signals on, until the job is over."""
     import ray
 
     restarts, deadline = 0, float("inf")
     while True:
         is_over = bool(wait([finished], 0.2).done)
-        attempts, output, statuses = ray.get(board.collect.remote(list(received)))
+        attempts, output, statuses = ray.get(state.collect.remote(list(received)))
         for number, lines in output:
             say(lines.decode(errors="replace"), end="", stderr=number != 1, styled=True)
         if attempts - 1 > restarts:

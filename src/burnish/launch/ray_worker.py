@@ -1,4 +1,4 @@
-"""What a worker of Ray Train does: it runs one rank as a child process, as a local launcher would.
+"""Runs one rank in a worker of Ray Train, as a child process, just as the local launcher would.
 
 In the worker's own process, libraries would have read the environment before the job's variables were in it, the
 working directory would be Ray's, and no signal could reach the thread that trains.
@@ -22,8 +22,11 @@ _POLL = 0.2  # seconds
 
 
 @dataclass
-class Board:
-    """An actor beside the driver, which outlives the workers: their output and statuses come in, and signals go out."""
+class JobState:
+    """An actor beside the driver, which outlives the workers.
+
+    It collects their output and statuses, and passes signals.
+    """
 
     attempts: int = 0
     before: Any = None
@@ -32,7 +35,7 @@ class Board:
     statuses: dict[int, int] = field(default_factory=dict)
 
     def begin(self, found: Any) -> tuple[int, Any]:
-        """The attempt's number, and what the first attempt found."""
+        """Start an attempt. Return its number, and the checkpoints that the first attempt found."""
         self.attempts, self.statuses = self.attempts + 1, {}
         if self.attempts == 1:
             self.before = found
@@ -50,7 +53,10 @@ class Board:
 
 
 class SharedGpus(BackendConfig):
-    """Each rank sees its machine's GPUs and picks its own, as under torchrun. The ranks join each other themselves."""
+    """Lets each rank see its machine's GPUs and pick its own, as under torchrun.
+
+    The ranks join each other themselves.
+    """
 
     @property
     def backend_cls(self) -> type[Backend]:
@@ -61,8 +67,8 @@ class _SharedGpus(Backend):
     share_cuda_visible_devices = True
 
 
-def work(job: Job, folder: Path, board: Any) -> None:
-    """Raises only if the rank was lost, since Ray Train restarts the job after any exception."""
+def work(job: Job, folder: Path, state: Any) -> None:
+    """Run one rank. Raise only if it was lost, since Ray Train restarts the job after any exception."""
     context = ray.train.get_context()
     rank = context.get_world_rank()
     is_there, plan = folder.is_dir(), None
@@ -71,26 +77,26 @@ def work(job: Job, folder: Path, board: Any) -> None:
     if rank == 0:
         host = ray.util.get_node_ip_address()
         store = open_store(host)
-        plan = host, store.port, _restart_words(job, board)
+        plan = host, store.port, _restart_words(job, state)
     host, port, words = broadcast_from_rank_zero(plan)
     if is_there:
         place = (rank, context.get_world_size(), context.get_local_rank(), context.get_local_world_size())
         variables = job.environment(place, host, port) | {"PWD": str(folder)}
-        status = _run(replace(job, words=(*job.words, *words)).command(), variables, rank, board)
+        status = _run(replace(job, words=(*job.words, *words)).command(), variables, rank, state)
     else:
-        complaint = f"burnish: error: Rank {rank} has no folder {folder}. Run from one that every node shares.\n"
-        ray.get(board.post.remote(rank, [(2, complaint.encode())], status := 2))
-    if status < 0 and not ray.get(board.post.remote(rank, [], None)):
+        message = f"burnish: error: Rank {rank} has no folder {folder}. Run from one that every node shares.\n"
+        ray.get(state.post.remote(rank, [(2, message.encode())], status := 2))
+    if status < 0 and not ray.get(state.post.remote(rank, [], None)):
         raise RuntimeError(f"Rank {rank} was killed by signal {-status}.")
     barrier()  # the store must outlast every rank
 
 
-def _restart_words(job: Job, board: Any) -> list[str]:
-    attempt, before = ray.get(board.begin.remote(job.recovery.before() if job.recovery else None))
+def _restart_words(job: Job, state: Any) -> list[str]:
+    attempt, before = ray.get(state.begin.remote(job.recovery.before() if job.recovery else None))
     return job.recovery.words(before) if job.recovery and attempt > 1 else []
 
 
-def _run(command: list[str], variables: dict[str, str], rank: int, board: Any) -> int:
+def _run(command: list[str], variables: dict[str, str], rank: int, state: Any) -> int:
     pipe, passed = subprocess.PIPE, 0
     with subprocess.Popen(
         command, env=variables, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, start_new_session=True
@@ -107,7 +113,7 @@ def _run(command: list[str], variables: dict[str, str], rank: int, board: Any) -
                     end = text.rfind(b"\n") + 1 if status is None else len(text)
                     output += [(number, text[:end])] if end else []
                     unfinished[number] = text[end:]
-                signals = ray.get(board.post.remote(rank, output, status))
+                signals = ray.get(state.post.remote(rank, output, status))
                 if status is not None:
                     return status
                 if signals and not passed:

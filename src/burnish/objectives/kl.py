@@ -1,4 +1,4 @@
-"""Estimates of KL(policy, reference) from sampled tokens alone, for a loss or for a reward."""
+"""Estimates KL(policy, reference) from sampled tokens alone, for a loss or for a reward."""
 
 from collections.abc import Callable
 from typing import Literal

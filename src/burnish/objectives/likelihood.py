@@ -1,4 +1,4 @@
-"""The supervised losses."""
+"""The cross-entropy loss of supervised fine-tuning."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""What a loss is given and what it returns. No loss sees a model, a layout or padding."""
+"""Defines a loss, and what it is given. A loss sees one number for each target, and no model, layout or padding."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +14,18 @@ from torch import Tensor
 from burnish.errors import InputError
 from burnish.objectives.metrics import Metrics
 from burnish.sequence import IntArray, Sequence
+
+
+class Loss(Protocol):
+    """A pure function that returns a *sum* over the units it is given.
+
+    Normalisation lives in a `weights` column, so that any split of a step gives the same gradient.
+    """
+
+    @property
+    def head(self) -> "Head": ...
+
+    def __call__(self, scores: "Scores", batch: "Batch") -> tuple[Tensor, Metrics]: ...
 
 
 @dataclass(frozen=True)
@@ -36,7 +48,7 @@ class Head:
 
     @property
     def logprobs_only(self) -> "Head":
-        """The same logprobs, and nothing else."""
+        """A head that asks for the same logprobs, and nothing else."""
         return Head(self.temperature, within_candidates=self.within_candidates)
 
 
@@ -66,12 +78,6 @@ class Scores:
     def concatenate(parts: "list[Scores]") -> "Scores":
         names = [name for name, values in vars(parts[0]).items() if values is not None]
         return Scores(**{name: torch.cat([getattr(part, name) for part in parts]) for name in names})
-
-
-def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
-    """Copy an array to the device. Unless it comes from pinned memory, a copy can wait for the work queued there."""
-    tensor = torch.tensor(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 class Batch:
@@ -130,13 +136,7 @@ class Batch:
         return [sequence.columns[name] for sequence in self._sequences]
 
 
-class Loss(Protocol):
-    """A pure function that returns a *sum* over the units it is given.
-
-    Normalisation lives in a `weights` column, so that any split of a step gives the same gradient.
-    """
-
-    @property
-    def head(self) -> Head: ...
-
-    def __call__(self, scores: Scores, batch: Batch) -> tuple[Tensor, Metrics]: ...
+def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
+    """Copy an array to the device. Unless it comes from pinned memory, a copy can wait for the work queued there."""
+    tensor = torch.tensor(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -37,7 +37,7 @@ Metrics = Mapping[str, Statistic]
 
 
 def detach(metrics: Metrics) -> Metrics:
-    """The same statistics in fp32, keeping no graph alive."""
+    """Return the same statistics in fp32, keeping no graph alive."""
     return {name: type(s)(s.values.detach().float(), s.where) for name, s in metrics.items()}
 
 
@@ -55,7 +55,7 @@ def combine(parts: Iterable[Metrics]) -> dict[str, float]:
 
 
 class Pool:
-    """The statistics of many steps as if they had been one, kept as a few numbers for each name."""
+    """Combines the statistics of many steps as if they had been one, keeping a few numbers for each name."""
 
     def __init__(self) -> None:
         self._sums: dict[str, float] = {}
@@ -63,7 +63,7 @@ class Pool:
         self._weight = 0.0
 
     def add(self, parts: Iterable[Metrics], weight: float) -> None:
-        """One step's micro-batches. Its sums have been divided by `weight`, or by a fixed multiple of it."""
+        """Add one step's micro-batches, whose sums have been divided by `weight` or by a fixed multiple of it."""
         self._weight += weight
         for name, statistic in (item for part in parts for item in part.items()):
             values = _selected(statistic).double()

@@ -30,7 +30,7 @@ class Bounds:
     high: float = math.inf
 
     def ratio(self, log_c: Tensor, samples: Samples) -> Tensor:
-        """[N] -> [N], what is bounded."""
+        """[N] log c -> [N], the ratio that is bounded at this scope."""
         if self.scope in ("product", "geometric"):
             pool = samples.batch.sum if self.scope == "product" else samples.sequence_mean
             log_c = pool(log_c)[samples.batch.owner]
@@ -65,7 +65,7 @@ class Correction:
             factors = factors.where(~mask.broken(log_c, samples), 0)
 
         def spread(values: Tensor) -> tuple[Tensor, Tensor]:
-            """Over whatever has a weight of its own: tokens, or else sequences."""
+            """Return the values by token or by sequence, whichever has a weight of its own, and which count."""
             if weight is None or weight.scope in ("token", "prefix", "context"):
                 return values, samples.counted
             return samples.sequence_mean(values), samples.lengths > 0
@@ -79,7 +79,10 @@ class Correction:
 
 
 def stale_scope(level: Level) -> Scope:
-    """How a clipped loss weighs a stale sample. A product would leave a few long completions to carry the update."""
+    """Return the scope at which a clipped loss weighs a stale sample.
+
+    It is never the product, which would leave a few long completions to carry the update.
+    """
     return "token" if level == "token" else "geometric"
 
 

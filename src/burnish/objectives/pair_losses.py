@@ -1,4 +1,4 @@
-"""What one pair of completions costs, under each published preference loss. It knows no tokens and no batches."""
+"""The published preference losses, each as a function from P pairs of completions to their [P] losses."""
 
 import math
 from collections.abc import Callable
@@ -29,7 +29,7 @@ F_DIVERGENCES: dict[str, Callable[[Tensor, float], Tensor]] = {
 
 @dataclass(frozen=True)
 class Pairs:
-    """Each tensor is [2, P]: the chosen sides of P pairs, then the rejected ones."""
+    """What the losses read of P pairs. Each tensor is [2, P]: the chosen sides, then the rejected ones."""
 
     logratios: Tensor  # of the model to the reference
     reference: Tensor  # logprobs
@@ -59,7 +59,7 @@ class Pairs:
 
 
 def sigmoid(p: Pairs) -> Tensor:
-    """arXiv:2305.18290, eq. 7."""
+    """The loss of DPO (arXiv:2305.18290, eq. 7)."""
     return -logsigmoid(p.margin)
 
 
@@ -145,6 +145,8 @@ def _smoothed(p: Pairs, gaps: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class PairLoss:
+    """A loss with the options that it can be combined with."""
+
     cost: Callable[[Pairs], Tensor]  # -> [P]
     any_divergence: bool = False  # whether it reads `scores`
     smoothing: Literal["unused", "optional", "below half", "needed"] = "unused"

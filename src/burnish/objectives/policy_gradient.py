@@ -17,6 +17,9 @@ from burnish.objectives.surrogates import Clip
 class PolicyLoss:
     """sum(weights * (surrogate * correction * masks + beta * KL)) - entropy_coef * sum(entropy_weights * entropy).
 
+    With `Clip` and no correction, mask or bonus, this is minus GRPO's objective (arXiv:2402.03300, eq. 3), except
+    that `bias_correction` weighs the KL by the ratio.
+
     Reads the columns `weights` and `advantages`, `old_logprobs` if the weights have changed since sampling, and
     `entropy_weights` for the bonus. `sampler_logprobs` is optional, unless ratios or a correction start from it.
     """
@@ -26,8 +29,9 @@ class PolicyLoss:
     beta: float = 0.0
     kl_estimator: Estimator = "k3"
     bias_correction: bool = True  # weigh the KL by the ratio, so that its gradient is the KL's (arXiv:2512.02556)
-    top_entropy_quantile: float = 1.0  # the share of each unit's tokens that the surrogate trains (arXiv:2506.01939)
-    off_policy_threshold: float | None = None  # drop losers that are this much less likely now (arXiv:2512.02556)
+    top_entropy_quantile: float = 1.0  # the fraction of each unit's tokens that the surrogate trains (arXiv:2506.01939)
+    # Drop a sequence with a negative advantage if its mean logprob has fallen by more than this (arXiv:2512.02556).
+    off_policy_threshold: float | None = None
     entropy_coef: float | None = None  # 0 logs the bonus's metrics without applying it
     temperature: float = 1.0
     stale: bool = False  # the learner never scores the samples with the weights that wrote them
@@ -57,8 +61,8 @@ class PolicyLoss:
         return reads_ratio and not self.surrogate.from_sampler
 
     @property
-    def anchored_to_sampler(self) -> bool:
-        """Whether that column must be the sampler's logprobs, since no weight makes up for the samples' age."""
+    def old_is_sampler(self) -> bool:
+        """Whether `old_logprobs` must be the sampler's, since no correction makes up for the samples' age."""
         return self.stale and self.needs_old_logprobs and not (self.correction and self.correction.weight)
 
     @property
@@ -69,11 +73,13 @@ class PolicyLoss:
     def __call__(self, scores: Scores, batch: Batch) -> tuple[Tensor, Metrics]:
         assert scores.entropy is not None
         weights = batch["weights"]
-        samples = Samples(scores, batch, self._old(scores, batch), batch["advantages"], weights != 0, self.level)
-        losses, own = self._corrected(samples)
+        samples = Samples(
+            scores, batch, self._old_logprobs(scores, batch), batch["advantages"], weights != 0, self.level
+        )
+        losses, own = self._surrogate_losses(samples)
         metrics = {"entropy": Mean(scores.entropy, samples.counted), **own, **self._sampler_gap(samples)}
-        uncertain = self._uncertain(scores.entropy, samples)
-        losses = losses.where(uncertain, 0)
+        kept = self._entropy_mask(scores.entropy, samples)
+        losses = losses.where(kept, 0)
         if self.off_policy_threshold is not None:
             losses = losses.where(~_off_policy(samples, self.off_policy_threshold), 0)
         if self.beta:
@@ -83,14 +89,14 @@ class PolicyLoss:
         if self.entropy_coef is None:
             return loss, metrics
         metrics |= {"policy_loss": Sum(loss), "entropy_coef": Max(loss.new_full((), self.entropy_coef))}
-        return loss - self.entropy_coef * self._bonus(scores.entropy, uncertain, samples), metrics
+        return loss - self.entropy_coef * self._entropy_bonus(scores.entropy, kept, samples), metrics
 
-    def _old(self, scores: Scores, batch: Batch) -> Tensor:
+    def _old_logprobs(self, scores: Scores, batch: Batch) -> Tensor:
         if self.surrogate.from_sampler:
             return batch["sampler_logprobs"]
         return batch["old_logprobs"] if "old_logprobs" in batch else scores.logprobs.detach()
 
-    def _corrected(self, samples: Samples) -> tuple[Tensor, Metrics]:
+    def _surrogate_losses(self, samples: Samples) -> tuple[Tensor, Metrics]:
         if self.correction is None:
             return self.surrogate(samples)
         factors, metrics = self.correction(self._mismatch(samples), samples)
@@ -99,11 +105,11 @@ class PolicyLoss:
 
     def _mismatch(self, samples: Samples) -> Tensor:
         """[N], the learner's logprobs less the sampler's: the old ones, unless those are the sampler's own."""
-        borrowed = self.surrogate.from_sampler or self.anchored_to_sampler
-        own = samples.scores.logprobs.detach() if borrowed else samples.old_logprobs
+        from_sampler = self.surrogate.from_sampler or self.old_is_sampler
+        own = samples.scores.logprobs.detach() if from_sampler else samples.old_logprobs
         return (own - samples.batch["sampler_logprobs"]).where(samples.counted, 0)
 
-    def _uncertain(self, entropy: Tensor, samples: Samples) -> Tensor:
+    def _entropy_mask(self, entropy: Tensor, samples: Samples) -> Tensor:
         """[N], the counted tokens that pass the entropy mask."""
         if self.top_entropy_quantile == 1:
             return samples.counted
@@ -116,25 +122,20 @@ class PolicyLoss:
         kl = kl_estimate(log_ratio, self.kl_estimator)
         return kl * samples.token_ratio if self.bias_correction else kl
 
-    def _bonus(self, entropy: Tensor, uncertain: Tensor, samples: Samples) -> Tensor:
-        """The mean entropy (arXiv:2505.22312). Tokens that pass the mask share the weight of their whole unit."""
+    def _entropy_bonus(self, entropy: Tensor, kept: Tensor, samples: Samples) -> Tensor:
+        """Return the mean entropy (arXiv:2505.22312).
+
+        Tokens that pass the mask share the weight of their whole unit.
+        """
         if self.top_entropy_quantile < 1:
-            entropy = entropy / samples.per_unit(torch.nanmean, uncertain).where(uncertain, 1)
-        return (samples.batch["entropy_weights"] * entropy.where(uncertain, 0)).sum()
+            entropy = entropy / samples.per_unit(torch.nanmean, kept).where(kept, 1)
+        return (samples.batch["entropy_weights"] * entropy.where(kept, 0)).sum()
 
     def _sampler_gap(self, samples: Samples) -> Metrics:
-        """How far the sampler's logprobs are from the trainer's, under the same weights unless it is `stale`."""
+        """Measure how far the sampler's logprobs are from the learner's, under the same weights unless `stale`."""
         if not self.needs_old_logprobs or "sampler_logprobs" not in samples.batch or self.sampler_support == "unknown":
             return {}
         return gap_metrics(self._mismatch(samples), samples.counted)
-
-
-def _off_policy(samples: Samples, threshold: float) -> Tensor:
-    """[N], true under a negative advantage in a sequence whose mean logprob has fallen by more than `threshold`."""
-    batch = samples.batch
-    sampled = batch["sampler_logprobs"] if "sampler_logprobs" in batch else samples.old_logprobs  # noqa: SIM401
-    fall = samples.sequence_mean(sampled - samples.scores.logprobs.detach())
-    return (samples.advantages < 0) & (fall[batch.owner] > threshold)
 
 
 @dataclass(frozen=True)
@@ -188,3 +189,11 @@ class ValueLoss:
             "values_mean": Mean(values, counted),
             "values_clipfrac": Mean(bounded > error, counted),
         }
+
+
+def _off_policy(samples: Samples, threshold: float) -> Tensor:
+    """[N], true under a negative advantage in a sequence whose mean logprob has fallen by more than `threshold`."""
+    batch = samples.batch
+    sampled = batch["sampler_logprobs"] if "sampler_logprobs" in batch else samples.old_logprobs  # noqa: SIM401
+    fall = samples.sequence_mean(sampled - samples.scores.logprobs.detach())
+    return (samples.advantages < 0) & (fall[batch.owner] > threshold)

@@ -118,62 +118,6 @@ class SampledPreferenceLoss:
         return (weights * PAIR_LOSSES[self.loss_type].cost(pairs)).sum(), metrics
 
 
-def _sides(values: Tensor) -> Tensor:
-    """[B] -> [2, P]."""
-    return values.view(-1, 2).T
-
-
-def _pair_metrics(pairs: Pairs, where: Tensor | None = None) -> Metrics:
-    (chosen, rejected), logprobs = pairs.rewards, pairs.reference + pairs.logratios
-    values = {
-        "logps/chosen": logprobs[0],
-        "logps/rejected": logprobs[1],
-        "rewards/chosen": chosen,
-        "rewards/rejected": rejected,
-        "rewards/margins": chosen - rejected,
-        "rewards/accuracies": chosen > rejected,
-    }
-    return {name: Mean(value, where) for name, value in values.items()}
-
-
-def _desensitised(batch: Batch, alpha: float) -> Tensor:
-    """[N], `alpha` for targets past the length of their pair's shorter side, and else 1 (arXiv:2409.06411)."""
-    lengths, owner = batch.lengths, batch.owner
-    places = torch.arange(len(owner), device=owner.device) - (lengths.cumsum(0) - lengths)[owner]
-    return torch.where(places < _sides(lengths).amin(0)[owner // 2], 1.0, alpha)
-
-
-def _on_policy_weights(scores: Scores, batch: Batch) -> Tensor:
-    """[P], how much each pair resembles the model's own samples, without gradient (WPO, arXiv:2406.11827)."""
-    assert scores.collision is not None
-    aligned = batch.sum((scores.logprobs - scores.collision).detach()) / batch.lengths.clamp(min=1)
-    return _sides(aligned).sum(0).exp()
-
-
-def _check_divergence(divergence: str, losses: dict[str, PairLoss]) -> None:
-    if divergence not in F_DIVERGENCES:
-        raise InputError(f"f_divergence_type={divergence!r} is not valid: choose from {', '.join(F_DIVERGENCES)}.")
-    unfit = [name for name, loss in losses.items() if not loss.any_divergence] if losses else ["sft"]
-    if unfit and divergence != "reverse_kl":
-        fit = ", ".join(name for name, loss in PAIR_LOSSES.items() if loss.any_divergence)
-        raise InputError(
-            f"f_divergence_type={divergence!r} does not apply to the {unfit[0]} loss. "
-            f"Leave it out, or choose loss_type from {fit}."
-        )
-
-
-def _check_smoothing(smoothing: float, losses: dict[str, PairLoss]) -> None:
-    setting = f"label_smoothing={smoothing}"
-    if smoothing and all(loss.smoothing == "unused" for loss in losses.values()):
-        fit = ", ".join(name for name, loss in PAIR_LOSSES.items() if loss.smoothing != "unused")
-        raise InputError(f"{setting} is used by no loss in loss_type. Leave it out, or choose from {fit}.")
-    for name, loss in losses.items():
-        if loss.smoothing == "below half" and not 0 <= smoothing < 0.5:
-            raise InputError(f"{setting} does not suit the {name} loss. Make it 0 or more, and below 0.5.")
-        if loss.smoothing == "needed" and not 0 < smoothing < 1:
-            raise InputError(f"{setting} does not suit the {name} loss. Make it above 0 and below 1, such as 0.001.")
-
-
 @dataclass(frozen=True)
 class UnpairedLoss:
     """sum(weights * sigmoid(∓beta * (log ratio - baseline))), minus where `label` is 1 (KTO, arXiv:2402.01306, eq. 8).
@@ -226,3 +170,59 @@ class RankingLoss:
             "max_reward": Max(rewards),
         }
         return (batch.per_sequence("weights")[0::2] * losses).sum(), metrics
+
+
+def _sides(values: Tensor) -> Tensor:
+    """[B] -> [2, P], the chosen sides and then the rejected ones."""
+    return values.view(-1, 2).T
+
+
+def _pair_metrics(pairs: Pairs, where: Tensor | None = None) -> Metrics:
+    (chosen, rejected), logprobs = pairs.rewards, pairs.reference + pairs.logratios
+    values = {
+        "logps/chosen": logprobs[0],
+        "logps/rejected": logprobs[1],
+        "rewards/chosen": chosen,
+        "rewards/rejected": rejected,
+        "rewards/margins": chosen - rejected,
+        "rewards/accuracies": chosen > rejected,
+    }
+    return {name: Mean(value, where) for name, value in values.items()}
+
+
+def _desensitised(batch: Batch, alpha: float) -> Tensor:
+    """[N], `alpha` for targets past the length of their pair's shorter side, and else 1 (arXiv:2409.06411)."""
+    lengths, owner = batch.lengths, batch.owner
+    places = torch.arange(len(owner), device=owner.device) - (lengths.cumsum(0) - lengths)[owner]
+    return torch.where(places < _sides(lengths).amin(0)[owner // 2], 1.0, alpha)
+
+
+def _on_policy_weights(scores: Scores, batch: Batch) -> Tensor:
+    """[P], how much each pair resembles the model's own samples, without gradient (WPO, arXiv:2406.11827)."""
+    assert scores.collision is not None
+    aligned = batch.sum((scores.logprobs - scores.collision).detach()) / batch.lengths.clamp(min=1)
+    return _sides(aligned).sum(0).exp()
+
+
+def _check_divergence(divergence: str, losses: dict[str, PairLoss]) -> None:
+    if divergence not in F_DIVERGENCES:
+        raise InputError(f"f_divergence_type={divergence!r} is not valid: choose from {', '.join(F_DIVERGENCES)}.")
+    unfit = [name for name, loss in losses.items() if not loss.any_divergence] if losses else ["sft"]
+    if unfit and divergence != "reverse_kl":
+        fit = ", ".join(name for name, loss in PAIR_LOSSES.items() if loss.any_divergence)
+        raise InputError(
+            f"f_divergence_type={divergence!r} does not apply to the {unfit[0]} loss. "
+            f"Leave it out, or choose loss_type from {fit}."
+        )
+
+
+def _check_smoothing(smoothing: float, losses: dict[str, PairLoss]) -> None:
+    setting = f"label_smoothing={smoothing}"
+    if smoothing and all(loss.smoothing == "unused" for loss in losses.values()):
+        fit = ", ".join(name for name, loss in PAIR_LOSSES.items() if loss.smoothing != "unused")
+        raise InputError(f"{setting} is used by no loss in loss_type. Leave it out, or choose from {fit}.")
+    for name, loss in losses.items():
+        if loss.smoothing == "below half" and not 0 <= smoothing < 0.5:
+            raise InputError(f"{setting} does not suit the {name} loss. Make it 0 or more, and below 0.5.")
+        if loss.smoothing == "needed" and not 0 < smoothing < 1:
+            raise InputError(f"{setting} does not suit the {name} loss. Make it above 0 and below 1, such as 0.001.")

@@ -1,4 +1,4 @@
-"""Sampled tokens as a surrogate sees them, and how much likelier the policy has made them since."""
+"""Computes the importance ratios of sampled tokens, and defines the interface of the surrogates that use them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -63,8 +63,8 @@ class Samples:
         """[N] -> [B], over counted targets."""
         return self.batch.sum(values.float().where(self.counted, 0)) / self.lengths.clamp(min=1)
 
-    def share(self, flags: Tensor) -> Mean:
-        """How often [N] `flags` hold, among whatever has a ratio of its own: tokens, or else sequences."""
+    def fraction(self, flags: Tensor) -> Mean:
+        """Measure how often [N] `flags` hold, among whatever has a ratio of its own: tokens, or else sequences."""
         if self.level in ("token", "sequence_token"):
             return Mean(flags, self.counted)
         return Mean(self.sequence_mean(flags), self.lengths > 0)
@@ -80,7 +80,7 @@ class Samples:
 
 
 class Surrogate(ABC):
-    """The policy term of a loss: [N] losses and their metrics. Each is a frozen dataclass of its own parameters."""
+    """The policy term of a loss. Each is a frozen dataclass of its parameters, and returns [N] losses and metrics."""
 
     compares_tokens: ClassVar[bool] = False  # it ranks the tokens of a unit
     proportional: ClassVar[bool] = True  # an advantage of 0 gives no gradient

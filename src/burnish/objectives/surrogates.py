@@ -1,4 +1,4 @@
-"""The policy terms: each bounds or reshapes the importance ratio in its own way."""
+"""The surrogate objectives of policy-gradient methods. Each bounds or reshapes the importance ratio in its own way."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,7 @@ Divergence = Literal["binary_tv", "binary_kl", "topk_tv", "topk_kl"]
 
 @dataclass(frozen=True)
 class Clip(Surrogate):
-    """PPO's pessimistic bound (arXiv:1707.06347, eq. 7).
+    """-min(ratio * A, clip(ratio, 1 - low, 1 + high) * A), as in PPO (arXiv:1707.06347, eq. 7) and GRPO.
 
     `cap` bounds the ratio under a negative advantage too: dual clipping (arXiv:1912.09729, arXiv:2505.07291).
     """
@@ -33,15 +33,15 @@ class Clip(Surrogate):
         losses = -torch.minimum(capped * advantages, ratio.clamp(1 - self.low, 1 + self.high) * advantages)
         low, high = self.clipped(samples)
         return losses, {
-            "clip_ratio/low_mean": samples.share(low),
+            "clip_ratio/low_mean": samples.fraction(low),
             "clip_ratio/low_min": Min(samples.sequence_mean(low), samples.lengths > 0),
-            "clip_ratio/high_mean": samples.share(high),
+            "clip_ratio/high_mean": samples.fraction(high),
             "clip_ratio/high_max": Max(samples.sequence_mean(high)),
-            "clip_ratio/region_mean": samples.share(low | high),
+            "clip_ratio/region_mean": samples.fraction(low | high),
         }
 
     def clipped(self, samples: Samples) -> tuple[Tensor, Tensor]:
-        """Two [N] masks: where the lower bound holds the ratio back, and where the upper one does."""
+        """Return two [N] masks: where the lower bound holds the ratio back, and where the upper one does."""
         ratio, advantages = samples.ratio, samples.advantages
         return (ratio < 1 - self.low) & (advantages < 0), (ratio > 1 + self.high) & (advantages > 0)
 
@@ -56,7 +56,9 @@ class Cispo(Surrogate):
 
     def __call__(self, samples: Samples) -> tuple[Tensor, Metrics]:
         capped = (samples.ratio > self.cap) & (samples.advantages > 0)
-        return samples.reinforce(samples.ratio.clamp(self.floor, self.cap)), {"cispo_clip_ratio": samples.share(capped)}
+        return samples.reinforce(samples.ratio.clamp(self.floor, self.cap)), {
+            "cispo_clip_ratio": samples.fraction(capped)
+        }
 
 
 @dataclass(frozen=True)
@@ -109,12 +111,12 @@ class RolloutIS(Surrogate):
 
     def __call__(self, samples: Samples) -> tuple[Tensor, Metrics]:
         inside = (1 - self.low < samples.ratio) & (samples.ratio < 1 + self.high)
-        return samples.reinforce(samples.ratio * inside), {"clip_ratio/region_mean": samples.share(~inside)}
+        return samples.reinforce(samples.ratio * inside), {"clip_ratio/region_mean": samples.fraction(~inside)}
 
 
 @dataclass(frozen=True)
 class ImportanceSampling(Surrogate):
-    """The unbiased estimate, with no bound."""
+    """-ratio * A, the unbiased estimate, with no bound."""
 
     def __call__(self, samples: Samples) -> tuple[Tensor, Metrics]:
         return -samples.ratio * samples.advantages, {}
@@ -171,24 +173,6 @@ class KLCov(Surrogate):
         return losses, {"kl_cov_penalty": Mean(penalty, samples.counted)}
 
 
-def _covariance(samples: Samples) -> Tensor:
-    """[N], each token's term in its unit's covariance."""
-    logprobs, advantages = samples.scores.logprobs.detach(), samples.advantages
-    centred = [values - samples.per_unit(torch.nanmean, values) for values in (logprobs, advantages)]
-    return centred[0] * centred[1]
-
-
-def _highest(priority: Tensor, eligible: Tensor, share: float, samples: Samples) -> Tensor:
-    """[N], the eligible tokens that come first in their unit: a `share` of its counted ones, and at least one."""
-    priority = priority.where(eligible, -torch.inf)
-    chosen = []
-    for span in samples.batch.unit_targets:
-        ranks = priority[span].argsort(descending=True, stable=True).argsort()
-        # The slack keeps a product that is whole on paper from rounding down to one less.
-        chosen.append(ranks < (samples.counted[span].sum() * (share * (1 + 1e-6))).floor().clamp(min=1))
-    return torch.cat(chosen) & eligible
-
-
 @dataclass(frozen=True)
 class TrustRegion(Surrogate):
     """Drops a token that is moving away from the sampler and has passed `low` (downwards) or `high` (upwards).
@@ -241,6 +225,24 @@ def with_candidates(sequence: Sequence, scores: Scores) -> Sequence:
     absent = (tokens != sequence.targets[:, None]).all(-1)
     tokens[absent, -1], logprobs[absent, -1] = sequence.targets[absent], scores.logprobs.numpy()[absent]
     return replace(sequence, candidates=tokens).with_columns(sampler_candidate_logprobs=logprobs)
+
+
+def _covariance(samples: Samples) -> Tensor:
+    """[N], each token's term in its unit's covariance."""
+    logprobs, advantages = samples.scores.logprobs.detach(), samples.advantages
+    centred = [values - samples.per_unit(torch.nanmean, values) for values in (logprobs, advantages)]
+    return centred[0] * centred[1]
+
+
+def _highest(priority: Tensor, eligible: Tensor, share: float, samples: Samples) -> Tensor:
+    """[N], the eligible tokens that come first in their unit: a `share` of its counted ones, and at least one."""
+    priority = priority.where(eligible, -torch.inf)
+    chosen = []
+    for span in samples.batch.unit_targets:
+        ranks = priority[span].argsort(descending=True, stable=True).argsort()
+        # The slack keeps a product that is whole on paper from rounding down to one less.
+        chosen.append(ranks < (samples.counted[span].sum() * (share * (1 + 1e-6))).floor().clamp(min=1))
+    return torch.cat(chosen) & eligible
 
 
 def _with_rest(logprobs: Tensor, floor: float) -> Tensor:

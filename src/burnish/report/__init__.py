@@ -1,4 +1,7 @@
-"""One offline page from the records of runs. It knows their format, and nothing of torch or of any trainer."""
+"""Writes one offline page from the records of runs.
+
+It must not import torch, so that `burnish report` starts quickly.
+"""
 
 from burnish.report.page import write_report
 

@@ -1,4 +1,4 @@
-"""The options of runs side by side, and which of them differ. Data and rewards count as options."""
+"""Sets the options of runs side by side, and finds which of them differ. Data and rewards count as options."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ _MINOR = """logging_ log_ save_ eval_ do_ per_device_eval_ load_best metric_for_
 
 
 @dataclass(frozen=True)
-class Option:
+class ComparedOption:
     name: str
     values: list[str | None]  # None for a run that has no such option, or whose record does not say
     differs: bool
@@ -38,8 +38,8 @@ class _Value:
         return (self.outline or self.text) != (other.outline or other.text)
 
 
-def compare(records: Sequence[Record]) -> list[Option]:
-    """Every option of any run, the most telling first."""
+def compare(records: Sequence[Record]) -> list[ComparedOption]:
+    """Return every option of any run, with those most likely to explain a difference first."""
     runs = [_sections(record.run) for record in records]
     options = []
     for section in ("model", "data", "rewards", "given", "config", "peft", "chosen", "versions"):
@@ -48,7 +48,7 @@ def compare(records: Sequence[Record]) -> list[Option]:
             known = [run[section].get(name) for run in runs if section in run]
             values = [run.get(section, {}).get(name) for run in runs]
             conflicts = name not in _LABELS and any(a and b and a.differs_from(b) for a, b in combinations(known, 2))
-            options.append(Option(name, _texts(values), conflicts or None in known, conflicts))
+            options.append(ComparedOption(name, _texts(values), conflicts or None in known, conflicts))
     minor = tuple(_MINOR.split())
     return sorted(options, key=lambda option: (option.name.startswith(minor), option.differs > option.conflicts))
 
@@ -58,12 +58,12 @@ def spell_rewards(weights: Mapping[str, float]) -> str:
 
 
 def data_reports(run: Json) -> Json:
-    """The counts of each dataset, by its title."""
+    """Return the counts of each dataset, by its title."""
     return ({TRAIN: run["data"]} if run.get("data") else {}) | (run.get("eval_data") or {})
 
 
 def _texts(values: list[_Value | None]) -> list[str | None]:
-    """Values that read the same, and are not, show the start of a digest."""
+    """Spell the values. Those that read the same but differ get the start of a digest."""
     pairs = combinations(filter(None, values), 2)
     unclear = {one.text for one, other in pairs if one.text == other.text and one.differs_from(other)}
 

@@ -1,4 +1,4 @@
-"""What the page says about each run, as plain JSON. It knows nothing of how that is drawn."""
+"""Collects what the page says about each run, as plain JSON for its scripts to draw."""
 
 import os
 from collections import defaultdict
@@ -6,22 +6,21 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from itertools import groupby
 
-from burnish.report.comparison import TRAIN, Option, data_reports
+from burnish.report.comparison import TRAIN, ComparedOption, data_reports
 from burnish.report.curves import evaluation_curves, evaluations, training_curves
-from burnish.report.figures import figures
-from burnish.report.verdict import verdict
+from burnish.report.summary import figures, status_and_notes
 from burnish.runtime.records import FOLDER, Json, Record
 
 _FACTS = ("trainer", "model", "headline", "started", "max_steps", "resumed_at")
 
 
-def describe(records: Sequence[Record], options: Sequence[Option]) -> list[Json]:
+def describe(records: Sequence[Record], options: Sequence[ComparedOption]) -> list[Json]:
     differing = {option.name for option in options if option.conflicts}
     return [{"name": _name(record, records)} | _run(record, differing) for record in records]
 
 
 def sampled_steps(record: Record) -> list[Json]:
-    """Each step that has samples, with what the whole step came to."""
+    """Return each step that has samples, with the rewards of the whole step."""
     metrics = {line["step"]: line["metrics"] for line in record.steps}
     steps = []
     for step, lines in groupby(record.samples, lambda line: line["step"]):
@@ -34,7 +33,7 @@ def sampled_steps(record: Record) -> list[Json]:
 def _run(record: Record, differing: Collection[str]) -> Json:
     curves = training_curves(record)
     evals = evaluation_curves(record, curves)
-    status, notes = verdict(record, curves, evals)
+    status, notes = status_and_notes(record, curves, evals)
     steps = list(dict.fromkeys(line["step"] for line in record.steps))
     return {fact: record.run[fact] for fact in _FACTS} | {
         "status": asdict(status),
@@ -52,7 +51,7 @@ def _run(record: Record, differing: Collection[str]) -> Json:
 
 
 def _name(record: Record, records: Sequence[Record]) -> str:
-    """Runs of one name are told apart by where their paths part."""
+    """Name a run. Runs of one name are told apart by where their paths differ."""
     name: str = record.run["name"]
     namesakes = [other.folder.resolve() for other in records if other.run["name"] == name]
     if len(namesakes) == 1:
@@ -62,7 +61,7 @@ def _name(record: Record, records: Sequence[Record]) -> str:
 
 
 def _seconds(record: Record) -> dict[str, float]:
-    """By phase. A step counts the evaluation before it, which leaves those after the last step to be added."""
+    """Total the time by phase. A step counts the evaluation before it, so those after the last step are added."""
     seconds: dict[str, float] = defaultdict(float)
     for line in record.steps:
         for phase, spent in line["seconds"].items():
@@ -74,7 +73,7 @@ def _seconds(record: Record) -> dict[str, float]:
 
 
 def _warnings(record: Record) -> list[Json]:
-    """One for each kind, or each message that has no kind, with every step at which it came."""
+    """Merge the warnings by kind, or by message if they have none, with every step at which each came."""
     merged: dict[str, Json] = {}
     for warning in record.warnings:
         first = {"kind": warning["kind"], "message": warning["message"], "steps": []}
@@ -83,7 +82,7 @@ def _warnings(record: Record) -> list[Json]:
 
 
 def _datasets(run: Json) -> list[Json]:
-    """Each set's title, name and report. A record without `datasets` has only the counts of an evaluation set."""
+    """Return each set's title, name and report. A record without `datasets` has only an evaluation set's counts."""
     described = run.get("datasets") or {}
     summaries = {TRAIN: run.get("data_summary")}
     summaries |= {title: _summary(report) for title, report in data_reports(run).items() if title != TRAIN}

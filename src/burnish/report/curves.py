@@ -1,4 +1,4 @@
-"""A record's metrics as curves. A value that was not finite stays in its curve, as None."""
+"""Turns a record's metrics into curves. A value that was not finite stays in its curve, as None."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -35,7 +35,7 @@ class Curve:
         return self.key + _AFTER_TRAINING * self.is_after_training
 
     def add(self, step: int, value: float | None) -> None:
-        """Of two values at one step, the later stays."""
+        """Append a value, replacing any earlier one at the same step."""
         if self.steps and self.steps[-1] == step:
             del self.steps[-1], self.values[-1]
         self.steps.append(step)
@@ -56,7 +56,10 @@ def training_curves(record: Record) -> dict[str, Curve]:
 
 
 def evaluation_curves(record: Record, training: Iterable[str]) -> list[Curve]:
-    """`eval_math_loss` joins the chart of `loss`, if training has one, as `eval_math`."""
+    """Return the curves of evaluations.
+
+    `eval_math_loss` joins the chart of `loss`, if training has one, as `eval_math`.
+    """
     curves: dict[tuple[str, str], Curve] = {}
     charts, logged = {*training, record.run["headline"]}, set[str]()
     for line in evaluations(record):
@@ -75,10 +78,10 @@ def evaluation_curves(record: Record, training: Iterable[str]) -> list[Curve]:
 
 
 def evaluations(record: Record) -> Iterator[Json]:
-    """Each with its `after_training`, less those that only repeat an earlier result.
+    """Yield each evaluation with its `after_training`, leaving out those that only repeat an earlier result.
 
-    One after training may have scored the best checkpoint or other rows, so it must not pass for the last step's.
-    Where a record does not mark it, it is the second of its kind at the last step.
+    One after training may have scored the best checkpoint or other rows, so it must not pass for the last step's. Where
+    a record does not mark it, it is the second of its kind at the last step.
     """
     results: dict[tuple[object, ...], list[Json]] = {}
     last = record.steps[-1]["step"] if record.steps else None

@@ -1,4 +1,4 @@
-"""Puts the template, its styles, its scripts and the runs' data into one file. It knows nothing of what they say.
+"""Puts the template, its styles, its scripts and the runs' data into one file.
 
 The data travels as gzipped JSON in base64, so no text of a user's is ever read by the HTML parser.
 """

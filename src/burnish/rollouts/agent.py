@@ -1,4 +1,4 @@
-"""Episodes of several turns, with tools and environments. Each runs by itself, and they are decoded together."""
+"""Runs episodes of several turns, with tools and environments. Each is a coroutine, and they are decoded together."""
 
 import asyncio
 import reprlib
@@ -18,43 +18,20 @@ from burnish.errors import InputError, PixelsError, SamplerLostError
 from burnish.rewards.completions import prefill_of
 from burnish.rollouts import background
 from burnish.rollouts.contents import Content, as_content, joined
-from burnish.rollouts.environments import Environments, Instance, Kind
+from burnish.rollouts.environments import EnvironmentInstance, Environments, Kind
 from burnish.rollouts.history import EpisodeHistory
 from burnish.rollouts.rewards import read_reward
 from burnish.rollouts.rollout import Rollout, RolloutRequest, as_completion, parsed
-from burnish.rollouts.tools import FAILURES, ODDITIES, Caller
+from burnish.rollouts.tools import CONVERSIONS, FAILURES, ToolCaller
 from burnish.rollouts.user_functions import copied
 from burnish.runtime.logs import warn_once
 from burnish.sampling.base import Affinity
 from burnish.sequence import Completion, Ending, Episode, Prompt
 
 
-class Lockstep:
-    def __init__(self, num_episodes: int) -> None:
-        self._num_playing = num_episodes
-        self._waiting: dict[int, asyncio.Future[None]] = {}
-
-    async def wait(self, episode: int) -> None:
-        """Until every episode that has not ended waits too. They go on in the order of their numbers."""
-        loop = asyncio.get_running_loop()
-        self._waiting[episode] = turn = loop.create_future()
-        loop.call_soon(self._start_round)  # not at once, or the last to come would go first
-        await turn
-
-    def leave(self) -> None:
-        self._num_playing -= 1
-        self._start_round()
-
-    def _start_round(self) -> None:
-        if len(self._waiting) == self._num_playing:
-            for episode in sorted(self._waiting):
-                if not (turn := self._waiting.pop(episode)).cancelled():
-                    turn.set_result(None)
-
-
 @dataclass(frozen=True, kw_only=True)
 class EpisodeLimits:
-    """None is no limit."""
+    """Bounds on one episode. None means no limit."""
 
     tool_rounds: int | None = None
     turns: int | None = None  # of the assistant
@@ -63,20 +40,10 @@ class EpisodeLimits:
     result_length: int | None = None  # characters
 
 
-def check_template(chat: Chat, environments: Environments) -> None:
-    """Refuse a template that cannot serve these episodes."""
-    for kind in environments.kinds.values():
-        needs = dict.fromkeys(
-            ("tools", "bridge to tools", TOOL_PARSING) if kind.schemas else (), "Tools cannot be used"
-        )
-        needs |= {"bridge to user": f"{kind.name} cannot answer the assistant"} if kind.responder else {}
-        for capability, consequence in needs.items():
-            if reason := chat.refusals.get(capability):
-                raise InputError(f"{consequence} with this chat template. {reason}")
-
-
 @dataclass(frozen=True)
 class Agent:
+    """Produces rollouts in which the model calls tools and talks to an environment."""
+
     chat: Chat
     environments: Environments
     limits: EpisodeLimits
@@ -85,43 +52,44 @@ class Agent:
     in_lockstep: bool = False  # slower with slow tools, but even the last bits of logprobs are repeatable
     reported: set[tuple[str, str]] = field(default_factory=set)
 
-    def start(self, commission: RolloutRequest) -> AbstractContextManager[list[Rollout]]:
-        share, n = commission.share, commission.n
-        rows, kinds = share.rows, self._kinds(share.rows)
-        lent = {kind: kind.lend(count * n) for kind, count in Counter(kinds).items()}
-        instances = {kind: iter(each) for kind, each in lent.items()}
-        group_seeds = self.random.integers(2**31, size=len(share.batch)).tolist()
-        seeds = [self.random.integers(2**62, size=n).tolist() for _ in share.batch]
-        plays = list[Callable[[], Awaitable[Rollout]]]()
-        lockstep = Lockstep(len(rows) * n) if self.in_lockstep else None
-        for place, (row, kind) in enumerate(zip(rows, kinds, strict=True), share.start):
+    def start(self, request: RolloutRequest) -> AbstractContextManager[list[Rollout]]:
+        shard, n = request.shard, request.n
+        rows, kinds = shard.rows, self._kinds(shard.rows)
+        acquired = {kind: kind.acquire(count * n) for kind, count in Counter(kinds).items()}
+        instances = {kind: iter(each) for kind, each in acquired.items()}
+        group_seeds = self.random.integers(2**31, size=len(shard.batch)).tolist()
+        seeds = [self.random.integers(2**62, size=n).tolist() for _ in shard.batch]
+        runs = list[Callable[[], Awaitable[Rollout]]]()
+        lockstep = _Lockstep(len(rows) * n) if self.in_lockstep else None
+        for place, (row, kind) in enumerate(zip(rows, kinds, strict=True), shard.start):
             affinity = Affinity()
             for seed in seeds[place]:
-                episode = _Episode(self, kind, next(instances[kind]), commission, seed, affinity, len(plays), lockstep)
-                plays.append(partial(episode.play, row, group_seeds[place]))
-        return self._played(plays, lent, commission)
+                episode = _Episode(self, kind, next(instances[kind]), request, seed, affinity, len(runs), lockstep)
+                runs.append(partial(episode.run, row, group_seeds[place]))
+        return self._run_all(runs, acquired, request)
 
     @contextmanager
-    def _played(
+    def _run_all(
         self,
-        plays: list[Callable[[], Awaitable[Rollout]]],
-        lent: dict[Kind, list[Instance]],
-        commission: RolloutRequest,
+        runs: list[Callable[[], Awaitable[Rollout]]],
+        acquired: dict[Kind, list[EnvironmentInstance]],
+        request: RolloutRequest,
     ) -> Iterator[list[Rollout]]:
         async def together() -> list[Rollout]:
-            return await asyncio.gather(*(play() for play in plays))
+            return await asyncio.gather(*(run() for run in runs))
 
-        desk = commission.desk
+        main_thread = request.main_thread
         try:
-            with nullcontext() if desk else commission.sampler.episodes():
-                rollouts = background.run(desk.while_open(together()) if desk else together())
-            self._check_groups(rollouts, commission.n)
+            with nullcontext() if main_thread else request.sampler.episodes():
+                rollouts = background.run(main_thread.while_open(together()) if main_thread else together())
+            self._check_groups(rollouts, request.n)
             yield rollouts
         finally:  # only now, since reward functions may look at the environments
-            for kind, instances in lent.items():
-                kind.take_back(instances)
+            for kind, instances in acquired.items():
+                kind.release(instances)
 
     def _check_groups(self, rollouts: list[Rollout], n: int) -> None:
+        """Warn if the members of a group were given different prompts."""
         prompts = [rollout.sequence.tokens[: -len(rollout.completion_ids)] for rollout in rollouts]
         if not all(np.array_equal(prompt, prompts[index - index % n]) for index, prompt in enumerate(prompts)):
             warn_once(
@@ -135,7 +103,7 @@ class Agent:
         metrics["episodes/mean_turns"] = counts["turns"] / len(episodes)
         if any(kind.schemas for kind in self._kinds(batch)):
             metrics["tools/call_frequency"] = counts["call"] / len(episodes)
-            for name in ("failure", *FAILURES, *ODDITIES):
+            for name in ("failure", *FAILURES, *CONVERSIONS):
                 metrics[f"tools/{name}_frequency"] = counts[name] / max(counts["call"], 1)
         return metrics
 
@@ -145,57 +113,53 @@ class Agent:
 
 @dataclass(frozen=True)
 class _Episode:
+    """One conversation: reset the environment, then sample a turn and answer it until the episode ends."""
+
     agent: Agent
     kind: Kind
-    instance: Instance
-    commission: RolloutRequest
+    instance: EnvironmentInstance
+    request: RolloutRequest
     seed: int
     affinity: Affinity
     number: int
-    lockstep: Lockstep | None
+    lockstep: "_Lockstep | None"
 
-    async def play(self, row: PromptRow, group_seed: int) -> Rollout:
-        chat, limits, sampler, render = (
-            self.agent.chat,
-            self.agent.limits,
-            self.commission.sampler,
-            self.commission.render,
-        )
-        caller = Caller(self.kind, self.instance, limits.tool_seconds, limits.result_length, self.agent.reported)
+    async def run(self, row: PromptRow, group_seed: int) -> Rollout:
+        chat, limits, request = self.agent.chat, self.agent.limits, self.request
+        caller = ToolCaller(self.kind, self.instance, limits.tool_seconds, limits.result_length, self.agent.reported)
         try:
             opened, prompt = await self._reset(row, group_seed), row.served
             if opened is not row:
-                prompt = render(opened) if render else chat.prompt(opened.prompt, **opened.options)
-            transcript = EpisodeHistory(
-                chat, opened, prompt, sampler.max_new_tokens(len(prompt.tokens), self.commission.params)
-            )
-            ending = await self._converse(opened, transcript, caller)
+                prompt = request.render(opened) if request.render else chat.prompt(opened.prompt, **opened.options)
+            max_tokens = request.sampler.max_new_tokens(len(prompt.tokens), request.params)
+            history = EpisodeHistory(chat, opened, prompt, max_tokens)
+            ending = await self._converse(opened, history, caller)
             if self.lockstep:
                 self.lockstep.leave()
-            earned = await self._reward()
+            environment_rewards = await self._reward()
         except SamplerLostError:
             raise
         except InputError as error:
             raise InputError(f"In an episode of {row.label}: {error}") from error.__cause__ or error
         return Rollout(
-            sequence=transcript.sequence(),
+            sequence=history.sequence(),
             ending=ending,
-            completion=transcript.messages,
-            completion_ids=transcript.context.tokens[len(prompt.tokens) :],
-            version=transcript.version,
+            completion=history.messages,
+            completion_ids=history.context.tokens[len(prompt.tokens) :],
+            version=history.version,
             prompt=None if opened is row else opened.prompt,
             fields={"environments": self.instance.environment} if self.kind.has_environment else {},
-            earned=earned,
-            counts=caller.counts + Counter(turns=transcript.num_turns),
+            environment_rewards=environment_rewards,
+            counts=caller.counts + Counter(turns=history.num_turns),
         )
 
     async def _reset(self, row: PromptRow, seed: int) -> PromptRow:
-        """The row, or a copy whose prompt ends, before any prefill, with what the environment says first."""
+        """Reset the environment, and return the row with what it said added to the prompt, before any prefill."""
         if not self.kind.has_environment:
             return row
-        await self.kind.fill(self.instance, self.agent.limits.environment_seconds)
+        await self.kind.create_environment(self.instance, self.agent.limits.environment_seconds)
         arguments = self.kind.reset_arguments({"prompt": row.prompt} | row.columns, seed)
-        opening = await self._say("reset", partial(self.instance.environment.reset, **arguments))
+        opening = await self._ask_for_content("reset", partial(self.instance.environment.reset, **arguments))
         messages: Any = row.prompt
         if opening:
             at = len(messages) - (2 if len(messages) > 1 and prefill_of(messages) else 1)
@@ -205,15 +169,16 @@ class _Episode:
             raise InputError(f"the prompt is empty, and {self.kind.name}.reset added nothing. Return the task from it.")
         return row
 
-    async def _converse(self, row: PromptRow, transcript: EpisodeHistory, caller: Caller) -> Ending:
+    async def _converse(self, row: PromptRow, history: EpisodeHistory, caller: ToolCaller) -> Ending:
+        """Sample turns and answer them, and return why the episode ended."""
         limits, responder, num_rounds = self.agent.limits, self.kind.responder, 0
         while True:
             if self.lockstep:
                 await self.lockstep.wait(self.number)
-            completion = await self._sample(transcript)
-            turn = self._read(replace(row, prompt=[*row.prompt, *transcript.messages]), completion, transcript.context)
-            transcript.add_turn(completion, turn)
-            is_last = transcript.num_turns == limits.turns
+            completion = await self._sample(history)
+            turn = self._parse_turn(replace(row, prompt=[*row.prompt, *history.messages]), completion, history.context)
+            history.add_turn(completion, turn)
+            is_last = history.num_turns == limits.turns
             if completion.finish_reason == "length":
                 return "length"
             if self.kind.schemas and ("tool_calls" in turn or "invalid_tool_calls" in turn):
@@ -223,31 +188,29 @@ class _Episode:
             elif responder is None:
                 return "answer"
             else:  # also after the last turn, which it may need to see for the reward
-                call = partial(
-                    getattr(self.instance.environment, responder), copied([*row.prompt, *transcript.messages])
-                )
-                if (content := await self._say(responder, call)) is None:
+                call = partial(getattr(self.instance.environment, responder), copied([*row.prompt, *history.messages]))
+                if (content := await self._ask_for_content(responder, call)) is None:
                     return "environment"
                 if is_last:
                     return "rounds"
                 answers = [{"role": "user", "content": content}]
             try:
-                fits = transcript.add_answers(answers)
+                fits = history.add_answers(answers)
             except PixelsError as error:  # the model may have asked for an empty crop
                 if answers[0]["role"] != "tool":
                     raise
-                fits = transcript.add_answers(caller.without_images(answers, error))
+                fits = history.add_answers(caller.without_images(answers, error))
             if not fits:
                 return "no_room"
 
-    async def _sample(self, transcript: EpisodeHistory) -> Completion:
-        sampler, desk = self.commission.sampler, self.commission.desk
-        params = replace(self.commission.params, max_tokens=transcript.room, seed=self.seed + transcript.num_turns)
-        sample = partial(desk.sample, sampler) if desk else sampler.sample
-        [completion] = await sample(transcript.context, params, affinity=self.affinity)
+    async def _sample(self, history: EpisodeHistory) -> Completion:
+        sampler, main_thread = self.request.sampler, self.request.main_thread
+        params = replace(self.request.params, max_tokens=history.room, seed=self.seed + history.num_turns)
+        sample = partial(main_thread.sample, sampler) if main_thread else sampler.sample
+        [completion] = await sample(history.context, params, affinity=self.affinity)
         return completion
 
-    def _read(self, row: PromptRow, completion: Completion, prompt: Prompt) -> Any:
+    def _parse_turn(self, row: PromptRow, completion: Completion, prompt: Prompt) -> Any:
         chat, schemas = self.agent.chat, list(self.kind.schemas.values())
         if schemas or (self.kind.responder and PARSING not in chat.refusals):
             return parsed(chat, row, completion.tokens, prompt, schemas)
@@ -256,7 +219,7 @@ class _Episode:
     async def _reward(self) -> dict[str, Any]:
         if not (self.kind.has_reward and self.agent.scored):
             return {}
-        reward = await self._ask("get_reward", self.instance.environment.get_reward)
+        reward = await self._call_environment("get_reward", self.instance.environment.get_reward)
         if read_reward(reward) is None:
             raise InputError(
                 f"{self.kind.name}.get_reward returned {reprlib.repr(reward)}. Return a finite number, None, or "
@@ -264,23 +227,62 @@ class _Episode:
             )
         return {self.kind.name: reward}
 
-    async def _say(self, name: str, call: Callable[[], Any]) -> Content | None:
-        content = as_content(said := await self._ask(name, call))
+    async def _ask_for_content(self, name: str, call: Callable[[], Any]) -> Content | None:
+        content = as_content(said := await self._call_environment(name, call))
         if content is None and said is not None:
             raise InputError(
                 f"{self.kind.name}.{name} returned {reprlib.repr(said)}. Return text, content parts or None."
             )
         return content
 
-    async def _ask(self, name: str, call: Callable[[], Any]) -> Any:
-        """A tool that timed out may have left a lock held or its work half done, and that must not end the run."""
-        limits, spoilt, name = self.agent.limits, self.instance.spoilt, f"{self.kind.name}.{name}"
+    async def _call_environment(self, name: str, call: Callable[[], Any]) -> Any:
+        """Call a method of the environment.
+
+        A tool that timed out may have left a lock held or its work half done, and that must not end the run.
+        """
+        limits, is_tainted, name = self.agent.limits, self.instance.is_tainted, f"{self.kind.name}.{name}"
+        seconds = limits.tool_seconds if is_tainted else limits.environment_seconds
         try:
-            return await self.instance.require(
-                name, call, limits.tool_seconds if spoilt else limits.environment_seconds
-            )
+            return await self.instance.require(name, call, seconds)
         except InputError:
-            if not spoilt:
+            if not is_tainted:
                 raise
             warn_once(f"{name} failed after a tool of the same episode had timed out. It counts as returning None.")
             return None
+
+
+class _Lockstep:
+    """A barrier that makes episodes take each turn together, in a fixed order."""
+
+    def __init__(self, num_episodes: int) -> None:
+        self._num_running = num_episodes
+        self._waiting: dict[int, asyncio.Future[None]] = {}
+
+    async def wait(self, episode: int) -> None:
+        """Wait until every episode that has not ended waits too. They go on in the order of their numbers."""
+        loop = asyncio.get_running_loop()
+        self._waiting[episode] = turn = loop.create_future()
+        loop.call_soon(self._start_round)  # not at once, or the last to come would go first
+        await turn
+
+    def leave(self) -> None:
+        self._num_running -= 1
+        self._start_round()
+
+    def _start_round(self) -> None:
+        if len(self._waiting) == self._num_running:
+            for episode in sorted(self._waiting):
+                if not (turn := self._waiting.pop(episode)).cancelled():
+                    turn.set_result(None)
+
+
+def check_template(chat: Chat, environments: Environments) -> None:
+    """Refuse a template that cannot serve these episodes."""
+    for kind in environments.kinds.values():
+        needs = dict.fromkeys(
+            ("tools", "bridge to tools", TOOL_PARSING) if kind.schemas else (), "Tools cannot be used"
+        )
+        needs |= {"bridge to user": f"{kind.name} cannot answer the assistant"} if kind.responder else {}
+        for capability, consequence in needs.items():
+            if reason := chat.refusals.get(capability):
+                raise InputError(f"{consequence} with this chat template. {reason}")

@@ -1,4 +1,4 @@
-"""Runs the user's code while the model decodes, on threads or on one lasting event loop, and stops it."""
+"""Runs the user's code while the model decodes, on threads or on one shared event loop, and stops it when cancelled."""
 
 import asyncio
 import ctypes
@@ -22,7 +22,7 @@ import psutil
 from burnish.runtime.logs import log
 from burnish.runtime.threads import PULSE, waited
 
-_GRACE = 1.0  # seconds for its `finally` blocks, before it is interrupted again
+_GRACE = 1.0  # seconds for stopped code to run its `finally` blocks, before it is interrupted again
 _PAUSE, _ATTEMPTS = 0.05, 100  # for code that catches every exception
 _WAITS = (
     subprocess.Popen.wait.__code__,
@@ -36,59 +36,7 @@ _Jobs = SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
 
 
 class Stopped(BaseException):
-    """Not an `Exception`, which tools often catch to try again."""
-
-
-@contextmanager
-def stopped_by(future: Future[Any]) -> Iterator[None]:
-    """Cancelling `future` stops this block. The exception may come just after it, so the thread is then of no use."""
-    thread, has_left = threading.current_thread(), threading.Event()
-    insist_if_cancelled(future, lambda: interrupt(thread), has_left)
-    try:
-        yield
-    finally:
-        has_left.set()
-
-
-def insist_if_cancelled(future: Future[Any], stop: Callable[[], None], has_stopped: threading.Event) -> None:
-    def insist() -> None:
-        for pause in (0, _GRACE, *[_PAUSE] * _ATTEMPTS):
-            if has_stopped.wait(pause):
-                return
-            stop()
-
-    def begin(_: object) -> None:
-        if future.cancelled() and not has_stopped.is_set():
-            threading.Thread(target=insist, name="burnish-stop", daemon=True).start()
-
-    future.add_done_callback(begin)
-
-
-def interrupt(thread: threading.Thread) -> None:
-    """Raise `Stopped` in it, and kill any process that it is waiting for, as `subprocess.run` would on an exception."""
-    if thread.ident is None or not thread.is_alive():
-        return
-    top = sys._current_frames().get(thread.ident)
-    stack = list(traceback.walk_stack(top)) if top else []
-    _raise_in(thread.ident)
-    # Until such an exception arrives somewhere, Python 3.11 slows every thread down by looking for it.
-    with suppress(Stopped):
-        _raise_in(threading.get_ident())
-    kill_awaited(stack)
-
-
-def kill_awaited(stack: Iterable[tuple[FrameType, int]]) -> None:
-    """Kill the processes that these frames wait for, and all that those have started."""
-    for process in {frame.f_locals.get("self") for frame, _ in stack if frame.f_code in _WAITS}:
-        with suppress(psutil.Error, ValueError):  # it has ended, or been closed
-            if process is not None and getattr(process, "returncode", None) is None:
-                for each in [parent := psutil.Process(process.pid), *parent.children(recursive=True)]:
-                    with suppress(psutil.Error):
-                        each.kill()
-
-
-def _raise_in(ident: int) -> None:
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(ident), ctypes.py_object(Stopped))
+    """Raised in the user's code to stop it. It is not an `Exception`, which tools often catch to try again."""
 
 
 class CallTimeoutError(Exception):
@@ -96,7 +44,7 @@ class CallTimeoutError(Exception):
 
 
 class CallError(Exception):
-    """A call raised `error`. Wrapped, not even a SystemExit or a CancelledError can be taken for the caller's own."""
+    """A call raised `error`. It is wrapped so that not even a SystemExit can be taken for the caller's own."""
 
     def __init__(self, error: BaseException) -> None:
         super().__init__()
@@ -112,14 +60,14 @@ class Worker:
         weakref.finalize(self, self._jobs.put, None)
 
     def submit(self, call: Callable[[], T]) -> Future[T]:
-        """The call is seen through, even if the future is cancelled."""
+        """Queue a call, which runs to its end even if the future is cancelled."""
         future = Future[T]()
         future.set_running_or_notify_cancel()
         self._jobs.put((future, call))
         return future
 
-    def attempt(self, call: Callable[[], T]) -> Future[T]:
-        """As `submit`, but the future can be cancelled at any time, which stops the call."""
+    def submit_stoppable(self, call: Callable[[], T]) -> Future[T]:
+        """Queue a call that is stopped if the future is cancelled, even while it runs."""
         future = Future[T]()
 
         def stoppable() -> T:
@@ -130,6 +78,126 @@ class Worker:
 
         self._jobs.put((future, stoppable))
         return future
+
+
+def run(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine on a new loop, which is on another thread if this one has a loop running. Ctrl-C ends it."""
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(_report)
+    task = loop.create_task(coroutine)
+
+    def pulse() -> None:
+        loop.call_later(PULSE, pulse)
+
+    def finish() -> T:
+        pulse()
+        # Not Runner.run, which would hold Ctrl-C back until a stretch of decoding is over.
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            return runner.get_loop().run_until_complete(task)
+
+    if not _has_running_loop():
+        return finish()
+    future = Worker().submit(finish)
+    try:
+        return waited(future)
+    finally:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(task.cancel)
+        wait([future])  # the model must be at rest before anybody else uses it
+
+
+async def call_with_timeout(call: Callable[[], Any], worker: Worker, seconds: float | None) -> Any:
+    """Return the result of a plain or async call, without holding up anything else on the caller's loop."""
+
+    async def awaited() -> Any:
+        return await call()
+
+    if inspect.iscoroutinefunction(call):
+        return await _result(on_shared_loop(awaited()), seconds)
+    result = await _result(worker.submit_stoppable(call), seconds)
+    return await _result(on_shared_loop(result), seconds) if inspect.isawaitable(result) else result
+
+
+def on_shared_loop(awaitable: Awaitable[T]) -> Future[T]:
+    """Run `awaitable` on the shared loop. Cancelling the future stops the work, even if it never awaits."""
+    (loop, thread), tasks, has_ended = _event_loop(), list[Any](), threading.Event()
+
+    async def guarded() -> T:
+        tasks.append(asyncio.current_task())
+        try:
+            return await awaitable
+        except (SystemExit, KeyboardInterrupt) as error:  # asyncio would stop the loop and leave the caller waiting
+            raise RuntimeError(repr(error)).with_traceback(error.__traceback__) from error
+        except asyncio.CancelledError as error:
+            _kill_awaited(traceback.walk_tb(error.__traceback__))
+            raise
+        except Stopped:
+            raise asyncio.CancelledError from None
+        finally:
+            has_ended.set()
+
+    def stop() -> None:
+        # The cancellation has had its chance by then. A task that still has the loop is not going to await.
+        if not has_ended.wait(PULSE) and asyncio.current_task(loop) in tasks:
+            _interrupt(thread)
+
+    future = asyncio.run_coroutine_threadsafe(guarded(), loop)
+    _stop_if_cancelled(future, stop, has_ended)
+    return future
+
+
+@contextmanager
+def stopped_by(future: Future[Any]) -> Iterator[None]:
+    """Let cancelling `future` stop this block. The exception may come just after it, so do not reuse the thread."""
+    thread, has_left = threading.current_thread(), threading.Event()
+    _stop_if_cancelled(future, lambda: _interrupt(thread), has_left)
+    try:
+        yield
+    finally:
+        has_left.set()
+
+
+def _stop_if_cancelled(future: Future[Any], stop: Callable[[], None], has_stopped: threading.Event) -> None:
+    """Once `future` is cancelled, call `stop` again and again until `has_stopped` is set."""
+
+    def keep_stopping() -> None:
+        for pause in (0, _GRACE, *[_PAUSE] * _ATTEMPTS):
+            if has_stopped.wait(pause):
+                return
+            stop()
+
+    def begin(_: object) -> None:
+        if future.cancelled() and not has_stopped.is_set():
+            threading.Thread(target=keep_stopping, name="burnish-stop", daemon=True).start()
+
+    future.add_done_callback(begin)
+
+
+def _interrupt(thread: threading.Thread) -> None:
+    """Raise `Stopped` in the thread, and kill any process that it is waiting for, as `subprocess.run` would."""
+    if thread.ident is None or not thread.is_alive():
+        return
+    top = sys._current_frames().get(thread.ident)
+    stack = list(traceback.walk_stack(top)) if top else []
+    _raise_in(thread.ident)
+    # Until such an exception arrives somewhere, Python 3.11 slows every thread down by looking for it.
+    with suppress(Stopped):
+        _raise_in(threading.get_ident())
+    _kill_awaited(stack)
+
+
+def _kill_awaited(stack: Iterable[tuple[FrameType, int]]) -> None:
+    """Kill the processes that these frames wait for, and all that those have started."""
+    for process in {frame.f_locals.get("self") for frame, _ in stack if frame.f_code in _WAITS}:
+        with suppress(psutil.Error, ValueError):  # it has ended, or been closed
+            if process is not None and getattr(process, "returncode", None) is None:
+                for each in [parent := psutil.Process(process.pid), *parent.children(recursive=True)]:
+                    with suppress(psutil.Error):
+                        each.kill()
+
+
+def _raise_in(ident: int) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(ident), ctypes.py_object(Stopped))
 
 
 def _serve(jobs: _Jobs) -> None:
@@ -143,21 +211,21 @@ def _serve(jobs: _Jobs) -> None:
                 future.set_result(result)
 
 
-class _Daemons(ThreadPoolExecutor):
-    """For `asyncio.to_thread`. The stock executor has few threads, and the process waits for them as it exits."""
+class _DaemonExecutor(ThreadPoolExecutor):
+    """Runs `asyncio.to_thread` calls. The stock executor has few threads, and the process waits for them at exit."""
 
     def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        return Worker().attempt(functools.partial(function, *args, **kwargs))
+        return Worker().submit_stoppable(functools.partial(function, *args, **kwargs))
 
 
 @functools.cache
 def _event_loop() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
-    """One loop for the process, since clients and semaphores bind to the first loop that uses them.
+    """Start the process's one loop for the user's coroutines, since clients and semaphores bind to their first loop.
 
     It has its own thread because the caller's may be decoding, or running a loop already, as in a notebook.
     """
     loop = asyncio.new_event_loop()
-    loop.set_default_executor(_Daemons())
+    loop.set_default_executor(_DaemonExecutor())
     loop.set_exception_handler(_report)
 
     def serve() -> None:
@@ -167,46 +235,6 @@ def _event_loop() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
 
     (thread := threading.Thread(target=serve, name="burnish-async", daemon=True)).start()
     return loop, thread
-
-
-def on_lasting_loop(awaitable: Awaitable[T]) -> Future[T]:
-    """Cancelling the future stops the work, even if it never awaits."""
-    (loop, thread), tasks, has_ended = _event_loop(), list[Any](), threading.Event()
-
-    async def guarded() -> T:
-        tasks.append(asyncio.current_task())
-        try:
-            return await awaitable
-        except (SystemExit, KeyboardInterrupt) as error:  # asyncio would stop the loop and leave the caller waiting
-            raise RuntimeError(repr(error)).with_traceback(error.__traceback__) from error
-        except asyncio.CancelledError as error:
-            kill_awaited(traceback.walk_tb(error.__traceback__))
-            raise
-        except Stopped:
-            raise asyncio.CancelledError from None
-        finally:
-            has_ended.set()
-
-    def stop() -> None:
-        # The cancellation has had its chance by then. A task that still has the loop is not going to await.
-        if not has_ended.wait(PULSE) and asyncio.current_task(loop) in tasks:
-            interrupt(thread)
-
-    future = asyncio.run_coroutine_threadsafe(guarded(), loop)
-    insist_if_cancelled(future, stop, has_ended)
-    return future
-
-
-async def outcome(call: Callable[[], Any], worker: Worker, seconds: float | None) -> Any:
-    """The result of a plain or async call, which holds up nothing else on the caller's loop."""
-
-    async def awaited() -> Any:
-        return await call()
-
-    if inspect.iscoroutinefunction(call):
-        return await _result(on_lasting_loop(awaited()), seconds)
-    result = await _result(worker.attempt(call), seconds)
-    return await _result(on_lasting_loop(result), seconds) if inspect.isawaitable(result) else result
 
 
 async def _result(future: Future[T], seconds: float | None) -> T:
@@ -230,33 +258,15 @@ async def _result(future: Future[T], seconds: float | None) -> T:
         future.cancel()
 
 
-def run(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run it on a new loop: on this thread, or on another if this one has a loop running. Ctrl-C ends either."""
-    loop = asyncio.new_event_loop()
-    loop.set_exception_handler(_report)
-    task = loop.create_task(coroutine)
-
-    def pulse() -> None:
-        loop.call_later(PULSE, pulse)
-
-    def finish() -> T:
-        pulse()
-        # Not Runner.run, which would hold Ctrl-C back until a stretch of decoding is over.
-        with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            return runner.get_loop().run_until_complete(task)
-
-    if asyncio._get_running_loop() is None:
-        return finish()
-    future = Worker().submit(finish)
+def _has_running_loop() -> bool:
     try:
-        return waited(future)
-    finally:
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(task.cancel)
-        wait([future])  # the model must be at rest before anybody else uses it
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """An error that nobody waited for. asyncio's own handler would show any secret in it."""
+    """Log an error that nobody waited for. asyncio's own handler would show any secret in it."""
     if not isinstance(error := context.get("exception"), KeyboardInterrupt | Stopped):
         log.error("%s", context["message"], exc_info=error)

@@ -1,4 +1,7 @@
-"""From prompts to scored episodes. The sampled ids go to the loss as they are; text is made only for the rewards."""
+"""Samples episodes for a batch of prompts and scores them, on all ranks together.
+
+The sampled ids go to the loss as they are. Text is made only for the reward functions.
+"""
 
 import time
 from collections import Counter
@@ -25,11 +28,13 @@ from burnish.sampling import SamplingParams
 from burnish.sampling.base import BaseSampler
 from burnish.sequence import Episode, FinishReason
 
-_USUAL_LENGTH = 512  # of a completion that has no limit, for dealing the prompts
+_USUAL_LENGTH = 512  # of a completion that has no limit, for dividing the prompts among the ranks
 
 
 @dataclass(frozen=True)
 class Collected:
+    """A whole batch of scored episodes, which every rank has."""
+
     groups: list[list[Episode]]  # one group for each prompt
     versions: list[int]  # for each episode, of the oldest weights that wrote a token
     metrics: dict[str, float]
@@ -40,7 +45,7 @@ class Collected:
 class RankResult:
     """What one rank has collected, as it is sent to the others."""
 
-    parcel: SerializedEpisodes
+    serialized: SerializedEpisodes
     versions: list[int]
     counts: Counter[str]
     logged: dict[str, float]  # by reward functions
@@ -49,11 +54,16 @@ class RankResult:
 
     @property
     def size(self) -> int:
-        return len(self.parcel.episodes)
+        return len(self.serialized.episodes)
 
 
 @dataclass(frozen=True)
 class Collector:
+    """Call it with prompts to get a group of scored episodes for each.
+
+    To sample ahead of training, call `start_for` and later `gather` instead.
+    """
+
     chat: Chat
     sampler: BaseSampler
     rewards: Rewards | None
@@ -63,31 +73,38 @@ class Collector:
     world: World = field(default_factory=world)
 
     def __call__(self, rows: list[PromptRow], n: int) -> Collected:
-        """All ranks call this with the same rows. Each works on its share, and all get the whole."""
+        """Collect `n` episodes for each row. All ranks pass the same rows, and each samples its own shard."""
         return self.gather(self._start(rows, n, None), rows, n)
 
-    def start_for(self, step: int, desk: MainThreadQueue, rows: list[PromptRow], n: int) -> Callable[[], RankResult]:
-        """Begin the batch of a later step, on all ranks. Another thread calls the result, and `gather` ends it."""
-        return replace(self, rewards=self.rewards and self.rewards.for_step(step, desk))._start(rows, n, desk)
+    def start_for(
+        self, step: int, main_thread: MainThreadQueue, rows: list[PromptRow], n: int
+    ) -> Callable[[], RankResult]:
+        """Begin the batch of a later step. Another thread calls the result, and `gather` ends the batch."""
+        return replace(self, rewards=self.rewards and self.rewards.for_step(step, main_thread))._start(
+            rows, n, main_thread
+        )
 
-    def _start(self, rows: list[PromptRow], n: int, desk: MainThreadQueue | None) -> Callable[[], RankResult]:
+    def _start(self, rows: list[PromptRow], n: int, main_thread: MainThreadQueue | None) -> Callable[[], RankResult]:
         started = time.perf_counter()
         self.sampler.update()
-        share = partition(rows, n * (self.params.max_tokens or _USUAL_LENGTH), self.world.size)[self.world.rank]
-        commission = RolloutRequest(share, n, self.sampler, self.params, self.render, desk)
+        shard = partition(rows, n * (self.params.max_tokens or _USUAL_LENGTH), self.world.size)[self.world.rank]
+        request = RolloutRequest(shard, n, self.sampler, self.params, self.render, main_thread)
         with user_code(self.world):
-            writing = self.writer.start(commission) if self.writer else single_turns(self.chat, commission)
-        return partial(self._finish, writing, _repeated(share.rows, n), started)
+            sampling = self.writer.start(request) if self.writer else single_turns(self.chat, request)
+        return partial(self._finish, sampling, _repeated(shard.rows, n), started)
 
     def _finish(
-        self, writing: AbstractContextManager[list[Rollout]], rows: list[PromptRow], started: float
+        self, sampling: AbstractContextManager[list[Rollout]], rows: list[PromptRow], started: float
     ) -> RankResult:
-        """It has no word with another rank."""
-        with writing as rollouts:
+        """Wait for this rank's rollouts and score them.
+
+        It may run on any thread, so it must make no collective call.
+        """
+        with sampling as rollouts:
             sampled_at = time.perf_counter()
             scored = self._score(rows, rollouts)
         return RankResult(
-            parcel=SerializedEpisodes.of(list(map(_episode, rollouts, scored.values, scored.feedback)), rows),
+            serialized=SerializedEpisodes.pack(list(map(_episode, rollouts, scored.values, scored.feedback)), rows),
             versions=[rollout.version for rollout in rollouts],
             counts=sum((rollout.counts for rollout in rollouts), Counter[str]()),
             logged=scored.metrics,
@@ -96,33 +113,37 @@ class Collector:
         )
 
     def gather(self, finish: Callable[[], RankResult], rows: list[PromptRow], n: int) -> Collected:
-        """Join all ranks' parts of the batch `rows`. The first rank keeps the journal."""
-        parts, repeated, episodes = self._all_parts(finish), _repeated(rows, n), list[Episode]()
-        for part in parts:
-            episodes += part.parcel.open(repeated[len(episodes) : len(episodes) + part.size])
+        """Join all ranks' results for the batch `rows`. The first rank writes them to the completions log."""
+        results, repeated, episodes = self._gather_results(finish), _repeated(rows, n), list[Episode]()
+        for result in results:
+            episodes += result.serialized.unpack(repeated[len(episodes) : len(episodes) + result.size])
         if self.world.is_first and self.rewards and self.rewards.journal:
-            journal.append(self.rewards.journal, [line for part in parts for line in part.lines])
-        counts = sum((part.counts for part in parts), Counter[str]())
-        written = self.writer.metrics(rows, episodes, counts) if self.writer else {}
+            journal.append(self.rewards.journal, [line for result in results for line in result.lines])
+        counts = sum((result.counts for result in results), Counter[str]())
+        own_metrics = self.writer.metrics(rows, episodes, counts) if self.writer else {}
         return Collected(
             groups=[episodes[start : start + n] for start in range(0, len(episodes), n)],
-            versions=[version for part in parts for version in part.versions],
-            metrics=length_metrics(episodes) | written | _logged_metrics(parts),
-            seconds=max((part.seconds for part in parts), key=lambda seconds: sum(seconds.values())),
+            versions=[version for result in results for version in result.versions],
+            metrics=length_metrics(episodes) | own_metrics | _logged_metrics(results),
+            seconds=max((result.seconds for result in results), key=lambda seconds: sum(seconds.values())),
         )
 
-    def _all_parts(self, finish: Callable[[], RankResult]) -> list[RankResult]:
-        """A rank that has lost its servers always tells the others, which may have been served just in time."""
+    def _gather_results(self, finish: Callable[[], RankResult]) -> list[RankResult]:
+        """Return every rank's result, or raise on all ranks if one has lost its sampler.
+
+        `user_code` shares an error only while there is work to save. A lost sampler is shared always, since the other
+        ranks may have been served just in time and would go on alone.
+        """
         own: RankResult | str
         try:
             with user_code(self.world):
                 own = finish()
         except SamplerLostError as error:
             own = str(error)
-        parts: list[Any] = self.world.gather(own)
-        if losses := [part for part in parts if isinstance(part, str)]:
+        results: list[Any] = self.world.gather(own)
+        if losses := [result for result in results if isinstance(result, str)]:
             raise SamplerLostError(losses[0])
-        return parts
+        return results
 
     def _score(self, rows: list[PromptRow], rollouts: list[Rollout]) -> RewardScores:
         if self.rewards is None or not rows:
@@ -134,27 +155,8 @@ class Collector:
             completion_ids=[rollout.completion_ids.tolist() for rollout in rollouts],
             columns={name: [each[name] for each in values] for name in values[0]},
             labels=[row.label for row in rows],
-            earned=[rollout.earned for rollout in rollouts],
+            environment_rewards=[rollout.environment_rewards for rollout in rollouts],
         )
-
-
-def _repeated(rows: list[PromptRow], n: int) -> list[PromptRow]:
-    return [row for row in rows for _ in range(n)]
-
-
-def _logged_metrics(parts: list[RankResult]) -> dict[str, float]:
-    """Weighted by episodes, so that a function that logs the mean of what it is given logs that of the batch."""
-    metrics = {}
-    for name in dict.fromkeys(name for part in parts for name in part.logged):
-        logging = [part for part in parts if name in part.logged]
-        total = sum(part.size for part in logging)
-        metrics[name] = sum(part.logged[name] * (part.size / total) for part in logging)
-    return metrics
-
-
-def _episode(rollout: Rollout, rewards: np.ndarray, feedback: str | None) -> Episode:
-    reason: FinishReason = "length" if rollout.ending in ("length", "no_room") else "stop"
-    return Episode(rollout.sequence, reason, rewards, rollout.completion, rollout.ending, rollout.prompt, feedback)
 
 
 def length_metrics(episodes: list[Episode]) -> dict[str, float]:
@@ -165,3 +167,22 @@ def length_metrics(episodes: list[Episode]) -> dict[str, float]:
         for name, statistic in (("mean", np.mean), ("min", min), ("max", max)):
             metrics[f"completions/{name}_{kind}"] = float(statistic(values))
     return metrics
+
+
+def _repeated(rows: list[PromptRow], n: int) -> list[PromptRow]:
+    return [row for row in rows for _ in range(n)]
+
+
+def _logged_metrics(results: list[RankResult]) -> dict[str, float]:
+    """Average what reward functions logged over the ranks, weighted by their numbers of episodes."""
+    metrics = {}
+    for name in dict.fromkeys(name for result in results for name in result.logged):
+        with_metric = [result for result in results if name in result.logged]
+        total = sum(result.size for result in with_metric)
+        metrics[name] = sum(result.logged[name] * (result.size / total) for result in with_metric)
+    return metrics
+
+
+def _episode(rollout: Rollout, rewards: np.ndarray, feedback: str | None) -> Episode:
+    reason: FinishReason = "length" if rollout.ending in ("length", "no_room") else "stop"
+    return Episode(rollout.sequence, reason, rewards, rollout.completion, rollout.ending, rollout.prompt, feedback)

@@ -1,4 +1,4 @@
-"""What tools and environments return, as the content of a message: text, or a list of parts that may hold images."""
+"""Turns what tools and environments return into the content of a message: text, or a list of parts with images."""
 
 from collections.abc import Mapping
 from os import PathLike
@@ -14,7 +14,7 @@ Content = str | list[dict[str, Any]]
 
 
 def as_content(value: Any) -> Content | None:
-    """None unless `value` is text, an image or a list of parts."""
+    """Return `value` as content, or None unless it is text, an image or a list of parts."""
     if isinstance(value, str):
         return _readable(value)
     if isinstance(value, Image.Image):
@@ -25,7 +25,7 @@ def as_content(value: Any) -> Content | None:
 
 
 def shortened(content: Content, limit: int) -> Content | None:
-    """Its first `limit` characters with a note of the cut, and all its images. None if it has no more than that."""
+    """Cut the text to `limit` characters and say so, keeping all images. Return None if it is short enough."""
     texts = [content] if isinstance(content, str) else [part["text"] for part in content if part["type"] == "text"]
     if (excess := sum(map(len, texts)) - limit) <= 0:
         return None
@@ -49,7 +49,7 @@ def joined(*contents: Content) -> Content:
 
 
 def _is_part(part: Any) -> bool:
-    """Data that only names an image, as a search result may, is no part: nothing is opened or fetched for a tool."""
+    """Return whether this is a content part. A mere path or URL is not, since nothing is fetched for a tool."""
     if not isinstance(part, Mapping) or part.get("type") not in ("text", "image", "video"):
         return False
     value = part.get(part["type"])
@@ -63,7 +63,7 @@ def _text(text: str) -> dict[str, Any]:
 
 
 def _readable(text: str) -> str:
-    """Without the run's credentials, or lone surrogates, which file names can hold and no tokenizer takes."""
+    """Remove the run's credentials, and lone surrogates, which file names can hold and no tokenizer takes."""
     if (safe := without_known(text)) != text:
         warn_once(
             f"A tool or an environment returned the value of a secret option or variable. The model reads {HIDDEN} "

@@ -1,4 +1,4 @@
-"""Episodes that the user's `rollout_func` writes. Its ids are checked, and trained on as they are."""
+"""Takes episodes from the user's `rollout_func`. Its ids are checked, and trained on as they are."""
 
 import inspect
 import reprlib
@@ -13,7 +13,7 @@ import numpy as np
 from burnish.chat import Chat
 from burnish.data import PromptRow
 from burnish.errors import InputError
-from burnish.rollouts.background import on_lasting_loop
+from burnish.rollouts.background import on_shared_loop
 from burnish.rollouts.rewards import RESERVED
 from burnish.rollouts.rollout import Rollout, RolloutRequest, as_completion, opening, unparsed, with_tags
 from burnish.rollouts.user_functions import copied, locate_exception
@@ -29,21 +29,21 @@ class CustomRollouts:
     chat: Chat
     function: Callable[[list[Any]], Any]  # of the prompts
 
-    def start(self, commission: RolloutRequest) -> AbstractContextManager[list[Rollout]]:
-        """The function may use the model, so the training thread sees it through."""
-        rows = [row for row in commission.share.rows for _ in range(commission.n)]
-        return nullcontext(self._write(rows, commission) if rows else [])
+    def start(self, request: RolloutRequest) -> AbstractContextManager[list[Rollout]]:
+        """Call the function at once, on the training thread, since it may use the model."""
+        rows = [row for row in request.shard.rows for _ in range(request.n)]
+        return nullcontext(self._call(rows, request) if rows else [])
 
-    def _write(self, rows: list[PromptRow], commission: RolloutRequest) -> list[Rollout]:
+    def _call(self, rows: list[PromptRow], request: RolloutRequest) -> list[Rollout]:
         try:
             result = self.function([copied(row.prompt) for row in rows])
-            result = waited(on_lasting_loop(result)) if inspect.isawaitable(result) else result
+            result = waited(on_shared_loop(result)) if inspect.isawaitable(result) else result
         except Exception as error:
             raise InputError(f"rollout_func raised {locate_exception(error)}. Mend it.") from error
         rollouts = []
-        for row, values in zip(rows, self._dealt(result, len(rows)), strict=True):
+        for row, values in zip(rows, self._per_episode(result, len(rows)), strict=True):
             try:
-                rollouts.append(self._rollout(row, values, commission))
+                rollouts.append(self._rollout(row, values, request))
             except InputError as error:
                 raise InputError(f"For {row.label}, rollout_func gave {error}") from None
         return rollouts
@@ -51,8 +51,8 @@ class CustomRollouts:
     def metrics(self, batch: list[PromptRow], episodes: list[Episode], counts: Counter[str]) -> dict[str, float]:
         return {}
 
-    def _dealt(self, result: Any, count: int) -> list[dict[str, Any]]:
-        """Each episode's values. One that is not a list is the same for all."""
+    def _per_episode(self, result: Any, count: int) -> list[dict[str, Any]]:
+        """Split the function's result into each episode's values. A value that is not a list is the same for all."""
         if not isinstance(result, Mapping) or not all(key in result for key in _REQUIRED):
             what = f"the keys {list(result)}" if isinstance(result, Mapping) else reprlib.repr(result)
             raise InputError(f"rollout_func returned {what}. Return a dict with {', '.join(_REQUIRED)}.")
@@ -66,42 +66,50 @@ class CustomRollouts:
             columns[key] = values if is_list else [values] * count
         return [{key: values[index] for key, values in columns.items()} for index in range(count)]
 
-    def _rollout(self, row: PromptRow, values: dict[str, Any], commission: RolloutRequest) -> Rollout:
-        asked, written = (_flat(values, key, "iu").astype(np.int64) for key in _REQUIRED[:2])
-        if row.media and not np.array_equal(asked, row.tokens):
+    def _rollout(self, row: PromptRow, values: dict[str, Any], request: RolloutRequest) -> Rollout:
+        prompt_ids, completion_ids = (_flat(values, key, "iu").astype(np.int64) for key in _REQUIRED[:2])
+        if row.media and not np.array_equal(prompt_ids, row.tokens):
             raise InputError("prompt_ids that do not hold the row's images. Use those of trainer.chat.prompt(prompt).")
-        mask = np.ones(len(written)) if values.get("env_mask") is None else _flat(values, "env_mask", "biuf")
-        if len(mask) != len(written) or not np.isin(mask, (0, 1)).all() or not mask.any():
+        mask = np.ones(len(completion_ids)) if values.get("env_mask") is None else _flat(values, "env_mask", "biuf")
+        if len(mask) != len(completion_ids) or not np.isin(mask, (0, 1)).all() or not mask.any():
             raise InputError(
                 f"an env_mask of {reprlib.repr(mask.tolist())}. Give 0 or 1 for each id, and at least one 1."
             )
-        prompt, own = Prompt(asked, row.media), mask.astype(bool)
-        sequence = Sequence.from_mask(prompt.then(written).tokens, np.pad(own, (len(asked), 0)), row.media)
+        prompt, by_model = Prompt(prompt_ids, row.media), mask.astype(bool)
+        sequence = Sequence.from_mask(
+            prompt.then(completion_ids).tokens, np.pad(by_model, (len(prompt_ids), 0)), row.media
+        )
         if values["logprobs"] is not None:
             logprobs = _flat(values, "logprobs", "iuf")
-            logprobs = logprobs[own] if len(logprobs) == len(own) else logprobs
-            if len(logprobs) != own.sum() or not np.isfinite(logprobs).all():
+            logprobs = logprobs[by_model] if len(logprobs) == len(by_model) else logprobs
+            if len(logprobs) != by_model.sum() or not np.isfinite(logprobs).all():
                 raise InputError(
-                    f"{len(values['logprobs'])} logprobs. Give a finite one for each of its {len(own)} ids."
+                    f"{len(values['logprobs'])} logprobs. Give a finite one for each of its {len(by_model)} ids."
                 )
             sequence = sequence.with_columns(sampler_logprobs=logprobs)
-        has_stopped = any(commission.params.stops_at_last(ids.tolist()) for ids in (written, written[own]))
+        has_stopped = any(
+            request.params.stops_at_last(ids.tolist()) for ids in (completion_ids, completion_ids[by_model])
+        )
         ending: Ending = "answer" if has_stopped else "length"
-        if own.all():
-            completion = as_completion(self.chat, row, written, prompt)
+        if by_model.all():
+            completion = as_completion(self.chat, row, completion_ids, prompt)
         else:
-            completion = self._whole(row, asked, written, own)
+            completion = self._as_one_text(row, prompt_ids, completion_ids, by_model)
         fields = {key: value for key, value in values.items() if key not in _OWN}
-        return Rollout(sequence, ending, completion, written, commission.sampler.version, fields=fields)
+        return Rollout(sequence, ending, completion, completion_ids, request.sampler.version, fields=fields)
 
-    def _whole(self, row: PromptRow, asked: np.ndarray, written: np.ndarray, own: np.ndarray) -> Any:
-        """Several turns as one text, since parsing would end at the first stop."""
-        places = np.flatnonzero(own)
-        stops = np.flatnonzero(np.isin(written[: places[-1]], list(self.chat.stop_tokens)))
+    def _as_one_text(
+        self, row: PromptRow, prompt_ids: np.ndarray, completion_ids: np.ndarray, by_model: np.ndarray
+    ) -> Any:
+        """Decode several turns as one text, since parsing would end at the first stop."""
+        places = np.flatnonzero(by_model)
+        stops = np.flatnonzero(np.isin(completion_ids[: places[-1]], list(self.chat.stop_tokens)))
         start = places[places > stops.max(initial=-1)][0]  # of the model's last turn
-        opened = opening(self.chat, row, np.concatenate([asked, written[:start]]))
-        last = written[start : places[-1] + 1]
-        return unparsed(row, self.chat.decode(written), opened + with_tags(self.chat, last, self.chat.decode(last)))
+        opened = opening(self.chat, row, np.concatenate([prompt_ids, completion_ids[:start]]))
+        last = completion_ids[start : places[-1] + 1]
+        return unparsed(
+            row, self.chat.decode(completion_ids), opened + with_tags(self.chat, last, self.chat.decode(last))
+        )
 
 
 def _flat(values: dict[str, Any], key: str, kinds: str) -> np.ndarray:

@@ -1,7 +1,4 @@
-"""The user's tools and environments: what each kind offers, and the instances that episodes borrow.
-
-It knows nothing of tokens or of the order of turns.
-"""
+"""Checks the user's tools and environments, describes them to the model, and pools the instances that episodes use."""
 
 import inspect
 import reprlib
@@ -15,7 +12,7 @@ from transformers.utils import get_json_schema
 from burnish.data.schema.tools import ToolSchemas
 from burnish.errors import InputError
 from burnish.rollouts import user_functions
-from burnish.rollouts.background import CallError, CallTimeoutError, Worker, outcome, run
+from burnish.rollouts.background import CallError, CallTimeoutError, Worker, call_with_timeout, run
 from burnish.rollouts.user_functions import locate_exception
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -32,33 +29,52 @@ def responder(method: Function) -> Function:
     return method
 
 
-class Instance:
-    """One environment, or none, with a thread of its own: some objects work only on the thread that made them."""
+class Environments:
+    """Holds a pool for each name that the column `environment` may hold, or a single one under the name None."""
+
+    def __init__(self, tools: Any, factories: Any, seconds: float | None) -> None:
+        tools = list(tools) if isinstance(tools, list | tuple) else [] if tools is None else [tools]
+        if strays := [tool for tool in tools if not callable(tool)]:
+            raise InputError(f"tools has {reprlib.repr(strays[0])}, which cannot be called. Give a list of functions.")
+        named = dict(factories) if isinstance(factories, Mapping) else {None: factories}
+        if factories is not None and not (named and all(map(callable, named.values()))):
+            raise InputError(
+                f"environment_factory is {reprlib.repr(factories)}. Give a class, a function that makes an "
+                "environment, or a dict of those."
+            )
+        self.kinds = {name: Kind(tools, factory, seconds) for name, factory in named.items()}
+        schemas = {name: list(kind.schemas.values()) for name, kind in self.kinds.items()}
+        self.tool_schemas = ToolSchemas(schemas, extends_prompts=factories is not None)
+        self.reward_names = list(dict.fromkeys(kind.name for kind in self.kinds.values() if kind.has_reward))
+
+
+class EnvironmentInstance:
+    """One environment, or none, with a thread of its own, since some objects work only on the thread that made them."""
 
     def __init__(self) -> None:
         self.environment: Any = None
-        self._worker, self._num_unanswered = Worker(), 0
+        self._worker, self._num_unfinished = Worker(), 0
 
     @property
-    def spoilt(self) -> bool:
-        """Between calls: whether one was given up, and so may yet change the environment."""
-        return self._num_unanswered > 0
+    def is_tainted(self) -> bool:
+        """Whether a call was given up, and so may yet change the environment. Ask only between calls."""
+        return self._num_unfinished > 0
 
     async def call(self, call: Callable[[], Any], seconds: float | None) -> Any:
-        self._num_unanswered += 1
+        self._num_unfinished += 1
         try:
-            result = await outcome(call, self._worker, seconds)
+            result = await call_with_timeout(call, self._worker, seconds)
         except CallError:
-            self._num_unanswered -= 1
+            self._num_unfinished -= 1
             raise
         except CallTimeoutError:
             self._worker = Worker()
             raise
-        self._num_unanswered -= 1
+        self._num_unfinished -= 1
         return result
 
     async def require(self, name: str, call: Callable[[], Any], seconds: float | None) -> Any:
-        """A call whose failure is the user's to mend, and nothing for the model to learn from."""
+        """Make a call whose failure is an error for the user to mend, and not a result for the model to read."""
         try:
             return await self.call(call, seconds)
         except CallError as failure:
@@ -68,12 +84,12 @@ class Instance:
 
 
 class Kind:
-    """The tools that are given, and what one factory's environments add to them. It keeps their instances."""
+    """Keeps the instances of one factory's environments, and the schemas of their methods and of the plain tools."""
 
     def __init__(self, tools: list[Any], factory: Callable[[], Any] | None, seconds: float | None) -> None:
-        self._factory, self._idle = factory, deque([Instance()])
-        self._holders = WeakValueDictionary[int, Instance]()  # by the id of their environment
-        run(self.fill(self._idle[0], seconds))
+        self._factory, self._idle = factory, deque([EnvironmentInstance()])
+        self._owners = WeakValueDictionary[int, EnvironmentInstance]()  # by the id of their environment
+        run(self.create_environment(self._idle[0], seconds))
         first = self._idle[0].environment
         methods = {} if factory is None else _methods(first)
         self.name = type(first).__name__
@@ -92,32 +108,33 @@ class Kind:
             raise InputError("Two tools have the same name, so the model could not tell them apart. Rename one.")
         self.schemas = {name: _schema(name, tool) for name, tool in (self._functions | own).items()}
 
-    def function(self, name: str, instance: Instance) -> Callable[..., Any]:
-        """One of those in `schemas`."""
+    def function(self, name: str, instance: EnvironmentInstance) -> Callable[..., Any]:
+        """Return the tool or the environment's method that has this name in `schemas`."""
         return self._functions[name] if name in self._functions else getattr(instance.environment, name)
 
-    def lend(self, count: int) -> list[Instance]:
-        """For the episodes of one batch. A new one has yet to be filled."""
-        return [self._idle.popleft() if self._idle else Instance() for _ in range(count)]
+    def acquire(self, count: int) -> list[EnvironmentInstance]:
+        """Take instances for the episodes of one batch. A new one has no environment until `create_environment`."""
+        return [self._idle.popleft() if self._idle else EnvironmentInstance() for _ in range(count)]
 
-    def take_back(self, instances: list[Instance]) -> None:
-        self._idle.extendleft(instance for instance in reversed(instances) if not instance.spoilt)
+    def release(self, instances: list[EnvironmentInstance]) -> None:
+        self._idle.extendleft(instance for instance in reversed(instances) if not instance.is_tainted)
 
-    async def fill(self, instance: Instance, seconds: float | None) -> None:
+    async def create_environment(self, instance: EnvironmentInstance, seconds: float | None) -> None:
         if self._factory is not None and instance.environment is None:
             made = await instance.require("environment_factory", self._factory, seconds)
-            if made is not None and self._holders.setdefault(id(made), instance) is not instance:
+            if made is not None and self._owners.setdefault(id(made), instance) is not instance:
                 raise InputError("environment_factory gave the same object twice. Make a new one on each call.")
             instance.environment = made
 
     def reset_arguments(self, row: dict[str, Any], seed: int) -> dict[str, Any]:
-        """The seed goes only to a parameter of that name, and only if the row has none of its own."""
+        """Choose the arguments of `reset`. The seed goes to a parameter of that name, unless the row has its own."""
         arguments = user_functions.wanted(row, self._reset_parameters)
         if any(parameter.name == "seed" for parameter in self._reset_parameters) and arguments.get("seed") is None:
             arguments["seed"] = seed
         return arguments
 
     def check(self, columns: Collection[str]) -> None:
+        """Refuse a dataset whose columns lack what `reset` requires, or would hide the argument `environments`."""
         if self.has_environment and "environments" in columns:
             raise InputError("The column 'environments' would hide the reward functions' argument. Rename it.")
         offered = ["prompt", "seed", *columns]
@@ -129,27 +146,8 @@ class Kind:
                 )
 
 
-class Environments:
-    """A kind for each name that the column `environment` may hold, or a single one under the name None."""
-
-    def __init__(self, tools: Any, factories: Any, seconds: float | None) -> None:
-        tools = list(tools) if isinstance(tools, list | tuple) else [] if tools is None else [tools]
-        if strays := [tool for tool in tools if not callable(tool)]:
-            raise InputError(f"tools has {reprlib.repr(strays[0])}, which cannot be called. Give a list of functions.")
-        named = dict(factories) if isinstance(factories, Mapping) else {None: factories}
-        if factories is not None and not (named and all(map(callable, named.values()))):
-            raise InputError(
-                f"environment_factory is {reprlib.repr(factories)}. Give a class, a function that makes an "
-                "environment, or a dict of those."
-            )
-        self.kinds = {name: Kind(tools, factory, seconds) for name, factory in named.items()}
-        schemas = {name: list(kind.schemas.values()) for name, kind in self.kinds.items()}
-        self.tool_schemas = ToolSchemas(schemas, extends_prompts=factories is not None)
-        self.reward_names = list(dict.fromkeys(kind.name for kind in self.kinds.values() if kind.has_reward))
-
-
 def _methods(environment: Any) -> dict[str, Any]:
-    """Found without running any property."""
+    """Find an environment's methods without running any property."""
     members = inspect.getmembers_static(environment)
     names = [name for name, member in members if callable(member) or isinstance(member, classmethod)]
     return {name: method for name in names if inspect.ismethod(method := getattr(environment, name))}

@@ -1,4 +1,4 @@
-"""An episode's ids and messages as they grow. Sampled ids are appended as they are, and never pass through text."""
+"""Keeps an episode's ids and messages as they grow. Sampled ids are appended as they are, and never re-encoded."""
 
 from dataclasses import replace
 from typing import Any
@@ -23,11 +23,12 @@ class EpisodeHistory:
         self.context, self._end = prompt, len(prompt.tokens) + max_tokens
         self.messages: Messages = []  # all that follow the prompt
         # For the template, which is not shown the model's turns. A prefill is part of the first.
-        self._history: list[Any] = list(row.prompt[:-1] if prefill_of(row.prompt) else row.prompt)
+        self._template_messages: list[Any] = list(row.prompt[:-1] if prefill_of(row.prompt) else row.prompt)
         self._turns: list[tuple[int, Completion]] = []  # each with its start
 
     @property
     def room(self) -> int:
+        """How many more tokens the episode may have."""
         return self._end - len(self.context.tokens)
 
     @property
@@ -60,11 +61,12 @@ class EpisodeHistory:
         if len(bridge.tokens) >= self.room:
             return False
         self.context = self.context.then(bridge)
-        self._history += shown
+        self._template_messages += shown
         self.messages += answers
         return True
 
     def sequence(self) -> Sequence:
+        """Return the whole episode as one sequence, whose targets are the model's own turns."""
         trained = np.zeros(len(self.context.tokens), dtype=bool)
         for start, completion in self._turns:
             trained[start : start + len(completion.tokens)] = True
@@ -81,5 +83,5 @@ class EpisodeHistory:
 
     def _bridge(self, shown: Messages) -> Prompt:
         return self._chat.bridge(
-            self._history + shown[:1], shown[1:], sampled=self._turns[-1][1].tokens, **self._options
+            self._template_messages + shown[:1], shown[1:], sampled=self._turns[-1][1].tokens, **self._options
         )

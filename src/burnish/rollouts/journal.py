@@ -1,4 +1,4 @@
-"""Keeps each scored completion in a JSON Lines file, with its rewards and what `log_extra` said of it."""
+"""Logs each scored completion to a JSON Lines file, with its rewards and what `log_extra` was given for it."""
 
 import re
 from collections.abc import Mapping
@@ -25,12 +25,12 @@ def lines(
     *,
     evaluation: bool,
 ) -> list[records.Json]:
-    """A line for each completion. `step` counts the optimizer steps taken before the one that uses them."""
+    """Return a line for each completion. `step` counts the optimizer steps taken before the one that uses them."""
     made = []
     for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
         line = {"format_version": FORMAT_VERSION, "step": step, "prompt": prompt, "completion": completion}
         line["rewards"] = {name: values[index] for name, values in rewards.items()}
-        line["extra"] = {name: _share(values, index, len(prompts)) for name, values in extra.items()}
+        line["extra"] = {name: _value_for(values, index, len(prompts)) for name, values in extra.items()}
         line |= {"feedback": feedback[index]} if feedback[index] else {}
         made.append(records.strict(line | ({"evaluation": True} if evaluation else {})))
     return made
@@ -48,7 +48,7 @@ def append(path: Path, lines: list[records.Json]) -> None:
 
 
 def is_journal(path: Path) -> bool:
-    """False if there is no such file, or if it is the user's, such as a dataset of the same name."""
+    """Return False if there is no such file, or if it is the user's, such as a dataset of the same name."""
     try:
         with path.open("rb") as file:
             start = file.read(64)
@@ -63,8 +63,11 @@ def rewind(path: Path, step: int) -> None:
         records.rewind(path, lambda line: line["step"] + (not line.get("evaluation")) > step)
 
 
-def _share(values: list[Any], index: int, count: int) -> Any:
-    """A completion's value. It has several if several functions logged the column, and all if they cannot be dealt."""
+def _value_for(values: list[Any], index: int, count: int) -> Any:
+    """Pick one completion's value.
+
+    It gets several if several functions logged the column, and all if the count is off.
+    """
     if len(values) == count:
         return values[index]
     return values if len(values) % count else values[index::count]

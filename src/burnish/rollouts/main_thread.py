@@ -1,7 +1,7 @@
-"""Where batches in flight leave what only the training thread may do: decoding, and calls that have claimed it.
+"""Queues the work that prefetched batches need from the training thread: decoding, and calls that use the model.
 
-That thread works through it between two steps, so the model is never used by two at once, and a completion never
-spans an update.
+That thread works through the queue between two steps, so the model is never used by two threads at once, and a
+completion never spans an update.
 """
 
 import asyncio
@@ -32,47 +32,49 @@ class _Job:
 
 
 class MainThreadQueue:
+    """The training thread calls `serve` and `close`. The other methods are for the threads that collect batches."""
+
     def __init__(self) -> None:
         self._calls, self._samples = deque[_Job](), deque[_Job]()
-        self._bell, self._lock = threading.Event(), threading.Lock()
-        self._unanswered: set[Future[Any]] = set()
+        self._wakeup, self._lock = threading.Event(), threading.Lock()
+        self._pending: set[Future[Any]] = set()
         self._is_closed = False
 
     def call(self, call: Callable[[], T]) -> T:
-        """From another thread: have the training thread make this call."""
-        return self._leave(_Job(call), self._calls).result()
+        """Have the training thread make this call, and wait for its result."""
+        return self._enqueue(_Job(call), self._calls).result()
 
     async def sample(
         self, sampler: BaseSampler, prompt: Prompt, params: SamplingParams, *, affinity: Affinity
     ) -> list[Completion]:
-        """From another thread's loop."""
+        """Have the training thread decode one completion. A remote sampler is called directly."""
         self.require_open()
         call = partial(sampler.sample, prompt, params, affinity=affinity)
         if sampler.is_remote:
             return await call()
-        return await asyncio.wrap_future(self._leave(_Job(call, sampler), self._samples))
+        return await asyncio.wrap_future(self._enqueue(_Job(call, sampler), self._samples))
 
     def serve(self, until: Future[Any] | None = None) -> None:
         """Work until nothing is left, and `until` is done."""
         if until is not None:
-            until.add_done_callback(lambda _: self._bell.set())
+            until.add_done_callback(lambda _: self._wakeup.set())
         with ExitStack() as caches:  # what episodes keep between turns is of no use after the next update
             while True:
-                self._bell.clear()
+                self._wakeup.clear()
                 if self._calls:
-                    self._answer(self._calls.popleft())
+                    self._run(self._calls.popleft())
                 elif self._samples:
                     background.run(self._decode(caches))
                 elif until is None or until.done():
                     return
                 else:
-                    self._bell.wait(PULSE)
+                    self._wakeup.wait(PULSE)
 
     def close(self) -> None:
-        """Whoever waits here, or comes later, is cancelled."""
+        """Cancel whatever waits for the queue, now or later."""
         with self._lock:
             self._is_closed = True
-        for future in list(self._unanswered):
+        for future in list(self._pending):
             future.cancel()
 
     def require_open(self) -> None:
@@ -84,18 +86,18 @@ class MainThreadQueue:
             if self._is_closed:
                 future.cancel()
                 raise CancelledError
-            self._unanswered.add(future)
-        future.add_done_callback(self._unanswered.discard)
+            self._pending.add(future)
+        future.add_done_callback(self._pending.discard)
         return future
 
     @contextmanager
     def stopping(self) -> Iterator[None]:
-        """For the user's code on another thread, which closing the desk stops."""
+        """Stop the user's code in this block if the queue is closed."""
         with self._until_closed() as closing, stopped_by(closing):
             yield
 
     async def while_open(self, work: Awaitable[T]) -> T:
-        """From another thread's loop: closing the desk cancels it."""
+        """Await `work`, and cancel it if the queue is closed."""
         task = asyncio.ensure_future(work)
         with self._until_closed() as closing:
             either: list[asyncio.Future[Any]] = [task, asyncio.wrap_future(closing)]
@@ -109,28 +111,28 @@ class MainThreadQueue:
         try:
             yield closing
         finally:
-            self._unanswered.discard(closing)
+            self._pending.discard(closing)
 
-    def _leave(self, job: _Job, queue: deque[_Job]) -> Future[Any]:
+    def _enqueue(self, job: _Job, queue: deque[_Job]) -> Future[Any]:
         self.cancel_on_close(job.future)
         queue.append(job)
-        self._bell.set()
+        self._wakeup.set()
         return job.future
 
-    def _answer(self, job: _Job) -> None:
+    def _run(self, job: _Job) -> None:
         try:
             job.future.set_result(job.call())
         except Exception as error:
             job.future.set_exception(error)
 
     async def _decode(self, caches: ExitStack) -> None:
-        """Until no request is left, those that come meanwhile included."""
+        """Decode until no request is left, including those that come meanwhile."""
         tasks = set[asyncio.Task[list[Completion]]]()
 
         def finish(job: _Job, task: asyncio.Task[list[Completion]]) -> None:
             tasks.discard(task)
             if not task.cancelled() and job.future.set_running_or_notify_cancel():
-                self._answer(_Job(task.result, future=job.future))
+                self._run(_Job(task.result, future=job.future))
 
         while self._samples or tasks:
             while self._samples:

@@ -1,4 +1,4 @@
-"""Shares a batch's prompts out among the ranks, and packs the episodes for their way back."""
+"""Divides a batch's prompts among the ranks, and packs the episodes that they send back to each other."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -12,8 +12,8 @@ from burnish.sequence import Episode, Media
 
 
 @dataclass(frozen=True)
-class RankShare:
-    """A run of a batch's rows, which may be empty. Random numbers are drawn for the whole batch, as by one process."""
+class BatchShard:
+    """One rank's rows of a batch, which may be none. Random numbers are still drawn for the whole batch."""
 
     batch: list[PromptRow]
     start: int
@@ -24,38 +24,41 @@ class RankShare:
         return self.batch[self.start : self.stop]
 
 
-def partition(batch: list[PromptRow], written: int, count: int) -> list[RankShare]:
-    """`count` shares of about as many tokens each, if `written` tokens follow every prompt."""
-    sizes = np.array([len(row.tokens) + written for row in batch])
+def partition(batch: list[PromptRow], completion_length: int, count: int) -> list[BatchShard]:
+    """Cut the batch into `count` shards with about equal numbers of prompt and completion tokens."""
+    sizes = np.array([len(row.tokens) + completion_length for row in batch])
     middles = np.cumsum(sizes) - sizes / 2
     cuts = np.searchsorted(middles, np.linspace(0, sizes.sum(), count + 1), side="right").tolist()
-    return [RankShare(batch, cuts[index], cuts[index + 1]) for index in range(count)]
+    return [BatchShard(batch, cuts[index], cuts[index + 1]) for index in range(count)]
 
 
 @dataclass(frozen=True)
 class SerializedEpisodes:
-    """`rows` has an entry for each episode, and is the same when it is packed and when it is opened."""
+    """Episodes without the images of their rows, which every rank has already.
+
+    `rows` has an entry for each episode, and must be the same for `pack` and `unpack`.
+    """
 
     episodes: list[Episode]
     pixels: dict[str, Mapping[str, Any]]  # by the key of their media
 
     @classmethod
-    def of(cls, episodes: list[Episode], rows: list[PromptRow]) -> Self:
+    def pack(cls, episodes: list[Episode], rows: list[PromptRow]) -> Self:
         known = _pixels(rows)
         pixels = {m.key: m.inputs for episode in episodes for m in episode.sequence.media if m.key not in known}
 
         def emptied(episode: Episode, row: PromptRow) -> Episode:
             numbers = {id(part): number for number, part in enumerate(_visuals(row))}
-            return _changed(episode, lambda _: {}, lambda part: numbers.get(id(part), part))
+            return _replace_media(episode, lambda _: {}, lambda part: numbers.get(id(part), part))
 
         return cls(list(map(emptied, episodes, rows)), pixels)
 
-    def open(self, rows: list[PromptRow]) -> list[Episode]:
+    def unpack(self, rows: list[PromptRow]) -> list[Episode]:
         pixels = self.pixels | _pixels(rows)
 
         def filled(episode: Episode, row: PromptRow) -> Episode:
             visuals = _visuals(row)
-            return _changed(episode, lambda m: pixels[m.key], lambda p: visuals[p] if isinstance(p, int) else p)
+            return _replace_media(episode, lambda m: pixels[m.key], lambda p: visuals[p] if isinstance(p, int) else p)
 
         return list(map(filled, self.episodes, rows))
 
@@ -69,8 +72,10 @@ def _visuals(row: PromptRow) -> list[Any]:
     return [part for content in contents if isinstance(content, list) for part in content if read_visual(part)]
 
 
-def _changed(episode: Episode, inputs: Callable[[Media], Mapping[str, Any]], part: Callable[[Any], Any]) -> Episode:
-    """With other `inputs` for its media, and another `part` for each in the messages of its prompt."""
+def _replace_media(
+    episode: Episode, inputs: Callable[[Media], Mapping[str, Any]], part: Callable[[Any], Any]
+) -> Episode:
+    """Return the episode with `inputs` applied to its media, and `part` to each content part of its prompt."""
     if episode.sequence.media:
         media = tuple(replace(media, inputs=inputs(media)) for media in episode.sequence.media)
         episode = replace(episode, sequence=replace(episode.sequence, media=media))

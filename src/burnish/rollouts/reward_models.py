@@ -1,4 +1,4 @@
-"""A sequence classifier as a reward function. It reads text with its own tokenizer, and never sees the policy's ids."""
+"""Uses a sequence classifier as a reward function. It reads text with its own tokenizer, not the policy's ids."""
 
 import copy
 import os
@@ -41,7 +41,7 @@ _REMEDY = "Give a model that was trained with a score head, such as one from Rew
 
 
 def is_reward_model(func: Any) -> bool:
-    """Any other module is a callable like the rest."""
+    """Return whether this names or is a transformers model. Any other module is called like a function."""
     is_model = isinstance(func, nn.Module) and isinstance(base_model(func), transformers.PreTrainedModel)
     return is_model or isinstance(func, str | os.PathLike)
 
@@ -114,7 +114,10 @@ class RewardModel:
                 yield [indices[place] for place in places]
 
     def _ignores_padding(self) -> bool:
-        """Some classifiers read the last position, or mix tokens by means that know no mask."""
+        """Test whether padding changes a score.
+
+        Some classifiers read the last position, or mix tokens without a mask.
+        """
         size, special = self.model.get_input_embeddings().weight.shape[0], set(self._tokenizer.all_special_ids)
         words = [token for token in range(len(special) + 3) if token not in special]
         longest = min(24, self._max_positions or 24) - len(self._ending)
@@ -137,7 +140,7 @@ class RewardModel:
 
     @cached_property
     def _ending(self) -> list[int]:
-        """What follows plain text: whatever the tokenizer adds, such as an encoder's separator, or else an eos."""
+        """The ids that follow plain text: what the tokenizer adds, such as an encoder's separator, or else an eos."""
         tokenizer = self._tokenizer
         if getattr(self.model.config, ENDS_WITH_EOS, False) or tokenizer.init_kwargs.get(ENDS_WITH_EOS):
             return [tokenizer.eos_token_id]
@@ -170,7 +173,10 @@ class RewardModel:
 
     @contextmanager
     def _scoring(self, rows: list[IntArray]) -> Iterator[int]:
-        """Yields the id to pad with. A model without one is lent an id that ends no row, so it reads each row's end."""
+        """Put the model in evaluation mode, and yield the id to pad with.
+
+        A model without one is given an id that ends no row, so that it reads each row's end.
+        """
         reclaim_memory()
         config, was_training = self._config, self.model.training
         own = getattr(config, "pad_token_id", None)
@@ -206,7 +212,7 @@ class RewardModel:
 
 
 def _conversation(prompt: list[Any], completion: list[Any]) -> list[Any]:
-    """A prefill and its continuation are one turn."""
+    """Join a prompt and its completion, with a prefill and its continuation as one turn."""
     if not (prefill := prefill_of(prompt)):
         return prompt + completion
     first = completion[0]
@@ -253,7 +259,7 @@ def _load_classifier(name: str, dtype: torch.dtype, options: dict[str, Any], *, 
 
 
 def _position_limit(model: Any) -> int | None:
-    """The context of a model that looks positions up in a table. Some tables start counting after their pad id."""
+    """Return the context of a model that looks positions up in a table. Some tables start after their pad id."""
     limit, words = getattr(model.config.get_text_config(), "max_position_embeddings", 0), model.get_input_embeddings()
     for table in model.modules():
         if isinstance(table, nn.Embedding) and table is not words and limit <= table.num_embeddings <= limit + 2:

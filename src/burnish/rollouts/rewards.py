@@ -20,14 +20,14 @@ import numpy as np
 
 from burnish.errors import InputError
 from burnish.rollouts import journal, user_functions
-from burnish.rollouts.background import on_lasting_loop
+from burnish.rollouts.background import on_shared_loop
 from burnish.rollouts.main_thread import MainThreadQueue
 from burnish.rollouts.user_functions import SampleLabels, describe_exception
 from burnish.runtime.logs import log, warn_once
 from burnish.runtime.records import Json
 from burnish.runtime.threads import NeedsTrainingThread, movable
 
-_OWN = re.compile(
+_BUILT_IN_METRICS = re.compile(
     r"""loss | grad_norm | learning_rate | epoch | step | step_time | total_flos | runtime | groups
       | (num_)?tokens | tokens/(total|computed) | num_input_tokens_seen | tokens_saved_by_sharing
       | (train_)?(tokens|samples|steps)_per_second | train_(loss|runtime) | time/(sampling|rewards|training)
@@ -48,15 +48,6 @@ _WITHHELD = ("prompt", "completion")
 _CONTRACT = "Return a list with one finite number per completion, or None in it where the reward does not apply."
 
 
-def logged_as(name: str, reward_names: Iterable[str]) -> str:
-    """`name`, or custom/<name> if some method logs a metric of that name."""
-    of_rewards = (f"rewards/{reward}/{statistic}" for reward in reward_names for statistic in ("mean", "std"))
-    if not (_OWN.fullmatch(name) or name in of_rewards):
-        return name
-    warn_once(f"log_metric was given {name!r}, the name of a built-in metric, so it is logged as 'custom/{name}'.")
-    return f"custom/{name}"
-
-
 @dataclass(frozen=True)
 class RewardScores:
     values: np.ndarray  # [N, F] float64, NaN where a function does not apply
@@ -67,9 +58,9 @@ class RewardScores:
 
 
 class Rewards:
-    """One or several reward functions, plain or async, with their metric names and weights.
+    """Scores completions with one or several reward functions, plain or async, and holds their names and weights.
 
-    `earned` names further rewards, of weight 1, whose values come with the episodes.
+    `earned` names further rewards, of weight 1, whose values the environments give with the episodes.
     """
 
     def __init__(
@@ -87,24 +78,24 @@ class Rewards:
         self._parameters = [user_functions.parameters_of(func) for func in self.funcs]
         self.names = _distinct([*map(_name, self.funcs), *earned])
         self.weights = np.concatenate([_weights(weights, len(self.funcs)), np.ones(len(earned))])
-        self._earned = earned
+        self._from_environments = earned
         self.trainer_state: Any = None
         self.journal: Path | None = None  # the file that keeps the completions
-        self._told_of_journal, self._is_evaluating = threading.Event(), False
-        self._desk: MainThreadQueue | None = None
+        self._has_warned, self._is_evaluating = threading.Event(), False
+        self._main_thread: MainThreadQueue | None = None
         self._on_training_thread: set[int] = set()  # the functions that have claimed it
 
-    def for_step(self, step: int, desk: MainThreadQueue) -> Self:
-        """These rewards for another thread, which see the trainer's state as the step that trains would show it."""
-        prefetcher = copy.copy(self)
-        prefetcher._desk, prefetcher.trainer_state = desk, copy.copy(self.trainer_state)
+    def for_step(self, step: int, main_thread: MainThreadQueue) -> Self:
+        """Return a copy for another thread, whose functions see the trainer's state as of the step that will train."""
+        rewards = copy.copy(self)
+        rewards._main_thread, rewards.trainer_state = main_thread, copy.copy(self.trainer_state)
         if self.trainer_state is not None:
-            prefetcher.trainer_state.global_step = step
-        return prefetcher
+            rewards.trainer_state.global_step = step
+        return rewards
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Mark what is scored meanwhile as an evaluation's, in the journal."""
+        """Mark what is scored in this block as an evaluation's, in the completions log."""
         self._is_evaluating = True
         try:
             yield
@@ -141,7 +132,7 @@ class Rewards:
         completion_ids: list[Any],
         columns: Mapping[str, list[Any]],
         labels: list[str],
-        earned: Sequence[Mapping[str, Any]] = (),
+        environment_rewards: Sequence[Mapping[str, Any]] = (),
     ) -> RewardScores:
         """Call each function once. Every list has one entry per completion; `labels` name the rows in errors."""
         self.check(columns)
@@ -157,7 +148,8 @@ class Rewards:
         }
         samples = SampleLabels(labels, completions)
         results = self._call_all(arguments, samples, [metrics, extra])
-        results += [_read_all([each.get(name) for each in earned], name, samples) for name in self._earned]
+        for name in self._from_environments:
+            results.append(_read_all([each.get(name) for each in environment_rewards], name, samples))
         values = np.array([[number for number, _ in result] for result in results]).T
         feedback = ["\n".join(text for _, text in row if text.strip()) or None for row in zip(*results, strict=True)]
         lines = []
@@ -166,31 +158,28 @@ class Rewards:
             lines = journal.lines(
                 step, prompts, completions, dict(rewards), extra, feedback, evaluation=self._is_evaluating
             )
-        elif extra:
-            self._tell_of_journal(", ".join(map(str, extra)))
+        elif extra and not self._has_warned.is_set():
+            self._has_warned.set()
+            advice = "Set log_completions=True in a trainer's config to keep these. `burnish eval` does not keep them."
+            log.info("log_extra was given %s. %s", ", ".join(map(str, extra)), advice)
         means = {name: statistics.fmean(logged) for name, logged in metrics.items() if logged}
         return RewardScores(values, means, dict(extra), feedback, lines)
 
-    def _tell_of_journal(self, columns: str) -> None:
-        if not self._told_of_journal.is_set():
-            self._told_of_journal.set()
-            log.info("log_extra was given %s. Set log_completions=True to keep these.", columns)
-
     def _call(self, index: int, arguments: dict[str, Any], logs: list[dict[str, list[Any]]]) -> Any:
-        """Plain functions stay on this thread. One that needs the training thread is moved there, and begins again."""
+        """Call one function on this thread. One that claims the training thread is moved there, and begins again."""
         call = functools.partial(self.funcs[index], **arguments)
-        if self._desk is None:
+        if self._main_thread is None:
             return call()
-        self._desk.require_open()
+        self._main_thread.require_open()
         if index not in self._on_training_thread:
             lengths = [{name: len(values) for name, values in logged.items()} for logged in logs]
-            with suppress(NeedsTrainingThread), movable(), self._desk.stopping():
+            with suppress(NeedsTrainingThread), movable(), self._main_thread.stopping():
                 return call()
             for logged, before in zip(logs, lengths, strict=True):
                 for name, values in logged.items():
                     del values[before.get(name, 0) :]
             self._on_training_thread.add(index)
-        return self._desk.call(call)
+        return self._main_thread.call(call)
 
     def _call_all(
         self, arguments: dict[str, Any], samples: SampleLabels, logs: list[dict[str, list[Any]]]
@@ -203,15 +192,15 @@ class Rewards:
             try:
                 return call()
             except Exception as error:
-                account = describe_exception(error, given[index], samples)
-                raise InputError(f"Reward function {self.names[index]} {account}") from error
+                description = describe_exception(error, given[index], samples)
+                raise InputError(f"Reward function {self.names[index]} {description}") from error
 
         try:
             for index in range(len(self.funcs)):
                 result = attempt(index, functools.partial(self._call, index, given[index], logs))
                 if inspect.isawaitable(result):
-                    future = on_lasting_loop(result)
-                    running[self._desk.cancel_on_close(future) if self._desk else future] = index
+                    future = on_shared_loop(result)
+                    running[self._main_thread.cancel_on_close(future) if self._main_thread else future] = index
                 else:
                     results[index] = _read_all(result, self.names[index], samples)
             for future in concurrent.futures.as_completed(running):
@@ -223,6 +212,25 @@ class Rewards:
         return results
 
 
+def read_reward(value: Any) -> Reward | None:
+    """Read a finite number or None, alone or as {"reward": ..., "feedback": "..."}. Anything else gives None."""
+    feedback = None
+    if isinstance(value, Mapping) and value.keys() - {"feedback"} == {"reward"}:
+        value, feedback = value["reward"], value.get("feedback")
+    number = _number(value)
+    is_valid = (value is None or math.isfinite(number)) and isinstance(feedback, str | None)
+    return (number, feedback or "") if is_valid else None
+
+
+def logged_as(name: str, reward_names: Iterable[str]) -> str:
+    """Return the name under which a user's metric is logged: custom/<name> if a built-in metric has that name."""
+    of_rewards = (f"rewards/{reward}/{statistic}" for reward in reward_names for statistic in ("mean", "std"))
+    if not (_BUILT_IN_METRICS.fullmatch(name) or name in of_rewards):
+        return name
+    warn_once(f"log_metric was given {name!r}, the name of a built-in metric, so it is logged as 'custom/{name}'.")
+    return f"custom/{name}"
+
+
 def _name(func: Any) -> str:
     while isinstance(func, functools.partial) and not hasattr(func, "__name__"):
         func = func.func
@@ -230,6 +238,7 @@ def _name(func: Any) -> str:
 
 
 def _distinct(names: list[str]) -> list[str]:
+    """Number the names that repeat."""
     distinct: list[str] = []
     for name in names:
         candidate, number = name, 1
@@ -252,21 +261,11 @@ def _weights(weights: Sequence[float] | None, count: int) -> np.ndarray:
 
 
 def _number(value: Any) -> float:
-    """`value` as a float, or NaN if it is not a number. Text never is, even "1.0"."""
+    """Return `value` as a float, or NaN if it is not a number. Text never is, even "1.0"."""
     try:
         return math.nan if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         return math.nan
-
-
-def read_reward(value: Any) -> Reward | None:
-    """From a finite number or None, alone or as {"reward": ..., "feedback": "..."}. Anything else gives None."""
-    feedback = None
-    if isinstance(value, Mapping) and value.keys() - {"feedback"} == {"reward"}:
-        value, feedback = value["reward"], value.get("feedback")
-    number = _number(value)
-    is_valid = (value is None or math.isfinite(number)) and isinstance(feedback, str | None)
-    return (number, feedback or "") if is_valid else None
 
 
 def _read_all(result: Any, name: str, samples: SampleLabels) -> list[Reward]:

@@ -1,4 +1,4 @@
-"""An episode that has been sampled and not yet scored, and the sampling of those that are one turn each."""
+"""Defines a rollout, samples those that are one turn each, and decodes them for the reward functions."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from burnish.chat.parsing.replies import stored_template
 from burnish.data import PromptRow
 from burnish.rewards.completions import END_THINK, THINK, prefill_of, with_turn
 from burnish.rollouts.main_thread import MainThreadQueue
-from burnish.rollouts.ranks import RankShare
+from burnish.rollouts.ranks import BatchShard
 from burnish.runtime.threads import waited
 from burnish.sampling import SamplingParams
 from burnish.sampling.base import BaseSampler
@@ -23,6 +23,8 @@ _TAIL = 16  # tokens, which is enough for `<think>` and its newlines even when e
 
 @dataclass(frozen=True, eq=False)
 class Rollout:
+    """An episode that has been sampled and not yet scored."""
+
     sequence: Sequence
     ending: Ending
     completion: Any  # as reward functions see it
@@ -30,34 +32,55 @@ class Rollout:
     version: int  # of the oldest weights that wrote a token
     prompt: Any = None  # the row's messages, if an environment has added to them
     fields: dict[str, Any] = field(default_factory=dict)  # further arguments for the reward functions
-    earned: dict[str, Any] = field(default_factory=dict)  # what get_reward returned, under its class's name
+    environment_rewards: dict[str, Any] = field(
+        default_factory=dict
+    )  # what get_reward returned, under its class's name
     counts: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True)
 class RolloutRequest:
-    """`n` rollouts for each row of the share."""
+    """Asks for `n` rollouts of each row of the shard."""
 
-    share: RankShare
+    shard: BatchShard
     n: int
     sampler: BaseSampler
     params: SamplingParams
     render: Render | None  # serves a row whose prompt an environment has added to
-    desk: MainThreadQueue | None  # None: the training thread sees it through
+    main_thread: MainThreadQueue | None  # None unless the batch is sampled ahead, on another thread
 
 
 class RolloutWriter(Protocol):
-    """What takes the place of sampling one turn."""
+    """Produces rollouts in place of `single_turns`: an agent with tools, or the user's `rollout_func`."""
 
-    def start(self, commission: RolloutRequest) -> AbstractContextManager[list[Rollout]]:
-        """Call this on the training thread. With a desk, another thread enters the result, and scores within it."""
+    def start(self, request: RolloutRequest) -> AbstractContextManager[list[Rollout]]:
+        """Begin the rollouts, on the training thread. Enter the result, on any thread, and score them within it."""
 
     def metrics(self, batch: list[PromptRow], episodes: list[Episode], counts: Counter[str]) -> dict[str, float]:
-        """Of a whole batch, from the sum of its rollouts' `counts`."""
+        """Return the metrics of a whole batch, from the sum of its rollouts' `counts`."""
+
+
+def single_turns(chat: Chat, request: RolloutRequest) -> AbstractContextManager[list[Rollout]]:
+    """Sample one turn for each rollout, and return the rollouts in a context, as `RolloutWriter.start` does.
+
+    The built-in sampler decodes at once, so its tokens do not depend on any thread's speed.
+    """
+    shard, sampler = request.shard, request.sampler
+    sampler.skip(shard.start)
+    groups = sampler.submit([row.served for row in shard.rows], request.params, request.n)
+    sampler.skip(len(shard.batch) - shard.stop)
+
+    @contextmanager
+    def rollouts() -> Iterator[list[Rollout]]:
+        yield [
+            _rollout(chat, row, turn) for row, group in zip(shard.rows, waited(groups), strict=True) for turn in group
+        ]
+
+    return rollouts()
 
 
 def as_completion(chat: Chat, row: PromptRow, tokens: IntArray, prompt: Prompt) -> str | list[dict[str, Any]]:
-    """One turn as reward functions see it."""
+    """Return one turn as reward functions see it."""
     # Format rewards look for the reasoning tags in the content, so only `add_response_schema` moves them out.
     if not isinstance(row.prompt, str) and stored_template(chat.processing_class):
         return [parsed(chat, row, tokens, prompt)]
@@ -71,14 +94,17 @@ def unparsed(row: PromptRow, text: str, last_turn: str) -> str | list[dict[str, 
 
 
 def with_tags(chat: Chat, tokens: IntArray, text: str) -> str:
-    """The `text` of these tokens, with its reasoning tags even if decoding has left them out as special tokens."""
+    """Return the `text` of these tokens with its reasoning tags, even if decoding dropped them as special tokens."""
     if END_THINK in text:
         return text
     return verbatim if END_THINK in (verbatim := chat.decode(tokens, verbatim=True)) else text
 
 
 def parsed(chat: Chat, row: PromptRow, tokens: IntArray, prompt: Prompt, tools: Any = None) -> dict[str, Any]:
-    """An empty reasoning block leaves no trace in a parsed message, but the stock rewards still have to see it."""
+    """Parse a turn into a message.
+
+    An empty reasoning block would leave no trace, so it is noted for the stock rewards.
+    """
     message = chat.parse(tokens, tools=tools, prompt=prompt)
     if "reasoning_content" not in message:
         block, closer, _ = chat.decode(tokens, verbatim=True).partition(END_THINK)
@@ -89,26 +115,10 @@ def parsed(chat: Chat, row: PromptRow, tokens: IntArray, prompt: Prompt, tools: 
 
 
 def opening(chat: Chat, row: PromptRow, prompt: IntArray) -> str:
-    """The `<think>` with which the template began the reply, if it did. A row's own is there in its prompt to see."""
+    """Return the `<think>` with which the template began the reply, if it did. A row's own prefill does not count."""
     if isinstance(row.prompt, str) or prefill_of(row.prompt):
         return ""
     return THINK if chat.decode(prompt[-_TAIL:], verbatim=True).rstrip().endswith(THINK) else ""
-
-
-def single_turns(chat: Chat, commission: RolloutRequest) -> AbstractContextManager[list[Rollout]]:
-    """As `Writer.start`. The built-in sampler decodes at once, so its tokens do not depend on any thread's speed."""
-    share, sampler = commission.share, commission.sampler
-    sampler.skip(share.start)
-    groups = sampler.submit([row.served for row in share.rows], commission.params, commission.n)
-    sampler.skip(len(share.batch) - share.stop)
-
-    @contextmanager
-    def written() -> Iterator[list[Rollout]]:
-        yield [
-            _rollout(chat, row, turn) for row, group in zip(share.rows, waited(groups), strict=True) for turn in group
-        ]
-
-    return written()
 
 
 def _rollout(chat: Chat, row: PromptRow, turn: Completion) -> Rollout:

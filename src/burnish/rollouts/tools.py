@@ -13,26 +13,26 @@ from typing import Any
 from burnish.chat.parsing.arguments import conformed
 from burnish.rollouts.background import CallError, CallTimeoutError
 from burnish.rollouts.contents import Content, as_content, shortened
-from burnish.rollouts.environments import Instance, Kind
+from burnish.rollouts.environments import EnvironmentInstance, Kind
 from burnish.rollouts.user_functions import copied, locate_exception
 from burnish.runtime.logs import log
 from burnish.runtime.redaction import redacted
 
 FAILURES = ("malformed", "unknown_tool", "bad_arguments", "exception", "timeout")
-ODDITIES = ("non_text", "truncated")  # results that the model reads in another form than they had
+CONVERSIONS = ("non_text", "truncated")  # results that the model reads in another form than they had
 UNNAMED = "unknown"
 
 
 class _FailedCallError(Exception):
-    """Its arguments are one of FAILURES, and what the model is told."""
+    """A tool call failed. Its arguments are one of FAILURES, and what the model is told."""
 
 
 @dataclass
-class Caller:
-    """Makes the calls of one episode."""
+class ToolCaller:
+    """Makes the tool calls of one episode, and counts how they went."""
 
     kind: Kind
-    instance: Instance
+    instance: EnvironmentInstance
     seconds: float | None
     max_length: int | None  # characters in a result
     reported: set[tuple[str, str]]  # the failures that the user has been told of in this run
@@ -40,18 +40,21 @@ class Caller:
     _in_order: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def answer(self, turn: dict[str, Any]) -> list[dict[str, Any]]:
-        """A tool message for each call, then for each attempt at one. Plain tools take turns, and async ones do not."""
+        """Return a tool message for each call, then for each malformed one. Only async tools run concurrently."""
         results = await asyncio.gather(*(self._answer(**call["function"]) for call in turn.get("tool_calls", ())))
         for attempt in turn.get("invalid_tool_calls", ()):
-            complaint = self._complaint("malformed", f"The tool call could not be read: {attempt['error']}")
-            results.append(self._message(UNNAMED, complaint))
+            result = self._error_result("malformed", f"The tool call could not be read: {attempt['error']}")
+            results.append(self._message(UNNAMED, result))
         self.counts["call"] += len(results)
         return results
 
     def without_images(self, answers: list[dict[str, Any]], error: Exception) -> list[dict[str, Any]]:
+        """Replace the results that hold images with an error, for when an image cannot be processed."""
         said = f"The image cannot be shown: {error}"
         return [
-            answer if isinstance(answer["content"], str) else answer | {"content": self._complaint("exception", said)}
+            answer
+            if isinstance(answer["content"], str)
+            else answer | {"content": self._error_result("exception", said)}
             for answer in answers
         ]
 
@@ -59,7 +62,7 @@ class Caller:
         try:
             return self._message(name, await self._call(name, arguments))
         except _FailedCallError as failure:
-            return self._message(name, self._complaint(*failure.args))
+            return self._message(name, self._error_result(*failure.args))
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> Content:
         if name not in self.kind.schemas:
@@ -87,7 +90,7 @@ class Caller:
         self.counts["non_text"] += not isinstance(result, Number)
         return as_content(text) or ""
 
-    def _complaint(self, failure: str, message: str) -> Content:
+    def _error_result(self, failure: str, message: str) -> Content:
         self.counts.update(("failure", failure))
         return str({"error": redacted(message, keep_queries=True)})
 
@@ -96,15 +99,17 @@ class Caller:
         self.counts["truncated"] += bool(short)
         return {"role": "tool", "name": name, "content": short or content}
 
-    def _report(self, name: str, failure: str, account: str) -> None:
-        """Said once, since a broken tool would otherwise look like a model that learns nothing."""
+    def _report(self, name: str, failure: str, description: str) -> None:
+        """Warn once of a failure, since a broken tool would otherwise look like a model that learns nothing."""
         if (name, failure) not in self.reported:
             self.reported.add((name, failure))
-            log.warning("Tool %s %s. The model is told, and tools/%s_frequency counts these.", name, account, failure)
+            log.warning(
+                "Tool %s %s. The model is told, and tools/%s_frequency counts these.", name, description, failure
+            )
 
 
 def _checked(function: Callable[..., Any], schema: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    """The arguments in the types that the tool declares."""
+    """Return the arguments in the types that the tool declares."""
     declared, signature = schema["function"]["parameters"]["properties"], inspect.signature(function)
     try:
         signature.bind(**arguments)

@@ -20,7 +20,7 @@ _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), str
 
 
 def parameters_of(func: Callable[..., Any]) -> list[inspect.Parameter]:
-    """A decorator's own parameters count, unless all it does with them is pass them on."""
+    """Return a callable's parameters. A decorator's own count, unless all it does with them is pass them on."""
     if isinstance(func, torch.nn.Module):
         func = func.forward
     try:
@@ -37,6 +37,7 @@ def required(parameters: list[inspect.Parameter]) -> list[inspect.Parameter]:
 
 
 def wanted(arguments: dict[str, Any], parameters: list[inspect.Parameter]) -> dict[str, Any]:
+    """Return copies of the arguments that these parameters take."""
     names = [parameter.name for parameter in parameters if not _is_variadic(parameter)]
     named = {name: arguments[key] for name in names if (key := spelling(name, arguments)) is not None}
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
@@ -44,7 +45,7 @@ def wanted(arguments: dict[str, Any], parameters: list[inspect.Parameter]) -> di
 
 
 def spelling(name: str, offered: Collection[str]) -> str | None:
-    """How the dataset spells a parameter's name: exactly, or else as the one column that differs in case alone."""
+    """Find a parameter's name among the columns: exactly, or else as the one that differs in case alone."""
     if name in offered:
         return name
     matches = [key for key in offered if str(key).strip().lower() == name.lower()]
@@ -76,7 +77,7 @@ class SampleError(InputError):
 
 @dataclass(frozen=True)
 class SampleLabels:
-    """A batch as an error message sees it: each completion, and the label of its row."""
+    """Names a batch's completions and their rows in error messages."""
 
     labels: list[str]
     completions: list[Any]
@@ -93,7 +94,7 @@ class SampleLabels:
 
 
 def locate_exception(error: BaseException) -> str:
-    """The type and message of `error`, with the deepest line that is the user's own rather than a library's."""
+    """Give the type and message of `error`, with the deepest line that is the user's own rather than a library's."""
     if isinstance(error, SyntaxError) and error.filename and error.filename.endswith(".py"):
         return f"{type(error).__name__}: {error.msg} ({error.filename}, line {error.lineno})"
     frames = list(traceback.extract_tb(error.__traceback__))
@@ -104,7 +105,7 @@ def locate_exception(error: BaseException) -> str:
 
 
 def describe_exception(error: Exception, arguments: Mapping[str, Any], samples: SampleLabels) -> str:
-    """The rest of a sentence that starts with the name of the function that was given `arguments`."""
+    """Return the rest of a sentence that starts with the name of the function that was given `arguments`."""
     if isinstance(error, SampleError):
         return f"cannot score {samples.describe([error.index])}. {error}"
     count = len(samples.labels)
@@ -116,13 +117,13 @@ def describe_exception(error: Exception, arguments: Mapping[str, Any], samples: 
 
 
 def _suspects(error: Exception, arguments: Mapping[str, Any], count: int) -> list[int]:
-    """The samples that own every piece of the batch that a local variable held when `error` was raised."""
+    """Guess which samples the function was working on, from what its local variables held when it raised."""
     owners: dict[int, set[int]] = defaultdict(set)
     for values in arguments.values():
         if isinstance(values, list) and len(values) == count:
             for index, value in enumerate(values):
-                for piece in _pieces(value):
-                    owners[id(piece)].add(index)
+                for part in _identifiable(value):
+                    owners[id(part)].add(index)
     held = [
         owners[id(value)]
         for frame, _ in traceback.walk_tb(error.__traceback__)
@@ -132,13 +133,13 @@ def _suspects(error: Exception, arguments: Mapping[str, Any], count: int) -> lis
     return sorted(set.intersection(*held)) if held else []
 
 
-def _pieces(value: Any) -> Iterator[Any]:
-    """The parts of `value` that can be told by identity. Python shares small numbers, so they cannot."""
+def _identifiable(value: Any) -> Iterator[Any]:
+    """Yield the parts of `value` that can be told by identity. Python shares small numbers, so they cannot."""
     if isinstance(value, str | list | dict):
         yield value
     if isinstance(value, list | dict):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _pieces(item)
+            yield from _identifiable(item)
 
 
 def _text(completion: Any) -> str:

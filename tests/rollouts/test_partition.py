@@ -25,9 +25,9 @@ from burnish.sequence import Episode, Media, Sequence
 )
 def test_shares_are_runs_of_about_as_many_tokens(lengths, count, sizes):
     batch = [PromptRow("row", "", np.zeros(length, int), {}) for length in lengths]
-    shares = partition(batch, 100, count)
-    assert [len(share.rows) for share in shares] == sizes
-    assert [row for share in shares for row in share.rows] == batch
+    shards = partition(batch, 100, count)
+    assert [len(shard.rows) for shard in shards] == sizes
+    assert [row for shard in shards for row in shard.rows] == batch
 
 
 def test_a_parcel_holds_no_image_of_its_rows_and_any_other_once():
@@ -43,8 +43,8 @@ def test_a_parcel_holds_no_image_of_its_rows_and_any_other_once():
         sequence = replace(sequence, media=(media("given"), media("cropped").moved(1)))
         opened = [here.prompt[0] | {"content": [*here.prompt[0]["content"], {"type": "text", "text": " again"}]}]
         episodes.append(Episode(sequence, "stop", np.zeros(1), "It", prompt=opened))
-    sent = pickle.dumps(SerializedEpisodes.of(episodes, [here] * 3))
+    sent = pickle.dumps(SerializedEpisodes.pack(episodes, [here] * 3))
     assert 100_000 < len(sent) < 105_000
-    for episode in pickle.loads(sent).open([there] * 3):
+    for episode in pickle.loads(sent).unpack([there] * 3):
         assert [(m.start, m.inputs["pixel_values"][0]) for m in episode.sequence.media] == [(0, 5), (1, 7)]
         assert episode.prompt == says(noise(0, (200, 200)), "Look", " again")
