@@ -27,7 +27,7 @@ def test_rewards_see_a_parsed_reply_only_after_add_response_schema(prepare, expe
     ids = np.array(tokenizer.encode("<think>\nr\n</think>\n\n4<|im_end|>"))
     sampled = Future()
     sampled.set_result([[Completion(ids, np.zeros(len(ids), np.float32), "stop", 0)]])
-    sampler = Mock(_submit=lambda *_: sampled)
+    sampler = Mock(submit=lambda *_: sampled)
 
     def reward(completions):
         seen.extend(completions)

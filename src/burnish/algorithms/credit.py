@@ -138,11 +138,11 @@ def weighted_rewards(groups: list[list[Episode]], functions: Rewards) -> Tensor:
     return weighted_sum(scores_of(groups), torch.from_numpy(functions.weights))
 
 
-def reward_metrics(scores: Tensor, rewards: Tensor, names: list[str]) -> dict[str, float]:
-    """Measure the [groups, G, F] scores and their [groups, G] weighted sums."""
+def reward_metrics(groups: list[list[Episode]], rewards: Tensor, names: list[str]) -> dict[str, float]:
+    """Measure each function's scores, and the episodes' [groups, G] total `rewards`."""
     metrics = {"reward": rewards.nanmean(), "reward_std": deviation(rewards.flatten())}
     metrics["frac_reward_zero_std"] = flat_groups(rewards).double().mean()
-    return _defined(metrics) | function_metrics(scores, names)
+    return _defined(metrics) | function_metrics(scores_of(groups), names)
 
 
 def function_metrics(scores: Tensor, names: list[str]) -> dict[str, float]:

@@ -19,15 +19,7 @@ import numpy as np
 import torch
 
 from burnish.algorithms.controllers import EntropyController, KLPenalty
-from burnish.algorithms.credit import (
-    Credit,
-    Group,
-    advantage_metrics,
-    reward_metrics,
-    scores_of,
-    signal_metrics,
-    weighted_rewards,
-)
+from burnish.algorithms.credit import Credit, Group, advantage_metrics, reward_metrics, signal_metrics, weighted_rewards
 from burnish.algorithms.critic import Critic
 from burnish.algorithms.old_logprobs import add_old_logprobs
 from burnish.algorithms.online import GenerationSettings, Online
@@ -116,7 +108,7 @@ class GRPO(Online):
         return more
 
     def judge(self, groups: list[list[Episode]]) -> dict[str, float]:
-        return reward_metrics(scores_of(groups), weighted_rewards(groups, self._functions), self._functions.names)
+        return reward_metrics(groups, weighted_rewards(groups, self._functions), self._functions.names)
 
     def state_dict(self) -> State:
         components = self._components

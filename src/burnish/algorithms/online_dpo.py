@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from burnish.algorithms.base import Algorithm, Step
-from burnish.algorithms.credit import reward_metrics, scores_of, signal_metrics, weighted_rewards
+from burnish.algorithms.credit import reward_metrics, signal_metrics, weighted_rewards
 from burnish.algorithms.old_logprobs import StaleCorrection
 from burnish.data import Order, Prompts
 from burnish.errors import InputError
@@ -66,7 +66,7 @@ class OnlineDPO(Algorithm):
 
     def judge(self, groups: list[list[Episode]]) -> dict[str, float]:
         rewards = self._rewards(groups)
-        metrics = reward_metrics(scores_of(groups), rewards, self._functions.names) | {
+        metrics = reward_metrics(groups, rewards, self._functions.names) | {
             "objective/scores": float(rewards.nanmean()),
             "objective/scores_margin": float((rewards[:, 0] - rewards[:, 1]).abs().nanmean()),
             "val/contain_eos_token": 1 - float(_unfinished(groups).mean()),

@@ -80,9 +80,8 @@ class Collector:
         self, step: int, main_thread: MainThreadQueue, rows: list[PromptRow], n: int
     ) -> Callable[[], RankResult]:
         """Begin the batch of a later step. Another thread calls the result, and `gather` ends the batch."""
-        return replace(self, rewards=self.rewards and self.rewards.for_step(step, main_thread))._start(
-            rows, n, main_thread
-        )
+        rewards = self.rewards and self.rewards.for_step(step, main_thread)
+        return replace(self, rewards=rewards)._start(rows, n, main_thread)
 
     def _start(self, rows: list[PromptRow], n: int, main_thread: MainThreadQueue | None) -> Callable[[], RankResult]:
         started = time.perf_counter()

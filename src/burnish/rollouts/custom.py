@@ -67,18 +67,16 @@ class CustomRollouts:
         return [{key: values[index] for key, values in columns.items()} for index in range(count)]
 
     def _rollout(self, row: PromptRow, values: dict[str, Any], request: RolloutRequest) -> Rollout:
-        prompt_ids, completion_ids = (_flat(values, key, "iu").astype(np.int64) for key in _REQUIRED[:2])
+        prompt_ids, ids = (_flat(values, key, "iu").astype(np.int64) for key in _REQUIRED[:2])
         if row.media and not np.array_equal(prompt_ids, row.tokens):
             raise InputError("prompt_ids that do not hold the row's images. Use those of trainer.chat.prompt(prompt).")
-        mask = np.ones(len(completion_ids)) if values.get("env_mask") is None else _flat(values, "env_mask", "biuf")
-        if len(mask) != len(completion_ids) or not np.isin(mask, (0, 1)).all() or not mask.any():
+        mask = np.ones(len(ids)) if values.get("env_mask") is None else _flat(values, "env_mask", "biuf")
+        if len(mask) != len(ids) or not np.isin(mask, (0, 1)).all() or not mask.any():
             raise InputError(
                 f"an env_mask of {reprlib.repr(mask.tolist())}. Give 0 or 1 for each id, and at least one 1."
             )
         prompt, by_model = Prompt(prompt_ids, row.media), mask.astype(bool)
-        sequence = Sequence.from_mask(
-            prompt.then(completion_ids).tokens, np.pad(by_model, (len(prompt_ids), 0)), row.media
-        )
+        sequence = Sequence.from_mask(prompt.then(ids).tokens, np.pad(by_model, (len(prompt_ids), 0)), row.media)
         if values["logprobs"] is not None:
             logprobs = _flat(values, "logprobs", "iuf")
             logprobs = logprobs[by_model] if len(logprobs) == len(by_model) else logprobs
@@ -87,29 +85,23 @@ class CustomRollouts:
                     f"{len(values['logprobs'])} logprobs. Give a finite one for each of its {len(by_model)} ids."
                 )
             sequence = sequence.with_columns(sampler_logprobs=logprobs)
-        has_stopped = any(
-            request.params.stops_at_last(ids.tolist()) for ids in (completion_ids, completion_ids[by_model])
-        )
+        has_stopped = any(request.params.stops_at_last(some.tolist()) for some in (ids, ids[by_model]))
         ending: Ending = "answer" if has_stopped else "length"
         if by_model.all():
-            completion = as_completion(self.chat, row, completion_ids, prompt)
+            completion = as_completion(self.chat, row, ids, prompt)
         else:
-            completion = self._as_one_text(row, prompt_ids, completion_ids, by_model)
+            completion = self._as_one_text(row, prompt_ids, ids, by_model)
         fields = {key: value for key, value in values.items() if key not in _OWN}
-        return Rollout(sequence, ending, completion, completion_ids, request.sampler.version, fields=fields)
+        return Rollout(sequence, ending, completion, ids, request.sampler.version, fields=fields)
 
-    def _as_one_text(
-        self, row: PromptRow, prompt_ids: np.ndarray, completion_ids: np.ndarray, by_model: np.ndarray
-    ) -> Any:
+    def _as_one_text(self, row: PromptRow, prompt_ids: np.ndarray, ids: np.ndarray, by_model: np.ndarray) -> Any:
         """Decode several turns as one text, since parsing would end at the first stop."""
         places = np.flatnonzero(by_model)
-        stops = np.flatnonzero(np.isin(completion_ids[: places[-1]], list(self.chat.stop_tokens)))
+        stops = np.flatnonzero(np.isin(ids[: places[-1]], list(self.chat.stop_tokens)))
         start = places[places > stops.max(initial=-1)][0]  # of the model's last turn
-        opened = opening(self.chat, row, np.concatenate([prompt_ids, completion_ids[:start]]))
-        last = completion_ids[start : places[-1] + 1]
-        return unparsed(
-            row, self.chat.decode(completion_ids), opened + with_tags(self.chat, last, self.chat.decode(last))
-        )
+        opened = opening(self.chat, row, np.concatenate([prompt_ids, ids[:start]]))
+        last = ids[start : places[-1] + 1]
+        return unparsed(row, self.chat.decode(ids), opened + with_tags(self.chat, last, self.chat.decode(last)))
 
 
 def _flat(values: dict[str, Any], key: str, kinds: str) -> np.ndarray:
