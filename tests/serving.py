@@ -118,13 +118,13 @@ def lettered(texts=TEXTS):
     return letter_tokenizer()(texts)["input_ids"]
 
 
-def lesson(texts=TEXTS):
+def training_data(texts=TEXTS):
     return [datum(tokens) for tokens in lettered(texts)]
 
 
-def teach(trainer, steps, data=None, adam=ADAM):
+def train_steps(trainer, steps, data=None, adam=ADAM):
     """Each step's loss. All requests are sent before the first result is read."""
-    data = data or lesson()
+    data = data or training_data()
     sent = [(trainer.forward_backward(data, "cross_entropy"), trainer.optim_step(adam)) for _ in range(steps)]
     return [(scored.result(PATIENCE), stepped.result(PATIENCE))[0].metrics["loss:sum"] for scored, stepped in sent]
 
@@ -156,16 +156,16 @@ def assert_ranks_train_as_one_process_does(model, folder, *flags, stop=signal.SI
     with serving(model, folder, "--num_processes", "2", *flags, **options) as server:
         with server.client() as service:
             trainer = server.trainer(service)
-            losses, path = teach(trainer, 3), trainer.save_state("half").result(PATIENCE).path
+            losses, path = train_steps(trainer, 3), trainer.save_state("half").result(PATIENCE).path
             trainer = service.create_training_client_from_state_with_optimizer(path).result(PATIENCE)
-            losses += teach(trainer, 3)
+            losses += train_steps(trainer, 3)
             assert losses[-1] < 0.8 * losses[0]
             weights = server.weights(trainer)
             sampler = trainer.save_weights_and_get_sampling_client().result(PATIENCE)
             scored = sampler.compute_logprobs(types.ModelInput.from_ints(lettered()[0])).result(PATIENCE)
-            np.testing.assert_allclose(scored[1:], logprobs(trainer, lesson()[:1])[0], atol=1e-4)
+            np.testing.assert_allclose(scored[1:], logprobs(trainer, training_data()[:1])[0], atol=1e-4)
         trainer = resumed_from_autosave(server, tinker.ServiceClient(), trainer)
-        teach(trainer, 1)
+        train_steps(trainer, 1)
         assert {host.removeprefix("::ffff:") for host in server.job.listening()} == {"127.0.0.1"}
         server.job.process.send_signal(stop)
         assert server.job.finish(60) == 128 + stop, server.job.output()
@@ -174,7 +174,7 @@ def assert_ranks_train_as_one_process_does(model, folder, *flags, stop=signal.SI
     (folder / "kept").rename(folder / "alone" / "kept")
     with serving(model, folder / "alone") as server, server.client() as service:
         alone = server.trainer(service)
-        np.testing.assert_allclose(losses, teach(alone, 6), rtol=1e-4)
+        np.testing.assert_allclose(losses, train_steps(alone, 6), rtol=1e-4)
         assert_same(weights, server.weights(alone), 1e-3)
         resumed = resumed_from_autosave(server, service, trainer)
-        np.testing.assert_allclose(teach(resumed, 2), teach(alone, 3)[1:], rtol=1e-3)
+        np.testing.assert_allclose(train_steps(resumed, 2), train_steps(alone, 3)[1:], rtol=1e-3)

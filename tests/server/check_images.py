@@ -9,7 +9,7 @@ import torch
 import transformers
 from pictured import noise, save_seeing, small_processor
 from PIL import Image
-from serving import PATIENCE, logprobs, serving, teach
+from serving import PATIENCE, logprobs, serving, train_steps
 from tinker import types
 
 
@@ -53,7 +53,7 @@ def test_images_score_as_in_the_plain_model_and_are_told_apart_after_training(se
             with torch.no_grad():
                 scores = model(**inputs).logits[0, :-1].log_softmax(-1)
             np.testing.assert_allclose(found, scores.gather(1, inputs["input_ids"][0, 1:, None])[:, 0], atol=1e-4)
-        teach(trainer, 40, data, types.AdamParams(learning_rate=0.005, eps=1e-6))
+        train_steps(trainer, 40, data, types.AdamParams(learning_rate=0.005, eps=1e-6))
         sampler = trainer.save_weights_and_get_sampling_client().result(PATIENCE)
         params = types.SamplingParams(max_tokens=2, temperature=0)
         article = types.EncodedTextChunk(tokens=data[0].model_input.chunks[2].tokens[:1])

@@ -5,7 +5,7 @@ import time
 
 import pytest
 import tinker
-from serving import PATIENCE, assert_same, resumed_from_autosave, serving, teach
+from serving import PATIENCE, assert_same, resumed_from_autosave, serving, train_steps
 from tiny import save_lettered
 
 MAIN = "from burnish.cli import main; raise SystemExit(main())"
@@ -29,9 +29,9 @@ def test_after_a_kill_a_client_resumes_to_the_same_weights(tmp_path):
     with serving(model, tmp_path) as server:
         with server.client() as service:
             trainer = server.trainer(service)
-            teach(trainer, 2)
+            train_steps(trainer, 2)
             path = trainer.save_state("half").result(PATIENCE).path
-            teach(trainer, 2)
+            train_steps(trainer, 2)
             unbroken = server.weights(trainer)
         server.job.process.kill()
         assert server.job.finish() == -9
@@ -41,11 +41,11 @@ def test_after_a_kill_a_client_resumes_to_the_same_weights(tmp_path):
         names = [checkpoint.checkpoint_id for checkpoint in listed]
         assert names == ["weights/autosave-000004", "external_weights/export", "weights/half"]
         resumed = service.create_training_client_from_state_with_optimizer(path).result(PATIENCE)
-        teach(resumed, 2)
+        train_steps(resumed, 2)
         assert_same(server.weights(resumed), unbroken)
 
         without_moments = service.create_training_client_from_state(path).result(PATIENCE)
-        teach(without_moments, 2)
+        train_steps(without_moments, 2)
         with pytest.raises(AssertionError, match="not equal"):
             assert_same(server.weights(without_moments), unbroken)
 
@@ -77,9 +77,9 @@ def test_however_the_server_ends_the_steps_resume_to_the_unbroken_weights(tmp_pa
         with serving(model, tmp_path, *flags, command=("-c", f"{prelude}\n{MAIN}")) as server:
             service = tinker.ServiceClient()
             trainer = resumed_from_autosave(server, service, trainer) if trainer else server.trainer(service)
-            teach(trainer, 1)
+            train_steps(trainer, 1)
             end(server.job)
             assert server.job.finish() == status, server.job.output()
     with serving(model, tmp_path) as server, server.client() as service:
-        teach(unbroken := server.trainer(service), len(endings))
+        train_steps(unbroken := server.trainer(service), len(endings))
         assert_same(server.weights(resumed_from_autosave(server, service, trainer)), server.weights(unbroken))

@@ -20,13 +20,13 @@ from serving import (
     assert_same,
     datum,
     fetch,
-    lesson,
     lettered,
     logprobs,
     plain_logprobs,
     relay,
     serving,
-    teach,
+    train_steps,
+    training_data,
 )
 from tinker import types
 from tiny import save_lettered
@@ -52,7 +52,7 @@ def clean(server):
     """The weights after two steps."""
     with server.client() as service:
         trainer = server.trainer(service)
-        teach(trainer, 2)
+        train_steps(trainer, 2)
         return server.weights(trainer)
 
 
@@ -66,7 +66,7 @@ def refused(message):
 
 def test_a_supervised_loop_learns_and_the_sampler_says_what_was_taught(server, service):
     trainer, (tokens,) = server.trainer(service, rank=8), lettered(["the quick brown fox"])
-    losses = teach(trainer, 20, [datum(tokens)])
+    losses = train_steps(trainer, 20, [datum(tokens)])
     assert losses[-1] < losses[0] / 20
     sampler = trainer.save_weights_and_get_sampling_client().result(PATIENCE)
     params = types.SamplingParams(max_tokens=len(tokens) - 3, temperature=0)
@@ -103,16 +103,19 @@ def test_a_custom_loss_has_the_gradient_of_its_formula(server, service):
         return sum((score + 5).square().sum() for score in scores), {}
 
     custom, by_hand = server.trainer(service), server.trainer(service)
-    before = logprobs(by_hand, lesson())
+    before = logprobs(by_hand, training_data())
     slopes = [-2 * (scores + 5) for scores in before]
     assert np.concatenate(slopes).min() < 0 < np.concatenate(slopes).max()
     weighted = [datum(tokens, weights=slope.tolist()) for tokens, slope in zip(lettered(), slopes, strict=True)]
     by_hand.forward_backward(weighted, "cross_entropy").result(PATIENCE)
-    custom.forward_backward_custom(lesson(), squares).result(PATIENCE)
+    custom.forward_backward_custom(training_data(), squares).result(PATIENCE)
     for trainer in (custom, by_hand):  # with so large an eps, the step is in proportion to the gradient
         trainer.optim_step(types.AdamParams(learning_rate=1.0, eps=1e4)).result(PATIENCE)
     assert_same(server.weights(custom), server.weights(by_hand), 1e-7)
-    assert np.square(np.concatenate(logprobs(custom, lesson())) + 5).sum() < np.square(np.concatenate(before) + 5).sum()
+    assert (
+        np.square(np.concatenate(logprobs(custom, training_data())) + 5).sum()
+        < np.square(np.concatenate(before) + 5).sum()
+    )
 
 
 def test_repeated_submissions_count_once(server, clean):
@@ -127,7 +130,7 @@ def test_repeated_submissions_count_once(server, clean):
 
     with relay(server, repeat) as url, server.client(url) as service:
         trainer = server.trainer(service)
-        teach(trainer, 2)
+        train_steps(trainer, 2)
         assert_same(server.weights(trainer), clean)
     assert arrivals["forward_backward"] == 3
 
@@ -143,20 +146,20 @@ def test_submissions_that_arrive_in_reverse_run_in_order(server, service, clean,
         sent.append(turn)
 
     monkeypatch.setattr(trainer, "_take_turn", last_first)
-    teach(trainer, 2)
+    train_steps(trainer, 2)
     assert sent == [3, 2, 1, 0]
     assert_same(server.weights(trainer), clean)
 
 
 def test_rejected_submissions_are_explained_and_leave_no_trace(server, service, clean):
     trainer = server.trainer(service)
-    teach(trainer, 1)
+    train_steps(trainer, 1)
     faults = [
-        ("987654", [*lesson(), datum([5, 987654, 6])], "cross_entropy"),
-        ("987654", [*lesson(), datum([5, 6, 987654])], "cross_entropy"),
-        ("weights", [*lesson(), datum([5, 6], weights=[float("nan")])], "cross_entropy"),
-        ("advantages", lesson(), "ppo"),
-        ("gspo", lesson(), "gspo"),
+        ("987654", [*training_data(), datum([5, 987654, 6])], "cross_entropy"),
+        ("987654", [*training_data(), datum([5, 6, 987654])], "cross_entropy"),
+        ("weights", [*training_data(), datum([5, 6], weights=[float("nan")])], "cross_entropy"),
+        ("advantages", training_data(), "ppo"),
+        ("gspo", training_data(), "gspo"),
         ("max_request_bytes", [datum([5] * MAX_BYTES)], "cross_entropy"),
     ]
     for message, data, loss in faults:
@@ -166,7 +169,7 @@ def test_rejected_submissions_are_explained_and_leave_no_trace(server, service, 
         trainer.save_state("../outside").result(PATIENCE)
     with refused("beta1"):
         trainer.optim_step(types.AdamParams(beta1=2)).result(PATIENCE)
-    teach(trainer, 1)
+    train_steps(trainer, 1)
     assert_same(server.weights(trainer), clean)
 
 
@@ -184,7 +187,7 @@ def test_a_split_batch_with_one_bad_datum_counts_not_at_all(server, service, cle
     with refused("No step was taken"):
         stepped.result(PATIENCE)
     # Good batches count, both before and after the refused one.
-    for batches in [lesson(), batch], [batch, lesson()]:
+    for batches in [training_data(), batch], [batch, training_data()]:
         for data in batches:
             trainer.forward_backward(data, "cross_entropy")
         trainer.optim_step(ADAM).result(PATIENCE)
@@ -193,23 +196,23 @@ def test_a_split_batch_with_one_bad_datum_counts_not_at_all(server, service, cle
 
 def test_the_parts_beside_an_oversized_datum_do_not_count(server, service, clean):
     trainer = server.trainer(service)
-    scored = trainer.forward_backward([*lesson(), datum([5] * MAX_BYTES), *lesson()], "cross_entropy")
+    scored = trainer.forward_backward([*training_data(), datum([5] * MAX_BYTES), *training_data()], "cross_entropy")
     with refused("No step was taken"):
         trainer.optim_step(ADAM).result(PATIENCE)
     with refused("max_request_bytes.*is undone"):
         scored.result(PATIENCE)
-    teach(trainer, 2)
+    train_steps(trainer, 2)
     assert_same(server.weights(trainer), clean)
 
 
 def test_a_client_that_closes_can_resume_its_steps(server, service, clean):
     with server.client() as leaving:
         trainer = server.trainer(leaving)
-        teach(trainer, 1)
+        train_steps(trainer, 1)
     (found,) = server.rest.list_checkpoints(trainer.model_id).result(PATIENCE).checkpoints
     assert found.checkpoint_id == "weights/autosave-000001" and found.expires_at
     resumed = service.create_training_client_from_state_with_optimizer(found.tinker_path).result(PATIENCE)
-    teach(resumed, 1)
+    train_steps(resumed, 1)
     assert_same(server.weights(resumed), clean)
 
 
@@ -223,10 +226,10 @@ def test_inflight_samplers_follow_their_own_models_latest_save(server, service):
     trainer = server.trainer(service)
     first = sampler(trainer, "inflight")
     other, before = sampler(server.trainer(service), "inflight"), scores(first)
-    teach(trainer, 1)
+    train_steps(trainer, 1)
     assert scores(first) == before
     *_, last = [sampler(trainer, kind) for kind in ["inflight", "snapshot"] * 17]  # more than --max_samplers
-    after = logprobs(trainer, lesson()[:1])[0]
+    after = logprobs(trainer, training_data()[:1])[0]
     assert np.abs(after - before).max() > 0.1
     for following in (first, last):
         np.testing.assert_allclose(scores(following), after, atol=1e-4)
@@ -237,7 +240,7 @@ def test_eight_clients_at_once_get_what_each_gets_alone(server):
     def work(seed):
         with server.client() as service:
             trainer, texts = server.trainer(service, seed, rank=2 + seed % 3), ["ab" * (seed + 1), f"client {seed}"]
-            losses = teach(trainer, 2, lesson(texts))
+            losses = train_steps(trainer, 2, training_data(texts))
             sampler = trainer.save_weights_and_get_sampling_client().result(PATIENCE)
             prompt, params = types.ModelInput.from_ints(lettered(texts)[0]), types.SamplingParams(max_tokens=6, seed=1)
             samples = sampler.sample(prompt, 2, params).result(PATIENCE).sequences
@@ -280,7 +283,7 @@ def test_a_malformed_body_is_refused(server, broken, message):
     with relay(server, cut) as url, server.client(url) as service:
         trainer = server.trainer(service)
         with refused(message):
-            teach(trainer, 1)
+            train_steps(trainer, 1)
 
 
 def test_only_the_listed_model_and_its_tokens_are_served(server, service):
@@ -333,7 +336,7 @@ def test_a_link_opens_only_its_own_file(server, service):
 
 def test_the_tinker_command_downloads_an_adapter_that_peft_loads(server, service, tmp_path):
     trainer = server.trainer(service)
-    teach(trainer, 2)
+    train_steps(trainer, 2)
     path = trainer.save_weights_for_sampler("final").result(PATIENCE).path
     command = [sys.executable, "-m", "tinker.cli", "checkpoint", "download", path, "--output", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
@@ -342,5 +345,5 @@ def test_the_tinker_command_downloads_an_adapter_that_peft_loads(server, service
     model = peft.PeftModel.from_pretrained(
         transformers.AutoModelForCausalLM.from_pretrained(server.model), config.parent
     )
-    for tokens, found in zip(lettered(), logprobs(trainer, lesson()), strict=True):
+    for tokens, found in zip(lettered(), logprobs(trainer, training_data()), strict=True):
         np.testing.assert_allclose(found, plain_logprobs(model, tokens), atol=1e-4)

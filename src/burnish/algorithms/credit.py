@@ -1,7 +1,4 @@
-"""Assigns credit: turns the rewards of a generation batch into an advantage for every target.
-
-The formulas are in `objectives.advantages`. This module chooses among them, and measures the rewards.
-"""
+"""Turns a generation batch's rewards into an advantage for every target, by a formula of `objectives.advantages`."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The reference's logprobs for a whole dataset, taken once so that its weights can be freed. It knows no loss."""
+"""Computes the reference's logprobs for a whole dataset once, so that its weights can be freed."""
 
 import mmap
 import tempfile

@@ -87,10 +87,7 @@ class SelfDistillation(Online):
 
 
 class SDFT(SelfDistillation):
-    """Matches what the model says when shown a demonstration.
-
-    An example holds the student's prompt, then the teacher's.
-    """
+    """Matches what the model says after a demonstration. Examples hold the student's prompt, then the teacher's."""
 
     name = "sdft"
 

@@ -91,10 +91,7 @@ def _entries(loader: _Loader, path: str) -> dict[str, tuple[Any, int]]:
 
 
 def _refuse_repeats(node: yaml.Node, path: str, seen: set[yaml.Node]) -> None:
-    """Refuse a repeated key.
-
-    PyYAML keeps the later one, so a list entry without its dash would replace the one above.
-    """
+    """Refuse a repeated key, or a list entry that lacks its dash would silently replace the one above."""
     if isinstance(node, yaml.ScalarNode) or node in seen:
         return
     seen.add(node)

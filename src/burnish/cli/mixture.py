@@ -132,10 +132,7 @@ def column_choice(*options: ColumnArguments | DatasetConfig, kept: list[str] | N
 
 
 def eval_rows(script: CommandArguments, mixture: DatasetMixtureConfig, held_out: "Rows | None") -> "Rows":
-    """Load the rows to evaluate on.
-
-    They may lack a column that the flags name, since the training rows have shown that it is spelt rightly.
-    """
+    """Load the rows to evaluate on. Unlike the training rows, they may lack a column that the flags name."""
     from burnish.data.readers.sources import has_no_splits, load_rows
 
     split, name, columns = script.dataset_test_split, script.eval_dataset_name, column_choice(script)

@@ -16,10 +16,7 @@ _FEWEST_CALLS = 8  # that show tools to be broken. A few may all have had bad ar
 
 
 class Scorecard:
-    """Accumulates the rewards of an evaluation, in which prompts count equally.
-
-    A reward of NaN does not apply: it is left out of the means, and does not pass.
-    """
+    """Accumulates rewards, with prompts counting equally. NaN is left out of the means, and does not pass."""
 
     def __init__(self, names: Sequence[str], weights: np.ndarray, num_generations: int, threshold: float) -> None:
         self._names, self._weights, self._size, self._threshold = names, weights, num_generations, threshold

@@ -29,10 +29,7 @@ class _RepeatError(ValueError):
 
 
 def convert(value: Any, hint: Any, *, where: str) -> Any:
-    """Convert `value` to the type `hint`, or refuse it with `where` in the message.
-
-    `value` is text, None, a dict or a list of those. An empty tuple is a flag given without a value.
-    """
+    """Convert text, None, a dict or a list of those to the type `hint`. An empty tuple is a flag with no value."""
     members = _members(hint)
     if value == ():
         if bool in members:
@@ -73,10 +70,7 @@ def _members(hint: Any) -> dict[Any, tuple[Any, ...]]:
 
 
 def _kind(hint: Any) -> Any:
-    """Return the type that a value is written as.
-
-    A dataclass is written as a mapping, and left to its owner to build.
-    """
+    """Return the type that a value is written as. A dataclass is written as a mapping, which its owner builds."""
     return dict if dataclasses.is_dataclass(hint) else str if hint is Any else typing.get_origin(hint) or hint
 
 

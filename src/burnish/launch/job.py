@@ -52,10 +52,7 @@ class Job:
 
 
 def open_store(host: str) -> Any:
-    """Open the store at which the ranks meet, on `host` alone.
-
-    Left to itself, torch would listen on every interface.
-    """
+    """Open the store at which the ranks meet, on `host` alone. torch would listen on every interface."""
     from torch.distributed import TCPStore
 
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)

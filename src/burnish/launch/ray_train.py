@@ -20,10 +20,7 @@ _PATIENCE = 10.0  # seconds for the other ranks to exit by themselves after a fa
 
 
 def run(job: Job, size: int | None, *, address: str | None, max_restarts: int, use_gpu: bool) -> int:
-    """Run the job and return its exit status.
-
-    `size` None asks for a worker for each GPU. Without an `address`, the cluster is a new one on this machine.
-    """
+    """Run the job on `size` workers, or one for each GPU. Without an `address`, start a cluster on this machine."""
     require_ray()
     job = replace(job, variables=_variables(job, is_local=address is None))
     cluster = existing_cluster(address) if address else local_cluster(max(os.cpu_count() or 1, size or 1))

@@ -23,10 +23,7 @@ _POLL = 0.2  # seconds
 
 @dataclass
 class JobState:
-    """An actor beside the driver, which outlives the workers.
-
-    It collects their output and statuses, and passes signals.
-    """
+    """An actor that outlives the workers. It collects their output and statuses, and passes signals to them."""
 
     attempts: int = 0
     before: Any = None
@@ -53,10 +50,7 @@ class JobState:
 
 
 class SharedGpus(BackendConfig):
-    """Lets each rank see its machine's GPUs and pick its own, as under torchrun.
-
-    The ranks join each other themselves.
-    """
+    """Lets each rank see its machine's GPUs and pick its own, as under torchrun. It starts no process group."""
 
     @property
     def backend_cls(self) -> type[Backend]:

@@ -79,10 +79,7 @@ class Correction:
 
 
 def stale_scope(level: Level) -> Scope:
-    """Return the scope at which a clipped loss weighs a stale sample.
-
-    It is never the product, which would leave a few long completions to carry the update.
-    """
+    """Return how a clipped loss weighs a stale sample. A product would let a few long ones carry the update."""
     return "token" if level == "token" else "geometric"
 
 

@@ -123,10 +123,7 @@ class PolicyLoss:
         return kl * samples.token_ratio if self.bias_correction else kl
 
     def _entropy_bonus(self, entropy: Tensor, kept: Tensor, samples: Samples) -> Tensor:
-        """Return the mean entropy (arXiv:2505.22312).
-
-        Tokens that pass the mask share the weight of their whole unit.
-        """
+        """Return the mean entropy (arXiv:2505.22312). Tokens that pass the mask carry their whole unit's weight."""
         if self.top_entropy_quantile < 1:
             entropy = entropy / samples.per_unit(torch.nanmean, kept).where(kept, 1)
         return (samples.batch["entropy_weights"] * entropy.where(kept, 0)).sum()

@@ -1,7 +1,4 @@
-"""Writes one offline page from the records of runs.
-
-It must not import torch, so that `burnish report` starts quickly.
-"""
+"""Writes one offline page from the records of runs, without importing torch or transformers."""
 
 from burnish.report.page import write_report
 

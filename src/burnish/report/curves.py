@@ -56,10 +56,7 @@ def training_curves(record: Record) -> dict[str, Curve]:
 
 
 def evaluation_curves(record: Record, training: Iterable[str]) -> list[Curve]:
-    """Return the curves of evaluations.
-
-    `eval_math_loss` joins the chart of `loss`, if training has one, as `eval_math`.
-    """
+    """Return the evaluations' curves. `eval_math_loss` joins training's chart of `loss`, if any, as `eval_math`."""
     curves: dict[tuple[str, str], Curve] = {}
     charts, logged = {*training, record.run["headline"]}, set[str]()
     for line in evaluations(record):

@@ -236,10 +236,7 @@ class _Episode:
         return content
 
     async def _call_environment(self, name: str, call: Callable[[], Any]) -> Any:
-        """Call a method of the environment.
-
-        A tool that timed out may have left a lock held or its work half done, and that must not end the run.
-        """
+        """Call the environment. A failure is forgiven after a tool's timeout, which may have left a lock held."""
         limits, is_tainted, name = self.agent.limits, self.instance.is_tainted, f"{self.kind.name}.{name}"
         seconds = limits.tool_seconds if is_tainted else limits.environment_seconds
         try:

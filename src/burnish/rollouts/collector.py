@@ -95,10 +95,7 @@ class Collector:
     def _finish(
         self, sampling: AbstractContextManager[list[Rollout]], rows: list[PromptRow], started: float
     ) -> RankResult:
-        """Wait for this rank's rollouts and score them.
-
-        It may run on any thread, so it must make no collective call.
-        """
+        """Wait for this rank's rollouts and score them. It may run on any thread, so it makes no collective call."""
         with sampling as rollouts:
             sampled_at = time.perf_counter()
             scored = self._score(rows, rollouts)

@@ -64,10 +64,7 @@ def rewind(path: Path, step: int) -> None:
 
 
 def _value_for(values: list[Any], index: int, count: int) -> Any:
-    """Pick one completion's value.
-
-    It gets several if several functions logged the column, and all if the count is off.
-    """
+    """Pick a completion's value, or several if several functions logged the column, or all if the count is off."""
     if len(values) == count:
         return values[index]
     return values if len(values) % count else values[index::count]

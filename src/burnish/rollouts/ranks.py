@@ -34,10 +34,7 @@ def partition(batch: list[PromptRow], completion_length: int, count: int) -> lis
 
 @dataclass(frozen=True)
 class SerializedEpisodes:
-    """Episodes without the images of their rows, which every rank has already.
-
-    `rows` has an entry for each episode, and must be the same for `pack` and `unpack`.
-    """
+    """Episodes without their rows' images, which every rank has. `pack` and `unpack` take each episode's row."""
 
     episodes: list[Episode]
     pixels: dict[str, Mapping[str, Any]]  # by the key of their media

@@ -114,10 +114,7 @@ class RewardModel:
                 yield [indices[place] for place in places]
 
     def _ignores_padding(self) -> bool:
-        """Test whether padding changes a score.
-
-        Some classifiers read the last position, or mix tokens without a mask.
-        """
+        """Test that padding changes no score. Some classifiers read the last position, or ignore the mask."""
         size, special = self.model.get_input_embeddings().weight.shape[0], set(self._tokenizer.all_special_ids)
         words = [token for token in range(len(special) + 3) if token not in special]
         longest = min(24, self._max_positions or 24) - len(self._ending)
@@ -173,10 +170,7 @@ class RewardModel:
 
     @contextmanager
     def _scoring(self, rows: list[IntArray]) -> Iterator[int]:
-        """Put the model in evaluation mode, and yield the id to pad with.
-
-        A model without one is given an id that ends no row, so that it reads each row's end.
-        """
+        """Enter evaluation mode and yield the pad id. A model without one gets an id that ends none of `rows`."""
         reclaim_memory()
         config, was_training = self._config, self.model.training
         own = getattr(config, "pad_token_id", None)

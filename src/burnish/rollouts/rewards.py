@@ -75,7 +75,7 @@ class Rewards:
         for func in self.funcs:
             if not callable(func):
                 raise InputError(f"reward_funcs has {reprlib.repr(func)}, which is not callable. Pass functions.")
-        self._parameters = [user_functions.parameters_of(func) for func in self.funcs]
+        self._signatures = [user_functions.parameters_of(func) for func in self.funcs]
         self.names = _distinct([*map(_name, self.funcs), *earned])
         self.weights = np.concatenate([_weights(weights, len(self.funcs)), np.ones(len(earned))])
         self._from_environments = earned
@@ -111,7 +111,7 @@ class Rewards:
                     "Rename or remove the column."
                 )
         offered = [*RESERVED, *(column for column in columns if column not in _WITHHELD)]
-        for name, parameters in zip(self.names, self._parameters, strict=False):
+        for name, parameters in zip(self.names, self._signatures, strict=False):
             for parameter in user_functions.required(parameters):
                 if parameter.kind is parameter.POSITIONAL_ONLY:
                     raise InputError(
@@ -185,7 +185,7 @@ class Rewards:
         self, arguments: dict[str, Any], samples: SampleLabels, logs: list[dict[str, list[Any]]]
     ) -> list[list[Reward]]:
         results: list[list[Reward]] = [[] for _ in self.funcs]
-        given = [user_functions.wanted(arguments, parameters) for parameters in self._parameters]
+        given = [user_functions.wanted(arguments, parameters) for parameters in self._signatures]
         running: dict[concurrent.futures.Future[Any], int] = {}
 
         def attempt(index: int, call: Callable[[], Any]) -> Any:

@@ -101,10 +101,7 @@ def with_tags(chat: Chat, tokens: IntArray, text: str) -> str:
 
 
 def parsed(chat: Chat, row: PromptRow, tokens: IntArray, prompt: Prompt, tools: Any = None) -> dict[str, Any]:
-    """Parse a turn into a message.
-
-    An empty reasoning block would leave no trace, so it is noted for the stock rewards.
-    """
+    """Parse a turn into a message, noting any empty reasoning block, which the stock rewards still have to see."""
     message = chat.parse(tokens, tools=tools, prompt=prompt)
     if "reasoning_content" not in message:
         block, closer, _ = chat.decode(tokens, verbatim=True).partition(END_THINK)

@@ -35,8 +35,8 @@ class TopLogprobs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Scoring:
-    """Says which logprobs a request wants besides those of its sampled tokens."""
+class ExtraLogprobs:
+    """The logprobs that a request wants besides those of its sampled tokens."""
 
     num_prompt_tokens: int = 0  # counted from the prompt's end
     prompt_top_k: int = 0
@@ -62,18 +62,18 @@ class AdapterPool:
         self._idle: list[AdapterSlot] = []  # the one that was used last is last
 
     async def sample(
-        self, adapter: Adapter | None, prompt: Prompt, params: SamplingParams, num_samples: int, scoring: Scoring
+        self, adapter: Adapter | None, prompt: Prompt, params: SamplingParams, num_samples: int, extra: ExtraLogprobs
     ) -> SampleResult:
         """Sample from `adapter`, or from the base model if it is None. Concurrent calls for one adapter are batched."""
         try:
             async with self._lease(adapter) as slot:
-                return await slot.sample(prompt, params, num_samples, scoring)
+                return await slot.sample(prompt, params, num_samples, extra)
         except InputError:
             raise
         except Exception:  # A failed forward pass fails all that shared it, so each is tried by itself.
             pass
         async with self._lease(adapter, alone=True) as slot:
-            return await slot.sample(prompt, params, num_samples, scoring)
+            return await slot.sample(prompt, params, num_samples, extra)
 
     @asynccontextmanager
     async def _lease(self, adapter: Adapter | None, *, alone: bool = False) -> AsyncIterator["AdapterSlot"]:
@@ -141,14 +141,16 @@ class AdapterSlot:
         self.policy.version += 1
         self._held = weakref.ref(adapter)
 
-    async def sample(self, prompt: Prompt, params: SamplingParams, num_samples: int, scoring: Scoring) -> SampleResult:
+    async def sample(
+        self, prompt: Prompt, params: SamplingParams, num_samples: int, extra: ExtraLogprobs
+    ) -> SampleResult:
         completions, top_logprobs = await self.sampler.sample(prompt, params, num_samples), []
-        for completion in completions if scoring.sample_top_k else ():
-            head = Head(temperature=params.temperature or 1, top_k=scoring.sample_top_k)
+        for completion in completions if extra.sample_top_k else ():
+            head = Head(temperature=params.temperature or 1, top_k=extra.sample_top_k)
             top_logprobs.append(self._score_end(prompt.then(completion.tokens), len(completion.tokens), head)[1])
             await asyncio.sleep(0)
-        prompt_scores = self._score_end(prompt, scoring.num_prompt_tokens, Head(top_k=scoring.prompt_top_k))
-        candidates = None if scoring.candidates is None else self._score_candidates(scoring.candidates)
+        prompt_scores = self._score_end(prompt, extra.num_prompt_tokens, Head(top_k=extra.prompt_top_k))
+        candidates = None if extra.candidates is None else self._score_candidates(extra.candidates)
         return SampleResult(completions, top_logprobs, *prompt_scores, candidates)
 
     @torch.no_grad()

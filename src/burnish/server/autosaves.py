@@ -67,10 +67,7 @@ class Autosaves:
         return all(finished)
 
     def _save(self, model_id: str) -> str | None:
-        """Return the path of a checkpoint with all of the model's steps, saving one if there is none.
-
-        A failure is logged and gives None, since no client is there to be told.
-        """
+        """Return a path that holds all of the model's steps, saving if need be. A failure is logged and gives None."""
         progress = self._models[model_id]
         try:
             if progress.state and self._find(progress.state.path):

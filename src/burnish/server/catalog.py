@@ -87,10 +87,7 @@ class CatalogEntry:
 
 
 class Catalog:
-    """Saves, finds and deletes checkpoints, from any thread.
-
-    It locks its folder against other servers until `close`.
-    """
+    """Saves, finds and deletes checkpoints, from any thread. It locks out other servers until `close`."""
 
     def __init__(self, folder: Path) -> None:
         self._store = Path(folder).absolute() / "checkpoints"

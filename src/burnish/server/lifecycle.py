@@ -81,10 +81,7 @@ def _stopping_signals() -> list[int]:
 
 
 def _catch_signals() -> list[int]:
-    """Return a list that collects the stopping signals.
-
-    Only a later Ctrl-C cuts the stop short, since shells and schedulers repeat the other signals by themselves.
-    """
+    """Collect the stopping signals in a list. Only a later Ctrl-C forces an exit, as schedulers repeat the others."""
     received: list[int] = []
     first_at = 0.0
 

@@ -57,10 +57,7 @@ class Limits:
 
     @property
     def part_bytes(self) -> int:
-        """The size at which the SDK is told to split a batch.
-
-        It counts only the tensors, so room is left for the rest.
-        """
+        """The size at which the SDK splits a batch. It counts only the tensors, so room is left for the rest."""
         return self.max_request_bytes // 2
 
     def check(self, name: str, what: str, value: int) -> None:

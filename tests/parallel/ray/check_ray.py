@@ -1,7 +1,9 @@
 """Real Ray clusters on this machine. The command itself keeps the ones that it makes on loopback."""
 
 import json
+import os
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -141,3 +143,9 @@ def test_a_fault_in_the_input_is_shown_once_and_not_retried(tmp_path):
     assert len(seen(tmp_path, 1)) == job.output().count("no marks today") == 1
     assert "restart" not in job.output()
     assert "Traceback" not in job.output()
+
+
+def test_ray_still_has_the_setting_that_shows_whether_it_stays_on_loopback():
+    code = "from ray._private.ray_constants import ENABLE_RAY_CLUSTER as can_leave; assert not can_leave"
+    variables = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    subprocess.run([sys.executable, "-c", code], env=variables, check=True)

@@ -3,7 +3,16 @@
 import re
 
 from launched import command_line
-from serving import KEY, PATIENCE, Server, assert_ranks_train_as_one_process_does, assert_same, fetch, serving, teach
+from serving import (
+    KEY,
+    PATIENCE,
+    Server,
+    assert_ranks_train_as_one_process_does,
+    assert_same,
+    fetch,
+    serving,
+    train_steps,
+)
 from tiny import save_lettered
 
 FLAGS = ("--launcher", "ray", "--fsdp", "full_shard")
@@ -19,9 +28,9 @@ def test_after_a_lost_rank_the_server_returns_with_its_checkpoints_and_the_env_f
     with serving(model, tmp_path, *FLAGS, "--num_processes", "2", "--env-file", "key.env", key=None) as server:
         with server.client() as service:
             trainer = server.trainer(service)
-            teach(trainer, 2)
+            train_steps(trainer, 2)
             path = trainer.save_state("half").result(PATIENCE).path
-            teach(trainer, 2)
+            train_steps(trainer, 2)
             unbroken = server.weights(trainer)
         job = server.job
         ranks = [p for p in job.started if command_line(p)[1:4] == ["-P", "-m", "burnish"]]
@@ -35,7 +44,7 @@ def test_after_a_lost_rank_the_server_returns_with_its_checkpoints_and_the_env_f
         assert fetch(f"{server.url}/api/v1/checkpoints", headers={"X-API-Key": "tml-wrong"})[0] == 401
         with server.client() as service:
             trainer = service.create_training_client_from_state_with_optimizer(path).result(PATIENCE)
-            teach(trainer, 2)
+            train_steps(trainer, 2)
             assert_same(server.weights(trainer), unbroken)
         job.process.terminate()
         assert job.finish(60) == 143, job.output()

@@ -8,13 +8,12 @@ import hmac
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlencode
 
-from fastapi import APIRouter, Body, HTTPException, Query, Request
+from fastapi import APIRouter, Body, Depends, HTTPException, Query, Request
 from fastapi.responses import FileResponse
 
 from burnish.errors import InputError
@@ -30,7 +29,7 @@ _Count = Annotated[int, Query(ge=0)]
 
 def router(catalog: Catalog) -> APIRouter:
     """Return the routes. FastAPI runs plain functions in threads, so a slow disk holds up no other route."""
-    routes = APIRouter()
+    routes = APIRouter(dependencies=[Depends(_as_http_errors)])
     _add_listings(routes, catalog)
     _add_changes(routes, catalog)
     _add_downloads(routes, catalog)
@@ -45,13 +44,11 @@ def _add_listings(routes: APIRouter, catalog: Catalog) -> None:
 
     @routes.get(_RUNS + "/{run}")
     def one_run(run: str) -> Json:
-        with _as_http_errors():
-            return _run(catalog.run(run), catalog)
+        return _run(catalog.run(run), catalog)
 
     @routes.get(_RUNS + "/{run}/checkpoints")
     def checkpoints_of_run(run: str) -> Json:
-        with _as_http_errors():
-            return {"checkpoints": [_checkpoint(entry) for entry in catalog.checkpoints(run)]}
+        return {"checkpoints": [_checkpoint(entry) for entry in catalog.checkpoints(run)]}
 
     @routes.get("/api/v1/checkpoints")
     def checkpoints(limit: _Count = 100, offset: _Count = 0) -> Json:
@@ -60,8 +57,7 @@ def _add_listings(routes: APIRouter, catalog: Catalog) -> None:
 
     @routes.post("/api/v1/weights_info")
     def weights_info(tinker_path: Annotated[str, Body(embed=True)]) -> Json:
-        with _as_http_errors():
-            entry = catalog.find(tinker_path)
+        entry = catalog.find(tinker_path)
         parts = {name: entry.lora.get(name) for name in ("train_attn", "train_mlp", "train_unembed")}
         return {"base_model": entry.base_model, "is_lora": True, "lora_rank": entry.lora["rank"], **parts}
 
@@ -69,13 +65,11 @@ def _add_listings(routes: APIRouter, catalog: Catalog) -> None:
 def _add_changes(routes: APIRouter, catalog: Catalog) -> None:
     @routes.delete(_CHECKPOINT, status_code=204)
     def delete(run: str, kind: str, name: str) -> None:
-        with _as_http_errors():
-            catalog.delete(f"tinker://{run}/{kind}/{name}")
+        catalog.delete(f"tinker://{run}/{kind}/{name}")
 
     @routes.put(_CHECKPOINT + "/ttl", status_code=204)
     def set_ttl(run: str, kind: str, name: str, ttl_seconds: Annotated[int | None, Body(embed=True)] = None) -> None:
-        with _as_http_errors():
-            catalog.set_ttl(f"tinker://{run}/{kind}/{name}", ttl_seconds)
+        catalog.set_ttl(f"tinker://{run}/{kind}/{name}", ttl_seconds)
 
 
 def _add_downloads(routes: APIRouter, catalog: Catalog) -> None:
@@ -86,9 +80,8 @@ def _add_downloads(routes: APIRouter, catalog: Catalog) -> None:
 
     @routes.get(_CHECKPOINT + "/external_weights_urls")
     def links(run: str, kind: str, name: str, request: Request) -> Json:
-        with _as_http_errors():
-            entry = catalog.find(f"tinker://{run}/{kind}/{name}")
-            entry.verified()
+        entry = catalog.find(f"tinker://{run}/{kind}/{name}")
+        entry.verified()
         expires, urls = int(time.time()) + LINK_SECONDS, {}
         for file, place in entry.files().items():
             query = {"path": entry.path, "file": file, "expires": expires, "signature": sign(place, expires)}
@@ -110,7 +103,6 @@ def _add_downloads(routes: APIRouter, catalog: Catalog) -> None:
         return FileResponse(place, media_type="application/octet-stream")
 
 
-@contextmanager
 def _as_http_errors() -> Iterator[None]:
     try:
         yield

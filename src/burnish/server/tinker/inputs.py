@@ -35,10 +35,7 @@ Chunk = NDArray[Any] | EncodedImage
 
 
 class PromptReader:
-    """Joins chunks into prompts for one request, whose images share one size limit.
-
-    A repeated image is processed once.
-    """
+    """Joins chunks into one request's prompts. Its images share a size limit, and a repeat is processed once."""
 
     def __init__(self, hosted: HostedModel) -> None:
         self._hosted = hosted
@@ -88,10 +85,7 @@ class PromptReader:
 
 
 class TensorReader:
-    """Decodes the tensors of one request, whose sparse tensors share one size limit.
-
-    Shapes are checked against the bytes.
-    """
+    """Decodes and checks one request's tensors. Those that are sparse share one size limit."""
 
     def __init__(self) -> None:
         self._cells = 0

@@ -136,7 +136,7 @@ class ModelQueue:
 
 
 @dataclass(frozen=True)
-class BatchPart:
+class RequestPart:
     """The size of one `forward_backward` request. Bytes are counted as the SDK counts them."""
 
     seq_id: int
@@ -144,7 +144,7 @@ class BatchPart:
     num_bytes: int
     first_datum_bytes: int
 
-    def continues(self, last: "BatchPart | None", limits: Limits) -> bool:
+    def continues(self, last: "RequestPart | None", limits: Limits) -> bool:
         """Return whether this is the rest of the batch that `last` belongs to.
 
         The SDK splits a large batch into requests and does not say so. It starts a new request only when the next datum
@@ -163,12 +163,12 @@ class GradientAccumulator:
 
     def __init__(self, hosted: HostedModel, model_id: str, limits: Limits) -> None:
         self._hosted, self._model_id, self._limits = hosted, model_id, limits
-        self._last: BatchPart | None = None
+        self._last: RequestPart | None = None
         self._offset = 0  # of that part's first datum within its batch
         self._num_batches = 0  # whose gradients count
         self._fault: str | None = None  # why the latest batch does not count
 
-    def add(self, part: BatchPart, run: Callable[[bool], T]) -> T:
+    def add(self, part: RequestPart, run: Callable[[bool], T]) -> T:
         """Call `run`, which adds the part's gradient or raises. It is told whether the part continues a batch."""
         continues = self._enter(part)
         if continues and self._fault:
@@ -190,7 +190,7 @@ class GradientAccumulator:
         self._fault = None
         return result
 
-    def skip(self, part: BatchPart, fault: str) -> None:
+    def skip(self, part: RequestPart, fault: str) -> None:
         """Record a part that was refused as it arrived."""
         self._refuse(self._enter(part), fault)
 
@@ -207,7 +207,7 @@ class GradientAccumulator:
             raise InputError(f"No step was taken, since its batch was refused: {fault}")
         return run()
 
-    def _enter(self, part: BatchPart) -> bool:
+    def _enter(self, part: RequestPart) -> bool:
         last, self._last = self._last, part
         continues = part.continues(last, self._limits)
         self._offset = self._offset + last.num_datums if last and continues else 0

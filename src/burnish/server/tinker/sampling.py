@@ -14,7 +14,7 @@ from burnish.errors import InputError
 from burnish.model.lora import Adapter
 from burnish.sampling.params import SamplingParams, StopStrings, checked_strings
 from burnish.sequence import Prompt, Sequence
-from burnish.server.adapter_pool import SampleResult, Scoring, TopLogprobs
+from burnish.server.adapter_pool import ExtraLogprobs, SampleResult, TopLogprobs
 from burnish.server.hosted_model import HostedModel
 from burnish.server.tinker.inputs import (
     MAX_SPARSE_CELLS,
@@ -57,8 +57,8 @@ async def answer(request: SampleRequest, hosted: HostedModel, adapter: Adapter |
     params, num_scored = _sampling_params(request, length, hosted), _num_scored(request, length)
     targets = None if wanted is None else _PromptTargets(wanted, prompt, hosted.vocab_size)
     candidates = targets.sequence if targets else None
-    scoring = Scoring(num_scored, request.topk_prompt_logprobs, request.topk_sample_logprobs, candidates)
-    result = await hosted.pool.sample(adapter, prompt, params, request.num_samples, scoring)
+    extra = ExtraLogprobs(num_scored, request.topk_prompt_logprobs, request.topk_sample_logprobs, candidates)
+    result = await hosted.pool.sample(adapter, prompt, params, request.num_samples, extra)
 
     reply = pb.SampleResponse(target_prompt_logprobs=targets.encode(result) if targets else None)
     for index, completion in enumerate(result.completions):
@@ -118,10 +118,7 @@ class _PromptTargets:
 
 
 def _sampling_params(request: SampleRequest, length: int, hosted: HostedModel) -> SamplingParams:
-    """Translate the settings for a prompt of this length, within the bounds that keep a shared batch sound.
-
-    There is always a seed, so the tokens do not depend on earlier requests.
-    """
+    """Translate the settings, within bounds that keep a shared batch sound. Every request gets its own seed."""
     given, room = request.sampling_params, hosted.max_length - length
     if room < 1:
         raise InputError(f"The prompt has {length} tokens, which leaves no room to sample any. Shorten it.")

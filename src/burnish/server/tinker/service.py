@@ -39,10 +39,7 @@ class Service:
         return self.sessions.create(SamplingSessions(self.hosted_models, self.limits.max_samplers))
 
     def served(self, base_model: str | None, *, expected: str | None = None) -> str:
-        """Return `base_model` if it is hosted here.
-
-        `expected` is the model that a client takes a checkpoint to be of.
-        """
+        """Return `base_model` if it is hosted here, and is the model that the client `expected`, if any."""
         if base_model is None or base_model not in self.hosted_models:
             raise InputError(
                 f"The model {base_model!r:.200} is not served here. Choose from: {', '.join(self.hosted_models)}."

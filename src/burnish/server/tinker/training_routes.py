@@ -18,7 +18,7 @@ from burnish.server.hosted_model import HostedModel
 from burnish.server.settings import Refusal
 from burnish.server.tinker import wire
 from burnish.server.tinker.futures import Result, Work
-from burnish.server.tinker.model_queue import BatchPart, GradientAccumulator
+from burnish.server.tinker.model_queue import GradientAccumulator, RequestPart
 from burnish.server.tinker.service import Service, Session
 from burnish.server.tinker.wire import Json, read_json, read_message
 
@@ -52,7 +52,7 @@ def router(service: Service) -> APIRouter:
         except InputError as error:
             consume_seq_id(service, body, error)
             raise
-        part = None if call.forward_only else wire.batch_part(call)
+        part = None if call.forward_only else wire.request_part(call)
         return _submit(service, call.model_id, call.seq_id, len(body), partial(_forward, call, part), part=part)
 
     def add(path: str, kind: Any, prepare: Callable[[Any, _Target], Call], *, durable: bool = True) -> None:
@@ -79,10 +79,7 @@ def router(service: Service) -> APIRouter:
 
 
 def consume_seq_id(service: Service, body: bytes, error: InputError) -> None:
-    """Fail a request that cannot be read whole in its place in the queue, so that later ones do not wait for it.
-
-    If the start of the body does not say whose it is, it leaves a gap.
-    """
+    """Fail an unreadable request in its place in the queue, if its start shows that, so that it leaves no gap."""
 
     def refuse(target: _Target) -> Call:
         raise error
@@ -90,7 +87,7 @@ def consume_seq_id(service: Service, body: bytes, error: InputError) -> None:
     if ids := _peek_ids(body):
         model_id, seq_id = ids
         size = service.limits.max_request_bytes if (is_oversized := isinstance(error, Refusal)) else len(body)
-        part = None if body.startswith(b"{") else BatchPart(seq_id, 1, size, size)
+        part = None if body.startswith(b"{") else RequestPart(seq_id, 1, size, size)
         with suppress(InputError):
             _submit(service, model_id, seq_id, 0, refuse, part=part)
         if part and is_oversized:
@@ -116,7 +113,7 @@ def _submit(
     prepare: Callable[[_Target], Call],
     *,
     durable: bool = False,
-    part: BatchPart | None = None,
+    part: RequestPart | None = None,
 ) -> Json:
     session = service.sessions.of(model_id)
     model = session.model(model_id)
@@ -134,7 +131,7 @@ def _submit(
     }
 
 
-def _forward(call: wire.ForwardRequest, part: BatchPart | None, target: _Target) -> Call:
+def _forward(call: wire.ForwardRequest, part: RequestPart | None, target: _Target) -> Call:
     def run(continues: bool = False) -> bytes:
         sequences = wire.sequences(call, target.hosted)
         found = target.hosted.run(

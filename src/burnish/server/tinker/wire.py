@@ -15,7 +15,7 @@ from burnish.errors import InputError
 from burnish.sequence import FloatArray, Sequence
 from burnish.server.hosted_model import HostedModel
 from burnish.server.tinker.inputs import PromptReader, TensorReader, checked_ids, float_bytes, from_proto
-from burnish.server.tinker.model_queue import BatchPart
+from burnish.server.tinker.model_queue import RequestPart
 
 Json = dict[str, Any]
 Message = TypeVar("Message", bound=BaseModel)
@@ -64,9 +64,9 @@ def read_forward(body: bytes) -> ForwardRequest:
     return ForwardRequest(message.model_id, message.seq_id, message.loss_fn, config, message.forward_only, message)
 
 
-def batch_part(call: ForwardRequest) -> BatchPart:
+def request_part(call: ForwardRequest) -> RequestPart:
     sizes = list(map(_num_bytes, call.message.data))
-    return BatchPart(call.seq_id, len(sizes), sum(sizes), sum(sizes[:1]))
+    return RequestPart(call.seq_id, len(sizes), sum(sizes), sum(sizes[:1]))
 
 
 def sequences(call: ForwardRequest, hosted: HostedModel) -> list[Sequence]:
