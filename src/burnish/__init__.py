@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from burnish.algorithms.base import Algorithm as Algorithm
+    from burnish.algorithms.base import Step as Step
     from burnish.chat import Chat as Chat
     from burnish.chat.examples import apply_chat_template as apply_chat_template
     from burnish.chat.examples import maybe_apply_chat_template as maybe_apply_chat_template
@@ -50,30 +52,34 @@ if TYPE_CHECKING:
     from burnish.sequence import Sequence as Sequence
     from burnish.sequence import Teacher as Teacher
     from burnish.trainers.distillation import DistillationTrainer as DistillationTrainer
-    from burnish.trainers.dpo import DPOTrainer as DPOTrainer
-    from burnish.trainers.gkd import GKDTrainer as GKDTrainer
+    from burnish.trainers.distillation import GKDTrainer as GKDTrainer
     from burnish.trainers.grpo import GRPOTrainer as GRPOTrainer
+    from burnish.trainers.grpo import RLOOTrainer as RLOOTrainer
     from burnish.trainers.grpo_variants import DPPOTrainer as DPPOTrainer
     from burnish.trainers.grpo_variants import GFPOTrainer as GFPOTrainer
     from burnish.trainers.grpo_variants import GRPOWithReplayBufferTrainer as GRPOWithReplayBufferTrainer
-    from burnish.trainers.kto import KTOTrainer as KTOTrainer
+    from burnish.trainers.method import Method as Method
+    from burnish.trainers.method import Models as Models
     from burnish.trainers.online_dpo import OnlineDPOTrainer as OnlineDPOTrainer
     from burnish.trainers.ppo import PPOTrainer as PPOTrainer
+    from burnish.trainers.preference import DPOTrainer as DPOTrainer
+    from burnish.trainers.preference import KTOTrainer as KTOTrainer
     from burnish.trainers.reward import RewardTrainer as RewardTrainer
-    from burnish.trainers.rloo import RLOOTrainer as RLOOTrainer
-    from burnish.trainers.sdft import SDFTTrainer as SDFTTrainer
-    from burnish.trainers.sdpo import SDPOTrainer as SDPOTrainer
+    from burnish.trainers.self_distillation import SDFTTrainer as SDFTTrainer
+    from burnish.trainers.self_distillation import SDPOTrainer as SDPOTrainer
+    from burnish.trainers.self_distillation import SSDTrainer as SSDTrainer
     from burnish.trainers.sft import SFTTrainer as SFTTrainer
-    from burnish.trainers.ssd import SSDTrainer as SSDTrainer
+    from burnish.trainers.trainer import Trainer as Trainer
 
     __version__: str
 
 _HOMES = {
+    "Algorithm": "algorithms.base",
     "Batch": "objectives",
     "Chat": "chat",
     "Completion": "sequence",
     "DPOConfig": "configs.preference",
-    "DPOTrainer": "trainers.dpo",
+    "DPOTrainer": "trainers.preference",
     "DPPOConfig": "configs.grpo_variants",
     "DPPOTrainer": "trainers.grpo_variants",
     "DatasetConfig": "cli.mixture",
@@ -83,7 +89,7 @@ _HOMES = {
     "GFPOConfig": "configs.grpo_variants",
     "GFPOTrainer": "trainers.grpo_variants",
     "GKDConfig": "configs.distillation",
-    "GKDTrainer": "trainers.gkd",
+    "GKDTrainer": "trainers.distillation",
     "GRPOConfig": "configs.grpo",
     "GRPOTrainer": "trainers.grpo",
     "GRPOWithReplayBufferConfig": "configs.grpo_variants",
@@ -91,34 +97,38 @@ _HOMES = {
     "Head": "objectives",
     "InputError": "errors",
     "KTOConfig": "configs.preference",
-    "KTOTrainer": "trainers.kto",
+    "KTOTrainer": "trainers.preference",
     "Learner": "learner",
-    "Parallel": "distributed.mesh",
     "Mean": "objectives",
+    "Method": "trainers.method",
     "ModelConfig": "cli.arguments",
+    "Models": "trainers.method",
     "OnlineDPOConfig": "configs.online_dpo",
     "OnlineDPOTrainer": "trainers.online_dpo",
     "PPOConfig": "configs.ppo",
     "PPOTrainer": "trainers.ppo",
+    "Parallel": "distributed.mesh",
     "RLOOConfig": "configs.rloo",
-    "RLOOTrainer": "trainers.rloo",
+    "RLOOTrainer": "trainers.grpo",
     "RewardConfig": "configs.preference",
     "RewardTrainer": "trainers.reward",
     "SDFTConfig": "configs.self_distillation",
-    "SDFTTrainer": "trainers.sdft",
+    "SDFTTrainer": "trainers.self_distillation",
     "SDPOConfig": "configs.self_distillation",
-    "SDPOTrainer": "trainers.sdpo",
+    "SDPOTrainer": "trainers.self_distillation",
     "SFTConfig": "configs.sft",
     "SFTTrainer": "trainers.sft",
     "SSDConfig": "configs.self_distillation",
-    "SSDTrainer": "trainers.ssd",
+    "SSDTrainer": "trainers.self_distillation",
     "Sampler": "sampling",
     "SamplingParams": "sampling",
     "Scores": "objectives",
     "ScriptArguments": "cli.arguments",
     "Sequence": "sequence",
+    "Step": "algorithms.base",
     "StopStrings": "sampling.params",
     "Teacher": "sequence",
+    "Trainer": "trainers.trainer",
     "TrlParser": "cli.script_parser",
     "VLLMSampler": "sampling",
     "apply_chat_template": "chat.examples",

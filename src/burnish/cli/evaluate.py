@@ -27,8 +27,7 @@ if TYPE_CHECKING:
     from burnish.data import PromptRow, Rows
     from burnish.data.formats.prompts import Prompts
     from burnish.rollouts.collector import Collector
-    from burnish.rollouts.environments import Environments
-    from burnish.rollouts.rewards import Rewards
+    from burnish.rollouts.rollouts import Rollouts
     from burnish.sequence import Episode
 
 _QUIET_SECONDS = 15.0  # between two lines of progress
@@ -86,12 +85,11 @@ def run(name: str, summary: str, words: list[str]) -> None:
         data, reward, own, agent, sampling, model, mixture, limits = fill_from_run(name, classes, settings)
         require_at_least(1, max_prompts=data.max_prompts)
         _prefer_held_out(data, mixture, settings)
-        environments = _environments(agent, limits)
-        rewards = _rewards(reward, own.reward_weights, model, environments)
-        rows = _rows(data, mixture, environments, settings)
-        prompts, collector = _prepare(rows, data, model, sampling, rewards, environments, limits)
+        rollouts = _rollouts(agent, reward, own, limits, model, sampling.seed)
+        rows = _rows(data, mixture, rollouts, settings)
+        prompts, collector = _prepare(rows, data, model, sampling, rollouts, limits)
         result = {"model": model.model_name_or_path, "sampling": vars(sampling)}
-        result = _score(prompts, collector, rewards, own, data.max_prompts) | result
+        result = _score(prompts, collector, own, data.max_prompts) | result
     lines = [json.dumps(without_secrets(result), allow_nan=False)] if own.json else map(printable, table(result))
     print_result("\n".join(lines), styled=True)
 
@@ -109,38 +107,26 @@ def _prefer_held_out(data: EvalData, mixture: DatasetMixtureConfig, settings: li
         log.info("Scoring %s, the config file's dataset_name. --dataset_name names other rows.", data.dataset_name)
 
 
-def _environments(agent: AgentArguments, limits: Any) -> "Environments | None":
-    from burnish.configs.episodes import check_episode_options
-    from burnish.rollouts.environments import Environments
-
-    check_episode_options(limits)
-    tools, factory = agent.trainer_arguments().values()
-    return Environments(tools, factory, limits.environment_timeout) if tools or factory else None
-
-
-def _rewards(
-    flags: RewardArguments, weights: list[float] | None, model: FrozenModel, environments: "Environments | None"
-) -> "Rewards":
+def _rollouts(
+    agent: AgentArguments, reward: RewardArguments, own: EvalArguments, limits: Any, model: FrozenModel, seed: int
+) -> "Rollouts":
     from transformers import TrainerState
 
-    from burnish.rollouts.reward_models import RewardModel
-    from burnish.rollouts.rewards import Rewards
+    from burnish.configs.episodes import check_episode_options
+    from burnish.rollouts.rollouts import RewardModelSettings, Rollouts
 
-    funcs, earned = flags.trainer_arguments()["reward_funcs"], environments.reward_names if environments else []
-    if not (funcs or earned):
+    check_episode_options(limits)
+    rollouts = Rollouts(**agent.trainer_arguments(), environment_timeout=limits.environment_timeout, seed=seed)
+    rollouts.trainer_state = TrainerState()  # for a function written for training, which may read the step
+    if not ((funcs := reward.trainer_arguments()["reward_funcs"]) or rollouts.environment_rewards):
         raise InputError(NO_REWARDS)
-    if flags.reward_model_name_or_path:
-        device, dtype = model.hardware()
-        trusted = model.options()["trust_remote_code"]
-        funcs[0] = RewardModel(funcs[0], None, device=device, dtype=dtype, trust_remote_code=trusted, hub_options={})
-    rewards = Rewards(funcs, weights, earned)
-    rewards.trainer_state = TrainerState()  # for a function written for training, which may read the step
-    return rewards
+    trusted = model.options()["trust_remote_code"]
+    settings = RewardModelSettings(use_cpu=model.use_cpu, bf16=model.bf16, trust_remote_code=trusted)
+    rollouts.set_rewards(funcs, None, own.reward_weights, settings)
+    return rollouts
 
 
-def _rows(
-    data: EvalData, mixture: DatasetMixtureConfig, environments: "Environments | None", settings: list[Setting]
-) -> "Rows":
+def _rows(data: EvalData, mixture: DatasetMixtureConfig, rollouts: "Rollouts", settings: list[Setting]) -> "Rows":
     from burnish.data.readers.sources import as_rows, has_no_splits, load_rows
 
     if name := data.dataset_name:
@@ -157,70 +143,40 @@ def _rows(
     if name or mixture.datasets:
         rows, held_out = hold_out(rows if name else mixed_rows(mixture, data), mixture)
         return rows if held_out is None else held_out
-    if not (environments and environments.tool_schemas.extends_prompts and None in environments.tool_schemas.schemas):
+    if (row := rollouts.empty_row()) is None:
         raise InputError("--dataset_name is missing. Give a hub name, a folder or a data file.")
     if data.max_prompts is None:
         raise InputError("Without --dataset_name the environment sets the tasks. Say how many with --max_prompts.")
-    return as_rows([{"prompt": [{"role": "user", "content": ""}]}] * data.max_prompts)
+    return as_rows([row] * data.max_prompts)
 
 
 def _prepare(
-    rows: "Rows",
-    data: EvalData,
-    model: FrozenModel,
-    sampling: Sampling,
-    rewards: "Rewards",
-    environments: "Environments | None",
-    limits: Any,
+    rows: "Rows", data: EvalData, model: FrozenModel, sampling: Sampling, rollouts: "Rollouts", limits: Any
 ) -> tuple["Prompts", "Collector"]:
-    """The weights come last, so that most mistakes show before the wait for them."""
-    import numpy as np
+    """Encode the rows and then load the weights, so that most mistakes show before the wait for them."""
+    from burnish.data import EncodeSettings, PromptFormat
+    from burnish.rollouts.rollouts import RolloutSettings, episode_limits
 
-    from burnish.data import EncodeSettings, PromptFormat, encode_prompts
-    from burnish.rollouts.agent import Agent, check_template
-    from burnish.rollouts.collector import Collector
-    from burnish.sampling import Sampler
-
-    chat, format, agent = model.load_chat(), PromptFormat(), None
-    params = sampling.params(chat)
-    if environments:
-        check_template(chat, environments)
-        format = format.offering(environments.tool_schemas)
-        agent = Agent(chat, environments, _limits(limits), np.random.default_rng(sampling.seed))
-    effort = EncodeSettings(stream_rows=data.max_prompts, fetch_urls=data.fetch_urls, drop_bad_rows=data.drop_bad_rows)
-    prompts = encode_prompts(rows, chat, effort, format)
-    prompts.examples.report.show()
-    for kind in environments.kinds.values() if environments else ():
-        kind.check(prompts.columns)
-    rewards.check(
-        [*prompts.columns, *(["environments"] if environments and environments.tool_schemas.extends_prompts else [])]
+    chat, format = model.load_chat(), PromptFormat()
+    settings = RolloutSettings(params=sampling.params(chat), limits=episode_limits(limits), seed=sampling.seed)
+    encoding = EncodeSettings(
+        stream_rows=data.max_prompts, fetch_urls=data.fetch_urls, drop_bad_rows=data.drop_bad_rows
     )
+    prompts = rollouts.prompts(rows, chat, format, encoding)
+    prompts.examples.report.show()
     policy = model.load_policy()
     if policy.max_positions is not None:
         row, length = prompts.examples.longest()
         with rows.blame(row):
             format.check_length(length, policy.max_positions)
-    return prompts, Collector(chat, Sampler(policy, seed=sampling.seed), rewards, params, agent)
+    return prompts, rollouts.collector(chat, policy, settings)
 
 
-def _limits(options: Any) -> Any:
-    from burnish.rollouts.agent import EpisodeLimits
-
-    return EpisodeLimits(
-        tool_rounds=options.max_tool_calling_iterations,
-        turns=options.max_turns,
-        tool_seconds=options.tool_timeout,
-        environment_seconds=options.environment_timeout,
-        result_length=options.max_tool_result_length,
-    )
-
-
-def _score(
-    prompts: "Prompts", collector: "Collector", rewards: "Rewards", own: EvalArguments, most: int | None
-) -> dict[str, Any]:
+def _score(prompts: "Prompts", collector: "Collector", own: EvalArguments, most: int | None) -> dict[str, Any]:
     from burnish.cli.scorecard import Scorecard
 
-    n, indices = own.num_generations, range(len(prompts))[:most]
+    n, indices, rewards = own.num_generations, range(len(prompts))[:most], collector.rewards
+    assert rewards is not None
     if n > 1 and collector.params.temperature == 0 and collector.writer is None:
         log.warning("At temperature 0 the samples of a prompt are all the same. --num_generations 1 is enough.")
     card = Scorecard(rewards.names, rewards.weights, n, own.pass_threshold)

@@ -78,9 +78,7 @@ class TrainingCommand:
             peft_config=get_peft_config(model),
             **arguments,
         )
-        from burnish.trainers.publishing import publisher
-
-        publisher(trainer).describe(dataset_name=script.dataset_name)
+        trainer.describe_model(dataset_name=script.dataset_name)
         trainer.train()
         trainer.save_model(config.output_dir)
         log.info("Saved the %s to %s", "adapter" if model.use_peft else "model", config.output_dir)

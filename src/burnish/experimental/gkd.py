@@ -1,4 +1,4 @@
 from burnish.configs.distillation import GKDConfig
-from burnish.trainers.gkd import GKDTrainer
+from burnish.trainers.distillation import GKDTrainer
 
 __all__ = ["GKDConfig", "GKDTrainer"]

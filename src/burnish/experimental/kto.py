@@ -1,4 +1,4 @@
 from burnish.configs.preference import KTOConfig
-from burnish.trainers.kto import KTOTrainer
+from burnish.trainers.preference import KTOTrainer
 
 __all__ = ["KTOConfig", "KTOTrainer"]

@@ -1,4 +1,4 @@
 from burnish.configs.self_distillation import SSDConfig
-from burnish.trainers.ssd import SSDTrainer
+from burnish.trainers.self_distillation import SSDTrainer
 
 __all__ = ["SSDConfig", "SSDTrainer"]

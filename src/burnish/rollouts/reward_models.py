@@ -133,7 +133,7 @@ class RewardModel:
                 "one in reward_processing_classes, or use plain-text prompts."
             )
         options = template_options(Columns({"tools": tools, "chat_template_kwargs": variables}), ("prompt",))
-        return self._chat.encode_as_rendered(_conversation(prompt, completion), **options, sampled=True)
+        return self.chat.encode_as_rendered(_conversation(prompt, completion), **options, sampled=True)
 
     @cached_property
     def _ending(self) -> list[int]:
@@ -145,7 +145,7 @@ class RewardModel:
         return probe["input_ids"][np.flatnonzero(np.equal(probe["special_tokens_mask"], 0))[-1] + 1 :]
 
     @cached_property
-    def _chat(self) -> Chat:
+    def chat(self) -> Chat:
         if isinstance(self._given, Chat):
             return self._given
         if self._tokenizer.eos_token is None and self._tokenizer.sep_token is not None:  # an encoder's

@@ -1,5 +1,6 @@
-"""A bar on stderr for a pass over the rows. A pass that is over in a moment shows none."""
+"""A progress bar on stderr. Where there is no terminal to redraw, it is a status line now and then."""
 
+import sys
 import time
 from typing import Self
 
@@ -9,28 +10,30 @@ from rich.console import Console
 from burnish.runtime.terminal import say
 
 _DELAY_SECONDS = 1.0
-_QUIET_SECONDS = 30.0  # between status lines where there is no terminal to redraw
+_REDRAW_SECONDS = 0.2
+_QUIET_SECONDS = 30.0  # between status lines
 
 
 class Progress:
-    def __init__(self, *, show_bar: bool, doing: str = "Preparing") -> None:
-        self._doing = doing
+    """By default it appears only for work that takes a while, and then goes. A `lasting` one is always there."""
+
+    def __init__(self, *, show_bar: bool, doing: str = "Preparing", lasting: bool = False) -> None:
+        self._doing, self._show_bar, self._lasting = doing, show_bar, lasting
         console = Console(stderr=True)
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(bar_width=24),
             rich.progress.TextColumn("{task.description}", markup=False),
-            rich.progress.TimeRemainingColumn(),
+            *([] if lasting else [rich.progress.TimeRemainingColumn()]),
             console=console,
-            transient=True,
-            # Workers are forked while it shows, and must inherit neither a drawing thread's lock nor its streams.
+            transient=not lasting,
+            # Workers may be forked while it shows, and must inherit neither a drawing thread's lock nor its streams.
             auto_refresh=False,
-            redirect_stdout=False,
-            redirect_stderr=False,
+            redirect_stdout=lasting and bool(sys.stdout and sys.stdout.isatty()),  # a pipe keeps what is printed to it
+            redirect_stderr=lasting,
         )
         self._task = self._bar.add_task("", total=None)
-        self._live = console.is_interactive or console.is_jupyter
-        self._start = time.monotonic()
-        self._due = _DELAY_SECONDS if show_bar else float("inf")
+        self.is_live = console.is_interactive or console.is_jupyter
+        self._start, self._due = time.monotonic(), 0 if lasting else _DELAY_SECONDS
 
     def __enter__(self) -> Self:
         return self
@@ -44,12 +47,18 @@ class Progress:
         return time.monotonic() - self._start
 
     def update(self, num_rows: int, share: float | None) -> None:
-        if (seconds := self.seconds) < self._due or share == 1:
+        if share != 1:
+            self.show(f"{self._doing} rows: {num_rows:,}" + ("" if share is None else f" ({share:.0%})"), share)
+
+    def show(self, status: str, share: float | None) -> None:
+        """`share` is how much of the work is done, if that is known. The end is always shown."""
+        if not self._show_bar or (self.seconds < self._due and share != 1):
             return
-        status = f"{self._doing} rows: {num_rows:,}" + ("" if share is None else f" ({share:.0%})")
-        self._due = seconds + (0.2 if self._live else _QUIET_SECONDS)
-        if self._live:
+        if self.is_live:
             self._bar.start()
-            self._bar.update(self._task, description=status, completed=share, total=share and 1, refresh=True)
+            total = None if share is None else 1
+            self._bar.update(self._task, description=status, completed=share, total=total, refresh=True)
+            self._due = self.seconds + _REDRAW_SECONDS * (not self._lasting)
         else:
             say(status, stderr=True)
+            self._due = self.seconds + _QUIET_SECONDS

@@ -1,4 +1,4 @@
-"""Group relative policy optimization under TRL's name."""
+"""Group relative policy optimization (arXiv:2402.03300), and RLOO, which differs in its advantages and its ratio."""
 
 from collections.abc import Callable
 from typing import Any, cast
@@ -6,19 +6,87 @@ from typing import Any, cast
 from transformers import TrainingArguments
 
 from burnish.algorithms.controllers import EntropyController, KLPenalty
+from burnish.algorithms.credit import Credit
 from burnish.algorithms.critic import Critic
 from burnish.algorithms.grpo import GRPO, GRPOComponents, GRPOSettings
 from burnish.algorithms.selection import MEASURES, DynamicSampling, GroupFilter, ReplayBuffer, users_measure
 from burnish.configs import grpo_choices as choices
 from burnish.configs.grpo import GRPOConfig
+from burnish.configs.rloo import RLOOConfig
 from burnish.errors import InputError
+from burnish.learner import Learner
 from burnish.objectives import kl
 from burnish.objectives.policy_gradient import ValueLoss
-from burnish.trainers.base import Optimizers
-from burnish.trainers.critic import CriticTrainer
+from burnish.rollouts.rollouts import Rollouts
+from burnish.trainers.critic import load_critic
+from burnish.trainers.loading import load_reference, set_rewards
+from burnish.trainers.method import Models
+from burnish.trainers.online import OnlineMethod, make_rollouts
+from burnish.trainers.optimizers import Optimizers
+from burnish.trainers.trainer import Trainer
+from burnish.training.split import Split
 
 
-class GRPOTrainer(CriticTrainer[GRPOConfig]):
+class GRPOMethod(OnlineMethod[GRPOConfig]):
+    """Chooses the algorithm's loss, advantages and other components by the options. `peft_config` is a critic's."""
+
+    def __init__(
+        self,
+        args: GRPOConfig,
+        rollouts: Rollouts,
+        peft_config: Any = None,
+        group_filter_func: Callable[..., Any] | None = None,
+    ) -> None:
+        super().__init__(args, rollouts)
+        self._peft_config, self._group_filter_func = peft_config, group_filter_func
+        self._group_filter()  # a mistake in it shows before the model is loaded
+
+    def load(self, learner: Learner, split: Split) -> Models:
+        args = self.args
+        if args.beta:
+            load_reference(learner, args)
+        if args.advantage_estimator != "gae":
+            return Models(learner)
+        return Models(learner, load_critic(args.critic_model_name_or_path, learner, split, args, self._peft_config))
+
+    def algorithm(self, split: Split, models: Models) -> GRPO:
+        args = self.args
+        if (args.advantage_estimator == "gae") != (models.critic is not None):
+            raise InputError("advantage_estimator decides whether there is a critic. Set it before making a trainer.")
+        settings = GRPOSettings(
+            schedule=self.generation_settings(split),
+            loss=args.make_loss(),
+            reduction=choices.reduction(args),
+            credit=choices.credit(args),
+            mask_truncated_completions=args.mask_truncated_completions,
+            mask_flat_groups=args.zero_variance_filter,
+        )
+        critic = None
+        if models.critic:
+            critic = Critic(models.critic, ValueLoss(args.value_clip), "sequence", args.max_grad_norm or None)
+        if split.held_out:  # nothing that chooses among samples, or steers itself
+            components = GRPOComponents(kl_penalty=_kl_penalty(args, None), critic=critic)
+        else:
+            components = _components(args, self._group_filter(), critic)
+        return GRPO(split.prompts, models.learner, self.collector(split, models.learner), settings, components)
+
+    def _group_filter(self) -> GroupFilter | None:
+        function, name, num_kept = self._group_filter_func, self.args.group_filter, self.args.num_remains_in_group
+        if function is not None and not (callable(function) and num_kept and name is None):
+            raise InputError("group_filter_func must be a function, with num_remains_in_group set and no group_filter.")
+        if num_kept is None:
+            return None
+        if function is not None:
+            return GroupFilter(users_measure(function), num_kept)
+        if name is None:
+            raise InputError(
+                f"num_remains_in_group needs a filter. Set group_filter to {' or '.join(MEASURES)}, or give "
+                "GFPOTrainer a group_filter_func."
+            )
+        return GroupFilter(MEASURES[name], num_kept)
+
+
+class GRPOTrainer(Trainer[GRPOConfig]):
     """Samples several completions of each prompt, and moves `model` towards those that `reward_funcs` prefer."""
 
     _config_class = GRPOConfig
@@ -41,49 +109,86 @@ class GRPOTrainer(CriticTrainer[GRPOConfig]):
         rollout_func: Any = None,
         environment_factory: Any = None,
     ) -> None:
-        self._configure(model, args, quantization_config=quantization_config)
-        self._group_filter()  # a mistake in it shows before anything is loaded
-        self._use_episodes(tools, environment_factory, rollout_func)
-        self._use_rewards(reward_funcs, reward_processing_classes, self.args.reward_weights)
-        self._load(model, train_dataset, eval_dataset, processing_class, callbacks, optimizers, peft_config)
-        if self.args.beta:
-            self._load_reference(None)
-        if self.args.advantage_estimator == "gae":
-            self._load_critic(self.args.critic_model_name_or_path, peft_config)
-
-    def _algorithm(self) -> GRPO:
-        args = self.args
-        if (args.advantage_estimator == "gae") != (self._critic is not None):
-            raise InputError("advantage_estimator decides whether there is a critic. Set it before making a trainer.")
-        settings = GRPOSettings(
-            schedule=self._schedule(),
-            loss=args.make_loss(),
-            reduction=choices.reduction(args),
-            credit=choices.credit(args),
-            mask_truncated_completions=args.mask_truncated_completions,
-            mask_flat_groups=args.zero_variance_filter,
+        args = self._config(self._config_class, model, args)
+        rollouts = make_rollouts(self, args, tools, environment_factory, rollout_func)
+        method = GRPOMethod(args, rollouts, peft_config, self._group_filter_func)
+        method.name = self._config_class.__name__.removesuffix("Config")
+        set_rewards(rollouts, args, reward_funcs, reward_processing_classes)
+        super().__init__(
+            model,
+            method,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            callbacks,
+            optimizers,
+            peft_config,
+            quantization_config=quantization_config,
         )
-        if self._split.held_out:  # nothing that chooses among samples, or steers itself
-            pieces = GRPOComponents(kl_penalty=_kl_penalty(args, None), critic=self._critic)
-        else:
-            critic = self._ready_critic(ValueLoss(args.value_clip)) if self._critic else None
-            pieces = _pieces(args, self._group_filter(), critic)
-        return GRPO(self._prompts, self.learner, self._collector(), settings, pieces)
 
-    def _group_filter(self) -> GroupFilter | None:
-        function, name, num_kept = self._group_filter_func, self.args.group_filter, self.args.num_remains_in_group
-        if function is not None and not (callable(function) and num_kept and name is None):
-            raise InputError("group_filter_func must be a function, with num_remains_in_group set and no group_filter.")
-        if num_kept is None:
-            return None
-        if function is not None:
-            return GroupFilter(users_measure(function), num_kept)
-        if name is None:
-            raise InputError(
-                f"num_remains_in_group needs a filter. Set group_filter to {' or '.join(MEASURES)}, or give "
-                "GFPOTrainer a group_filter_func."
-            )
-        return GroupFilter(MEASURES[name], num_kept)
+
+class RLOOMethod(OnlineMethod[RLOOConfig]):
+    """REINFORCE leave-one-out (arXiv:2402.14740): a whole completion is one action."""
+
+    def load(self, learner: Learner, split: Split) -> Models:
+        if self.args.beta:
+            load_reference(learner, self.args)
+        return Models(learner)
+
+    def algorithm(self, split: Split, models: Models) -> GRPO:
+        args, collect = self.args, self.collector(split, models.learner)
+        bounds = args.reward_clip_range
+        settings = GRPOSettings(
+            schedule=self.generation_settings(split),
+            loss=args.make_loss(),
+            reduction="sequence",
+            credit=Credit(
+                estimator="rloo",
+                scale="batch" if args.normalize_advantages else "none",
+                reward_range=(bounds[0], bounds[1]) if bounds else None,
+            ),
+            mask_truncated_completions=args.mask_truncated_completions,
+        )
+        components = GRPOComponents(kl_penalty=KLPenalty(args.beta) if args.beta else None)
+        return GRPO(split.prompts, models.learner, collect, settings, components)
+
+
+class RLOOTrainer(Trainer[RLOOConfig]):
+    """Moves `model` towards the completions that `reward_funcs` prefer to the others of the same prompt."""
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any,
+        args: RLOOConfig | TrainingArguments | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        callbacks: list[Any] | None = None,
+        optimizers: Optimizers = (None, None),
+        quantization_config: Any = None,
+        peft_config: Any = None,
+        *,
+        tools: Any = None,
+        rollout_func: Any = None,
+        environment_factory: Any = None,
+    ) -> None:
+        args = self._config(RLOOConfig, model, args)
+        rollouts = make_rollouts(self, args, tools, environment_factory, rollout_func)
+        set_rewards(rollouts, args, reward_funcs, reward_processing_classes)
+        method = RLOOMethod(args, rollouts)
+        super().__init__(
+            model,
+            method,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            callbacks,
+            optimizers,
+            peft_config,
+            quantization_config=quantization_config,
+        )
 
 
 def _kl_penalty(args: GRPOConfig, target: float | None) -> KLPenalty | None:
@@ -91,7 +196,7 @@ def _kl_penalty(args: GRPOConfig, target: float | None) -> KLPenalty | None:
     return KLPenalty(args.beta, estimator, target, args.kl_horizon) if args.use_kl_in_reward else None
 
 
-def _pieces(args: GRPOConfig, group_filter: GroupFilter | None, critic: Critic | None) -> GRPOComponents:
+def _components(args: GRPOConfig, group_filter: GroupFilter | None, critic: Critic | None) -> GRPOComponents:
     copy_above = args.min_replace_ratio if args.dynamic_sampling_type == "replace" else None
     entropy = EntropyController(
         args.entropy_coef, args.entropy_target, args.entropy_coef_delta, args.entropy_coef_min, args.entropy_coef_max

@@ -7,8 +7,8 @@ from transformers import TrainingArguments
 
 from burnish.configs.grpo import GRPOConfig
 from burnish.configs.grpo_variants import DPPOConfig, GFPOConfig, GRPOWithReplayBufferConfig
-from burnish.trainers.base import Optimizers
 from burnish.trainers.grpo import GRPOTrainer
+from burnish.trainers.optimizers import Optimizers
 
 
 class DPPOTrainer(GRPOTrainer):

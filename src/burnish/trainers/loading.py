@@ -1,4 +1,4 @@
-"""Translates a config into the load of a `Learner`."""
+"""Loads the models that a config describes, and checks that they can take the rows."""
 
 import os
 from collections.abc import Collection
@@ -10,10 +10,15 @@ from burnish.chat import Chat
 from burnish.configs.base import BaseConfig
 from burnish.configs.loading import load_options, model_source
 from burnish.configs.parallel import fsdp_settings
+from burnish.configs.reference import ReferenceOptions
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.model.layouts import Layout
+from burnish.rollouts.rollouts import RewardModelSettings, Rollouts
+from burnish.runtime.hub import pick_hub_options
 from burnish.runtime.logs import warn_once
+from burnish.sequence import Prompt
+from burnish.training.split import Split
 
 
 def model_name(model: Any) -> str:
@@ -62,7 +67,50 @@ def load_learner(
     )
 
 
-def check_vocabulary(chat: Chat, model_size: int, highest_in_data: int) -> None:
+def load_reference(learner: Learner, args: BaseConfig, ref_model: Any = None) -> None:
+    """Give the learner its "reference": `ref_model`, or else its own weights as they are now."""
+    if ref_model is None:
+        learner.snapshot("reference")
+        return
+    learner.attach("reference", model_source(ref_model), trust_remote_code=load_options(args)[1])
+    if isinstance(args, ReferenceOptions) and args.sync_ref_model and args.ref_model_mixup_alpha < 1:
+        try:  # a move of no length, so that a misfit shows now and not at the first sync
+            learner.snapshot("reference", mix=0)
+        except InputError as error:
+            raise InputError(
+                "sync_ref_model needs a ref_model with the model's shape, adapter included. "
+                "Leave ref_model out to start from a copy of the model."
+            ) from error
+
+
+def set_rewards(rollouts: Rollouts, args: BaseConfig, reward_funcs: Any, processing_classes: Any = None) -> None:
+    """Give `rollouts` its reward functions, loading any reward models among them."""
+    options, trust_remote_code = load_options(args)
+    # A revision or a subfolder is the policy's alone.
+    hub = {key: value for key, value in pick_hub_options(options).items() if key not in ("revision", "subfolder")}
+    settings = RewardModelSettings(
+        use_cpu=args.use_cpu, bf16=args.bf16, trust_remote_code=trust_remote_code, hub_options=hub
+    )
+    rollouts.set_rewards(reward_funcs, processing_classes, args.reward_weights, settings)
+
+
+def check_fit(split: Split, learner: Learner, args: BaseConfig) -> None:
+    """Refuse rows with a token, an image or a length that the model, or one attached to it, cannot take."""
+    rows, examples, policy = split.rows, split.examples, learner.policy
+    _check_vocabulary(split.chat, policy.vocab_size, examples.highest_token)
+    if found := examples.first_with_media():
+        row, sequence = found
+        for name, each in ({"policy": policy} | learner.attached).items():
+            each.vision.check(Prompt(sequence.tokens, sequence.media), f"For the {name} model, {rows.label(row)}")
+    row, length = examples.longest()
+    for name, other in learner.attached.items():
+        other.check_length(length, f"For the {name} model, {rows.label(row)}")
+    if policy.max_positions is not None:
+        with rows.blame(row):
+            args.make_format().check_length(length, policy.max_positions)
+
+
+def _check_vocabulary(chat: Chat, model_size: int, highest_in_data: int) -> None:
     """Refuse ids that the model has no embedding for.
 
     Some published tokenizers list a few special tokens beyond their own model's vocabulary, so tokens that

@@ -1,119 +1,99 @@
-"""What the trainers that sample share: prompts for data, reward functions, and a collector of episodes."""
+"""What the methods that sample share: prompts for data, a collector of episodes, and vLLM servers."""
 
-from contextlib import AbstractContextManager, nullcontext
-from itertools import zip_longest
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from burnish.algorithms.old_logprobs import StaleCorrection
 from burnish.algorithms.online import GenerationSettings
-from burnish.configs.loading import load_options
-from burnish.configs.online import OnlineConfig
+from burnish.chat import Chat
 from burnish.configs.sampling import sampling_params
-from burnish.data import EncodeSettings, Examples, PromptFormat, Prompts, encode_prompts
+from burnish.data import EncodeSettings, Rows
 from burnish.errors import InputError
-from burnish.model.hardware import choose_device, choose_dtype
+from burnish.learner import Learner
+from burnish.model.load import has_adapter
 from burnish.rollouts.collector import Collector
-from burnish.rollouts.reward_models import RewardModel, is_reward_model
-from burnish.rollouts.rewards import Rewards
-from burnish.rollouts.user_functions import SampleError
-from burnish.runtime.hub import pick_hub_options
-from burnish.trainers.episodes import EpisodeTrainer
-
-Config = TypeVar("Config", bound=OnlineConfig)
+from burnish.rollouts.rollouts import Rollouts, RolloutSettings, episode_limits
+from burnish.sampling import SamplingParams, VLLMSampler
+from burnish.sampling.vllm.sampler import NO_MEDIA
+from burnish.trainers.method import Config, Method, Models
+from burnish.training.split import EvaluationSets, Split
 
 
-class OnlineTrainer(EpisodeTrainer[Config]):
-    _rewards: Rewards | None = None
-    _reward_models: tuple[RewardModel, ...] = ()
+def make_rollouts(trainer: Any, args: Any, tools: Any, environment_factory: Any, rollout_func: Any) -> Rollouts:
+    """`trainer` is only handed to `rollout_func`."""
+    timeout = args.environment_timeout
+    return Rollouts(
+        tools, environment_factory, rollout_func, trainer=trainer, environment_timeout=timeout, seed=args.seed
+    )
 
-    def _use_rewards(self, reward_funcs: Any, processing_classes: Any, weights: list[float] | None) -> None:
-        """Call this between `_use_episodes` and `_load`."""
-        earned = self._environments.reward_names if self._environments else []
-        if reward_funcs is None and not earned:
-            raise InputError("reward_funcs is missing. Give a function that scores completions, or a list of them.")
-        funcs = [] if reward_funcs is None else _listed(reward_funcs)
-        tokenizers = [] if processing_classes is None else _listed(processing_classes)
-        if tokenizers and len(tokenizers) != len(funcs):
-            raise InputError(
-                f"reward_processing_classes has {len(tokenizers)} entries for {len(funcs)} rewards. "
-                "Give one for each, with None for a function or for a model's own tokenizer."
-            )
-        loaded = [self._reward(func, tokenizer) for func, tokenizer in zip_longest(funcs, tokenizers)]
-        self._reward_models = tuple(func for func in loaded if isinstance(func, RewardModel))
-        self._rewards = Rewards(loaded, weights, earned)
 
-    def _reward(self, func: Any, tokenizer: Any) -> Any:
-        if not is_reward_model(func):
-            if tokenizer is not None:
-                raise InputError("reward_processing_classes has a tokenizer for a function. Put None in its place.")
-            return func
-        options, trust_remote_code = load_options(self.args)
-        # A revision or a subfolder is the policy's alone.
-        hub = {key: value for key, value in pick_hub_options(options).items() if key not in ("revision", "subfolder")}
-        device = choose_device("cpu" if self.args.use_cpu else None)
-        dtype = choose_dtype(device, self.args.bf16)
-        return RewardModel(
-            func, tokenizer, device=device, dtype=dtype, trust_remote_code=trust_remote_code, hub_options=hub
-        )
+class OnlineMethod(Method[Config]):
+    """A method that trains on samples. Its config has the options of sampling, episodes and vLLM."""
 
     @property
-    def _prompts(self) -> Prompts:
-        return self._split.prompts
-
-    @property
-    def _sampled_after(self) -> int:
-        """Which of an example's prompts."""
+    def sampled_prompt(self) -> int:
+        """Which of an example's prompts the samples follow."""
         return 0
 
-    def _while_evaluating(self) -> AbstractContextManager[Any]:
-        return self._rewards.evaluating() if self._rewards else nullcontext()
+    def prepare(self, rows: Rows, chat: Chat, settings: EncodeSettings) -> Split:
+        format: Any = self.args.make_format(self.context_length)
+        prompts = self.rollouts.prompts(rows, chat, format, settings)
+        return self._checked_for_servers(Split(rows, chat, format, settings, prompts.examples, prompts))
 
-    def _encode(self, effort: EncodeSettings) -> Examples:
-        format = self._format()
-        assert isinstance(format, PromptFormat)
-        self._split.prompts = encode_prompts(self._rows, self.chat, effort, format)
-        columns = list(self._prompts.columns)
-        self._check_columns(columns)
-        if self._environments and self._environments.tool_schemas.extends_prompts:
-            columns.append("environments")
-        if self._rewards:  # what a rollout_func adds is known only once it has run
-            self._rewards.check(columns, complete=self._rollout_func is None)
-        for model in self._reward_models:
-            self._rehearse(model, (self._prompts.examples.first_with_media() or self._prompts.examples.longest())[0])
-        return self._prompts.examples
+    def default_rows(self) -> Any:
+        if (row := self.rollouts.empty_row()) is None:
+            return super().default_rows()
+        if self.args.max_steps < 0:
+            raise InputError("Without train_dataset there are no epochs to count. Set max_steps.")
+        return [row] * self.args.rows_for_steps(1)
 
-    def _rehearse(self, model: RewardModel, number: int) -> None:
-        """Score a made-up answer to a row, so that a model that cannot read the data fails before training."""
-        row = self._prompts[self._prompts.examples.holding(number)[0]]
-        try:
-            model([row.prompt], ["." if isinstance(row.prompt, str) else [{"role": "assistant", "content": "."}]])
-        except SampleError as error:
-            raise InputError(f"The reward model {model.__name__} cannot score {row.label}. {error}") from error
+    def connected(self, models: Models) -> AbstractContextManager[None]:
+        return self.rollouts.using_servers(lambda: self._servers(models.learner))
 
-    def _collector(self, weights: str = "policy") -> Collector:
-        if self._rewards:
-            self._rewards.trainer_state = self.state
-            keeps = self.args.log_completions
-            self._rewards.journal = Path(self.args.output_dir, "completions.jsonl") if keeps else None
-        params = sampling_params(self.args.sampling_options(), self.chat)
-        writer, sampler = self._writer(scored=self._rewards is not None), self._sampler(weights)
-        if sampler.is_remote:
-            splits = [self._split, *([] if self._split.held_out else self._evaluation.scheduled())]
-            sampler.check_prompt_length(
-                max(split.examples.longest_prompt(self._sampled_after) for split in splits), params
-            )
-        return Collector(self.chat, sampler, self._rewards, params, writer)
+    def before_run(self, split: Split, held_out: EvaluationSets, models: Models) -> None:
+        """Servers are checked once, so they must know the longest prompt of the evaluations too."""
+        if self.rollouts.servers and self.args.evaluates_in_training:
+            longest = max(each.examples.longest_prompt(self.sampled_prompt) for each in (split, *held_out.all()))
+            self.rollouts.servers.check_prompt_length(longest, self.sampling_params(split.chat, models.learner))
 
-    def _schedule(self) -> GenerationSettings:
-        schedule = self._training_schedule()
-        if not self._split.held_out:
-            return schedule
-        size = self._held_out_step(schedule.batch_size * schedule.steps_per_generation)
-        return schedule.single_pass(self.args.num_generations_eval or schedule.num_generations, size)
+    def sampling_params(self, chat: Chat, learner: Learner) -> SamplingParams:
+        return sampling_params(self.args.sampling_options(), chat)
 
-    def _training_schedule(self) -> GenerationSettings:
+    def collector(self, split: Split, learner: Learner, weights: str = "policy") -> Collector:
+        """What samples episodes of these rows from the weights of that name, and scores them."""
+        args, rollouts = self.args, self.rollouts
+        if rollouts.rewards:
+            rollouts.rewards.journal = Path(args.output_dir, "completions.jsonl") if args.log_completions else None
+        settings = RolloutSettings(
+            params=self.sampling_params(split.chat, learner),
+            limits=episode_limits(args),
+            seed=args.seed,
+            in_lockstep=bool(args.full_determinism),
+        )
+        policy = learner.policy_of(weights)
+        collect = rollouts.collector(split.chat, policy, settings, weights=weights, held_out=split.held_out)
+        if collect.sampler.is_remote:
+            collect.sampler.check_prompt_length(split.examples.longest_prompt(self.sampled_prompt), settings.params)
+        return collect
+
+    def generation_settings(self, split: Split) -> GenerationSettings:
+        """How many completions are sampled at a time, and which steps train on them."""
+        settings = self._training_generation(self.max_staleness(split))
+        if not split.held_out:
+            return settings
+        size = self._held_out_step_size(split, settings.batch_size * settings.steps_per_generation)
+        return settings.single_pass(self.args.num_generations_eval or settings.num_generations, size)
+
+    def max_staleness(self, split: Split) -> int:
+        return 0 if split.held_out else self.args.max_staleness
+
+    def stale_correction(self, split: Split, learner: Learner, collect: Collector) -> StaleCorrection | None:
+        """The correction for what `collect` samples ahead of training, in a loss that has no ratio of its own."""
+        return StaleCorrection(learner, collect.params.temperature) if self.max_staleness(split) else None
+
+    def _training_generation(self, max_staleness: int) -> GenerationSettings:
         args = self.args
-        assert args.steps_per_generation is not None
         return GenerationSettings(
             num_generations=args.num_generations,
             batch_size=args.batch_size_over_ranks,
@@ -122,9 +102,28 @@ class OnlineTrainer(EpisodeTrainer[Config]):
             num_iterations=args.num_iterations,
             shuffle=bool(args.shuffle_dataset) and args.train_sampling_strategy == "random",
             seed=args.order_seed,
-            max_staleness=self._max_staleness,
+            max_staleness=max_staleness,
         )
 
+    def _checked_for_servers(self, split: Split) -> Split:
+        if self.args.uses_vllm_servers and (found := split.examples.first_with_media()):
+            raise InputError(f"There is an image or a video in {split.rows.label(found[0])}, and {NO_MEDIA}")
+        return split
 
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
+    def _servers(self, learner: Learner) -> VLLMSampler | None:
+        """The sampler on the vLLM servers, if the options name any. It connects at its first use."""
+        args = self.args
+        if not args.uses_vllm_servers:
+            return None
+        if self.rollouts.rollout_func and has_adapter(learner.model) and args.vllm_weight_transfer == "folder":
+            raise InputError(
+                "rollout_func cannot know the adapter's name on the vLLM servers, which changes at every step, so it "
+                'would sample from the base model. Set vllm_weight_transfer="merged".'
+            )
+        return VLLMSampler(
+            learner,
+            args.vllm_addresses,
+            weights_dir=args.vllm_weights_dir or Path(args.output_dir),
+            weight_transfer=args.vllm_weight_transfer,
+            timeout=args.vllm_server_timeout,
+        )

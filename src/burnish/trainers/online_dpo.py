@@ -1,4 +1,4 @@
-"""Online DPO under TRL's name."""
+"""Online DPO (arXiv:2402.04792)."""
 
 import math
 from typing import Any
@@ -6,19 +6,59 @@ from typing import Any
 from transformers import TrainingArguments
 
 from burnish.algorithms.online_dpo import OnlineDPO, OnlineDPOSettings
+from burnish.chat import Chat
 from burnish.configs.online_dpo import OnlineDPOConfig
+from burnish.data import EncodeSettings, Rows
+from burnish.learner import Learner
+from burnish.rollouts.rollouts import Rollouts
 from burnish.runtime.logs import warn_once
-from burnish.trainers.base import Optimizers
-from burnish.trainers.online import OnlineTrainer
+from burnish.trainers.loading import load_reference, set_rewards
+from burnish.trainers.method import Models
+from burnish.trainers.online import OnlineMethod, make_rollouts
+from burnish.trainers.optimizers import Optimizers
+from burnish.trainers.trainer import Trainer
+from burnish.training.split import Split
 
 
-class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig]):
+class OnlineDPOMethod(OnlineMethod[OnlineDPOConfig]):
+    def __init__(self, args: OnlineDPOConfig, rollouts: Rollouts, ref_model: Any = None) -> None:
+        super().__init__(args, rollouts)
+        self.dropout, self._ref_model = not args.disable_dropout, ref_model
+
+    def prepare(self, rows: Rows, chat: Chat, settings: EncodeSettings) -> Split:
+        split = super().prepare(rows, chat, settings)
+        row, length = split.examples.longest()
+        if length > (split.format.max_length or length):
+            warn_once(
+                f"With their tools, prompts have up to {length} tokens ({rows.label(row)}), more than "
+                f"max_length={self.args.resolve_max_length(self.context_length)} has room for. None is cut, since it "
+                "would lose the tools."
+            )
+        return split
+
+    def load(self, learner: Learner, split: Split) -> Models:
+        load_reference(learner, self.args, self._ref_model)
+        return Models(learner)
+
+    def algorithm(self, split: Split, models: Models) -> OnlineDPO:
+        args, betas, collect = self.args, tuple(self.args.beta), self.collector(split, models.learner)
+        if split.held_out:  # that of the latest step
+            betas = (betas[: max(math.ceil(self.rollouts.trainer_state.epoch), 1)][-1],)
+        settings = OnlineDPOSettings(
+            betas=betas,
+            loss_type=args.loss_type,
+            missing_eos_penalty=args.missing_eos_penalty or 0.0,
+            max_staleness=self.max_staleness(split),
+            correct=self.stale_correction(split, models.learner, collect),
+        )
+        return OnlineDPO(split.prompts, self.order(split), collect, settings)
+
+
+class OnlineDPOTrainer(Trainer[OnlineDPOConfig]):
     """Samples two completions of each prompt, and moves `model` towards the one that `reward_funcs` prefer.
 
     The reference is `ref_model`, or else `model` as it is now.
     """
-
-    _config_class = OnlineDPOConfig
 
     def __init__(
         self,
@@ -41,37 +81,23 @@ class OnlineDPOTrainer(OnlineTrainer[OnlineDPOConfig]):
         rollout_func: Any = None,
         environment_factory: Any = None,
     ) -> None:
-        self._configure(model, args, data_collator=data_collator)
-        self.compute_metrics, self.preprocess_logits_for_metrics = compute_metrics, preprocess_logits_for_metrics
-        self._use_episodes(tools, environment_factory, rollout_func)
+        args = self._config(OnlineDPOConfig, model, args, data_collator=data_collator)
+        rollouts = make_rollouts(self, args, tools, environment_factory, rollout_func)
         if reward_funcs is None:
-            reward_funcs = self.args.reward_model_path
-        elif self.args.reward_model_path is not None:
+            reward_funcs = args.reward_model_path
+        elif args.reward_model_path is not None:
             warn_once("reward_model_path has no effect, since reward_funcs is given.")
-        self._use_rewards(reward_funcs, reward_processing_classes, self.args.reward_weights)
-        given = (model, train_dataset, eval_dataset, processing_class, callbacks, optimizers, peft_config)
-        self._load(*given, dropout=not self.args.disable_dropout)
-        self._load_reference(ref_model)
-
-    def _prepare(self) -> None:
-        super()._prepare()
-        row, length = self._examples.longest()
-        if length > (self.args.make_format(self._context).max_length or length):
-            warn_once(
-                f"With their tools, prompts have up to {length} tokens ({self._rows.label(row)}), more than "
-                f"max_length={self.args.resolve_max_length(self._context)} has room for. None is cut, since it would "
-                "lose the tools."
-            )
-
-    def _algorithm(self) -> OnlineDPO:
-        args, betas, collect = self.args, tuple(self.args.beta), self._collector()
-        if self._split.held_out:  # that of the latest step
-            betas = (betas[: max(math.ceil(self.state.epoch), 1)][-1],)
-        settings = OnlineDPOSettings(
-            betas=betas,
-            loss_type=args.loss_type,
-            missing_eos_penalty=args.missing_eos_penalty or 0.0,
-            max_staleness=self._max_staleness,
-            correct=self._stale_correction(collect),
+        set_rewards(rollouts, args, reward_funcs, reward_processing_classes)
+        method = OnlineDPOMethod(args, rollouts, ref_model)
+        super().__init__(
+            model,
+            method,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            callbacks,
+            optimizers,
+            peft_config,
+            compute_metrics=compute_metrics,
+            preprocess_logits_for_metrics=preprocess_logits_for_metrics,
         )
-        return OnlineDPO(self._prompts, self._order(), collect, settings)

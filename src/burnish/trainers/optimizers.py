@@ -12,13 +12,80 @@ from transformers.training_args import OptimizerNames
 
 from burnish.configs.base import BaseConfig
 from burnish.errors import InputError
+from burnish.learner import Learner
 from burnish.model.hub_kernels import import_bitsandbytes
 from burnish.model.parallel.shards import is_spread
 from burnish.runtime.logs import warn_once
+from burnish.runtime.serialization import State
+from burnish.training.schedule import Schedule, follows_metric, group_settings, scheduler_state
 
 Recipe = tuple[Any, dict[str, Any]]  # an optimizer's class, and its keyword arguments
+Optimizers = tuple[Optimizer | None, LRScheduler | None]
 # These libraries' optimizers need whole tensors, and count their steps or keep their state by group.
 _NEVER_SHARDED = ("optimi", "grokadamw")
+
+
+class Optimization:
+    """One model's optimizer and scheduler, from run to run. Whichever the user does not give follows from the config.
+
+    `rate_option` names an option that, if it is set, stands in for `learning_rate`.
+    """
+
+    def __init__(
+        self,
+        args: BaseConfig,
+        optimizer: Optimizer | None = None,
+        scheduler: LRScheduler | None = None,
+        *,
+        recipe: Recipe | None = None,
+        rate_option: str | None = None,
+    ) -> None:
+        if optimizer is not None and recipe is not None:
+            raise InputError("optimizers and optimizer_cls_and_kwargs both choose the optimizer. Give only one.")
+        if optimizer is None and recipe is None:
+            named_recipe(args)  # a mistake in it shows before the model is loaded
+        self.optimizer, self.scheduler, self._recipe, self._rate_option = optimizer, scheduler, recipe, rate_option
+        self._built_optimizer: Optimizer | None = None
+        self._built_scheduler: LRScheduler | None = None
+        # Each as it was first seen, with its settings or its state before it took a step.
+        self._first_groups: tuple[Optimizer | None, list[State]] = None, []
+        self._first_state: tuple[LRScheduler | None, State | None] = None, None
+
+    def schedule(self, learner: Learner, args: BaseConfig, max_steps: int) -> Schedule:
+        """Give the learner its optimizer for a new run. That keeps its state, and a built scheduler starts afresh."""
+        if self.optimizer is None:
+            self.optimizer = self._built_optimizer = self._build(learner.model, args)
+        _check_optimizer(self.optimizer, learner.model)
+        if self.scheduler is None or self.scheduler is self._built_scheduler:
+            self.scheduler = self._built_scheduler = build_scheduler(self.optimizer, args, max_steps)
+        if getattr(self.scheduler, "optimizer", self.optimizer) is not self.optimizer:
+            raise InputError(
+                "The scheduler belongs to another optimizer. Give both: optimizers=(optimizer, scheduler)."
+            )
+        learner.optimizer = self.optimizer
+
+        if self._first_groups[0] is not self.optimizer:
+            self._first_groups = self.optimizer, group_settings(self.optimizer)
+        if self._first_state[0] is not self.scheduler:
+            self._first_state = self.scheduler, scheduler_state(self.scheduler)
+        shape = {"type": args.lr_scheduler_type, "options": args.lr_scheduler_kwargs}
+        if follows_metric(self.scheduler):
+            shape |= {"metric": args.metric_for_best_model}
+        else:
+            shape |= {"warmup_steps": args.warmup_steps, "max_steps": max_steps}
+        is_users = self.optimizer is not self._built_optimizer
+        return Schedule(self.optimizer, self.scheduler, self._first_groups[1], self._first_state[1], shape, is_users)
+
+    def forget(self) -> None:
+        """Before a resume, drop an optimizer that follows from the options, so that it follows the present ones."""
+        if self.optimizer is self._built_optimizer and self.scheduler is self._built_scheduler:
+            self.optimizer = None
+
+    def _build(self, model: torch.nn.Module, args: BaseConfig) -> Optimizer:
+        optimizer_class, options = self._recipe or named_recipe(args)
+        if self._rate_option and (rate := getattr(args, self._rate_option, None)) is not None:
+            options = options | {"lr": rate}
+        return build_optimizer(model, (optimizer_class, options), args.weight_decay)
 
 
 def named_recipe(args: BaseConfig) -> Recipe:
@@ -77,7 +144,7 @@ def _keep_embedding_states_wide(model: torch.nn.Module, optimizer: Any) -> None:
     optimizer.check_overrides()  # now, since a step on sharded weights shows it other tensors than the model's
 
 
-def check_optimizer(optimizer: Optimizer, model: torch.nn.Module) -> None:
+def _check_optimizer(optimizer: Optimizer, model: torch.nn.Module) -> None:
     """Refuse an optimizer that would leave the model as it is, or needs to be told when training starts."""
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     if not any(id(parameter) in held for parameter in model.parameters() if parameter.requires_grad):
@@ -91,12 +158,7 @@ def check_optimizer(optimizer: Optimizer, model: torch.nn.Module) -> None:
         raise InputError(f"{type(optimizer).__name__} keeps separate weights for evaluation. Use another optimizer.")
 
 
-def check_scheduler(scheduler: LRScheduler, optimizer: Optimizer) -> None:
-    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
-        raise InputError("The scheduler belongs to another optimizer. Give both: optimizers=(optimizer, scheduler).")
-
-
-def _is_greater_better(args: TrainingArguments) -> bool:
+def is_greater_better(args: TrainingArguments) -> bool:
     if args.greater_is_better is not None:
         return bool(args.greater_is_better)
     return bool(args.metric_for_best_model) and not args.metric_for_best_model.endswith("loss")
@@ -110,7 +172,7 @@ def build_scheduler(optimizer: Optimizer, args: TrainingArguments, max_steps: in
     if name.startswith("constant") and options:
         raise InputError(f"lr_scheduler_type={name!r} takes no lr_scheduler_kwargs. Leave them out.")
     if name in ("reduce_lr_on_plateau", "greedy"):
-        options = {"mode": "max" if _is_greater_better(args) else "min"} | (options or {})
+        options = {"mode": "max" if is_greater_better(args) else "min"} | (options or {})
     try:
         return transformers.get_scheduler(name, optimizer, warmup_steps, max_steps, options)
     except (TypeError, ValueError) as error:

@@ -18,7 +18,7 @@ ONLY = "teacher"  # the name of a teacher that is not one of a dict
 
 
 def name_for(teacher_id: Any) -> str:
-    """Among the learner's weights, and in metrics."""
+    """The teacher's name among the learner's weights, and in metrics."""
     return f"teacher/{teacher_id}"
 
 
@@ -40,12 +40,12 @@ class Teachers:
             self._options["revision"] = args.teacher_model_revision
 
     def check_tokenizers(self, chat: Chat) -> None:
-        """Equal sizes are not enough: an id must stand for the same token to both models."""
-        ours = _spellings(chat.processing_class)
+        """Refuse a teacher to which an id stands for another token than to the student."""
+        ours = _tokens_by_id(chat.processing_class)
         for name, model in self.models.items():
             try:
                 hub = pick_hub_options(self._options)
-                theirs = _spellings(load_processing_class(model, trust_remote_code=self._trusted, **hub))
+                theirs = _tokens_by_id(load_processing_class(model, trust_remote_code=self._trusted, **hub))
             except InputError as error:
                 if "trust_remote_code" in str(error):
                     raise
@@ -60,8 +60,7 @@ class Teachers:
             if unshared := ours.keys() ^ theirs.keys():
                 warn_once(f"{len(unshared)} ids are in only one of the student's and the {name} model's tokenizers.")
 
-    def attach(self, learner: Learner, longest: int) -> None:
-        """`longest` is the most tokens that a row is known to have."""
+    def attach(self, learner: Learner) -> None:
         for name, model in self.models.items():
             options = None
             if isinstance(model, str | os.PathLike):  # a frozen model needs no fp32 masters
@@ -69,9 +68,8 @@ class Teachers:
             elif self._options:
                 warn_once("teacher_model_init_kwargs and teacher_model_revision do not apply to a loaded teacher.")
             learner.attach(name, model_source(model), trust_remote_code=self._trusted, model_init_kwargs=options)
-            learner.policy_of(name).check_length(longest, f"For the {name} model, the longest row")
 
 
-def _spellings(processing_class: Any) -> dict[int, str]:
+def _tokens_by_id(processing_class: Any) -> dict[int, str]:
     vocabulary = getattr(processing_class, "tokenizer", processing_class).get_vocab()
     return {token: text for text, token in vocabulary.items()}

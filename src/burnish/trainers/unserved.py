@@ -1,6 +1,6 @@
 """Ways of steering TRL's trainers that do not reach burnish's, refused by name so that none is ignored."""
 
-from collections.abc import Mapping
+from inspect import signature
 from typing import Any
 
 import transformers
@@ -8,6 +8,7 @@ import transformers
 from burnish.errors import InputError
 
 _OWN_LOSS = "Write the method as a loss on burnish.Learner."
+_NEW_TRAINER = "Give it to a new trainer."
 _REMEDIES = {
     "data_collator": "burnish builds its own batches. Prepare the rows beforehand, or give formatting_func.",
     "compute_loss_func": _OWN_LOSS,
@@ -61,7 +62,34 @@ _OWN_METHODS = {
 }
 
 
-def refuse_arguments(arguments: Mapping[str, Any]) -> None:
+# The attributes that TRL's trainers read as they train, beside their methods.
+_ATTRIBUTES = """aux_loss_enabled calculate_KL callback_handler can_return_loss compute_loss_func control current_flos
+    data_collator deepspeed hp_name hp_search_backend hub_model_id is_in_train label_names label_smoother loss_types
+    maybe_activation_offload_context model model_accepts_loss_kwargs model_init model_wrapped neftune_noise_alpha
+    optimizer_cls_and_kwargs precompute_ref_logps processing_class state"""
+# Those that only some read: if they sample, if their constructor takes one of that name, or if their config has one.
+_OF_SAMPLING = """chat_template continuous_batching_config environment_factories environments eos_token_ids epsilon_low
+    generation_config num_generations reward_func_names teacher_context_builder teacher_models vllm_generation"""
+_OF_THE_CONSTRUCTOR = """group_filter_func ref_model reward_model reward_processing_classes rollout_func teacher_model
+    tools value_model"""
+_OF_THE_CONFIG = """beta chat_template_kwargs completion_only_loss desirable_weight entropy_coef epsilon_high
+    f_alpha_divergence_coef f_divergence_type generate_from_teacher generation_kwargs importance_sampling_level
+    label_smoothing ld_alpha lmbda log_completions log_multimodal log_unique_prompts loss_type loss_weights
+    mask_truncated_completions max_completion_length max_length max_prompt_length max_tool_calling_iterations min_p
+    multi_objective_aggregation normalize_advantages num_completions_to_print num_generations num_generations_eval
+    num_iterations num_loss_tokens_to_skip off_policy_mask_threshold pad_to_multiple_of repetition_penalty
+    reward_clip_range reward_weights router_aux_loss_coef scale_rewards seq_kd shuffle_dataset temperature
+    top_entropy_quantile top_k top_p undesirable_weight use_adaptive_entropy use_teacher_server
+    use_transformers_continuous_batching use_vllm use_weighting vllm_importance_sampling_clip_max
+    vllm_importance_sampling_clip_min vllm_importance_sampling_correction vllm_importance_sampling_mode vllm_mode"""
+_READ_AS_A_RUN_BEGINS = ("args", "train_dataset", "reward_funcs", "optimizer", "lr_scheduler")
+
+
+class AssignmentError(InputError, AttributeError):
+    """An attribute of a trainer was assigned that burnish would not read."""
+
+
+def refuse_arguments(**arguments: Any) -> None:
     for name, value in arguments.items():
         if not (value is None or value is False or (isinstance(value, list | tuple) and not value)):
             raise InputError(f"{name} is not supported. {_REMEDIES[name]}")
@@ -69,7 +97,7 @@ def refuse_arguments(arguments: Mapping[str, Any]) -> None:
 
 def refuse_overrides(trainer_class: type) -> None:
     """Refuse a subclass with a method that TRL would call and burnish never will."""
-    ours = next(cls for cls in trainer_class.__mro__ if cls.__module__.startswith("burnish."))
+    ours = _our_base(trainer_class)
     for name in sorted(trl_methods(ours)):
         if hasattr(trainer_class, name) and not hasattr(ours, name):
             raise InputError(
@@ -78,7 +106,45 @@ def refuse_overrides(trainer_class: type) -> None:
             )
 
 
+def refuse_assignment(trainer_class: type, args: Any, name: str, value: Any, *, during_run: bool) -> None:
+    """Refuse an assignment to a built trainer that TRL would act on and burnish would ignore."""
+    ours = _our_base(trainer_class)
+    if name in _READ_AS_A_RUN_BEGINS and during_run:
+        remedy = "A run reads it as it begins. Assign it between two calls of train()."
+    elif name in trl_methods(ours) and not hasattr(ours, name):
+        remedy = (
+            "burnish never calls it. Write a change to the training as a burnish.Method, and logging as a callback."
+        )
+    elif name in _REMEDIES.keys() & _ATTRIBUTES.split():
+        remedy = "" if value is None else _REMEDIES[name]
+    elif name in _OF_THE_CONFIG.split() and hasattr(args, name):
+        remedy = "" if value is getattr(args, name) else f"Set {name} in the config of a new trainer."
+    elif name in ("model", "processing_class", "optimizer_cls_and_kwargs"):
+        remedy = _NEW_TRAINER
+    elif name in _OF_THE_CONSTRUCTOR.split():
+        remedy = _NEW_TRAINER if _takes(ours, name) else ""
+    elif name in _ATTRIBUTES.split() or (name in _OF_SAMPLING.split() and _takes(ours, "rollout_func")):
+        remedy = "burnish does not read it. Use the config, the trainer's arguments or a TrainerCallback."
+    else:
+        remedy = ""
+    if remedy:
+        raise AssignmentError(f"trainer.{name} cannot be assigned. {remedy}")
+
+
 def trl_methods(trainer_class: type) -> set[str]:
     """The names of the methods that TRL's trainer of the same name has."""
     inherited = {name for name, value in vars(transformers.Trainer).items() if callable(value)}
     return inherited | _TRL_METHODS | set(_OWN_METHODS.get(trainer_class.__name__, "").split())
+
+
+def _our_base(trainer_class: type) -> type:
+    return next(cls for cls in trainer_class.__mro__ if cls.__module__.startswith("burnish."))
+
+
+def _takes(trainer_class: type, argument: str) -> bool:
+    """Whether its constructor, or one that it passes its arguments on to, has this parameter."""
+    return any(
+        argument in signature(cls).parameters
+        for cls in trainer_class.__mro__
+        if "__init__" in vars(cls) and cls is not object
+    )

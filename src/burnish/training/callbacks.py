@@ -105,6 +105,13 @@ class Callbacks:
         for name in chain(*asked):
             setattr(self.control, name, True)
 
+    def initialize(self, model: Any, processing_class: Any, optimizer: Any, lr_scheduler: Any) -> None:
+        """Give the callbacks what they receive with every event, once the model is loaded."""
+        handler = self.handler
+        handler.model, handler.processing_class = model, processing_class
+        handler.optimizer, handler.lr_scheduler = optimizer, lr_scheduler
+        self.fire("on_init_end")
+
     def reset(self) -> None:
         """Start a new state for a new run."""
         self.state = _placed(TrainerState(train_batch_size=self.args.per_device_train_batch_size))

@@ -1,9 +1,11 @@
-"""Measures one epoch of an `Algorithm` without training. It knows no method, and holds one step's tokens at a time."""
+"""Scores a held-out set with the method's own loss, holding one step's tokens at a time."""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -11,15 +13,62 @@ import torch
 from transformers import set_seed
 
 from burnish.algorithms.base import Algorithm
+from burnish.distributed.world import world
 from burnish.learner import Learner
 from burnish.objectives.metrics import Pool
 from burnish.rollouts.collector import length_metrics
+from burnish.runtime.progress import Progress
 from burnish.sequence import Episode, Sequence
+from burnish.training.callbacks import Callbacks
+from burnish.training.predictions import Predictions
 from burnish.training.randomness import preserve_rng
+from burnish.training.split import Split, naming_errors
 
 
-def measure(algorithm: Algorithm, learner: Learner, on_step: Callable[[int], None]) -> dict[str, float]:
-    """The loss and the metrics over all rows together. `on_step` is given the number of rows that are done."""
+@dataclass(frozen=True, kw_only=True)
+class Evaluator:
+    make_algorithm: Callable[[Split], Algorithm]
+    learner: Learner
+    callbacks: Callbacks
+    predictions: Predictions | None  # for the user's compute_metrics
+    seed: int
+    show_bar: bool
+
+    def evaluate(self, split: Split, prefix: str) -> dict[str, float]:
+        """Score the set, log its metrics under `prefix`, and return the entry."""
+        start = time.perf_counter()
+        with naming_errors(split.title), own_randomness(self.seed, self.learner.policy.device):
+            algorithm = self.make_algorithm(split)
+            metrics = self._measure(algorithm)
+            if self.predictions:
+                batches = self.make_algorithm(replace(split, step_rows=self.predictions.batch_size))
+                metrics |= self.predictions.metrics(batches, self.learner)
+        seconds = time.perf_counter() - start
+        metrics |= {
+            "num_tokens": self.callbacks.state.num_input_tokens_seen,  # of training, as in TRL
+            "runtime": seconds,
+            "samples_per_second": split.examples.report.num_kept / seconds,
+            "steps_per_second": algorithm.steps_per_epoch / seconds,
+        }
+        named = {name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": v for name, v in metrics.items()}
+        entry = self.callbacks.log(named)
+        self.callbacks.fire("on_evaluate", entry)
+        # What ranks decide from it, such as which checkpoint is best, must not depend on a callback of one of them.
+        return world().broadcast(entry)
+
+    def _measure(self, algorithm: Algorithm) -> dict[str, float]:
+        in_training = self.callbacks.control.should_evaluate  # whose own bar then holds the terminal
+
+        def on_step(num_rows: int, share: float) -> None:
+            progress.update(num_rows, share)
+            self.callbacks.fire("on_prediction_step")
+
+        with Progress(show_bar=self.show_bar and not in_training, doing="Evaluating") as progress:
+            return measure(algorithm, self.learner, on_step)
+
+
+def measure(algorithm: Algorithm, learner: Learner, on_step: Callable[[int, float], None]) -> dict[str, float]:
+    """The loss and the metrics over all rows together. `on_step` is given the rows and the share that are done."""
     pool, groups, num_rows = Pool(), list[list[Episode]](), 0
     sums, counts = Counter[str](), Counter[str]()
     for number in range(algorithm.steps_per_epoch):
@@ -31,9 +80,9 @@ def measure(algorithm: Algorithm, learner: Learner, on_step: Callable[[int], Non
             if not math.isnan(value):
                 sums.update({name: value * step.num_rows})
                 counts[name] += step.num_rows
-        groups += [list(map(_outline, group)) for group in step.groups]
+        groups += [list(map(_without_tokens, group)) for group in step.groups]
         num_rows += step.num_rows
-        on_step(num_rows)
+        on_step(num_rows, (number + 1) / algorithm.steps_per_epoch)
     metrics = pool.result() | {name: sums[name] / count for name, count in counts.items()}
     if groups:  # a deviation or an extreme is not the mean of the steps' own
         metrics |= length_metrics([episode for group in groups for episode in group]) | algorithm.judge(groups)
@@ -48,8 +97,8 @@ def own_randomness(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
-def _outline(episode: Episode) -> Episode:
-    """Its rewards, ending and length, without its tokens or text."""
+def _without_tokens(episode: Episode) -> Episode:
+    """The episode's rewards, ending and length, which are all that the metrics need."""
     return Episode(_blank(len(episode.sequence.at)), episode.finish_reason, episode.rewards, None, episode.ending)
 
 

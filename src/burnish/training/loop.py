@@ -1,4 +1,4 @@
-"""The one training loop. It knows an `Algorithm`, a `Learner` and a few numbers, and no method in particular."""
+"""The one training loop: it asks an `Algorithm` for each step, and has a `Learner` apply it."""
 
 import math
 import time
@@ -7,13 +7,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from typing import Protocol
 
 from torch.optim.lr_scheduler import LRScheduler
 
 from burnish.algorithms.base import Algorithm, Step, WeightSync
 from burnish.distributed.world import world
 from burnish.learner.learner import Learner, Result
+from burnish.rollouts.rollouts import Rollouts
 from burnish.runtime.logs import log
 from burnish.runtime.serialization import State
 from burnish.training.callbacks import Callbacks
@@ -24,7 +24,6 @@ from burnish.training.monitoring.metrics import Meter, Outcome
 from burnish.training.monitoring.progress import TrainingProgress
 from burnish.training.monitoring.record import Recorder
 from burnish.training.randomness import preserve_rng, random_state, set_random_state
-from burnish.training.schedule import follows_metric
 
 
 @dataclass(frozen=True)
@@ -36,29 +35,18 @@ class LoopSettings:
     eval_on_start: bool
 
 
-class Owner(Protocol):
-    """What the loop asks for between two steps."""
-
-    def evaluate(self) -> dict[str, float]:
-        """The entry that was logged, or an empty one if there is nothing to evaluate on."""
-
-    def save(self, *, interrupted: bool, prune: bool) -> Checkpoint:
-        """`prune` lets it delete the oldest checkpoints."""
-
-    def mark(self) -> Callable[[], None]:
-        """A call that takes the samplers' random numbers back to where they are now."""
-
-
-@dataclass
+@dataclass(kw_only=True)
 class Loop:
     algorithm: Algorithm
     learner: Learner
-    scheduler: LRScheduler
+    schedulers: list[LRScheduler]  # each is stepped after every update
+    syncs: tuple[WeightSync, ...]
+    rollouts: Rollouts
     callbacks: Callbacks
     recorder: Recorder
-    owner: Owner
     settings: LoopSettings
-    syncs: tuple[WeightSync, ...] = ()
+    evaluate: Callable[[], dict[str, float]]  # returns the entry that it logged, which may be empty
+    save: Callable[[bool, bool], Checkpoint]  # given whether the run is interrupted, and may delete old checkpoints
     _meter: Meter = field(default_factory=Meter, init=False)
     _failures: Failures = field(default_factory=Failures, init=False)
     _in_epoch: bool = field(default=False, init=False)  # until on_epoch_end, which comes after the last step's save
@@ -85,29 +73,29 @@ class Loop:
         self._failures = Failures(**state.get("failures", {"has_scored": True, "has_learned": True}))
 
     def begin(self) -> None:
-        self.learner.zero_grad()
+        """Tell the callbacks that training begins."""
         num_epochs = math.ceil(self.settings.max_steps / self.algorithm.steps_per_epoch)
         with self._preserve_rng(self.num_steps > 0):
             self.callbacks.begin(self.settings.max_steps, num_epochs)
 
     def start(self) -> None:
-        """Once the record has begun. There is nothing to lose yet, so a signal acts at once."""
+        """Show the bar and run any first evaluation. There is nothing to lose yet, so a signal acts at once."""
         settings = self.settings
         self._progress = TrainingProgress(
             settings.max_steps, self.algorithm.headline, show_bar=settings.show_bar, done=self.num_steps
         )
         if settings.eval_on_start and not self.num_steps:
-            self._show(self.owner.evaluate())
+            self._show(self.evaluate())
 
     @contextmanager
     def saving_if_stopped(self) -> Iterator[Rescue]:
-        """Around `run` and what follows it. Neither an error nor a signal ends this before the steps are saved."""
+        """Save the finished steps before an error or a signal leaves this block."""
         save, self._signals = partial(self._save, interrupted=True), Signals(world())
         self._rescue = Rescue(save, self._signals, bool(self.learner.policy.sharded), self.num_steps)
         with self._signals, self._rescue.watching():
             yield self._rescue
             if self._rescue.has_unsaved_steps():
-                self._heed_signal()
+                self._stop_if_signalled()
 
     def run(self) -> dict[str, float]:
         """Train until the last step or a callback's request, and return the closing log entry."""
@@ -153,11 +141,11 @@ class Loop:
         self._log_evaluate_save()
 
     def _step(self, *, ends_epoch: bool) -> None:
-        """An error before the update undoes the step, and a callback's error after it lets the step end first."""
+        """One optimizer step. An error before the update undoes it, and a callback's error after that lets it end."""
         with self._undone_on_error():
             self.callbacks.fire("on_step_begin")
             start = time.perf_counter()
-            step = self._prepare(self.num_steps)
+            step = self._next_step(self.num_steps)
             result = self.learner.forward_backward(step.units, step.loss)
             self.callbacks.end_backward()
         self._rescue.obstacle = "the error came in the middle of the next update"
@@ -166,7 +154,7 @@ class Loop:
         try:
             self.callbacks.fire("on_optimizer_step")
         finally:
-            outcome = self._follow_update(step, result, update, start)
+            outcome = self._after_update(step, result, update, start)
             self._meter.add(outcome)
             self._failures.add(outcome, step.groups)
             self._progress.advance(outcome)
@@ -175,21 +163,21 @@ class Loop:
             self.callbacks.end_step(outcome, ends_epoch=ends_epoch)
         self._failures.check(self.num_steps, has_sampled=bool(step.groups))
 
-    def _prepare(self, number: int) -> Step:
+    def _next_step(self, number: int) -> Step:
         if (prefetcher := self.algorithm.prefetcher) is None:
             return self.algorithm.step(number)
         prefetcher.advance(number)
         step = self.algorithm.step(number)
         return replace(step, metrics={**step.metrics, **prefetcher.staleness()})
 
-    def _follow_update(self, step: Step, result: Result, update: dict[str, float], start: float) -> Outcome:
-        if not follows_metric(self.scheduler):
-            self.scheduler.step()
+    def _after_update(self, step: Step, result: Result, update: dict[str, float], start: float) -> Outcome:
         for sync in self.syncs:
             sync.apply(self.learner, self.num_steps + 1)
         # Reading the metrics waits for the device, so it comes after all of the step's work has been queued.
         metrics = {**result.metrics, **step.metrics}
-        metrics |= self.algorithm.after_step(metrics)
+        metrics |= self.algorithm.after_step(metrics)  # where a critic takes its own step
+        for scheduler in self.schedulers:
+            scheduler.step()
         return Outcome(
             loss=metrics.pop("loss"),
             grad_norm=update["grad_norm"],
@@ -206,21 +194,21 @@ class Loop:
 
     @contextmanager
     def _undone_on_error(self) -> Iterator[None]:
-        """A checkpoint must hold nothing of half a step."""
+        """Put all state back if this block fails, since a checkpoint must hold nothing of half a step."""
         device = self.learner.policy.device
-        before, randomness, rewind = self.algorithm.state_dict(), random_state(device), self.owner.mark()
+        algorithm, rollouts, randomness = self.algorithm.state_dict(), self.rollouts.state_dict(), random_state(device)
         try:
             yield
         except BaseException:
-            self.algorithm.load_state_dict(before)
+            self.algorithm.load_state_dict(algorithm)
+            self.rollouts.load_state_dict(rollouts)
             set_random_state(randomness, device)
-            rewind()
             self.learner.zero_grad()
             raise
 
     @contextmanager
     def _logging_all_or_nothing(self) -> Iterator[None]:
-        """For what a resumed run does again from its start: an evaluation of all sets, and the closing entry."""
+        """Take back this block's log entries if it fails, since a resumed run does all of it again."""
         history, control = self.callbacks.state.log_history, copy(self.callbacks.control)
         num_entries = len(history)
         try:
@@ -238,14 +226,14 @@ class Loop:
             callbacks.agree()
         if callbacks.control.should_evaluate:
             should_save = callbacks.control.should_save
-            self._heed_signal()
+            self._stop_if_signalled()
             callbacks.control.should_save = should_save
             with self._logging_all_or_nothing():
-                entry = self.owner.evaluate()
+                entry = self.evaluate()
             callbacks.control.should_evaluate = False
             self._show(entry)
             callbacks.agree()
-        self._heed_signal(self._save() if callbacks.control.should_save else None)
+        self._stop_if_signalled(self._save() if callbacks.control.should_save else None)
 
     def _show(self, entry: dict[str, float]) -> None:
         if entry and world().is_first:
@@ -256,7 +244,7 @@ class Loop:
             self._rescue.obstacle = "saving it failed"
             # Weights that may be ruined do not push sound ones out.
             prune = not self._failures.is_diverging
-            checkpoint = self.owner.save(interrupted=interrupted or self._signals.has_come(), prune=prune)
+            checkpoint = self.save(interrupted or self._signals.has_come(), prune)
             self._rescue.obstacle = None
             if checkpoint.resumable:
                 self._rescue.latest = checkpoint
@@ -264,7 +252,7 @@ class Loop:
         self.callbacks.agree()
         return checkpoint
 
-    def _heed_signal(self, saved: Checkpoint | None = None) -> None:
+    def _stop_if_signalled(self, saved: Checkpoint | None = None) -> None:
         if not self._signals.has_come():
             return
         if saved is None or not saved.resumable:
@@ -274,5 +262,5 @@ class Loop:
         self._signals.release()
 
     def _preserve_rng(self, wanted: bool) -> AbstractContextManager[None]:
-        """For what a run does only because it is saved or resumed."""
+        """Keep what a run does only because it is saved or resumed from changing its random numbers."""
         return preserve_rng(self.learner.policy.device) if wanted else nullcontext()

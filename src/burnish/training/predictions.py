@@ -25,7 +25,7 @@ from burnish.sequence import Prompt, Sequence
 
 @dataclass(frozen=True)
 class PredictionSpec:
-    """What a method shows of a batch."""
+    """What `compute_metrics` is given of a method's batch."""
 
     labels: Literal["targets", "tokens", "none"]
     paired: bool = False  # all chosen sides, then all rejected ones
@@ -35,14 +35,15 @@ class PredictionSpec:
 class Predictions:
     compute_metrics: Callable[..., Any]
     preprocess: Callable[[Any, Any], Any] | None
-    shown: PredictionSpec
+    spec: PredictionSpec
+    batch_size: int
     pad_token_id: int
     include: Collection[str]  # of "inputs" and "loss"
     by_batch: bool
     concatenate: bool
 
     def metrics(self, algorithm: Algorithm, learner: Learner) -> dict[str, Any]:
-        """Each of the algorithm's steps is a batch."""
+        """Call `compute_metrics`, with each of the algorithm's steps as a batch."""
         batches = self._batches(algorithm, learner)
         if self.by_batch:
             for number, batch in enumerate(batches, 1):
@@ -73,14 +74,14 @@ class Predictions:
         for number in range(algorithm.steps_per_epoch):
             step = algorithm.step(number)
             sequences = [sequence for unit in step.units for sequence in unit]
-            if self.shown.paired:
+            if self.spec.paired:
                 sequences = sequences[0::2] + sequences[1::2]
             inputs = {
                 "input_ids": padded([sequence.tokens for sequence in sequences], self.pad_token_id),
                 "attention_mask": padded([np.ones_like(sequence.tokens) for sequence in sequences], 0),
             }
-            labels: Any = inputs["input_ids"] if self.shown.labels == "tokens" else ()
-            if self.shown.labels == "targets":
+            labels: Any = inputs["input_ids"] if self.spec.labels == "tokens" else ()
+            if self.spec.labels == "targets":
                 labels = inputs["labels"] = padded(list(map(labels_of, sequences)), IGNORED)
             logits = _outputs(learner, sequences)
             batch = {"predictions": self.preprocess(logits, labels) if self.preprocess else logits, "label_ids": labels}

@@ -45,6 +45,7 @@ class Schedule:
     groups: list[State]
     start: State | None
     shape: State  # whatever else decides the rate of each step
+    is_users_optimizer: bool
 
     def state_dict(self) -> State:
         state = {"origin": self._origin()}

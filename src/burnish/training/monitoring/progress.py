@@ -1,7 +1,5 @@
 """What a run shows while it trains: a bar, a line for each log entry, and a table of scored completions."""
 
-import sys
-import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -9,17 +7,15 @@ from datetime import timedelta
 from itertools import chain, zip_longest
 from typing import Any, Self
 
-import rich.progress
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from burnish.chat import Chat
+from burnish.runtime.progress import Progress
 from burnish.runtime.terminal import forgiving, printable, say
 from burnish.sequence import Episode
 from burnish.training.monitoring.metrics import Outcome, StepTotals
-
-_QUIET_SECONDS = 30.0  # between status lines where there is no terminal to redraw
 
 
 class TrainingProgress:
@@ -28,22 +24,12 @@ class TrainingProgress:
         self._stack = ExitStack()
         self._totals = StepTotals()
         self._value = float("nan")
-        console = Console(stderr=True)
-        self._bar = rich.progress.Progress(
-            rich.progress.BarColumn(bar_width=24),
-            rich.progress.TextColumn("{task.description}", markup=False),
-            console=console,
-            refresh_per_second=2,
-            redirect_stdout=bool(sys.stdout and sys.stdout.isatty()),  # a piped stdout keeps what is printed to it
-        )
-        self._task = self._bar.add_task(f"{done}/{max_steps}", total=max_steps, completed=done)
-        self._live = show_bar and (console.is_interactive or console.is_jupyter)
-        self._next_line = 0.0 if show_bar and not self._live else None
+        self._bar = Progress(show_bar=show_bar, lasting=True)
 
     def __enter__(self) -> Self:
         self._stack.enter_context(forgiving())
-        if self._live:
-            self._stack.enter_context(self._bar)
+        if self._stack.enter_context(self._bar).is_live:
+            self._bar.show(f"{self._done}/{self._max_steps}", self._done / self._max_steps)
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -61,10 +47,7 @@ class TrainingProgress:
             f"{self._done}/{self._max_steps}  {self._headline} {self._value:.4g}  "
             f"{totals.num_tokens / totals.seconds:,.0f} tokens/s  {time_left} left"
         )
-        self._bar.update(self._task, completed=self._done, description=status)
-        if self._next_line is not None and (time.monotonic() >= self._next_line or not steps_left):
-            say(status, stderr=True)
-            self._next_line = time.monotonic() + _QUIET_SECONDS
+        self._bar.show(status, self._done / self._max_steps)
 
     def show_log(self, step: int, entry: Mapping[str, Any]) -> None:
         shown = (

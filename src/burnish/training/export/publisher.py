@@ -1,4 +1,4 @@
-"""Exports a trainer's model for others to load: to a folder, with a card, and to the hub.
+"""Exports a trained model for others to load: to a folder, with a card, and to the hub.
 
 An upload reads links to the model's own files. So training can go on meanwhile, and whatever else is in
 output_dir, such as the run's record with the users' data, never leaves the machine.
@@ -14,45 +14,46 @@ import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from huggingface_hub import CommitInfo
 from transformers import TrainerCallback, trainer_pt_utils
 
-from burnish.chat.loading import load_processing_class
-from burnish.chat.saving import encode_alike, save_stops
 from burnish.distributed.collectives import on_first
 from burnish.distributed.world import ALONE, World, world
 from burnish.errors import InputError
 from burnish.learner.storage import STATE_FILE
-from burnish.model.adapter_base import BASE, Destination, name_published_base
-from burnish.model.load import base_model, has_adapter
+from burnish.model.adapter_base import name_published_base
+from burnish.model.load import has_adapter
 from burnish.model.saving import CARD
 from burnish.runtime.hub import ADAPTER_CONFIG
 from burnish.runtime.logs import log, warn_once
 from burnish.runtime.serialization import SHARDS_SUFFIX
+from burnish.training.callbacks import Callbacks
 from burnish.training.checkpoint.checkpoints import publish, require_writable
-from burnish.training.checkpoint.ownership import files_in, read_manifest, saved_model
+from burnish.training.checkpoint.ownership import read_manifest, saved_model
 from burnish.training.checkpoint.trainer_state import write_trainer_state
 from burnish.training.export.hub import Repository
 from burnish.training.export.model_card import Card, hub_base, hub_name, is_ours
-
-if TYPE_CHECKING:
-    from burnish.trainers.base import BaseTrainer
+from burnish.training.export.writer import ModelWriter
 
 _SCRATCH = ".burnish-uploading-"
-_QUOTED = """learning_rate lr_scheduler_type per_device_train_batch_size gradient_accumulation_steps max_length
-    loss_type beta num_generations max_completion_length temperature seed"""
 
 
 class Publisher(TrainerCallback):
-    """A trainer's exports. During `pushing` it is one of the run's callbacks, and uploads at each save."""
+    """Saves and uploads what `writer` writes. During `pushing` it is one of the callbacks, and uploads at each save.
 
-    def __init__(self, trainer: "BaseTrainer[Any]") -> None:
-        self._trainer = trainer
+    `card_settings` gives the options that the model card quotes.
+    """
+
+    def __init__(
+        self, writer: ModelWriter, callbacks: Callbacks, method_name: str, card_settings: Callable[[], dict[str, Any]]
+    ) -> None:
+        self.writer, self._callbacks = writer, callbacks
+        self._method_name, self._card_settings = method_name, card_settings
+        self.hub_model_id: str | None = None  # as in transformers, unset while nothing has been pushed
         self.run = uuid.uuid4().hex  # marks the files that this trainer may replace
         self._described: dict[str, Any] = {}  # what create_model_card was told, for every later card
         self._queue = ThreadPoolExecutor(1)  # one thread, so that commits keep their order
@@ -61,52 +62,72 @@ class Publisher(TrainerCallback):
 
     @property
     def _output_dir(self) -> Path:
-        return Path(self._trainer.args.output_dir)
+        return Path(self._callbacks.args.output_dir)
 
     @property
     def _savers(self) -> World:
-        return world() if any(learner.policy.sharded for learner in self._trainer._learners.values()) else ALONE
+        return world() if any(learner.policy.sharded for learner in self.writer.learners.values()) else ALONE
 
     @property
     def _takes_part(self) -> bool:
         return world().is_first or self._savers is not ALONE
 
-    @cached_property
-    def has_own_tokenizer(self) -> bool:
-        """Whether an adapter's base has a tokenizer that would give other ids."""
-        if not (base := getattr(base_model(self._trainer.model), BASE, None)) or not base.name:
-            return False
-        try:
-            theirs = load_processing_class(base.name, trust_remote_code=False, **{**base.hub, "local_files_only": True})
-        except InputError:
-            return False
-        return not encode_alike(self._trainer.processing_class, theirs)
-
     def save_model(self, folder: Path) -> None:
-        names = self._export(folder)
-        if self._trainer.args.push_to_hub and world().is_first:
+        names = self.export(folder)
+        if self._callbacks.args.push_to_hub and world().is_first:
             self._push(folder, names, "Model save").result()
+
+    def export(self, folder: Path) -> list[str]:
+        """Save the model with its card to `folder`, and return the names of what was written."""
+        names: list[str] = []
+
+        def finish(staged: Path) -> None:
+            if is_ours(folder / CARD):
+                (staged / CARD).write_bytes(self._card(folder))
+            names.extend(path.name for path in staged.iterdir())
+
+        def write(staged: Path) -> None:
+            self.writer.write(staged, self._savers, home=folder)
+            on_first(self._savers, lambda: finish(staged))
+
+        if self._takes_part:
+            on_first(self._savers, lambda: require_writable(folder))
+            publish(folder, write, self._savers, run=self.run)
+        return names
+
+    def describe(self, **given: Any) -> None:
+        """Remember these facts for every later card."""
+        if unknown := given.keys() - {"model_name", "dataset_name", "tags"}:
+            raise InputError(f"A model card takes model_name, dataset_name and tags, not {min(unknown)}.")
+        self._described |= {name: value for name, value in given.items() if value is not None}
 
     def create_model_card(self, model_name: str | None, dataset_name: str | None, tags: str | list[str] | None) -> None:
         self.describe(model_name=model_name, dataset_name=dataset_name, tags=tags)
         if not world().is_first:
             return
         if is_ours(readme := self._output_dir / CARD):
-            self.put(lambda staged: (staged / CARD).write_bytes(self._card(self._output_dir)))
+            self._put(lambda staged: (staged / CARD).write_bytes(self._card(self._output_dir)))
         else:
             log.warning("%s was written or edited by someone else, so it stays. Remove it for a new card.", readme)
 
-    def put(self, write: Callable[[Path], Any]) -> None:
-        """Add to output_dir the files that `write` makes in the folder that it is given."""
-        if world().is_first:
-            require_writable(self._output_dir)
-            publish(self._output_dir, write, run=self.run)
+    def save_state(self) -> None:
+        self._put(lambda staged: write_trainer_state(self._callbacks.state, self._callbacks.handler.callbacks, staged))
 
-    def push_to_hub(self, message: str | None, blocking: bool, card: dict[str, Any], **place: Any) -> Any:
-        self.describe(**card)
+    def save_metrics(self, split: str, metrics: dict[str, float], combined: bool) -> None:
+        folder, total = self._output_dir, "all_results.json"
+
+        def write(staged: Path) -> None:
+            if combined and (earlier := read_manifest(folder).get(total)) and earlier.run == self.run:
+                shutil.copyfile(folder / total, staged / total)
+            there = SimpleNamespace(args=SimpleNamespace(output_dir=staged), is_world_process_zero=lambda: True)
+            trainer_pt_utils.save_metrics(there, split, metrics, combined)
+
+        self._put(write)
+
+    def push_to_hub(self, message: str | None, blocking: bool, write_card: Callable[[], None], **place: Any) -> Any:
         if self._takes_part:
-            on_first(self._savers, lambda: self._trainer.create_model_card(**card))  # a subclass may write its own
-        names = self._export(self._output_dir)
+            on_first(self._savers, write_card)
+        names = self.export(self._output_dir)
         if not world().is_first:
             return None
         upload = self._push(self._output_dir, names, message, **place)
@@ -114,17 +135,23 @@ class Publisher(TrainerCallback):
 
     @contextmanager
     def pushing(self) -> Iterator[None]:
-        """Around a run. With push_to_hub, a repository that cannot be written is refused before the first step."""
-        if not self._trainer.args.push_to_hub:
+        """Upload at each save of a run, if push_to_hub is set. A repository that cannot be written is refused first."""
+        if not self._callbacks.args.push_to_hub:
             yield
             return
-        self._trainer.hub_model_id = on_first(world(), self._connect)
-        self._trainer.add_callback(self)
+        self.hub_model_id = on_first(world(), self._connect)
+        self._callbacks.handler.add_callback(self)
         try:
             yield
         finally:
-            self._trainer.remove_callback(self)
+            self._callbacks.handler.remove_callback(self)
         self._wait()
+
+    def _put(self, write: Callable[[Path], Any]) -> None:
+        """Add to output_dir the files that `write` makes in the folder that it is given."""
+        if world().is_first:
+            require_writable(self._output_dir)
+            publish(self._output_dir, write, run=self.run)
 
     def _connect(self) -> str:
         self._repository = self._open()
@@ -194,7 +221,7 @@ class Publisher(TrainerCallback):
 
     def _upload(self, stage: Callable[[Path], None], send: Callable[[Path], CommitInfo]) -> Future[CommitInfo]:
         """`stage` fills a scratch folder now, and `send` reads it in the background."""
-        self._trainer._callbacks.fire("on_push_begin")
+        self._callbacks.fire("on_push_begin")
         require_writable(self._output_dir)
         scratch = tempfile.TemporaryDirectory(dir=self._output_dir, prefix=_SCRATCH, ignore_cleanup_errors=True)
 
@@ -216,41 +243,23 @@ class Publisher(TrainerCallback):
         self._queue.submit(lambda: None).result()
 
     def _open(self, token: str | None = None, revision: str | None = None, private: bool | None = None) -> Repository:
-        trainer, args = self._trainer, self._trainer.args
+        model, args = self.writer.model, self._callbacks.args
         repository = Repository.open(
             args.hub_model_id or self._output_dir.resolve().name,
             token=token or args.hub_token,
             private=args.hub_private_repo if private is None else private,
             revision=revision or args.hub_revision,
         )
-        trainer.hub_model_id = repository.repo_id
-        if has_adapter(trainer.model) and not hub_base(trainer.model):
+        self.hub_model_id = repository.repo_id
+        if has_adapter(model) and not hub_base(model):
             warn_once(
                 "The adapter's base is no hub model. Its local path is uploaded in adapter_config.json, and others "
                 "cannot load it. `burnish merge` makes a model that needs no base."
             )
         return repository
 
-    def _export(self, folder: Path) -> list[str]:
-        """Returns the names that it wrote."""
-        names: list[str] = []
-
-        def finish(staged: Path) -> None:
-            if is_ours(folder / CARD):
-                (staged / CARD).write_bytes(self._card(folder))
-            names.extend(path.name for path in staged.iterdir())
-
-        def write(staged: Path) -> None:
-            write_models(self._trainer, staged, self._savers, home=folder)
-            on_first(self._savers, lambda: finish(staged))
-
-        if self._takes_part:
-            on_first(self._savers, lambda: require_writable(folder))
-            publish(folder, write, self._savers, run=self.run)
-        return names
-
     def _stage_model(self, staged: Path, saved: Path, names: list[str], home: Path) -> None:
-        """Those files of `saved`, with the user's README.md from `home` or else a card that names the repository."""
+        """Link those files of `saved`, and add the user's README.md from `home` or else a card that names the repository."""
 
         def left_out(folder: str, found: list[str]) -> set[str]:
             shards = (name for name in found if name.endswith(SHARDS_SUFFIX))
@@ -262,54 +271,20 @@ class Publisher(TrainerCallback):
         readme = home / CARD
         (staged / CARD).write_bytes(self._card(home) if is_ours(readme) else readme.read_bytes())
 
-    def describe(self, **given: Any) -> None:
-        if unknown := given.keys() - {"model_name", "dataset_name", "tags"}:
-            raise InputError(f"A model card takes model_name, dataset_name and tags, not {min(unknown)}.")
-        self._described |= {name: value for name, value in given.items() if value is not None}
-
     def _card(self, folder: Path) -> bytes:
-        trainer, args, described = self._trainer, self._trainer.args, self._described
-        method = trainer._config_class.__name__.removesuffix("Config")
-        tags, repo_id = described.get("tags", []), trainer.hub_model_id or args.hub_model_id
-        values = {name: getattr(args, name, None) for name in _QUOTED.split()}
-        values["max_length"] = args.resolve_max_length(trainer._context)
-        settings = {"steps": trainer.state.global_step}
-        settings |= {name: getattr(value, "value", value) for name, value in values.items() if value is not None}
-        # A variable that holds text may hold anything, so only switches are quoted.
-        settings |= {name: on for name, on in (args.chat_template_kwargs or {}).items() if isinstance(on, bool)}
+        described, repo_id = self._described, self.hub_model_id or self._callbacks.args.hub_model_id
+        tags = described.get("tags", [])
         card = Card.of(
-            trainer.model,
-            trainer.chat,
+            self.writer.model,
+            self.writer.chat,
             name=described.get("model_name") or (repo_id or folder.resolve().name).rpartition("/")[2],
-            origin=f"trained with burnish's {method}",
+            origin=f"trained with burnish's {self._method_name}",
             repo_id=repo_id,
             dataset=hub_name(described.get("dataset_name")),
-            tags=(method.lower(), *([tags] if isinstance(tags, str) else tags)),
-            settings=settings,
+            tags=(self._method_name.lower(), *([tags] if isinstance(tags, str) else tags)),
+            settings={"steps": self._callbacks.state.global_step} | self._card_settings(),
         )
         return card.text().encode()
-
-
-def write_models(
-    trainer: "BaseTrainer[Any]", folder: Path, ranks: World, *, optimizer: bool | None = None, home: Path | None = None
-) -> None:
-    """All that the trainer trains, each with the tokenizer. `optimizer` is as in `Learner.save`.
-
-    `home` is the folder that the files end up in or under, if that is not output_dir.
-    """
-    chat, places = trainer.chat, {folder / name: learner for name, learner in trainer._learners.items()}
-
-    def write_tokenizers() -> Destination:
-        trainer._write_tokenizers(folder)
-        has_defaults = [chat.save_template_variables(place, trainer._taught_variables) for place in places]
-        files = [name for name in files_in(folder) if name.partition("/")[0] not in trainer._learners]
-        is_own = any(has_defaults) or publisher(trainer).has_own_tokenizer
-        return Destination(home or Path(trainer.args.output_dir), files, is_own)
-
-    destination = on_first(ranks, write_tokenizers)
-    for place, learner in places.items():
-        learner.storage.save(place, ranks, optimizer=optimizer, destination=destination)
-        on_first(ranks, partial(save_stops, place, chat.stop_tokens, chat.pad_token_id))  # into the model's own config
 
 
 def _link(source: str, target: str) -> None:
@@ -323,60 +298,3 @@ def _link(source: str, target: str) -> None:
 def _warn_of_failure(upload: Future[CommitInfo]) -> None:
     if error := upload.exception():
         log.warning("An upload failed, and training goes on. %s", error)
-
-
-def publisher(trainer: "BaseTrainer[Any]") -> Publisher:
-    """The trainer's own, made at its first use."""
-    if "_publisher" not in vars(trainer):
-        vars(trainer)["_publisher"] = Publisher(trainer)
-    return vars(trainer)["_publisher"]
-
-
-def save_model(trainer: "BaseTrainer[Any]", folder: Path) -> None:
-    publisher(trainer).save_model(folder.expanduser())
-
-
-def save_state(self: "BaseTrainer[Any]") -> None:
-    """Write `state` to trainer_state.json in output_dir."""
-    publisher(self).put(lambda staged: write_trainer_state(self.state, self._callbacks.handler.callbacks, staged))
-
-
-def save_metrics(self: "BaseTrainer[Any]", split: str, metrics: dict[str, float], combined: bool = True) -> None:
-    """Write <split>_results.json to output_dir, and if `combined` add to this run's all_results.json."""
-    folder, total = Path(self.args.output_dir), "all_results.json"
-
-    def write(staged: Path) -> None:
-        if combined and (earlier := read_manifest(folder).get(total)) and earlier.run == publisher(self).run:
-            shutil.copyfile(folder / total, staged / total)
-        there = SimpleNamespace(args=SimpleNamespace(output_dir=staged), is_world_process_zero=lambda: True)
-        trainer_pt_utils.save_metrics(there, split, metrics, combined)
-
-    publisher(self).put(write)
-
-
-def create_model_card(
-    self: "BaseTrainer[Any]",
-    model_name: str | None = None,
-    dataset_name: str | None = None,
-    tags: str | list[str] | None = None,
-) -> None:
-    """Write README.md to output_dir, unless the user's own is there. Later cards keep these arguments."""
-    publisher(self).create_model_card(model_name, dataset_name, tags)
-
-
-def push_to_hub(
-    self: "BaseTrainer[Any]",
-    commit_message: str | None = "End of training",
-    blocking: bool = True,
-    token: str | None = None,
-    revision: str | None = None,
-    private: bool | None = None,
-    **kwargs: Any,
-) -> Any:
-    """Save to output_dir, and upload the model's files. `kwargs` are `create_model_card`'s.
-
-    Returns the `CommitInfo`, or unless `blocking` a `Future` of it. Ranks other than the first get None.
-    """
-    return publisher(self).push_to_hub(
-        commit_message, blocking, kwargs, token=token, revision=revision, private=private
-    )

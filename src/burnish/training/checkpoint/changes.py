@@ -1,27 +1,16 @@
-"""What a run was given, in plain values, and what a resumed run has changed of it. No secret is among them."""
+"""Compares what a resumed run is given with what its checkpoint was trained with."""
 
 import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import xxhash
-
-from burnish.configs.loading import load_options
-from burnish.configs.options import has_effect
-from burnish.distributed.world import world
 from burnish.errors import InputError
 from burnish.runtime.redaction import redacted
 from burnish.runtime.serialization import State
 from burnish.training.schedule import Schedule
+from burnish.training.split import Split
 
-if TYPE_CHECKING:
-    from burnish.trainers.base import BaseTrainer
-
-# Options that start so say how a run is watched and kept, and nothing about what it learns.
-_BYSTANDERS = """output_dir resume_from logging_ log_ save_ eval_ per_device_eval_ do_ hub_ push_to_hub trackio_
-    report_to run_name project disable_tqdm load_best restore_callback include_for include_num batch_eval
-    prediction_ dataset_num_proc num_completions_to_print num_generations_eval vllm_server_ vllm_weight"""
 _FIXED = ("optim", "teacher_model_kind")  # the saved state means nothing under another value
 _ONE_PROCESS = {"num_processes": 1, "tensor_parallel_size": 1, "pipeline_parallel_size": 1}  # where a run names none
 _SHOWN = reprlib.Repr()
@@ -37,29 +26,8 @@ class Changes:
         return "; ".join(self.phrases)
 
 
-def describe(trainer: "BaseTrainer[Any]", weights: dict[str, str]) -> State:
-    """`weights` are the digests of what checkpoints rely on and do not hold."""
-    args, rewards = trainer.args, getattr(trainer, "_rewards", None)
-    options = {name: value for name, value in redacted(args).items() if _matters(args, name)}
-    options["model_init_kwargs"] = redacted(load_options(args)[0])
-    options["num_processes"] = world().size
-    adapter = redacted(getattr(trainer.model, "active_peft_config", None)) or {}
-    for name in ("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version"):
-        adapter.pop(name, None)
-    given = {"model": trainer.model.name_or_path, "rewards": rewards.names if rewards else None}
-    templates = repr(trainer.processing_class.chat_template).encode(errors="backslashreplace")
-    return {
-        "method": trainer._config_class.__name__.removesuffix("Config"),
-        "options": options | redacted(given) | {"peft_config": adapter},
-        "template": xxhash.xxh3_64_hexdigest(templates),
-        "weights": weights,
-        "batch_size": args.batch_size_over_ranks,
-        "data": _data(trainer, len(trainer._examples.owners)),
-    }
-
-
-def compare(trainer: "BaseTrainer[Any]", then: State, now: State) -> Changes:
-    """Refuses a change that a run cannot go on through."""
+def compare(then: State, now: State, split: Split) -> Changes:
+    """The differences between two runs' descriptions. One that a run cannot go on through is refused."""
     if then["method"] != now["method"]:
         raise InputError(f"it was trained with {then['method']}, not {now['method']}.")
     changes = Changes(_batch_changes(then, now))
@@ -73,7 +41,7 @@ def compare(trainer: "BaseTrainer[Any]", then: State, now: State) -> Changes:
     if then["template"] != now["template"]:
         changes.phrases.append("the chat template is another")
     changes.phrases.extend(_weight_changes(then, now))
-    if phrase := _data_change(trainer, then["data"], now["data"]):
+    if phrase := _data_change(then["data"], now["data"], split):
         changes.names.add("data")
         changes.phrases.append(phrase)
     return changes
@@ -114,7 +82,7 @@ def _batch_changes(then: State, now: State) -> set[str]:
 
 
 def optimizer_changes(schedule: Schedule, saved: State) -> list[str]:
-    """For an optimizer that the user built, of which the options say nothing."""
+    """The changed settings of an optimizer that the user built, of which the options say nothing."""
     groups = zip(saved["origin"]["groups"], redacted(schedule.groups), strict=False)
     found = (
         _phrase(*difference) for old, new in groups for difference in _differences("optimizer", _rate(old), _rate(new))
@@ -123,14 +91,10 @@ def optimizer_changes(schedule: Schedule, saved: State) -> list[str]:
 
 
 def _rate(group: State) -> State:
-    """With the rate before any warm-up as "lr"."""
+    """The group's settings, with the rate before any warm-up as "lr"."""
     return {name: value for name, value in group.items() if name != "initial_lr"} | {
         "lr": group.get("initial_lr", group.get("lr"))
     }
-
-
-def _matters(args: Any, name: str) -> bool:
-    return not name.startswith(tuple(_BYSTANDERS.split())) and has_effect(args, name)
 
 
 def _differences(path: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
@@ -145,22 +109,10 @@ def _phrase(name: str, old: Any, new: Any) -> str:
     return f"{name} was {_SHOWN.repr(old)} and is {_SHOWN.repr(new)}"
 
 
-def _data(trainer: "BaseTrainer[Any]", num_sequences: int) -> State:
-    examples = trainer._examples
-    # Tokens are all that most methods read. Rewards also read columns, and models see images.
-    reads_rows = (examples.columns or examples.originals) and not trainer._rows.is_stream
-    return {
-        "num_rows": examples.report.num_rows,
-        "num_sequences": num_sequences,
-        "tokens": examples.digest(num_sequences),
-        "source": trainer._rows.fingerprint() if reads_rows else None,
-    }
-
-
-def _data_change(trainer: "BaseTrainer[Any]", then: State, now: State) -> str | None:
-    if trainer._rows.is_stream and then["num_sequences"] != now["num_sequences"]:  # it is read as far as max_steps
+def _data_change(then: State, now: State, split: Split) -> str | None:
+    if split.rows.is_stream and then["num_sequences"] != now["num_sequences"]:  # it is read as far as max_steps
         is_shorter = now["num_sequences"] < then["num_sequences"]
-        same = is_shorter or trainer._examples.digest(then["num_sequences"]) == then["tokens"]
+        same = is_shorter or split.examples.digest(then["num_sequences"]) == then["tokens"]
         return None if same else "the data stream begins with other tokens"
     if then["num_rows"] != now["num_rows"]:
         return f"the data had {then['num_rows']:,} rows and has {now['num_rows']:,}"

@@ -1,0 +1,201 @@
+"""The methods that compare completions in the data with a reference model: DPO and KTO."""
+
+from typing import Any, TypeVar
+
+from transformers import TrainingArguments
+
+from burnish.algorithms.precomputed import PrecomputedReference, Units
+from burnish.algorithms.preference import DPO, KTO, KTOSettings
+from burnish.chat import Chat
+from burnish.configs.preference import DPOConfig, KTOConfig
+from burnish.data import EncodeSettings, Rows
+from burnish.data.formats.preferences import Labelled
+from burnish.errors import InputError
+from burnish.learner import Learner
+from burnish.runtime.logs import warn_once
+from burnish.trainers.loading import load_reference
+from burnish.trainers.method import Method, Models
+from burnish.trainers.optimizers import Optimizers
+from burnish.trainers.trainer import Trainer
+from burnish.training.predictions import PredictionSpec
+from burnish.training.split import EvaluationSets, Split
+
+_BALANCED = (1, 1.33)  # the desirable rows' total weight over the undesirable ones' (arXiv:2402.01306, eq. 9)
+Config = TypeVar("Config", DPOConfig, KTOConfig)
+
+
+class ReferenceMethod(Method[Config]):
+    """A method with a reference, whose logprobs can be taken once for all rows so that it can be freed."""
+
+    def __init__(self, args: Config, ref_model: Any = None) -> None:
+        super().__init__(args)
+        self.dropout, self._ref_model = not args.disable_dropout, ref_model
+        self._precomputed: dict[str | None, tuple[Rows, PrecomputedReference]] = {}  # by the split's title
+        self._is_freed = False
+
+    def load(self, learner: Learner, split: Split) -> Models:
+        load_reference(learner, self.args, self._ref_model)
+        self._ref_model = None  # the learner's must be its only holder, or freeing it would free nothing
+        return Models(learner)
+
+    def before_run(self, split: Split, held_out: EvaluationSets, models: Models) -> None:
+        """Before the reference is freed, score every held-out set, also one that only `evaluate()` will read."""
+        if self.args.precompute_ref_log_probs and not self._is_freed:
+            for each in held_out.all() if self.args.evaluates_in_training else held_out.usable():
+                self.algorithm(each, models)
+            models.learner.forget("reference")
+            self._is_freed = True
+
+    def _with_reference(self, units: Units, split: Split, learner: Learner) -> Units:
+        """`units`, with the reference's logprobs if those are precomputed."""
+        if not (self.args.precompute_ref_log_probs or self._is_freed):
+            return units
+        if split.title not in self._precomputed or self._precomputed[split.title][0] is not split.rows:
+            if self._is_freed:
+                raise InputError(
+                    "precompute_ref_log_probs has freed the reference, so new rows cannot be scored. "
+                    "Give them to the trainer as eval_dataset, and not as a stream, or leave that option out."
+                )
+            scored = PrecomputedReference(units, learner, show_bar=self.args.shows_bars)
+            self._precomputed[split.title] = split.rows, scored
+        return self._precomputed[split.title][1].covering(units)
+
+
+class DPOMethod(ReferenceMethod[DPOConfig]):
+    predictions = PredictionSpec("tokens", paired=True)
+
+    def algorithm(self, split: Split, models: Models) -> DPO:
+        pairs = self._with_reference(split.examples, split, models.learner)
+        chosen_length = float(split.examples.num_targets[0::2].mean()) if split.held_out else None
+        return DPO(pairs, self.order(split), self.args.make_loss(), chosen_length)
+
+
+class KTOMethod(ReferenceMethod[KTOConfig]):
+    predictions = PredictionSpec("tokens")
+
+    def __init__(self, args: KTOConfig, ref_model: Any = None) -> None:
+        super().__init__(args, ref_model)
+        self._block_size()  # refused here, not in the config, which `burnish inspect` reads too
+
+    def prepare(self, rows: Rows, chat: Chat, settings: EncodeSettings) -> Split:
+        split = super().prepare(rows, chat, settings)
+        if not split.held_out:
+            labels = split.examples.column("label")
+            _check_balance(int((labels > 0).sum()), int((labels == 0).sum()), self.args)
+        return split
+
+    def algorithm(self, split: Split, models: Models) -> KTO:
+        args, learner = self.args, models.learner
+        limits = (args.resolve_max_length(self.context_length), learner.policy.max_positions)
+        labelled = Labelled(
+            split.examples,
+            seed=None if split.held_out or split.rows.is_stream else args.order_seed,
+            block_size=self._block_size(),
+            max_length=min(filter(None, limits), default=None),
+            apart=split.held_out,
+        )
+        rows = self._with_reference(labelled, split, learner)
+        settings = KTOSettings(
+            beta=args.beta,
+            desirable_weight=args.desirable_weight,
+            undesirable_weight=args.undesirable_weight,
+            block_size=args.batch_size_over_ranks,
+        )
+        return KTO(rows, self.order(split, len(rows)), learner, settings)
+
+    def _block_size(self) -> int | None:
+        """How many rows share a KL estimate, if the loss has one."""
+        if self.args.loss_type != "kto":
+            return None
+        if self.args.batch_size_over_ranks < 2:
+            raise InputError(
+                "KTO estimates the KL from other rows of the batch, so per_device_train_batch_size must be 2 or more. "
+                'Raise it, which takes no memory, or set loss_type="apo_zero_unpaired".'
+            )
+        return self.args.batch_size_over_ranks
+
+
+class DPOTrainer(Trainer[DPOConfig]):
+    """Moves `model` towards each row's chosen completion and away from its rejected one.
+
+    The reference is `ref_model`, or else `model` as it is now.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        ref_model: Any = None,
+        args: DPOConfig | TrainingArguments | None = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        compute_metrics: Any = None,
+        callbacks: list[Any] | None = None,
+        optimizers: Optimizers = (None, None),
+        quantization_config: Any = None,
+        peft_config: Any = None,
+    ) -> None:
+        method = DPOMethod(self._config(DPOConfig, model, args, data_collator=data_collator), ref_model)
+        super().__init__(
+            model,
+            method,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            callbacks,
+            optimizers,
+            peft_config,
+            quantization_config=quantization_config,
+            compute_metrics=compute_metrics,
+        )
+
+
+class KTOTrainer(Trainer[KTOConfig]):
+    """Moves `model` towards the completions labelled true and away from those labelled false.
+
+    The reference is `ref_model`, or else `model` as it is now.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        ref_model: Any = None,
+        args: KTOConfig | TrainingArguments | None = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        compute_metrics: Any = None,
+        callbacks: list[Any] | None = None,
+        optimizers: Optimizers = (None, None),
+        quantization_config: Any = None,
+        peft_config: Any = None,
+    ) -> None:
+        method = KTOMethod(self._config(KTOConfig, model, args, data_collator=data_collator), ref_model)
+        super().__init__(
+            model,
+            method,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            callbacks,
+            optimizers,
+            peft_config,
+            quantization_config=quantization_config,
+            compute_metrics=compute_metrics,
+        )
+
+
+def _check_balance(good: int, bad: int, args: KTOConfig) -> None:
+    if not (good and bad):
+        warn_once(f"Every completion is labelled {'true' if good else 'false'}. KTO works best with both labels.")
+        return
+    low, high = (ratio * args.undesirable_weight * bad / good for ratio in _BALANCED)
+    if good != bad and not round(low, 2) <= args.desirable_weight <= round(high, 2):
+        least, most = (args.desirable_weight * good / bad / ratio for ratio in reversed(_BALANCED))
+        warn_once(
+            f"{good:,} completions are desirable and {bad:,} undesirable, and their weights do not make up for it. "
+            f"Set desirable_weight between {low:.2f} and {high:.2f}, or undesirable_weight between {least:.2f} and "
+            f"{most:.2f}."
+        )

@@ -1,0 +1,498 @@
+"""The trainer that every method shares: it loads, hands a `Method`'s parts to a `Run`, evaluates and saves."""
+
+import io
+import math
+import os
+from collections.abc import Iterable
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import replace
+from functools import cache, cached_property
+from inspect import signature
+from pathlib import Path
+from typing import Any, Generic
+
+import transformers
+from transformers import TrainerControl, TrainerState, trainer_pt_utils
+from transformers.trainer_utils import TrainOutput
+
+from burnish.chat import Chat
+from burnish.configs.loading import context_length, load_chat
+from burnish.data import Rows, as_rows
+from burnish.data.encoding.encode import encode_on_all_ranks, note_overlap
+from burnish.distributed.collectives import together
+from burnish.distributed.mesh import Mesh
+from burnish.distributed.world import ALONE, world
+from burnish.errors import InputError
+from burnish.learner import Learner
+from burnish.model.load import has_adapter
+from burnish.runtime.logs import log, warn_once
+from burnish.runtime.terminal import forgiving, say
+from burnish.trainers import description, unserved
+from burnish.trainers.accelerator import Accelerator
+from burnish.trainers.critic import refuse_media
+from burnish.trainers.loading import check_fit, load_learner, model_name, set_rewards
+from burnish.trainers.method import Config, Method, Models
+from burnish.trainers.optimizers import Optimization, Optimizers, Recipe
+from burnish.training.callbacks import Callbacks
+from burnish.training.checkpoint.checkpoints import require_writable
+from burnish.training.checkpoint.resuming import Resumption
+from burnish.training.evaluation import Evaluator, own_randomness
+from burnish.training.export.publisher import Publisher
+from burnish.training.export.writer import ModelWriter, taught_stops, taught_variables
+from burnish.training.interruptions import Signals
+from burnish.training.predictions import Predictions
+from burnish.training.run import Run
+from burnish.training.split import EvaluationSets, Split, naming_errors
+
+
+class Trainer(Generic[Config]):
+    """Trains `model` (a name, a folder or an object) by `method`.
+
+    Each of TRL's trainers is a subclass whose constructor has TRL's signature and builds the method.
+    """
+
+    _is_built = _is_training = False
+
+    @forgiving()
+    def __init__(
+        self,
+        model: Any,
+        method: Method[Config],
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        callbacks: Iterable[Any] | None = None,
+        optimizers: Optimizers = (None, None),
+        peft_config: Any = None,
+        *,
+        quantization_config: Any = None,
+        optimizer_cls_and_kwargs: Recipe | None = None,
+        compute_metrics: Any = None,
+        preprocess_logits_for_metrics: Any = None,
+    ) -> None:
+        # The weights come last, so that most mistakes show before the wait for them.
+        self._method, args = method, self._config(type(method.args), model, method.args)
+        self.compute_metrics, self.preprocess_logits_for_metrics = compute_metrics, preprocess_logits_for_metrics
+        self._held_out = EvaluationSets(eval_dataset, self._prepare_held_out)
+        self._check_evaluation()
+        self._train_dataset, title = self._first_dataset(train_dataset)
+        with naming_errors(title):
+            rows = as_rows(self._held_out.by_title[title] if title else self._train_dataset)
+        self._optimizations = {"": Optimization(args, *optimizers, recipe=optimizer_cls_and_kwargs)}
+        require_writable(Path(args.output_dir))
+        self._callbacks = Callbacks(args, callbacks or ())
+
+        self.chat: Chat = load_chat(model, args, processing_class)
+        method.context_length = context_length(model, args)
+        self._split: Split | None = None
+        with naming_errors(title):
+            split = self._encode(rows, title)
+        self._stops = taught_stops(self.chat, split.examples)
+        self.learner: Learner = load_learner(
+            model,
+            args,
+            peft_config,
+            quantization_config,
+            dropout=method.dropout,
+            scalar_head=method.scalar_head,
+            stop_tokens=self._stops,
+        )
+        with naming_errors(title):
+            self._check(split, Models(self.learner))
+        self._callbacks.initialize(self.model, self.processing_class, *optimizers)
+        self._models = method.load(self.learner, split)
+        with naming_errors(title):
+            self._check(split, self._models)
+
+        if title:
+            self._held_out.keep(split)
+        else:
+            self._split = split
+        if self._models.critic:
+            self._optimizations["critic"] = Optimization(args, rate_option="critic_learning_rate")
+        writer = ModelWriter(self._models.trained, self.chat, taught_variables(split), method.amend_tokenizer)
+        self._publisher = Publisher(writer, self._callbacks, method.name, lambda: description.card_settings(method))
+        method.rollouts.trainer_state = self.state
+        self._is_built = True
+
+    @forgiving()
+    def train(
+        self,
+        resume_from_checkpoint: str | bool | None = None,
+        trial: Any = None,
+        ignore_keys_for_eval: list[str] | None = None,
+    ) -> TrainOutput:
+        """Train from step 0, or from a checkpoint. A second call goes on from the present weights, as a new run."""
+        unserved.refuse_arguments(trial=trial)
+        self.args.validate()
+        if (split := self._split) is None:
+            raise InputError("train_dataset is missing, so this trainer can only evaluate. Make one that has it.")
+        if split.rows.is_stream and self.args.make_encode_settings().stream_rows != split.settings.stream_rows:
+            split = self._split = self._prepare(split.rows)  # the run's length was changed after the stream was read
+        self._check_evaluation()
+        if self.args.evaluates_in_training:
+            self._held_out.all()
+        self._is_training = True
+        try:
+            with self._method.connected(self._models):
+                summary = self._build_run(split, resume_from_checkpoint).train()
+        finally:
+            self._is_training = False
+        return TrainOutput(self.state.global_step, summary["train_loss"], summary)
+
+    @forgiving()
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        """Score the trainer's `eval_dataset`, one set of it by name, or other rows. Log the metrics and return them.
+
+        `ignore_keys` has no effect: the logits are the only output that reaches `compute_metrics`.
+        """
+        args, method, rewards = self.args, self._method, self._method.rollouts.rewards
+        args.validate()
+        self._check_evaluation()
+        evaluator = Evaluator(
+            make_algorithm=lambda split: method.algorithm(split, self._models),
+            learner=self.learner,
+            callbacks=self._callbacks,
+            predictions=self._predictions(),
+            seed=args.seed,
+            show_bar=args.shows_bars,
+        )
+        metrics: dict[str, float] = {}
+        with method.connected(self._models), rewards.evaluating() if rewards else nullcontext():
+            chosen = self._held_out.chosen(eval_dataset)
+            self.learner.refresh()  # once, since every copy of the weights is brought up to date after it
+            for suffix, split in chosen:
+                metrics |= evaluator.evaluate(split, metric_key_prefix + suffix)
+        return metrics
+
+    @forgiving()
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
+        """Save the weights or the adapter, with the tokenizer, for plain transformers and peft to load."""
+        with Signals(ALONE):  # a script may call this on the first rank alone
+            self._publisher.save_model(Path(self.args.output_dir if output_dir is None else output_dir).expanduser())
+
+    def save_state(self) -> None:
+        """Write `state` to trainer_state.json in output_dir."""
+        self._publisher.save_state()
+
+    def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
+        """Write <split>_results.json to output_dir, and if `combined` add to this run's all_results.json."""
+        self._publisher.save_metrics(split, metrics, combined)
+
+    def log_metrics(self, split: str, metrics: dict[str, float]) -> None:
+        """Print them as a table, on the first rank."""
+        with redirect_stdout(io.StringIO()) as table:
+            trainer_pt_utils.log_metrics(self, split, metrics)
+        say(table.getvalue(), end="")
+
+    def create_model_card(
+        self, model_name: str | None = None, dataset_name: str | None = None, tags: str | list[str] | None = None
+    ) -> None:
+        """Write README.md to output_dir, unless the user's own is there. Later cards keep these arguments."""
+        self._publisher.create_model_card(model_name, dataset_name, tags)
+
+    def describe_model(self, **facts: Any) -> None:
+        """Give `create_model_card`'s arguments to every later card, without writing one now."""
+        self._publisher.describe(**facts)
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Save to output_dir, and upload the model's files. `kwargs` are `create_model_card`'s.
+
+        Returns the `CommitInfo`, or unless `blocking` a `Future` of it. Ranks other than the first get None.
+        """
+        self.describe_model(**kwargs)
+        place = {"token": token, "revision": revision, "private": private}
+        return self._publisher.push_to_hub(commit_message, blocking, lambda: self.create_model_card(**kwargs), **place)
+
+    def end(self) -> None:
+        """Wait for every rank, as a script's last call. `report_to` integrations close themselves."""
+        world().barrier()
+
+    def add_callback(self, callback: Any) -> None:
+        """Add a `TrainerCallback`, or an instance of a class of them."""
+        self._callbacks.handler.add_callback(callback)
+
+    def pop_callback(self, callback: Any) -> Any:
+        """Remove and return this callback, or the first of this class. None if there is none."""
+        return self._callbacks.handler.pop_callback(callback)
+
+    def remove_callback(self, callback: Any) -> None:
+        self._callbacks.handler.remove_callback(callback)
+
+    def is_world_process_zero(self) -> bool:
+        return self.accelerator.is_main_process
+
+    def is_local_process_zero(self) -> bool:
+        return self.accelerator.is_local_main_process
+
+    # TRL's attributes. One without a setter here is refused by `__setattr__`.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_built:
+            unserved.refuse_assignment(type(self), self.args, name, value, during_run=self._is_training)
+        super().__setattr__(name, value)
+
+    @property
+    def model(self) -> Any:
+        return self.learner.model
+
+    @property
+    def processing_class(self) -> Any:
+        return self.chat.processing_class
+
+    @property
+    def state(self) -> TrainerState:
+        return self._callbacks.state
+
+    @property
+    def control(self) -> TrainerControl:
+        return self._callbacks.control
+
+    @property
+    def accelerator(self) -> Accelerator:
+        return Accelerator(self.learner.policy.device)
+
+    @property
+    def hub_model_id(self) -> str | None:
+        return self._publisher.hub_model_id
+
+    @property
+    def args(self) -> Config:
+        return self._method.args
+
+    @args.setter
+    def args(self, args: Any) -> None:
+        self._method.args = self._callbacks.args = type(self.args).from_arguments(args)
+
+    @property
+    def train_dataset(self) -> Any:
+        return self._train_dataset
+
+    @train_dataset.setter
+    def train_dataset(self, dataset: Any) -> None:
+        split = None if dataset is None else self._prepare(as_rows(dataset))
+        if split and has_adapter(self.model) and not taught_stops(self.chat, split.examples) <= self._stops:
+            raise InputError(
+                "train_dataset ends its answers with another stop token than the rows that the adapter was made for. "
+                "Build a new trainer with it."
+            )
+        if split:
+            self._publisher.writer.template_variables = taught_variables(split)
+        self._train_dataset, self._split = dataset, split
+
+    @property
+    def eval_dataset(self) -> Any:
+        return self._held_out.datasets
+
+    @eval_dataset.setter
+    def eval_dataset(self, datasets: Any) -> None:
+        self._held_out.datasets = datasets
+
+    @property
+    def reward_funcs(self) -> tuple[Any, ...]:
+        """A tuple, since a change in place would go unnoticed."""
+        rewards = self._method.rollouts.rewards
+        return tuple(rewards.funcs) if rewards else ()
+
+    @reward_funcs.setter
+    def reward_funcs(self, reward_funcs: Any) -> None:
+        rollouts = self._method.rollouts
+        if (earlier := rollouts.rewards) is None:
+            raise InputError(f"reward_funcs cannot be assigned, since {self._method.name} learns from no reward.")
+        try:
+            set_rewards(rollouts, self.args, reward_funcs)
+            for split in filter(None, (self._split, *self._held_out.prepared.values())):
+                rollouts.check_rewards(split.prompts)
+        except BaseException:
+            rollouts.rewards = earlier
+            raise
+
+    @property
+    def optimizer(self) -> Any:
+        return self._optimizations[""].optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Any) -> None:
+        self._optimizations[""].optimizer = optimizer
+
+    @property
+    def lr_scheduler(self) -> Any:
+        return self._optimizations[""].scheduler
+
+    @lr_scheduler.setter
+    def lr_scheduler(self, scheduler: Any) -> None:
+        self._optimizations[""].scheduler = scheduler
+
+    def _config(self, config_class: type[Config], model: Any, args: Any, **refused: Any) -> Config:
+        """`args` as a checked config, or the default one. `refused` are TRL's arguments that must be left out."""
+        unserved.refuse_overrides(type(self))
+        unserved.refuse_arguments(**refused)
+        if args is None:
+            method_name = config_class.__name__.removesuffix("Config")
+            args = config_class(f"{Path(model_name(model)).name or 'model'}-{method_name}")
+        config = config_class.from_arguments(args)
+        Mesh(config.parallelism, world())  # too few processes are refused before the wait for the data
+        if not world().is_first:
+            transformers.logging.disable_progress_bar()
+        if config.log_level != "passive":
+            transformers.logging.set_verbosity(config.get_process_log_level())
+            log.setLevel(config.get_process_log_level())
+        return config
+
+    def _first_dataset(self, train_dataset: Any) -> tuple[Any, str | None]:
+        """The training data. A trainer that has none can still evaluate, and gives its first set's title."""
+        if train_dataset is None:
+            try:
+                train_dataset = self._method.default_rows()
+            except InputError:
+                if not self._held_out.by_title:
+                    raise
+                return None, next(iter(self._held_out.by_title))
+        if self.eval_dataset is not None and not self.args.evaluates_in_training:
+            warn_once('eval_dataset is unused in training while eval_strategy is "no". evaluate() scores it.')
+        return train_dataset, None
+
+    def _prepare(self, rows: Rows, title: str | None = None) -> Split:
+        split = self._encode(rows, title)
+        self._check(split, self._models)
+        return split
+
+    def _prepare_held_out(self, dataset: Any, title: str) -> Split:
+        with own_randomness(self.args.seed, self.learner.policy.device):
+            return self._prepare(as_rows(dataset), title)
+
+    def _encode(self, rows: Rows, title: str | None) -> Split:
+        """Have the method prepare the rows, and show what became of them. Rows with a `title` are held out."""
+        settings = self.args.make_encode_settings()
+        if title:
+            settings = replace(settings, stream_rows=None, held_out=True)
+        elif rows.is_transformed:  # so that a resumed run, and every rank, draws alike
+            transformers.set_seed(self.args.seed)
+        prepare = cache(lambda: self._method.prepare(rows, self.chat, settings))
+        examples = encode_on_all_ranks(rows, lambda: prepare().examples)
+        if title and self._split:
+            note_overlap(examples, rows, self._split.examples)
+        examples.report.show(title)
+        return replace(prepare(), title=title)
+
+    def _check(self, split: Split, models: Models) -> None:
+        check_fit(split, models.learner, self.args)
+        if models.critic:
+            refuse_media(split)
+        self._method.check(split, models)
+
+    def _build_run(self, split: Split, resume_from_checkpoint: Any) -> Run:
+        args, method, models = self.args, self._method, self._models
+        with together(world()):
+            require_writable(Path(args.output_dir))
+        asked = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        if resumption := Resumption.find(asked, Path(args.output_dir)):
+            split = self._as_when_saved(split, resumption)
+        given = description.describe_run(method, split, models, self._first_digests)
+        if resumption:
+            resumption.check(given, split, models.trained)
+            for optimization in self._optimizations.values():
+                optimization.forget()
+        self._callbacks.reset()
+        method.rollouts.trainer_state = self.state
+
+        algorithm = method.algorithm(split, models)
+        method.before_run(split, self._held_out, models)
+        max_steps = self._max_steps(algorithm.steps_per_epoch)
+        schedules = {
+            name: self._optimizations[name].schedule(learner, args, max_steps)
+            for name, learner in models.trained.items()
+        }
+        self._callbacks.handler.optimizer, self._callbacks.handler.lr_scheduler = self.optimizer, self.lr_scheduler
+        facts = {"trainer": type(self).__name__, "max_steps": max_steps, "headline": algorithm.headline}
+        return Run(
+            algorithm,
+            models.trained,
+            schedules,
+            description.run_settings(args, split, max_steps),
+            syncs=method.syncs(),
+            rollouts=method.rollouts,
+            callbacks=self._callbacks,
+            recorder=description.make_recorder(method, split, self._held_out, self.learner, facts),
+            publisher=self._publisher,
+            evaluate=self._evaluate_in_training,
+            description=given,
+            resumption=resumption,
+        )
+
+    def _as_when_saved(self, split: Split, resumption: Resumption) -> Split:
+        """Encode the rows again if the checkpoint's date or its `max_length` gives them other tokens."""
+        args, has_changed = self.args, resumption.restore_dates(description.chats(self._method, split))
+        if isinstance(length := resumption.max_length, int) and getattr(args, "max_length", None) == "auto":
+            log.info("max_length is unset, and goes back to this run's: %d.", length)
+            args.max_length, has_changed = length, True
+        if args.ignore_data_skip:
+            log.info("ignore_data_skip has no effect: going to the saved place in the data takes no time.")
+        if has_changed:
+            split = self._split = self._prepare(split.rows)
+            self._held_out.forget()
+            if args.evaluates_in_training:
+                self._held_out.all()
+        return split
+
+    @cached_property
+    def _first_digests(self) -> dict[str, str]:
+        """Digests of the weights as they were before this trainer first trained them."""
+        return self.learner.storage.digests()
+
+    def _max_steps(self, steps_per_epoch: int) -> int:
+        epochs = self.args.num_train_epochs
+        max_steps = math.ceil(epochs * steps_per_epoch) if self.args.max_steps < 0 else self.args.max_steps
+        if not max_steps:
+            raise InputError(f"num_train_epochs={epochs} makes 0 steps. Raise it, or set max_steps.")
+        return max_steps
+
+    def _evaluate_in_training(self) -> dict[str, float]:
+        if self.eval_dataset is None:
+            warn_once("A callback set should_evaluate, but there is no eval_dataset.")
+            return {}
+        return self.evaluate()
+
+    def _check_evaluation(self) -> None:
+        args = self.args
+        if args.evaluates_in_training and not self._held_out.by_title:
+            option = "eval_on_start" if args.eval_strategy == "no" else "eval_strategy"
+            raise InputError(f"{option} needs rows to evaluate on. Give eval_dataset, or leave {option} out.")
+        for name in ("compute_metrics", "preprocess_logits_for_metrics"):
+            if not (getattr(self, name) is None or callable(getattr(self, name))):
+                raise InputError(f"{name} cannot be called. Give a function.")
+        if self.compute_metrics is None:
+            if self.preprocess_logits_for_metrics is not None:
+                warn_once("preprocess_logits_for_metrics has no effect without compute_metrics.")
+        elif self._method.predictions is None:
+            raise InputError(
+                f"compute_metrics is not supported by {type(self).__name__}, whose rows have no labels. "
+                "Have a reward function call log_metric."
+            )
+        elif args.batch_eval_metrics and "compute_result" not in signature(self.compute_metrics).parameters:
+            raise InputError("batch_eval_metrics needs compute_metrics to take compute_result. Add that parameter.")
+
+    def _predictions(self) -> Predictions | None:
+        args, spec = self.args, self._method.predictions
+        if self.compute_metrics is None or spec is None or args.prediction_loss_only:
+            return None
+        return Predictions(
+            compute_metrics=self.compute_metrics,
+            preprocess=self.preprocess_logits_for_metrics,
+            spec=spec,
+            batch_size=args.per_device_eval_batch_size,
+            pad_token_id=self.chat.pad_token_id,
+            include=args.include_for_metrics,
+            by_batch=args.batch_eval_metrics,
+            concatenate=args.eval_do_concat_batches,
+        )
