@@ -111,11 +111,11 @@ def scripted(chat, *turns):
 
 
 def play(folder, *turns, method="GRPO", options=None, **arguments):
-    """Train on scripted turns. The trainer gains `.log`, its first entry."""
+    """Train on scripted turns. The trainer gains `.entry`, its first log entry."""
     trainer = build(folder, method, options, **arguments)
     with scripted(trainer.chat, *turns) as trainer.asked:
         trainer.train()
-    trainer.log = trainer.state.log_history[0]
+    trainer.entry = trainer.state.log_history[0]
     return trainer
 
 

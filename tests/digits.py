@@ -14,7 +14,7 @@ import tokenizers
 import torch
 import transformers
 from datasets import Dataset
-from plain import distance, flat_weights
+from plain import distance, flat_weights, sampler_of
 from tiny import tiny_model
 
 PROMPTS = ["1", "23", "456", "7", "89", "012"]
@@ -72,7 +72,7 @@ def train(trainer):
 def watch(trainer):
     """Train one of our trainers, keeping what it sampled for each prompt and the sequences of each step."""
     run = SimpleNamespace(sampled=defaultdict(list), steps=[])
-    sampler, forward_backward = trainer._sampler(), trainer.learner.forward_backward
+    sampler, forward_backward = sampler_of(trainer), trainer.learner.forward_backward
     generate = sampler.generate
 
     def sample(prompts, params, n):

@@ -82,5 +82,7 @@ def check_passing_on(folder, layouts, lora, architecture="qwen3"):
 
 def exported(trainer):
     """All trained weights in one vector."""
-    parts = (tensor for learner in trainer._learners.values() for _, tensor in learner.policy.export(frozen=False))
+    parts = (
+        tensor for learner in trainer._models.trained.values() for _, tensor in learner.policy.export(frozen=False)
+    )
     return torch.cat([tensor.flatten() for tensor in parts])

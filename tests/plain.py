@@ -55,3 +55,13 @@ def forest(seed, count=7, longest=30, vocab_size=64):
 
 
 seeds = st.integers(0, 2**16)
+
+
+def algorithm_of(trainer):
+    """The algorithm that a run would start with."""
+    return trainer._method.algorithm(trainer._split, trainer._models)
+
+
+def sampler_of(trainer):
+    """The sampler that a run would draw from."""
+    return trainer._method.rollouts.sampler(trainer.learner.policy, "policy", trainer.args.seed)

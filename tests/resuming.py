@@ -46,7 +46,7 @@ def checkpoint(trainer, step):
 
 
 def weights(trainer):
-    return torch.cat([flat_weights(learner.model) for learner in trainer._learners.values()])
+    return torch.cat([flat_weights(learner.model) for learner in trainer._models.trained.values()])
 
 
 def history(trainer):

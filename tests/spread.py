@@ -45,7 +45,7 @@ def trained(trainer):
 
 
 def _weights(trainer):
-    return torch.cat([w.flatten() for learner in trainer._learners.values() for _, w in learner.policy.export()])
+    return torch.cat([w.flatten() for learner in trainer._models.trained.values() for _, w in learner.policy.export()])
 
 
 def assert_same(found, expected, what="", tolerance=1e-4):

@@ -53,8 +53,8 @@ def teacher_for(method):
 def test_every_method_trains_on_the_turns_of_an_episode(method, tmp_path):
     given = {"tools": [add], "environment_factory": Opening, "train_dataset": ROWS} | teacher_for(method)
     trainer = play(tmp_path, ADD, "It makes five", method=method, options=METHODS[method], **given)
-    assert trainer.log["tools/call_frequency"] == 1
-    assert np.isfinite(trainer.log["grad_norm"])
+    assert trainer.entry["tools/call_frequency"] == 1
+    assert np.isfinite(trainer.entry["grad_norm"])
     assert trainer.trained
     for sequence in trainer.trained:
         assert (
@@ -129,7 +129,7 @@ def test_online_dpo_prefers_the_better_episode_and_keeps_the_tools_in_a_long_pro
     trainer = play(tmp_path, call("act"), "So", method="OnlineDPO", environment_factory=Numbered, options=options)
     chosen, rejected = (text(trainer, side.tokens) for side in trainer.trained)
     assert (chosen.startswith(f"{START}system\nact;"), "tool\nb" in chosen, "tool\na" in rejected) == (True, True, True)
-    assert trainer.log["loss"] == pytest.approx(np.log(2))
+    assert trainer.entry["loss"] == pytest.approx(np.log(2))
     assert "max_length" in caplog.text
 
 

@@ -14,7 +14,7 @@ from tiny import save_lettered
 
 import burnish
 from burnish import InputError
-from burnish.trainers import base
+from burnish.trainers import method
 
 STATEFUL = {
     "advantage_estimator": "gae",
@@ -76,7 +76,7 @@ def test_evaluating_leaves_no_trace_in_training(build, case, given, options):
     for schedule in ({}, {"eval_strategy": "steps", "eval_steps": 1}):
         trainer = build(case, given, **options, **schedule)
         trainer.train()
-        weights.append(torch.cat([flat_weights(learner.model) for learner in trainer._learners.values()]))
+        weights.append(torch.cat([flat_weights(learner.model) for learner in trainer._models.trained.values()]))
     assert torch.equal(*weights)
     assert [entry["step"] for entry in evaluations(trainer)] == [1, 2]
     assert all(math.isfinite(value) for entry in evaluations(trainer) for value in entry.values())
@@ -91,7 +91,7 @@ def test_batches_of_1_3_and_8_give_one_loss(build, case, monkeypatch):
     assert abs(expected["eval_loss"]) > 1e-4
     for size in (1, 3, 8):
         trainer.args.per_device_eval_batch_size = size
-        monkeypatch.setattr(base, "_EVALUATED_AT_ONCE", 4 * size)
+        monkeypatch.setattr(method, "_EVALUATED_AT_ONCE", 4 * size)
         found = timeless(trainer.evaluate())
         same = [name for name in expected if (case, name) not in STEP_MEANS]
         assert {n: found[n] for n in same} == pytest.approx({n: expected[n] for n in same}, rel=1e-4, abs=1e-5)
@@ -99,7 +99,7 @@ def test_batches_of_1_3_and_8_give_one_loss(build, case, monkeypatch):
 
 def test_the_loss_is_the_mean_over_all_targets(build):
     trainer = build("sft")
-    sequences = [trainer._examples[row][0] for row in range(1, len(ANSWERED))]
+    sequences = [trainer._split.examples[row][0] for row in range(1, len(ANSWERED))]
     logits = [trainer.model(torch.tensor(s.tokens)[None]).logits[0, s.at] for s in sequences]
     targets = torch.tensor(np.concatenate([s.targets for s in sequences]))
     expected = torch.nn.functional.cross_entropy(torch.cat(logits), targets).item()
@@ -110,7 +110,7 @@ def test_the_loss_is_the_mean_over_all_targets(build):
     ("case", "size"), [("grpo", 3), ("gfpo", 3), ("ppo", 3), ("sdpo", 3), ("online_dpo", 2), ("rloo", 1)]
 )
 def test_every_prompt_is_scored_and_the_statistics_are_of_all_of_them(build, case, size, monkeypatch):
-    monkeypatch.setattr(base, "_EVALUATED_AT_ONCE", 8)
+    monkeypatch.setattr(method, "_EVALUATED_AT_ONCE", 8)
     calls = []
 
     def counted(prompts, completion_ids, **_):
@@ -132,7 +132,7 @@ def test_every_prompt_is_scored_and_the_statistics_are_of_all_of_them(build, cas
 
 
 def test_memory_does_not_grow_with_the_rows(build, monkeypatch):
-    monkeypatch.setattr(base, "_EVALUATED_AT_ONCE", 48)
+    monkeypatch.setattr(method, "_EVALUATED_AT_ONCE", 48)
     trainer, peaks = build("sft", {"eval_dataset": {"few": ANSWERED * 4, "many": ANSWERED * 40}}), []
     trainer.evaluate()
     for name in trainer.eval_dataset:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from corrected import assert_weighed, between, last_step, twin, unclipped
-from plain import distance
+from plain import distance, sampler_of
 from resuming import Runs
 
 import burnish
@@ -46,7 +46,7 @@ def misreporting(scale):
 
     def rollouts(prompts, trainer):
         asked, random = [trainer.chat.prompt(prompt).tokens for prompt in prompts], np.random.default_rng(0)
-        written = [group[0] for group in trainer._sampler().generate(asked, SamplingParams(max_tokens=6), 1)]
+        written = [group[0] for group in sampler_of(trainer).generate(asked, SamplingParams(max_tokens=6), 1)]
         logprobs = [turn.logprobs + random.normal(0, scale, len(turn.tokens)) for turn in written]
         return {"prompt_ids": asked, "completion_ids": [turn.tokens for turn in written], "logprobs": logprobs}
 

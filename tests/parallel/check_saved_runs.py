@@ -114,7 +114,7 @@ def test_a_lost_or_altered_shard_shows(runs):
     assert find_checkpoint(Path("out"), True).step == 1
     first.unlink()
     trainer = runs("sft")
-    trainer._prepare_optimizer(2)
+    trainer._optimizations[""].schedule(trainer.learner, trainer.args, 2)
     with pytest.raises(InputError, match="lacks part of"):
         trainer.learner.load("out/checkpoint-2")
 

@@ -86,7 +86,7 @@ def outcome(trainer):
         logs=logs,
         scored=sorted(_scored),
         tokens=[sequence.tokens.tolist() for sequence in getattr(trainer, "trained", ())],
-        samplers={name: sampler.state_dict() for name, sampler in trainer._samplers.items()},
+        samplers=trainer._method.rollouts.state_dict()["samplers"],
         journal=list(map(json.loads, journal.read_text().splitlines())) if journal.exists() else [],
     )
 

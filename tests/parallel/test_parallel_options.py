@@ -43,7 +43,7 @@ def test_a_json_file_and_plain_training_arguments(tmp_path, monkeypatch):
     monkeypatch.setenv("FSDP_CPU_RAM_EFFICIENT_LOADING", "false")  # which transformers sets, so that it is put back
     (path := tmp_path / "fsdp.json").write_text(json.dumps({"cpu_offload": True}))
     assert SFTConfig(fsdp=True, fsdp_config=str(path)).parallelism == OFFLOADED
-    assert SFTConfig._from_arguments(TrainingArguments(fsdp=True, fsdp_config=str(path))).parallelism == OFFLOADED
+    assert SFTConfig.from_arguments(TrainingArguments(fsdp=True, fsdp_config=str(path))).parallelism == OFFLOADED
 
 
 def test_hybrid_sharding_keeps_a_replica_on_each_machine(monkeypatch):

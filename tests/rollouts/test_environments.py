@@ -77,7 +77,7 @@ def test_public_methods_are_tools_and_the_users_rows_never_change(tmp_path):
     assert first.environments[0] is not first.environments[1]
     assert first.environments[0].row == before[0]
     assert [entry["rewards/Counter/mean"] for entry in trainer.state.log_history[:2]] == [4, 4]
-    assert trainer.log["reward"] == 4.5
+    assert trainer.entry["reward"] == 4.5
 
 
 def test_only_declared_tools_can_be_called(tmp_path):
@@ -92,8 +92,10 @@ def test_rows_choose_among_factories(tmp_path):
     rows = [{"prompt": user("Go"), "environment": name} for name in ("count", "game")]
     arguments = {"environment_factory": {"count": Counter, "game": Game}, "options": {"per_device_train_batch_size": 4}}
     trainer = play(tmp_path, "So", train_dataset=rows, **arguments)
-    assert (trainer.log["rewards/Counter/mean"], trainer.log["rewards/Game/mean"]) == (0, 3)
-    assert ["bump" in text(trainer, example[0].tokens) for example in map(trainer._examples.__getitem__, (0, 1))] == [
+    assert (trainer.entry["rewards/Counter/mean"], trainer.entry["rewards/Game/mean"]) == (0, 3)
+    assert [
+        "bump" in text(trainer, example[0].tokens) for example in map(trainer._split.examples.__getitem__, (0, 1))
+    ] == [
         1,
         0,
     ]
@@ -108,7 +110,7 @@ def test_a_game_needs_no_dataset_no_reward_function_and_no_template_for_tools(tm
     sequence = trainer.trained[0]
     assert text(trainer, sequence.targets) == f"a{END}b{END}c{END}"
     assert text(trainer, sequence.tokens).count(f"{END}\n{START}user\nAgain{END}\n{START}assistant\n") == 2
-    assert (trainer.log["episodes/ended_by_environment"], trainer.log["reward"]) == (1, 3)
+    assert (trainer.entry["episodes/ended_by_environment"], trainer.entry["reward"]) == (1, 3)
     lines = list(map(json.loads, (tmp_path / "out/completions.jsonl").read_text().splitlines()))
     tasks = [line["prompt"][0]["content"] for line in lines]
     assert tasks[::2] == tasks[1::2]
@@ -120,7 +122,7 @@ def test_the_environment_sees_the_last_turn_and_a_rows_own_seed(tmp_path):
     rows = [{"prompt": user("Go"), "seed": 7}]
     trainer = play(tmp_path, "a", "b", environment_factory=Game, train_dataset=rows, options={"max_turns": 2})
     game = trainer.scored[0].environments[0]
-    assert (game.seed, game.heard, trainer.log["episodes/ended_by_rounds"]) == (7, ["a", "b"], 1)
+    assert (game.seed, game.heard, trainer.entry["episodes/ended_by_rounds"]) == (7, ["a", "b"], 1)
     assert [message["content"] for message in trainer.scored[0].completions[0]] == ["a", "Again", "b"]
 
 

@@ -180,7 +180,7 @@ def test_remote_code_needs_the_one_flag(grpo, gpt2, tmp_path, caplog, monkeypatc
     file.write_text(json.dumps(json.loads(file.read_text()) | custom))
     with pytest.raises(InputError, match="trust_remote_code=True"):
         grpo(folder)
-    assert type(grpo(folder, trust_remote_code=True)._reward_models[0]._tokenizer).__name__ == "Own"
+    assert type(grpo(folder, trust_remote_code=True).reward_funcs[0]._tokenizer).__name__ == "Own"
     assert caplog.text.count("trust_remote_code is on") == 1
 
 

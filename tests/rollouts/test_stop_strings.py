@@ -111,7 +111,7 @@ def test_a_turn_that_ends_at_a_string_is_closed_for_the_next_by_an_untrained_sto
     assert text(trainer, given.completion_ids[0]) == f"{adding}{END}\n{START}tool\n5{END}\n{START}assistant\nFive."
     assert text(trainer, trainer.trained[0].targets) == f"{adding}Five."
     assert [message["content"] for message in given.completions[0]] == ["", "5", "Five."]
-    assert trainer.log["episodes/ended_by_answer"] == 1
+    assert trainer.entry["episodes/ended_by_answer"] == 1
 
 
 def test_what_a_rollout_func_ends_at_a_string_is_not_cut_off(tmp_path):

@@ -39,7 +39,7 @@ def test_only_the_models_turns_are_targets_and_rewards_get_the_messages(tmp_path
     trainer = play(tmp_path, ADD, "Five", tools=[add])
     prompt = f"{START}system\nadd;{END}\n{START}user\nGo{END}\n{START}assistant\n"
     rest = f"{ADD}{END}\n{START}tool\n5{END}\n{START}assistant\nFive{END}"
-    assert text(trainer, trainer._examples[0][0].tokens) == prompt
+    assert text(trainer, trainer._split.examples[0][0].tokens) == prompt
     assert text(trainer, trainer.trained[0].tokens) == prompt + rest
     assert text(trainer, trainer.trained[0].targets) == f"{ADD}{END}Five{END}"
     [given] = trainer.scored
@@ -51,7 +51,7 @@ def test_only_the_models_turns_are_targets_and_rewards_get_the_messages(tmp_path
     ]
     assert (given.prompts[0], text(trainer, given.completion_ids[0])) == (user("Go"), rest)
     expected = {"tools/call_frequency": 1, "tools/failure_frequency": 0, "episodes/ended_by_answer": 1}
-    assert expected.items() <= trainer.log.items()
+    assert expected.items() <= trainer.entry.items()
 
 
 @pytest.mark.parametrize("ids", [[258, 18798], [8582]], ids=["re-encodes as one id", "half an emoji"])
@@ -114,7 +114,7 @@ def test_whatever_happens_becomes_an_observation_and_is_counted(turn, function, 
     assert read in results(trainer)[0]
     assert read in text(trainer, trainer.asked[-1].tokens)
     assert text(trainer, trainer.trained[0].targets) == f"{turn}{END}So{END}"
-    counted = {name.removeprefix("tools/") for name, value in trainer.log.items() if "tools/" in name and value == 1}
+    counted = {name.removeprefix("tools/") for name, value in trainer.entry.items() if "tools/" in name and value == 1}
     names = {"call", kind} | (set() if kind in ("non_text", "truncated") else {"failure"})
     assert counted == {f"{name}_frequency" for name in names}
 
@@ -163,7 +163,7 @@ def test_several_calls_are_answered_under_a_template_that_takes_one(tmp_path):
 def test_an_episode_records_why_it_ended(options, ending, turns, calls, tmp_path):
     trainer = play(tmp_path, ADD, tools=[add], options=options)
     names = [f"episodes/ended_by_{ending}", "episodes/mean_turns", "tools/call_frequency", "completions/clipped_ratio"]
-    assert [trainer.log[name] for name in names] == [1, turns, calls, ending != "rounds"]
+    assert [trainer.entry[name] for name in names] == [1, turns, calls, ending != "rounds"]
     assert len(trainer.scored[0].completion_ids[0]) <= trainer.args.max_completion_length
     assert trainer.trained[0].trained[-1]
     assert trainer.scored[0].completions[0][-1]["role"] == "assistant"

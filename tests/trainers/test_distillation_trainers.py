@@ -10,7 +10,7 @@ from statistics import fmean
 import numpy as np
 import pytest
 import torch
-from plain import flat_weights
+from plain import algorithm_of, flat_weights
 from taught import STOP, TEXTS, build, byte_tokenizer, logged, save_model, scripted, user
 from tiny import tiny_model
 from trl_surface import as_in_trl
@@ -44,7 +44,7 @@ def won(completions, **_):
 
 def first_step(trainer):
     with scripted(4):
-        return [sequence for unit in trainer._algorithm().step(0).units for sequence in unit]
+        return [sequence for unit in algorithm_of(trainer).step(0).units for sequence in unit]
 
 
 def teacher_prompt(sequence):
@@ -85,17 +85,18 @@ def test_the_student_approaches_its_teacher(method, model, teacher):
 def test_ssd_sharpens_and_samples_from_the_weights_that_it_is_told(live, model):
     options = SHORT | {"top_k": 1, "filter_empty": False, "sample_from_live_model": live}
     trainer = build("SSD", model, PROMPTS, LEARN | options)
-    before = [e.sequence.columns["sampler_logprobs"] for group in trainer._algorithm().sample([0, 1]) for e in group]
+    before = [e.sequence.columns["sampler_logprobs"] for group in algorithm_of(trainer).sample([0, 1]) for e in group]
     trainer.train()
     losses = logged(trainer, "ssd/cross_entropy_loss")
     assert losses[-1] < 0.8 * losses[0]
-    after = [e.sequence.columns["sampler_logprobs"] for group in trainer._algorithm().sample([0, 1]) for e in group]
+    after = [e.sequence.columns["sampler_logprobs"] for group in algorithm_of(trainer).sample([0, 1]) for e in group]
     assert np.allclose(before, after, atol=1e-5) != live
 
 
 def test_ssd_samples_as_its_paper_does_unless_told_otherwise_and_never_without_a_gap(model):
     def sampling(**options):
-        params = build("SSD", model, PROMPTS, SHORT | options)._collector("teacher").params
+        trainer = build("SSD", model, PROMPTS, SHORT | options)
+        params = trainer._method.collector(trainer._split, trainer.learner, "teacher").params
         return params.temperature, params.top_k, params.top_p
 
     assert sampling() == (1.6, 20, 0.8)
@@ -117,7 +118,7 @@ def test_ssd_says_why_a_batch_taught_nothing(model, caplog):
 def test_gkd_draws_each_steps_source_and_the_teacher_can_write(model, teacher):
     options = {"lmbda": 0.25, "max_new_tokens": 2, "temperature": 1.0}
     trainer = build("GKD", model, CHATS, options | {"seq_kd": True}, teacher_model=teacher)
-    algorithm = trainer._algorithm()
+    algorithm = algorithm_of(trainer)
     by_student = [algorithm._sources.draw(step) is algorithm._sources.student for step in range(400)]
     assert fmean(by_student) == pytest.approx(0.25, abs=0.05)
     for step, weights in ((by_student.index(True), "policy"), (by_student.index(False), "teacher")):

@@ -78,7 +78,7 @@ def test_token_ids_are_sampled_from_as_they_are(build):
     rows = [{"input_ids": tokenizer(row["prompt"]).input_ids, "level": index} for index, row in enumerate(ROWS)]
     trainer = build(train_dataset=rows, reward_funcs=spy)
     trainer.train()
-    assert [prompt.tokens.tolist() for prompt in trainer._prompts] == [row["input_ids"] for row in rows]
+    assert [prompt.tokens.tolist() for prompt in trainer._split.prompts] == [row["input_ids"] for row in rows]
     assert seen == {index: row["prompt"] for index, row in enumerate(ROWS)}
 
 
@@ -119,11 +119,12 @@ def test_the_critic_is_saved_beside_the_model(adapter, build, tmp_path):
     options = {"learning_rate": 1e-2, "critic_learning_rate": 3e-2, "save_strategy": "steps", "save_steps": 2}
     trainer = build(options | {"max_steps": 2}, peft_config=LoraConfig(r=2) if adapter else None)
     trainer.train()
-    group = trainer._critic.learner.optimizer.param_groups[0]
+    group = trainer._models.critic.optimizer.param_groups[0]
     assert (group["initial_lr"], group["lr"]) == (3e-2, 0)
     auto = AutoPeftModelForSequenceClassification if adapter else transformers.AutoModelForSequenceClassification
     loaded = auto.from_pretrained(tmp_path / "out" / "checkpoint-2" / "critic", num_labels=1)
-    [values] = trainer._critic.values([Sequence.from_completion([10, 11, 12], [13])])
+    [scores] = trainer._models.critic.forward([Sequence.from_completion([10, 11, 12], [13])])
+    values = scores.values.numpy()
     assert values[0] != 0
     assert loaded(torch.tensor([[10, 11, 12]])).logits.item() == pytest.approx(values[0], rel=1e-4)
     again = build({"critic_model_name_or_path": str(tmp_path / "out" / "checkpoint-2" / "critic")})

@@ -6,6 +6,7 @@ import torch
 import transformers
 import trl
 from datasets import Dataset
+from plain import algorithm_of
 from tiny import GPT2, INST, save_tiny
 
 import burnish
@@ -74,7 +75,7 @@ def test_it_learns_and_the_saved_model_scores_as_trained(reward, models, tmp_pat
     assert trainer.state.log_history[-2]["accuracy"] == 1
     trainer.save_model(tmp_path / "saved")
     trainer.args.train_sampling_strategy, trainer.args.per_device_train_batch_size = "sequential", 4
-    sides = [side for pair in trainer._algorithm().step(0).units for side in pair]
+    sides = [side for pair in algorithm_of(trainer).step(0).units for side in pair]
     trained = pytest.approx([float(scores.values) for scores in trainer.learner.forward(sides)], abs=1e-4)
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "saved")

@@ -22,7 +22,7 @@ from burnish.runtime import records
 from burnish.runtime.records import read_record
 from burnish.runtime.redaction import redacted
 from burnish.sequence import Episode, Sequence
-from burnish.trainers.recording import recorder_for
+from burnish.trainers.description import make_recorder
 from burnish.training.monitoring.metrics import Outcome
 from burnish.training.monitoring.samples import SampleDescriber
 
@@ -134,10 +134,9 @@ def test_spans_keep_the_space_that_a_tokenizer_drops_at_the_start():
 
 def test_a_long_run_of_long_episodes_has_a_bounded_record(grpo, tmp_path):
     trainer = grpo()
-    trainer.state.max_steps = 1000
     sequence = Sequence.from_completion([20] * 10, [30] * 20_000)
     step = Step([], None, 0, 0, groups=[[Episode(sequence, "length", np.ones(1), "")] * 4] * 3)
-    recorder = recorder_for(trainer, "reward")
+    recorder = make_recorder(trainer._method, trainer._split, trainer._held_out, trainer.learner, {"max_steps": 1000})
     recorder.begin(0)
     for number in [*range(1, 41), 1000]:
         recorder.step(number, step, Outcome(math.inf, 1, 1, 0, 1, 1, 1, 1, 0, 0, {"odd": math.nan}))

@@ -29,7 +29,7 @@ from burnish import Chat, responder
 from burnish.learner.storage import LearnerStorage
 from burnish.model import policy
 from burnish.runtime.serialization import load_state
-from burnish.trainers import resuming
+from burnish.training.checkpoint import resuming
 
 SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 2, "ref_model_mixup_alpha": 0.5}
 STEERED = {"beta": 0.1, "use_kl_in_reward": True, "kl_ctrl_type": "adaptive", "kl_horizon": 10}
@@ -207,7 +207,7 @@ def test_a_template_keeps_the_date_of_its_run(runs, caplog):
 
     (unbroken := build(1)).train()
     resumed = build(2)
-    assert resumed.chat.decode(resumed._examples[0][0].tokens).startswith("02 March")
+    assert resumed.chat.decode(resumed._split.examples[0][0].tokens).startswith("02 March")
     resumed.train(resume_from_checkpoint=checkpoint(unbroken, 2))
     assert_same(resumed, unbroken)
     assert "Changed" not in caplog.text

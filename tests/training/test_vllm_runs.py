@@ -377,7 +377,7 @@ def test_several_evaluation_sets_get_the_weights_once(runs, serve):
     assert server.routes.count("/pause") == 3
 
 
-def test_the_fleet_needs_no_module_that_windows_lacks(monkeypatch):
+def test_the_server_pool_needs_no_module_that_windows_lacks(monkeypatch):
     monkeypatch.setitem(sys.modules, "resource", None)
     monkeypatch.delattr("os.sysconf")
-    assert runpy.run_path(pool.__file__)["Fleet"]([], None, rank=0, timeout=1, context=0)
+    assert runpy.run_path(pool.__file__)["ServerPool"]([], None, rank=0, timeout=1, context=0)

@@ -9,7 +9,6 @@ from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from burnish.chat import unread
 from burnish.cli.agent_arguments import AgentArguments
 from burnish.cli.arguments import CommandArguments, option
 from burnish.cli.help import asks_for_help, inspect_help
@@ -102,6 +101,7 @@ class Inspect:
 
     def _suited(self, rows: "Rows", settings: list[Setting]) -> str:
         """Of the methods that can read the rows, the one that has most of the flags; or else the layout's own."""
+        from burnish.chat import unread
         from burnish.data.formats.file_schemas import by_first_row
         from burnish.data.schema.recognition import natural_use, recognise
 

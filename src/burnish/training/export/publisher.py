@@ -259,7 +259,7 @@ class Publisher(TrainerCallback):
         return repository
 
     def _stage_model(self, staged: Path, saved: Path, names: list[str], home: Path) -> None:
-        """Link those files of `saved`, and add the user's README.md from `home` or else a card that names the repository."""
+        """Link those files of `saved`, and add the user's README.md from `home` or else a new card."""
 
         def left_out(folder: str, found: list[str]) -> set[str]:
             shards = (name for name in found if name.endswith(SHARDS_SUFFIX))
