@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from burnish.algorithms.base import Algorithm as Algorithm
     from burnish.algorithms.base import Step as Step
     from burnish.chat import Chat as Chat
-    from burnish.chat.examples import apply_chat_template as apply_chat_template
-    from burnish.chat.examples import maybe_apply_chat_template as maybe_apply_chat_template
+    from burnish.chat_template_utils import apply_chat_template as apply_chat_template
+    from burnish.chat_template_utils import maybe_apply_chat_template as maybe_apply_chat_template
     from burnish.cli.arguments import ModelConfig as ModelConfig
     from burnish.cli.arguments import ScriptArguments as ScriptArguments
     from burnish.cli.arguments import get_peft_config as get_peft_config
@@ -131,11 +131,11 @@ _HOMES = {
     "Trainer": "trainers.trainer",
     "TrlParser": "cli.script_parser",
     "VLLMSampler": "sampling",
-    "apply_chat_template": "chat.examples",
+    "apply_chat_template": "chat_template_utils",
     "get_dataset": "cli.mixture",
     "get_peft_config": "cli.arguments",
     "get_quantization_config": "cli.arguments",
-    "maybe_apply_chat_template": "chat.examples",
+    "maybe_apply_chat_template": "chat_template_utils",
     "responder": "rollouts.environments",
 }
 
@@ -144,7 +144,7 @@ if not TYPE_CHECKING:  # hidden from type checkers, which would otherwise accept
 
     def __getattr__(name: str) -> Any:
         if name == "__version__":
-            return import_module("burnish.runtime.versions").VERSION
+            return import_module("burnish.runtime").VERSION
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

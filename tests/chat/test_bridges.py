@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from burnish.chat import Chat, probes
-from burnish.chat.spelling import label_spans
+from burnish.chat.display import label_spans
 from burnish.errors import InputError
 
 HEADERS_ONLY = (

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from burnish.data.readers.sources import as_rows
 from burnish.data.schema.recognition import recognise
 from burnish.data.schema.row_schemas import Use
+from burnish.data.sources import as_rows
 from burnish.errors import InputError
 
 NAN = float("nan")

@@ -28,7 +28,7 @@ from burnish.data import (
     load_rows,
 )
 from burnish.data.formats.packing import PackedFormat
-from burnish.data.formats.preferences import Labelled
+from burnish.data.formats.preferences import LabelledSequences
 from burnish.data.readers import media_files
 
 A, B = noise(0), noise(1, (8, 16))
@@ -281,7 +281,7 @@ def test_both_sides_of_a_pair_and_a_mismatch_keep_their_prompts_images(seeing):
     meant = [gist(seeing.prompt(says(image, "Which?"))) for image in (A, B)]
     pairs = encode_rows(rows, seeing, PreferenceFormat())
     assert [[gist(side.prompt) for side in pair] for pair in pairs] == [[prompt] * 2 for prompt in meant]
-    labelled = Labelled(encode_rows(rows, seeing, UnpairedFormat()), seed=None, block_size=4)
+    labelled = LabelledSequences(encode_rows(rows, seeing, UnpairedFormat()), seed=None, block_size=4)
     for index in range(4):
         row, mismatch = labelled[index]
         assert gist(row.prompt) == gist(mismatch.prompt) == meant[index // 2]

@@ -16,7 +16,7 @@ from tiny import save_lettered
 from burnish import InputError, Learner, Parallel, SFTConfig, SFTTrainer
 from burnish.cli import main
 from burnish.distributed import world as machines
-from burnish.distributed.world import Whereabouts, count_machines, local_variables, world
+from burnish.distributed.world import RankAddress, count_machines, local_variables, world
 from burnish.model.hardware import choose_device
 
 CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
@@ -39,12 +39,12 @@ def test_ranks_that_know_only_the_master_count_their_machines_and_wait_for_a_day
     ("hosts", "local_sizes", "expected"), [("aabb", "0000", 2), ("aaaa", "2222", 2), ("abbb", "1333", 2)]
 )
 def test_every_rank_counts_the_same_machines(hosts, local_sizes, expected):
-    assert count_machines([Whereabouts(h, None, int(n)) for h, n in zip(hosts, local_sizes, strict=True)]) == expected
+    assert count_machines([RankAddress(h, None, int(n)) for h, n in zip(hosts, local_sizes, strict=True)]) == expected
 
 
 def test_gloo_gets_the_interface_that_leads_to_the_other_machines(monkeypatch):
     def interfaces(*addresses):
-        ranks = [Whereabouts(str(n), address, 0) for n, address in enumerate(addresses)]
+        ranks = [RankAddress(str(n), address, 0) for n, address in enumerate(addresses)]
         return local_variables(ranks, 0).get("GLOO_SOCKET_IFNAME")
 
     cards = {"lo": "127.0.0.1", "docker0": "172.17.0.1", "eth0": "10.9.0.1"}

@@ -12,7 +12,7 @@ from burnish.algorithms.self_distillation import SelfDistillation, SelfDistillat
 from burnish.algorithms.weighting import BatchPart, weigh
 from burnish.chat import Chat
 from burnish.data import PromptRow
-from burnish.data.formats.prompts import privileged_context, reworded
+from burnish.data.formats.prompts import encode_reworded, privileged_context
 from burnish.objectives.advantages import Scale, deviation, flat_groups, group_advantages
 from burnish.objectives.reductions import Reduction
 from burnish.runtime.logs import warn_once
@@ -67,7 +67,7 @@ class Reprompter:
             fields["solution"] = self.solution_template.format(successful_previous_attempt=hint.solution)
         if hint.feedback is not None:
             fields["feedback"] = self.feedback_template.format(feedback_raw=hint.feedback)
-        return reworded(self.chat, row.prompt, row.options, self.template, fields)
+        return encode_reworded(self.chat, row.prompt, row.options, self.template, fields)
 
     def _solution(self, episode: Episode) -> str:
         text = self.chat.decode(continuation(episode))

@@ -11,7 +11,7 @@ from burnish.algorithms.old_logprobs import StaleCorrection, require_sampler_log
 from burnish.algorithms.online import GenerationSettings, Online
 from burnish.algorithms.weighting import BatchPart, as_units, weigh
 from burnish.data import PromptRow, Prompts
-from burnish.data.formats.prompts import privileged_context, reworded
+from burnish.data.formats.prompts import encode_reworded, privileged_context
 from burnish.learner import Learner
 from burnish.objectives import CrossEntropy, Head
 from burnish.objectives.distillation import SelfDistillationLoss
@@ -135,7 +135,7 @@ class SDFT(SelfDistillation):
 
     def _for_teacher(self, row: PromptRow) -> Prompt:
         fields = {"privileged_context": privileged_context(row.columns) or ""}
-        return reworded(self.setup.collect.chat, row.prompt, row.options, self._template, fields)
+        return encode_reworded(self.setup.collect.chat, row.prompt, row.options, self._template, fields)
 
 
 class SSD(Online):

@@ -276,7 +276,7 @@ class Chat:
         text = template.format(prompt=prompt, **escape_all(dict(quoted), vocabulary.escape))
         return np.asarray(vocabulary.with_leading(vocabulary.encode(text)), dtype=np.int64)
 
-    def _image(self, image: Any) -> Prompt:
+    def image_prompt(self, image: Any) -> Prompt:
         """Return the ids that stand for one decoded image, for a caller that writes the rest of the prompt."""
         if isinstance(self._grammar, str):
             raise InputError("This model cannot see images. Use a vision-language model that has a chat template.")

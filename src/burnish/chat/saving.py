@@ -1,4 +1,4 @@
-"""Makes a saved tokenizer render and stop as it did in training, for those who load it and pass no option."""
+"""Makes a saved tokenizer render, stop and parse as it did in training, for those who load it with no option."""
 
 import json
 import os
@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from burnish.chat.loading import as_ids, tokenizer_of
+from burnish.errors import InputError
 from burnish.runtime.logs import warn_once
 from burnish.runtime.redaction import is_secret, without_secrets
+
+_STORED, _VERSION = "response_parser", 1
 
 
 def save_stops(folder: str | os.PathLike[str], stop_tokens: Iterable[int], pad_token_id: int) -> None:
@@ -36,6 +39,20 @@ def save_variables(folder: str | os.PathLike[str], variables: Mapping[str, Any],
             file.write_bytes((defaults + template).encode())
         is_read |= bool(defaults)
     return is_read
+
+
+def store_template(processing_class: Any) -> None:
+    """Note the chat template among the tokenizer's settings, which are plain data and are saved along with it."""
+    stored = {"version": _VERSION, "chat_template": processing_class.chat_template}
+    tokenizer_of(processing_class).init_kwargs[_STORED] = stored
+
+
+def stored_template(processing_class: Any) -> str | dict[str, str] | None:
+    """Return the chat template that `store_template` noted, if any."""
+    stored = tokenizer_of(processing_class).init_kwargs.get(_STORED)
+    if stored and stored.get("version") != _VERSION:
+        raise InputError(f"The tokenizer's {_STORED} has an unknown version. Call add_response_schema on it again.")
+    return stored["chat_template"] if stored else None
 
 
 def encode_alike(one: Any, other: Any) -> bool:

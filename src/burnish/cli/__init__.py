@@ -8,8 +8,8 @@ from burnish.cli.commands import COMMANDS
 from burnish.cli.values import did_you_mean
 from burnish.distributed import watchdog
 from burnish.errors import InputError
+from burnish.runtime import VERSION
 from burnish.runtime.terminal import ResultLostError, forgiving, guard_exit, say
-from burnish.runtime.versions import VERSION
 
 __all__ = ["main"]
 _COLUMN = 16

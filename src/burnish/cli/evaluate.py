@@ -25,7 +25,7 @@ from burnish.runtime.terminal import print_result, printable, say
 
 if TYPE_CHECKING:
     from burnish.data import PromptRow, Rows
-    from burnish.data.formats.prompts import Prompts
+    from burnish.data.encoding.prompts import Prompts
     from burnish.rollouts.collector import Collector
     from burnish.rollouts.rollouts import Rollouts
     from burnish.sequence import Episode
@@ -127,7 +127,7 @@ def _rollouts(
 
 
 def _rows(data: EvalData, mixture: DatasetMixtureConfig, rollouts: "Rollouts", settings: list[Setting]) -> "Rows":
-    from burnish.data.readers.sources import as_rows, has_no_splits, load_rows
+    from burnish.data.sources import as_rows, has_no_splits, load_rows
 
     if name := data.dataset_name:
         if mixture.datasets:

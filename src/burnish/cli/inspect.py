@@ -97,13 +97,12 @@ class Inspect:
         from burnish.rollouts.environments import Environments
 
         tools, factory = fill([AgentArguments], given)[0].trainer_arguments().values()
-        return format.offering(Environments(tools, factory, config.environment_timeout).tool_schemas)
+        return format.with_tools(Environments(tools, factory, config.environment_timeout).tool_schemas)
 
     def _suited(self, rows: "Rows", settings: list[Setting]) -> str:
         """Of the methods that can read the rows, the one that has most of the flags; or else the layout's own."""
         from burnish.chat import unread
-        from burnish.data.formats.file_schemas import by_first_row
-        from burnish.data.schema.recognition import natural_use, recognise
+        from burnish.data.schema.recognition import by_first_row, natural_use, recognise
 
         if any(setting.name == "dataset_text_field" and setting.value != "text" for setting in settings):
             return "sft"

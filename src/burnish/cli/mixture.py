@@ -57,8 +57,8 @@ def get_dataset(mixture_config: DatasetMixtureConfig) -> Any:
     """Load a `datasets.DatasetDict` with the split "train", and also "test" if `test_split_size` is set."""
     import datasets
 
+    from burnish.data.readers.arrow import to_dataset
     from burnish.data.readers.selection import held_out_numbers
-    from burnish.data.readers.to_dataset import to_dataset
 
     if not mixture_config.datasets:
         raise InputError("datasets is empty. List at least one, with its path.")
@@ -133,7 +133,7 @@ def column_choice(*options: ColumnArguments | DatasetConfig, kept: list[str] | N
 
 def eval_rows(script: CommandArguments, mixture: DatasetMixtureConfig, held_out: "Rows | None") -> "Rows":
     """Load the rows to evaluate on. Unlike the training rows, they may lack a column that the flags name."""
-    from burnish.data.readers.sources import has_no_splits, load_rows
+    from burnish.data.sources import has_no_splits, load_rows
 
     split, name, columns = script.dataset_test_split, script.eval_dataset_name, column_choice(script)
     if name and has_no_splits(name):

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from burnish.chat import Chat
-from burnish.chat.spelling import label_spans, spelled
+from burnish.chat.display import label_spans, span_text
 from burnish.data import Examples, Rows
 from burnish.runtime.redaction import without_secrets
 from burnish.runtime.terminal import printable, visible
@@ -61,7 +61,7 @@ def _spans(sequence: Sequence, chat: Chat, whole: bool) -> Table:
     table.add_column(justify="right", width=9, no_wrap=True)
     table.add_column(overflow="fold")
     for kind, start, end in label_spans(sequence, chat.stop_tokens):
-        text = without_secrets(spelled(sequence, start, end, chat))  # before it is cut
+        text = without_secrets(span_text(sequence, start, end, chat))  # before it is cut
         parts = [text]
         if not whole and len(text) > 3 * _END_CHARACTERS:
             parts = [text[:_END_CHARACTERS], text[-_END_CHARACTERS:]]

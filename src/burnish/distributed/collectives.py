@@ -31,7 +31,7 @@ def together(world: World, *, timeout: float | None = None) -> Iterator[None]:
 
 
 def on_first(world: World, call: Callable[[], T]) -> T:
-    """Make the call on the first rank alone, as `World.first` does, but share any error and not only bad input."""
+    """Make the call on the first rank alone. All ranks wait for it, and get its result or its error."""
     with together(world):
         result: Any = call() if world.is_first else None
     return world.broadcast(result)
@@ -44,7 +44,7 @@ def user_code(world: World) -> AbstractContextManager[None]:
 
 @contextmanager
 def watching_unsaved_work(has_any: Callable[[], bool]) -> Iterator[None]:
-    """Within this, `user_code` asks `has_any`, which must give every rank the same answer."""
+    """Have `user_code` ask `has_any` whether there is unsaved work. It must give every rank the same answer."""
     token = _has_unsaved_work.set(has_any)
     try:
         yield

@@ -5,7 +5,6 @@ import logging
 import os
 import socket
 import uuid
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 from datetime import timedelta
@@ -18,7 +17,6 @@ import torch
 import torch.distributed as dist
 
 from burnish.distributed import watchdog
-from burnish.errors import InputError
 from burnish.runtime.logs import log
 
 T = TypeVar("T")
@@ -58,21 +56,6 @@ class World:
         dist.broadcast_object_list(holder, 0, group=self.group)
         return value if self.is_first else holder[0]  # type: ignore[return-value]
 
-    def first(self, call: Callable[[], T]) -> T:
-        """Make the call on the first rank alone. All wait for it, and get its result or its `InputError`."""
-        result: Any = None
-        refusal = None
-        if self.is_first:
-            try:
-                result = call()
-            except InputError as error:
-                self.broadcast((None, str(error)))
-                raise
-        result, refusal = self.broadcast((result, refusal))
-        if refusal is not None:
-            raise InputError(refusal)
-        return result
-
     def barrier(self) -> None:
         if self.size > 1:
             dist.barrier(self.group)
@@ -111,7 +94,7 @@ def _joined() -> World:
     else:
         shared, rank, size = next(dist.rendezvous("env://"))
         shared.set_timeout(_TIMEOUT)  # NCCL's ranks meet there, at their first collective
-    ranks = exchange_whereabouts(shared, rank, size)
+    ranks = exchange_addresses(shared, rank, size)
     for name, value in local_variables(ranks, rank).items():
         os.environ.setdefault(name, value)
     local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
@@ -134,21 +117,21 @@ def _backend() -> str:
 
 
 @dataclass(frozen=True)
-class Whereabouts:
+class RankAddress:
     host: str
     address: str | None  # from which it reaches MASTER_ADDR
     local_size: int  # as its launcher says, or 0
 
 
-def exchange_whereabouts(store: Any, rank: int, size: int) -> list[Whereabouts]:
+def exchange_addresses(store: Any, rank: int, size: int) -> list[RankAddress]:
     """Return where every rank is. This goes through the store, since gloo cannot connect without the answer."""
     address = _address_towards(master) if (master := os.environ.get("MASTER_ADDR")) else None
-    own = Whereabouts(socket.gethostname(), address, int(os.environ.get("LOCAL_WORLD_SIZE", "0")))
-    store.set(f"whereabouts/{rank}", json.dumps(astuple(own)))
-    return [Whereabouts(*json.loads(each)) for each in store.multi_get([f"whereabouts/{n}" for n in range(size)])]
+    own = RankAddress(socket.gethostname(), address, int(os.environ.get("LOCAL_WORLD_SIZE", "0")))
+    store.set(f"address/{rank}", json.dumps(astuple(own)))
+    return [RankAddress(*json.loads(each)) for each in store.multi_get([f"address/{n}" for n in range(size)])]
 
 
-def local_variables(ranks: list[Whereabouts], rank: int) -> dict[str, str]:
+def local_variables(ranks: list[RankAddress], rank: int) -> dict[str, str]:
     """Return what torch and accelerate read from the environment, and a SLURM script need not have put there."""
     hosts = [each.host for each in ranks]
     variables = {"LOCAL_RANK": str(hosts[:rank].count(hosts[rank])), "LOCAL_WORLD_SIZE": str(hosts.count(hosts[rank]))}
@@ -157,13 +140,13 @@ def local_variables(ranks: list[Whereabouts], rank: int) -> dict[str, str]:
     return variables | ({"GLOO_SOCKET_IFNAME": interface} if interface else {})
 
 
-def count_machines(ranks: list[Whereabouts]) -> int:
+def count_machines(ranks: list[RankAddress]) -> int:
     if all(each.local_size for each in ranks):
         return round(sum(1 / each.local_size for each in ranks))
     return len({each.host for each in ranks})
 
 
-def _interface(ranks: list[Whereabouts], rank: int) -> str | None:
+def _interface(ranks: list[RankAddress], rank: int) -> str | None:
     """Find the interface that reaches the other machines. On the master's own, its address may be loopback."""
     outward = [each.address for each in ranks if each.address and not ip_address(each.address).is_loopback]
     own = ranks[rank].address

@@ -24,7 +24,7 @@ def store(tree: Any, path: Path, world: World) -> None:
 
     def write_tree() -> None:
         shutil.rmtree(folder, ignore_errors=True)  # another mesh's files would be read with the new ones
-        save_state(noted, path, has_apart=bool(spread))
+        save_state(noted, path, has_shard_refs=bool(spread))
 
     on_first(world, write_tree)
     if spread:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from burnish.chat import Chat
-from burnish.chat.parsing.replies import stored_template
+from burnish.chat.saving import stored_template
 from burnish.data import PromptRow
 from burnish.rewards.completions import END_THINK, THINK, prefill_of, with_turn
 from burnish.rollouts.main_thread import MainThreadQueue

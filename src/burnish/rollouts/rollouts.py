@@ -119,7 +119,7 @@ class Rollouts:
         if self.environments is None:
             return format
         check_template(chat, self.environments)
-        return format.offering(self.environments.tool_schemas)
+        return format.with_tools(self.environments.tool_schemas)
 
     def prompts(self, rows: Rows, chat: Chat, format: PromptFormat, settings: EncodeSettings) -> Prompts:
         """Encode the rows, and refuse them unless they have all that the environments and the rewards need."""

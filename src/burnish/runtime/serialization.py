@@ -40,7 +40,7 @@ class UnstorableError(InputError):
     """A value that only pickle could store."""
 
 
-def save_state(tree: Any, path: str | os.PathLike[str], *, has_apart: bool = False) -> None:
+def save_state(tree: Any, path: str | os.PathLike[str], *, has_shard_refs: bool = False) -> None:
     """Store a tree of plain values, tensors, arrays and sequences."""
     outline, tensors = flatten(tree)
     on_cpu = {key: tensor.detach().to("cpu", memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
@@ -49,7 +49,9 @@ def save_state(tree: Any, path: str | os.PathLike[str], *, has_apart: bool = Fal
         if (memory := tensor.untyped_storage().data_ptr()) in seen or not tensor.is_contiguous():
             on_cpu[key] = tensor.clone(memory_format=torch.contiguous_format)
         seen.add(memory)
-    save_file(on_cpu, path, {"format_version": str(FORMAT_VERSION if has_apart else 1), "tree": json.dumps(outline)})
+    save_file(
+        on_cpu, path, {"format_version": str(FORMAT_VERSION if has_shard_refs else 1), "tree": json.dumps(outline)}
+    )
 
 
 def load_state(path: str | os.PathLike[str], *, mapped: bool = False) -> Any:

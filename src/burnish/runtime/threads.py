@@ -48,7 +48,7 @@ def movable() -> Iterator[None]:
 
 @contextmanager
 def watching_signals() -> Iterator[None]:
-    """Within this, a movable call that sets a signal's handler or timer claims the training thread."""
+    """Have a movable call claim the training thread if it sets a signal's handler or timer."""
     plain = {name: getattr(signal, name) for name in ("signal", "alarm", "setitimer") if hasattr(signal, name)}
 
     def watched(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

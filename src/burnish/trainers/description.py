@@ -20,10 +20,10 @@ from burnish.data.readers.rows import digest
 from burnish.distributed.world import world
 from burnish.learner import Learner
 from burnish.rollouts.rewards import Rewards
+from burnish.runtime import version_of
 from burnish.runtime.records import Json
 from burnish.runtime.redaction import redacted
 from burnish.runtime.serialization import State
-from burnish.runtime.versions import version_of
 from burnish.trainers.method import Method, Models
 from burnish.trainers.optimizers import is_greater_better
 from burnish.training.checkpoint.best import BestSettings
@@ -142,7 +142,7 @@ def _weight_digests(args: BaseConfig, models: Models, first_digests: dict[str, s
 def _data_digests(split: Split) -> State:
     rows, examples = split.rows, split.examples
     # Tokens are all that most methods read. Rewards also read columns, and models see images.
-    reads_rows = (examples.columns or examples.originals) and not rows.is_stream
+    reads_rows = (examples.columns or examples.media_rows) and not rows.is_stream
     return {
         "num_rows": examples.report.num_rows,
         "num_sequences": len(examples.owners),
@@ -200,7 +200,7 @@ def _dataset(split: Split) -> Json:
     source, size = rows.fingerprint(), len(examples.owners)
     tokens = examples.digest(min(size, _STREAM_START) if rows.is_stream else size)
     # The same rows have other tokens for another model. Rewards and images are not in the tokens at all.
-    digests = [source] if source and (examples.columns or examples.originals) else [source, tokens]
+    digests = [source] if source and (examples.columns or examples.media_rows) else [source, tokens]
     facts: Json = redacted({"name": rows.name, "is_stream": rows.is_stream, "summary": str(examples.report)})
     return facts | {"digests": list(filter(None, digests))}
 

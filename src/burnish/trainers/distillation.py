@@ -10,10 +10,10 @@ from burnish.algorithms.distillation import CompletionSources, Distillation, Dis
 from burnish.chat import Chat
 from burnish.configs.distillation import DistillationConfig, GKDConfig
 from burnish.data import EncodeSettings, Examples, Order, PromptRow, Prompts, Rows, encode_rows
-from burnish.data.formats.file_schemas import FileSchemas
-from burnish.data.formats.prompts import unanswered
+from burnish.data.encoding.prompts import read_prompt
 from burnish.data.readers.rows import TakenRows
 from burnish.data.schema.columns import column
+from burnish.data.schema.recognition import FileSchemas
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.objectives.distillation import DistillationLoss, Divergence
@@ -94,7 +94,7 @@ class GKDMethod(TeacherMethod[GKDConfig]):
             examples = encode_rows(rows, chat, format, settings)
             return self._checked_for_servers(Split(rows, chat, format, settings, examples))
         self.rollouts.check_columns(rows.first())
-        schemas, taken = FileSchemas(rows, chat, format, settings.finder), TakenRows()
+        schemas, taken = format.file_schemas(rows, chat, settings.media_loader), TakenRows()
         examples = encode_rows(rows, chat, format, settings, on_chunk=taken.keep if rows.is_stream else None)
         prompts = _UnansweredPrompts(taken if rows.is_stream else rows, schemas, chat, examples)
         return self._checked_for_servers(Split(rows, chat, format, settings, examples, prompts))
@@ -206,7 +206,7 @@ class _UnansweredPrompts:
     examples: Examples
 
     def __getitem__(self, index: int) -> PromptRow:
-        return unanswered(self.rows, int(self.examples.row_numbers[index]), self.schemas, self.chat)
+        return read_prompt(self.rows, int(self.examples.row_numbers[index]), self.schemas, self.chat)
 
 
 def _answered_row(split: Split, index: int) -> DistillationRow:

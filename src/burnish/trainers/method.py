@@ -107,5 +107,5 @@ class Method(ABC, Generic[Config]):
 
     def _held_out_step_size(self, split: Split, size: int) -> int:
         """How much to evaluate at a time, if training takes `size`. Images and environments allow no more."""
-        has_room = split.examples.originals is None and not self.rollouts.has_episodes
+        has_room = split.examples.media_rows is None and not self.rollouts.has_episodes
         return split.step_rows or size * (max(_EVALUATED_AT_ONCE // size, 1) if has_room else 1)

@@ -9,7 +9,7 @@ from burnish.algorithms.preference import DPO, KTO, KTOSettings
 from burnish.chat import Chat
 from burnish.configs.preference import DPOConfig, KTOConfig
 from burnish.data import EncodeSettings, Rows
-from burnish.data.formats.preferences import Labelled
+from burnish.data.formats.preferences import LabelledSequences
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.runtime.logs import warn_once
@@ -87,7 +87,7 @@ class KTOMethod(ReferenceMethod[KTOConfig]):
     def algorithm(self, split: Split, models: Models) -> KTO:
         args, learner = self.args, models.learner
         limits = (args.resolve_max_length(self.context_length), learner.policy.max_positions)
-        labelled = Labelled(
+        labelled = LabelledSequences(
             split.examples,
             seed=None if split.held_out or split.rows.is_stream else args.order_seed,
             block_size=self._block_size(),

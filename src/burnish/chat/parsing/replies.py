@@ -1,19 +1,16 @@
-"""Decodes what a model wrote and holds the parsed reply. A tokenizer may carry a template to parse it with."""
+"""Decodes what a model wrote, holds the parsed reply, and parses with a `response_template` where there is one."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from burnish.chat.loading import tokenizer_of
 from burnish.chat.messages import REASONING_KEYS, Tools, escape_all, read_messages
 from burnish.chat.probes import TAG
 from burnish.chat.vocabulary import Vocabulary
-from burnish.errors import InputError
 
 # A noncharacter, which Unicode reserves for internal use. Inside a spelt-out marker it keeps any pattern from matching.
 _BREAK = "\ufdd0"
-_STORED, _VERSION = "response_parser", 1
 
 
 @dataclass(frozen=True)
@@ -108,19 +105,6 @@ class ResponseTemplate:
             reply.calls.pop()
             reply.malformed.append(Malformed(text, "The turn is cut off, so its last call may be incomplete."))
         return reply
-
-
-def store_template(processing_class: Any) -> None:
-    """Note the chat template among the tokenizer's settings, which are plain data and are saved along with it."""
-    stored = {"version": _VERSION, "chat_template": processing_class.chat_template}
-    tokenizer_of(processing_class).init_kwargs[_STORED] = stored
-
-
-def stored_template(processing_class: Any) -> str | dict[str, str] | None:
-    stored = tokenizer_of(processing_class).init_kwargs.get(_STORED)
-    if stored and stored.get("version") != _VERSION:
-        raise InputError(f"The tokenizer's {_STORED} has an unknown version. Call add_response_schema on it again.")
-    return stored["chat_template"] if stored else None
 
 
 def _restore(text: str) -> str:

@@ -46,6 +46,8 @@ class Edge:
 
 @dataclass(frozen=True)
 class TurnGraph:
+    """Every way in which a template writes an assistant turn, as fields joined by literal text."""
+
     edges: tuple[Edge, ...]
     keys: dict[str, str]  # under which keys a CALL holds its NAME, ARGUMENTS and ID
     escaping: Literal["backslash", "entity", None]  # in a STRING

@@ -9,9 +9,9 @@ import numpy as np
 
 from burnish.chat import Chat, unread
 from burnish.data.formats.base import Encoded, Format
-from burnish.data.formats.file_schemas import FileSchemas
 from burnish.data.readers.rows import Chunk, TakenRows
 from burnish.data.report import DroppedRowError, Fault, Faults, Finding, Report
+from burnish.data.schema.recognition import FileSchemas
 from burnish.data.schema.row_schemas import RowSchema
 from burnish.data.store.examples import Block, Hashes, StoreWriter, hash_rows, repeated
 from burnish.errors import InputError, UserCodeError
@@ -48,7 +48,7 @@ def encode_chunk(chunk: Chunk, *, chat: Chat, format: Format, schemas: FileSchem
     row_numbers, sequences, refused = list[int](), list[Sequence](), schemas.refused_rows(chunk)
     with unread.collecting() as done.left_out:
         for number, record in enumerate(chunk.records, chunk.start):
-            num_opened = schema.finder.num_opened
+            num_opened = schema.media_loader.num_opened
             try:
                 if number in refused:
                     raise refused[number]
@@ -61,7 +61,7 @@ def encode_chunk(chunk: Chunk, *, chat: Chat, format: Format, schemas: FileSchem
             except InputError as error:
                 done.faults.append(Fault.of(chunk.label(number), error))
                 continue
-            if schema.finder.num_opened > num_opened:
+            if schema.media_loader.num_opened > num_opened:
                 done.with_media.append(number)
             for sequence in encoded.sequences:
                 sequences.append(replace(sequence, media=()) if sequence.media else sequence)

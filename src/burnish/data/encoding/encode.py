@@ -15,11 +15,11 @@ from burnish.chat import Chat, unread
 from burnish.data.encoding.chunks import EncodedChunk, EncodingTotals, encode_chunk
 from burnish.data.encoding.workers import Workers, can_fork, num_cores
 from burnish.data.formats.base import Format
-from burnish.data.formats.file_schemas import FileSchemas
 from burnish.data.readers.media_files import MediaLoader
 from burnish.data.readers.rows import Chunk, Row, Rows, TakenRows
 from burnish.data.report import Report
 from burnish.data.schema.columns import fold
+from burnish.data.schema.recognition import FileSchemas
 from burnish.data.schema.visuals import MEDIA_COLUMNS
 from burnish.data.store import cache
 from burnish.data.store.examples import Examples, MediaRows, StoreWriter, found_in
@@ -51,7 +51,7 @@ class EncodeSettings:
     drop_bad_rows: bool = False  # whether a row with a fault is dropped and counted, where it would stop the run
 
     @cached_property
-    def finder(self) -> MediaLoader:
+    def media_loader(self) -> MediaLoader:
         return MediaLoader(fetch_urls=self.fetch_urls)
 
 
@@ -63,7 +63,7 @@ def encode_rows(
     `on_chunk` is given each chunk as it is read, in this process.
     """
     settings = settings or EncodeSettings()
-    encoding = _Encoding(rows, chat, format, FileSchemas(rows, chat, format, settings.finder), settings, on_chunk)
+    encoding = _Encoding(rows, chat, format, format.file_schemas(rows, chat, settings.media_loader), settings, on_chunk)
     if rows.is_stream and settings.held_out:
         log.info("A stream for evaluation is read to its end. If it is endless, give stream.take(n).")
     elif rows.is_stream and settings.stream_rows is None:
@@ -74,12 +74,12 @@ def encode_rows(
         replay(examples.notices)
         return format.join(examples, rows)
     with tempfile.TemporaryFile() as file:
-        originals = encoding.write(file)
+        media_rows = encoding.write(file)
         # The key covers neither an image that a row only names, nor rows that changed during the pass.
-        if path and originals is None and path == encoding.cache_entry():
+        if path and media_rows is None and path == encoding.cache_entry():
             cache.save(path, file)
         examples = Examples(file)
-    examples.originals = originals
+    examples.media_rows = media_rows
     if rows.is_transformed and not settings.held_out:
         _warn_about_transform(rows)
     return format.join(examples, rows)

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
 from burnish.chat import Chat
+from burnish.data.readers.media_files import MediaLoader
 from burnish.data.readers.rows import Row, Rows
 from burnish.data.report import Finding
-from burnish.data.schema.recognition import recognise
+from burnish.data.schema.recognition import FileSchemas, recognise
 from burnish.data.schema.row_schemas import RowSchema, Use
 from burnish.data.schema.tools import ToolSchemas
 from burnish.data.store.examples import Examples
@@ -65,7 +66,10 @@ class Format(ABC):
     def schema(self, rows: Rows, chat: Chat) -> RowSchema:
         return replace(recognise(rows, self.use, chat), tools=self.tools)
 
-    def offering(self, tools: ToolSchemas) -> Self:
+    def file_schemas(self, rows: Rows, chat: Chat, media_loader: MediaLoader) -> FileSchemas:
+        return FileSchemas(rows, lambda part: self.schema(part, chat), media_loader)
+
+    def with_tools(self, tools: ToolSchemas) -> Self:
         """Return this format with the tools of a trainer or its environments in every prompt."""
         return replace(self, tools=tools)
 

@@ -75,7 +75,7 @@ class RewardFormat(Format):
         return Encoded(pair, (Finding.IDENTICAL,) if _identical(pair) else ())
 
 
-class Labelled:
+class LabelledSequences:
     """The sequences of `examples`, shuffled once with `seed`, or in the order read if that is None.
 
     With `block_size`, each comes with its mismatch: its own prompt and the completion of the one before it, going

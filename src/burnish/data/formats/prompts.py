@@ -1,28 +1,24 @@
 """Encodes rows for online methods: a prompt to sample from, and perhaps a teacher's prompt or an answer."""
 
 import uuid
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
-from burnish.chat import Chat, unread
+from burnish.chat import Chat
 from burnish.chat.messages import read_messages, read_visual
-from burnish.data.encoding.encode import EncodeSettings, encode_rows
 from burnish.data.formats.base import Encoded, Format
-from burnish.data.formats.file_schemas import FileSchemas
 from burnish.data.formats.supervised import SupervisedFormat
 from burnish.data.formats.tokenized import tokenized_documents
-from burnish.data.readers.rows import Row, Rows, TakenRows
+from burnish.data.readers.rows import Row, Rows
 from burnish.data.schema.canonical import tokenized
-from burnish.data.schema.columns import Columns, Messages, column, fold, reward_columns
+from burnish.data.schema.columns import Columns, Messages, column, reward_columns
 from burnish.data.schema.conversations import as_text_or_messages
 from burnish.data.schema.row_schemas import RowSchema, Use
 from burnish.data.schema.tools import ToolSchemas
-from burnish.data.schema.visuals import MEDIA_COLUMNS
-from burnish.data.store.examples import Examples
 from burnish.errors import InputError
-from burnish.sequence import IntArray, Media, Prompt, Sequence
+from burnish.sequence import Prompt, Sequence
 
 
 @dataclass(frozen=True)
@@ -44,7 +40,7 @@ class PromptFormat(Format):
         whole = Sequence.from_completion(chat.prompt(prompt, **values["options"]), [])
         return replace(Encoded.compare((whole,), (self.cut(whole),)), columns=names)
 
-    def offering(self, tools: ToolSchemas) -> Self:
+    def with_tools(self, tools: ToolSchemas) -> Self:
         """Add the tools and lift `max_length`, since a prompt that is cut would lose the tools at its start."""
         return replace(self, tools=tools, max_length=None)
 
@@ -67,7 +63,9 @@ class ContextFormat(PromptFormat):
         encoded, values = super().encode(row, schema, chat), schema.read(row)
         if (context := privileged_context(row)) is None:
             raise InputError("'privileged_context' is missing or blank. Give what only the teacher is to see.")
-        shown = reworded(chat, values["prompt"], values["options"], self.template, {"privileged_context": context})
+        shown = encode_reworded(
+            chat, values["prompt"], values["options"], self.template, {"privileged_context": context}
+        )
         return replace(encoded, sequences=(*encoded.sequences, Sequence.from_completion(shown, [])))
 
     def check_length(self, length: int, max_positions: int) -> None:
@@ -81,7 +79,7 @@ class ContextFormat(PromptFormat):
 
 @dataclass(frozen=True)
 class TokenPromptFormat(PromptFormat):
-    """`input_ids` are sampled from as they are, and rewards get their text. Other rows are read as any prompt is."""
+    """Prompts that may be `input_ids`, which are sampled from as they are while rewards get their text."""
 
     def schema(self, rows: Rows, chat: Chat) -> RowSchema:
         if "input_ids" in Columns(rows.first()):
@@ -115,72 +113,6 @@ class AnsweredFormat(SupervisedFormat):
         return self.cut_each(tuple(chat.sequences(prompt + completion, start=len(prompt), **values["options"])))
 
 
-@dataclass(frozen=True, eq=False)
-class PromptRow:
-    """A prompt as the user wrote it and as ids, with the columns that rewards receive."""
-
-    label: str
-    prompt: str | Messages
-    tokens: IntArray
-    columns: dict[str, Any]
-    options: Row = field(default_factory=dict)  # for the chat template
-    media: tuple[Media, ...] = ()
-
-    @property
-    def served(self) -> Prompt:
-        """What the model is given."""
-        return Prompt(self.tokens, self.media)
-
-
-class Prompts:
-    """A dataset's prompts. All but the tokens is read afresh, so it can be any object and edits to it never last."""
-
-    def __init__(self, rows: Rows, schemas: FileSchemas, examples: Examples) -> None:
-        self._rows, self._schemas, self.examples = rows, schemas, examples
-        self.row_numbers = examples.row_numbers  # of each prompt, since rows may have been dropped
-        self.columns = examples.columns  # every name that any row has; each PromptRow holds them all
-
-    def __len__(self) -> int:
-        return len(self.examples)
-
-    def __getitem__(self, index: int) -> PromptRow:
-        number = int(self.row_numbers[index])
-        row, label, sequence = self._rows[number], self._rows.label(number), self.examples[index][0]
-        with self._rows.blame(number), unread.collecting():  # the report has the names
-            values = self._schemas.of_row(self._rows, number).read(row)
-        columns = dict.fromkeys(self.columns) | values["columns"]
-        return PromptRow(label, values["prompt"], sequence.tokens, columns, values["options"], sequence.media)
-
-    def __iter__(self) -> Iterator[PromptRow]:
-        return (self[index] for index in range(len(self)))
-
-
-def unanswered(rows: Rows, index: int, schemas: FileSchemas, chat: Chat) -> PromptRow:
-    """Return the prompt of a row that `AnsweredFormat` has read."""
-    row = rows[index]
-    with rows.blame(index), unread.collecting():
-        values = schemas.of_row(rows, index).read(row)
-        prompt = values["messages"][:-1] if "messages" in values else values["prompt"]
-        served = chat.prompt(prompt, **values["options"])
-    return PromptRow(rows.label(index), prompt, served.tokens, reward_columns(row), values["options"], served.media)
-
-
-def encode_prompts(
-    rows: Rows, chat: Chat, settings: EncodeSettings | None = None, format: PromptFormat | None = None
-) -> Prompts:
-    """Encode the prompt of every row.
-
-    The rows of a stream stay in memory, and so do those that a transform might make differently a second time, since
-    rewards would otherwise get the columns of another prompt. Images are too large to keep, and `MediaRows` refuses a
-    row with them whose tokens change.
-    """
-    format, settings, taken = format or PromptFormat(), settings or EncodeSettings(), TakenRows()
-    schemas = FileSchemas(rows, chat, format, settings.finder)
-    keeps = rows.is_stream or (rows.is_transformed and MEDIA_COLUMNS.isdisjoint(map(fold, rows.first())))
-    examples = encode_rows(rows, chat, format, settings, on_chunk=taken.keep if keeps else None)
-    return Prompts(taken if keeps else rows, schemas, examples)
-
-
 def privileged_context(columns: Mapping[str, Any]) -> str | None:
     """Return that column as text, with a line for each message, or None if it is missing or blank."""
     if not (value := column(columns, "privileged_context")):
@@ -192,7 +124,9 @@ def privileged_context(columns: Mapping[str, Any]) -> str | None:
     return text if text.strip() else None
 
 
-def reworded(chat: Chat, prompt: str | Messages, options: Row, template: str, fields: Mapping[str, str]) -> Prompt:
+def encode_reworded(
+    chat: Chat, prompt: str | Messages, options: Row, template: str, fields: Mapping[str, str]
+) -> Prompt:
     """Encode a prompt with its text, or last user turn, put into `template` as {prompt} beside `fields`."""
     if isinstance(prompt, str):
         return Prompt(chat.fill_template(template, prompt, fields))

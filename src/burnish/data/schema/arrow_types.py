@@ -35,7 +35,7 @@ def _parse_row(features: dict[str, Any], record: Any) -> Row:
 
 
 def _is_rendered(name: str, feature: Any) -> bool:
-    """Messages are also told by their keys, since a column of them may have any name."""
+    """Return whether a template may see a column. Messages are told by their keys too, as any name may hold them."""
     item = getattr(feature, "feature", None)
     has_messages = isinstance(item, dict) and {"role", "content"} <= set(map(MESSAGE.find, item))
     return has_messages or fold(name) in RENDERED_COLUMNS
@@ -54,7 +54,7 @@ def _has_arguments(feature: Any) -> bool:
 
 
 def _arguments_key(feature: dict[str, Any]) -> str | None:
-    """Of a call. A tool's schema has a name and `parameters` too, but those have `properties`."""
+    """Return the key of a call's arguments. A tool's schema has `parameters` too, but those have `properties`."""
     for key, kind in feature.items():
         if isinstance(kind, dict) and FUNCTION.find(key) == "arguments":
             is_call = "name" in map(FUNCTION.find, feature) and not {"type", "properties"} <= kind.keys()
@@ -80,7 +80,7 @@ def _restore(value: Any, feature: Any, tools: dict[str, Any]) -> Any:
 
 
 def _fit(value: Any, schema: Any) -> Any:
-    """Tool arguments as their JSON schema describes them."""
+    """Restore tool arguments to what their JSON schema describes."""
     schema = schema if isinstance(schema, dict) else {}
     if isinstance(value, dict):
         properties, required = schema.get("properties") or {}, schema.get("required") or ()
@@ -94,7 +94,7 @@ def _fit(value: Any, schema: Any) -> Any:
 
 
 def _parameters_by_tool(row: Row) -> dict[str, Any]:
-    """Faults in the column are left for the schema to report, with the row's label."""
+    """Return each tool's parameters. A fault in the column is reported later, when the row is read."""
     try:
         with unread.collecting():  # The schema names what is left out, when it reads the column.
             columns = [as_tools(value, name) for name, value in row.items() if fold(name) in TOOLS]

@@ -4,11 +4,16 @@ The first row chooses the schema for a whole file, so a later row that lacks a c
 else.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from copy import copy
 from dataclasses import replace
+from itertools import islice
+from typing import TypeVar
 
 from burnish.chat import Chat, unread
-from burnish.data.readers.rows import Rows
+from burnish.data.readers.media_files import MediaLoader
+from burnish.data.readers.rows import Chunk, Rows
 from burnish.data.schema import canonical
 from burnish.data.schema.canonical import HEAD, normalized
 from burnish.data.schema.columns import (
@@ -33,6 +38,8 @@ from burnish.data.schema.row_schemas import OTHER_SCHEMAS, SCHEMAS, RowSchema, U
 from burnish.errors import InputError
 from burnish.runtime.logs import warn_once
 
+T = TypeVar("T")
+_TRIED_ROWS = 100  # that may stand in for a first row with a fault
 _SIDES = SIDES[0]
 _TEXT_OR_MESSAGES = {"prompt", "completion", *(name for sides in SIDES for name in sides)}
 # `Dataset.map` leaves the columns that it started from beside the one that it makes for TRL, so these come first.
@@ -63,6 +70,59 @@ def natural_use(rows: Rows) -> Use:
     first = Columns(rows.first())
     with rows.first_chunk.blame(0), unread.collecting():  # what is left out is named when the row is read
         return _natural_use(first) or Use.SUPERVISED
+
+
+class FileSchemas:
+    """The schema of each file or part of a dataset, since files that are trained together may differ in columns."""
+
+    def __init__(self, rows: Rows, schema_of: Callable[[Rows], RowSchema], media_loader: MediaLoader) -> None:
+        self._schemas: dict[int, RowSchema] = {}
+        self._refusals: dict[int, tuple[str, InputError]] = {}
+        parts = dict(enumerate(rows.parts()))
+        if len(parts) > 1:  # an empty file has no schema, and is refused only if all are empty
+            parts = {number: part for number, part in parts.items() if next(part.chunks(1), None)} or {0: rows}
+        with unread.collecting() as self.left_out:
+            for number, part in parts.items():
+                schema, refusal = by_first_row(part, schema_of)
+                self._schemas[number] = replace(schema, media_loader=media_loader)
+                if refusal:
+                    self._refusals[number] = part.first_chunk.label(0), refusal
+
+    def __repr__(self) -> str:
+        """Describe the schemas for the cache's key."""
+        return repr(self._schemas)
+
+    @property
+    def name(self) -> str:
+        return "; ".join(dict.fromkeys(schema.name for schema in self._schemas.values()))
+
+    def of_chunk(self, chunk: Chunk) -> RowSchema:
+        return self._schemas[chunk.part].relative_to(chunk.origin.folder)
+
+    def of_row(self, rows: Rows, index: int) -> RowSchema:
+        return self._schemas[rows.part_of(index)].relative_to(rows.folder(index))
+
+    def refused_rows(self, chunk: Chunk) -> dict[int, InputError]:
+        """Return the fault of a file's first row, by its number, if the schema had to be taken from a later row."""
+        if chunk.start > chunk.num_before + _TRIED_ROWS or chunk.part not in self._refusals:
+            return {}
+        label, refusal = self._refusals[chunk.part]
+        unlabelled = refusal.__cause__ if isinstance(refusal.__cause__, InputError) else refusal
+        return {n: unlabelled for n in range(chunk.start, chunk.start + len(chunk)) if chunk.label(n) == label}
+
+
+def by_first_row(rows: Rows, decide: Callable[[Rows], T]) -> tuple[T, InputError | None]:
+    """Call `decide` on the first row, or else on the first one that it accepts. Also returns the first's refusal."""
+    try:
+        return decide(rows), None
+    except InputError as refusal:
+        view = copy(rows)
+        with suppress(InputError):  # the file may be unreadable from some line on
+            for chunk in islice(rows.chunks(1), 1, _TRIED_ROWS):
+                view.first_chunk = replace(chunk, start=0, num_before=0)
+                with suppress(InputError):
+                    return decide(view), refusal
+        raise
 
 
 def _natural_use(first: Columns) -> Use | None:

@@ -47,7 +47,7 @@ class RowSchema:
     title: str = ""  # of a format that is not TRL's
     as_chat: bool = True  # whether a question becomes a user's turn, or a line of text
     encoded: tuple[str, ...] = ()  # columns that could be plain text, and hold messages as JSON in this dataset
-    finder: MediaLoader = field(default_factory=MediaLoader, repr=False, compare=False)
+    media_loader: MediaLoader = field(default_factory=MediaLoader, repr=False, compare=False)
     tools: ToolSchemas | None = None
     drops_false: bool = False  # whether an answer that is labelled false is one to leave out
 
@@ -57,7 +57,7 @@ class RowSchema:
 
     def relative_to(self, folder: Path) -> "RowSchema":
         """Return this schema for rows whose paths are relative to `folder`."""
-        return replace(self, finder=replace(self.finder, folder=folder))
+        return replace(self, media_loader=replace(self.media_loader, folder=folder))
 
     def read(self, row: Row) -> Row:
         """Return the row in the canonical form, with its `options` for the chat template.
@@ -70,7 +70,7 @@ class RowSchema:
                 raise InputError(f"{name!r} is missing or null. Every row needs the first row's layout, {self.name}.")
         for name in self.encoded:
             columns[name] = from_json(columns[name], name)
-        values = with_visuals(self.convert(columns, self.columns, self.as_chat), columns, self.finder)
+        values = with_visuals(self.convert(columns, self.columns, self.as_chat), columns, self.media_loader)
         is_text = isinstance(values.get("prompt", values.get("messages", "")), str)
         values |= {"options": {} if is_text else canonical.template_options(columns, self.columns)}
         if self.columns and len(columns) > len(self.columns):

@@ -17,8 +17,8 @@ _ANSWERS = ("completion", "chosen", "rejected")
 Part = dict[str, Any]
 
 
-def with_visuals(values: Row, columns: Columns, finder: MediaLoader) -> Row:
-    """Return the canonical row `values` with each image or video as {"type": kind, kind: what `finder` opened}."""
+def with_visuals(values: Row, columns: Columns, media_loader: MediaLoader) -> Row:
+    """Return the canonical row `values` with each image or video opened, as {"type": kind, kind: value}."""
     name = "messages" if "messages" in values else "prompt"
     opened: dict[str, list[Any]] = {}
     if not MEDIA_COLUMNS.isdisjoint(columns):
@@ -28,15 +28,15 @@ def with_visuals(values: Row, columns: Columns, finder: MediaLoader) -> Row:
                 f"it has {min(given)}s, which need a conversation to stand in, and its text is plain or tokenized. "
                 "Give `messages` or a `prompt` that is a list of messages, or remove that column."
             )
-        opened = {kind: [finder.open(kind, source) for source in sources] for kind, sources in given.items()}
+        opened = {kind: [media_loader.open(kind, source) for source in sources] for kind, sources in given.items()}
     if not isinstance(values.get(name), list):
         return values
     answers = [values[key] for key in _ANSWERS if key in values] + [side for side, _ in values.get("completions", ())]
     if not opened and not any(isinstance(m.get("content"), list | tuple) for s in (values[name], *answers) for m in s):
         return values
 
-    prompt = _respelt(values[name], finder)
-    answers = [_respelt(answer, finder) for answer in answers]
+    prompt = _respelt(values[name], media_loader)
+    answers = [_respelt(answer, media_loader) for answer in answers]
     for kind in KINDS:
         _fill(prompt, answers, kind, opened.get(kind, []))
     placed = values | {name: prompt} | dict(zip((key for key in _ANSWERS if key in values), answers, strict=False))
@@ -63,13 +63,13 @@ def _sources(columns: Columns, kind: str) -> list[Any]:
     return found[0] or found[1]
 
 
-def _respelt(messages: Messages, finder: MediaLoader) -> Messages:
+def _respelt(messages: Messages, media_loader: MediaLoader) -> Messages:
     """Copy the messages with each image or video opened, in one spelling. A part that names nothing is a slot."""
 
     def respelt(part: Any) -> Any:
         if (visual := read_visual(part)) is None:
             return part
-        held = {} if visual.source is None else {visual.kind: finder.open(visual.kind, visual.source)}
+        held = {} if visual.source is None else {visual.kind: media_loader.open(visual.kind, visual.source)}
         return {"type": visual.kind, **held}
 
     return [

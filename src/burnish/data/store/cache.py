@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import IO
 
 from burnish.data.store.examples import FORMAT_VERSION, Examples, verify
+from burnish.runtime import version_of
 from burnish.runtime.logs import log
-from burnish.runtime.versions import version_of
 
 _LIBRARIES = ("burnish", "datasets", "jinja2", "pyarrow", "tokenizers", "transformers")
 _SOURCES = ("*.py", "runtime/*.py", "chat/**/*.py", "data/**/*.py")
@@ -22,7 +22,7 @@ _KEPT_SECONDS = 30 * 24 * 3600
 
 
 def cache_folder() -> Path | None:
-    """None if the cache is turned off."""
+    """Return the cache's folder, or None if the cache is turned off."""
     chosen = os.environ.get("BURNISH_CACHE", "")
     if chosen.lower() == "off":
         return None

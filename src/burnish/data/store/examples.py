@@ -76,7 +76,7 @@ class Examples:
         self._values = np.frombuffer(data[:values_size], _VALUE)
         self._table = np.frombuffer(data[values_size : values_size + table_size], _entry_type(self._numbers))
         self._starts = np.flatnonzero(np.diff(self._table["row"], prepend=-1, append=-1))
-        self.originals: MediaRows | None = None  # set if some rows have images or videos
+        self.media_rows: MediaRows | None = None  # set if some rows have images or videos
 
     def __len__(self) -> int:
         return len(self._starts) - 1
@@ -97,9 +97,9 @@ class Examples:
         """Return one sequence, counting through those of all examples."""
         entry = self._table[index].tolist()
         stored, row = self._sequence(entry), entry[0]
-        if self.originals is None or row not in self.originals:
+        if self.media_rows is None or row not in self.media_rows:
             return stored
-        return self.originals.with_media(stored, row, int(index) - bisect_left(self.owners, row))
+        return self.media_rows.with_media(stored, row, int(index) - bisect_left(self.owners, row))
 
     def stored_tokens(self, index: int) -> IntArray:
         """Return the token ids of `sequence(index)` without opening any image."""
@@ -108,7 +108,7 @@ class Examples:
 
     def first_with_media(self) -> tuple[int, Sequence] | None:
         """Return the first sequence that has images or videos, and its row."""
-        numbers = np.flatnonzero(np.isin(self.owners, list(self.originals))).tolist() if self.originals else []
+        numbers = np.flatnonzero(np.isin(self.owners, list(self.media_rows))).tolist() if self.media_rows else []
         return next(((int(self.owners[n]), s) for n in numbers if (s := self.sequence(n)).media), None)
 
     def column(self, name: str) -> FloatArray:
@@ -145,7 +145,7 @@ class Examples:
     def row_hashes(self) -> tuple[IntArray, Hashes]:
         """Return the number of each row that was kept, and a hash of its tokens."""
         edges = [*self._starts[:-1:_HASHED_AT_ONCE].tolist(), len(self._table)]
-        parts = [hash_rows(self._values, self._table[a:b], self.originals or ()) for a, b in pairwise(edges)]
+        parts = [hash_rows(self._values, self._table[a:b], self.media_rows or ()) for a, b in pairwise(edges)]
         return self.owners[self._starts[:-1]], np.concatenate(parts)
 
     def longest(self) -> tuple[int, int]:

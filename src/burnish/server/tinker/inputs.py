@@ -68,7 +68,7 @@ class PromptReader:
                 image = pixels.as_image(encoded.data)
             except InputError as error:
                 raise InputError(f"In an ImageChunk, {error}") from error
-            placed = self._images[encoded.data] = self._hosted.chat._image(image)
+            placed = self._images[encoded.data] = self._hosted.chat.image_prompt(image)
             processed = sum(array.nbytes for media in placed.media for array in media.inputs.values())
             self._image_bytes += max(processed, 3 * image.width * image.height)
             if self._image_bytes > MAX_IMAGE_BYTES:

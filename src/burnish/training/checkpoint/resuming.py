@@ -89,7 +89,7 @@ class Resumption:
     def check(self, description: State, split: Split, learners: Mapping[str, Learner]) -> None:
         """Note what has changed, and plan micro-batches as the saved run did, whatever memory is free today."""
         with self._refusing():
-            self.changes = world().first(lambda: compare(self._saved["given"], description["given"], split))
+            self.changes = on_first(world(), lambda: compare(self._saved["given"], description["given"], split))
             if self._saved["plans"].keys() != learners.keys():
                 raise InputError("only one of the two runs has a critic.")
         if not self.changes.names & _PLANNING:

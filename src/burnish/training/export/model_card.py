@@ -13,8 +13,8 @@ import yaml
 from burnish.chat import Chat
 from burnish.model.adapter_base import BASE
 from burnish.model.load import base_model, has_scalar_head
+from burnish.runtime import version_of
 from burnish.runtime.redaction import without_secrets
-from burnish.runtime.versions import version_of
 
 FORMAT_VERSION = 1
 _SEAL = re.compile(rb"(?s)(.*)<!-- burnish card \d+ (\w+): once edited, it is never rewritten -->\s*")

@@ -9,7 +9,7 @@ import numpy as np
 
 from burnish.algorithms.base import Step
 from burnish.chat import Chat
-from burnish.chat.spelling import spelled
+from burnish.chat.display import span_text
 from burnish.runtime.records import Json
 from burnish.runtime.redaction import without_secrets
 from burnish.sequence import Episode, Sequence
@@ -114,8 +114,8 @@ class SampleDescriber:
     def _text(self, sequence: Sequence, start: int, end: int) -> Json:
         # With the token before, since some tokenizers drop the space that opens whatever they decode.
         before = max(start - 1, 0)
-        text = spelled(sequence, before, end, self.chat)
-        return {"text": text.removeprefix(spelled(sequence, before, start, self.chat))}
+        text = span_text(sequence, before, end, self.chat)
+        return {"text": text.removeprefix(span_text(sequence, before, start, self.chat))}
 
 
 def _sample(kind: str, episodes: list[Json], total: int) -> Json:

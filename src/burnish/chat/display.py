@@ -31,7 +31,7 @@ def label_spans(sequence: Sequence, stop_tokens: Collection[int]) -> list[Span]:
     return [Span(name, positions[0], positions[-1] + 1) for name, positions in runs]
 
 
-def spelled(sequence: Sequence, start: int, end: int, chat: Chat) -> str:
+def span_text(sequence: Sequence, start: int, end: int, chat: Chat) -> str:
     """Return the text of some tokens, with each run of an image's placeholders written once, beside its length."""
     text, done = "", start
     for media in sequence.media:
