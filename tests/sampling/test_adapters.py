@@ -32,7 +32,7 @@ def merged(policy):
 
 @torch.inference_mode()
 def logprobs(policy, adapters=None):
-    with policy.running(stock=True):
+    with policy.running(own_attention=True):
         if adapters:
             adapters.refresh()
         with attached("forward", adapters.forwards if adapters else {}):

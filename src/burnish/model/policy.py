@@ -77,7 +77,7 @@ class Policy:
         self.max_positions = _position_limit(model)
         self.rope = RopeScaling(model)
         self._stated_threshold = stated_threshold(model.config.get_text_config())
-        with self.running(stock=True):
+        with self.running(own_attention=True):
             self.capabilities = self._check_capabilities()
         self.capabilities.require(layout)
         self.vocab_size = self.backbone.vocab_size
@@ -122,12 +122,15 @@ class Policy:
             yield name, tensor.to(self.dtype) if self.sharded and tensor.is_floating_point() else tensor
 
     @contextmanager
-    def running(self, *, dropout: bool = False, stock: bool = False) -> Iterator[None]:
-        """Ready the model for forward and backward passes. `stock` leaves it its own attention, whatever the layout."""
+    def running(self, *, dropout: bool = False, own_attention: bool = False) -> Iterator[None]:
+        """Ready the model for forward and backward passes.
+
+        `own_attention` leaves it its own attention, whatever the layout.
+        """
         was_training = self.model.training
         self.model.train(dropout)
         try:
-            attention = nullcontext() if stock or self.layout == "rows" else routed(self.model)
+            attention = nullcontext() if own_attention or self.layout == "rows" else routed(self.model)
             place = torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
             with place, self.weights.using(self._selected), attention, self.kernels.compiler_settings():
                 yield
@@ -244,10 +247,10 @@ class Policy:
         if not self._needs_media_trial(prompt, layout):
             return
         prompt = prompt.first(prompt.media[0].stop + 1)
-        with self.running(stock=True):
+        with self.running(own_attention=True):
             expected = self.backbone(self.lay_out([prompt], layout="rows")[0])[0][prompt.media[0].start :]
         try:
-            with self.running(stock=True), routed(self.model):
+            with self.running(own_attention=True), routed(self.model):
                 found = self.backbone(self.lay_out([prompt], layout=layout)[0])[0][prompt.media[0].start :]
             self.vision.needs_rows = not disagreement(found, expected) <= tolerance(self.dtype)
         except torch.OutOfMemoryError:

@@ -160,7 +160,7 @@ class Rollouts:
     def sampler(self, policy: Policy, weights: str, seed: int) -> BaseSampler:
         """Training's sampler of these weights. It goes on from its earlier random numbers, also on new servers."""
         kept, servers = self._samplers.get(weights), self.servers if weights == "policy" else None
-        if kept and (servers.shares_link(kept) if servers else not kept.is_remote):
+        if kept and (servers.shares_connection(kept) if servers else not kept.is_remote):
             return kept
         sampler = self._samplers[weights] = self._new_sampler(policy, weights, seed + len(self._samplers))
         if kept:

@@ -109,7 +109,7 @@ class GenerateDecoder:
         # `generate` fills whatever is not set from the model's own generation config, so that is set aside.
         blank = {base_model(policy.model): GenerationConfig(), policy.model: GenerationConfig()}
         with (
-            policy.running(stock=True),
+            policy.running(own_attention=True),
             policy.rope.by_sequence(),
             attached("generation_config", blank),
             inputs.embedded_by(policy.model),

@@ -104,7 +104,7 @@ def _outputs(learner: Learner, sequences: list[Sequence]) -> Tensor:
         policy = policy.whole()
     longest = max(len(sequence.tokens) for sequence in sequences)
     logits = torch.zeros(len(sequences), longest, policy.vocab_size, device=policy.device)
-    with policy.running(stock=True):
+    with policy.running(own_attention=True):
         for row, sequence in zip(logits, sequences, strict=True):
             row[: len(sequence.tokens)] = _logits(policy, sequence)
     return logits

@@ -100,7 +100,7 @@ class MegatronPolicy(ShardedPolicy):
         return Capabilities("tree")
 
     @contextmanager
-    def running(self, *, dropout: bool = False, stock: bool = False) -> Iterator[None]:
+    def running(self, *, dropout: bool = False, own_attention: bool = False) -> Iterator[None]:
         """Load the selected weights into the working copy. All ranks must enter together."""
         self.working.hold(self._selected)
         self.gpt.train(dropout)

@@ -83,8 +83,8 @@ class FsdpPolicy(ShardedPolicy):
         super().check_media(prompt, what, layout)
 
     @contextmanager
-    def running(self, *, dropout: bool = False, stock: bool = False) -> Iterator[None]:
-        with super().running(dropout=dropout, stock=stock):
+    def running(self, *, dropout: bool = False, own_attention: bool = False) -> Iterator[None]:
+        with super().running(dropout=dropout, own_attention=own_attention):
             try:
                 yield
             except BaseException:

@@ -68,7 +68,11 @@ class ModelRunner:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Ready the model for the other methods, which must be called within this."""
-        with self._policy.running(stock=True), routed(self._policy.model), attached(ATTRIBUTE, self._cache.layers):
+        with (
+            self._policy.running(own_attention=True),
+            routed(self._policy.model),
+            attached(ATTRIBUTE, self._cache.layers),
+        ):
             if not self._is_probed:
                 self._choose_path()
             if self._policy.device.type == "cpu":

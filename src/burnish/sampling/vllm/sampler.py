@@ -102,7 +102,7 @@ class VLLMSampler(BaseSampler):
         fork.load_state_dict({"seed": seed, "num_requests": 0})
         return fork
 
-    def shares_link(self, other: BaseSampler) -> bool:
+    def shares_connection(self, other: BaseSampler) -> bool:
         return isinstance(other, VLLMSampler) and other._connection is self._connection
 
     def check_prompt_length(self, length: int, params: SamplingParams) -> None:
