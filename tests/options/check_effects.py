@@ -12,7 +12,7 @@ from options.table import PER_METHOD, SERVED, SHARED
 from plain import distance
 from vllm_stand_in import StandIn
 
-_ABOVE_ROUNDING = 1e-3  # of the update: the same sums in another order give about 1e-6
+_ABOVE_ROUNDING = 1e-3  # as a share of the update, which the same sums in another order change by about 1e-6
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -48,16 +48,17 @@ def test_another_value_has_an_effect(case):
 
 @pytest.mark.parametrize("spelling", ["url", "host and port"])
 def test_a_run_finds_its_server_at_the_address_given(spelling, monkeypatch):
-    connect = socket.socket.connect
+    """The server's own host is the default one, so the run is given another, which alone leads to the server."""
+    host, connect = "127.0.0.2", socket.socket.connect
 
-    def connect_to_the_server_alone(self, address):  # the default host is this machine too
-        if address != ("127.0.0.1", server.port):
+    def forward(self, address):
+        if address != (host, server.port):
             raise ConnectionRefusedError
-        return connect(self, address)
+        return connect(self, ("127.0.0.1", server.port))
 
     with StandIn("model") as server:
-        monkeypatch.setattr(socket.socket, "connect", connect_to_the_server_alone)
-        url = {"vllm_server_base_url": server.url}
-        host_and_port = {"vllm_server_host": "127.0.0.1", "vllm_server_port": server.port}
+        monkeypatch.setattr(socket.socket, "connect", forward)
+        url = {"vllm_server_base_url": f"http://{host}:{server.port}"}
+        host_and_port = {"vllm_server_host": host, "vllm_server_port": server.port}
         GRPO.build(**SERVED, **url if spelling == "url" else host_and_port, vllm_server_timeout=10).train()
     assert server.answered

@@ -100,7 +100,7 @@ TRAINING = [
     *vary(SFT(model="vision"), see.images_behind_urls, fetch_urls=True),
     *vary(SFT(train_dataset=[*TEXTS, {"text": None}]), see.refusal("row 4"), drop_bad_rows=True),
     *vary(SFT, see.rows_formatted_by_workers, dataset_num_proc=2),
-    # Hardware
+    # Hardware. Without a GPU, torch_compile, use_cpu, tf32 and full_determinism can be followed only part of the way.
     *vary(SFT, bf16=True),
     *vary(SFT, see.forward_passes, layout="rows", micro_batch_tokens=48),
     *vary(SFT, see.forward_passes, activation_checkpointing=True, gradient_checkpointing=True),
@@ -565,7 +565,7 @@ PER_METHOD = [
 # These methods are GRPO with other defaults.
 GRPO_VARIANTS = ("DPPO", "GFPO", "GRPOWithReplayBuffer")
 
-# Shared options that need more than a table's row, each with the test that fails if it is ignored.
+# Shared options that need more than a case, each with the test that fails if it is ignored.
 _MEGATRON = "megatron/check_command.py::test_the_command_trains_as_the_torch_learner_does"
 _ADDRESS = "options/check_effects.py::test_a_run_finds_its_server_at_the_address_given"
 TESTED_ELSEWHERE = {
