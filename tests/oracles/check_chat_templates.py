@@ -50,7 +50,7 @@ def test_a_prefill_is_rendered_as_transformers_continues_it(chat):
     render, tokenizer = chat._grammar.render, chat.processing_class
     for text in ("Step 1:", "Step 1: "):
         messages = [user("One?"), answer(text)]
-        spelt = render.dialect.spell(chat._read(messages, None, None)[0])
+        spelt = render.dialect.spell(chat._encoder.read(messages, None, None)[0])
         expected = tokenizer.apply_chat_template(spelt, continue_final_message=True)["input_ids"]
         assert chat.prompt(messages).tokens.tolist() == expected
 

@@ -60,7 +60,7 @@ def test_all_ranks_save_and_resume_to_the_unbroken_runs_weights(root, tmp_path, 
 
 
 def test_a_rank_that_fails_alone_elsewhere_does_not_wait_to_save(root, tmp_path, monkeypatch):
-    monkeypatch.setattr(watchdog, "_UNWINDING", 0.2)
+    monkeypatch.setattr(watchdog, "_UNWIND_SECONDS", 0.2)
 
     def work():
         trainer = build(root, "sft", output_dir=str(tmp_path), max_steps=3)
