@@ -9,7 +9,7 @@ import pytest
 import trl.rewards
 
 from burnish import rewards
-from burnish.cli.reward_arguments import RewardArguments, find_reward
+from burnish.cli.user_code import RewardArguments, find_reward
 from burnish.errors import InputError
 from burnish.rewards import accuracy_reward, think_format_reward
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from burnish.cli.mixture import DatasetConfig as DatasetConfig
     from burnish.cli.mixture import DatasetMixtureConfig as DatasetMixtureConfig
     from burnish.cli.mixture import get_dataset as get_dataset
-    from burnish.cli.script_parser import TrlParser as TrlParser
+    from burnish.cli.parser import TrlParser as TrlParser
     from burnish.configs.distillation import DistillationConfig as DistillationConfig
     from burnish.configs.distillation import GKDConfig as GKDConfig
     from burnish.configs.grpo import GRPOConfig as GRPOConfig
@@ -129,7 +129,7 @@ _HOMES = {
     "StopStrings": "sampling.params",
     "Teacher": "sequence",
     "Trainer": "trainers.trainer",
-    "TrlParser": "cli.script_parser",
+    "TrlParser": "cli.parser",
     "VLLMSampler": "sampling",
     "apply_chat_template": "chat_template_utils",
     "get_dataset": "cli.mixture",

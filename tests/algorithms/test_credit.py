@@ -84,7 +84,7 @@ def test_maxrl_refuses_a_negative_reward():
 def test_the_price_of_kl_follows_its_target(target, factor):
     penalty = KLPenalty(0.5, "k2", target, horizon=20)
     scores = [Scores(torch.tensor([-1.0, -1]), reference=torch.tensor(then)) for then in ([-2.0, -3], [-200.0, 0])]
-    [charged, _], metrics = penalty.charge([sequence(2), sequence(2, mask=0)], scores)
+    [charged, _], metrics = penalty.apply([sequence(2), sequence(2, mask=0)], scores)
     assert (charged.columns["penalties"].tolist(), metrics["kl"]) == ([0.25, 1], 1.25)
     assert penalty.coefficient == pytest.approx(0.5 * factor)
 

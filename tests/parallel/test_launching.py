@@ -21,9 +21,8 @@ from burnish.cli.launching import LaunchArguments
 from burnish.cli.parser import read_settings
 from burnish.distributed.watchdog import if_another_rank_fails
 from burnish.distributed.world import world
-from burnish.launch.job import LOOPBACK, Job, exit_status, passing_signals
+from burnish.launch.job import LOOPBACK, Job, Recovery, exit_status, passing_signals
 from burnish.launch.ray_train import choose_workers
-from burnish.launch.recovery import OwnCheckpoints
 from burnish.training.checkpoint.marker import seal
 
 
@@ -159,7 +158,7 @@ def test_a_restart_resumes_only_from_what_its_own_job_saved(tmp_path):
         (folder / "burnish_checkpoint.json").unlink(missing_ok=True)
         seal(folder, step, resumable=resumable)
 
-    recovery = OwnCheckpoints(tmp_path)
+    recovery = Recovery(tmp_path)
     assert recovery.words(recovery.before()) == []
     save(2)
     os.utime(tmp_path / "checkpoint-2" / "burnish_checkpoint.json", (0, 0))

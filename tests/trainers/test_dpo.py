@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 
 import burnish
 from burnish import DPOConfig, InputError
-from burnish.algorithms import precomputed
+from burnish.algorithms import preference
 from burnish.objectives import PreferenceLoss
 from burnish.objectives.pair_losses import F_DIVERGENCES, PAIR_LOSSES, Pairs
 from burnish.objectives.preference import LOSS_TYPES
@@ -63,7 +63,7 @@ def test_only_aot_depends_on_how_a_step_is_split(tmp_path):
 
 
 def test_precomputation_frees_the_reference_and_changes_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(precomputed, "_CHUNK", 4)
+    monkeypatch.setattr(preference, "_CHUNK", 4)
     plain, cached = (
         build(burnish, "DPO", ROWS, {"precompute_ref_log_probs": flag, "num_train_epochs": 2}, tmp_path)
         for flag in (False, True)

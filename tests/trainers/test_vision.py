@@ -100,7 +100,7 @@ def test_a_policy_that_samples_the_placeholder_goes_on_training(model, processor
 
 
 def test_precomputed_references_see_the_images(model, processor, tmp_path, monkeypatch):
-    monkeypatch.setattr("burnish.algorithms.precomputed._CHUNK_BYTES", 1)
+    monkeypatch.setattr("burnish.algorithms.preference._CHUNK_BYTES", 1)
     options = {"precompute_ref_log_probs": True}
     trainer = build("DPO", model, PROMPTS, tmp_path, options=options, processing_class=processor)
     assert trainer.train().training_loss == pytest.approx(0.693147, abs=1e-5)

@@ -44,7 +44,7 @@ class Algorithm(ABC):
         """Return the metrics that follow from those of a step, or of a whole evaluation. It must change nothing."""
         return {}
 
-    def judge(self, groups: list[list[Episode]]) -> dict[str, float]:
+    def measure_rewards(self, groups: list[list[Episode]]) -> dict[str, float]:
         """Return the metrics of these episodes' rewards. It must read no tokens, and change nothing."""
         return {}
 

@@ -18,7 +18,7 @@ class KLPenalty:
     target: float | None = None  # for the mean over tokens
     horizon: int = 10_000  # completions
 
-    def charge(self, batch: list[Sequence], scores: list[Scores]) -> tuple[list[Sequence], dict[str, float]]:
+    def apply(self, batch: list[Sequence], scores: list[Scores]) -> tuple[list[Sequence], dict[str, float]]:
         """Add the column `penalties`, from scores under the weights that sampled, and adapt the coefficient."""
         penalised, counted = [], []
         for sequence, scored in zip(batch, scores, strict=True):

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from torch.optim.lr_scheduler import LRScheduler
-
 from burnish.algorithms.weighting import BatchPart, as_units, weigh
 from burnish.learner import Learner
 from burnish.objectives.policy_gradient import ValueLoss
@@ -17,7 +15,6 @@ class Critic:
     loss: ValueLoss
     reduction: Reduction
     max_grad_norm: float | None = None
-    scheduler: LRScheduler | None = None
 
     def values(self, sequences: list[Sequence]) -> list[FloatArray]:
         """Return, for each target, the value of the state in which it was chosen."""
@@ -28,7 +25,5 @@ class Critic:
         """Take one optimizer step towards the column `returns`, clipped around `old_values`."""
         result = self.learner.forward_backward(as_units(weigh(parts, self.reduction)), self.loss)
         update = self.learner.optim_step(max_grad_norm=self.max_grad_norm)
-        if self.scheduler is not None:
-            self.scheduler.step()
         own = {name: value for name, value in result.metrics.items() if name.startswith(("critic", "values"))}
         return own | {"critic_grad_norm": update["grad_norm"]}

@@ -25,17 +25,17 @@ class DistillationRow:
 
 @dataclass(frozen=True)
 class CompletionSources:
-    """Says who writes a step's completions: the student in `student_share` of steps, else `other` or the dataset."""
+    """Says who writes a step's completions: the student in `student_fraction` of steps, else `other` or the dataset."""
 
     student: Collector | None
-    student_share: float = 1.0
+    student_fraction: float = 1.0
     other: Collector | None = None
     seed: int = 0
     max_staleness: int = 0
     correct: StaleCorrection | None = None  # for the student's samples. The others do not age
 
     def draw(self, step: int) -> Collector | None:
-        return self.student if np.random.default_rng([self.seed, step]).random() < self.student_share else self.other
+        return self.student if np.random.default_rng([self.seed, step]).random() < self.student_fraction else self.other
 
 
 class Distillation(Algorithm):
@@ -44,9 +44,9 @@ class Distillation(Algorithm):
     prefetcher: RolloutPrefetcher
 
     def __init__(
-        self, lesson: Callable[[int], DistillationRow], order: Order, sources: CompletionSources, loss: DistillationLoss
+        self, row_at: Callable[[int], DistillationRow], order: Order, sources: CompletionSources, loss: DistillationLoss
     ) -> None:
-        self._row_at, self._order, self._sources, self._loss = lesson, order, sources, loss
+        self._row_at, self._order, self._sources, self._loss = row_at, order, sources, loss
         self.steps_per_epoch = order.batches_per_epoch
         self.prefetcher = RolloutPrefetcher(
             sources.max_staleness, EveryStep(), lambda step: self._request(step, self._rows(step))

@@ -36,7 +36,7 @@ from burnish.sequence import Episode, Sequence, Unit
 
 @dataclass(frozen=True, kw_only=True)
 class GRPOSettings:
-    schedule: GenerationSettings
+    generation: GenerationSettings
     loss: PolicyLoss
     reduction: Reduction
     credit: Credit = field(default_factory=Credit)
@@ -63,20 +63,20 @@ class GRPO(Online):
     loss: PolicyLoss
 
     def __init__(
-        self, prompts: Prompts, learner: Learner, collect: Collector, settings: GRPOSettings, pieces: GRPOComponents
+        self, prompts: Prompts, learner: Learner, collect: Collector, settings: GRPOSettings, components: GRPOComponents
     ) -> None:
-        super().__init__(prompts, collect, settings.schedule)
-        self._learner, self._settings, self._components = learner, settings, pieces
+        super().__init__(prompts, collect, settings.generation)
+        self._learner, self._settings, self._components = learner, settings, components
         assert collect.rewards is not None
         self._functions = collect.rewards
-        self.loss = replace(settings.loss, stale=settings.schedule.max_staleness > 0)
+        self.loss = replace(settings.loss, stale=settings.generation.max_staleness > 0)
         self.reduction = settings.reduction
         self._num_groups = 0  # made so far: it names the next one, and seeds its batch's draws
         self._parts: list[BatchPart] = []  # of the present step
 
     def generate(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
         """Total each episode's rewards, record the old logprobs, and give every sequence its advantages."""
-        components, random = self._components, np.random.default_rng([self._settings.schedule.seed, self._num_groups])
+        components, random = self._components, np.random.default_rng([self._settings.generation.seed, self._num_groups])
         groups = self._rewarded_groups(episodes)
         if components.dynamic_sampling:
             groups, metrics = components.dynamic_sampling.refill(
@@ -107,7 +107,7 @@ class GRPO(Online):
             more["entropy_coef"] = controller.coefficient
         return more
 
-    def judge(self, groups: list[list[Episode]]) -> dict[str, float]:
+    def measure_rewards(self, groups: list[list[Episode]]) -> dict[str, float]:
         return reward_metrics(groups, weighted_rewards(groups, self._functions), self._functions.names)
 
     def state_dict(self) -> State:
@@ -142,7 +142,7 @@ class GRPO(Online):
         credit, weights = self._settings.credit, torch.from_numpy(self._functions.weights)
         if keep := self._components.group_filter:
             episodes = keep(episodes, weighted_rewards(episodes, self._functions))
-        self.record(self.judge(episodes))
+        self.record(self.measure_rewards(episodes))
         groups = list(map(Group, episodes, credit.rewards(episodes, weights)))
         tied = zip(groups, credit.tied(groups), strict=True)
         self.record(signal_metrics([is_tied or not any(self._mask(group)) for group, is_tied in tied]))

@@ -48,7 +48,7 @@ def add_old_logprobs(
 
     scores = learner.forward(batch, replace(loss.head.logprobs_only, reference=reference, top_k=top_k))
     batch = list(map(with_scores, batch, scores))
-    return penalty.charge(batch, scores) if penalty else (batch, {})
+    return penalty.apply(batch, scores) if penalty else (batch, {})
 
 
 @dataclass(frozen=True)

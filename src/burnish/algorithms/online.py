@@ -57,20 +57,20 @@ class Online(Algorithm):
     reduction: Reduction = "sequence"
     prefetcher: RolloutPrefetcher
 
-    def __init__(self, prompts: Prompts, collect: Collector, schedule: GenerationSettings) -> None:
-        self._prompts, self._collect, self._num_generations = prompts, collect, schedule.num_generations
+    def __init__(self, prompts: Prompts, collect: Collector, generation: GenerationSettings) -> None:
+        self._prompts, self._collect, self._num_generations = prompts, collect, generation.num_generations
         self.schedule = GenerationSchedule(
             len(prompts),
-            schedule.batch_size * schedule.steps_per_generation // schedule.num_generations,
-            parts=schedule.steps_per_generation,
-            iterations=schedule.num_iterations,
-            accumulation=schedule.accumulation_steps,
-            shuffle=schedule.shuffle,
-            seed=schedule.seed,
-            every_row=schedule.every_row,
+            generation.batch_size * generation.steps_per_generation // generation.num_generations,
+            parts=generation.steps_per_generation,
+            iterations=generation.num_iterations,
+            accumulation=generation.accumulation_steps,
+            shuffle=generation.shuffle,
+            seed=generation.seed,
+            every_row=generation.every_row,
         )
         self.prefetcher = RolloutPrefetcher(
-            schedule.max_staleness, self.schedule, lambda batch: self.request(self.schedule.rows(batch))
+            generation.max_staleness, self.schedule, lambda batch: self.request(self.schedule.rows(batch))
         )
         self.steps_per_epoch = self.schedule.steps_per_epoch
         self._batch: list[Sequence] = []

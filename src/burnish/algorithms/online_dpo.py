@@ -56,7 +56,7 @@ class OnlineDPO(Algorithm):
             for pair, gap, is_tied in zip(groups, gaps.tolist(), tied, strict=True)
         ]
         beta = settings.betas[min(number // self.steps_per_epoch, len(settings.betas) - 1)]
-        metrics = collected.metrics | self.judge(groups) | signal_metrics(tied) | {"beta": beta}
+        metrics = collected.metrics | self.measure_rewards(groups) | signal_metrics(tied) | {"beta": beta}
         if settings.correct:  # a pair is one sample of the loss
             units, corrections = settings.correct(units, "unit")
             metrics |= corrections
@@ -64,7 +64,7 @@ class OnlineDPO(Algorithm):
         loss = SampledPreferenceLoss(beta, settings.loss_type)
         return Step(units, loss, self._order.epoch(number), num_tokens, metrics, collected.seconds, groups, len(groups))
 
-    def judge(self, groups: list[list[Episode]]) -> dict[str, float]:
+    def measure_rewards(self, groups: list[list[Episode]]) -> dict[str, float]:
         rewards = self._rewards(groups)
         metrics = reward_metrics(groups, rewards, self._functions.names) | {
             "objective/scores": float(rewards.nanmean()),

@@ -103,7 +103,7 @@ class SDPO(SelfDistillation):
         batch = [sequence for group in map(self._group, prompts, episodes, hints) for sequence in group]
         metrics = _hint_metrics(hints, batch)
         metrics["success_group_fraction"] = float(succeeded.any(-1).double().mean())
-        self.record(self.judge(episodes) | _prefixed(metrics))
+        self.record(self.measure_rewards(episodes) | _prefixed(metrics))
         if settings.reprompter.use_feedback and not (self._num_batches or metrics["feedback_available_fraction"]):
             warn_once(
                 "include_environment_feedback is set, but no sample of the first batch had any. Add the column "
@@ -117,7 +117,7 @@ class SDPO(SelfDistillation):
         max_length = self.setup.collect.params.max_tokens or 1
         return weigh(super().weighed(parts), self._settings.reduction, max_length=max_length)
 
-    def judge(self, groups: list[list[Episode]]) -> dict[str, float]:
+    def measure_rewards(self, groups: list[list[Episode]]) -> dict[str, float]:
         scores, rewards, names = scores_of(groups), weighted_rewards(groups, self._functions), self._functions.names
         return _prefixed(_reward_metrics(scores, rewards, names)) | function_metrics(scores, names)
 
@@ -153,7 +153,7 @@ class SDPO(SelfDistillation):
             self._warn()
 
     def _warn(self) -> None:
-        if self._settings.patience and self.loss.share:
+        if self._settings.patience and self.loss.fraction:
             warn_once(
                 "Nothing is being distilled: no recent sample had a solution or feedback to show the teacher. Lower "
                 "success_reward_threshold, raise num_generations, or set include_environment_feedback."

@@ -65,7 +65,7 @@ class DynamicSampling:
     """Samples spare batches of prompts until enough groups vary. Copies of those then fill any places that are left."""
 
     max_batches: int  # sampled for one generation batch, the planned one included
-    copy_above: float | None = None  # the share of varied groups that is enough; None: all of them
+    copy_above: float | None = None  # the fraction of varied groups that is enough; None: all of them
     num_spares: int = 0  # batches drawn so far
 
     def refill(

@@ -29,7 +29,7 @@ class SelfDistillationSetup:
     prompts: Prompts
     learner: Learner
     collect: Collector
-    schedule: GenerationSettings
+    generation: GenerationSettings
     loss: SelfDistillationLoss
     teacher: str  # "policy", or the name of one of the learner's snapshots
     correct: StaleCorrection | None  # used if the loss has no ratio
@@ -42,7 +42,7 @@ class SelfDistillation(Online):
     name: ClassVar[str]
 
     def __init__(self, setup: SelfDistillationSetup) -> None:
-        super().__init__(setup.prompts, setup.collect, setup.schedule)
+        super().__init__(setup.prompts, setup.collect, setup.generation)
         self.setup, self.loss = setup, setup.loss
 
     def with_teacher(self, sequence: Sequence, teacher_prompt: Prompt | None) -> Sequence:
@@ -67,11 +67,11 @@ class SelfDistillation(Online):
     def units(self, parts: list[BatchPart]) -> list[Unit]:
         weights = ("distillation_weights", "weights") if self.loss.policy else ("distillation_weights",)
         sequences = [sequence for (sequence,) in as_units(self.weighed(parts), weights=weights)]
-        if self.loss.divergence is None and self.loss.share:  # at every use, since the teacher may move
+        if self.loss.divergence is None and self.loss.fraction:  # at every use, since the teacher may move
             views = [sequence.teacher.view or sequence for sequence in sequences]
             sequences = self._with_logprobs("teacher_logprobs", sequences, views, self.setup.teacher)
         units: list[Unit] = [(sequence,) for sequence in sequences]
-        if self.setup.correct and self.loss.ratio_cap is None and self.loss.share:
+        if self.setup.correct and self.loss.ratio_cap is None and self.loss.fraction:
             scope: Scope = "context" if self.loss.divergence else "prefix"
             units, metrics = self.setup.correct(units, scope, into="distillation_weights", as_sampled=self.as_sampled)
             self.record(metrics)
@@ -147,12 +147,12 @@ class SSD(Online):
         self,
         prompts: Prompts,
         collect: Collector,
-        schedule: GenerationSettings,
+        generation: GenerationSettings,
         *,
         filter_empty: bool,
         correct: StaleCorrection | None,
     ) -> None:
-        super().__init__(prompts, collect, schedule)
+        super().__init__(prompts, collect, generation)
         self._filter_empty, self._correct, self.loss = filter_empty, correct, CrossEntropy()
 
     def generate(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:

@@ -3,10 +3,9 @@
 import pkgutil
 from dataclasses import dataclass
 
-from burnish.cli.agent_arguments import AgentArguments
 from burnish.cli.inspect import Inspect
 from burnish.cli.method import TrainingCommand
-from burnish.cli.reward_arguments import RewardArguments
+from burnish.cli.user_code import AgentArguments, RewardArguments
 
 
 @dataclass(frozen=True)

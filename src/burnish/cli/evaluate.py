@@ -10,13 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from burnish.cli.agent_arguments import AgentArguments
 from burnish.cli.arguments import ColumnArguments, option
 from burnish.cli.frozen import FrozenModel, Sampling, fill_from_run, require_at_least
 from burnish.cli.help import asks_for_help, command_help
 from burnish.cli.mixture import DatasetMixtureConfig, column_choice, hold_out, mixed_rows
 from burnish.cli.parser import Setting, read_settings
-from burnish.cli.reward_arguments import NO_REWARDS, RewardArguments
+from burnish.cli.user_code import NO_REWARDS, AgentArguments, RewardArguments
 from burnish.errors import InputError
 from burnish.runtime import records
 from burnish.runtime.logs import log
@@ -177,7 +176,7 @@ def _score(prompts: "Prompts", collector: "Collector", own: EvalArguments, most:
 
     n, indices, rewards = own.num_generations, range(len(prompts))[:most], collector.rewards
     assert rewards is not None
-    if n > 1 and collector.params.temperature == 0 and collector.writer is None:
+    if n > 1 and collector.params.temperature == 0 and collector.source is None:
         log.warning("At temperature 0 the samples of a prompt are all the same. --num_generations 1 is enough.")
     card = Scorecard(rewards.names, rewards.weights, n, own.pass_threshold)
     size, due = max(1, (own.generation_batch_size or 256) // n), time.monotonic() + _QUIET_SECONDS

@@ -9,12 +9,12 @@ from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from burnish.cli.agent_arguments import AgentArguments
 from burnish.cli.arguments import CommandArguments, option
 from burnish.cli.help import asks_for_help, inspect_help
 from burnish.cli.method import TrainingCommand
 from burnish.cli.mixture import DatasetMixtureConfig, eval_rows, split_rows
 from burnish.cli.parser import Setting, fill, read_settings, split_known
+from burnish.cli.user_code import AgentArguments
 from burnish.cli.values import did_you_mean
 from burnish.errors import InputError
 from burnish.runtime.logs import log, recording

@@ -10,9 +10,9 @@ from burnish.cli.help import asks_for_help, method_help
 from burnish.cli.launching import LaunchArguments
 from burnish.cli.mixture import DatasetMixtureConfig, command_rows
 from burnish.cli.parser import Setting, apply_environment, fill, read_command_line, split_known
-from burnish.cli.reward_arguments import NO_REWARDS
+from burnish.cli.user_code import NO_REWARDS
 from burnish.errors import InputError
-from burnish.launch.recovery import OwnCheckpoints
+from burnish.launch.job import Recovery
 from burnish.runtime.logs import log
 from burnish.runtime.terminal import say
 
@@ -43,7 +43,7 @@ class TrainingCommand:
         settings, variables = apply_environment(*read_command_line(words))
         classes = (LaunchArguments, _Placement)
         launch, placement = fill(classes, split_known(classes, settings)[0])
-        recovery = OwnCheckpoints(Path(placement.output_dir or "trainer_output").expanduser().absolute())
+        recovery = Recovery(Path(placement.output_dir or "trainer_output").expanduser().absolute())
         status: int | None = launch.launch(
             [name, *words],
             variables,

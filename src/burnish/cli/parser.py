@@ -1,22 +1,27 @@
-"""Fills dataclasses from flags and a config file.
+"""Fills dataclasses from flags and a config file, for the commands and, as `TrlParser`, for users' scripts.
 
 Reading needs no dataclass, so the file's environment variables can be set before anything heavy is imported. The
 spellings are HfArgumentParser's, but that class leaves a file's values unchecked and has no way to say None.
 """
 
+import dataclasses
 import os
+import sys
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import MISSING, Field, dataclass, fields
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from burnish.cli.config_file import Section, read_config, read_env_file
+from burnish.cli.help import asks_for_help, script_help
 from burnish.cli.values import accepts_boolean, convert, did_you_mean
 from burnish.errors import InputError
 from burnish.launch.job import is_launched
-from burnish.runtime.logs import warn_once
+from burnish.runtime.logs import log, warn_once
 from burnish.runtime.redaction import remember
+from burnish.runtime.terminal import guard_exit, say
 
 # What people type out of habit, where the nearest spelling would point at the wrong option.
 _HABITS = {
@@ -27,6 +32,65 @@ _HABITS = {
     "torch_dtype": "dtype",
     "warmup_ratio": "warmup_steps",
 }
+
+
+class TrlParser:
+    """Fills one instance of each of `dataclass_types` from flags, and from the YAML file that `--config` names."""
+
+    def __init__(self, dataclass_types: Any = None, *, prog: str | None = None, description: str | None = None) -> None:
+        is_one = dataclasses.is_dataclass(dataclass_types)
+        self.dataclass_types: list[type] = list([dataclass_types] if is_one else dataclass_types or ())
+        self.prog, self.description = prog or Path(sys.argv[0]).name, description
+        self._defaults: dict[str, Any] = {}
+        if "config" in known_options(self.dataclass_types):
+            raise InputError("A dataclass has a field called config, but --config names a YAML file. Rename the field.")
+
+    def parse_args_and_config(
+        self,
+        args: Iterable[str] | None = None,
+        return_remaining_strings: bool = False,
+        fail_with_unknown_args: bool = True,
+        separate_remaining_strings: bool = False,
+    ) -> tuple[Any, ...]:
+        """Return the instances, in the order of their classes.
+
+        An unknown option is an error, or with `fail_with_unknown_args=False` a warning if it is in a file.
+        `return_remaining_strings` adds a list of the unknown ones' words instead, and `separate_remaining_strings`
+        makes that two lists: the file's and the command line's.
+        """
+        guard_exit()
+        words = list(sys.argv[1:] if args is None else args)
+        if asks_for_help(words):
+            say(script_help(self.prog, self.description, self.dataclass_types))
+            raise SystemExit(0)
+        given, variables = read_command_line(words)
+        settings, others = split_known(self.dataclass_types, given)  # a script may have an env_file of its own
+        before = dict(os.environ)
+        unknown, variables = apply_environment(others, variables)
+        _warn_if_late(name for name, value in variables.items() if before.get(name) != value)
+        for setting in [] if return_remaining_strings else unknown:
+            complaint = unknown_option(setting, self.dataclass_types)
+            if fail_with_unknown_args or not setting.place:
+                raise InputError(complaint)
+            log.warning("%s It had no effect.", complaint)
+        instances = fill(self.dataclass_types, settings, self._defaults)
+        if not return_remaining_strings:
+            return tuple(instances)
+        in_files = [word for setting in unknown if setting.place for word in setting.words]
+        in_flags = [word for setting in unknown if not setting.place for word in setting.words]
+        return (*instances, in_files, in_flags) if separate_remaining_strings else (*instances, in_files + in_flags)
+
+    def parse_args_into_dataclasses(
+        self, args: Iterable[str] | None = None, return_remaining_strings: bool = False
+    ) -> tuple[Any, ...]:
+        """`parse_args_and_config`, under the name that `HfArgumentParser` gives it."""
+        return self.parse_args_and_config(args, return_remaining_strings)
+
+    def set_defaults_with_config(self, **kwargs: Any) -> list[str]:
+        """Replace the defaults of these fields. Returns, as flags, those that no class has."""
+        known = known_options(self.dataclass_types)
+        self._defaults |= kwargs
+        return [word for name, value in kwargs.items() if name not in known for word in (f"--{name}", str(value))]
 
 
 @dataclass(frozen=True)
@@ -133,16 +197,6 @@ def known_options(classes: Sequence[type]) -> dict[str, Option]:
     return {name: option for cls in classes for name, option in _options_of(cls).items()}
 
 
-@cache
-def _options_of(cls: type) -> dict[str, Option]:
-    hints, known = typing.get_type_hints(cls), {}
-    for field in filter(lambda field: field.init, fields(cls)):
-        aliases = field.metadata.get("aliases") or ()
-        for name in [field.name, *([aliases] if isinstance(aliases, str) else aliases)]:
-            known[name.lstrip("-").replace("-", "_")] = Option(field, hints[field.name])
-    return known
-
-
 def split_known(classes: Sequence[type], settings: Sequence[Setting]) -> tuple[list[Setting], list[Setting]]:
     """Separate the settings that one of the classes takes from the rest."""
     known = known_options(classes)
@@ -189,3 +243,20 @@ def _environment(setting: Setting) -> dict[str, str]:
         if all(name and "=" not in name and "\0" not in name + value for name, value in environment.items()):
             return environment
     raise InputError(f"{setting.where} takes environment variables, as indented lines of `NAME: value`.")
+
+
+def _warn_if_late(names: Iterable[str]) -> None:
+    """The hub's library reads the token when it needs it, and its other variables when it is imported."""
+    late = [name for name in names if name.startswith("HF_") and name != "HF_TOKEN"]
+    if late and "huggingface_hub.constants" in sys.modules:
+        log.warning("%s came after huggingface_hub was imported. Set it before the script starts.", ", ".join(late))
+
+
+@cache
+def _options_of(cls: type) -> dict[str, Option]:
+    hints, known = typing.get_type_hints(cls), {}
+    for field in filter(lambda field: field.init, fields(cls)):
+        aliases = field.metadata.get("aliases") or ()
+        for name in [field.name, *([aliases] if isinstance(aliases, str) else aliases)]:
+            known[name.lstrip("-").replace("-", "_")] = Option(field, hints[field.name])
+    return known

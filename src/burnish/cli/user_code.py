@@ -1,19 +1,57 @@
-"""Finds what a flag names as `file.py:name` or `package.module.name`, by importing the user's code."""
+"""The flags that name rewards, tools and environments, and the importing of the user's code that they point to."""
 
+import ast
+import functools
 import importlib
 import importlib.util
+import inspect
+import re
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from burnish.cli.arguments import option
 from burnish.cli.values import did_you_mean
 from burnish.errors import InputError
 
+_FORMS = "Give a stock reward (accuracy_reward, think_format_reward), file.py:function or package.module.function."
+NO_REWARDS = f"--reward_funcs is missing. {_FORMS} Or give --reward_model_name_or_path."
+
+
+@dataclass
+class RewardArguments:
+    reward_funcs: list[str] | None = option(
+        None, "Stock names such as accuracy_reward, file.py:function, or package.module.function."
+    )
+    reward_model_name_or_path: str | None = option(None, "A reward model, to be the first reward.")
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        models = [self.reward_model_name_or_path] if self.reward_model_name_or_path else []
+        return {"reward_funcs": [*models, *map(find_reward, self.reward_funcs or ())]}
+
+
+@dataclass
+class AgentArguments:
+    tools: list[str] | None = option(None, "Functions to offer, each as file.py:function.")
+    environment_factory: str | None = option(None, "file.py:Class, or a dict of such classes.")
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        tools = [find("--tools", spec) for spec in self.tools or ()]
+        factory = self.environment_factory and find("--environment_factory", self.environment_factory, noun="class")
+        return {"tools": tools or None, "environment_factory": factory}
+
+
+def find_reward(spec: str) -> Any:
+    if re.match(r"\w+(\(|$)", spec):
+        return _stock(spec)
+    return find("--reward_funcs", spec, forms=f"{_FORMS} A model goes in --reward_model_name_or_path.")
+
 
 def find(flag: str, spec: str, *, noun: str = "function", forms: str | None = None) -> Any:
-    """A callable, or a dict of them where a class is asked for. `forms` tells the user how to write `spec`."""
+    """Import the callable that `spec` names, or a dict of them for a class. `forms` says how to write a `spec`."""
     given, forms = f"{flag} {spec}", forms or f"Give file.py:{noun} or package.module.{noun}."
     if spec.endswith(".py"):
         raise InputError(f"{given} names no {noun}. Write {spec}:{noun}.")
@@ -27,6 +65,34 @@ def find(flag: str, spec: str, *, noun: str = "function", forms: str | None = No
         advice = did_you_mean(name, names) or f" It has: {', '.join(names[-8:]) or 'none'}."
         raise InputError(f"{given}: {source} has no {noun} {name!r}.{advice}")
     return found
+
+
+def _stock(spec: str) -> Any:
+    """Return a stock reward, or the one that a stock factory makes. Literal arguments go in brackets, as in Python."""
+    from burnish import rewards
+
+    name = spec.partition("(")[0]
+    if name not in rewards.__all__:
+        raise InputError(f"--reward_funcs {spec} is unknown.{did_you_mean(name, rewards.__all__)} {_FORMS}")
+    func, is_factory = getattr(rewards, name), name.startswith("get_")
+    if spec == name and not is_factory:
+        return func
+    try:
+        call = ast.parse(f"{name}()" if spec == name else spec, mode="eval").body
+        if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
+            raise ValueError("it is not one call")
+        values = [ast.literal_eval(value) for value in call.args]
+        named = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
+        if is_factory:
+            return func(*values, **named)
+        if values or not named.keys() <= inspect.signature(func).parameters.keys():
+            raise TypeError("it takes only its own options, by name")
+        return functools.partial(func, **named)
+    except (SyntaxError, TypeError, ValueError) as error:
+        raise InputError(
+            f"--reward_funcs {spec}: {str(error).rstrip('.')}. Write its arguments as literals in brackets, "
+            "as in 'get_cosine_scaled_reward(max_len=512)'."
+        ) from error
 
 
 def _load(source: str, given: str, forms: str) -> ModuleType:

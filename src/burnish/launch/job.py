@@ -10,22 +10,41 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any
+
+from burnish.errors import InputError
 
 LOOPBACK = "127.0.0.1"
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")  # variables that only a launcher can know
 _PARENT = "BURNISH_LAUNCHER_PID"
+_Stamp = tuple[str, int]  # a checkpoint, and when it was sealed: a later run may save under the same name
 
 
-class Recovery(Protocol):
-    """How a job goes on after losing a worker. Both calls are made where the first rank runs."""
+@dataclass(frozen=True)
+class Recovery:
+    """Resumes a restarted job from a checkpoint of its own. Both calls are made where the first rank runs."""
 
-    def before(self) -> Any:
-        """What was there before the job."""
+    output_dir: Path
 
-    def words(self, before: Any) -> list[str]:
-        """What to add to the command line of a restart."""
+    def before(self) -> set[_Stamp]:
+        """Return the checkpoints that are there now, which the launcher notes before the first attempt."""
+        from burnish.training.checkpoint.marker import MARKER
+
+        markers = self.output_dir.glob(f"checkpoint-*/{MARKER}")
+        return {(marker.parent.name, marker.stat().st_mtime_ns) for marker in markers}
+
+    def words(self, before: set[_Stamp]) -> list[str]:
+        """Return the flags for a restart. A run moves other runs' checkpoints aside, so its own are the newest."""
+        from burnish.training.checkpoint.checkpoints import find_checkpoint
+
+        try:
+            newest = find_checkpoint(self.output_dir, True)
+        except InputError:
+            return []
+        is_own = newest.folder.name in {name for name, _ in self.before() - before}
+        return ["--resume_from_checkpoint", str(newest.folder)] if is_own and newest.resumable else []
 
 
 @dataclass(frozen=True)

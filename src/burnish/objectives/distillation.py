@@ -95,7 +95,7 @@ class DistillationLoss:
 
 @dataclass(frozen=True)
 class SelfDistillationLoss:
-    """share * sum(distillation_weights * divergence * capped ratio) + (1 - share) * policy (arXiv:2601.20802).
+    """fraction * sum(distillation_weights * divergence * capped ratio) + (1 - fraction) * policy (arXiv:2601.20802).
 
     Without a `divergence`, the column `teacher_logprobs` gives an estimate of the reverse KL's gradient from the
     sampled token alone. The ratio is to `sampler_logprobs` if samples are `stale`, or else to any `old_logprobs`.
@@ -105,22 +105,22 @@ class SelfDistillationLoss:
     temperature: float = 1.0
     ratio_cap: float | None = None
     policy: Loss | None = None
-    share: float = 1.0
+    fraction: float = 1.0
     stale: bool = False
 
     @property
     def head(self) -> Head:
         head = self.policy.head if self.policy else Head(self.temperature)
-        return replace(head, divergence=self.divergence if self.share else None)
+        return replace(head, divergence=self.divergence if self.fraction else None)
 
     def __call__(self, scores: Scores, batch: Batch) -> tuple[Tensor, Metrics]:
         terms = []
-        if self.share:
-            terms.append((self.share, *self._distillation(scores, batch)))
+        if self.fraction:
+            terms.append((self.fraction, *self._distillation(scores, batch)))
         if self.policy:
             value, metrics = self.policy(scores, batch)
-            terms.append((1 - self.share, value, {**metrics, "self_distillation/policy_loss": Sum(value)}))
-        total = sum((share * value for share, value, _ in terms), scores.logprobs.new_zeros(()))
+            terms.append((1 - self.fraction, value, {**metrics, "self_distillation/policy_loss": Sum(value)}))
+        total = sum((fraction * value for fraction, value, _ in terms), scores.logprobs.new_zeros(()))
         return total, {name: statistic for *_, metrics in terms for name, statistic in metrics.items()}
 
     def _distillation(self, scores: Scores, batch: Batch) -> tuple[Tensor, Metrics]:

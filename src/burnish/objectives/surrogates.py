@@ -134,10 +134,10 @@ class Imitation(Surrogate):
 
 @dataclass(frozen=True)
 class ClipCov(Surrogate):
-    """`clip`, without a `share` of the tokens, drawn among the unclipped whose covariance lies within the bounds."""
+    """`clip`, without a `fraction` of the tokens, drawn among the unclipped whose covariance lies within the bounds."""
 
     clip: Clip = field(default_factory=Clip)
-    share: float = 0.0002
+    fraction: float = 0.0002
     lower: float = 1.0
     upper: float = 5.0
     compares_tokens = True
@@ -151,21 +151,21 @@ class ClipCov(Surrogate):
         draws = [
             np.random.default_rng(targets[s]).random(s.stop - s.start, np.float32) for s in samples.batch.unit_targets
         ]
-        dropped = _highest(upload(np.concatenate(draws), losses.device), eligible, self.share, samples)
+        dropped = _highest(upload(np.concatenate(draws), losses.device), eligible, self.fraction, samples)
         return losses.where(~dropped, 0), {**metrics, "clip_cov_ratio": Mean(dropped, samples.counted)}
 
 
 @dataclass(frozen=True)
 class KLCov(Surrogate):
-    """Importance sampling, with the `share` of tokens of highest covariance tied to their old logprobs."""
+    """Importance sampling, with the `fraction` of tokens of highest covariance tied to their old logprobs."""
 
-    share: float = 0.2
+    fraction: float = 0.2
     coefficient: float = 1.0
     compares_tokens = True
     proportional = False
 
     def __call__(self, samples: Samples) -> tuple[Tensor, Metrics]:
-        tied = _highest(_covariance(samples), samples.counted, self.share, samples)
+        tied = _highest(_covariance(samples), samples.counted, self.fraction, samples)
         moved = samples.log_ratio.abs()
         # Before any update the log ratio is rounding alone, whose sign would give a gradient of full size.
         penalty = moved * (tied & (moved > 1e-4))
@@ -234,14 +234,14 @@ def _covariance(samples: Samples) -> Tensor:
     return centred[0] * centred[1]
 
 
-def _highest(priority: Tensor, eligible: Tensor, share: float, samples: Samples) -> Tensor:
-    """[N], the eligible tokens that come first in their unit: a `share` of its counted ones, and at least one."""
+def _highest(priority: Tensor, eligible: Tensor, fraction: float, samples: Samples) -> Tensor:
+    """[N], the eligible tokens that come first in their unit: a `fraction` of its counted ones, and at least one."""
     priority = priority.where(eligible, -torch.inf)
     chosen = []
     for span in samples.batch.unit_targets:
         ranks = priority[span].argsort(descending=True, stable=True).argsort()
         # The slack keeps a product that is whole on paper from rounding down to one less.
-        chosen.append(ranks < (samples.counted[span].sum() * (share * (1 + 1e-6))).floor().clamp(min=1))
+        chosen.append(ranks < (samples.counted[span].sum() * (fraction * (1 + 1e-6))).floor().clamp(min=1))
     return torch.cat(chosen) & eligible
 
 

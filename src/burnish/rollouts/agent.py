@@ -18,7 +18,7 @@ from burnish.errors import InputError, PixelsError, SamplerLostError
 from burnish.rewards.completions import prefill_of
 from burnish.rollouts import background
 from burnish.rollouts.contents import Content, as_content, joined
-from burnish.rollouts.environments import EnvironmentInstance, Environments, Kind
+from burnish.rollouts.environments import EnvironmentInstance, EnvironmentPool, Environments
 from burnish.rollouts.history import EpisodeHistory
 from burnish.rollouts.rewards import read_reward
 from burnish.rollouts.rollout import Rollout, RolloutRequest, as_completion, parsed
@@ -54,17 +54,17 @@ class Agent:
 
     def start(self, request: RolloutRequest) -> AbstractContextManager[list[Rollout]]:
         shard, n = request.shard, request.n
-        rows, kinds = shard.rows, self._kinds(shard.rows)
-        acquired = {kind: kind.acquire(count * n) for kind, count in Counter(kinds).items()}
-        instances = {kind: iter(each) for kind, each in acquired.items()}
+        rows, pools = shard.rows, self._pools(shard.rows)
+        acquired = {pool: pool.acquire(count * n) for pool, count in Counter(pools).items()}
+        instances = {pool: iter(each) for pool, each in acquired.items()}
         group_seeds = self.random.integers(2**31, size=len(shard.batch)).tolist()
         seeds = [self.random.integers(2**62, size=n).tolist() for _ in shard.batch]
         runs = list[Callable[[], Awaitable[Rollout]]]()
         lockstep = _Lockstep(len(rows) * n) if self.in_lockstep else None
-        for place, (row, kind) in enumerate(zip(rows, kinds, strict=True), shard.start):
+        for place, (row, pool) in enumerate(zip(rows, pools, strict=True), shard.start):
             affinity = Affinity()
             for seed in seeds[place]:
-                episode = _Episode(self, kind, next(instances[kind]), request, seed, affinity, len(runs), lockstep)
+                episode = _Episode(self, pool, next(instances[pool]), request, seed, affinity, len(runs), lockstep)
                 runs.append(partial(episode.run, row, group_seeds[place]))
         return self._run_all(runs, acquired, request)
 
@@ -72,7 +72,7 @@ class Agent:
     def _run_all(
         self,
         runs: list[Callable[[], Awaitable[Rollout]]],
-        acquired: dict[Kind, list[EnvironmentInstance]],
+        acquired: dict[EnvironmentPool, list[EnvironmentInstance]],
         request: RolloutRequest,
     ) -> Iterator[list[Rollout]]:
         async def together() -> list[Rollout]:
@@ -85,8 +85,8 @@ class Agent:
             self._check_groups(rollouts, request.n)
             yield rollouts
         finally:  # only now, since reward functions may look at the environments
-            for kind, instances in acquired.items():
-                kind.release(instances)
+            for pool, instances in acquired.items():
+                pool.release(instances)
 
     def _check_groups(self, rollouts: list[Rollout], n: int) -> None:
         """Warn if the members of a group were given different prompts."""
@@ -101,14 +101,14 @@ class Agent:
         endings = Counter(episode.ending for episode in episodes)
         metrics = {f"episodes/ended_by_{ending}": endings[ending] / len(episodes) for ending in get_args(Ending)}
         metrics["episodes/mean_turns"] = counts["turns"] / len(episodes)
-        if any(kind.schemas for kind in self._kinds(batch)):
+        if any(pool.schemas for pool in self._pools(batch)):
             metrics["tools/call_frequency"] = counts["call"] / len(episodes)
             for name in ("failure", *FAILURES, *CONVERSIONS):
                 metrics[f"tools/{name}_frequency"] = counts[name] / max(counts["call"], 1)
         return metrics
 
-    def _kinds(self, rows: list[PromptRow]) -> list[Kind]:
-        return [self.environments.kinds[self.environments.tool_schemas.choice(row.columns)] for row in rows]
+    def _pools(self, rows: list[PromptRow]) -> list[EnvironmentPool]:
+        return [self.environments.pools[self.environments.tool_schemas.choice(row.columns)] for row in rows]
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class _Episode:
     """One conversation: reset the environment, then sample a turn and answer it until the episode ends."""
 
     agent: Agent
-    kind: Kind
+    pool: EnvironmentPool
     instance: EnvironmentInstance
     request: RolloutRequest
     seed: int
@@ -126,7 +126,7 @@ class _Episode:
 
     async def run(self, row: PromptRow, group_seed: int) -> Rollout:
         chat, limits, request = self.agent.chat, self.agent.limits, self.request
-        caller = ToolCaller(self.kind, self.instance, limits.tool_seconds, limits.result_length, self.agent.reported)
+        caller = ToolCaller(self.pool, self.instance, limits.tool_seconds, limits.result_length, self.agent.reported)
         try:
             opened, prompt = await self._reset(row, group_seed), row.served
             if opened is not row:
@@ -148,17 +148,17 @@ class _Episode:
             completion_ids=history.context.tokens[len(prompt.tokens) :],
             version=history.version,
             prompt=None if opened is row else opened.prompt,
-            fields={"environments": self.instance.environment} if self.kind.has_environment else {},
+            fields={"environments": self.instance.environment} if self.pool.has_environment else {},
             environment_rewards=environment_rewards,
             counts=caller.counts + Counter(turns=history.num_turns),
         )
 
     async def _reset(self, row: PromptRow, seed: int) -> PromptRow:
         """Reset the environment, and return the row with what it said added to the prompt, before any prefill."""
-        if not self.kind.has_environment:
+        if not self.pool.has_environment:
             return row
-        await self.kind.create_environment(self.instance, self.agent.limits.environment_seconds)
-        arguments = self.kind.reset_arguments({"prompt": row.prompt} | row.columns, seed)
+        await self.pool.create_environment(self.instance, self.agent.limits.environment_seconds)
+        arguments = self.pool.reset_arguments({"prompt": row.prompt} | row.columns, seed)
         opening = await self._ask_for_content("reset", partial(self.instance.environment.reset, **arguments))
         messages: Any = row.prompt
         if opening:
@@ -166,12 +166,12 @@ class _Episode:
             last = messages[at] | {"content": joined(messages[at].get("content") or "", opening)}
             return replace(row, prompt=[*messages[:at], last, *messages[at + 1 :]])
         if not any(message.get("content") for message in messages):
-            raise InputError(f"the prompt is empty, and {self.kind.name}.reset added nothing. Return the task from it.")
+            raise InputError(f"the prompt is empty, and {self.pool.name}.reset added nothing. Return the task from it.")
         return row
 
     async def _converse(self, row: PromptRow, history: EpisodeHistory, caller: ToolCaller) -> Ending:
         """Sample turns and answer them, and return why the episode ended."""
-        limits, responder, num_rounds = self.agent.limits, self.kind.responder, 0
+        limits, responder, num_rounds = self.agent.limits, self.pool.responder, 0
         while True:
             if self.lockstep:
                 await self.lockstep.wait(self.number)
@@ -181,7 +181,7 @@ class _Episode:
             is_last = history.num_turns == limits.turns
             if completion.finish_reason == "length":
                 return "length"
-            if self.kind.schemas and ("tool_calls" in turn or "invalid_tool_calls" in turn):
+            if self.pool.schemas and ("tool_calls" in turn or "invalid_tool_calls" in turn):
                 if is_last or num_rounds == limits.tool_rounds:
                     return "rounds"
                 answers, num_rounds = await caller.answer(turn), num_rounds + 1
@@ -211,33 +211,33 @@ class _Episode:
         return completion
 
     def _parse_turn(self, row: PromptRow, completion: Completion, prompt: Prompt) -> Any:
-        chat, schemas = self.agent.chat, list(self.kind.schemas.values())
-        if schemas or (self.kind.responder and PARSING not in chat.refusals):
+        chat, schemas = self.agent.chat, list(self.pool.schemas.values())
+        if schemas or (self.pool.responder and PARSING not in chat.refusals):
             return parsed(chat, row, completion.tokens, prompt, schemas)
         return as_completion(chat, row, completion.tokens, prompt)[0]
 
     async def _reward(self) -> dict[str, Any]:
-        if not (self.kind.has_reward and self.agent.scored):
+        if not (self.pool.has_reward and self.agent.scored):
             return {}
         reward = await self._call_environment("get_reward", self.instance.environment.get_reward)
         if read_reward(reward) is None:
             raise InputError(
-                f"{self.kind.name}.get_reward returned {reprlib.repr(reward)}. Return a finite number, None, or "
+                f"{self.pool.name}.get_reward returned {reprlib.repr(reward)}. Return a finite number, None, or "
                 '{"reward": ..., "feedback": "..."}.'
             )
-        return {self.kind.name: reward}
+        return {self.pool.name: reward}
 
     async def _ask_for_content(self, name: str, call: Callable[[], Any]) -> Content | None:
         content = as_content(said := await self._call_environment(name, call))
         if content is None and said is not None:
             raise InputError(
-                f"{self.kind.name}.{name} returned {reprlib.repr(said)}. Return text, content parts or None."
+                f"{self.pool.name}.{name} returned {reprlib.repr(said)}. Return text, content parts or None."
             )
         return content
 
     async def _call_environment(self, name: str, call: Callable[[], Any]) -> Any:
         """Call the environment. A failure is forgiven after a tool's timeout, which may have left a lock held."""
-        limits, is_tainted, name = self.agent.limits, self.instance.is_tainted, f"{self.kind.name}.{name}"
+        limits, is_tainted, name = self.agent.limits, self.instance.is_tainted, f"{self.pool.name}.{name}"
         seconds = limits.tool_seconds if is_tainted else limits.environment_seconds
         try:
             return await self.instance.require(name, call, seconds)
@@ -275,11 +275,11 @@ class _Lockstep:
 
 def check_template(chat: Chat, environments: Environments) -> None:
     """Refuse a template that cannot serve these episodes."""
-    for kind in environments.kinds.values():
+    for pool in environments.pools.values():
         needs = dict.fromkeys(
-            ("tools", "bridge to tools", TOOL_PARSING) if kind.schemas else (), "Tools cannot be used"
+            ("tools", "bridge to tools", TOOL_PARSING) if pool.schemas else (), "Tools cannot be used"
         )
-        needs |= {"bridge to user": f"{kind.name} cannot answer the assistant"} if kind.responder else {}
+        needs |= {"bridge to user": f"{pool.name} cannot answer the assistant"} if pool.responder else {}
         for capability, consequence in needs.items():
             if reason := chat.refusals.get(capability):
                 raise InputError(f"{consequence} with this chat template. {reason}")

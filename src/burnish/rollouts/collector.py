@@ -18,11 +18,11 @@ from burnish.data import PromptRow
 from burnish.distributed.collectives import user_code
 from burnish.distributed.world import World, world
 from burnish.errors import SamplerLostError
-from burnish.rollouts import journal
+from burnish.rollouts import completions_log
 from burnish.rollouts.main_thread import MainThreadQueue
 from burnish.rollouts.ranks import SerializedEpisodes, partition
 from burnish.rollouts.rewards import Rewards, RewardScores
-from burnish.rollouts.rollout import Render, Rollout, RolloutRequest, RolloutWriter, single_turns
+from burnish.rollouts.rollout import Render, Rollout, RolloutRequest, RolloutSource, single_turns
 from burnish.runtime.records import Json
 from burnish.sampling import SamplingParams
 from burnish.sampling.base import BaseSampler
@@ -49,7 +49,7 @@ class RankResult:
     versions: list[int]
     counts: Counter[str]
     logged: dict[str, float]  # by reward functions
-    lines: list[Json]  # for the journal
+    lines: list[Json]  # for the completions log
     seconds: dict[str, float]
 
     @property
@@ -68,7 +68,7 @@ class Collector:
     sampler: BaseSampler
     rewards: Rewards | None
     params: SamplingParams
-    writer: RolloutWriter | None = None  # None: an episode is one sampled turn
+    source: RolloutSource | None = None  # None: an episode is one sampled turn
     render: Render | None = None  # for a prompt that an environment adds to, if it is not to be served as it is
     world: World = field(default_factory=world)
 
@@ -89,7 +89,7 @@ class Collector:
         shard = partition(rows, n * (self.params.max_tokens or _USUAL_LENGTH), self.world.size)[self.world.rank]
         request = RolloutRequest(shard, n, self.sampler, self.params, self.render, main_thread)
         with user_code(self.world):
-            sampling = self.writer.start(request) if self.writer else single_turns(self.chat, request)
+            sampling = self.source.start(request) if self.source else single_turns(self.chat, request)
         return partial(self._finish, sampling, _repeated(shard.rows, n), started)
 
     def _finish(
@@ -113,10 +113,10 @@ class Collector:
         results, repeated, episodes = self._gather_results(finish), _repeated(rows, n), list[Episode]()
         for result in results:
             episodes += result.serialized.unpack(repeated[len(episodes) : len(episodes) + result.size])
-        if self.world.is_first and self.rewards and self.rewards.journal:
-            journal.append(self.rewards.journal, [line for result in results for line in result.lines])
+        if self.world.is_first and self.rewards and self.rewards.completions_path:
+            completions_log.append(self.rewards.completions_path, [line for result in results for line in result.lines])
         counts = sum((result.counts for result in results), Counter[str]())
-        own_metrics = self.writer.metrics(rows, episodes, counts) if self.writer else {}
+        own_metrics = self.source.metrics(rows, episodes, counts) if self.source else {}
         return Collected(
             groups=[episodes[start : start + n] for start in range(0, len(episodes), n)],
             versions=[version for result in results for version in result.versions],

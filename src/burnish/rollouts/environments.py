@@ -42,10 +42,10 @@ class Environments:
                 f"environment_factory is {reprlib.repr(factories)}. Give a class, a function that makes an "
                 "environment, or a dict of those."
             )
-        self.kinds = {name: Kind(tools, factory, seconds) for name, factory in named.items()}
-        schemas = {name: list(kind.schemas.values()) for name, kind in self.kinds.items()}
+        self.pools = {name: EnvironmentPool(tools, factory, seconds) for name, factory in named.items()}
+        schemas = {name: list(pool.schemas.values()) for name, pool in self.pools.items()}
         self.tool_schemas = ToolSchemas(schemas, extends_prompts=factories is not None)
-        self.reward_names = list(dict.fromkeys(kind.name for kind in self.kinds.values() if kind.has_reward))
+        self.reward_names = list(dict.fromkeys(pool.name for pool in self.pools.values() if pool.has_reward))
 
 
 class EnvironmentInstance:
@@ -83,7 +83,7 @@ class EnvironmentInstance:
             raise InputError(f"{name} took over {seconds:g} seconds. Mend it, or raise environment_timeout.") from None
 
 
-class Kind:
+class EnvironmentPool:
     """Keeps the instances of one factory's environments, and the schemas of their methods and of the plain tools."""
 
     def __init__(self, tools: list[Any], factory: Callable[[], Any] | None, seconds: float | None) -> None:

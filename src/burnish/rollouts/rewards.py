@@ -19,7 +19,7 @@ from typing import Any, Self
 import numpy as np
 
 from burnish.errors import InputError
-from burnish.rollouts import journal, user_functions
+from burnish.rollouts import completions_log, user_functions
 from burnish.rollouts.background import on_shared_loop
 from burnish.rollouts.main_thread import MainThreadQueue
 from burnish.rollouts.user_functions import SampleLabels, describe_exception
@@ -54,33 +54,33 @@ class RewardScores:
     metrics: dict[str, float]  # the mean of what log_metric was given, by name
     extra: dict[str, list[Any]]  # what log_extra was given, by column
     feedback: list[str | None]  # for each completion, a line from each function that gave any
-    lines: list[Json] = field(default_factory=list)  # for the journal, if there is one
+    lines: list[Json] = field(default_factory=list)  # for the completions log, if there is one
 
 
 class Rewards:
     """Scores completions with one or several reward functions, plain or async, and holds their names and weights.
 
-    `earned` names further rewards, of weight 1, whose values the environments give with the episodes.
+    `from_environments` names further rewards, of weight 1, whose values the environments give with the episodes.
     """
 
     def __init__(
         self,
         funcs: RewardFunc | Sequence[RewardFunc],
         weights: Sequence[float] | None = None,
-        earned: Sequence[str] = (),
+        from_environments: Sequence[str] = (),
     ) -> None:
         self.funcs: list[Any] = list(funcs) if isinstance(funcs, list | tuple) else [funcs]
-        if not (self.funcs or earned):
+        if not (self.funcs or from_environments):
             raise InputError("reward_funcs is empty. Give at least one reward function.")
         for func in self.funcs:
             if not callable(func):
                 raise InputError(f"reward_funcs has {reprlib.repr(func)}, which is not callable. Pass functions.")
         self._signatures = [user_functions.parameters_of(func) for func in self.funcs]
-        self.names = _distinct([*map(_name, self.funcs), *earned])
-        self.weights = np.concatenate([_weights(weights, len(self.funcs)), np.ones(len(earned))])
-        self._from_environments = earned
+        self.names = _distinct([*map(_name, self.funcs), *from_environments])
+        self.weights = np.concatenate([_weights(weights, len(self.funcs)), np.ones(len(from_environments))])
+        self._from_environments = from_environments
         self.trainer_state: Any = None
-        self.journal: Path | None = None  # the file that keeps the completions
+        self.completions_path: Path | None = None  # None: completions are not logged
         self._has_warned, self._is_evaluating = threading.Event(), False
         self._main_thread: MainThreadQueue | None = None
         self._on_training_thread: set[int] = set()  # the functions that have claimed it
@@ -153,9 +153,9 @@ class Rewards:
         values = np.array([[number for number, _ in result] for result in results]).T
         feedback = ["\n".join(text for _, text in row if text.strip()) or None for row in zip(*results, strict=True)]
         lines = []
-        if self.journal is not None:
+        if self.completions_path is not None:
             step, rewards = getattr(self.trainer_state, "global_step", None), zip(self.names, values.T, strict=True)
-            lines = journal.lines(
+            lines = completions_log.lines(
                 step, prompts, completions, dict(rewards), extra, feedback, evaluation=self._is_evaluating
             )
         elif extra and not self._has_warned.is_set():

@@ -50,7 +50,7 @@ class RolloutRequest:
     main_thread: MainThreadQueue | None  # None unless the batch is sampled ahead, on another thread
 
 
-class RolloutWriter(Protocol):
+class RolloutSource(Protocol):
     """Produces rollouts in place of `single_turns`: an agent with tools, or the user's `rollout_func`."""
 
     def start(self, request: RolloutRequest) -> AbstractContextManager[list[Rollout]]:
@@ -61,7 +61,7 @@ class RolloutWriter(Protocol):
 
 
 def single_turns(chat: Chat, request: RolloutRequest) -> AbstractContextManager[list[Rollout]]:
-    """Sample one turn for each rollout, and return the rollouts in a context, as `RolloutWriter.start` does.
+    """Sample one turn for each rollout, and return the rollouts in a context, as `RolloutSource.start` does.
 
     The built-in sampler decodes at once, so its tokens do not depend on any thread's speed.
     """

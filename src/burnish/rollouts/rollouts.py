@@ -20,7 +20,7 @@ from burnish.rollouts.custom import CustomRollouts
 from burnish.rollouts.environments import Environments
 from burnish.rollouts.reward_models import RewardModel, is_reward_model
 from burnish.rollouts.rewards import Rewards
-from burnish.rollouts.rollout import RolloutWriter
+from burnish.rollouts.rollout import RolloutSource
 from burnish.rollouts.user_functions import SampleError
 from burnish.runtime.serialization import State
 from burnish.sampling import Sampler, SamplingParams, VLLMSampler
@@ -129,8 +129,8 @@ class Rollouts:
         return prompts
 
     def check_columns(self, columns: Collection[str]) -> None:
-        for kind in self.environments.kinds.values() if self.environments else ():
-            kind.check(columns)
+        for pool in self.environments.pools.values() if self.environments else ():
+            pool.check(columns)
 
     def check_rewards(self, prompts: Prompts) -> None:
         columns = list(prompts.columns)
@@ -150,12 +150,12 @@ class Rollouts:
         """
         if self.rewards:
             self.rewards.trainer_state = self.trainer_state
-        writer = self._writer(chat, settings, held_out)
+        source = self._source(chat, settings, held_out)
         if held_out:
             sampler = self._new_sampler(policy, weights, settings.seed + _HELD_OUT_SEEDS)
         else:
             sampler = self.sampler(policy, weights, settings.seed)
-        return Collector(chat, sampler, self.rewards, settings.params, writer)
+        return Collector(chat, sampler, self.rewards, settings.params, source)
 
     def sampler(self, policy: Policy, weights: str, seed: int) -> BaseSampler:
         """Training's sampler of these weights. It goes on from its earlier random numbers, also on new servers."""
@@ -196,7 +196,7 @@ class Rollouts:
     def _new_sampler(self, policy: Policy, weights: str, seed: int) -> BaseSampler:
         return self.servers.fork(seed) if self.servers and weights == "policy" else Sampler(policy, seed=seed)
 
-    def _writer(self, chat: Chat, settings: RolloutSettings, held_out: bool) -> RolloutWriter | None:
+    def _source(self, chat: Chat, settings: RolloutSettings, held_out: bool) -> RolloutSource | None:
         if self.rollout_func is not None:
             return CustomRollouts(chat, lambda prompts: self.rollout_func(prompts, self._trainer))
         if self.environments is None:

@@ -13,7 +13,7 @@ from typing import Any
 from burnish.chat.parsing.arguments import conformed
 from burnish.rollouts.background import CallError, CallTimeoutError
 from burnish.rollouts.contents import Content, as_content, shortened
-from burnish.rollouts.environments import EnvironmentInstance, Kind
+from burnish.rollouts.environments import EnvironmentInstance, EnvironmentPool
 from burnish.rollouts.user_functions import copied, locate_exception
 from burnish.runtime.logs import log
 from burnish.runtime.redaction import redacted
@@ -31,7 +31,7 @@ class _FailedCallError(Exception):
 class ToolCaller:
     """Makes the tool calls of one episode, and counts how they went."""
 
-    kind: Kind
+    pool: EnvironmentPool
     instance: EnvironmentInstance
     seconds: float | None
     max_length: int | None  # characters in a result
@@ -65,10 +65,10 @@ class ToolCaller:
             return self._message(name, self._error_result(*failure.args))
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> Content:
-        if name not in self.kind.schemas:
-            raise _FailedCallError("unknown_tool", f"Tool {name} not found. Use {', '.join(self.kind.schemas)}.")
-        function = self.kind.function(name, self.instance)
-        call = partial(function, **_checked(function, self.kind.schemas[name], copied(arguments)))
+        if name not in self.pool.schemas:
+            raise _FailedCallError("unknown_tool", f"Tool {name} not found. Use {', '.join(self.pool.schemas)}.")
+        function = self.pool.function(name, self.instance)
+        call = partial(function, **_checked(function, self.pool.schemas[name], copied(arguments)))
         try:
             async with nullcontext() if inspect.iscoroutinefunction(function) else self._in_order:
                 result = await self.instance.call(call, self.seconds)

@@ -109,8 +109,8 @@ class GKDMethod(TeacherMethod[GKDConfig]):
             return Distillation(row, order, CompletionSources(None), loss)
         student, teacher = self.collector(split, learner), None
         if args.seq_kd:  # a rollout_func knows only the student
-            writer = None if self.rollouts.rollout_func else student.writer
-            teacher = replace(self.collector(split, learner, ONLY), writer=writer)
+            source = None if self.rollouts.rollout_func else student.source
+            teacher = replace(self.collector(split, learner, ONLY), source=source)
         correct = self.stale_correction(split, learner, student)
         sources = CompletionSources(student, args.lmbda, teacher, args.seed, args.max_staleness, correct)
         return Distillation(row, order, sources, loss)

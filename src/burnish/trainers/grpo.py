@@ -54,7 +54,7 @@ class GRPOMethod(OnlineMethod[GRPOConfig]):
         if (args.advantage_estimator == "gae") != (models.critic is not None):
             raise InputError("advantage_estimator decides whether there is a critic. Set it before making a trainer.")
         settings = GRPOSettings(
-            schedule=self.generation_settings(split),
+            generation=self.generation_settings(split),
             loss=args.make_loss(),
             reduction=choices.reduction(args),
             credit=choices.credit(args),
@@ -139,7 +139,7 @@ class RLOOMethod(OnlineMethod[RLOOConfig]):
         args, collect = self.args, self.collector(split, models.learner)
         bounds = args.reward_clip_range
         settings = GRPOSettings(
-            schedule=self.generation_settings(split),
+            generation=self.generation_settings(split),
             loss=args.make_loss(),
             reduction="sequence",
             credit=Credit(

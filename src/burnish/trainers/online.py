@@ -64,7 +64,8 @@ class OnlineMethod(Method[Config]):
         """What samples episodes of these rows from the weights of that name, and scores them."""
         args, rollouts = self.args, self.rollouts
         if rollouts.rewards:
-            rollouts.rewards.journal = Path(args.output_dir, "completions.jsonl") if args.log_completions else None
+            path = Path(args.output_dir, "completions.jsonl")
+            rollouts.rewards.completions_path = path if args.log_completions else None
         settings = RolloutSettings(
             params=self.sampling_params(split.chat, learner),
             limits=episode_limits(args),

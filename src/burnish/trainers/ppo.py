@@ -50,7 +50,7 @@ class PPOMethod(OnlineMethod[PPOConfig]):
             whiten_rewards=bool(args.whiten_rewards),
         )
         schedule = self.generation_settings(split)
-        settings = GRPOSettings(schedule=schedule, loss=args.make_loss(), reduction="token", credit=credit)
+        settings = GRPOSettings(generation=schedule, loss=args.make_loss(), reduction="token", credit=credit)
         assert models.critic is not None
         value_loss = ValueLoss(args.cliprange_value, args.vf_coef)
         components = GRPOComponents(

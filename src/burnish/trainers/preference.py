@@ -4,8 +4,7 @@ from typing import Any, TypeVar
 
 from transformers import TrainingArguments
 
-from burnish.algorithms.precomputed import PrecomputedReference, Units
-from burnish.algorithms.preference import DPO, KTO, KTOSettings
+from burnish.algorithms.preference import DPO, KTO, KTOSettings, PrecomputedReference, Units
 from burnish.chat import Chat
 from burnish.configs.preference import DPOConfig, KTOConfig
 from burnish.data import EncodeSettings, Rows

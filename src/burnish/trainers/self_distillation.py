@@ -90,9 +90,9 @@ class SelfDistillationMethod(OwnSamplesMethod[TaughtConfig]):
         return super().syncs() + ((average,) if args.teacher_model_kind == "ema" else ())
 
     def _setup(
-        self, split: Split, learner: Learner, policy: Loss | None = None, share: float = 1.0
+        self, split: Split, learner: Learner, policy: Loss | None = None, fraction: float = 1.0
     ) -> SelfDistillationSetup:
-        """`share` is the weight of the distillation loss, beside `policy`."""
+        """`fraction` is the weight of the distillation loss, beside `policy`."""
         args, collect, divergence = self.args, self.collector(split, learner), None
         if args.distillation_mode != "sampled_token":
             top_k = args.distillation_topk if args.distillation_mode == "topk_logits" else None
@@ -102,8 +102,8 @@ class SelfDistillationMethod(OwnSamplesMethod[TaughtConfig]):
             prompts=split.prompts,
             learner=learner,
             collect=collect,
-            schedule=self.generation_settings(split),
-            loss=SelfDistillationLoss(divergence, temperature, args.distillation_is_clip, policy, share, is_stale),
+            generation=self.generation_settings(split),
+            loss=SelfDistillationLoss(divergence, temperature, args.distillation_is_clip, policy, fraction, is_stale),
             teacher=self.teacher,
             correct=self.stale_correction(split, learner, collect),
         )

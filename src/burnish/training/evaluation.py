@@ -85,7 +85,8 @@ def measure(algorithm: Algorithm, learner: Learner, on_step: Callable[[int, floa
         on_step(num_rows, (number + 1) / algorithm.steps_per_epoch)
     metrics = pool.result() | {name: sums[name] / count for name, count in counts.items()}
     if groups:  # a deviation or an extreme is not the mean of the steps' own
-        metrics |= length_metrics([episode for group in groups for episode in group]) | algorithm.judge(groups)
+        metrics |= length_metrics([episode for group in groups for episode in group])
+        metrics |= algorithm.measure_rewards(groups)
     return {"loss": metrics["loss"]} | metrics | algorithm.derive(metrics)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from burnish.distributed.collectives import on_first
 from burnish.distributed.world import ALONE, World
 from burnish.errors import InputError
-from burnish.rollouts import journal
+from burnish.rollouts import completions_log
 from burnish.runtime import records
 from burnish.runtime.logs import log, warn_once
 from burnish.training.checkpoint.disk import Change, changing, locked, recover
@@ -115,7 +115,7 @@ class Checkpoints:
             raise _base_in_the_way(needed, folder)
         names = (records.RUN, *(f"{stream}.jsonl" for stream in records.STREAMS))
         recorded = [path for name in names if (folder / (path := f"{records.FOLDER}/{name}")).exists()]
-        recorded += [journal.NAME] if journal.is_journal(folder / journal.NAME) else []
+        recorded += [completions_log.NAME] if completions_log.is_ours(folder / completions_log.NAME) else []
         written = [n for n, file in read_manifest(folder).items() if file.run != run and file.is_unchanged(folder / n)]
         aside = self._move_aside(list(dict.fromkeys([*model, *checkpoints, *recorded, *written])), needed)
         held = " and ".join(what for what, names in (("checkpoints", checkpoints), ("saved model", model)) if names)

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from burnish.algorithms.base import Step
 from burnish.errors import InputError
-from burnish.rollouts import journal
+from burnish.rollouts import completions_log
 from burnish.runtime import records
 from burnish.runtime.logs import log, take_warnings
 from burnish.runtime.records import Json, Record
@@ -126,7 +126,7 @@ class Recorder:
             return None
         for name in records.STREAMS:
             records.rewind(self._folder / f"{name}.jsonl", lambda line: line["step"] > step)
-        journal.rewind(self._output_dir / journal.NAME, step)
+        completions_log.rewind(self._output_dir / completions_log.NAME, step)
         return records.read_record(self._folder)
 
     def _recall(self, earlier: Record) -> None:
@@ -141,9 +141,9 @@ class Recorder:
         """Move an earlier run's files to the first free of record-1, record-2, ... Any others stay where they are."""
         own = (self._folder / name for name in (records.RUN, *(f"{stream}.jsonl" for stream in records.STREAMS)))
         earlier = [path for path in own if path.exists()]
-        completions = self._output_dir / journal.NAME
+        completions = self._output_dir / completions_log.NAME
         # A user's file of that name stays, unless this run would add to it.
-        if journal.is_journal(completions) or (self._table is not None and completions.exists()):
+        if completions_log.is_ours(completions) or (self._table is not None and completions.exists()):
             earlier.append(completions)
         if not earlier:
             return

@@ -37,7 +37,7 @@ def lines(
 
 
 def append(path: Path, lines: list[records.Json]) -> None:
-    if path.exists() and not is_journal(path):
+    if path.exists() and not is_ours(path):
         warn_once(f"{path} is not a file of burnish's, so completions are not kept. Move it, or change output_dir.")
         return
     try:
@@ -47,7 +47,7 @@ def append(path: Path, lines: list[records.Json]) -> None:
         warn_once(f"Cannot write to {path}: {error.strerror}. Training goes on, and some completions are not kept.")
 
 
-def is_journal(path: Path) -> bool:
+def is_ours(path: Path) -> bool:
     """Return False if there is no such file, or if it is the user's, such as a dataset of the same name."""
     try:
         with path.open("rb") as file:
@@ -59,7 +59,7 @@ def is_journal(path: Path) -> bool:
 
 def rewind(path: Path, step: int) -> None:
     """Forget what was sampled after the checkpoint of `step`. That step's evaluation came before it."""
-    if is_journal(path):
+    if is_ours(path):
         records.rewind(path, lambda line: line["step"] + (not line.get("evaluation")) > step)
 
 
