@@ -96,7 +96,7 @@ def test_kl_cov_ties_the_tokens_of_highest_covariance():
 def test_clip_cov_drops_a_few_unclipped_tokens_within_its_bounds():
     def dropped(share, moved=0):
         old = np.array(COVARIED) - moved
-        _, gradient, _ = evaluate(PolicyLoss(ClipCov(share=share)), COVARIED, old_logprobs=old, **COVARYING)
+        _, gradient, _ = evaluate(PolicyLoss(ClipCov(fraction=share)), COVARIED, old_logprobs=old, **COVARYING)
         return [index for index in range(5) if gradient[index] == 0]
 
     assert dropped(1.0) == [0, 1]
@@ -137,7 +137,7 @@ def test_a_sampled_token_takes_the_last_place_among_the_candidates():
 
 SURROGATES = [Clip(), Cispo(), Sapo(), Vespo(), RolloutIS(), ImportanceSampling(), Imitation(), TrustRegion()]
 LOSSES = [
-    *map(PolicyLoss, [*SURROGATES, ClipCov(share=0.3, lower=0.0), KLCov()]),
+    *map(PolicyLoss, [*SURROGATES, ClipCov(fraction=0.3, lower=0.0), KLCov()]),
     *(PolicyLoss(level=level) for level in ("sequence", "sequence_token", "product")),
     PolicyLoss(beta=0.1, off_policy_threshold=0.0),
     PolicyLoss(entropy_coef=0.1),
