@@ -6,16 +6,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from burnish.configs.options import option
 from burnish.errors import InputError
 from burnish.runtime.logs import log
 
 
-def option(default: Any, help: str, **metadata: Any) -> Any:
-    return dataclasses.field(default=default, metadata={"help": help, **metadata})
-
-
 def changed(arguments: Any) -> list[str]:
-    """The names of the fields that are not at their defaults."""
+    """Names the fields that are not at their defaults."""
     return [field.name for field in dataclasses.fields(arguments) if getattr(arguments, field.name) != field.default]
 
 
@@ -41,7 +38,7 @@ class ColumnArguments:
 
 @dataclass
 class CommandArguments(ColumnArguments, ScriptArguments):
-    """With flags that only the command has, since a script may have given those names to its own."""
+    """Adds the flags that only the command has, since a script may have given those names to its own."""
 
     eval_dataset_name: str | None = option(None, "A file, folder or hub name to evaluate on, with --eval_strategy.")
 
@@ -80,7 +77,7 @@ class ModelConfig:
 
 
 def get_peft_config(model_args: ModelConfig) -> Any:
-    """The `peft.LoraConfig` that the flags ask for, or None without `use_peft`."""
+    """Returns the `peft.LoraConfig` that the flags ask for, or None without `use_peft`."""
     if not model_args.use_peft:
         if names := list(filter(_is_lora, changed(model_args))):
             log.warning("use_peft is false, so no adapter is added and %s had no effect.", ", ".join(names))
@@ -101,7 +98,7 @@ def get_peft_config(model_args: ModelConfig) -> Any:
 
 
 def get_quantization_config(model_args: ModelConfig) -> Any:
-    """The `transformers.BitsAndBytesConfig` that the flags ask for, or None if they ask for neither 4 nor 8 bits."""
+    """Returns the `transformers.BitsAndBytesConfig` that the flags ask for, or None without 4 or 8 bits."""
     if not model_args.load_in_4bit and (names := [name for name in changed(model_args) if "bnb_" in name]):
         log.warning("load_in_4bit is false, so %s had no effect.", ", ".join(names))
     if not (model_args.load_in_4bit or model_args.load_in_8bit):
@@ -122,7 +119,7 @@ def get_quantization_config(model_args: ModelConfig) -> Any:
 def init_kwargs(
     model: ModelConfig, model_init_kwargs: dict[str, Any] | None, *, use_cpu: bool, bf16: bool | None
 ) -> dict[str, Any] | None:
-    """`model_init_kwargs` with the model's flags laid over it."""
+    """Lays the model's flags over `model_init_kwargs`."""
     quantization = get_quantization_config(model)
     if model.load_in_4bit and model.dtype in (None, "auto"):  # transformers would multiply in fp32
         from burnish.model.hardware import choose_device, choose_dtype
@@ -138,7 +135,7 @@ def init_kwargs(
 
 
 def check_model_flags(model: ModelConfig, given: Collection[str]) -> None:
-    """What the command insists on. A script may name its model itself, or put LoRA's flags to its own use."""
+    """Checks what only the command insists on. A script may name its model itself, or have a use for LoRA's flags."""
     if not model.model_name_or_path:
         raise InputError("--model_name_or_path is missing. Give a hub name or a folder saved by transformers.")
     if "use_peft" not in given and (name := next(filter(_is_lora, given), None)):

@@ -1,13 +1,15 @@
-"""What the commands that only sample share: their flags, under the names that `burnish grpo` has, and the load."""
+"""The flags of the commands that only sample, under the names that `burnish grpo` has, and the model they load."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from burnish.cli.arguments import ModelConfig, init_kwargs, option
+from burnish.cli.arguments import ModelConfig, init_kwargs
 from burnish.cli.commands import METHODS
 from burnish.cli.method import hide_loading_bars
 from burnish.cli.parser import Setting, fill, split_known
+from burnish.configs.options import NonNegativeFloat, option
+from burnish.configs.sampling import SamplingOptions, sampling_params
 from burnish.errors import InputError
 from burnish.runtime.logs import log
 
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class FrozenModel:
+    """The flags that choose a model which is not trained, and the ways to load it."""
+
     model_name_or_path: str | None = option(None, "A model or an adapter: a hub name or a saved folder.")
     model_revision: str | None = option(None, "A branch, tag or commit on the hub.")
     chat_template_path: str | None = option(None, "A Jinja file, or a model whose chat template to use.")
@@ -46,7 +50,7 @@ class FrozenModel:
             )
 
     def options(self) -> dict[str, Any]:
-        """The arguments for `from_pretrained`."""
+        """Returns the arguments for `from_pretrained`."""
         shared = {name: value for name, value in vars(self).items() if name in ModelConfig.__dataclass_fields__}
         options = init_kwargs(ModelConfig(**shared), self.model_init_kwargs, use_cpu=self.use_cpu, bf16=self.bf16) or {}
         return options | {"trust_remote_code": self.trust_remote_code or options.get("trust_remote_code") is True}
@@ -83,14 +87,11 @@ _CHAT_OPTIONS = ("chat_template_path", "chat_template_kwargs", "processor_kwargs
 
 
 @dataclass
-class Sampling:
-    max_completion_length: int | None = option(512, "The most tokens in a completion.")
-    temperature: float = option(1.0, "Divides the logits. 0 takes the likeliest token.")
-    top_p: float = option(1.0, "Sample from the likeliest tokens that together have this probability.")
-    top_k: int | None = option(0, "Sample from this many of the likeliest tokens. 0: from all.")
-    min_p: float | None = option(None, "Skip tokens less likely than this share of the likeliest.")
-    repetition_penalty: float = option(1.0, "Above 1, makes tokens that have appeared less likely.")
-    generation_kwargs: dict[str, Any] | None = option(None, "Overrides for those, and stop_strings, as in training.")
+class Sampling(SamplingOptions):
+    """Training's options of sampling, with a seed. The temperature may be 0, since no loss divides by it."""
+
+    temperature: NonNegativeFloat = option(1.0, "Divides the logits. 0 takes the likeliest token.")
+    generation_kwargs: dict[str, Any] | None = option(None, "Overrides for the sampling flags, and stop_strings.")
     seed: int = option(42, "Seeds all that is random.")
 
     def __post_init__(self) -> None:
@@ -98,12 +99,7 @@ class Sampling:
         require_at_least(0, seed=self.seed)
 
     def params(self, chat: "Chat") -> "SamplingParams":
-        from burnish.configs.online import OnlineConfig
-        from burnish.configs.options import NON_NEGATIVE, honoured
-        from burnish.configs.sampling import chosen_sampling, sampling_params
-
-        ledger = OnlineConfig._ledger | honoured("temperature", NON_NEGATIVE)  # only training divides by it
-        return sampling_params(chosen_sampling(self, ledger), chat)
+        return sampling_params(self.sampling_options(), chat)
 
 
 def require_at_least(least: int, **flags: int | None) -> None:
@@ -113,7 +109,7 @@ def require_at_least(least: int, **flags: int | None) -> None:
 
 
 def fill_from_run(name: str, classes: Sequence[type], settings: Sequence[Setting]) -> list[Any]:
-    """As `fill`, but a config file may be a training run's: the keys that only training reads are passed over."""
+    """Fills dataclasses as `fill` does, but skips the keys of a config file that only training reads."""
     unknown = [setting for setting in split_known(classes, settings)[1] if setting.place]
     passed: list[Setting] = []
     for method in METHODS.values():

@@ -8,6 +8,7 @@ from typing import Any
 
 from burnish.cli.arguments import CommandArguments, ModelConfig, ScriptArguments
 from burnish.cli.mixture import DatasetMixtureConfig
+from burnish.configs.options import declarations, honoured_options
 
 # transformers explains its own fields at too great a length for this list.
 _TRAINING = {
@@ -89,7 +90,9 @@ def method_help(name: str, summary: str, extras: Sequence[type], config: Any, hi
     }
     sections = {title: options for title, options in sections.items() if options}
     explained = {option for options in sections.values() for option in options}
-    others = (_honoured(config) | set(served(ModelConfig, CommandArguments, DatasetMixtureConfig))) - explained
+    others = (
+        set(honoured_options(config)) | set(served(ModelConfig, CommandArguments, DatasetMixtureConfig))
+    ) - explained
     unlisted = {*_UNLISTED.split(), *_FINE.split(), *_SCALING.split()}
     return "\n\n".join(
         [
@@ -116,7 +119,7 @@ def inspect_help(name: str, summary: str, own: type) -> str:
 
 
 def command_help(name: str, summary: str, sections: Mapping[str, type], closing: str | None = None) -> str:
-    """For a command that does not train. Fields without a help text are listed by name."""
+    """Writes the help of a command that does not train. Fields without a help text are listed by name."""
     parts, others = [f"usage: burnish {name} [--config FILE.yaml] [flags]", _wrap(summary)], list[str]()
     for title, cls in sections.items():
         parts.append(f"{title}:\n{_explain((field for field in dataclasses.fields(cls) if field.metadata), brief={})}")
@@ -129,16 +132,12 @@ def script_help(prog: str, description: str | None, classes: Sequence[Any]) -> s
     parts = [f"usage: {prog} [--config FILE.yaml] [flags]", *([_wrap(description)] if description else [])]
     for cls in classes:
         fields = [field for field in dataclasses.fields(cls) if field.init]
-        ledger = getattr(cls, "_ledger", {})  # a config has too many options to explain each
-        explained = _explain(field for field in fields if field.name not in ledger or field.name in _TRAINING)
-        named = _name(_honoured(cls) - _TRAINING.keys()) if ledger else ""
+        # A config has too many options to explain each, so most of them are only named.
+        declared = declarations(cls) if hasattr(cls, "training_argument_rules") else {}
+        explained = _explain(field for field in fields if field.name not in declared or field.name in _TRAINING)
+        named = _name(honoured_options(cls) - _TRAINING.keys()) if declared else ""
         parts.append(f"{cls.__name__}:\n{explained}\n{named}".rstrip())
     return "\n\n".join(parts)
-
-
-def _honoured(config: Any) -> set[str]:
-    """An entry with `values` is served in part, as optim is."""
-    return {option for option, entry in config._ledger.items() if entry.status == "honoured" or entry.values}
 
 
 def _name(options: Iterable[str]) -> str:

@@ -1,31 +1,37 @@
-"""The options that every trainer shares. A config checks itself against its ledger, and loads nothing."""
+"""The options that every trainer shares, and those of a reference model. A config checks itself, and loads nothing."""
 
 import json
 import os
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, Self, TypeVar
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, ClassVar, Self
 
 import torch
 from transformers import TrainingArguments
 
+from burnish.configs import training_arguments
 from burnish.configs.options import (
-    MAPPING,
-    NON_NEGATIVE,
-    SWITCH,
-    UNKNOWN,
-    Ledger,
-    Values,
-    at_least,
+    Ignored,
+    Kwargs,
+    Needs,
+    NonNegativeFloat,
+    PositiveInt,
+    Rule,
+    UnitFloat,
     check,
-    honoured,
+    check_needs,
+    check_values,
+    declarations,
     is_default,
+    needs_option,
     one_of,
-    without_effect,
+    option,
+    path,
+    resolve_inherited,
+    switch,
+    text,
 )
 from burnish.configs.parallel import parallel_of
-from burnish.configs.training_arguments import INHERITED
 from burnish.data import EncodeSettings, Format
 from burnish.distributed.mesh import Parallel
 from burnish.distributed.world import world
@@ -34,39 +40,16 @@ from burnish.runtime.logs import warn_once
 from burnish.runtime.redaction import redacted, remember
 from burnish.runtime.terminal import guard_exit
 
-T = TypeVar("T")
-Condition = tuple[str, object, str]
-"""Options separated by spaces, whether they are read, and what they need if they are not."""
-
-_TEXT = Values(lambda value: isinstance(value, str), "a string").or_none()
-_PATH = Values(lambda value: isinstance(value, str | os.PathLike), "a path or a model's name").or_none()
-
-
-def option(default: T, meaning: str, **parsing: Any) -> T:
-    """A config field with its help text, and any further arguments for argparse."""
-    return field(default=default, metadata={"help": meaning, **parsing})
-
-
-def switch(meaning: str) -> bool | None:
-    """An option that chooses itself unless set. Its bare flag means True."""
-    return option(None, meaning, nargs="?", const=True)
-
-
-def length_option(meaning: str) -> int | str | None:
-    return option("auto", f"{meaning} auto: as many as the model takes. None: no limit.")
-
-
-def lengths(least: int) -> Values:
-    """Those that `length_option` takes."""
-    given = at_least(least)
-    return Values(lambda value: value in ("auto", None) or given.contains(value), f"{given.words}, 'auto' or None")
-
 
 @dataclass
 class BaseConfig(TrainingArguments):
-    """transformers' `TrainingArguments` with TRL's defaults, and the options that say how to load and feed a model."""
+    """transformers' `TrainingArguments` with TRL's defaults, and the options that say how to load and feed a model.
 
-    logging_steps: float = option(10, "Log every this many steps. Below 1, a share of the whole run.")
+    A config lists its option groups before its base config, so that their fields come after `output_dir`.
+    """
+
+    learning_rate: float = option(5e-5, "The peak learning rate.")
+    logging_steps: NonNegativeFloat = option(10, "Log every this many steps. Below 1, a share of the whole run.")
     bf16: bool | None = switch("Compute in bfloat16. Unset: wherever the hardware is fast at it.")
     activation_checkpointing: bool | None = switch("Recompute activations to save memory. Unset: when needed.")
     gradient_checkpointing: bool | None = switch("Another name for activation_checkpointing.")
@@ -74,44 +57,43 @@ class BaseConfig(TrainingArguments):
     resume_from_checkpoint: str | None = option(
         None, "Go on from this checkpoint or run. Alone, or true: the newest in output_dir.", nargs="?", const="true"
     )
-    model_init_kwargs: dict[str, Any] | str | None = option(None, "Keyword arguments for from_pretrained.")
+    model_init_kwargs: Kwargs = option(None, "Keyword arguments for from_pretrained.")
     trust_remote_code: bool = option(False, "Run Python code that ships with the model or its tokenizer.")
-    chat_template_path: str | None = option(None, "A Jinja file, or a model whose chat template to use.")
-    chat_template_kwargs: dict[str, Any] | str | None = option(None, "Variables for the chat template.")
-    processor_kwargs: dict[str, Any] | str | None = option(None, "Settings of the image and video processor.")
+    chat_template_path: Annotated[str | None, path("a path or a model's name")] = option(
+        None, "A Jinja file, or a model whose chat template to use."
+    )
+    chat_template_kwargs: Kwargs = option(None, "Variables for the template. A column of this name overrides each.")
+    processor_kwargs: Kwargs = option(None, "Settings of the image and video processor.")
     fetch_urls: bool = option(False, "Download the images and videos that rows give as URLs.")
     drop_bad_rows: bool = option(False, "Drop and count the rows that have faults, where they would stop the run.")
-    eos_token: str | None = option(None, "The token that ends a sequence. Unset: the tokenizer's.")
-    dataset_num_proc: int | None = option(None, "Processes that encode rows. Unset: every core, if that pays.")
-    router_aux_loss_coef: float | None = option(None, "Weight of the expert balancing loss. Unset: the model's own.")
-    pad_to_multiple_of: int | str | None = option("auto", "No effect: padding never reaches the loss.")
-    layout: str | None = option(None, "tree, packed or rows. Unset: the fastest that is exact for the model.")
-    micro_batch_tokens: int | None = option(None, "Tokens in one forward pass. Changes memory, not the update.")
+    eos_token: Annotated[str | None, text()] = option(None, "The token that ends a sequence. Unset: the tokenizer's.")
+    dataset_num_proc: PositiveInt | None = option(None, "Processes that encode rows. Unset: every core, if that pays.")
+    router_aux_loss_coef: NonNegativeFloat | None = option(
+        None, "Weight of the expert balancing loss. Unset: the model's own."
+    )
+    pad_to_multiple_of: Ignored[int | str | None] = option("auto", "No effect: padding never reaches the loss.")
+    layout: Annotated[str | None, one_of("tree", "packed", "rows")] = option(
+        None, "How a micro-batch is laid out. Unset: the fastest way that is exact for the model."
+    )
+    micro_batch_tokens: PositiveInt | None = option(
+        None, "Tokens in one forward pass, which changes memory and not the update. Unset: chosen for the device."
+    )
     fsdp: str | None = option(
         None,
         "Shard the weights: full_shard, shard_grad_op, hybrid_shard or no_shard, and offload. Unset: when needed.",
         nargs="?",
         const="full_shard",
     )
-    tensor_parallel_size: int = option(1, "Processes that split each layer among them.")
-    pipeline_parallel_size: int = option(1, "Processes that each hold some of the layers. Needs megatron.")
-    learner_backend: str = option("torch", "What runs the model: torch or megatron.")
+    tensor_parallel_size: PositiveInt = option(1, "Processes that split each layer among them.")
+    pipeline_parallel_size: PositiveInt = option(1, "Processes that each hold some of the layers. Needs megatron.")
+    learner_backend: Annotated[str, one_of("torch", "megatron")] = option("torch", "What runs the model.")
 
     format_class: ClassVar[type[Format]]
-    _ledger: ClassVar[Ledger] = (
-        INHERITED
-        | honoured("model_init_kwargs chat_template_kwargs processor_kwargs", MAPPING)
-        | honoured("chat_template_path", _PATH)
-        | honoured("eos_token", _TEXT)
-        | honoured("trust_remote_code fetch_urls drop_bad_rows", SWITCH)
-        | honoured("router_aux_loss_coef", NON_NEGATIVE.or_none())
-        | honoured("layout", one_of("tree", "packed", "rows").or_none())
-        | honoured("micro_batch_tokens dataset_num_proc", at_least(1).or_none())
-        | without_effect("pad_to_multiple_of")
-    )
+    training_argument_rules: ClassVar[dict[str, Rule]] = training_arguments.RULES
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        resolve_inherited(cls)
         if "__repr__" not in vars(cls):  # or `dataclass` would write one that shows every token
             cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
 
@@ -140,64 +122,16 @@ class BaseConfig(TrainingArguments):
             raise InputError(str(error)) from error
         self.__dict__.update(kept)
 
-    def _hidden_from_transformers(self) -> dict[str, Any]:
-        """What it is shown in place of the options that it would misread."""
-        # It would read None as False, refuse bf16 on a CPU that `use_cpu` did not ask for, and refuse hybrid_shard.
-        hidden: dict[str, Any] = dict.fromkeys(("bf16", "activation_checkpointing", "gradient_checkpointing"), False)
-        hidden |= dict.fromkeys(("fsdp", "fsdp_config", "ddp_backend"))
-        if world().size > 1:
-            # accelerate sets this by default, and transformers then loads no weights on all ranks but the first.
-            os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
-            if not torch.cuda.is_available():  # or every rank would take itself for the only one
-                hidden |= {"use_cpu": True, "dataloader_pin_memory": False}
-        return hidden
-
-    def _parse_json(self) -> None:
-        for name in [*self._VALID_DICT_FIELDS, *(name for name in self._ledger if name.endswith("_kwargs"))]:
-            value = getattr(self, name, None)
-            if isinstance(value, str) and value.startswith("{"):
-                try:
-                    setattr(self, name, json.loads(value))
-                except ValueError as error:
-                    raise InputError(f"{name} is not valid JSON: {error}.") from error
-
-    def _parse_length(self) -> None:
-        """A command line gives text, since "auto" is among the values."""
-        if isinstance(text := getattr(self, "max_length", None), str) and text != "auto":
-            with suppress(ValueError, OverflowError):
-                number = None if text.lower() in ("none", "null") else float(text)
-                self.__dict__["max_length"] = int(number) if number is not None and number % 1 == 0 else number
-
     def validate(self) -> None:
-        """Refuse what cannot be served. Trainers call this again, since options can be assigned at any time."""
+        """Refuses what cannot be served. Trainers call this again, since options can be assigned at any time."""
         remember(self)
-        inherited = {option.name for option in fields(TrainingArguments)}
-        for option in fields(self):
-            if option.name in self._ledger or option.name in inherited:  # any other is a subclass's own business
-                value = getattr(self, option.name)
-                entry = self._ledger.get(option.name, UNKNOWN)
-                check(option.name, value, entry, changed=not is_default(option, value))
+        check_values(self)
+        for name in (field.name for field in fields(TrainingArguments)):
+            if name not in declarations(self):  # A newer transformers has added it.
+                check(name, getattr(self, name), training_arguments.UNKNOWN, changed=not is_default(self, name))
         if self.parallelism.shard is None and self.fsdp_config:
             warn_once("fsdp_config has no effect without fsdp.")
-        for name, needs in self._unread(self._requirements()):
-            raise InputError(f"{name} has no effect without {needs}. Set that, or leave {name} out.")
-        for name, needs in self._unread(self._tunings()):
-            warn_once(f"{name} has no effect without {needs}.")
-
-    def _requirements(self) -> list[Condition]:
-        """Options that are refused when they are set and not read."""
-        return []
-
-    def _tunings(self) -> list[Condition]:
-        """Options that only get a warning then, since TRL's recipes carry them along unused."""
-        return []
-
-    def _unread(self, conditions: list[Condition]) -> Iterator[tuple[str, str]]:
-        for names, is_read, needs in conditions:
-            for name in names.split():
-                value = getattr(self, name)
-                if not (is_read or value is None or is_default(self.__dataclass_fields__[name], value)):
-                    yield name, needs
+        check_needs(self)
 
     @property
     def parallelism(self) -> Parallel:
@@ -205,7 +139,7 @@ class BaseConfig(TrainingArguments):
 
     @property
     def batch_size_over_ranks(self) -> int:
-        """Of all devices together. Those that split the model's layers count as one."""
+        """The batch size of all devices together. Devices that split the model's layers count as one."""
         parallel, config = self.parallelism, self.accelerator_config
         if config.get("split_batches") if isinstance(config, dict) else getattr(config, "split_batches", False):
             return self.per_device_train_batch_size
@@ -224,12 +158,12 @@ class BaseConfig(TrainingArguments):
         return self.seed if self.data_seed is None else self.data_seed
 
     def resolve_max_length(self, context: int | None) -> int | None:
-        """`max_length`, for a model that takes `context` tokens."""
+        """Returns `max_length` as a number, for a model that takes `context` tokens."""
         length = getattr(self, "max_length", None)
         return context if isinstance(length, str) else length
 
     def make_format(self, context: int | None = None) -> Format:
-        """How rows become sequences, for the trainer and for `burnish inspect` alike."""
+        """Builds the format that turns rows into sequences, for the trainer and for `burnish inspect` alike."""
         return self.format_class()
 
     def make_encode_settings(self) -> EncodeSettings:
@@ -243,23 +177,72 @@ class BaseConfig(TrainingArguments):
         )
 
     def rows_for_steps(self, num_steps: int) -> int:
+        """Counts the dataset rows that this many optimizer steps read."""
         return num_steps * self.batch_size_over_ranks * self.gradient_accumulation_steps
 
     @classmethod
     def from_arguments(cls, args: Any) -> Self:
-        """`args` itself, or a config with the same options if it is some other `TrainingArguments`."""
+        """Returns `args` itself, or a config with the same options if it is some other `TrainingArguments`."""
         if isinstance(args, cls):
             args.validate()
             return args
         if not isinstance(args, TrainingArguments):
             raise InputError(f"args is a {type(args).__name__}. Give a {cls.__name__}.")
-        ours = {option.name for option in fields(cls)}
-        for option in fields(args):
-            if option.name not in ours and not is_default(option, getattr(args, option.name)):
-                raise InputError(f"args sets {option.name}, which {cls.__name__} does not have. Give a {cls.__name__}.")
-        return cls(**{option.name: getattr(args, option.name) for option in fields(args) if option.name in ours})
+        ours = {field.name for field in fields(cls)}
+        for field in fields(args):
+            if field.name not in ours and not is_default(args, field.name):
+                raise InputError(f"args sets {field.name}, which {cls.__name__} does not have. Give a {cls.__name__}.")
+        return cls(**{field.name: getattr(args, field.name) for field in fields(args) if field.name in ours})
 
     def to_dict(self) -> dict[str, Any]:
-        """The options as `report_to` integrations record them, without their secrets."""
+        """Returns the options as `report_to` integrations record them, without their secrets."""
         options: dict[str, Any] = redacted(super().to_dict())
         return options
+
+    def _hidden_from_transformers(self) -> dict[str, Any]:
+        """Returns the values that transformers is shown in place of the options that it would misread."""
+        # It would read None as False, refuse bf16 on a CPU that `use_cpu` did not ask for, and refuse hybrid_shard.
+        hidden: dict[str, Any] = dict.fromkeys(("bf16", "activation_checkpointing", "gradient_checkpointing"), False)
+        hidden |= dict.fromkeys(("fsdp", "fsdp_config", "ddp_backend"))
+        if world().size > 1:
+            # accelerate sets this by default, and transformers then loads no weights on all ranks but the first.
+            os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
+            if not torch.cuda.is_available():  # or every rank would take itself for the only one
+                hidden |= {"use_cpu": True, "dataloader_pin_memory": False}
+        return hidden
+
+    def _parse_json(self) -> None:
+        for name in [
+            *self._VALID_DICT_FIELDS,
+            *(name for name in declarations(self) if name.endswith("_kwargs")),
+        ]:
+            value = getattr(self, name, None)
+            if isinstance(value, str) and value.startswith("{"):
+                try:
+                    setattr(self, name, json.loads(value))
+                except ValueError as error:
+                    raise InputError(f"{name} is not valid JSON: {error}.") from error
+
+    def _parse_length(self) -> None:
+        """Turns `max_length` into a number. A command line gives it as text, since "auto" is among its values."""
+        if isinstance(given := getattr(self, "max_length", None), str) and given != "auto":
+            with suppress(ValueError, OverflowError):
+                number = None if given.lower() in ("none", "null") else float(given)
+                self.__dict__["max_length"] = int(number) if number is not None and number % 1 == 0 else number
+
+
+def max_length_option(meaning: str) -> int | str | None:
+    return option("auto", f"{meaning} auto: as many as the model takes. None: no limit.")
+
+
+KL_PENALTY = Needs(lambda args: args.beta, "beta above 0")
+_SYNC = needs_option("sync_ref_model", only_warns=True)
+
+
+@dataclass
+class ReferenceOptions:
+    """The options of a reference model that follows the trained one."""
+
+    sync_ref_model: Annotated[bool, KL_PENALTY] = option(False, "Move the reference towards the model now and then.")
+    ref_model_mixup_alpha: Annotated[UnitFloat, _SYNC] = option(0.6, "The share of the way that the reference moves.")
+    ref_model_sync_steps: Annotated[PositiveInt, _SYNC] = option(512, "Steps between two moves of the reference.")

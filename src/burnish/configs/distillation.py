@@ -1,69 +1,83 @@
 """The options of distillation from a separate teacher model: on-policy distillation and GKD."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Annotated, Any
 
-from burnish.configs.base import Condition, option
-from burnish.configs.episodes import EPISODE_LEDGER, EpisodeOptions
-from burnish.configs.online import OnlineConfig
-from burnish.configs.options import MAPPING, POSITIVE, SWITCH, Ledger, at_least, honoured, refused, without_effect
-from burnish.configs.reference import SHARE
-from burnish.configs.sampling import HELP, chosen_sampling
+from burnish.configs.base import BaseConfig
+from burnish.configs.online import OnlineConfig, UnscoredOptions
+from burnish.configs.options import (
+    Kwargs,
+    Needs,
+    NoEffect,
+    PositiveFloat,
+    PositiveInt,
+    Refused,
+    UnitFloat,
+    inherited,
+    option,
+)
+from burnish.configs.rollouts import RolloutOptions
+from burnish.configs.sampling import apply_generation_kwargs
 from burnish.configs.sft import SFTConfig
-from burnish.configs.teacher import BETA, TEACHER_LEDGER, UNSCORED_LEDGER, TeacherOptions
 from burnish.data.formats.prompts import AnsweredFormat
 
-_ONE_SAMPLE = "Distillation samples once for each prompt of a step. Set the step's size instead."
+_BETA = "0: forward KL, which covers the teacher. 1: reverse KL, which seeks its modes. Between: Jensen-Shannon."
+_ONE_SAMPLE = Refused("Distillation samples once for each prompt of a step. Set the step's size instead.")
 _LAST_ANSWER = "GKD trains on the answer that follows a prompt. Leave it out."
+_OTHER_LOSS = Refused("beta chooses GKD's loss.", unless=lambda value: value in ("nll", "chunked_nll"))
+_OFF_POLICY = Needs(lambda args: args.lmbda < 1, "lmbda below 1")
+_SAMPLES = Needs(lambda args: args.lmbda or args.seq_kd, "sampling: lmbda above 0, or seq_kd", only_warns=True)
 
 
 @dataclass
-class DistillationConfig(TeacherOptions, OnlineConfig):
+class TeacherOptions:
+    """The options that name a separate teacher model."""
+
+    teacher_model_name_or_path: str | None = option(None, "The teacher, unless the trainer is given teacher_model.")
+    teacher_model_revision: str | None = option(None, "The teacher's branch, tag or commit.")
+    teacher_model_init_kwargs: Kwargs = option(None, "Keyword arguments for the teacher's from_pretrained.")
+
+
+@dataclass
+class DistillationConfig(TeacherOptions, UnscoredOptions, OnlineConfig):
     """Options for `DistillationTrainer`, with the names and defaults of TRL's."""
 
-    beta: float = option(1.0, BETA)
-    num_generations: int = option(1, "Always 1.")
-
-    _ledger: ClassVar[Ledger] = (
-        OnlineConfig._ledger
-        | TEACHER_LEDGER
-        | UNSCORED_LEDGER
-        | without_effect("num_generations_eval", "Evaluation samples once for each prompt.")
-        | refused("num_generations num_iterations generation_batch_size steps_per_generation", _ONE_SAMPLE)
-    )
-
-    def _settle_generation_batch(self) -> None:
-        """A generation batch is one step's rows."""
+    beta: UnitFloat = option(1.0, _BETA)
+    num_generations: Annotated[int, _ONE_SAMPLE] = inherited(1)
+    num_generations_eval: Annotated[int | None, NoEffect("Evaluation samples once for each prompt.")] = inherited()
+    generation_batch_size: Annotated[int | None, _ONE_SAMPLE] = inherited()
+    steps_per_generation: Annotated[int | None, _ONE_SAMPLE] = inherited()
+    num_iterations: Annotated[int, _ONE_SAMPLE] = inherited()
 
     def rows_for_steps(self, num_steps: int) -> int:
-        return super(OnlineConfig, self).rows_for_steps(num_steps)
+        return BaseConfig.rows_for_steps(self, num_steps)
+
+    def _settle_generation_batch(self) -> None:
+        """There is nothing to settle: a generation batch is one step's rows."""
 
 
 @dataclass
-class GKDConfig(EpisodeOptions, TeacherOptions, SFTConfig):
+class GKDConfig(RolloutOptions, TeacherOptions, SFTConfig):
     """Options for `GKDTrainer`, with the names and defaults of TRL's."""
 
-    lmbda: float = option(0.5, "The share of steps on which the student writes the completions.")
-    seq_kd: bool = option(False, "On the other steps the teacher writes them, in place of the dataset.")
-    beta: float = option(0.5, BETA)
-    temperature: float = option(0.9, "Divides the logits in sampling. The loss is at temperature 1.")
-    max_new_tokens: int = option(128, "The most tokens in a sampled completion.")
-    disable_dropout: bool = option(True, "Train the student without dropout.")
-    generation_kwargs: dict[str, Any] | str | None = option(None, HELP)
-
-    _ledger: ClassVar[Ledger] = (
-        SFTConfig._ledger
-        | TEACHER_LEDGER
-        | EPISODE_LEDGER
-        | honoured("lmbda", SHARE)
-        | honoured("seq_kd disable_dropout", SWITCH)
-        | honoured("temperature", POSITIVE)
-        | honoured("max_new_tokens", at_least(1))
-        | honoured("generation_kwargs", MAPPING)
-        | refused("loss_type", "beta chooses GKD's loss.", unless=lambda value: value in ("nll", "chunked_nll"))
-        | refused("completion_only_loss", _LAST_ANSWER, unless=lambda value: value is not False)
-        | refused("assistant_only_loss dataset_text_field packing dataset_kwargs", _LAST_ANSWER)
+    lmbda: UnitFloat = option(0.5, "The share of steps on which the student writes the completions.")
+    seq_kd: Annotated[bool, _OFF_POLICY] = option(
+        False, "On steps where the student does not sample, train on the teacher's completions, not the dataset's."
     )
+    beta: UnitFloat = option(0.5, _BETA)
+    temperature: Annotated[PositiveFloat, _SAMPLES] = option(0.9, "Divides the logits in sampling, not in the loss.")
+    max_new_tokens: Annotated[PositiveInt, _SAMPLES] = option(128, "The most tokens in a sampled completion.")
+    disable_dropout: bool = option(True, "Train the student without dropout.")
+    generation_kwargs: Annotated[Kwargs, _SAMPLES] = option(
+        None, "Gives stop_strings, or overrides temperature or max_new_tokens."
+    )
+    max_staleness: Annotated[int, _SAMPLES] = inherited()
+    loss_type: Annotated[str, _OTHER_LOSS] = inherited()
+    completion_only_loss: Annotated[bool | None, Refused(_LAST_ANSWER, lambda value: value is not False)] = inherited()
+    assistant_only_loss: Annotated[bool, Refused(_LAST_ANSWER)] = inherited()
+    dataset_text_field: Annotated[str, Refused(_LAST_ANSWER)] = inherited()
+    packing: Annotated[bool, Refused(_LAST_ANSWER)] = inherited()
+    dataset_kwargs: Annotated[dict[str, Any] | str | None, Refused(_LAST_ANSWER)] = inherited()
 
     def validate(self) -> None:
         super().validate()
@@ -71,22 +85,11 @@ class GKDConfig(EpisodeOptions, TeacherOptions, SFTConfig):
         self.sampling_options()
 
     def sampling_options(self) -> dict[str, Any]:
-        return chosen_sampling(self, self._ledger, {name: name for name in ("temperature", "max_new_tokens")})
+        return apply_generation_kwargs(self, {name: name for name in ("temperature", "max_new_tokens")})
 
     @property
-    def _samples_from_policy(self) -> bool:
+    def samples_from_policy(self) -> bool:
         return self.lmbda > 0
-
-    def _requirements(self) -> list[Condition]:
-        return [("seq_kd", self.lmbda < 1, "lmbda below 1")]
-
-    def _tunings(self) -> list[Condition]:
-        sampled = (
-            "temperature max_new_tokens generation_kwargs max_staleness",
-            self.lmbda or self.seq_kd,
-            "sampling: lmbda above 0, or seq_kd",
-        )
-        return [*super()._tunings(), sampled, *self._vllm_tunings()]
 
     def make_format(self, context: int | None = None, *, held_out: bool = False) -> AnsweredFormat:
         return AnsweredFormat(max_length=self.resolve_max_length(context), truncation_mode=self.truncation_mode)

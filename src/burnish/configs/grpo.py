@@ -1,125 +1,269 @@
-"""The options of group relative policy optimization: TRL's, and further pieces under SkyRL's names."""
+"""The options of GRPO and its close relatives: TRL's, and further pieces under SkyRL's names."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, get_args
+from typing import Annotated, cast, get_args
 
-from burnish.algorithms.credit import Estimator
+from burnish.algorithms.credit import Credit, Estimator
 from burnish.algorithms.selection import MEASURES
-from burnish.configs.base import Condition, option
-from burnish.configs.grpo_choices import LOSS_TYPES, REDUCTIONS, SURROGATES, policy_loss, reduction, surrogate_name
-from burnish.configs.importance_sampling import MismatchConfig
+from burnish.configs.base import KL_PENALTY, ReferenceOptions
+from burnish.configs.importance_sampling import ImportanceSamplingOptions
+from burnish.configs.online import OnlineConfig, PolicyOptions, scale_name
 from burnish.configs.options import (
-    FINITE,
-    NON_NEGATIVE,
-    POSITIVE,
-    SWITCH,
-    Ledger,
+    FiniteFloat,
+    Needs,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Refused,
+    UnitFloat,
     Values,
     at_least,
-    honoured,
+    inherited,
+    needs_option,
+    needs_value,
     one_of,
+    option,
+    text,
 )
-from burnish.configs.policy import PolicyConfig, scale_name
-from burnish.configs.reference import SHARE
 from burnish.errors import InputError
-from burnish.objectives import kl
+from burnish.objectives import kl, surrogates
+from burnish.objectives.advantages import Scale
 from burnish.objectives.policy_gradient import PolicyLoss
-from burnish.objectives.surrogates import Divergence
+from burnish.objectives.ratios import Level, Surrogate
+from burnish.objectives.reductions import Reduction
+from burnish.objectives.surrogates import Clip, Divergence
+from burnish.runtime.logs import warn_once
 
-_CLIPPED = ("regular", "dual_clip", "gspo", "clip_cov")
+SURROGATES: dict[str, Callable[["GRPOConfig"], Surrogate]] = {
+    "regular": lambda args: Clip(*args.epsilon_bounds, args.delta),
+    "dual_clip": lambda args: Clip(*args.epsilon_bounds, args.clip_ratio_c or 3.0),
+    "gspo": lambda args: Clip(*args.epsilon_bounds, args.delta),
+    "cispo": lambda args: surrogates.Cispo(
+        cap=5.0 if args.epsilon_high is None else args.epsilon_high,
+        floor=1 - args.cispo_eps_clip_low,
+        from_sampler=args.cispo_anchor == "rollout",
+    ),
+    "sapo": lambda args: surrogates.Sapo(args.sapo_temperature_pos, args.sapo_temperature_neg),
+    "vespo": lambda args: surrogates.Vespo(
+        args.vespo_k_pos, args.vespo_lambda_pos, args.vespo_k_neg, args.vespo_lambda_neg
+    ),
+    "dppo": lambda args: surrogates.TrustRegion(
+        cast(Divergence, args.divergence_type), *args.epsilon_bounds, args.clip_ratio_c or 20.0, args.divergence_topk
+    ),
+    "rollout_is": lambda args: surrogates.RolloutIS(*args.epsilon_bounds),
+    "importance_sampling": lambda _: surrogates.ImportanceSampling(),
+    "cross_entropy": lambda _: surrogates.Imitation(),
+    "clip_cov": lambda args: surrogates.ClipCov(
+        Clip(*args.epsilon_bounds, args.delta), args.clip_cov_ratio, args.clip_cov_lb, args.clip_cov_ub
+    ),
+    "kl_cov": lambda args: surrogates.KLCov(args.kl_cov_frac, args.ppo_kl_coef),
+}
+# Each of TRL's loss types is a policy term together with a way of averaging.
+LOSS_TYPES: dict[str, tuple[str, Reduction]] = {
+    "dapo": ("regular", "generation"),
+    "grpo": ("regular", "sequence"),
+    "bnpo": ("regular", "token"),
+    "dr_grpo": ("regular", "constant"),
+    "luspo": ("regular", "sum"),
+    "cispo": ("cispo", "generation"),
+    "sapo": ("sapo", "sequence"),
+    "vespo": ("vespo", "generation"),
+}
+REDUCTIONS: dict[str, Reduction] = {
+    "token_mean": "token",
+    "token_mean_legacy": "token",
+    "sequence_mean": "sequence",
+    "seq_mean_token_sum_norm": "constant",
+    "prompt_mean": "prompt",
+}
+
+
+def _term(*names: str, words: str, only_warns: bool = False) -> Needs:
+    """Makes the need that the policy term is one of these."""
+    return Needs(lambda args: surrogate_name(args) in names, words, only_warns)
+
+
+_USE_EPSILON = ("regular", "dual_clip", "gspo", "clip_cov", "dppo", "rollout_is")
+_NO_OWN_CAP = _term("regular", "gspo", "clip_cov", words="a loss that clips and has no cap of its own")
+_OWN_CAP = _term("dual_clip", "dppo", words="policy_loss_type dual_clip or dppo")
+_FIXED_LEVEL = ("vespo", "dppo", "gspo", "cross_entropy")
+_ANY_LEVEL = Needs(lambda args: surrogate_name(args) not in _FIXED_LEVEL, "a loss that has a choice of ratios")
+_CISPO = _term("cispo", words="the cispo loss")
+_SAPO = _term("sapo", words="the sapo loss", only_warns=True)
+_VESPO = _term("vespo", words="the vespo loss", only_warns=True)
+_DPPO = needs_value("policy_loss_type", "dppo")
+_TOP_K = Needs(lambda args: args.divergence_type.startswith("topk"), "divergence_type topk_tv or topk_kl")
+_CLIP_COV = needs_value("policy_loss_type", "clip_cov")
+_KL_COV = needs_value("policy_loss_type", "kl_cov")
 
 
 @dataclass
-class GRPOConfig(MismatchConfig, PolicyConfig):
-    """Options for `GRPOTrainer`. Those that TRL has keep its names and defaults, and the others start switched off."""
+class PolicyLossOptions:
+    """The policy term of the loss, and how it is averaged."""
 
-    loss_type: str = option("dapo", f"A policy term with its way of averaging: {', '.join(LOSS_TYPES)}.")
-    policy_loss_type: str | None = option(None, f"Another policy term: {', '.join(SURROGATES)}.")
-    loss_reduction: str | None = option(None, f"Another way of averaging: {', '.join(REDUCTIONS)}.")
-    importance_sampling_level: str = option("token", "A policy ratio for each token, or one for each sequence.")
-    delta: float | None = option(None, "A cap on the ratio that also holds for negative advantages.")
-    clip_ratio_c: float | None = option(None, "The cap on the ratio in dual_clip and dppo. Unset: 3 and 20.")
-    cispo_eps_clip_low: float = option(1.0, "cispo's weight is at least 1 minus this, and at most epsilon_high or 5.")
-    cispo_anchor: str = option("old", "Whose logprobs cispo's ratio starts from: old or rollout (the sampler's).")
-    sapo_temperature_pos: float = option(1.0, "How sharply sapo's gate closes under a positive advantage.")
-    sapo_temperature_neg: float = option(1.05, "The same under a negative one.")
-    vespo_k_pos: float = option(2.0, "The power of the ratio in vespo's weight, under a positive advantage.")
-    vespo_lambda_pos: float = option(3.0, "How fast that weight decays for large ratios.")
-    vespo_k_neg: float = option(3.0, "The power under a negative advantage.")
-    vespo_lambda_neg: float = option(2.0, "The decay under a negative advantage.")
-    divergence_type: str = option("binary_tv", f"What dppo's epsilons bound: {', '.join(get_args(Divergence))}.")
-    divergence_topk: int = option(20, "How many of the sampler's likeliest tokens a topk divergence compares.")
-    clip_cov_ratio: float = option(0.0002, "The share of tokens that clip_cov drops.")
-    clip_cov_lb: float = option(1.0, "The lowest covariance of a token that it may drop.")
-    clip_cov_ub: float = option(5.0, "The highest.")
-    kl_cov_frac: float = option(0.2, "The share of tokens that kl_cov ties to their old logprobs.")
-    ppo_kl_coef: float = option(1.0, "The strength of that tie.")
-    top_entropy_quantile: float = option(1.0, "Train on this share of each batch's tokens, the most uncertain.")
-    off_policy_mask_threshold: float | None = option(None, "Skip losers whose mean logprob has fallen this much.")
+    loss_type: Annotated[str, one_of(*LOSS_TYPES)] = option(
+        "dapo", f"A policy term with its way of averaging: {', '.join(LOSS_TYPES)}."
+    )
+    policy_loss_type: Annotated[str | None, one_of(*SURROGATES)] = option(None, "A policy term to replace loss_type's.")
+    loss_reduction: Annotated[str | None, one_of(*REDUCTIONS)] = option(
+        None, "A way of averaging to replace loss_type's."
+    )
+    importance_sampling_level: Annotated[str, one_of("token", "sequence"), _ANY_LEVEL] = option(
+        "token", "Take a policy ratio for each token, or one for each sequence."
+    )
+    delta: Annotated[PositiveFloat | None, _NO_OWN_CAP] = option(
+        None, "A cap on the policy ratio that also holds for negative advantages."
+    )
+    clip_ratio_c: Annotated[PositiveFloat | None, _OWN_CAP] = option(
+        None, "The cap on the policy ratio. Unset: 3 in dual_clip, and 20 in dppo."
+    )
+    cispo_eps_clip_low: Annotated[UnitFloat, _CISPO] = option(
+        1.0, "cispo's weight is at least 1 minus this, and at most epsilon_high or 5."
+    )
+    cispo_anchor: Annotated[str, one_of("old", "rollout"), _CISPO] = option(
+        "old", "Whose logprobs cispo's ratio starts from: old or rollout (the sampler's)."
+    )
+    sapo_temperature_pos: Annotated[PositiveFloat, _SAPO] = option(
+        1.0, "How sharply sapo's gate closes under a positive advantage."
+    )
+    sapo_temperature_neg: Annotated[PositiveFloat, _SAPO] = option(
+        1.05, "How sharply sapo's gate closes under a negative advantage."
+    )
+    vespo_k_pos: Annotated[FiniteFloat, _VESPO] = option(2.0, "The ratio's power in vespo, for a positive advantage.")
+    vespo_lambda_pos: Annotated[FiniteFloat, _VESPO] = option(
+        3.0, "How fast vespo's weight decays for large ratios, under a positive advantage."
+    )
+    vespo_k_neg: Annotated[FiniteFloat, _VESPO] = option(3.0, "The ratio's power in vespo, for a negative advantage.")
+    vespo_lambda_neg: Annotated[FiniteFloat, _VESPO] = option(
+        2.0, "How fast vespo's weight decays for large ratios, under a negative advantage."
+    )
+    divergence_type: Annotated[str, one_of(*get_args(Divergence)), _DPPO] = option(
+        "binary_tv", f"What dppo's epsilons bound: {', '.join(get_args(Divergence))}."
+    )
+    divergence_topk: Annotated[PositiveInt, _TOP_K] = option(
+        20, "How many of the sampler's likeliest tokens a topk divergence compares."
+    )
+    clip_cov_ratio: Annotated[UnitFloat, _CLIP_COV] = option(0.0002, "The share of tokens that clip_cov drops.")
+    clip_cov_lb: Annotated[FiniteFloat, _CLIP_COV] = option(1.0, "The lowest covariance that clip_cov may drop.")
+    clip_cov_ub: Annotated[FiniteFloat, _CLIP_COV] = option(5.0, "The highest covariance that clip_cov may drop.")
+    kl_cov_frac: Annotated[UnitFloat, _KL_COV] = option(0.2, "The share of tokens that get kl_cov's KL penalty.")
+    ppo_kl_coef: Annotated[NonNegativeFloat, _KL_COV] = option(1.0, "Weight of kl_cov's KL from the old logprobs.")
+    top_entropy_quantile: UnitFloat = option(1.0, "Train on this share of each batch's tokens, the most uncertain.")
+    off_policy_mask_threshold: NonNegativeFloat | None = option(
+        None, "Skip a completion with a negative advantage if its mean logprob has fallen by this much."
+    )
+
+
+_ADAPTIVE_KL = needs_value("kl_ctrl_type", "adaptive")
+_AdaptiveEntropy = Annotated[FiniteFloat, needs_option("use_adaptive_entropy", only_warns=True)]
+
+
+@dataclass
+class RegularizationOptions:
+    """The penalty for KL from the reference, and the bonus for entropy."""
 
     use_bias_correction_kl: bool = option(True, "Weight the KL term by the policy ratio.")
-    kl_estimator_type: str = option("k3", f"How KL is estimated: {', '.join(get_args(kl.Estimator))}.")
-    use_kl_in_reward: bool = option(False, "Take the KL from the reward, instead of adding it to the loss.")
-    kl_ctrl_type: str = option("fixed", "fixed, or adaptive to move beta until the KL in the reward meets kl_target.")
-    kl_target: float = option(0.1, "The KL for each token that the adaptive beta aims at.")
-    kl_horizon: int = option(10000, "beta moves by about a fifth, at most, in this many completions.")
-    entropy_coef: float = option(0.0, "Weight of a bonus for entropy.")
-    use_adaptive_entropy: bool = option(False, "Pay the bonus only below entropy_target, and adapt its weight.")
-    entropy_target: float = option(0.2, "The mean entropy, in nats, below which the weight rises.")
-    entropy_coef_delta: float = option(0.005, "How much the weight rises or falls at each step.")
-    entropy_coef_min: float = option(0.0, "The lowest that it falls to.")
-    entropy_coef_max: float = option(1.0, "The highest that it rises to.")
+    kl_estimator_type: Annotated[str, one_of(*get_args(kl.Estimator)), KL_PENALTY] = option(
+        "k3", "How KL is estimated."
+    )
+    use_kl_in_reward: Annotated[bool, KL_PENALTY] = option(False, "Charge the KL to the reward, and not to the loss.")
+    kl_ctrl_type: Annotated[str, one_of("fixed", "adaptive"), needs_option("use_kl_in_reward")] = option(
+        "fixed", "adaptive moves beta until the KL in the reward meets kl_target."
+    )
+    kl_target: Annotated[PositiveFloat, _ADAPTIVE_KL] = option(0.1, "The KL per token that an adaptive beta aims at.")
+    kl_horizon: Annotated[PositiveInt, _ADAPTIVE_KL] = option(
+        10000, "An adaptive beta moves by about a fifth, at most, in this many completions."
+    )
+    entropy_coef: FiniteFloat = option(0.0, "Weight of a bonus for entropy.")
+    use_adaptive_entropy: bool = option(False, "Pay the entropy bonus only below entropy_target, and adapt its weight.")
+    entropy_target: _AdaptiveEntropy = option(0.2, "The mean entropy, in nats, below which entropy_coef rises.")
+    entropy_coef_delta: _AdaptiveEntropy = option(0.005, "How much entropy_coef rises or falls at each step.")
+    entropy_coef_min: _AdaptiveEntropy = option(0.0, "The lowest that entropy_coef falls to.")
+    entropy_coef_max: _AdaptiveEntropy = option(1.0, "The highest that entropy_coef rises to.")
 
-    advantage_estimator: str = option("grpo", f"From rewards to advantages: {', '.join(get_args(Estimator))}.")
-    scale_rewards: str = option("group", "Divide advantages by the deviation of the group or the batch, or none.")
-    multi_objective_aggregation: str = option("sum_then_normalize", "Or normalize_then_sum, for each reward alone.")
-    advantage_batch_normalize: bool = option(False, "Give advantages mean 0 and variance 1 over the batch's tokens.")
-    gamma: float = option(1.0, "The discount for each token, in reinforce++ and gae.")
-    lambd: float = option(1.0, "gae's trust in sampled returns: 1 is all, and 0 takes the critic's next value.")
-    critic_model_name_or_path: str | None = option(None, "gae's critic. Unset: a copy of the model.")
-    critic_learning_rate: float | None = option(None, "The critic's peak learning rate. Unset: the model's.")
-    value_clip: float | None = option(0.2, "How far a value may move before its error is clipped.")
 
-    num_remains_in_group: int | None = option(None, "Train on this many of each group, chosen by group_filter.")
-    group_filter: str | None = option(None, f"Which completions remain: {' or '.join(MEASURES)}.")
-    dynamic_sampling_type: str | None = option(None, "For flat groups, sample (filter) or copy (replace) others.")
-    max_sample_batches: int = option(30, "The most batches that dynamic sampling draws to fill one.")
-    min_replace_ratio: float = option(0.3, "replace samples on until more than this share of a batch varies.")
-    zero_variance_filter: bool = option(False, "Leave flat groups out of the loss and of its count of tokens.")
-    replay_buffer_size: int = option(0, "Earlier groups kept to stand in for flat ones.")
+_GAE = needs_value("advantage_estimator", "gae")
+_GROUPS = Needs(lambda args: args.num_generations > 1, "num_generations of 2 or more")
+_GROUP_BASELINE = Needs(lambda args: args.compares_groups, "advantage_estimator grpo, rloo or maxrl")
+_RETURNS = Needs(lambda args: not args.compares_groups, "advantage_estimator reinforce++ or gae")
+_SUMMED = Needs(
+    lambda args: args.advantage_estimator == "grpo" and args.multi_objective_aggregation == "sum_then_normalize",
+    'advantage_estimator="grpo" and sum_then_normalize',
+)
 
-    cast_lm_head_to_fp32: bool = option(False, "Needs bf16=False, which computes every layer in float32.")
 
-    _ledger: ClassVar[Ledger] = (
-        MismatchConfig._ledger
-        | PolicyConfig._ledger
-        | honoured("loss_type", one_of(*LOSS_TYPES))
-        | honoured("policy_loss_type", one_of(*SURROGATES).or_none())
-        | honoured("loss_reduction", one_of(*REDUCTIONS).or_none())
-        | honoured("importance_sampling_level", one_of("token", "sequence"))
-        | honoured("cispo_anchor", one_of("old", "rollout"))
-        | honoured("divergence_type", one_of(*get_args(Divergence)))
-        | honoured("kl_estimator_type", one_of(*get_args(kl.Estimator)))
-        | honoured("kl_ctrl_type", one_of("fixed", "adaptive"))
-        | honoured("advantage_estimator", one_of(*get_args(Estimator)))
-        | honoured("scale_rewards", one_of("group", "batch", "none"))
-        | honoured("multi_objective_aggregation", one_of("sum_then_normalize", "normalize_then_sum"))
-        | honoured("group_filter", one_of(*MEASURES).or_none())
-        | honoured("dynamic_sampling_type", one_of("filter", "replace").or_none())
-        | honoured("critic_model_name_or_path", Values(lambda value: isinstance(value, str), "a string").or_none())
-        | honoured("delta clip_ratio_c value_clip", POSITIVE.or_none())
-        | honoured("off_policy_mask_threshold critic_learning_rate", NON_NEGATIVE.or_none())
-        | honoured("sapo_temperature_pos sapo_temperature_neg kl_target", POSITIVE)
-        | honoured("vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg clip_cov_lb clip_cov_ub", FINITE)
-        | honoured("entropy_coef entropy_target entropy_coef_delta entropy_coef_min entropy_coef_max", FINITE)
-        | honoured("ppo_kl_coef", NON_NEGATIVE)
-        | honoured("cispo_eps_clip_low clip_cov_ratio kl_cov_frac gamma lambd min_replace_ratio", SHARE)
-        | honoured("top_entropy_quantile", SHARE)
-        | honoured("num_generations divergence_topk kl_horizon max_sample_batches", at_least(1))
-        | honoured("num_remains_in_group", at_least(2).or_none())
-        | honoured("replay_buffer_size", at_least(0))
-        | honoured("use_bias_correction_kl use_kl_in_reward use_adaptive_entropy", SWITCH)
-        | honoured("advantage_batch_normalize zero_variance_filter cast_lm_head_to_fp32", SWITCH)
+@dataclass
+class AdvantageOptions:
+    """How rewards become advantages, and the critic that gae needs for it."""
+
+    advantage_estimator: Annotated[str, one_of(*get_args(Estimator))] = option("grpo", "How rewards become advantages.")
+    scale_rewards: Annotated[str, one_of("group", "batch", "none"), _SUMMED] = option(
+        "group", "Divide advantages by the deviation of the group or the batch, or by none."
+    )
+    multi_objective_aggregation: Annotated[str, one_of("sum_then_normalize", "normalize_then_sum"), _GROUPS] = option(
+        "sum_then_normalize", "Normalize the sum of the rewards, or each reward alone."
+    )
+    advantage_batch_normalize: Annotated[bool, _GROUP_BASELINE] = option(
+        False, "Give advantages mean 0 and variance 1 over the batch's tokens."
+    )
+    gamma: Annotated[UnitFloat, _RETURNS] = option(1.0, "The discount from one token to the next.")
+    lambd: Annotated[UnitFloat, _GAE] = option(1.0, "GAE's lambda: 1 trusts the rewards alone, 0 the critic alone.")
+    critic_model_name_or_path: Annotated[str | None, text(), _GAE] = option(
+        None, "The critic. Unset: a copy of the model under a new head."
+    )
+    critic_learning_rate: Annotated[NonNegativeFloat | None, _GAE] = option(
+        None, "The critic's peak learning rate. Unset: the model's."
+    )
+    value_clip: Annotated[PositiveFloat | None, _GAE] = option(0.2, "How far the critic's value may move unclipped.")
+
+    @property
+    def compares_groups(self) -> bool:
+        return self.advantage_estimator in ("grpo", "rloo", "maxrl")
+
+
+@dataclass
+class SelectionOptions:
+    """Which completions and groups are trained on. A group is flat if all of its rewards are equal."""
+
+    num_remains_in_group: Annotated[int | None, at_least(2)] = option(
+        None, "Train on this many completions of each group, chosen by group_filter."
+    )
+    group_filter: Annotated[str | None, one_of(*MEASURES), needs_option("num_remains_in_group")] = option(
+        None, f"What chooses the completions that remain: {' or '.join(MEASURES)}."
+    )
+    dynamic_sampling_type: Annotated[str | None, one_of("filter", "replace"), _GROUPS] = option(
+        None, "In place of flat groups, sample others (filter) or copy others (replace)."
+    )
+    max_sample_batches: Annotated[PositiveInt, needs_option("dynamic_sampling_type")] = option(
+        30, "The most batches that are sampled to fill one."
+    )
+    min_replace_ratio: Annotated[UnitFloat, needs_value("dynamic_sampling_type", "replace")] = option(
+        0.3, "Go on sampling until more than this share of a batch's groups is not flat."
+    )
+    zero_variance_filter: Annotated[bool, _GROUPS] = option(False, "Leave flat groups out of the loss and its count.")
+    replay_buffer_size: Annotated[NonNegativeInt, _GROUPS] = option(0, "Earlier groups kept to stand in for flat ones.")
+
+
+@dataclass
+class GRPOConfig(
+    SelectionOptions,
+    AdvantageOptions,
+    RegularizationOptions,
+    PolicyLossOptions,
+    ImportanceSamplingOptions,
+    PolicyOptions,
+    ReferenceOptions,
+    OnlineConfig,
+):
+    """Options for `GRPOTrainer`. Those that TRL has keep its names and defaults, and the others start switched off."""
+
+    num_generations: PositiveInt = inherited()
+    epsilon: Annotated[float, _term(*_USE_EPSILON, words="a loss that clips")] = inherited()
+    epsilon_high: Annotated[float | None, _term(*_USE_EPSILON, "cispo", words="a loss that clips")] = inherited()
+    cast_lm_head_to_fp32: bool = option(
+        False, "Compute the head in float32. It needs bf16=False, which widens every layer."
     )
 
     def validate(self) -> None:
@@ -129,18 +273,27 @@ class GRPOConfig(MismatchConfig, PolicyConfig):
             if is_wrong:
                 raise InputError(message)
 
-    def _uncorrected_loss(self) -> PolicyLoss:
-        return policy_loss(self)
-
-    @property
-    def _compares_groups(self) -> bool:
-        return self.advantage_estimator in ("grpo", "rloo", "maxrl")
+    def uncorrected_loss(self) -> PolicyLoss:
+        name = surrogate_name(self)
+        return PolicyLoss(
+            SURROGATES[name](self),
+            level="sequence_token" if name == "gspo" else cast(Level, self.importance_sampling_level),
+            beta=0.0 if self.use_kl_in_reward else self.beta,
+            kl_estimator=cast(kl.Estimator, self.kl_estimator_type),
+            bias_correction=self.use_bias_correction_kl,
+            top_entropy_quantile=self.top_entropy_quantile,
+            off_policy_threshold=self.off_policy_mask_threshold,
+            # The adaptive bonus waits for a step whose entropy was low.
+            entropy_coef=0.0 if self.use_adaptive_entropy else self.entropy_coef or None,
+            temperature=self.sampling_options()["temperature"],
+        )
 
     def _conflicts(self) -> list[tuple[object, str]]:
+        """Pairs each combination of options that cannot be served with its message."""
         own_term, own_reduction = LOSS_TYPES[self.loss_type]
         return [
             (
-                self.num_generations == 1 and self._compares_groups,
+                self.num_generations == 1 and self.compares_groups,
                 'num_generations=1 leaves nothing to compare. Make it 2 or more, or use advantage_estimator="gae".',
             ),
             (
@@ -183,56 +336,86 @@ class GRPOConfig(MismatchConfig, PolicyConfig):
             (self.clip_cov_lb >= self.clip_cov_ub, "clip_cov_lb leaves no room below clip_cov_ub. Lower it."),
         ]
 
-    def _requirements(self) -> list[Condition]:
-        term, estimator = surrogate_name(self), self.advantage_estimator
-        bounded = term in (*_CLIPPED, "dppo", "rollout_is")
-        summed = self.multi_objective_aggregation == "sum_then_normalize"
-        return [
-            *super()._requirements(),
-            ("epsilon", bounded, "a loss that clips"),
-            ("epsilon_high", bounded or term == "cispo", "a loss that clips"),
-            ("delta", term in _CLIPPED and term != "dual_clip", "a loss that clips and has no cap of its own"),
-            (
-                "importance_sampling_level",
-                term not in ("vespo", "dppo", "gspo", "cross_entropy"),
-                "a loss that has a choice of ratios",
-            ),
-            ("clip_ratio_c", term in ("dual_clip", "dppo"), "policy_loss_type dual_clip or dppo"),
-            ("cispo_eps_clip_low cispo_anchor", term == "cispo", "the cispo loss"),
-            ("divergence_type", term == "dppo", 'policy_loss_type="dppo"'),
-            ("divergence_topk", self.divergence_type.startswith("topk"), "divergence_type topk_tv or topk_kl"),
-            ("clip_cov_ratio clip_cov_lb clip_cov_ub", term == "clip_cov", 'policy_loss_type="clip_cov"'),
-            ("kl_cov_frac ppo_kl_coef", term == "kl_cov", 'policy_loss_type="kl_cov"'),
-            ("kl_estimator_type use_kl_in_reward", self.beta, "beta above 0"),
-            ("kl_ctrl_type", self.use_kl_in_reward, "use_kl_in_reward"),
-            ("kl_target kl_horizon", self.kl_ctrl_type == "adaptive", 'kl_ctrl_type="adaptive"'),
-            ("scale_rewards", estimator == "grpo" and summed, 'advantage_estimator="grpo" and sum_then_normalize'),
-            ("advantage_batch_normalize", self._compares_groups, "advantage_estimator grpo, rloo or maxrl"),
-            ("gamma", not self._compares_groups, "advantage_estimator reinforce++ or gae"),
-            (
-                "lambd critic_model_name_or_path critic_learning_rate value_clip",
-                estimator == "gae",
-                'advantage_estimator="gae"',
-            ),
-            ("group_filter", self.num_remains_in_group, "num_remains_in_group"),
-            (
-                "dynamic_sampling_type zero_variance_filter replay_buffer_size multi_objective_aggregation",
-                self.num_generations > 1,
-                "num_generations of 2 or more",
-            ),
-            ("max_sample_batches", self.dynamic_sampling_type, "dynamic_sampling_type"),
-            ("min_replace_ratio", self.dynamic_sampling_type == "replace", 'dynamic_sampling_type="replace"'),
-        ]
 
-    def _tunings(self) -> list[Condition]:
-        term = surrogate_name(self)
-        return [
-            *super()._tunings(),
-            ("sapo_temperature_pos sapo_temperature_neg", term == "sapo", "the sapo loss"),
-            ("vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg", term == "vespo", "the vespo loss"),
-            (
-                "entropy_target entropy_coef_delta entropy_coef_min entropy_coef_max",
-                self.use_adaptive_entropy,
-                "use_adaptive_entropy",
-            ),
-        ]
+def surrogate_name(options: PolicyLossOptions) -> str:
+    return options.policy_loss_type or LOSS_TYPES[options.loss_type][0]
+
+
+def reduction(options: PolicyLossOptions) -> Reduction:
+    return REDUCTIONS[options.loss_reduction] if options.loss_reduction else LOSS_TYPES[options.loss_type][1]
+
+
+def credit(options: AdvantageOptions) -> Credit:
+    each = options.multi_objective_aggregation == "normalize_then_sum"
+    return Credit(
+        estimator=cast(Estimator, options.advantage_estimator),
+        scale="batch" if each else cast(Scale, options.scale_rewards),
+        normalize_each_reward=each,
+        gamma=options.gamma,
+        lambd=options.lambd,
+        whiten_advantages=options.advantage_batch_normalize,
+    )
+
+
+_NOT_DPPO = Refused('Set it to "dppo", or use GRPOTrainer.', unless=lambda value: value == "dppo")
+
+
+# The three variants only change defaults, and keep every option of `GRPOConfig`.
+@dataclass
+class DPPOConfig(GRPOConfig):
+    """Options for `DPPOTrainer`, with the defaults of TRL 1.8."""
+
+    policy_loss_type: Annotated[str | None, _NOT_DPPO] = option("dppo", "The policy term, which is always dppo.")
+    epsilon: float = option(0.15, "The divergence from the sampler at which a falling token is left alone.")
+    epsilon_high: float | None = option(0.15, "The divergence from the sampler at which a rising token is left alone.")
+    clip_ratio_c: float | None = option(20.0, "The cap on the ratio to the sampler.")
+    use_bias_correction_kl: bool = inherited(False)
+    max_completion_length: int | None = inherited(256)
+
+
+@dataclass
+class GFPOConfig(GRPOConfig):
+    """Options for `GFPOTrainer`, with the defaults of TRL 1.7."""
+
+    use_bias_correction_kl: bool = inherited(False)
+    max_completion_length: int | None = inherited(256)
+
+    def validate(self) -> None:
+        super().validate()
+        if self.num_remains_in_group is None:
+            warn_once("num_remains_in_group is unset, so nothing is filtered: this is plain GRPO.")
+
+
+@dataclass
+class GRPOWithReplayBufferConfig(GRPOConfig):
+    """Options for `GRPOWithReplayBufferTrainer`."""
+
+    replay_buffer_size: int = inherited(64)
+
+    def validate(self) -> None:
+        super().validate()
+        if not self.replay_buffer_size:
+            warn_once("replay_buffer_size is 0, so nothing is replayed: this is plain GRPO.")
+
+
+def _is_range(value: object) -> bool:
+    if not isinstance(value, list | tuple) or not all(isinstance(end, int | float) for end in value):
+        return False
+    return len(value) == 2 and value[0] < value[1]
+
+
+@dataclass
+class RLOOConfig(ImportanceSamplingOptions, PolicyOptions, ReferenceOptions, OnlineConfig):
+    """Options for `RLOOTrainer`, with the names and defaults of TRL's."""
+
+    num_generations: int = inherited(2)
+    beta: float = option(0.05, "The price of KL from the starting model, taken from the reward. 0: no reference.")
+    normalize_advantages: bool = option(False, "Divide advantages by their deviation over the generation batch.")
+    reward_clip_range: Annotated[list[float] | None, Values(_is_range, "two numbers, the lower first")] = option(
+        None, "The lowest and highest reward that counts."
+    )
+
+    def uncorrected_loss(self) -> PolicyLoss:
+        return PolicyLoss(
+            Clip(*self.epsilon_bounds), level="product", temperature=self.sampling_options()["temperature"]
+        )

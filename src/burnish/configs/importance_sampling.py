@@ -2,202 +2,205 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Annotated
 
-from burnish.configs.base import Condition, option
 from burnish.configs.online import OnlineConfig
-from burnish.configs.options import NON_NEGATIVE, POSITIVE, SWITCH, Ledger, honoured, one_of
+from burnish.configs.options import Needs, NonNegativeFloat, PositiveFloat, needs_value, one_of, option
 from burnish.errors import InputError
 from burnish.objectives.mismatch import Bounds, Correction, Scope, Support, stale_scope
 from burnish.objectives.policy_gradient import PolicyLoss
 from burnish.objectives.surrogates import Clip, ClipCov
 
-_MODES = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
+_MODES = one_of("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 _SCOPES: dict[str, Scope] = {"token": "token", "sequence": "product"}
-_VLLM_TUNINGS = """vllm_importance_sampling_mode vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min
-    vllm_importance_sampling_cap"""
-_THRESHOLDS = """outlier_token_is_threshold_low outlier_token_is_threshold_high token_mask_is_threshold_low
-    token_mask_is_threshold_high"""
-_RANGES = ("geo_mask", "product_mask", "outlier_token_is_threshold", "token_mask_is_threshold")
+
+_SERVERS = Needs(
+    lambda args: _corrects_servers(args, args.uncorrected_loss(), args),
+    "vLLM servers and vllm_importance_sampling_correction, nor where max_staleness, tis_ratio_type or the "
+    "loss itself corrects for the sampler",
+    only_warns=True,
+)
+_RATIO = Needs(lambda args: args.uncorrected_loss().surrogate.reads_ratio, "a loss that has a ratio")
+_OLD_ANCHOR = Needs(
+    lambda args: not args.uncorrected_loss().surrogate.from_sampler,
+    "a loss whose own ratio does not start from the sampler",
+)
+_TOKEN_TIS = Needs(
+    lambda args: _tis_scope(args, args.uncorrected_loss(), args) in ("token", "geometric"), 'tis_ratio_type="token"'
+)
+_SEQUENCE_TIS = Needs(
+    lambda args: _tis_scope(args, args.uncorrected_loss(), args) == "product", 'tis_ratio_type="sequence"'
+)
+_GEOMETRIC = needs_value("sequence_mask_metric", "geometric")
+_PRODUCT = needs_value("sequence_mask_metric", "product")
+_Threshold = Annotated[PositiveFloat | None, _RATIO]
 
 
 @dataclass
-class MismatchConfig(OnlineConfig):
-    """Goes first among a config's bases. The ratio here is a token's probability to the learner over the sampler's."""
+class ImportanceSamplingOptions:
+    """Weights and masks that correct for the sampler. A ratio here is the learner's probability over the sampler's."""
 
     vllm_importance_sampling_correction: bool = option(True, "With vLLM servers, weigh the loss by the ratio to them.")
-    vllm_importance_sampling_mode: str = option("sequence_mask", f"How that weight is bounded: {', '.join(_MODES)}.")
-    vllm_importance_sampling_clip_max: float | None = option(3.0, "Its upper bound.")
-    vllm_importance_sampling_clip_min: float | None = option(None, "Its lower bound.")
-    vllm_importance_sampling_cap: float | None = option(None, "The older name of vllm_importance_sampling_clip_max.")
-
-    tis_ratio_type: str | None = option(None, "Weigh the loss by the ratio to any sampler: token or sequence.")
-    token_tis_ratio_clip_high: float = option(2.0, "The cap on a token's weight.")
-    sequence_tis_ratio_clip_high: float = option(5.0, "The cap on a completion's.")
-    sequence_mask_metric: str | None = option(None, "Drop completions by their ratios' geometric mean or product.")
-    geo_mask_low: float = option(0.99, "The lowest geometric mean that is kept.")
-    geo_mask_high: float = option(1.01, "The highest.")
-    product_mask_low: float = option(0.5, "The lowest product that is kept.")
-    product_mask_high: float = option(2.0, "The highest.")
-    outlier_token_is_threshold_low: float | None = option(None, "Drop a completion if any token's ratio is lower.")
-    outlier_token_is_threshold_high: float | None = option(None, "Drop a completion if any token's ratio is higher.")
-    token_mask_is_threshold_low: float | None = option(None, "Drop a token whose ratio is lower.")
-    token_mask_is_threshold_high: float | None = option(None, "Drop a token whose ratio is higher.")
-
-    _ledger: ClassVar[Ledger] = (
-        OnlineConfig._ledger
-        | honoured("vllm_importance_sampling_correction", SWITCH)
-        | honoured("vllm_importance_sampling_mode", one_of(*_MODES))
-        | honoured("vllm_importance_sampling_clip_max vllm_importance_sampling_cap", POSITIVE.or_none())
-        | honoured("vllm_importance_sampling_clip_min", NON_NEGATIVE.or_none())
-        | honoured("tis_ratio_type", one_of(*_SCOPES).or_none())
-        | honoured("sequence_mask_metric", one_of("geometric", "product").or_none())
-        | honoured("token_tis_ratio_clip_high sequence_tis_ratio_clip_high geo_mask_high product_mask_high", POSITIVE)
-        | honoured("geo_mask_low product_mask_low", NON_NEGATIVE)
-        | honoured(_THRESHOLDS, POSITIVE.or_none())
+    vllm_importance_sampling_mode: Annotated[str, _MODES, _SERVERS] = option(
+        "sequence_mask",
+        "Whether the ratio to a server is a token's or a completion's, and is cut or masked at its bounds.",
+    )
+    vllm_importance_sampling_clip_max: Annotated[PositiveFloat | None, _SERVERS] = option(
+        3.0, "The upper bound on the ratio to a server."
+    )
+    vllm_importance_sampling_clip_min: Annotated[NonNegativeFloat | None, _SERVERS] = option(
+        None, "The lower bound on the ratio to a server."
+    )
+    vllm_importance_sampling_cap: Annotated[PositiveFloat | None, _SERVERS] = option(
+        None, "The older name of vllm_importance_sampling_clip_max."
     )
 
-    def validate(self) -> None:
-        super().validate()
-        for name in _RANGES:
-            if not (bounds := self._range(name, "token")).low <= 1 <= bounds.high:
-                raise InputError(
-                    f"{name}_low and {name}_high would drop the tokens on which sampler and learner agree. "
-                    "Put 1 between them."
-                )
-        if self.max_staleness and not self._uncorrected_loss().surrogate.reads_ratio:
-            raise InputError(
-                "This loss has no ratio, so it cannot correct a stale sample. Choose another, or set max_staleness=0."
-            )
-        self.make_loss()
+    tis_ratio_type: Annotated[str | None, one_of(*_SCOPES), _RATIO, _OLD_ANCHOR] = option(
+        None, "Weigh the loss by each token's or each completion's ratio to any sampler."
+    )
+    token_tis_ratio_clip_high: Annotated[PositiveFloat, _TOKEN_TIS] = option(2.0, "The cap on a token's weight.")
+    sequence_tis_ratio_clip_high: Annotated[PositiveFloat, _SEQUENCE_TIS] = option(
+        5.0, "The cap on a completion's weight."
+    )
+    sequence_mask_metric: Annotated[str | None, one_of("geometric", "product"), _RATIO] = option(
+        None, "Drop completions by the geometric mean or the product of their tokens' ratios."
+    )
+    geo_mask_low: Annotated[NonNegativeFloat, _GEOMETRIC] = option(0.99, "The lowest geometric mean that is kept.")
+    geo_mask_high: Annotated[PositiveFloat, _GEOMETRIC] = option(1.01, "The highest geometric mean that is kept.")
+    product_mask_low: Annotated[NonNegativeFloat, _PRODUCT] = option(0.5, "The lowest product of ratios that is kept.")
+    product_mask_high: Annotated[PositiveFloat, _PRODUCT] = option(2.0, "The highest product of ratios that is kept.")
+    outlier_token_is_threshold_low: _Threshold = option(None, "Drop a completion if any token's ratio is below this.")
+    outlier_token_is_threshold_high: _Threshold = option(None, "Drop a completion if any token's ratio is above this.")
+    token_mask_is_threshold_low: _Threshold = option(None, "Drop a token whose ratio is below this.")
+    token_mask_is_threshold_high: _Threshold = option(None, "Drop a token whose ratio is above this.")
 
-    def _check_stale_servers(self) -> None:
-        """`_support` does, since these losses can be normalised over the tokens that a server drew from."""
-
-    def _uncorrected_loss(self) -> PolicyLoss:
+    def uncorrected_loss(self) -> PolicyLoss:
+        """Builds the method's own loss. Each config that has this group defines it."""
         raise NotImplementedError
 
     def make_loss(self) -> PolicyLoss:
-        """With the corrections that these options ask for."""
-        loss = self._uncorrected_loss()
-        correction = self._correction()
-        if correction and correction.weight and correction.weight.scope != "token" and loss.surrogate.takes_factors:
-            name = 'tis_ratio_type="token"' if self.tis_ratio_type else "vllm_importance_sampling_mode"
+        """Builds the method's loss with the corrections that these options ask for."""
+        assert isinstance(self, OnlineConfig)
+        return corrected_loss(self, self.uncorrected_loss(), self)
+
+    def _check_sampler_logprobs(self) -> None:
+        """Replaces `OnlineConfig`'s check, since these losses can be normalised over the tokens a server drew from."""
+        self.make_loss()
+
+
+def corrected_loss(options: ImportanceSamplingOptions, loss: PolicyLoss, online: OnlineConfig) -> PolicyLoss:
+    """Adds the corrections that `options` ask for to `loss`, for the samples that `online` describes."""
+    for name in ("geo_mask", "product_mask", "outlier_token_is_threshold", "token_mask_is_threshold"):
+        if not (bounds := _bounds(options, name, "token")).low <= 1 <= bounds.high:
             raise InputError(
-                "This loss multiplies the ratios of a completion itself, so it needs a correction for each token. "
-                f"Set {name}{'' if self.tis_ratio_type else ' to token_truncate or token_mask'}."
+                f"{name}_low and {name}_high would drop the tokens on which sampler and learner agree. "
+                "Put 1 between them."
             )
-        return replace(loss, correction=correction, sampler_support=self._support(loss))
-
-    @property
-    def _corrects_servers(self) -> bool:
-        """A ratio that starts from the sampler has corrected for it already, and so has `tis_ratio_type`."""
-        surrogate = self._uncorrected_loss().surrogate
-        is_open = surrogate.reads_ratio and not (surrogate.from_sampler or self.max_staleness or self.tis_ratio_type)
-        return bool(self.uses_vllm_servers and self.vllm_importance_sampling_correction and is_open)
-
-    @property
-    def _tis(self) -> Scope | None:
-        """A clip around a stale sampler would silence the very samples that the steps since have been learning.
-
-        So a clip stays around the learner, and the ratio to the sampler becomes a weight.
-        """
-        if self.tis_ratio_type:
-            return _SCOPES[self.tis_ratio_type]
-        loss = self._uncorrected_loss()
-        return stale_scope(loss.level) if self.max_staleness and isinstance(loss.surrogate, Clip | ClipCov) else None
-
-    def _correction(self) -> Correction | None:
-        weight, masks = None, self._masks()
-        if scope := self._tis:
-            cap = self.sequence_tis_ratio_clip_high if scope == "product" else self.token_tis_ratio_clip_high
-            weight = Bounds(scope, high=cap)
-        elif self._corrects_servers:
-            weight = self._vllm_bounds()
-            if self.vllm_importance_sampling_mode.endswith("mask"):
-                weight, masks = Bounds(weight.scope), [weight, *masks]
-        return Correction(weight, tuple(masks)) if weight or masks else None
-
-    def _vllm_bounds(self) -> Bounds:
-        high, cap = self.vllm_importance_sampling_clip_max, self.vllm_importance_sampling_cap
-        if cap is not None and high not in (3.0, cap):
-            raise InputError("vllm_importance_sampling_cap is the older name of the clip_max option. Set only one.")
-        scope = _SCOPES[self.vllm_importance_sampling_mode.partition("_")[0]]
-        bounds = Bounds(scope, self.vllm_importance_sampling_clip_min or 0.0, cap or high or math.inf)
-        if bounds.low >= bounds.high:
-            raise InputError("vllm_importance_sampling_clip_min leaves no room below the upper bound. Lower it.")
-        return bounds
-
-    def _masks(self) -> list[Bounds]:
-        masks = [
-            self._range("outlier_token_is_threshold", "every_token"),
-            self._range("token_mask_is_threshold", "token"),
-        ]
-        if self.sequence_mask_metric == "geometric":
-            masks.append(self._range("geo_mask", "geometric"))
-        elif self.sequence_mask_metric == "product":
-            masks.append(self._range("product_mask", "product"))
-        return [mask for mask in masks if mask != Bounds(mask.scope)]
-
-    def _range(self, name: str, scope: Scope) -> Bounds:
-        return Bounds(scope, getattr(self, f"{name}_low") or 0.0, getattr(self, f"{name}_high") or math.inf)
-
-    def _support(self, loss: PolicyLoss) -> Support:
-        """Refuses a loss that would read logprobs which the learner cannot reproduce."""
-        filters, penalties = self.server_distortions()
-        if not (filters or penalties):
-            return "vocabulary"
-        if not (remedies := self._ways_not_to_read(loss)):
-            return "unknown"
-        otherwise = f"or else {' and '.join(remedies)}"
-        if penalties:
-            raise InputError(
-                "A server's logprobs include repetition_penalty and the learner's do not, so their ratio would bias "
-                f"the gradient. Leave it out, {otherwise}."
-            )
-        if "top_k" not in filters:
-            raise InputError(
-                f"With {filters[0]}, the learner must know which tokens a server drew from, and vLLM tells only under "
-                f"top_k. Set top_k as well, to 512 say, {otherwise}."
-            )
-        return "candidates"
-
-    def _ways_not_to_read(self, loss: PolicyLoss) -> list[str]:
-        """All that it would take for nothing to depend on the sampler's logprobs."""
-        switch = self.vllm_importance_sampling_correction and loss.surrogate.reads_ratio
-        reasons = {
-            "choose a loss whose ratio does not start from the sampler": loss.surrogate.from_sampler,
-            "set max_staleness=0": self.max_staleness and loss.needs_old_logprobs,
-            "leave out tis_ratio_type": self.tis_ratio_type,
-            "leave out sequence_mask_metric and the thresholds on the ratio": self._masks(),
-            "leave out off_policy_mask_threshold": loss.off_policy_threshold is not None,
-            "set vllm_importance_sampling_correction=False": switch,
-        }
-        return [remedy for remedy, holds in reasons.items() if holds]
-
-    def _requirements(self) -> list[Condition]:
-        surrogate = self._uncorrected_loss().surrogate
-        return [
-            *super()._requirements(),
-            (f"tis_ratio_type sequence_mask_metric {_THRESHOLDS}", surrogate.reads_ratio, "a loss that has a ratio"),
-            ("tis_ratio_type", not surrogate.from_sampler, "a loss whose own ratio does not start from the sampler"),
-            ("token_tis_ratio_clip_high", self._tis in ("token", "geometric"), 'tis_ratio_type="token"'),
-            ("sequence_tis_ratio_clip_high", self._tis == "product", 'tis_ratio_type="sequence"'),
-            (
-                "geo_mask_low geo_mask_high",
-                self.sequence_mask_metric == "geometric",
-                'sequence_mask_metric="geometric"',
-            ),
-            (
-                "product_mask_low product_mask_high",
-                self.sequence_mask_metric == "product",
-                'sequence_mask_metric="product"',
-            ),
-        ]
-
-    def _tunings(self) -> list[Condition]:
-        needs = (
-            "vLLM servers and vllm_importance_sampling_correction, nor where max_staleness, tis_ratio_type or the "
-            "loss itself corrects for the sampler"
+    if online.max_staleness and not loss.surrogate.reads_ratio:
+        raise InputError(
+            "This loss has no ratio, so it cannot correct a stale sample. Choose another, or set max_staleness=0."
         )
-        return [*super()._tunings(), (_VLLM_TUNINGS, self._corrects_servers, needs)]
+    correction = _correction(options, loss, online)
+    if correction and correction.weight and correction.weight.scope != "token" and loss.surrogate.takes_factors:
+        remedy = (
+            'tis_ratio_type="token"'
+            if options.tis_ratio_type
+            else "vllm_importance_sampling_mode to token_truncate or token_mask"
+        )
+        raise InputError(
+            f"This loss multiplies the ratios of a completion itself, so it needs a correction for each token. "
+            f"Set {remedy}."
+        )
+    return replace(loss, correction=correction, sampler_support=_support(options, loss, online))
+
+
+def _correction(options: ImportanceSamplingOptions, loss: PolicyLoss, online: OnlineConfig) -> Correction | None:
+    weight, masks = None, _masks(options)
+    if scope := _tis_scope(options, loss, online):
+        cap = options.sequence_tis_ratio_clip_high if scope == "product" else options.token_tis_ratio_clip_high
+        weight = Bounds(scope, high=cap)
+    elif _corrects_servers(options, loss, online):
+        weight = _vllm_bounds(options)
+        if options.vllm_importance_sampling_mode.endswith("mask"):
+            weight, masks = Bounds(weight.scope), [weight, *masks]
+    return Correction(weight, tuple(masks)) if weight or masks else None
+
+
+def _tis_scope(options: ImportanceSamplingOptions, loss: PolicyLoss, online: OnlineConfig) -> Scope | None:
+    """Chooses the scope of truncated importance sampling, which stale samples under a clipped loss always get.
+
+    If the ratio were clipped against an old sampler, the tokens that recent steps have already improved would fall
+    outside the clip range and get no gradient. So the clip stays around the learner, and the ratio becomes a weight.
+    """
+    if options.tis_ratio_type:
+        return _SCOPES[options.tis_ratio_type]
+    return stale_scope(loss.level) if online.max_staleness and isinstance(loss.surrogate, Clip | ClipCov) else None
+
+
+def _corrects_servers(options: ImportanceSamplingOptions, loss: PolicyLoss, online: OnlineConfig) -> bool:
+    """Says whether TRL's correction for vLLM servers applies. It does not where another corrects for the sampler."""
+    is_corrected = loss.surrogate.from_sampler or online.max_staleness or options.tis_ratio_type
+    is_asked_for = online.uses_vllm_servers and options.vllm_importance_sampling_correction
+    return bool(is_asked_for and loss.surrogate.reads_ratio and not is_corrected)
+
+
+def _vllm_bounds(options: ImportanceSamplingOptions) -> Bounds:
+    high, cap = options.vllm_importance_sampling_clip_max, options.vllm_importance_sampling_cap
+    if cap is not None and high not in (3.0, cap):
+        raise InputError("vllm_importance_sampling_cap is the older name of the clip_max option. Set only one.")
+    scope = _SCOPES[options.vllm_importance_sampling_mode.partition("_")[0]]
+    bounds = Bounds(scope, options.vllm_importance_sampling_clip_min or 0.0, cap or high or math.inf)
+    if bounds.low >= bounds.high:
+        raise InputError("vllm_importance_sampling_clip_min leaves no room below the upper bound. Lower it.")
+    return bounds
+
+
+def _masks(options: ImportanceSamplingOptions) -> list[Bounds]:
+    masks = [
+        _bounds(options, "outlier_token_is_threshold", "every_token"),
+        _bounds(options, "token_mask_is_threshold", "token"),
+    ]
+    if options.sequence_mask_metric == "geometric":
+        masks.append(_bounds(options, "geo_mask", "geometric"))
+    elif options.sequence_mask_metric == "product":
+        masks.append(_bounds(options, "product_mask", "product"))
+    return [mask for mask in masks if mask != Bounds(mask.scope)]
+
+
+def _bounds(options: ImportanceSamplingOptions, name: str, scope: Scope) -> Bounds:
+    return Bounds(scope, getattr(options, f"{name}_low") or 0.0, getattr(options, f"{name}_high") or math.inf)
+
+
+def _support(options: ImportanceSamplingOptions, loss: PolicyLoss, online: OnlineConfig) -> Support:
+    """Says which tokens the sampler's logprobs are normalised over, and refuses those that cannot be reproduced."""
+    filters, penalties = online.server_distortions()
+    if not (filters or penalties):
+        return "vocabulary"
+    if not (remedies := _ways_to_ignore_sampler(options, loss, online)):
+        return "unknown"
+    otherwise = f"or else {' and '.join(remedies)}"
+    if penalties:
+        raise InputError(
+            "A server's logprobs include repetition_penalty and the learner's do not, so their ratio would bias "
+            f"the gradient. Leave it out, {otherwise}."
+        )
+    if "top_k" not in filters:
+        raise InputError(
+            f"With {filters[0]}, the learner must know which tokens a server drew from, and vLLM tells only under "
+            f"top_k. Set top_k as well, to 512 say, {otherwise}."
+        )
+    return "candidates"
+
+
+def _ways_to_ignore_sampler(options: ImportanceSamplingOptions, loss: PolicyLoss, online: OnlineConfig) -> list[str]:
+    """Lists the changes that it would take for nothing to depend on the sampler's logprobs."""
+    switch = options.vllm_importance_sampling_correction and loss.surrogate.reads_ratio
+    reasons = {
+        "choose a loss whose ratio does not start from the sampler": loss.surrogate.from_sampler,
+        "set max_staleness=0": online.max_staleness and loss.needs_old_logprobs,
+        "leave out tis_ratio_type": options.tis_ratio_type,
+        "leave out sequence_mask_metric and the thresholds on the ratio": _masks(options),
+        "leave out off_policy_mask_threshold": loss.off_policy_threshold is not None,
+        "set vllm_importance_sampling_correction=False": switch,
+    }
+    return [remedy for remedy, holds in reasons.items() if holds]

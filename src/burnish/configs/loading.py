@@ -15,7 +15,7 @@ _STRETCHED = ("yarn", "linear", "dynamic")  # kinds of rotary embedding whose fa
 
 
 def load_options(args: BaseConfig) -> tuple[dict[str, Any], bool]:
-    """`model_init_kwargs`, and apart from them `trust_remote_code`, which may be given in either place."""
+    """Returns `model_init_kwargs` and, apart from them, `trust_remote_code`, which may be given in either place."""
     assert not isinstance(args.model_init_kwargs, str)
     options = dict(args.model_init_kwargs or {})
     return options, options.pop("trust_remote_code", False) is True or bool(args.trust_remote_code)
@@ -41,10 +41,14 @@ def load_chat(model: Any, args: BaseConfig, processing_class: Any = None) -> Cha
 
 
 def context_length(model: Any, args: BaseConfig) -> int | None:
-    """None for a model that states no limit, as recurrent ones do, and where `args` have no use for it."""
+    """Returns the most tokens that a model takes, or None if it states no limit or `max_length` is not "auto"."""
     if getattr(args, "max_length", None) != "auto":
         return None
-    config = _load(os.fspath(model), args) if isinstance(model, str | os.PathLike) else getattr(model, "config", None)
+    config = (
+        _load_model_config(os.fspath(model), args)
+        if isinstance(model, str | os.PathLike)
+        else getattr(model, "config", None)
+    )
     if not isinstance(config, transformers.PreTrainedConfig):
         return None
     text = config.get_text_config()
@@ -55,7 +59,7 @@ def context_length(model: Any, args: BaseConfig) -> int | None:
     return int(length) if length > 1 else None
 
 
-def _load(name: str, args: BaseConfig) -> Any:
+def _load_model_config(name: str, args: BaseConfig) -> Any:
     options, trust_remote_code = load_options(args)
     if isinstance(options.get("config"), transformers.PreTrainedConfig):
         return options["config"]

@@ -5,27 +5,14 @@ import os
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from burnish.configs.options import (
-    SWITCH,
-    Entry,
-    Values,
-    at_least,
-    check,
-    honoured,
-    one_of,
-    refused,
-    without_effect,
-)
+from burnish.configs.options import SWITCH, NoEffect, Refused, at_least, check, one_of, table
 from burnish.distributed.mesh import Parallel, prepare_cuda
 from burnish.distributed.world import world
 from burnish.errors import InputError
 
-if TYPE_CHECKING:
-    from burnish.configs.base import BaseConfig
-
-_INSTEAD_OF_DEEPSPEED = (
+INSTEAD_OF_DEEPSPEED = (
     'Use FSDP: fsdp="full_shard" for ZeRO stage 3, "shard_grad_op" for stages 1 and 2, and add "offload" to offload.'
 )
 # In the order that accelerate numbers them, from 1.
@@ -34,36 +21,28 @@ _WORDS = (*_STRATEGIES, "offload", "auto_wrap", "true")
 _TRUTH = {"true": True, "yes": True, "false": False, "no": False}
 _OTHER_NAMES = {"offload_params": "cpu_offload"}
 
-PARALLEL = (
-    honoured("fsdp parallelism_config")
-    | honoured("fsdp_config", Values(lambda v: isinstance(v, Mapping | str | Path), "a dict or a JSON file").or_none())
-    | honoured("tensor_parallel_size pipeline_parallel_size", at_least(1))
-    | honoured("learner_backend", one_of("torch", "megatron"))
-    | refused("deepspeed", _INSTEAD_OF_DEEPSPEED)
-)
-
-_FSDP_KEYS = (
-    honoured("cpu_offload activation_checkpointing", SWITCH)
-    | honoured("reshard_after_forward", one_of(True, False, None, *_STRATEGIES))
-    | honoured("sharding_strategy", one_of(*_STRATEGIES).or_none())
-    | honoured("replicas", at_least(1))
-    | refused("xla xla_fsdp_v2 xla_fsdp_grad_ckpt xla_fsdp_settings", "Leave it out.", unless=lambda value: not value)
-    | refused("ignored_modules", "Every layer is sharded. Leave it out.", unless=lambda value: not value)
-    # It is always FSDP2 around each layer, no rank loads a whole model, and checkpoints have one form.
-    | without_effect(
+_FSDP_KEYS = table(
+    {
+        "cpu_offload activation_checkpointing": SWITCH,
+        "reshard_after_forward": one_of(True, False, None, *_STRATEGIES),
+        "sharding_strategy": one_of(*_STRATEGIES).or_none(),
+        "replicas": at_least(1),
+        "xla xla_fsdp_v2 xla_fsdp_grad_ckpt xla_fsdp_settings": Refused("Leave it out.", lambda value: not value),
+        "ignored_modules": Refused("Every layer is sharded. Leave it out.", lambda value: not value),
+        # It is always FSDP2 around each layer, no rank loads a whole model, and checkpoints have one form.
         """version auto_wrap_policy transformer_layer_cls_to_wrap transformer_cls_to_wrap min_num_params
         backward_prefetch forward_prefetch limit_all_gathers use_orig_params sync_module_states
-        cpu_ram_efficient_loading state_dict_type activation_checkpointing_offload"""
-    )
+        cpu_ram_efficient_loading state_dict_type activation_checkpointing_offload""": NoEffect(),
+    }
 )
-_UNKNOWN_KEY = Entry("refused", advice="Use reshard_after_forward, cpu_offload, activation_checkpointing or replicas.")
+_UNKNOWN_KEY = Refused("Use reshard_after_forward, cpu_offload, activation_checkpointing or replicas.")
 _SIZES = ("dp_replicate_size", "dp_shard_size", "tp_size", "cp_size", "sp_size")
 
 
-def parallel_of(args: "BaseConfig") -> Parallel:
-    """Whether there are enough processes for it is for the `Mesh` to say."""
+def parallel_of(args: Any) -> Parallel:
+    """Reads the parallelism from a config or from `burnish serve`'s flags. The `Mesh` checks the process count."""
     if _launched_with("DEEPSPEED"):
-        raise InputError(f"accelerate was told to use DeepSpeed, which is not supported. {_INSTEAD_OF_DEEPSPEED}")
+        raise InputError(f"accelerate was told to use DeepSpeed, which is not supported. {INSTEAD_OF_DEEPSPEED}")
     if _launched_with("MEGATRON_LM"):
         raise InputError(
             'accelerate\'s Megatron-LM plugin is not supported. Set learner_backend="megatron", with '
@@ -80,8 +59,8 @@ def parallel_of(args: "BaseConfig") -> Parallel:
     return _with_sizes(parallel, _sizes(args.parallelism_config))
 
 
-def fsdp_settings(args: "BaseConfig") -> dict[str, Any] | None:
-    """The keys of `fsdp_config`, over the words of `fsdp`, over accelerate's. None if nothing asks for FSDP."""
+def fsdp_settings(args: Any) -> dict[str, Any] | None:
+    """Lays `fsdp_config` over the words of `fsdp`, and those over accelerate's settings. Returns None without FSDP."""
     words, launched = _words(args.fsdp), _launched_with("FSDP")
     if not (words or launched):
         return None
@@ -112,7 +91,7 @@ def _with_fsdp(parallel: Parallel, settings: dict[str, Any]) -> Parallel:
 
 
 def _sizes(config: Any) -> dict[str, int]:
-    """Those above 1 in accelerate's `ParallelismConfig`."""
+    """Returns the sizes above 1 in accelerate's `ParallelismConfig`."""
     given: Mapping[str, Any] = {}
     if is_dataclass(config):
         given = {field.name: getattr(config, field.name) for field in fields(config) if field.name in _SIZES}
@@ -123,7 +102,7 @@ def _sizes(config: Any) -> dict[str, int]:
     for name, size in given.items():
         if name not in _SIZES[:3] and size not in (None, 1):
             raise InputError(f"parallelism_config's {name} is not supported. Use {', '.join(_SIZES[:3])}.")
-        check(f"parallelism_config's {name}", size, Entry("honoured", at_least(1).or_none()))
+        check(f"parallelism_config's {name}", size, at_least(1).or_none())
     return {name: size for name, size in given.items() if size not in (None, 1)}
 
 

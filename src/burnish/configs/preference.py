@@ -1,68 +1,70 @@
-"""The options of the methods that learn from preferences in the data: DPO, KTO and reward modelling."""
+"""The options of the methods that learn from preferences: DPO, KTO, reward modelling and Online DPO."""
 
-from dataclasses import dataclass, field
-from typing import ClassVar
+from dataclasses import dataclass
+from numbers import Real
+from typing import Annotated, Any, ClassVar
 
-from burnish.configs.base import BaseConfig, Condition, length_option, lengths, option
+from burnish.configs.base import BaseConfig, ReferenceOptions, max_length_option
+from burnish.configs.online import OnlineConfig
 from burnish.configs.options import (
-    FINITE,
-    NON_NEGATIVE,
     POSITIVE,
     SWITCH,
-    Ledger,
-    honoured,
+    FiniteFloat,
+    Ignored,
+    MaxLength,
+    Needs,
+    NoEffect,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    Refused,
+    TruncationMode,
+    UnitFloat,
+    Weights,
+    inherited,
+    lengths,
     list_of,
     one_of,
-    without_effect,
+    option,
 )
-from burnish.configs.reference import REFERENCE_LEDGER, SHARE, ReferenceOptions
-from burnish.data import Format, PreferenceFormat, RewardFormat, UnpairedFormat
+from burnish.data import Format, PreferenceFormat, PromptFormat, RewardFormat, UnpairedFormat
 from burnish.errors import InputError
 from burnish.objectives.pair_losses import F_DIVERGENCES, PAIR_LOSSES
 from burnish.objectives.preference import LOSS_TYPES, PreferenceLoss
+
+_ALPHA = Needs(lambda args: args.f_divergence_type == "alpha_divergence", "alpha_divergence", only_warns=True)
+_DISCOPOP = Needs(lambda args: "discopop" in args.loss_type, "the discopop loss", only_warns=True)
+_ONE_PAIR = Refused(
+    "Each step samples one pair for each of its prompts. Leave it out, and set per_device_train_batch_size."
+)
 
 
 @dataclass
 class DPOConfig(ReferenceOptions, BaseConfig):
     """Options for `DPOTrainer`, with the names and defaults of TRL's."""
 
-    learning_rate: float = option(1e-6, "The peak learning rate.")
-    beta: float = option(0.1, "How closely to stay to the reference model: higher is closer.")
-    loss_type: list[str] = field(
-        default_factory=lambda: ["sigmoid"], metadata={"help": f"Losses to add up: {', '.join(LOSS_TYPES)}."}
-    )
-    max_length: int | str | None = length_option("Cut a prompt with its completion to this many tokens.")
-    truncation_mode: str = option("keep_start", "Which end of a long row stays: keep_start or keep_end.")
+    learning_rate: float = inherited(1e-6)
+    beta: PositiveFloat = option(0.1, "How closely to stay to the reference model: higher is closer.")
+    loss_type: Annotated[list[str], list_of(one_of(*LOSS_TYPES))] = option(["sigmoid"], "The losses to add up.")
+    max_length: MaxLength = max_length_option("Cut a prompt with its completion to this many tokens.")
+    truncation_mode: TruncationMode = option("keep_start", "Which end of a long row stays.")
     disable_dropout: bool = option(True, "Turn the model's dropout off.")
-    loss_weights: list[float] | None = option(None, "The weight of each loss. Unset: 1 for all.")
-    label_smoothing: float = option(0.0, "The share of preferences assumed wrong: robust, udpo, exo_pair and aot.")
-    ld_alpha: float | None = option(None, "The weight of tokens past the shorter side's length. Unset: 1.")
+    loss_weights: Weights = option(None, "The weight of each loss. Unset: 1 for all.")
+    label_smoothing: UnitFloat = option(0.0, "The share of preferences assumed wrong: robust, udpo, exo_pair and aot.")
+    ld_alpha: UnitFloat | None = option(None, "The weight of tokens past the shorter side's length. Unset: 1.")
     use_weighting: bool = option(False, "Weigh pairs by their likelihood under the model.")
-    f_divergence_type: str = option("reverse_kl", f"The divergence from the reference: {', '.join(F_DIVERGENCES)}.")
-    f_alpha_divergence_coef: float = option(0.5, "For alpha_divergence: 1 gives reverse_kl, and 0 forward_kl.")
-    discopop_tau: float = option(0.05, "The width of the discopop loss's blend of its two parts.")
+    f_divergence_type: Annotated[str, one_of(*F_DIVERGENCES)] = option(
+        "reverse_kl", "The divergence from the reference."
+    )
+    f_alpha_divergence_coef: Annotated[FiniteFloat, _ALPHA] = option(0.5, "Alpha: 1 gives reverse_kl, 0 forward_kl.")
+    discopop_tau: Annotated[PositiveFloat, _DISCOPOP] = option(0.05, "The width over which discopop blends its parts.")
     precompute_ref_log_probs: bool = option(False, "Run the reference over the data once, and then free it.")
-    precompute_ref_batch_size: int | None = option(None, "No effect: micro_batch_tokens sizes that pass too.")
-    padding_free: bool = option(False, "No effect: the layout decides how rows are joined.")
-    pad_token: str | None = option(None, "No effect: padding never reaches the loss.")
-    activation_offloading: bool = option(False, "No effect: lower micro_batch_tokens to save memory.")
+    precompute_ref_batch_size: Ignored[int | None] = option(None, "No effect: micro_batch_tokens sizes every pass.")
+    padding_free: Ignored[bool] = option(False, "No effect: the layout decides how rows are joined.")
+    pad_token: Ignored[str | None] = option(None, "No effect: padding never reaches the loss.")
+    activation_offloading: Ignored[bool] = option(False, "No effect: lower micro_batch_tokens to save memory.")
 
     format_class: ClassVar[type[Format]] = PreferenceFormat
-    _ledger: ClassVar[Ledger] = (
-        BaseConfig._ledger
-        | REFERENCE_LEDGER
-        | honoured("beta discopop_tau", POSITIVE)
-        | honoured("max_length", lengths(2))
-        | honoured("truncation_mode", one_of("keep_start", "keep_end"))
-        | honoured("disable_dropout use_weighting precompute_ref_log_probs", SWITCH)
-        | honoured("loss_type", list_of(one_of(*LOSS_TYPES)))
-        | honoured("loss_weights", list_of(FINITE).or_none())
-        | honoured("label_smoothing", SHARE)
-        | honoured("ld_alpha", SHARE.or_none())
-        | honoured("f_divergence_type", one_of(*F_DIVERGENCES))
-        | honoured("f_alpha_divergence_coef", FINITE)
-        | without_effect("precompute_ref_batch_size padding_free pad_token activation_offloading")
-    )
 
     def validate(self) -> None:
         if isinstance(self.loss_type, str):
@@ -74,13 +76,6 @@ class DPOConfig(ReferenceOptions, BaseConfig):
                 raise InputError(f"The {name} loss compares a batch's pairs. Raise per_device_train_batch_size from 1.")
         if self.precompute_ref_log_probs and self.sync_ref_model:
             raise InputError("precompute_ref_log_probs fixes the reference, and sync_ref_model moves it. Choose one.")
-
-    def _tunings(self) -> list[Condition]:
-        return [
-            ("discopop_tau", "discopop" in self.loss_type, "the discopop loss"),
-            ("f_alpha_divergence_coef", self.f_divergence_type == "alpha_divergence", "alpha_divergence"),
-            self._sync_tunings,
-        ]
 
     def make_format(self, context: int | None = None) -> Format:
         return self.format_class(self.resolve_max_length(context), self.truncation_mode)
@@ -103,29 +98,21 @@ class DPOConfig(ReferenceOptions, BaseConfig):
 class KTOConfig(ReferenceOptions, BaseConfig):
     """Options for `KTOTrainer`, with the names and defaults of TRL's."""
 
-    learning_rate: float = option(1e-6, "The peak learning rate.")
+    learning_rate: float = inherited(1e-6)
     train_sampling_strategy: str = option("sequential", "sequential: shuffle once. random: shuffle each epoch.")
-    beta: float = option(0.1, "How closely to stay to the reference model: higher is closer.")
-    loss_type: str = option("kto", "The loss: kto, or apo_zero_unpaired, which estimates no KL and is faster.")
-    desirable_weight: float = option(1.0, "The weight of each completion labelled true.")
-    undesirable_weight: float = option(1.0, "The weight of each completion labelled false.")
-    max_length: int | str | None = length_option("Cut a prompt with its completion to this many tokens.")
+    beta: PositiveFloat = option(0.1, "How closely to stay to the reference model: higher is closer.")
+    loss_type: Annotated[str, one_of("kto", "apo_zero_unpaired")] = option(
+        "kto", "The loss. apo_zero_unpaired estimates no KL, and is faster."
+    )
+    desirable_weight: NonNegativeFloat = option(1.0, "The weight of each completion labelled true.")
+    undesirable_weight: NonNegativeFloat = option(1.0, "The weight of each completion labelled false.")
+    max_length: MaxLength = max_length_option("Cut a prompt with its completion to this many tokens.")
     disable_dropout: bool = option(True, "Turn the model's dropout off.")
     precompute_ref_log_probs: bool = option(False, "Run the reference over all rows first, and then free it.")
-    precompute_ref_batch_size: int | None = option(None, "No effect: micro_batch_tokens sizes every forward pass.")
-    activation_offloading: bool = option(False, "No effect: lower micro_batch_tokens to save memory.")
+    precompute_ref_batch_size: Ignored[int | None] = option(None, "No effect: micro_batch_tokens sizes every pass.")
+    activation_offloading: Ignored[bool] = option(False, "No effect: lower micro_batch_tokens to save memory.")
 
     format_class: ClassVar[type[Format]] = UnpairedFormat
-    _ledger: ClassVar[Ledger] = (
-        BaseConfig._ledger
-        | REFERENCE_LEDGER
-        | honoured("beta", POSITIVE)
-        | honoured("loss_type", one_of("kto", "apo_zero_unpaired"))
-        | honoured("desirable_weight undesirable_weight", NON_NEGATIVE)
-        | honoured("max_length", lengths(2))
-        | honoured("disable_dropout precompute_ref_log_probs", SWITCH)
-        | without_effect("precompute_ref_batch_size activation_offloading")
-    )
 
     def validate(self) -> None:
         super().validate()
@@ -133,9 +120,6 @@ class KTOConfig(ReferenceOptions, BaseConfig):
             raise InputError("desirable_weight and undesirable_weight are both 0, so nothing is learnt. Raise one.")
         if self.precompute_ref_log_probs and self.sync_ref_model:
             raise InputError("sync_ref_model moves the reference, which precompute_ref_log_probs fixes. Set only one.")
-
-    def _tunings(self) -> list[Condition]:
-        return [self._sync_tunings]
 
     def make_format(self, context: int | None = None) -> Format:
         return self.format_class(self.resolve_max_length(context))
@@ -145,22 +129,78 @@ class KTOConfig(ReferenceOptions, BaseConfig):
 class RewardConfig(BaseConfig):
     """Options for `RewardTrainer`, with the names and defaults of TRL's."""
 
-    learning_rate: float = option(1e-4, "The peak learning rate.")
-    max_length: int | str | None = length_option("Drop pairs with a side of more tokens than this.")
-    center_rewards_coefficient: float | None = option(None, "Weight of a penalty that keeps rewards around 0.")
+    learning_rate: float = inherited(1e-4)
+    max_length: MaxLength = max_length_option("Drop pairs with a side of more tokens than this.")
+    center_rewards_coefficient: NonNegativeFloat | None = option(None, "Weight of a penalty that keeps rewards near 0.")
     disable_dropout: bool = option(True, "Turn the model's dropout off.")
     pad_token: str | None = option(None, "The token that the saved model skips. Unset: the tokenizer's, or its eos.")
-    activation_offloading: bool = option(False, "No effect: lower micro_batch_tokens to save memory.")
+    activation_offloading: Ignored[bool] = option(False, "No effect: lower micro_batch_tokens to save memory.")
 
     format_class: ClassVar[type[Format]] = RewardFormat
-    _ledger: ClassVar[Ledger] = (
-        BaseConfig._ledger
-        | honoured("max_length", lengths(2))
-        | honoured("center_rewards_coefficient", NON_NEGATIVE.or_none())
-        | honoured("disable_dropout", SWITCH)
-        | honoured("pad_token")
-        | without_effect("activation_offloading")
-    )
 
     def make_format(self, context: int | None = None) -> Format:
         return self.format_class(self.resolve_max_length(context))
+
+
+@dataclass
+class OnlineDPOConfig(OnlineConfig):
+    """Options for `OnlineDPOTrainer`, with the names and defaults of TRL's. The batch size counts prompts."""
+
+    learning_rate: float = inherited(5e-7)
+    beta: Annotated[list[float], list_of(POSITIVE)] = option(
+        [0.1], "How closely to stay to the reference. Several: one for each epoch, and the last goes on."
+    )
+    loss_type: Annotated[str, one_of("sigmoid", "ipo")] = option("sigmoid", "The loss on each sampled pair.")
+    reward_model_path: str | None = option(None, "A reward model, used if there are no reward_funcs.")
+    reward_weights: Weights = option(None, "The weight of each reward function. Unset: 1 for all.")
+    missing_eos_penalty: NonNegativeFloat | None = option(None, "Taken from the score of a completion that is cut off.")
+    max_new_tokens: PositiveInt = option(64, "The most tokens in a completion.")
+    max_completion_length: int | None = option(None, "Another name for max_new_tokens.")
+    max_length: Annotated[int | str | None, lengths(3)] = max_length_option(
+        "Cut a prompt's start to fit a completion in this many tokens."
+    )
+    temperature: float = option(0.9, "Divides the logits in sampling, but not in the loss.")
+    disable_dropout: Annotated[bool, SWITCH] = option(True, "Turn the model's dropout off.")
+    dataloader_drop_last: Annotated[bool, SWITCH] = option(False, "Drop an epoch's last batch if it is short.")
+    shuffle_dataset: Annotated[bool | None, Refused('Set train_sampling_strategy="sequential" to keep the order.')] = (
+        inherited()
+    )
+    num_generations: Annotated[int, _ONE_PAIR] = inherited(2)
+    num_generations_eval: Annotated[int | None, NoEffect("Evaluation samples one pair for each prompt.")] = inherited()
+    generation_batch_size: Annotated[int | None, _ONE_PAIR] = inherited()
+    steps_per_generation: Annotated[int | None, _ONE_PAIR] = inherited()
+    num_iterations: Annotated[int, _ONE_PAIR] = inherited()
+    vllm_gpu_memory_utilization: float = inherited(0.55)
+
+    def validate(self) -> None:
+        beta: Any = self.beta
+        if isinstance(beta, Real):
+            self.beta = [beta]  # type: ignore[list-item]
+        super().validate()
+        if self.max_completion_length and self.max_new_tokens not in (
+            self.max_completion_length,
+            OnlineDPOConfig.max_new_tokens,
+        ):
+            raise InputError("max_completion_length is another name for max_new_tokens. Set only one.")
+        self.make_format()
+
+    def make_format(self, context: int | None = None) -> PromptFormat:
+        length, limit = self.resolve_max_length(context), self.sampling_options()["max_tokens"]
+        if length is None or (self.max_length == "auto" and length - limit < 2):
+            return PromptFormat()
+        if length - limit < 2:
+            raise InputError(
+                f"max_length={self.max_length} leaves no room for a prompt beside max_new_tokens={limit}. "
+                "Raise max_length, or set it to None."
+            )
+        return PromptFormat(length - limit)
+
+    def rows_for_steps(self, num_steps: int) -> int:
+        return BaseConfig.rows_for_steps(self, num_steps)
+
+    def sampling_options(self) -> dict[str, Any]:
+        chosen = super().sampling_options()
+        return chosen | {"max_tokens": chosen["max_tokens"] or self.max_new_tokens}
+
+    def _settle_generation_batch(self) -> None:
+        """There is nothing to settle: a pair is never divided among steps."""

@@ -1,32 +1,65 @@
-"""Reads `generation_kwargs`, which overrides options of sampling under transformers' names, and gives stop strings."""
+"""The options of sampling, and their translation into `SamplingParams`.
+
+`burnish eval --help` reads this module, so it imports torch only when it translates.
+"""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
 
-from burnish.chat import Chat
-from burnish.configs.options import Ledger, check
+from burnish.configs.options import (
+    Kwargs,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    UnitFloat,
+    check,
+    declarations,
+    number,
+    option,
+)
 from burnish.errors import InputError
-from burnish.sampling.params import StopStrings, checked_strings
 
 if TYPE_CHECKING:
+    from burnish.chat import Chat
     from burnish.sampling import SamplingParams
 
-HELP = 'Overrides for the sampling options above, and stop strings, such as {"stop_strings": ["</answer>"]}.'
 # The keys that `generation_kwargs` may hold, and the option that each overrides.
-OPTIONS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")} | {
+_KEYS = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")} | {
     "max_new_tokens": "max_completion_length"
 }
 
 
-def chosen_sampling(args: Any, ledger: Ledger, options: Mapping[str, str] = OPTIONS) -> dict[str, Any]:
-    """The values of `options` in `args`, with its `generation_kwargs` applied, under the names of `SamplingParams`."""
-    chosen = {key: getattr(args, name) for key, name in options.items()} | {"stop_strings": ()}
+@dataclass
+class SamplingOptions:
+    """How the tokens of a completion are drawn."""
+
+    max_completion_length: PositiveInt | None = option(512, "The most tokens in a completion.")
+    temperature: PositiveFloat = option(1.0, "Divides the logits, in sampling and in the loss.")
+    top_p: Annotated[float, number(lambda value: 0 < value <= 1, "above 0 and at most 1")] = option(
+        1.0, "Sample from the likeliest tokens that together have this probability."
+    )
+    top_k: NonNegativeInt | None = option(0, "Sample from this many of the likeliest tokens. 0: from all.")
+    min_p: UnitFloat | None = option(None, "Skip tokens less likely than this share of the likeliest.")
+    repetition_penalty: PositiveFloat = option(1.0, "Above 1, makes tokens that have appeared less likely.")
+    generation_kwargs: Kwargs = option(None, f"Gives stop_strings, or overrides any of {', '.join(_KEYS)}.")
+
+    def sampling_options(self) -> dict[str, Any]:
+        """Returns these options with `generation_kwargs` applied, under the names that `SamplingParams` has."""
+        return apply_generation_kwargs(self, _KEYS)
+
+
+def apply_generation_kwargs(args: Any, keys: Mapping[str, str]) -> dict[str, Any]:
+    """Lays `args.generation_kwargs` over the options of `args`. `keys` names the option that each key overrides."""
+    from burnish.sampling.params import checked_strings
+
+    chosen = {key: getattr(args, name) for key, name in keys.items()} | {"stop_strings": ()}
     for key, value in (args.generation_kwargs or {}).items():
         name = f"generation_kwargs[{key!r}]"
         if key == "stop_strings":
             chosen[key] = () if value is None else checked_strings(value, name)
-        elif key in options:
-            check(name, value, ledger[options[key]])
+        elif key in keys:
+            check(name, value, declarations(args)[keys[key]].rule)
             chosen[key] = value
         elif (key, value) != ("do_sample", True):
             raise InputError(f"{name} is not supported. Use {', '.join(chosen)}.")
@@ -34,9 +67,9 @@ def chosen_sampling(args: Any, ledger: Ledger, options: Mapping[str, str] = OPTI
     return chosen | {"top_k": chosen.get("top_k") or 0}
 
 
-def sampling_params(chosen: Mapping[str, Any], chat: Chat) -> "SamplingParams":
-    """What `chosen_sampling` gave, for a model whose turns end as `chat` says."""
-    from burnish.sampling import SamplingParams  # a config is also read where no model is, as by `burnish inspect`
+def sampling_params(chosen: Mapping[str, Any], chat: "Chat") -> "SamplingParams":
+    """Translates what `sampling_options` returned, for a model whose turns end as `chat` says."""
+    from burnish.sampling.params import SamplingParams, StopStrings
 
     strings = StopStrings(chosen["stop_strings"], chat) if chosen["stop_strings"] else None
     return SamplingParams(**{**chosen, "stop_strings": strings}, stop_tokens=chat.stop_tokens)

@@ -1,57 +1,59 @@
 """The options of supervised fine-tuning."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from burnish.configs.base import BaseConfig, Condition, length_option, lengths, option, switch
-from burnish.configs.options import SWITCH, Ledger, honoured, one_of, refused, without_effect
+from burnish.configs.base import BaseConfig, max_length_option
+from burnish.configs.options import (
+    Ignored,
+    MaxLength,
+    Needs,
+    Refused,
+    TruncationMode,
+    inherited,
+    one_of,
+    option,
+    switch,
+)
 from burnish.data import Format, SupervisedFormat
 from burnish.data.formats.packing import STRATEGIES, PackedFormat
 from burnish.errors import InputError
 from burnish.runtime.logs import warn_once
 
-_PREPARED = {"skip_prepare_dataset": True}
 _PACK_SIZE = 1024
+_PACKING = Needs(lambda args: args.packing or args.eval_packing, "packing", only_warns=True)
+_PREPARED = {"skip_prepare_dataset": True}
+_OTHER_KEYS = Refused(
+    "Its one key is skip_prepare_dataset, which is true or false.",
+    unless=lambda value: value in (None, {}, {"skip_prepare_dataset": False}, _PREPARED),
+)
 
 
 @dataclass
 class SFTConfig(BaseConfig):
     """Options for `SFTTrainer`, with the names and defaults of TRL's."""
 
-    learning_rate: float = option(2e-5, "The peak learning rate.")
+    learning_rate: float = inherited(2e-5)
     dataset_text_field: str = option("text", "The column that holds plain text.")
-    max_length: int | str | None = length_option("Cut longer rows to this many tokens.")
-    truncation_mode: str = option("keep_start", "Which end of a long row stays: keep_start or keep_end.")
+    max_length: MaxLength = max_length_option("Cut longer rows to this many tokens.")
+    truncation_mode: TruncationMode = option("keep_start", "Which end of a long row stays.")
     shuffle_dataset: bool = option(False, "Shuffle the rows even if train_sampling_strategy is sequential.")
     completion_only_loss: bool | None = switch("Train on the completion alone. Unset: if the rows have one.")
     assistant_only_loss: bool = option(False, "Train on the assistant's turns alone.")
-    loss_type: str = option("nll", "The loss: nll, which chunked_nll also names, or dft.")
+    loss_type: Annotated[str, one_of("nll", "chunked_nll", "dft")] = option("nll", "The loss. chunked_nll means nll.")
     packing: bool = option(False, "Count packs of max_length tokens (auto: 1024), not rows, towards the batch size.")
-    packing_strategy: str = option("bfd", "bfd cuts long rows, bfd_split splits them, wrapped joins and slices all.")
+    packing_strategy: Annotated[str, _PACKING] = option(
+        "bfd", "bfd cuts long rows, bfd_split splits them, and wrapped joins and slices all."
+    )
     eval_packing: bool | None = switch("Pack the evaluation rows. Unset: as packing says.")
-    padding_free: bool = option(False, "No effect: the layout decides how rows are joined.")
-    pad_token: str | None = option(None, "No effect: padding never reaches the loss.")
-    activation_offloading: bool = option(False, "No effect: lower micro_batch_tokens to save memory.")
-    dataset_kwargs: dict[str, Any] | str | None = option(
+    padding_free: Ignored[bool] = option(False, "No effect: the layout decides how rows are joined.")
+    pad_token: Ignored[str | None] = option(None, "No effect: padding never reaches the loss.")
+    activation_offloading: Ignored[bool] = option(False, "No effect: lower micro_batch_tokens to save memory.")
+    dataset_kwargs: Annotated[dict[str, Any] | str | None, _OTHER_KEYS] = option(
         None, '{"skip_prepare_dataset": true}: never cut tokenized rows.'
     )
 
     format_class: ClassVar[type[Format]] = SupervisedFormat
-    _ledger: ClassVar[Ledger] = (
-        BaseConfig._ledger
-        | honoured("dataset_text_field")
-        | honoured("max_length", lengths(2))
-        | honoured("truncation_mode", one_of("keep_start", "keep_end"))
-        | honoured("packing eval_packing shuffle_dataset completion_only_loss assistant_only_loss", SWITCH)
-        | honoured("loss_type", one_of("nll", "chunked_nll", "dft"))
-        | honoured("packing_strategy")
-        | refused(
-            "dataset_kwargs",
-            "Its one key is skip_prepare_dataset, which is true or false.",
-            unless=lambda value: value in (None, {}, {"skip_prepare_dataset": False}, _PREPARED),
-        )
-        | without_effect("padding_free pad_token activation_offloading")
-    )
 
     def validate(self) -> None:
         super().validate()
@@ -59,20 +61,6 @@ class SFTConfig(BaseConfig):
             warn_once(f"max_length={self.max_length} has no effect: with skip_prepare_dataset, rows are never cut.")
         if self.packing:
             self._check_packing()
-
-    def _check_packing(self) -> None:
-        prepared, strategy = self.dataset_kwargs == _PREPARED, self.packing_strategy
-        if strategy not in STRATEGIES:
-            raise InputError(f"packing_strategy={strategy!r} is not valid: choose from {', '.join(STRATEGIES)}.")
-        if prepared:
-            raise InputError("packing is part of the preparation that skip_prepare_dataset skips. Leave one out.")
-        if self.max_length is None:
-            raise InputError("packing needs max_length, which is the size of a pack. Set it, or leave it out.")
-        if strategy != "bfd" and self.truncation_mode != "keep_start":
-            raise InputError(f"truncation_mode does not apply, since {strategy} packing cuts nothing. Leave it out.")
-
-    def _tunings(self) -> list[Condition]:
-        return [("packing_strategy", self.packing or self.eval_packing, "packing")]
 
     @property
     def dataset_order_seed(self) -> int | None:
@@ -96,3 +84,14 @@ class SFTConfig(BaseConfig):
                 format = replace(format, max_length=size)
             return PackedFormat(**vars(format), size=size, strategy=self.packing_strategy, seed=self.dataset_order_seed)
         return format
+
+    def _check_packing(self) -> None:
+        prepared, strategy = self.dataset_kwargs == _PREPARED, self.packing_strategy
+        if strategy not in STRATEGIES:
+            raise InputError(f"packing_strategy={strategy!r} is not valid: choose from {', '.join(STRATEGIES)}.")
+        if prepared:
+            raise InputError("packing is part of the preparation that skip_prepare_dataset skips. Leave one out.")
+        if self.max_length is None:
+            raise InputError("packing needs max_length, which is the size of a pack. Set it, or leave it out.")
+        if strategy != "bfd" and self.truncation_mode != "keep_start":
+            raise InputError(f"truncation_mode does not apply, since {strategy} packing cuts nothing. Leave it out.")

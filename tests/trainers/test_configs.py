@@ -1,8 +1,10 @@
 import dataclasses
 import importlib
 import math
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import transformers
@@ -12,7 +14,8 @@ from trl_surface import CURRENT, PATHS, assert_overrides_are_refused, defaults, 
 import burnish
 from burnish import GRPOConfig, InputError, SFTConfig
 from burnish.cli.commands import METHODS
-from burnish.configs import base
+from burnish.configs import base, training_arguments
+from burnish.configs.options import Refused, declarations
 
 SDPO_WORDING = ("reprompt_template", "solution_template", "feedback_template")  # burnish has sentences of its own
 
@@ -20,8 +23,10 @@ SDPO_WORDING = ("reprompt_template", "solution_template", "feedback_template")  
 @pytest.mark.parametrize("method", PATHS)
 def test_every_field_is_classified(method):
     config_class = getattr(burnish, f"{method}Config")
-    assert set(config_class._ledger) == set(defaults(config_class))
-    assert all(entry.advice for entry in config_class._ledger.values() if entry.status == "refused")
+    declared = declarations(config_class)
+    assert set(declared) == set(defaults(config_class)) >= set(training_arguments.RULES)
+    assert all(each.rule.remedy for each in declared.values() if isinstance(each.rule, Refused))
+    assert all(field.metadata["help"] for field in dataclasses.fields(config_class))
     assert next(iter(defaults(config_class))) == "output_dir"
 
 
@@ -30,6 +35,42 @@ def test_a_config_works_at_its_defaults_and_with_hf_argument_parser(method):
     config_class = getattr(burnish, f"{method}Config")
     [args] = transformers.HfArgumentParser(config_class).parse_args_into_dataclasses(["--seed", "3"])
     assert args.to_dict() == config_class(seed=3).to_dict() == dataclasses.replace(args).to_dict()
+
+
+@pytest.mark.parametrize("method", PATHS)
+def test_every_need_reads_only_what_its_config_has(method):
+    """A need is evaluated only for an option that is set, so a misspelt name in one would otherwise wait for a user."""
+    config = getattr(burnish, f"{method}Config")()
+    for declared in declarations(config).values():
+        for needs in declared.needs:
+            needs.holds(config)
+
+
+def test_a_subclass_that_declares_a_field_again_keeps_its_rules():
+    @dataclasses.dataclass
+    class Mine(GRPOConfig):
+        value_clip: float = dataclasses.field(default=0.5, metadata={"help": "Mine."})
+        top_k: "int" = 5
+        verbose: bool = False
+        helper: "NotImported" = None  # noqa: F821
+
+    assert Mine(top_k=None, verbose="very").value_clip == 0.5
+    with pytest.raises(InputError, match="top_k=-1 is not valid"):
+        Mine(top_k=-1)
+    with pytest.raises(InputError, match='value_clip has no effect without advantage_estimator="gae"'):
+        Mine(value_clip=0.2)
+
+
+def test_a_variant_changes_a_default_and_keeps_the_help_and_the_rules():
+    ours, grpos = (cls.__dataclass_fields__["max_completion_length"] for cls in (burnish.DPPOConfig, GRPOConfig))
+    assert (ours.default, grpos.default, ours.metadata) == (256, 512, grpos.metadata)
+    with pytest.raises(InputError, match="max_completion_length=0 is not valid"):
+        burnish.DPPOConfig(max_completion_length=0)
+
+
+def test_the_option_reference_is_up_to_date():
+    tool = runpy.run_path(str(Path(__file__).parents[2] / "tools/option_reference.py"))
+    assert tool["PAGE"].read_text() == tool["page"](), "Run tools/option_reference.py."
 
 
 def test_these_are_all_the_methods_and_each_has_a_command():
