@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar
 
 from burnish.configs.base import BaseConfig
 from burnish.configs.options import (
+    SWITCH,
     Ignored,
     NoEffect,
     NonNegativeFloat,
@@ -26,6 +27,7 @@ from burnish.data import Format, PromptFormat
 from burnish.errors import InputError
 
 _LOGGED = needs_option("log_completions", only_warns=True)
+_UNSCORED = "No effect: no completion is scored."
 _OWN_ENGINE = "No effect: burnish samples with its own engine."
 
 
@@ -62,8 +64,10 @@ class UnscoredOptions:
     """What becomes of `CompletionLogOptions` in the methods that have no rewards."""
 
     log_completions: Annotated[bool, NoEffect("Only methods with rewards record their completions.")] = option(
-        False, "No effect: no completion is scored."
+        False, _UNSCORED
     )
+    log_unique_prompts: Annotated[bool, NoEffect(values=SWITCH)] = option(False, _UNSCORED)
+    num_completions_to_print: Annotated[int | None, NoEffect(values=at_least(0).or_none())] = option(None, _UNSCORED)
 
 
 @dataclass

@@ -74,6 +74,7 @@ class NoEffect:
     """Marks an option that is accepted and cannot change the trained weights. With a notice, setting it warns."""
 
     notice: str = ""
+    values: Values | None = None  # for an option whose value is checked all the same
 
 
 @dataclass(frozen=True)
@@ -229,7 +230,7 @@ def check(name: str, value: Any, rule: Rule, *, changed: bool = True) -> None:
     # Containers stay out of messages, since they may hold tokens and keys.
     shown = f"{name}={redacted({name: value})[name]!r}" if isinstance(value, str | int | float | None) else name
     match rule:
-        case Values(contains, words) if not contains(value):
+        case Values(contains, words) | NoEffect(values=Values(contains, words)) if not contains(value):
             raise InputError(f"{shown} is not valid: it must be {words}.")
         case Refused(remedy, unless) if not (unless(value) if unless else not changed):
             raise InputError(f"{shown} is not supported. {remedy}")
