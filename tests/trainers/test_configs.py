@@ -230,6 +230,15 @@ def test_a_hub_token_is_not_reported():
     assert args.model_init_kwargs["token"] == "hunter2"
 
 
+@pytest.mark.parametrize("method", PATHS)
+def test_repr_shows_every_option_and_no_secret(method):
+    secrets = {"teacher_model_init_kwargs": {"token": "hunter2"}, "vllm_server_base_url": "http://me:hunter2@127.0.0.1"}
+    config_class = getattr(burnish, f"{method}Config")
+    shown = repr(config_class(**{name: value for name, value in secrets.items() if hasattr(config_class, name)}))
+    assert "hunter2" not in shown
+    assert all(f"\n{name}=" in shown for name in defaults(config_class))
+
+
 def test_importing_the_package_does_not_import_torch():
     code = "import sys, burnish; burnish.Sequence, burnish.__version__; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

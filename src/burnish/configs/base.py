@@ -62,7 +62,9 @@ class BaseConfig(TrainingArguments):
     chat_template_path: Annotated[str | None, path("a path or a model's name")] = option(
         None, "A Jinja file, or a model whose chat template to use."
     )
-    chat_template_kwargs: Kwargs = option(None, "Variables for the template. A column of this name overrides each.")
+    chat_template_kwargs: Kwargs = option(
+        None, "Variables for the chat template. A row's column of this name overrides them key by key."
+    )
     processor_kwargs: Kwargs = option(None, "Settings of the image and video processor.")
     fetch_urls: bool = option(False, "Download the images and videos that rows give as URLs.")
     drop_bad_rows: bool = option(False, "Drop and count the rows that have faults, where they would stop the run.")
@@ -94,8 +96,10 @@ class BaseConfig(TrainingArguments):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         resolve_inherited(cls)
-        if "__repr__" not in vars(cls):  # or `dataclass` would write one that shows every token
-            cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
+        # The `__repr__` that `dataclass` writes, for this class or for a group among its bases, would show secrets.
+        if "__repr__" not in vars(cls):
+            parent = next(base for base in cls.__bases__ if issubclass(base, BaseConfig))
+            cls.__repr__ = parent.__repr__  # type: ignore[method-assign]
 
     def __repr__(self) -> str:
         shown = "".join(f"{name}={value},\n" for name, value in sorted(redacted(self).items()))
