@@ -22,16 +22,16 @@ if TYPE_CHECKING:
     from burnish.cli.parser import TrlParser as TrlParser
     from burnish.configs.distillation import DistillationConfig as DistillationConfig
     from burnish.configs.distillation import GKDConfig as GKDConfig
+    from burnish.configs.grpo import DPPOConfig as DPPOConfig
+    from burnish.configs.grpo import GFPOConfig as GFPOConfig
     from burnish.configs.grpo import GRPOConfig as GRPOConfig
-    from burnish.configs.grpo_variants import DPPOConfig as DPPOConfig
-    from burnish.configs.grpo_variants import GFPOConfig as GFPOConfig
-    from burnish.configs.grpo_variants import GRPOWithReplayBufferConfig as GRPOWithReplayBufferConfig
-    from burnish.configs.online_dpo import OnlineDPOConfig as OnlineDPOConfig
+    from burnish.configs.grpo import GRPOWithReplayBufferConfig as GRPOWithReplayBufferConfig
+    from burnish.configs.grpo import RLOOConfig as RLOOConfig
     from burnish.configs.ppo import PPOConfig as PPOConfig
     from burnish.configs.preference import DPOConfig as DPOConfig
     from burnish.configs.preference import KTOConfig as KTOConfig
+    from burnish.configs.preference import OnlineDPOConfig as OnlineDPOConfig
     from burnish.configs.preference import RewardConfig as RewardConfig
-    from burnish.configs.rloo import RLOOConfig as RLOOConfig
     from burnish.configs.self_distillation import SDFTConfig as SDFTConfig
     from burnish.configs.self_distillation import SDPOConfig as SDPOConfig
     from burnish.configs.self_distillation import SSDConfig as SSDConfig
@@ -80,19 +80,19 @@ _HOMES = {
     "Completion": "sequence",
     "DPOConfig": "configs.preference",
     "DPOTrainer": "trainers.preference",
-    "DPPOConfig": "configs.grpo_variants",
+    "DPPOConfig": "configs.grpo",
     "DPPOTrainer": "trainers.grpo_variants",
     "DatasetConfig": "cli.mixture",
     "DatasetMixtureConfig": "cli.mixture",
     "DistillationConfig": "configs.distillation",
     "DistillationTrainer": "trainers.distillation",
-    "GFPOConfig": "configs.grpo_variants",
+    "GFPOConfig": "configs.grpo",
     "GFPOTrainer": "trainers.grpo_variants",
     "GKDConfig": "configs.distillation",
     "GKDTrainer": "trainers.distillation",
     "GRPOConfig": "configs.grpo",
     "GRPOTrainer": "trainers.grpo",
-    "GRPOWithReplayBufferConfig": "configs.grpo_variants",
+    "GRPOWithReplayBufferConfig": "configs.grpo",
     "GRPOWithReplayBufferTrainer": "trainers.grpo_variants",
     "Head": "objectives",
     "InputError": "errors",
@@ -103,12 +103,12 @@ _HOMES = {
     "Method": "trainers.method",
     "ModelConfig": "cli.arguments",
     "Models": "trainers.method",
-    "OnlineDPOConfig": "configs.online_dpo",
+    "OnlineDPOConfig": "configs.preference",
     "OnlineDPOTrainer": "trainers.online_dpo",
     "PPOConfig": "configs.ppo",
     "PPOTrainer": "trainers.ppo",
     "Parallel": "distributed.mesh",
-    "RLOOConfig": "configs.rloo",
+    "RLOOConfig": "configs.grpo",
     "RLOOTrainer": "trainers.grpo",
     "RewardConfig": "configs.preference",
     "RewardTrainer": "trainers.reward",

@@ -75,7 +75,7 @@ def test_the_option_reference_is_up_to_date():
 
 def test_these_are_all_the_methods_and_each_has_a_command():
     trainers = {f"{method}Trainer" for method in PATHS}
-    assert trainers == {name for name in burnish.__all__ if name.endswith("Trainer")}
+    assert trainers == {name for name in burnish.__all__ if name.endswith("Trainer")} - {"Trainer"}
     assert trainers == {method.trainer.removeprefix("burnish:") for method in METHODS.values()}
 
 

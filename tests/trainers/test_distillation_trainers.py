@@ -18,6 +18,7 @@ from trl_surface import as_in_trl
 import burnish
 from burnish import InputError, Sequence
 from burnish.algorithms.sdpo import Reprompter
+from burnish.configs.options import declarations
 from burnish.data import PromptRow
 from burnish.sequence import Episode
 
@@ -64,7 +65,7 @@ def test_the_interface_is_trls(method):
     differing = {name for name, default in theirs[0].items() if ours[0][name] != default}
     assert differing <= {"torch_compile", "max_length", "reprompt_template", "solution_template", "feedback_template"}
     assert ours[1] == theirs[1]
-    assert set(getattr(burnish, f"{method}Config")._ledger) == set(ours[0])
+    assert set(declarations(getattr(burnish, f"{method}Config"))) == set(ours[0])
 
 
 @pytest.mark.parametrize("method", ["Distillation", "GKD", "SDFT", "SDPO"])

@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from burnish.cli.arguments import option
 from burnish.cli.frozen import FrozenModel, Sampling, fill_from_run
 from burnish.cli.help import asks_for_help, command_help
 from burnish.cli.parser import read_settings
+from burnish.configs.options import option
 from burnish.errors import InputError
 from burnish.runtime.logs import log
 from burnish.runtime.terminal import print_result, say

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from burnish.cli.arguments import ColumnArguments, option
+from burnish.cli.arguments import ColumnArguments
 from burnish.cli.frozen import FrozenModel, Sampling, fill_from_run, require_at_least
 from burnish.cli.help import asks_for_help, command_help
 from burnish.cli.mixture import DatasetMixtureConfig, column_choice, hold_out, mixed_rows
 from burnish.cli.parser import Setting, read_settings
 from burnish.cli.user_code import NO_REWARDS, AgentArguments, RewardArguments
+from burnish.configs.options import option
 from burnish.errors import InputError
 from burnish.runtime import records
 from burnish.runtime.logs import log
@@ -78,9 +79,9 @@ def run(name: str, summary: str, words: list[str]) -> None:
             raise InputError(f"burnish eval samples with the built-in sampler. Leave --{setting.name} out.")
     with redirect_stdout(sys.stderr):  # whatever a reward function prints must not spoil the JSON
         from burnish.cli.scorecard import table
-        from burnish.configs.episodes import EpisodeOptions
+        from burnish.configs.rollouts import RolloutOptions
 
-        classes = [*sections.values(), DatasetMixtureConfig, EpisodeOptions]
+        classes = [*sections.values(), DatasetMixtureConfig, RolloutOptions]
         data, reward, own, agent, sampling, model, mixture, limits = fill_from_run(name, classes, settings)
         require_at_least(1, max_prompts=data.max_prompts)
         _prefer_held_out(data, mixture, settings)
@@ -111,10 +112,10 @@ def _rollouts(
 ) -> "Rollouts":
     from transformers import TrainerState
 
-    from burnish.configs.episodes import check_episode_options
+    from burnish.configs.options import check_values
     from burnish.rollouts.rollouts import RewardModelSettings, Rollouts
 
-    check_episode_options(limits)
+    check_values(limits)
     rollouts = Rollouts(**agent.trainer_arguments(), environment_timeout=limits.environment_timeout, seed=seed)
     rollouts.trainer_state = TrainerState()  # for a function written for training, which may read the step
     if not ((funcs := reward.trainer_arguments()["reward_funcs"]) or rollouts.environment_rewards):

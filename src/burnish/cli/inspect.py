@@ -9,13 +9,14 @@ from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from burnish.cli.arguments import CommandArguments, option
+from burnish.cli.arguments import CommandArguments
 from burnish.cli.help import asks_for_help, inspect_help
 from burnish.cli.method import TrainingCommand
 from burnish.cli.mixture import DatasetMixtureConfig, eval_rows, split_rows
 from burnish.cli.parser import Setting, fill, read_settings, split_known
 from burnish.cli.user_code import AgentArguments
 from burnish.cli.values import did_you_mean
+from burnish.configs.options import option
 from burnish.errors import InputError
 from burnish.runtime.logs import log, recording
 from burnish.runtime.terminal import print_result, say

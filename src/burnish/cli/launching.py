@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from burnish.cli.arguments import option
+from burnish.configs.options import option
 from burnish.distributed import watchdog
 from burnish.errors import InputError
 from burnish.launch import local, ray_train

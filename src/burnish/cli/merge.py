@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from burnish.cli.arguments import option
 from burnish.cli.help import asks_for_help, command_help
 from burnish.cli.method import hide_loading_bars
 from burnish.cli.parser import fill, read_settings
+from burnish.configs.options import option
 from burnish.errors import InputError
 from burnish.runtime.logs import log
 from burnish.runtime.terminal import say

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, get_type_hints
 
-from burnish.cli.arguments import ColumnArguments, CommandArguments, changed, option
+from burnish.cli.arguments import ColumnArguments, CommandArguments, changed
 from burnish.cli.values import convert, did_you_mean
+from burnish.configs.options import option
 from burnish.errors import InputError
 from burnish.runtime.logs import log
 

@@ -6,12 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
 
-from burnish.cli.arguments import ModelConfig, init_kwargs, option
+from burnish.cli.arguments import ModelConfig, init_kwargs
 from burnish.cli.frozen import require_at_least
 from burnish.cli.help import asks_for_help, command_help
 from burnish.cli.launching import LaunchArguments
 from burnish.cli.method import hide_loading_bars
 from burnish.cli.parser import apply_environment, fill, read_command_line
+from burnish.configs.options import option
 from burnish.errors import InputError
 from burnish.runtime.logs import log
 from burnish.runtime.terminal import print_result

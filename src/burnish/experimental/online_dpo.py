@@ -1,4 +1,4 @@
-from burnish.configs.online_dpo import OnlineDPOConfig
+from burnish.configs.preference import OnlineDPOConfig
 from burnish.trainers.online_dpo import OnlineDPOTrainer
 
 __all__ = ["OnlineDPOConfig", "OnlineDPOTrainer"]

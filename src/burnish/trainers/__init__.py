@@ -1,1 +1,1 @@
-"""TRL's names at the edge: configs, the ledger of their options, and trainers that translate them for the loop."""
+"""The trainers, with TRL's names and signatures, and the methods that they run."""

@@ -10,9 +10,7 @@ from burnish.algorithms.credit import Credit
 from burnish.algorithms.critic import Critic
 from burnish.algorithms.grpo import GRPO, GRPOComponents, GRPOSettings
 from burnish.algorithms.selection import MEASURES, DynamicSampling, GroupFilter, ReplayBuffer, users_measure
-from burnish.configs import grpo_choices as choices
-from burnish.configs.grpo import GRPOConfig
-from burnish.configs.rloo import RLOOConfig
+from burnish.configs.grpo import GRPOConfig, RLOOConfig, credit, reduction
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.objectives import kl
@@ -56,8 +54,8 @@ class GRPOMethod(OnlineMethod[GRPOConfig]):
         settings = GRPOSettings(
             generation=self.generation_settings(split),
             loss=args.make_loss(),
-            reduction=choices.reduction(args),
-            credit=choices.credit(args),
+            reduction=reduction(args),
+            credit=credit(args),
             mask_truncated_completions=args.mask_truncated_completions,
             mask_flat_groups=args.zero_variance_filter,
         )

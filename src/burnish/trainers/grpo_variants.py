@@ -5,8 +5,7 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from burnish.configs.grpo import GRPOConfig
-from burnish.configs.grpo_variants import DPPOConfig, GFPOConfig, GRPOWithReplayBufferConfig
+from burnish.configs.grpo import DPPOConfig, GFPOConfig, GRPOConfig, GRPOWithReplayBufferConfig
 from burnish.trainers.grpo import GRPOTrainer
 from burnish.trainers.optimizers import Optimizers
 

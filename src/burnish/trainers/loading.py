@@ -7,10 +7,9 @@ from typing import Any, cast
 import transformers
 
 from burnish.chat import Chat
-from burnish.configs.base import BaseConfig
+from burnish.configs.base import BaseConfig, ReferenceOptions
 from burnish.configs.loading import load_options, model_source
 from burnish.configs.parallel import fsdp_settings
-from burnish.configs.reference import ReferenceOptions
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.model.layouts import Layout

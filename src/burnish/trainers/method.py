@@ -8,8 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from burnish.algorithms.base import Algorithm, WeightSync
 from burnish.chat import Chat
-from burnish.configs.base import BaseConfig
-from burnish.configs.reference import ReferenceOptions
+from burnish.configs.base import BaseConfig, ReferenceOptions
 from burnish.data import EncodeSettings, Order, Rows, encode_rows
 from burnish.errors import InputError
 from burnish.learner import Learner

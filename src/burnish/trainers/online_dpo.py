@@ -7,7 +7,7 @@ from transformers import TrainingArguments
 
 from burnish.algorithms.online_dpo import OnlineDPO, OnlineDPOSettings
 from burnish.chat import Chat
-from burnish.configs.online_dpo import OnlineDPOConfig
+from burnish.configs.preference import OnlineDPOConfig
 from burnish.data import EncodeSettings, Rows
 from burnish.learner import Learner
 from burnish.rollouts.rollouts import Rollouts

@@ -9,15 +9,9 @@ from burnish.algorithms.base import WeightSync
 from burnish.algorithms.sdpo import SDPO, Reprompter, SDPOSettings
 from burnish.algorithms.self_distillation import SDFT, SSD, SelfDistillationSetup
 from burnish.chat import Chat
-from burnish.configs.grpo_choices import LOSS_TYPES
-from burnish.configs.importance_sampling import MismatchConfig
-from burnish.configs.self_distillation import (
-    OwnSamplesConfig,
-    SDFTConfig,
-    SDPOConfig,
-    SelfDistillationConfig,
-    SSDConfig,
-)
+from burnish.configs.grpo import LOSS_TYPES
+from burnish.configs.importance_sampling import ImportanceSamplingOptions
+from burnish.configs.self_distillation import SDFTConfig, SDPOConfig, SSDConfig
 from burnish.data import EncodeSettings, Rows
 from burnish.data.formats.prompts import last_user_turn, privileged_context
 from burnish.errors import InputError
@@ -37,8 +31,8 @@ from burnish.trainers.optimizers import Optimizers
 from burnish.trainers.trainer import Trainer
 from burnish.training.split import Split
 
-Config = TypeVar("Config", bound=OwnSamplesConfig)
-TaughtConfig = TypeVar("TaughtConfig", bound=SelfDistillationConfig)
+Config = TypeVar("Config", bound=SDFTConfig | SDPOConfig | SSDConfig)
+TaughtConfig = TypeVar("TaughtConfig", bound=SDFTConfig | SDPOConfig)
 
 
 class OwnSamplesMethod(OnlineMethod[Config]):
@@ -169,7 +163,8 @@ class SDPOMethod(SelfDistillationMethod[SDPOConfig]):
     def _policy_loss(self, is_stale: bool) -> PolicyLoss:
         args = self.args
         level = cast(Level, args.importance_sampling_level)
-        weight = Bounds(stale_scope(level), high=args.distillation_is_clip or MismatchConfig.token_tis_ratio_clip_high)
+        cap = args.distillation_is_clip or ImportanceSamplingOptions.token_tis_ratio_clip_high
+        weight = Bounds(stale_scope(level), high=cap)
         return PolicyLoss(
             Clip(*args.epsilon_bounds),
             level=level,

@@ -7,8 +7,8 @@ from typing import Any
 from burnish.chat import Chat
 from burnish.chat.loading import load_processing_class, name_of
 from burnish.configs.base import BaseConfig
+from burnish.configs.distillation import TeacherOptions
 from burnish.configs.loading import load_options, model_source
-from burnish.configs.teacher import TeacherOptions
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.runtime.hub import pick_hub_options
