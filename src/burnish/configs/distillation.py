@@ -6,8 +6,6 @@ from typing import Annotated, Any
 from burnish.configs.base import BaseConfig
 from burnish.configs.online import OnlineConfig, UnscoredOptions
 from burnish.configs.options import (
-    SWITCH,
-    Ignored,
     Kwargs,
     Needs,
     NoEffect,
@@ -79,8 +77,6 @@ class GKDConfig(RolloutOptions, TeacherOptions, SFTConfig):
     assistant_only_loss: Annotated[bool, Refused(_LAST_ANSWER)] = inherited()
     dataset_text_field: Annotated[str, Refused(_LAST_ANSWER)] = inherited()
     packing: Annotated[bool, Refused(_LAST_ANSWER)] = inherited()
-    packing_strategy: Ignored[str] = inherited()
-    eval_packing: Annotated[bool | None, NoEffect("GKD packs no rows.", SWITCH)] = inherited()
     dataset_kwargs: Annotated[dict[str, Any] | str | None, Refused(_LAST_ANSWER)] = inherited()
 
     def validate(self) -> None:
