@@ -14,7 +14,7 @@ TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-oracles test-resume test-kills test-parallel test-ray test-server lint bench bench-prepare bench-report gpu-check test-cuda-paths test-cuda-paths-full cuda-paths-oldest cuda-paths-newest test-install test-video test-smolvlm test-megatron test-vllm
+.PHONY: demo test test-options test-docs test-baseline test-oracles test-resume test-kills test-parallel test-ray test-server lint bench bench-prepare bench-report gpu-check test-cuda-paths test-cuda-paths-full cuda-paths-oldest cuda-paths-newest test-install test-video test-smolvlm test-megatron test-vllm
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,23 @@ test: $(READY) $(BITSANDBYTES)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/$(BITSANDBYTES) $(BIN)/python -m pytest -k "quantized or qlora" \
 		$(shell grep -l '"_bitsandbytes"' tests/*/test_*.py)
+
+test-options: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/options/check_effects.py
+
+test-docs: $(READY) $(BITSANDBYTES)/.installed $(MEGATRON)/.installed
+	$(PIP) install --quiet --editable ".[ray,server]" "$(TORCH)"
+	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/$(BITSANDBYTES) $(BIN)/python -m pytest \
+		$(filter-out %_megatron.py,$(wildcard tests/docs/check_*.py))
+	OMP_NUM_THREADS=1 $(MEGATRON)/bin/python -m pytest tests/docs/check_megatron.py
+
+# Trains every method with the source of the commit BASE and with the working tree's, and compares every bit.
+BASE ?= HEAD
+test-baseline: $(READY)
+	rm -rf build/baseline && mkdir -p build/baseline
+	git archive $(BASE) src | tar --extract --directory build/baseline
+	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/build/baseline/src $(BIN)/python tools/baseline.py record build/baseline
+	OMP_NUM_THREADS=1 $(BIN)/python tools/baseline.py compare build/baseline
 
 # Methods that TRL has removed are compared with the last release that had them.
 test-oracles: $(READY)
@@ -58,6 +75,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy src
 	$(BIN)/lint-imports
+	$(BIN)/python tools/check_structure.py src/burnish
 
 bench: $(READY)
 	$(BIN)/python benchmarks/compare.py $(ARGS)
