@@ -59,7 +59,7 @@ seeds = st.integers(0, 2**16)
 
 def algorithm_of(trainer):
     """The algorithm that a run would start with."""
-    return trainer._method.algorithm(trainer._split, trainer._models)
+    return trainer._method.algorithm(trainer._splits.train, trainer._models)
 
 
 def sampler_of(trainer):

@@ -99,7 +99,7 @@ def test_batches_of_1_3_and_8_give_one_loss(build, case, monkeypatch):
 
 def test_the_loss_is_the_mean_over_all_targets(build):
     trainer = build("sft")
-    sequences = [trainer._split.examples[row][0] for row in range(1, len(ANSWERED))]
+    sequences = [trainer._splits.train.examples[row][0] for row in range(1, len(ANSWERED))]
     logits = [trainer.model(torch.tensor(s.tokens)[None]).logits[0, s.at] for s in sequences]
     targets = torch.tensor(np.concatenate([s.targets for s in sequences]))
     expected = torch.nn.functional.cross_entropy(torch.cat(logits), targets).item()

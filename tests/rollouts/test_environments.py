@@ -94,7 +94,8 @@ def test_rows_choose_among_factories(tmp_path):
     trainer = play(tmp_path, "So", train_dataset=rows, **arguments)
     assert (trainer.entry["rewards/Counter/mean"], trainer.entry["rewards/Game/mean"]) == (0, 3)
     assert [
-        "bump" in text(trainer, example[0].tokens) for example in map(trainer._split.examples.__getitem__, (0, 1))
+        "bump" in text(trainer, example[0].tokens)
+        for example in map(trainer._splits.train.examples.__getitem__, (0, 1))
     ] == [
         1,
         0,

@@ -39,7 +39,7 @@ def test_only_the_models_turns_are_targets_and_rewards_get_the_messages(tmp_path
     trainer = play(tmp_path, ADD, "Five", tools=[add])
     prompt = f"{START}system\nadd;{END}\n{START}user\nGo{END}\n{START}assistant\n"
     rest = f"{ADD}{END}\n{START}tool\n5{END}\n{START}assistant\nFive{END}"
-    assert text(trainer, trainer._split.examples[0][0].tokens) == prompt
+    assert text(trainer, trainer._splits.train.examples[0][0].tokens) == prompt
     assert text(trainer, trainer.trained[0].tokens) == prompt + rest
     assert text(trainer, trainer.trained[0].targets) == f"{ADD}{END}Five{END}"
     [given] = trainer.scored

@@ -123,7 +123,7 @@ def test_formatting_func_makes_the_text_in_workers(sft):
     given = {"train_dataset": rows, "formatting_func": lambda row: f"Row {row['number']}"}
     trainer = sft(given, dataset_num_proc=2, max_steps=1, train_sampling_strategy="sequential")
     assert trained_texts(trainer) == ["Row 0<|im_end|>", "Row 1<|im_end|>"]
-    assert trainer.chat.decode(trainer._split.examples[300][0].tokens) == "Row 300"
+    assert trainer.chat.decode(trainer._splits.train.examples[300][0].tokens) == "Row 300"
 
 
 def test_fewer_prompts_than_a_generation_batch_are_trained_on(grpo, caplog):

@@ -52,7 +52,7 @@ def build(model, tmp_path):
 
 
 def lengths(trainer):
-    return [[len(sequence.tokens) for sequence in unit] for unit in trainer._split.examples]
+    return [[len(sequence.tokens) for sequence in unit] for unit in trainer._splits.train.examples]
 
 
 @pytest.mark.parametrize("method", ROWS)

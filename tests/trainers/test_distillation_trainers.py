@@ -97,7 +97,7 @@ def test_ssd_sharpens_and_samples_from_the_weights_that_it_is_told(live, model):
 def test_ssd_samples_as_its_paper_does_unless_told_otherwise_and_never_without_a_gap(model):
     def sampling(**options):
         trainer = build("SSD", model, PROMPTS, SHORT | options)
-        params = trainer._method.collector(trainer._split, trainer.learner, "teacher").params
+        params = trainer._method.collector(trainer._splits.train, trainer.learner, "teacher").params
         return params.temperature, params.top_k, params.top_p
 
     assert sampling() == (1.6, 20, 0.8)

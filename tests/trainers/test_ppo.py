@@ -78,7 +78,7 @@ def test_token_ids_are_sampled_from_as_they_are(build):
     rows = [{"input_ids": tokenizer(row["prompt"]).input_ids, "level": index} for index, row in enumerate(ROWS)]
     trainer = build(train_dataset=rows, reward_funcs=spy)
     trainer.train()
-    assert [prompt.tokens.tolist() for prompt in trainer._split.prompts] == [row["input_ids"] for row in rows]
+    assert [prompt.tokens.tolist() for prompt in trainer._splits.train.prompts] == [row["input_ids"] for row in rows]
     assert seen == {index: row["prompt"] for index, row in enumerate(ROWS)}
 
 

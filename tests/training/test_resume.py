@@ -207,7 +207,7 @@ def test_a_template_keeps_the_date_of_its_run(runs, caplog):
 
     (unbroken := build(1)).train()
     resumed = build(2)
-    assert resumed.chat.decode(resumed._split.examples[0][0].tokens).startswith("02 March")
+    assert resumed.chat.decode(resumed._splits.train.examples[0][0].tokens).startswith("02 March")
     resumed.train(resume_from_checkpoint=checkpoint(unbroken, 2))
     assert_same(resumed, unbroken)
     assert "Changed" not in caplog.text

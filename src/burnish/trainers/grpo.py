@@ -16,8 +16,7 @@ from burnish.learner import Learner
 from burnish.objectives import kl
 from burnish.objectives.policy_gradient import ValueLoss
 from burnish.rollouts.rollouts import Rollouts
-from burnish.trainers.critic import load_critic
-from burnish.trainers.loading import load_reference, set_rewards
+from burnish.trainers.loading import load_critic, load_reference, set_rewards
 from burnish.trainers.method import Models
 from burnish.trainers.online import OnlineMethod, make_rollouts
 from burnish.trainers.optimizers import Optimizers

@@ -19,8 +19,7 @@ from burnish.objectives.kl import Estimator
 from burnish.objectives.policy_gradient import ValueLoss
 from burnish.rollouts.rollouts import Rollouts, as_list
 from burnish.sampling import SamplingParams
-from burnish.trainers.critic import load_critic
-from burnish.trainers.loading import load_reference, model_name, set_rewards
+from burnish.trainers.loading import load_critic, load_reference, model_name, set_rewards
 from burnish.trainers.method import Models
 from burnish.trainers.online import OnlineMethod, make_rollouts
 from burnish.trainers.optimizers import Optimizers

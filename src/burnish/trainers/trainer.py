@@ -5,8 +5,7 @@ import math
 import os
 from collections.abc import Iterable
 from contextlib import nullcontext, redirect_stdout
-from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 from inspect import signature
 from pathlib import Path
 from typing import Any, Generic
@@ -17,8 +16,7 @@ from transformers.trainer_utils import TrainOutput
 
 from burnish.chat import Chat
 from burnish.configs.loading import context_length, load_chat
-from burnish.data import Rows, as_rows
-from burnish.data.encoding.encode import encode_on_all_ranks, note_overlap
+from burnish.data import as_rows
 from burnish.distributed.collectives import together
 from burnish.distributed.mesh import Mesh
 from burnish.distributed.world import ALONE, world
@@ -29,20 +27,20 @@ from burnish.runtime.logs import log, warn_once
 from burnish.runtime.terminal import forgiving, say
 from burnish.trainers import description, unserved
 from burnish.trainers.accelerator import Accelerator
-from burnish.trainers.critic import refuse_media
-from burnish.trainers.loading import check_fit, load_learner, model_name, set_rewards
+from burnish.trainers.loading import load_learner, model_name, set_rewards
 from burnish.trainers.method import Config, Method, Models
 from burnish.trainers.optimizers import Optimization, Optimizers, Recipe
+from burnish.trainers.splits import Splits
 from burnish.training.callbacks import Callbacks
 from burnish.training.checkpoint.checkpoints import require_writable
 from burnish.training.checkpoint.resuming import Resumption
-from burnish.training.evaluation import Evaluator, own_randomness
+from burnish.training.evaluation import Evaluator
 from burnish.training.export.publisher import Publisher
 from burnish.training.export.writer import ModelWriter, taught_stops, taught_variables
 from burnish.training.interruptions import Signals
 from burnish.training.predictions import Predictions
 from burnish.training.run import Run
-from burnish.training.split import EvaluationSets, Split, naming_errors
+from burnish.training.split import by_title
 
 
 class Trainer(Generic[Config]):
@@ -73,20 +71,15 @@ class Trainer(Generic[Config]):
         # The weights come last, so that most mistakes show before the wait for them.
         self._method, args = method, self._config(type(method.args), model, method.args)
         self.compute_metrics, self.preprocess_logits_for_metrics = compute_metrics, preprocess_logits_for_metrics
-        self._held_out = EvaluationSets(eval_dataset, self._prepare_held_out)
-        self._check_evaluation()
-        self._train_dataset, title = self._first_dataset(train_dataset)
-        with naming_errors(title):
-            rows = as_rows(self._held_out.by_title[title] if title else self._train_dataset)
+        self._check_evaluation(eval_dataset)
+        self._splits = Splits(method, train_dataset, eval_dataset)
         self._optimizations = {"": Optimization(args, *optimizers, recipe=optimizer_cls_and_kwargs)}
         require_writable(Path(args.output_dir))
         self._callbacks = Callbacks(args, callbacks or ())
 
         self.chat: Chat = load_chat(model, args, processing_class)
         method.context_length = context_length(model, args)
-        self._split: Split | None = None
-        with naming_errors(title):
-            split = self._encode(rows, title)
+        split = self._splits.encode_first(self.chat)
         self._stops = taught_stops(self.chat, split.examples)
         self.learner: Learner = load_learner(
             model,
@@ -97,17 +90,11 @@ class Trainer(Generic[Config]):
             scalar_head=method.scalar_head,
             stop_tokens=self._stops,
         )
-        with naming_errors(title):
-            self._check(split, Models(self.learner))
+        self._splits.check_against(Models(self.learner), split)
         self._callbacks.initialize(self.model, self.processing_class, *optimizers)
         self._models = method.load(self.learner, split)
-        with naming_errors(title):
-            self._check(split, self._models)
+        self._splits.check_against(self._models, split)
 
-        if title:
-            self._held_out.keep(split)
-        else:
-            self._split = split
         if self._models.critic:
             self._optimizations["critic"] = Optimization(args, rate_option="critic_learning_rate")
         writer = ModelWriter(self._models.trained, self.chat, taught_variables(split), method.amend_tokenizer)
@@ -125,17 +112,13 @@ class Trainer(Generic[Config]):
         """Train from step 0, or from a checkpoint. A second call goes on from the present weights, as a new run."""
         unserved.refuse_arguments(trial=trial)
         self.args.validate()
-        if (split := self._split) is None:
+        if self._splits.train is None:
             raise InputError("train_dataset is missing, so this trainer can only evaluate. Make one that has it.")
-        if split.rows.is_stream and self.args.make_encode_settings().stream_rows != split.settings.stream_rows:
-            split = self._split = self._prepare(split.rows)  # the run's length was changed after the stream was read
-        self._check_evaluation()
-        if self.args.evaluates_in_training:
-            self._held_out.all()
+        self._check_evaluation(self.eval_dataset)
         self._is_training = True
         try:
             with self._method.connected(self._models):
-                summary = self._build_run(split, resume_from_checkpoint).train()
+                summary = self._build_run(resume_from_checkpoint).train()
         finally:
             self._is_training = False
         return TrainOutput(self.state.global_step, summary["train_loss"], summary)
@@ -150,7 +133,7 @@ class Trainer(Generic[Config]):
         """
         args, method, rewards = self.args, self._method, self._method.rollouts.rewards
         args.validate()
-        self._check_evaluation()
+        self._check_evaluation(self.eval_dataset)
         evaluator = Evaluator(
             make_algorithm=lambda split: method.algorithm(split, self._models),
             learner=self.learner,
@@ -161,7 +144,7 @@ class Trainer(Generic[Config]):
         )
         metrics: dict[str, float] = {}
         with method.connected(self._models), rewards.evaluating() if rewards else nullcontext():
-            chosen = self._held_out.chosen(eval_dataset)
+            chosen = self._splits.held_out.chosen(eval_dataset)
             self.learner.refresh()  # once, since every copy of the weights is brought up to date after it
             for suffix, split in chosen:
                 metrics |= evaluator.evaluate(split, metric_key_prefix + suffix)
@@ -276,11 +259,11 @@ class Trainer(Generic[Config]):
 
     @property
     def train_dataset(self) -> Any:
-        return self._train_dataset
+        return self._splits.train_dataset
 
     @train_dataset.setter
     def train_dataset(self, dataset: Any) -> None:
-        split = None if dataset is None else self._prepare(as_rows(dataset))
+        split = None if dataset is None else self._splits.prepare(as_rows(dataset))
         if split and has_adapter(self.model) and not taught_stops(self.chat, split.examples) <= self._stops:
             raise InputError(
                 "train_dataset ends its answers with another stop token than the rows that the adapter was made for. "
@@ -288,15 +271,15 @@ class Trainer(Generic[Config]):
             )
         if split:
             self._publisher.writer.template_variables = taught_variables(split)
-        self._train_dataset, self._split = dataset, split
+        self._splits.train_dataset, self._splits.train = dataset, split
 
     @property
     def eval_dataset(self) -> Any:
-        return self._held_out.datasets
+        return self._splits.held_out.datasets
 
     @eval_dataset.setter
     def eval_dataset(self, datasets: Any) -> None:
-        self._held_out.datasets = datasets
+        self._splits.held_out.datasets = datasets
 
     @property
     def reward_funcs(self) -> tuple[Any, ...]:
@@ -311,7 +294,7 @@ class Trainer(Generic[Config]):
             raise InputError(f"reward_funcs cannot be assigned, since {self._method.name} learns from no reward.")
         try:
             set_rewards(rollouts, self.args, reward_funcs)
-            for split in filter(None, (self._split, *self._held_out.prepared.values())):
+            for split in filter(None, (self._splits.train, *self._splits.held_out.prepared.values())):
                 rollouts.check_rewards(split.prompts)
         except BaseException:
             rollouts.rewards = earlier
@@ -349,65 +332,25 @@ class Trainer(Generic[Config]):
             log.setLevel(config.get_process_log_level())
         return config
 
-    def _first_dataset(self, train_dataset: Any) -> tuple[Any, str | None]:
-        """The training data. A trainer that has none can still evaluate, and gives its first set's title."""
-        if train_dataset is None:
-            try:
-                train_dataset = self._method.default_rows()
-            except InputError:
-                if not self._held_out.by_title:
-                    raise
-                return None, next(iter(self._held_out.by_title))
-        if self.eval_dataset is not None and not self.args.evaluates_in_training:
-            warn_once('eval_dataset is unused in training while eval_strategy is "no". evaluate() scores it.')
-        return train_dataset, None
-
-    def _prepare(self, rows: Rows, title: str | None = None) -> Split:
-        split = self._encode(rows, title)
-        self._check(split, self._models)
-        return split
-
-    def _prepare_held_out(self, dataset: Any, title: str) -> Split:
-        with own_randomness(self.args.seed, self.learner.policy.device):
-            return self._prepare(as_rows(dataset), title)
-
-    def _encode(self, rows: Rows, title: str | None) -> Split:
-        """Have the method prepare the rows, and show what became of them. Rows with a `title` are held out."""
-        settings = self.args.make_encode_settings()
-        if title:
-            settings = replace(settings, stream_rows=None, held_out=True)
-        elif rows.is_transformed:  # so that a resumed run, and every rank, draws alike
-            transformers.set_seed(self.args.seed)
-        prepare = cache(lambda: self._method.prepare(rows, self.chat, settings))
-        examples = encode_on_all_ranks(rows, lambda: prepare().examples)
-        if title and self._split:
-            note_overlap(examples, rows, self._split.examples)
-        examples.report.show(title)
-        return replace(prepare(), title=title)
-
-    def _check(self, split: Split, models: Models) -> None:
-        check_fit(split, models.learner, self.args)
-        if models.critic:
-            refuse_media(split)
-        self._method.check(split, models)
-
-    def _build_run(self, split: Split, resume_from_checkpoint: Any) -> Run:
+    def _build_run(self, resume_from_checkpoint: Any) -> Run:
         args, method, models = self.args, self._method, self._models
         with together(world()):
             require_writable(Path(args.output_dir))
         asked = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        if resumption := Resumption.find(asked, Path(args.output_dir)):
-            split = self._as_when_saved(split, resumption)
+        resumption = Resumption.find(asked, Path(args.output_dir))
+        split = self._splits.for_run(resumption)
         given = description.describe_run(method, split, models, self._first_digests)
         if resumption:
             resumption.check(given, split, models.trained)
             for optimization in self._optimizations.values():
                 optimization.forget()
+            if args.ignore_data_skip:
+                log.info("ignore_data_skip has no effect: going to the saved place in the data takes no time.")
         self._callbacks.reset()
         method.rollouts.trainer_state = self.state
 
         algorithm = method.algorithm(split, models)
-        method.before_run(split, self._held_out, models)
+        method.before_run(split, self._splits.held_out, models)
         max_steps = self._max_steps(algorithm.steps_per_epoch)
         schedules = {
             name: self._optimizations[name].schedule(learner, args, max_steps)
@@ -423,27 +366,12 @@ class Trainer(Generic[Config]):
             syncs=method.syncs(),
             rollouts=method.rollouts,
             callbacks=self._callbacks,
-            recorder=description.make_recorder(method, split, self._held_out, self.learner, facts),
+            recorder=description.make_recorder(method, split, self._splits.held_out, self.learner, facts),
             publisher=self._publisher,
             evaluate=self._evaluate_in_training,
             description=given,
             resumption=resumption,
         )
-
-    def _as_when_saved(self, split: Split, resumption: Resumption) -> Split:
-        """Encode the rows again if the checkpoint's date or its `max_length` gives them other tokens."""
-        args, has_changed = self.args, resumption.restore_dates(description.chats(self._method, split))
-        if isinstance(length := resumption.max_length, int) and getattr(args, "max_length", None) == "auto":
-            log.info("max_length is unset, and goes back to this run's: %d.", length)
-            args.max_length, has_changed = length, True
-        if args.ignore_data_skip:
-            log.info("ignore_data_skip has no effect: going to the saved place in the data takes no time.")
-        if has_changed:
-            split = self._split = self._prepare(split.rows)
-            self._held_out.forget()
-            if args.evaluates_in_training:
-                self._held_out.all()
-        return split
 
     @cached_property
     def _first_digests(self) -> dict[str, str]:
@@ -463,9 +391,9 @@ class Trainer(Generic[Config]):
             return {}
         return self.evaluate()
 
-    def _check_evaluation(self) -> None:
+    def _check_evaluation(self, eval_dataset: Any) -> None:
         args = self.args
-        if args.evaluates_in_training and not self._held_out.by_title:
+        if args.evaluates_in_training and not by_title(eval_dataset):
             option = "eval_on_start" if args.eval_strategy == "no" else "eval_strategy"
             raise InputError(f"{option} needs rows to evaluate on. Give eval_dataset, or leave {option} out.")
         for name in ("compute_metrics", "preprocess_logits_for_metrics"):

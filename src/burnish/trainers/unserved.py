@@ -7,7 +7,7 @@ import transformers
 
 from burnish.errors import InputError
 
-_OWN_LOSS = "Write the method as a loss on burnish.Learner."
+_OWN_LOSS = "Write the loss as a burnish.Method, or as a loop on burnish.Learner."
 _NEW_TRAINER = "Give it to a new trainer."
 _REMEDIES = {
     "data_collator": "burnish builds its own batches. Prepare the rows beforehand, or give formatting_func.",
@@ -102,7 +102,7 @@ def refuse_overrides(trainer_class: type) -> None:
         if hasattr(trainer_class, name) and not hasattr(ours, name):
             raise InputError(
                 f"{trainer_class.__name__} overrides {name}, which burnish never calls. Write a change to the "
-                "training as a loss on burnish.Learner, and logging as a TrainerCallback."
+                "training as a burnish.Method or on burnish.Learner, and logging as a TrainerCallback."
             )
 
 

@@ -41,7 +41,7 @@ class EvaluationSets:
 
     @property
     def by_title(self) -> dict[str, Any]:
-        return {title: dataset for _, title, dataset in _named(self.datasets)}
+        return by_title(self.datasets)
 
     @property
     def prepared(self) -> dict[str, Split]:
@@ -99,6 +99,11 @@ def naming_errors(title: str | None) -> Iterator[None]:
         if title is None or isinstance(error, SamplerLostError):  # which is no fault of the set
             raise
         raise InputError(f"{title}: {error}") from error.__cause__ or error
+
+
+def by_title(datasets: Any) -> dict[str, Any]:
+    """The datasets that this value of `eval_dataset` holds, by what messages call them."""
+    return {title: dataset for _, title, dataset in _named(datasets)}
 
 
 def _named(datasets: Any) -> list[tuple[str, str, Any]]:
