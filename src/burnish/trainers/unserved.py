@@ -8,7 +8,6 @@ import transformers
 from burnish.errors import InputError
 
 _OWN_LOSS = "Write the loss as a burnish.Method, or as a loop on burnish.Learner."
-_NEW_TRAINER = "Give it to a new trainer."
 _REMEDIES = {
     "data_collator": "burnish builds its own batches. Prepare the rows beforehand, or give formatting_func.",
     "compute_loss_func": _OWN_LOSS,
@@ -63,15 +62,16 @@ _OWN_METHODS = {
 
 
 # The attributes that TRL's trainers read as they train, beside their methods.
-_ATTRIBUTES = """aux_loss_enabled calculate_KL callback_handler can_return_loss compute_loss_func control current_flos
-    data_collator deepspeed hp_name hp_search_backend hub_model_id is_in_train label_names label_smoother loss_types
-    maybe_activation_offload_context model model_accepts_loss_kwargs model_init model_wrapped neftune_noise_alpha
-    optimizer_cls_and_kwargs precompute_ref_logps processing_class state"""
+_ATTRIBUTES = """aux_loss_enabled calculate_KL callback_handler can_return_loss chat_template compute_loss_func control
+    current_flos data_collator deepspeed hp_name hp_search_backend hub_model_id is_in_train label_names label_smoother
+    loss_types maybe_activation_offload_context model model_accepts_loss_kwargs model_init model_wrapped
+    neftune_noise_alpha optimizer_cls_and_kwargs precompute_ref_logps processing_class state"""
 # Those that only some read: if they sample, if their constructor takes one of that name, or if their config has one.
-_OF_SAMPLING = """chat_template continuous_batching_config environment_factories environments eos_token_ids epsilon_low
-    generation_config num_generations reward_func_names teacher_context_builder teacher_models vllm_generation"""
-_OF_THE_CONSTRUCTOR = """group_filter_func ref_model reward_model reward_processing_classes rollout_func teacher_model
-    tools value_model"""
+_OF_SAMPLING = """continuous_batching_config environment_factories environments eos_token_ids epsilon_low
+    generation_config num_generations ref_model reward_func_names teacher_context_builder teacher_models
+    vllm_generation"""
+_OF_THE_CONSTRUCTOR = """group_filter_func model optimizer_cls_and_kwargs processing_class ref_model reward_model
+    reward_processing_classes rollout_func teacher_model tools value_model"""
 _OF_THE_CONFIG = """beta chat_template_kwargs completion_only_loss desirable_weight entropy_coef epsilon_high
     f_alpha_divergence_coef f_divergence_type generate_from_teacher generation_kwargs importance_sampling_level
     label_smoothing ld_alpha lmbda log_completions log_multimodal log_unique_prompts loss_type loss_weights
@@ -119,10 +119,8 @@ def refuse_assignment(trainer_class: type, args: Any, name: str, value: Any, *, 
         remedy = "" if value is None else _REMEDIES[name]
     elif name in _OF_THE_CONFIG.split() and hasattr(args, name):
         remedy = "" if value is getattr(args, name) else f"Set {name} in the config of a new trainer."
-    elif name in ("model", "processing_class", "optimizer_cls_and_kwargs"):
-        remedy = _NEW_TRAINER
-    elif name in _OF_THE_CONSTRUCTOR.split():
-        remedy = _NEW_TRAINER if _takes(ours, name) else ""
+    elif name in _OF_THE_CONSTRUCTOR.split() and _takes(ours, name):
+        remedy = "Give it to a new trainer."
     elif name in _ATTRIBUTES.split() or (name in _OF_SAMPLING.split() and _takes(ours, "rollout_func")):
         remedy = "burnish does not read it. Use the config, the trainer's arguments or a TrainerCallback."
     else:
