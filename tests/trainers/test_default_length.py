@@ -57,7 +57,7 @@ def lengths(trainer):
 
 @pytest.mark.parametrize("method", ROWS)
 def test_no_default_cuts_a_row_that_fits(build, method):
-    report = build(method, [ROWS[method]])._examples.report
+    report = build(method, [ROWS[method]])._splits.train.examples.report
     assert not report.counts
     assert report.lengths["min"] == (1200 if method == "OnlineDPO" else 1202)
 

@@ -128,7 +128,8 @@ def test_the_critic_is_saved_beside_the_model(adapter, build, tmp_path):
     assert values[0] != 0
     assert loaded(torch.tensor([[10, 11, 12]])).logits.item() == pytest.approx(values[0], rel=1e-4)
     again = build({"critic_model_name_or_path": str(tmp_path / "out" / "checkpoint-2" / "critic")})
-    assert again._critic.values([Sequence.from_completion([10, 11, 12], [13])])[0] == pytest.approx(values, rel=1e-4)
+    [scores] = again._models.critic.forward([Sequence.from_completion([10, 11, 12], [13])])
+    assert scores.values.numpy() == pytest.approx(values, rel=1e-4)
 
 
 @pytest.mark.parametrize(

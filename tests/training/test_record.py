@@ -136,9 +136,8 @@ def test_a_long_run_of_long_episodes_has_a_bounded_record(grpo, tmp_path):
     trainer = grpo()
     sequence = Sequence.from_completion([20] * 10, [30] * 20_000)
     step = Step([], None, 0, 0, groups=[[Episode(sequence, "length", np.ones(1), "")] * 4] * 3)
-    recorder = make_recorder(
-        trainer._method, trainer._splits.train, trainer._splits.held_out, trainer.learner, {"max_steps": 1000}
-    )
+    facts, splits = {"trainer": "GRPOTrainer", "max_steps": 1000, "headline": "reward"}, trainer._splits
+    recorder = make_recorder(trainer._method, splits.train, splits.held_out, trainer.learner, facts)
     recorder.begin(0)
     for number in [*range(1, 41), 1000]:
         recorder.step(number, step, Outcome(math.inf, 1, 1, 0, 1, 1, 1, 1, 0, 0, {"odd": math.nan}))
