@@ -34,7 +34,7 @@ def built(monkeypatch):
 
     def trainer(**arguments):
         vars(given).update(arguments)
-        return SimpleNamespace(train=lambda **_: None, save_model=lambda _: None, end=lambda: None)
+        return SimpleNamespace(**dict.fromkeys(("describe_model", "train", "save_model", "end"), lambda *_, **__: None))
 
     def run(line):
         assert main(shlex.split(line)) == 0

@@ -144,9 +144,9 @@ def test_a_failure_halfway_through_a_request_leaves_the_gradient_as_it_was(hoste
     for name in "clean", "a":
         hosted.create(name, Lora(4, seed=1))
         hosted.run(name, data(7), "cross_entropy", {}, learn=True)
-    passes = iter([None])  # the second micro-batch finds it empty
+    passes = [None]  # the second micro-batch finds it empty
     layer = hosted._learners["a"].policy.layers[0]
-    with layer.register_forward_hook(lambda *_: next(passes)), pytest.raises(StopIteration):
+    with layer.register_forward_hook(lambda *_: passes.pop()), pytest.raises(IndexError, match="pop"):
         hosted.run("a", data(), "cross_entropy", {}, learn=True)
     assert same(train(hosted, "a"), train(hosted, "clean"))
 

@@ -23,7 +23,6 @@ from burnish.objectives.advantages import (
     weighted_sum,
     whiten,
 )
-from burnish.rollouts.rewards import Rewards
 from burnish.sequence import Episode, Sequence
 
 Estimator = Literal["grpo", "rloo", "maxrl", "reinforce++", "gae"]
@@ -130,9 +129,9 @@ def scores_of(groups: list[list[Episode]]) -> Tensor:
     return torch.from_numpy(np.array([[episode.rewards for episode in group] for group in groups]))
 
 
-def weighted_rewards(groups: list[list[Episode]], functions: Rewards) -> Tensor:
-    """Return the [groups, G] weighted sums of the functions' scores."""
-    return weighted_sum(scores_of(groups), torch.from_numpy(functions.weights))
+def weighted_rewards(groups: list[list[Episode]], weights: np.ndarray) -> Tensor:
+    """Return the [groups, G] weighted sums of the scores, with one of the [F] `weights` for each function."""
+    return weighted_sum(scores_of(groups), torch.from_numpy(weights))
 
 
 def reward_metrics(groups: list[list[Episode]], rewards: Tensor, names: list[str]) -> dict[str, float]:

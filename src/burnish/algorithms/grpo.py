@@ -108,7 +108,7 @@ class GRPO(Online):
         return more
 
     def measure_rewards(self, groups: list[list[Episode]]) -> dict[str, float]:
-        return reward_metrics(groups, weighted_rewards(groups, self._functions), self._functions.names)
+        return reward_metrics(groups, weighted_rewards(groups, self._functions.weights), self._functions.names)
 
     def state_dict(self) -> State:
         components = self._components
@@ -141,7 +141,7 @@ class GRPO(Online):
         """Apply any group filter, and total each episode's rewards."""
         credit, weights = self._settings.credit, torch.from_numpy(self._functions.weights)
         if keep := self._components.group_filter:
-            episodes = keep(episodes, weighted_rewards(episodes, self._functions))
+            episodes = keep(episodes, weighted_rewards(episodes, self._functions.weights))
         self.record(self.measure_rewards(episodes))
         groups = list(map(Group, episodes, credit.rewards(episodes, weights)))
         tied = zip(groups, credit.tied(groups), strict=True)

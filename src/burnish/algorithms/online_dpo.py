@@ -83,7 +83,9 @@ class OnlineDPO(Algorithm):
 
     def _rewards(self, groups: list[list[Episode]]) -> Tensor:
         """Return the [pairs, 2] total rewards, less the penalty for being cut off."""
-        return weighted_rewards(groups, self._functions) - self._settings.missing_eos_penalty * _unfinished(groups)
+        return weighted_rewards(groups, self._functions.weights) - self._settings.missing_eos_penalty * _unfinished(
+            groups
+        )
 
 
 def _check_prompts(groups: list[list[Episode]]) -> None:

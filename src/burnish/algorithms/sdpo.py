@@ -97,7 +97,7 @@ class SDPO(SelfDistillation):
     def generate(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
         settings = self._settings
         prompts = [self.setup.prompts[row] for row in rows]  # afresh, since a reward function may have edited its own
-        rewards = weighted_rewards(episodes, self._functions)
+        rewards = weighted_rewards(episodes, self._functions.weights)
         succeeded = rewards >= settings.success_threshold
         hints = list(map(settings.reprompter.hints, prompts, episodes, succeeded.tolist()))
         batch = [sequence for group in map(self._group, prompts, episodes, hints) for sequence in group]
@@ -118,7 +118,8 @@ class SDPO(SelfDistillation):
         return weigh(super().weighed(parts), self._settings.reduction, max_length=max_length)
 
     def measure_rewards(self, groups: list[list[Episode]]) -> dict[str, float]:
-        scores, rewards, names = scores_of(groups), weighted_rewards(groups, self._functions), self._functions.names
+        scores, names = scores_of(groups), self._functions.names
+        rewards = weighted_rewards(groups, self._functions.weights)
         return _prefixed(_reward_metrics(scores, rewards, names)) | function_metrics(scores, names)
 
     def finish(self) -> None:
