@@ -14,7 +14,7 @@ from burnish.server.catalog import Catalog
 from burnish.server.compute import ComputeThread
 from burnish.server.hosted_model import HostedModel
 from burnish.server.settings import Limits
-from burnish.server.tinker import model_routes
+from burnish.server.tinker import training_routes
 from burnish.server.tinker.app import build_app
 from burnish.server.tinker.service import Service
 
@@ -219,7 +219,7 @@ def test_a_model_that_cannot_be_saved_stays_until_it_can(run, hosted, monkeypatc
         assert caller.kept(model_id) == ["autosave-000001"] and not failures
 
     monkeypatch.setattr(hosted, "save", failing)
-    monkeypatch.setattr(model_routes, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(training_routes, "_RETRY_SECONDS", 0)
     run(test)
 
 

@@ -143,10 +143,7 @@ class RewardModelling(Algorithm):
 
 
 class PrecomputedReference:
-    """Gives `units` with the column `reference_logprobs`, computed once so that the reference can be freed.
-
-    One number for each target is kept, in a temporary file, so that any loss gives what it gave without this.
-    """
+    """Adds the column `reference_logprobs` to `units`, from a temporary file, so that the reference can be freed."""
 
     def __init__(self, units: Units, learner: Learner, *, show_bar: bool = False) -> None:
         log.info("Running the reference over all of the data, once.")

@@ -98,10 +98,7 @@ class DynamicSampling:
 
 @dataclass
 class ReplayBuffer:
-    """Stores groups whose rewards vary, and trains on them again in the place of flat ones.
-
-    A stored sequence keeps all its columns, so its ratios still start from the policy that sampled it.
-    """
+    """Replays stored groups in the place of flat ones. Their ratios still start from the policy that sampled."""
 
     size: int  # groups
     stored: list[tuple[float, list[Sequence]]] = field(default_factory=list)  # with their priorities, oldest first

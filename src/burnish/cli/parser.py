@@ -95,8 +95,6 @@ class TrlParser:
 
 @dataclass(frozen=True)
 class Setting:
-    """One name with its value, from a flag or a config file."""
-
     name: str
     value: Any  # as typed; see `convert`
     place: str = ""  # "line 3 of run.yaml", or nothing for a flag

@@ -104,10 +104,7 @@ def end_group(pid: int) -> None:
 
 @contextmanager
 def passing_signals() -> Iterator[tuple[list[int], Callable[[], None]]]:
-    """Yield a list of signals for a launcher to pass on, and a call that starts to collect them there.
-
-    Make that call once torch or Ray has installed its own handlers.
-    """
+    """Yield a list of signals to pass on, and a call that starts collecting them in place of torch or Ray."""
     received: list[int] = []
     usual = {number: signal.getsignal(number) for number in (*SIGNALS, signal.SIGHUP, signal.SIGQUIT)}
 

@@ -70,7 +70,6 @@ _LOSSES: dict[str, tuple[Callable[..., TokenSum], dict[str, float]]] = {
 
 
 def token_sum(name: str, config: Mapping[str, float]) -> TokenSum:
-    """Build the loss that Tinker calls `name`, with the settings in `config`."""
     if name not in _LOSSES:
         raise InputError(
             f"The loss {name!r} is not supported. Use one of {', '.join(_LOSSES)}, or forward_backward_custom."

@@ -19,14 +19,16 @@ from burnish.rewards.completions import prefill_of
 from burnish.rollouts import background
 from burnish.rollouts.contents import Content, as_content, joined
 from burnish.rollouts.environments import EnvironmentInstance, EnvironmentPool, Environments
-from burnish.rollouts.history import EpisodeHistory
 from burnish.rollouts.rewards import read_reward
 from burnish.rollouts.rollout import Rollout, RolloutRequest, as_completion, parsed
-from burnish.rollouts.tools import CONVERSIONS, FAILURES, ToolCaller
+from burnish.rollouts.tools import CONVERSIONS, FAILURES, UNNAMED, ToolCaller
 from burnish.rollouts.user_functions import copied
 from burnish.runtime.logs import warn_once
 from burnish.sampling.base import Affinity
-from burnish.sequence import Completion, Ending, Episode, Prompt
+from burnish.sequence import Completion, Ending, Episode, IntArray, Prompt, Sequence, widened
+
+Messages = list[dict[str, Any]]
+_TURN = {"role": "assistant", "content": "."}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +91,6 @@ class Agent:
                 pool.release(instances)
 
     def _check_groups(self, rollouts: list[Rollout], n: int) -> None:
-        """Warn if the members of a group were given different prompts."""
         prompts = [rollout.sequence.tokens[: -len(rollout.completion_ids)] for rollout in rollouts]
         if not all(np.array_equal(prompt, prompts[index - index % n]) for index, prompt in enumerate(prompts)):
             warn_once(
@@ -109,6 +110,77 @@ class Agent:
 
     def _pools(self, rows: list[PromptRow]) -> list[EnvironmentPool]:
         return [self.environments.pools[self.environments.tool_schemas.choice(row.columns)] for row in rows]
+
+
+class _EpisodeHistory:
+    """An episode's ids and messages as they grow. Sampled ids are appended as they are, and never re-encoded."""
+
+    def __init__(self, chat: Chat, row: PromptRow, prompt: Prompt, max_tokens: int) -> None:
+        self._chat, self._options = chat, row.options
+        self.context, self._end = prompt, len(prompt.tokens) + max_tokens
+        self.messages: Messages = []  # all that follow the prompt
+        # For the template, which is not shown the model's turns. A prefill is part of the first.
+        self._template_messages: list[Any] = list(row.prompt[:-1] if prefill_of(row.prompt) else row.prompt)
+        self._turns: list[tuple[int, Completion]] = []  # each with its start
+
+    @property
+    def room(self) -> int:
+        return self._end - len(self.context.tokens)
+
+    @property
+    def num_turns(self) -> int:
+        return len(self._turns)
+
+    @property
+    def version(self) -> int:
+        return min(completion.version for _, completion in self._turns)
+
+    def add_turn(self, completion: Completion, message: dict[str, Any]) -> None:
+        self._turns.append((len(self.context.tokens), completion))
+        self.context = self.context.then(completion.tokens)
+        self.messages.append(message)
+
+    def add_answers(self, answers: Messages) -> bool:
+        """Append the results of the last turn's calls, or a user's message, unless they leave no room for a reply."""
+        calls = self.messages[-1].get("tool_calls", ()) if answers[0]["role"] == "tool" else ()
+        named = [call | {"function": {"name": call["function"]["name"], "arguments": {}}} for call in calls]
+        shown = [{"role": "assistant", "content": "", "tool_calls": named} if named else _TURN, *answers]
+        try:
+            bridge = self._bridge(shown)
+        except InputError:
+            if answers[0]["role"] != "tool":
+                raise
+            # A model may write what its template refuses: several calls in a turn, or an id or a name of another form.
+            contents = [content for answer in answers for content in ("\n", answer["content"])][1:]
+            shown = [_TURN, {"role": "tool", "name": UNNAMED, "content": joined(*contents)}]
+            bridge = self._bridge(shown)
+        if len(bridge.tokens) >= self.room:
+            return False
+        self.context = self.context.then(bridge)
+        self._template_messages += shown
+        self.messages += answers
+        return True
+
+    def sequence(self) -> Sequence:
+        """Return the whole episode as one sequence, whose targets are the model's own turns."""
+        trained = np.zeros(len(self.context.tokens), dtype=bool)
+        for start, completion in self._turns:
+            trained[start : start + len(completion.tokens)] = True
+        logprobs = np.concatenate([completion.logprobs for _, completion in self._turns])
+        sequence = Sequence.from_mask(self.context.tokens, trained, self.context.media)
+        return replace(sequence, candidates=self._candidates()).with_columns(sampler_logprobs=logprobs)
+
+    def _candidates(self) -> IntArray | None:
+        turns = [(turn.candidates, turn.tokens) for _, turn in self._turns if turn.candidates is not None]
+        if len(turns) < len(self._turns):
+            return None
+        width = max(candidates.shape[1] for candidates, _ in turns)
+        return np.concatenate([widened(*turn, width) for turn in turns])
+
+    def _bridge(self, shown: Messages) -> Prompt:
+        return self._chat.bridge(
+            self._template_messages + shown[:1], shown[1:], sampled=self._turns[-1][1].tokens, **self._options
+        )
 
 
 @dataclass(frozen=True)
@@ -132,7 +204,7 @@ class _Episode:
             if opened is not row:
                 prompt = request.render(opened) if request.render else chat.prompt(opened.prompt, **opened.options)
             max_tokens = request.sampler.max_new_tokens(len(prompt.tokens), request.params)
-            history = EpisodeHistory(chat, opened, prompt, max_tokens)
+            history = _EpisodeHistory(chat, opened, prompt, max_tokens)
             ending = await self._converse(opened, history, caller)
             if self.lockstep:
                 self.lockstep.leave()
@@ -169,7 +241,7 @@ class _Episode:
             raise InputError(f"the prompt is empty, and {self.pool.name}.reset added nothing. Return the task from it.")
         return row
 
-    async def _converse(self, row: PromptRow, history: EpisodeHistory, caller: ToolCaller) -> Ending:
+    async def _converse(self, row: PromptRow, history: _EpisodeHistory, caller: ToolCaller) -> Ending:
         """Sample turns and answer them, and return why the episode ended."""
         limits, responder, num_rounds = self.agent.limits, self.pool.responder, 0
         while True:
@@ -203,7 +275,7 @@ class _Episode:
             if not fits:
                 return "no_room"
 
-    async def _sample(self, history: EpisodeHistory) -> Completion:
+    async def _sample(self, history: _EpisodeHistory) -> Completion:
         sampler, main_thread = self.request.sampler, self.request.main_thread
         params = replace(self.request.params, max_tokens=history.room, seed=self.seed + history.num_turns)
         sample = partial(main_thread.sample, sampler) if main_thread else sampler.sample

@@ -1,7 +1,4 @@
-"""Samples episodes for a batch of prompts and scores them, on all ranks together.
-
-The sampled ids go to the loss as they are. Text is made only for the reward functions.
-"""
+"""Samples and scores a batch of episodes on all ranks. The loss gets the sampled ids, and rewards get text."""
 
 import time
 from collections import Counter
@@ -59,10 +56,7 @@ class RankResult:
 
 @dataclass(frozen=True)
 class Collector:
-    """Call it with prompts to get a group of scored episodes for each.
-
-    To sample ahead of training, call `start_for` and later `gather` instead.
-    """
+    """Call it with prompts to get a group of scored episodes for each, or use `start_for` to sample ahead."""
 
     chat: Chat
     sampler: BaseSampler

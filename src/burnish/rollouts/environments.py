@@ -134,7 +134,6 @@ class EnvironmentPool:
         return arguments
 
     def check(self, columns: Collection[str]) -> None:
-        """Refuse a dataset whose columns lack what `reset` requires, or would hide the argument `environments`."""
         if self.has_environment and "environments" in columns:
             raise InputError("The column 'environments' would hide the reward functions' argument. Rename it.")
         offered = ["prompt", "seed", *columns]

@@ -238,7 +238,6 @@ def _name(func: Any) -> str:
 
 
 def _distinct(names: list[str]) -> list[str]:
-    """Number the names that repeat."""
     distinct: list[str] = []
     for name in names:
         candidate, number = name, 1

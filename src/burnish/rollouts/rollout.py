@@ -61,10 +61,7 @@ class RolloutSource(Protocol):
 
 
 def single_turns(chat: Chat, request: RolloutRequest) -> AbstractContextManager[list[Rollout]]:
-    """Sample one turn for each rollout, and return the rollouts in a context, as `RolloutSource.start` does.
-
-    The built-in sampler decodes at once, so its tokens do not depend on any thread's speed.
-    """
+    """Sample one turn for each rollout. The built-in sampler decodes at once, whatever any thread's speed."""
     shard, sampler = request.shard, request.sampler
     sampler.skip(shard.start)
     groups = sampler.submit([row.served for row in shard.rows], request.params, request.n)

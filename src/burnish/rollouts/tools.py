@@ -49,7 +49,6 @@ class ToolCaller:
         return results
 
     def without_images(self, answers: list[dict[str, Any]], error: Exception) -> list[dict[str, Any]]:
-        """Replace the results that hold images with an error, for when an image cannot be processed."""
         said = f"The image cannot be shown: {error}"
         return [
             answer

@@ -71,10 +71,7 @@ class HostedModel:
         learn: bool,
         continues: bool = False,
     ) -> tuple[list[FloatArray], dict[str, float]]:
-        """Run the loss, and its backward pass if `learn`. Return each sequence's logprobs, and the metrics.
-
-        A sequence's columns are the loss's inputs, by Tinker's names. `continues` adds to the previous call's batch.
-        """
+        """Return each sequence's logprobs and the metrics, and add the gradient if `learn`. Columns are the inputs."""
         logprobs, total = self._learner(model_id).run(
             sequences, token_sum(loss, config), learn=learn, continues=continues
         )

@@ -61,7 +61,6 @@ class Limits:
         return self.max_request_bytes // 2
 
     def check(self, name: str, what: str, value: int) -> None:
-        """Refuse a `value` that is not between 1 and the limit called `name`."""
         most = getattr(self, name)
         if not 1 <= value <= most:
             raise InputError(f"{what} is {value}, and this server allows 1 to {most} (--{name}).")

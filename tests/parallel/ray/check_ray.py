@@ -29,7 +29,7 @@ from burnish.training.checkpoint.marker import seal
 RAY = ("--launcher", "ray", "--num_processes", "2")
 CLUSTER = """
 import pathlib, time
-from burnish.launch.ray_cluster import local_cluster
+from burnish.launch.ray_train import local_cluster
 
 with local_cluster(2):
     import ray

@@ -12,7 +12,7 @@ from tinker import types
 from burnish.errors import InputError
 from burnish.server.auth import AuthMiddleware
 from burnish.server.settings import Limits, Refusal
-from burnish.server.tinker import checkpoint_routes, model_routes, sampling_routes, training_routes
+from burnish.server.tinker import checkpoint_routes, sampling_routes, training_routes
 from burnish.server.tinker.model_queue import PART_DATUMS
 from burnish.server.tinker.service import Service
 from burnish.server.tinker.wire import Json, read_message
@@ -23,11 +23,10 @@ _POLL_SECONDS = 30.0  # the SDK gives up on a request after 45, and polls again 
 
 
 def build_app(service: Service, key: str | None) -> ASGIApp:
-    """Return the application with all of its routes, behind the check of `key`."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.include_router(_session_routes(service))
-    for module in (training_routes, sampling_routes, model_routes):
-        app.include_router(module.router(service))
+    app.include_router(training_routes.router(service))
+    app.include_router(sampling_routes.router(service))
     app.include_router(_server_routes(service))
     app.include_router(checkpoint_routes.router(service.catalog))
 

@@ -53,7 +53,6 @@ class Futures:
         return request_id in self._futures
 
     def require_room(self, request_bytes: int) -> None:
-        """Refuse a new request if the session has too many unfinished ones, or too many bytes of them."""
         queued, limits = len(self._futures) - len(self._unread) - len(self._read), self._limits
         if queued >= limits.max_queued_requests:
             full = f"{queued} unfinished requests, the most that this server allows (--max_queued_requests)"

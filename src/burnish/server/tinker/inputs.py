@@ -142,7 +142,6 @@ def from_json(chunk: types.ModelInputChunk) -> Chunk:
 
 
 def checked_ids(ids: NDArray[Any], vocab_size: int, name: str) -> NDArray[np.int64]:
-    """Return `ids` as int64, or refuse them if one is outside the vocabulary."""
     if len(wrong := ids[(ids < 0) | (ids >= vocab_size)]):
         raise InputError(
             f"{name} holds the token id {wrong[0]}, which is out of range: the model's ids go from 0 to "

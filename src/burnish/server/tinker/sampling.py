@@ -78,10 +78,7 @@ async def answer(request: SampleRequest, hosted: HostedModel, adapter: Adapter |
 
 
 class _PromptTargets:
-    """The token ids that a request names in `target_prompt_logprobs`, as a sequence to score.
-
-    `tensor` is the SDK's, [len(prompt) - 1, K], dense or sparse. Its row i follows token i, and -1 names nothing.
-    """
+    """Scores the ids of `target_prompt_logprobs`, [len(prompt) - 1, K]. Row i follows token i, and -1 names none."""
 
     def __init__(self, tensor: Any, prompt: Prompt, vocab_size: int) -> None:
         self._tensor = tensor

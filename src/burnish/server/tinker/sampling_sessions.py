@@ -32,7 +32,6 @@ class SamplingSessions:
             self._checkpoints[sampler_id], self._base_models[sampler_id] = checkpoint, base_model
 
     def add_snapshot(self, sampler_id: str, base_model: str, adapter: Adapter) -> None:
-        """Add a session on weights that exist only in memory."""
         self._add_new(sampler_id, base_model)
         self._keep(sampler_id, adapter)
 

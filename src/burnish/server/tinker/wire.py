@@ -44,7 +44,6 @@ def read_json(body: bytes) -> Json:
 
 
 def read_message(kind: type[Message], body: bytes) -> Message:
-    """Read a JSON body as one of the SDK's message classes."""
     try:
         return kind.model_validate(read_json(body))
     except ValidationError as error:
