@@ -74,7 +74,7 @@ class GRPO(Online):
         self._num_groups = 0  # made so far: it names the next one, and seeds its batch's draws
         self._parts: list[BatchPart] = []  # of the present step
 
-    def generate(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
+    def make_batch(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
         """Total each episode's rewards, record the old logprobs, and give every sequence its advantages."""
         components, random = self._components, np.random.default_rng([self._settings.generation.seed, self._num_groups])
         groups = self._rewarded_groups(episodes)

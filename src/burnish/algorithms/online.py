@@ -50,7 +50,7 @@ class GenerationSettings:
 class Online(Algorithm):
     """Samples generation batches on schedule, and hands each step its parts of them.
 
-    A subclass defines `generate`, which runs once for each batch, and `units`, which runs once for each step.
+    A subclass defines `make_batch`, which runs once for each batch, and `units`, which runs once for each step.
     """
 
     loss: Loss
@@ -78,7 +78,7 @@ class Online(Algorithm):
         self._reset_tracking()
 
     @abstractmethod
-    def generate(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
+    def make_batch(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
         """Turn these rows' episodes into sequences, with the columns that stay fixed however often they are used."""
 
     @abstractmethod
@@ -92,7 +92,7 @@ class Online(Algorithm):
             # A run that is resumed under other options may start in the middle of a batch that it never sampled.
             if part.is_first or self._spent:
                 rows, episodes = self.schedule.rows(part.batch), self._track(self.prefetcher.take(part.batch))
-                self._batch, self._spent = self.generate(rows, episodes), False
+                self._batch, self._spent = self.make_batch(rows, episodes), False
                 num_rows += len(rows)
                 trained |= {id(sequence.tokens): sequence for sequence in self._batch}  # added columns keep the array
             parts.append(BatchPart(self._batch[part.cut(len(self._batch))], self._batch))

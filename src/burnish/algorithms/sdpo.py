@@ -94,7 +94,7 @@ class SDPO(SelfDistillation):
         self._settings, self._functions = settings, setup.collect.rewards
         self._num_batches = self._num_without_hints = 0
 
-    def generate(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
+    def make_batch(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
         settings = self._settings
         prompts = [self.setup.prompts[row] for row in rows]  # afresh, since a reward function may have edited its own
         rewards = weighted_rewards(episodes, self._functions.weights)

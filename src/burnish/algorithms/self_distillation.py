@@ -36,7 +36,7 @@ class SelfDistillationSetup:
 
 
 class SelfDistillation(Online):
-    """The base of SDFT and SDPO, whose `generate` gives each sequence a teacher and the column `distillation_mask`."""
+    """The base of SDFT and SDPO, whose `make_batch` gives each sequence a teacher and a `distillation_mask`."""
 
     loss: SelfDistillationLoss
     name: ClassVar[str]
@@ -107,7 +107,7 @@ class SDFT(SelfDistillation):
         sampled_rows = [replace(row, tokens=prompt.tokens, media=prompt.media) for row, prompt in pairs]
         return BatchRequest(replace(request.collect, render=self._for_teacher), sampled_rows, request.n)
 
-    def generate(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
+    def make_batch(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
         prompts = [self.setup.prompts[row] for row in rows]
         batch = [
             self._distilled(row, teacher_prompt, episode)
@@ -155,7 +155,7 @@ class SSD(Online):
         super().__init__(prompts, collect, generation)
         self._filter_empty, self._correct, self.loss = filter_empty, correct, CrossEntropy()
 
-    def generate(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
+    def make_batch(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
         batch = [episode.sequence for group in episodes for episode in group]
         kept = [not (self._filter_empty and _is_stub(self._collect.chat.decode(s.targets))) for s in batch]
         self.record({"ssd/active_sample_ratio": fmean(kept)})

@@ -273,10 +273,15 @@ class GRPOConfig(
             if is_wrong:
                 raise InputError(message)
 
+    def make_surrogate(self) -> Surrogate:
+        """Builds the surrogate that the options name. A subclass may return one of its own."""
+        return SURROGATES[surrogate_name(self)](self)
+
     def uncorrected_loss(self) -> PolicyLoss:
+        """Builds the loss, to which `make_loss` adds any correction for the sampler."""
         name = surrogate_name(self)
         return PolicyLoss(
-            SURROGATES[name](self),
+            self.make_surrogate(),
             level="sequence_token" if name == "gspo" else cast(Level, self.importance_sampling_level),
             beta=0.0 if self.use_kl_in_reward else self.beta,
             kl_estimator=cast(kl.Estimator, self.kl_estimator_type),

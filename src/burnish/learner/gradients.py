@@ -1,4 +1,4 @@
-"""Adds up a step's gradient over all ranks, takes its norm, and has the optimizer step on it."""
+"""Sums gradients over the ranks, for `forward_backward`, and clips and applies them, for `optim_step`."""
 
 from collections import defaultdict
 from collections.abc import Iterator

@@ -5,6 +5,7 @@ from burnish.objectives.loss import Batch, Head, Loss, Scores
 from burnish.objectives.metrics import Max, Mean, Min, Sum
 from burnish.objectives.policy_gradient import ClippedPolicyLoss
 from burnish.objectives.preference import PreferenceLoss
+from burnish.objectives.ratios import Surrogate
 
 __all__ = [
     "Batch",
@@ -18,4 +19,5 @@ __all__ = [
     "PreferenceLoss",
     "Scores",
     "Sum",
+    "Surrogate",
 ]

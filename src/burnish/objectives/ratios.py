@@ -83,9 +83,8 @@ class Surrogate(ABC):
     """The policy term of a loss. Each is a frozen dataclass of its parameters, and returns [N] losses and metrics."""
 
     compares_tokens: ClassVar[bool] = False  # it ranks the tokens of a unit
-    proportional: ClassVar[bool] = True  # an advantage of 0 gives no gradient
-    reads_ratio: ClassVar[bool] = True
-    has_levels: ClassVar[bool] = True  # `Samples.level` changes it
+    proportional: ClassVar[bool] = False  # an advantage of 0 gives no gradient, so a flat group can be skipped
+    reads_ratio: ClassVar[bool] = True  # so a sample that is used again needs its old logprobs
     takes_factors: ClassVar[bool] = False  # it applies `Samples.factors` itself, and its loss is not multiplied by them
     from_sampler: bool = False  # ratios start from the column `sampler_logprobs`
 

@@ -16,8 +16,14 @@ from burnish.sequence import Sequence
 Divergence = Literal["binary_tv", "binary_kl", "topk_tv", "topk_kl"]
 
 
+class ProportionalSurrogate(Surrogate):
+    """A surrogate whose gradient is 0 where the advantage is."""
+
+    proportional = True
+
+
 @dataclass(frozen=True)
-class Clip(Surrogate):
+class Clip(ProportionalSurrogate):
     """-min(ratio * A, clip(ratio, 1 - low, 1 + high) * A), as in PPO (arXiv:1707.06347, eq. 7) and GRPO.
 
     `cap` bounds the ratio under a negative advantage too: dual clipping (arXiv:1912.09729, arXiv:2505.07291).
@@ -47,7 +53,7 @@ class Clip(Surrogate):
 
 
 @dataclass(frozen=True)
-class Cispo(Surrogate):
+class Cispo(ProportionalSurrogate):
     """Clips the importance weight instead of the update, so every token keeps a gradient (arXiv:2506.13585, eq. 4)."""
 
     cap: float = 5.0
@@ -62,7 +68,7 @@ class Cispo(Surrogate):
 
 
 @dataclass(frozen=True)
-class Sapo(Surrogate):
+class Sapo(ProportionalSurrogate):
     """A sigmoid gate in place of the clip, with a temperature for each sign of the advantage (arXiv:2511.20347)."""
 
     temperature_pos: float = 1.0
@@ -74,7 +80,7 @@ class Sapo(Surrogate):
 
 
 @dataclass(frozen=True)
-class Vespo(Surrogate):
+class Vespo(ProportionalSurrogate):
     """Weighs a sequence by w^k exp(lambda (1 - w)), where w is the product of its ratios (arXiv:2602.10693).
 
     Corrections for the sampler enter that product. A token that one of them drops is left out of it, and has no loss.
@@ -84,7 +90,6 @@ class Vespo(Surrogate):
     lambda_pos: float = 3.0
     k_neg: float = 3.0
     lambda_neg: float = 2.0
-    has_levels = False
     takes_factors = True
 
     def __call__(self, samples: Samples) -> tuple[Tensor, Metrics]:
@@ -102,7 +107,7 @@ class Vespo(Surrogate):
 
 
 @dataclass(frozen=True)
-class RolloutIS(Surrogate):
+class RolloutIS(ProportionalSurrogate):
     """Weighs by the ratio to the sampler, and drops whatever lies outside its bounds, on either side."""
 
     low: float = 0.2
@@ -115,7 +120,7 @@ class RolloutIS(Surrogate):
 
 
 @dataclass(frozen=True)
-class ImportanceSampling(Surrogate):
+class ImportanceSampling(ProportionalSurrogate):
     """-ratio * A, the unbiased estimate, with no bound."""
 
     def __call__(self, samples: Samples) -> tuple[Tensor, Metrics]:
@@ -126,14 +131,14 @@ class ImportanceSampling(Surrogate):
 class Imitation(Surrogate):
     """Cross-entropy on the samples, whatever their advantages."""
 
-    proportional = reads_ratio = has_levels = False
+    reads_ratio = False
 
     def __call__(self, samples: Samples) -> tuple[Tensor, Metrics]:
         return -samples.scores.logprobs, {}
 
 
 @dataclass(frozen=True)
-class ClipCov(Surrogate):
+class ClipCov(ProportionalSurrogate):
     """`clip`, without a `fraction` of the tokens, drawn among the unclipped whose covariance lies within the bounds."""
 
     clip: Clip = field(default_factory=Clip)
@@ -162,7 +167,6 @@ class KLCov(Surrogate):
     fraction: float = 0.2
     coefficient: float = 1.0
     compares_tokens = True
-    proportional = False
 
     def __call__(self, samples: Samples) -> tuple[Tensor, Metrics]:
         tied = _highest(_covariance(samples), samples.counted, self.fraction, samples)
@@ -174,7 +178,7 @@ class KLCov(Surrogate):
 
 
 @dataclass(frozen=True)
-class TrustRegion(Surrogate):
+class TrustRegion(ProportionalSurrogate):
     """Drops a token that is moving away from the sampler and has passed `low` (downwards) or `high` (upwards).
 
     The binary divergences set the sampled token against all others. The top-k ones need `with_candidates`.
@@ -186,7 +190,6 @@ class TrustRegion(Surrogate):
     cap: float = 20.0  # on the importance weight
     top_k: int = 20
     from_sampler = True
-    has_levels = False
 
     @property
     def num_candidates(self) -> int:
