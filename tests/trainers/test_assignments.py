@@ -1,7 +1,9 @@
 """An assignment to a built trainer takes effect, or is refused by name. None that TRL would act on is ignored."""
 
 import ast
+import gc
 import inspect
+import weakref
 from importlib import import_module
 
 import pytest
@@ -9,15 +11,17 @@ import torch
 import transformers
 from algorithms.test_every_method import ANSWERED, ASKED, coarse_reward
 from peft import LoraConfig
-from resuming import Runs, assert_same, weights
+from resuming import OPTIONS, Runs, assert_same, weights
 from trl_surface import CURRENT
 
-from burnish import InputError
+from burnish import GRPOConfig, GRPOTrainer, InputError
 
 # What TRL's trainers keep for their own use, and no program has a reason to set.
 INTERNAL = """async_loop image_token is_distributed_loading_by_transformers is_fsdp_xla_enabled is_fsdp_xla_v1_enabled
     is_fsdp_xla_v2_enabled is_model_parallel is_vision_model llm model_kwarg_keys place_model_on_device stats
     structured_outputs_regex teacher_client vision_end_token_id vllm_client"""
+# Programs set these to get an evaluation loss, which burnish always gives.
+NEEDLESS = "can_return_loss label_names"
 HONOURED = "args compute_metrics eval_dataset lr_scheduler optimizer preprocess_logits_for_metrics train_dataset"
 CASES = {method: "online_dpo" if method == "OnlineDPO" else method.lower() for method in CURRENT}
 QUICK = {"max_steps": 2, "save_strategy": "no"}
@@ -106,6 +110,38 @@ def test_a_program_keeps_names_that_its_trainer_does_not_read_in_trl(runs):
     assert trainer.ref_model == "mine"
 
 
+def test_asking_for_an_evaluation_loss_as_peft_programs_do_is_allowed(runs):
+    trainer = runs("sft", eval_dataset=ANSWERED)
+    trainer.can_return_loss, trainer.label_names = True, ["labels"]
+    assert trainer.evaluate()["eval_loss"] > 0
+
+
+def test_a_subclass_may_set_attributes_before_the_constructor_replaces_them(runs, tmp_path):
+    class Own(GRPOTrainer):
+        def __init__(self, args):
+            self.args = self.train_dataset = self.eval_dataset = self.reward_funcs = self.optimizer = None
+            super().__init__(runs.model, coarse_reward, args, ASKED)
+
+    trainer = Own(args := GRPOConfig(str(tmp_path), num_generations=4, **OPTIONS))
+    assert (trainer.args, trainer.train_dataset, trainer.reward_funcs) == (args, ASKED, (coarse_reward,))
+
+
+def test_an_option_that_only_the_constructor_reads_warns_when_it_is_changed(runs, caplog):
+    trainer = runs("sft", QUICK)
+    trainer.args.micro_batch_tokens, trainer.args.learning_rate = 64, 1e-3
+    trainer.train()
+    [warning] = [message for message in caplog.messages if "after the trainer was built" in message]
+    assert warning.startswith("micro_batch_tokens")
+
+
+def test_a_model_that_was_copied_for_the_critic_is_not_kept(runs):
+    model = transformers.AutoModelForCausalLM.from_pretrained(runs.model)
+    trainer, given = runs("ppo", value_model=model), weakref.ref(model)
+    del model
+    gc.collect()
+    assert given() is None and trainer.value_model is not None
+
+
 def read_after_construction(trainer_class):
     """The public attributes that its constructor sets and its other methods read."""
     [definition] = ast.parse(inspect.getsource(trainer_class)).body
@@ -124,7 +160,7 @@ def test_every_attribute_that_trl_reads_is_honoured_or_refused(runs, method):
     theirs = getattr(import_module("trl" + CURRENT[method]), f"{method}Trainer")
     names = read_after_construction(theirs) | read_after_construction(transformers.Trainer)
     trainer, ignored = runs(CASES[method]), []
-    for name in sorted(names - {*INTERNAL.split(), *HONOURED.split(), "reward_funcs"}):
+    for name in sorted(names - {*INTERNAL.split(), *NEEDLESS.split(), *HONOURED.split(), "reward_funcs"}):
         try:
             setattr(trainer, name, object())
             ignored.append(name)

@@ -8,6 +8,7 @@ import torch
 import transformers
 import trl
 from datasets import Dataset
+from resuming import Runs
 from tiny import GPT2, save_lettered, save_tiny
 
 import burnish
@@ -141,3 +142,14 @@ def test_refusals(kto, rows, options, message):
 def test_signatures_are_trls(name):
     ours, theirs = (inspect.signature(getattr(library, name).__init__).parameters for library in (burnish, trl))
     assert list(ours) == list(theirs)
+
+
+def test_a_set_that_the_reference_cannot_score_does_not_stop_a_run_that_never_evaluates(tmp_path, caplog):
+    """Each row fits the reference, but the long prompt with the long completion does not."""
+    reference = save_lettered(tmp_path / "short", "gpt2", n_positions=32)
+    short = [{"prompt": "a", "completion": "b", "label": label} for label in (True, False)]
+    long = [short[0] | {"prompt": "a" * 24}, short[1] | {"completion": "b" * 24}]
+    options = {"precompute_ref_log_probs": True, "max_steps": 1}
+    trainer = Runs(tmp_path)("kto", options, ref_model=reference, train_dataset=short, eval_dataset=long)
+    assert trainer.train().global_step == 1
+    assert "eval_dataset cannot be evaluated" in caplog.text

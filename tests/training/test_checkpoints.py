@@ -15,10 +15,10 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models
 
 from burnish.errors import InputError
-from burnish.training.checkpoint.checkpoints import Checkpoint, Checkpoints, find_checkpoint, publish, verify
+from burnish.training.checkpoint.checkpoints import Checkpoints, find_checkpoint
 from burnish.training.checkpoint.disk import recover
-from burnish.training.checkpoint.marker import MARKER
-from burnish.training.checkpoint.ownership import MANIFEST
+from burnish.training.checkpoint.marker import MARKER, Checkpoint, verify
+from burnish.training.checkpoint.ownership import MANIFEST, publish
 
 FULL = ("config.json", "model.safetensors", "tokenizer.json")
 SHARDED = (

@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from burnish.errors import InputError
-from burnish.training.checkpoint.checkpoints import Checkpoint, find_checkpoint
+from burnish.training.checkpoint.checkpoints import find_checkpoint
+from burnish.training.checkpoint.marker import Checkpoint
 
 STORED = Path(__file__).parent / "stored"
 

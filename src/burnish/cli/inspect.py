@@ -84,8 +84,8 @@ class Inspect:
         if own.json:
             examples.report.show()
         if (held_out := _held_out(script, mixture, config, split_off)) is not None:
-            effort = dataclasses.replace(config.make_encode_settings(), stream_rows=None, held_out=True)
-            note_overlap(evaluated := encode_rows(held_out, chat, format, effort), held_out, examples)
+            encoding = dataclasses.replace(config.make_encode_settings(), stream_rows=None, held_out=True)
+            note_overlap(evaluated := encode_rows(held_out, chat, format, encoding), held_out, examples)
             evaluated.report.show("eval_dataset")
         if own.json:
             return _json_lines(examples, chosen)
@@ -101,7 +101,7 @@ class Inspect:
         return format.with_tools(Environments(tools, factory, config.environment_timeout).tool_schemas)
 
     def _suited(self, rows: "Rows", settings: list[Setting]) -> str:
-        """Of the methods that can read the rows, the one that has most of the flags; or else the layout's own."""
+        """Of the methods that can read the rows, the one that has most of the flags; or else the schema's own."""
         from burnish.chat import unread
         from burnish.data.schema.recognition import by_first_row, natural_use, recognise
 

@@ -49,7 +49,8 @@ def _merge(flags: Any, folder: Path) -> float:
     from burnish.model.load import find_adapter, load_model
     from burnish.model.merging import merged, probe
     from burnish.model.saving import CARD, save_weights
-    from burnish.training.checkpoint.checkpoints import publish, require_writable
+    from burnish.training.checkpoint.checkpoints import require_writable
+    from burnish.training.checkpoint.ownership import publish
     from burnish.training.export.model_card import Card
 
     source, base = flags.model_name_or_path, flags.base_model_name_or_path

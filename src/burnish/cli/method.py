@@ -1,4 +1,4 @@
-"""A training command: flags in, a saved model out. It knows no method in particular."""
+"""A training command, which reads its flags, trains with one method's trainer and saves the model."""
 
 import pkgutil
 from dataclasses import dataclass

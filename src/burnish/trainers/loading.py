@@ -24,10 +24,6 @@ from burnish.sequence import Prompt
 from burnish.training.split import Split
 
 
-def model_name(model: Any) -> str:
-    return os.fspath(model) if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", "")
-
-
 def load_learner(
     model: Any,
     args: BaseConfig,

@@ -66,9 +66,6 @@ class Method(ABC, Generic[Config]):
         """The training rows, where the user gives none."""
         raise InputError("train_dataset is missing. Give a datasets.Dataset or a list of dicts.")
 
-    def check(self, split: Split, models: Models) -> None:
-        """Refuse rows that do not suit the loaded models. Their tokens, lengths and images are checked already."""
-
     def syncs(self) -> tuple[WeightSync, ...]:
         """The sets of weights that are moved towards the trained ones as a run goes."""
         args = self.args

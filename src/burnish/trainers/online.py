@@ -21,7 +21,7 @@ from burnish.training.split import EvaluationSets, Split
 
 
 def make_rollouts(trainer: Any, args: Any, tools: Any, environment_factory: Any, rollout_func: Any) -> Rollouts:
-    """`trainer` is only handed to `rollout_func`."""
+    """Build a trainer's `Rollouts` from its arguments. `trainer` is only handed to `rollout_func`."""
     timeout = args.environment_timeout
     return Rollouts(
         tools, environment_factory, rollout_func, trainer=trainer, environment_timeout=timeout, seed=args.seed

@@ -38,6 +38,7 @@ class OnlineDPOMethod(OnlineMethod[OnlineDPOConfig]):
 
     def load(self, learner: Learner, split: Split) -> Models:
         load_reference(learner, self.args, self._ref_model)
+        self._ref_model = None  # the learner may hold a converted copy
         return Models(learner)
 
     def algorithm(self, split: Split, models: Models) -> OnlineDPO:

@@ -12,6 +12,7 @@ from burnish.algorithms.critic import Critic
 from burnish.algorithms.grpo import GRPO, GRPOComponents, GRPOSettings
 from burnish.algorithms.online import GenerationSettings
 from burnish.chat import Chat
+from burnish.chat.loading import name_of
 from burnish.configs.ppo import PLACEHOLDER, PPOConfig
 from burnish.errors import InputError
 from burnish.learner import Learner
@@ -19,7 +20,7 @@ from burnish.objectives.kl import Estimator
 from burnish.objectives.policy_gradient import ValueLoss
 from burnish.rollouts.rollouts import Rollouts, as_list
 from burnish.sampling import SamplingParams
-from burnish.trainers.loading import load_critic, load_reference, model_name, set_rewards
+from burnish.trainers.loading import load_critic, load_reference, set_rewards
 from burnish.trainers.method import Models
 from burnish.trainers.online import OnlineMethod, make_rollouts
 from burnish.trainers.optimizers import Optimizers
@@ -37,7 +38,9 @@ class PPOMethod(OnlineMethod[PPOConfig]):
     def load(self, learner: Learner, split: Split) -> Models:
         if self.args.kl_coef:
             load_reference(learner, self.args, self._ref_model)
-        return Models(learner, load_critic(self._value_model, learner, split, self.args, self._peft_config))
+        critic = load_critic(self._value_model, learner, split, self.args, self._peft_config)
+        self._ref_model = self._value_model = None  # the learners may hold copies
+        return Models(learner, critic)
 
     def algorithm(self, split: Split, models: Models) -> GRPO:
         args, collect = self.args, self.collector(split, models.learner)
@@ -114,7 +117,7 @@ class PPOTrainer(Trainer[PPOConfig]):
             raise InputError("value_model is reward_model, so training would change the rewards. Give it a copy.")
         rollouts = make_rollouts(self, args, tools, environment_factory, rollout_func)
         if reward_model is not None:
-            if reward_funcs is None and reward_processing_classes is None and not model_name(reward_model):
+            if reward_funcs is None and reward_processing_classes is None and not name_of(reward_model):
                 reward_processing_classes = processing_class  # it has no folder to find its own tokenizer in
             reward_funcs = [*as_list(reward_funcs), reward_model]
         set_rewards(rollouts, args, reward_funcs, reward_processing_classes)
@@ -133,6 +136,6 @@ def _given_or_named(args: PPOConfig, argument: str, given: Any, option: str) -> 
     path = getattr(args, option)
     if path in (None, PLACEHOLDER):
         return given
-    if given is not None and not isinstance(given, nn.Module) and model_name(given) != path:
-        raise InputError(f"{argument} is {model_name(given)} and {option} is {path}. Give only one.")
+    if given is not None and not isinstance(given, nn.Module) and name_of(given) != path:
+        raise InputError(f"{argument} is {name_of(given)} and {option} is {path}. Give only one.")
     return path if given is None else given

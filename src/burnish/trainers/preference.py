@@ -7,7 +7,7 @@ from transformers import TrainingArguments
 from burnish.algorithms.preference import DPO, KTO, KTOSettings, PrecomputedReference, Units
 from burnish.chat import Chat
 from burnish.configs.preference import DPOConfig, KTOConfig
-from burnish.data import EncodeSettings, Rows
+from burnish.data import EncodeSettings, Rows, as_rows
 from burnish.data.formats.preferences import LabelledSequences
 from burnish.errors import InputError
 from burnish.learner import Learner
@@ -39,11 +39,19 @@ class ReferenceMethod(Method[Config]):
 
     def before_run(self, split: Split, held_out: EvaluationSets, models: Models) -> None:
         """Before the reference is freed, score every held-out set, also one that only `evaluate()` will read."""
-        if self.args.precompute_ref_log_probs and not self._is_freed:
-            for each in held_out.all() if self.args.evaluates_in_training else held_out.usable():
-                self.algorithm(each, models)
-            models.learner.forget("reference")
-            self._is_freed = True
+        if self._is_freed or not self.args.precompute_ref_log_probs:
+            return
+        is_needed = self.args.evaluates_in_training
+        for title, dataset in held_out.by_title.items():
+            try:
+                if is_needed or not as_rows(dataset).is_stream:  # a stream may be endless
+                    self.algorithm(held_out.split(title, dataset), models)
+            except InputError as error:
+                if is_needed:
+                    raise
+                warn_once(f"{title} cannot be evaluated. {error}")
+        models.learner.forget("reference")
+        self._is_freed = True
 
     def _with_reference(self, units: Units, split: Split, learner: Learner) -> Units:
         """`units`, with the reference's logprobs if those are precomputed."""
@@ -114,76 +122,59 @@ class KTOMethod(ReferenceMethod[KTOConfig]):
         return self.args.batch_size_over_ranks
 
 
-class DPOTrainer(Trainer[DPOConfig]):
+class ReferenceTrainer(Trainer[Config]):
+    """The constructor that DPO and KTO share."""
+
+    _config_class: type[Config]
+    _method_class: type[ReferenceMethod[Config]]
+
+    def __init__(
+        self,
+        model: Any,
+        ref_model: Any = None,
+        args: Config | TrainingArguments | None = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        compute_metrics: Any = None,
+        callbacks: list[Any] | None = None,
+        optimizers: Optimizers = (None, None),
+        quantization_config: Any = None,
+        peft_config: Any = None,
+    ) -> None:
+        args = self._config(self._config_class, model, args, data_collator=data_collator)
+        method = self._method_class(args, ref_model)
+        super().__init__(
+            model,
+            method,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            callbacks,
+            optimizers,
+            peft_config,
+            quantization_config=quantization_config,
+            compute_metrics=compute_metrics,
+        )
+
+
+class DPOTrainer(ReferenceTrainer[DPOConfig]):
     """Moves `model` towards each row's chosen completion and away from its rejected one.
 
     The reference is `ref_model`, or else `model` as it is now.
     """
 
-    def __init__(
-        self,
-        model: Any,
-        ref_model: Any = None,
-        args: DPOConfig | TrainingArguments | None = None,
-        data_collator: Any = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
-        compute_metrics: Any = None,
-        callbacks: list[Any] | None = None,
-        optimizers: Optimizers = (None, None),
-        quantization_config: Any = None,
-        peft_config: Any = None,
-    ) -> None:
-        method = DPOMethod(self._config(DPOConfig, model, args, data_collator=data_collator), ref_model)
-        super().__init__(
-            model,
-            method,
-            train_dataset,
-            eval_dataset,
-            processing_class,
-            callbacks,
-            optimizers,
-            peft_config,
-            quantization_config=quantization_config,
-            compute_metrics=compute_metrics,
-        )
+    _config_class, _method_class = DPOConfig, DPOMethod
 
 
-class KTOTrainer(Trainer[KTOConfig]):
+class KTOTrainer(ReferenceTrainer[KTOConfig]):
     """Moves `model` towards the completions labelled true and away from those labelled false.
 
     The reference is `ref_model`, or else `model` as it is now.
     """
 
-    def __init__(
-        self,
-        model: Any,
-        ref_model: Any = None,
-        args: KTOConfig | TrainingArguments | None = None,
-        data_collator: Any = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
-        compute_metrics: Any = None,
-        callbacks: list[Any] | None = None,
-        optimizers: Optimizers = (None, None),
-        quantization_config: Any = None,
-        peft_config: Any = None,
-    ) -> None:
-        method = KTOMethod(self._config(KTOConfig, model, args, data_collator=data_collator), ref_model)
-        super().__init__(
-            model,
-            method,
-            train_dataset,
-            eval_dataset,
-            processing_class,
-            callbacks,
-            optimizers,
-            peft_config,
-            quantization_config=quantization_config,
-            compute_metrics=compute_metrics,
-        )
+    _config_class, _method_class = KTOConfig, KTOMethod
 
 
 def _check_balance(good: int, bad: int, args: KTOConfig) -> None:

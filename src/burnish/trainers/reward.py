@@ -8,6 +8,7 @@ from transformers import TrainingArguments
 
 from burnish.algorithms.preference import RewardModelling
 from burnish.chat import Chat
+from burnish.chat.loading import tokenizer_of
 from burnish.configs.preference import RewardConfig
 from burnish.data import EncodeSettings, Rows
 from burnish.errors import InputError
@@ -33,13 +34,11 @@ class RewardMethod(Method[RewardConfig]):
         self._pad_id(chat)  # a mistake in pad_token shows before the wait for the rows
         return super().prepare(rows, chat, settings)
 
-    def check(self, split: Split, models: Models) -> None:
-        if (pad := self._pad_id(split.chat)) >= models.learner.policy.vocab_size:
-            raise InputError(f"The model has no embedding for the pad id {pad}. Set pad_token to another token.")
-
     def load(self, learner: Learner, split: Split) -> Models:
+        tokenizer, config = tokenizer_of(split.chat.processing_class), learner.model.config
+        if (pad := self._pad_id(split.chat)) >= learner.policy.vocab_size:
+            raise InputError(f"The model has no embedding for the pad id {pad}. Set pad_token to another token.")
         # transformers finds a text's end by the config's pad id, so that must be the id that the tokenizer pads with.
-        tokenizer, config, pad = _tokenizer(split.chat), learner.model.config, self._pad_id(split.chat)
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad)
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(split.chat.eos_token_id)
         config.pad_token_id = config.get_text_config().pad_token_id = pad
@@ -51,13 +50,13 @@ class RewardMethod(Method[RewardConfig]):
         return RewardModelling(split.examples, self.order(split), loss, self._pad_id(split.chat))
 
     def amend_tokenizer(self, chat: Chat, folder: Path) -> None:
-        tokenizer = copy.copy(_tokenizer(chat))
+        tokenizer = copy.copy(tokenizer_of(chat.processing_class))
         tokenizer.padding_side = "right"  # on the left, padding would shift the positions of the text
         tokenizer.init_kwargs = tokenizer.init_kwargs | {"padding_side": "right", ENDS_WITH_EOS: True}
         tokenizer.save_pretrained(folder)
 
     def _pad_id(self, chat: Chat) -> int:
-        asked, added = self.args.pad_token, _tokenizer(chat).get_added_vocab()
+        asked, added = self.args.pad_token, tokenizer_of(chat.processing_class).get_added_vocab()
         if asked is not None and asked not in added:
             raise InputError(f"pad_token {asked!r} is not one of the tokenizer's special tokens. Give one that is.")
         return chat.pad_token_id if asked is None else added[asked]
@@ -100,7 +99,3 @@ class RewardTrainer(Trainer[RewardConfig]):
             compute_metrics=compute_metrics,
             preprocess_logits_for_metrics=preprocess_logits_for_metrics,
         )
-
-
-def _tokenizer(chat: Chat) -> Any:
-    return getattr(chat.processing_class, "tokenizer", chat.processing_class)

@@ -176,54 +176,44 @@ class SDPOMethod(SelfDistillationMethod[SDPOConfig]):
         )
 
 
-class SSDTrainer(Trainer[SSDConfig]):
+class OwnSamplesTrainer(Trainer[Config]):
+    """The constructor that SSD and SDFT share."""
+
+    _config_class: type[Config]
+    _method_class: type[OwnSamplesMethod[Config]]
+
+    def __init__(
+        self,
+        model: Any,
+        args: Config | TrainingArguments | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        callbacks: list[Any] | None = None,
+        optimizers: Optimizers = (None, None),
+        peft_config: Any = None,
+        *,
+        tools: Any = None,
+        rollout_func: Any = None,
+        environment_factory: Any = None,
+    ) -> None:
+        args = self._config(self._config_class, model, args)
+        method = self._method_class(args, make_rollouts(self, args, tools, environment_factory, rollout_func))
+        super().__init__(
+            model, method, train_dataset, eval_dataset, processing_class, callbacks, optimizers, peft_config
+        )
+
+
+class SSDTrainer(OwnSamplesTrainer[SSDConfig]):
     """Fine-tunes `model` on what its initial weights write under the chosen temperature, top_k and top_p."""
 
-    def __init__(
-        self,
-        model: Any,
-        args: SSDConfig | TrainingArguments | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
-        callbacks: list[Any] | None = None,
-        optimizers: Optimizers = (None, None),
-        peft_config: Any = None,
-        *,
-        tools: Any = None,
-        rollout_func: Any = None,
-        environment_factory: Any = None,
-    ) -> None:
-        args = self._config(SSDConfig, model, args)
-        method = SSDMethod(args, make_rollouts(self, args, tools, environment_factory, rollout_func))
-        super().__init__(
-            model, method, train_dataset, eval_dataset, processing_class, callbacks, optimizers, peft_config
-        )
+    _config_class, _method_class = SSDConfig, SSDMethod
 
 
-class SDFTTrainer(Trainer[SDFTConfig]):
+class SDFTTrainer(OwnSamplesTrainer[SDFTConfig]):
     """Trains `model` to answer a prompt as it does when it is also shown the row's `privileged_context`."""
 
-    def __init__(
-        self,
-        model: Any,
-        args: SDFTConfig | TrainingArguments | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
-        callbacks: list[Any] | None = None,
-        optimizers: Optimizers = (None, None),
-        peft_config: Any = None,
-        *,
-        tools: Any = None,
-        rollout_func: Any = None,
-        environment_factory: Any = None,
-    ) -> None:
-        args = self._config(SDFTConfig, model, args)
-        method = SDFTMethod(args, make_rollouts(self, args, tools, environment_factory, rollout_func))
-        super().__init__(
-            model, method, train_dataset, eval_dataset, processing_class, callbacks, optimizers, peft_config
-        )
+    _config_class, _method_class = SDFTConfig, SDFTMethod
 
 
 class SDPOTrainer(Trainer[SDPOConfig]):

@@ -114,4 +114,3 @@ class Splits:
         check_fit(split, self._models.learner, self._method.args)
         if self._models.critic:
             refuse_media(split)
-        self._method.check(split, self._models)

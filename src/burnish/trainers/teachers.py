@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from burnish.chat import Chat
-from burnish.chat.loading import load_processing_class, name_of
+from burnish.chat.loading import load_processing_class, name_of, tokenizer_of
 from burnish.configs.base import BaseConfig
 from burnish.configs.distillation import TeacherOptions
 from burnish.configs.loading import load_options, model_source
@@ -71,5 +71,4 @@ class Teachers:
 
 
 def _tokens_by_id(processing_class: Any) -> dict[int, str]:
-    vocabulary = getattr(processing_class, "tokenizer", processing_class).get_vocab()
-    return {token: text for text, token in vocabulary.items()}
+    return {token: text for text, token in tokenizer_of(processing_class).get_vocab().items()}

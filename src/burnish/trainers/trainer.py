@@ -1,5 +1,6 @@
 """The trainer that every method shares: it loads, hands a `Method`'s parts to a `Run`, evaluates and saves."""
 
+import copy
 import io
 import math
 import os
@@ -15,6 +16,7 @@ from transformers import TrainerControl, TrainerState, trainer_pt_utils
 from transformers.trainer_utils import TrainOutput
 
 from burnish.chat import Chat
+from burnish.chat.loading import name_of
 from burnish.configs.loading import context_length, load_chat
 from burnish.data import as_rows
 from burnish.distributed.collectives import together
@@ -27,7 +29,7 @@ from burnish.runtime.logs import log, warn_once
 from burnish.runtime.terminal import forgiving, say
 from burnish.trainers import description, unserved
 from burnish.trainers.accelerator import Accelerator
-from burnish.trainers.loading import load_learner, model_name, set_rewards
+from burnish.trainers.loading import load_learner, set_rewards
 from burnish.trainers.method import Config, Method, Models
 from burnish.trainers.optimizers import Optimization, Optimizers, Recipe
 from burnish.trainers.splits import Splits
@@ -100,6 +102,7 @@ class Trainer(Generic[Config]):
         writer = ModelWriter(self._models.trained, self.chat, taught_variables(split), method.amend_tokenizer)
         self._publisher = Publisher(writer, self._callbacks, method.name, lambda: description.card_settings(method))
         method.rollouts.trainer_state = self.state
+        self._first_args = copy.copy(args)
         self._is_built = True
 
     @forgiving()
@@ -112,6 +115,7 @@ class Trainer(Generic[Config]):
         """Train from step 0, or from a checkpoint. A second call goes on from the present weights, as a new run."""
         unserved.refuse_arguments(trial=trial)
         self.args.validate()
+        unserved.warn_of_late_options(self._first_args, self.args)
         if self._splits.train is None:
             raise InputError("train_dataset is missing, so this trainer can only evaluate. Make one that has it.")
         self._check_evaluation(self.eval_dataset)
@@ -218,11 +222,13 @@ class Trainer(Generic[Config]):
     def is_local_process_zero(self) -> bool:
         return self.accelerator.is_local_main_process
 
-    # TRL's attributes. One without a setter here is refused by `__setattr__`.
+    # TRL's attributes. `__setattr__` refuses those that have no setter here.
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self._is_built:
             unserved.refuse_assignment(type(self), self.args, name, value, during_run=self._is_training)
+        elif name in (*unserved.READ_AS_A_RUN_BEGINS, "eval_dataset"):
+            return  # A subclass sets it before the constructor, which replaces it, as in TRL.
         super().__setattr__(name, value)
 
     @property
@@ -322,7 +328,7 @@ class Trainer(Generic[Config]):
         unserved.refuse_arguments(**refused)
         if args is None:
             method_name = config_class.__name__.removesuffix("Config")
-            args = config_class(f"{Path(model_name(model)).name or 'model'}-{method_name}")
+            args = config_class(f"{Path(name_of(model)).name or 'model'}-{method_name}")
         config = config_class.from_arguments(args)
         Mesh(config.parallelism, world())  # too few processes are refused before the wait for the data
         if not world().is_first:

@@ -6,6 +6,7 @@ from typing import Any
 import transformers
 
 from burnish.errors import InputError
+from burnish.runtime.logs import warn_once
 
 _OWN_LOSS = "Write the loss as a burnish.Method, or as a loop on burnish.Learner."
 _REMEDIES = {
@@ -62,8 +63,8 @@ _OWN_METHODS = {
 
 
 # The attributes that TRL's trainers read as they train, beside their methods.
-_ATTRIBUTES = """aux_loss_enabled calculate_KL callback_handler can_return_loss chat_template compute_loss_func control
-    current_flos data_collator deepspeed hp_name hp_search_backend hub_model_id is_in_train label_names label_smoother
+_ATTRIBUTES = """aux_loss_enabled calculate_KL callback_handler chat_template compute_loss_func control
+    current_flos data_collator deepspeed hp_name hp_search_backend hub_model_id is_in_train label_smoother
     loss_types maybe_activation_offload_context model model_accepts_loss_kwargs model_init model_wrapped
     neftune_noise_alpha optimizer_cls_and_kwargs precompute_ref_logps processing_class state"""
 # Those that only some read: if they sample, if their constructor takes one of that name, or if their config has one.
@@ -82,7 +83,11 @@ _OF_THE_CONFIG = """beta chat_template_kwargs completion_only_loss desirable_wei
     top_entropy_quantile top_k top_p undesirable_weight use_adaptive_entropy use_teacher_server
     use_transformers_continuous_batching use_vllm use_weighting vllm_importance_sampling_clip_max
     vllm_importance_sampling_clip_min vllm_importance_sampling_correction vllm_importance_sampling_mode vllm_mode"""
-_READ_AS_A_RUN_BEGINS = ("args", "train_dataset", "reward_funcs", "optimizer", "lr_scheduler")
+READ_AS_A_RUN_BEGINS = ("args", "train_dataset", "reward_funcs", "optimizer", "lr_scheduler")
+# The options that are read once, as the models, the tokenizer and the trackers are set up.
+_READ_BY_THE_CONSTRUCTOR = """activation_checkpointing bf16 chat_template_kwargs chat_template_path disable_dropout
+    eos_token fsdp fsdp_config gradient_checkpointing layout learner_backend micro_batch_tokens model_init_kwargs
+    pipeline_parallel_size report_to router_aux_loss_coef tensor_parallel_size torch_compile use_cpu"""
 
 
 class AssignmentError(InputError, AttributeError):
@@ -109,7 +114,7 @@ def refuse_overrides(trainer_class: type) -> None:
 def refuse_assignment(trainer_class: type, args: Any, name: str, value: Any, *, during_run: bool) -> None:
     """Refuse an assignment to a built trainer that TRL would act on and burnish would ignore."""
     ours = _our_base(trainer_class)
-    if name in _READ_AS_A_RUN_BEGINS and during_run:
+    if name in READ_AS_A_RUN_BEGINS and during_run:
         remedy = "A run reads it as it begins. Assign it between two calls of train()."
     elif name in trl_methods(ours) and not hasattr(ours, name):
         remedy = (
@@ -127,6 +132,13 @@ def refuse_assignment(trainer_class: type, args: Any, name: str, value: Any, *, 
         remedy = ""
     if remedy:
         raise AssignmentError(f"trainer.{name} cannot be assigned. {remedy}")
+
+
+def warn_of_late_options(built_with: Any, args: Any) -> None:
+    """Warn of each option that has changed since the trainer was built, and that only the constructor reads."""
+    for name in _READ_BY_THE_CONSTRUCTOR.split():
+        if getattr(args, name, None) != getattr(built_with, name, None):
+            warn_once(f"{name} was changed after the trainer was built, which has no effect. Build a new trainer.")
 
 
 def trl_methods(trainer_class: type) -> set[str]:

@@ -27,19 +27,105 @@ from burnish.training.monitoring.record import Recorder
 _REQUESTS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 
 
+class Callbacks:
+    """The callbacks of one trainer, and the `state` and `control` that they share."""
+
+    def __init__(self, args: TrainingArguments, callbacks: Iterable[Any]) -> None:
+        try:
+            with own_streams():
+                named = get_reporting_integration_callbacks(args.report_to)
+                reporters = [reporter() for reporter in named if world().is_first]
+        except (ImportError, RuntimeError, ValueError) as error:
+            raise InputError(f"Cannot use report_to: {error}") from error
+        self.args = args
+        self.handler = CallbackHandler([DefaultFlowCallback, *reporters, *callbacks], None, None, None, None)
+        self.state, self.control = _with_rank(TrainerState()), TrainerControl()
+        self.recorder: Recorder | None = None  # of the latest run, which later evaluations belong to as well
+        self._flops_per_token = 0
+
+    def fire(self, event: str, *arguments: Any) -> None:
+        with user_code(world()), _hiding_secret_flags():
+            self.control = getattr(self.handler, event)(self.args, self.state, self.control, *arguments)
+
+    def agree(self) -> None:
+        """Make what a callback has asked for on any rank the request of all."""
+        asked = world().gather([name for name in _REQUESTS if getattr(self.control, name)])
+        for name in chain(*asked):
+            setattr(self.control, name, True)
+
+    def initialize(self, model: Any, processing_class: Any, optimizer: Any, lr_scheduler: Any) -> None:
+        """Give the callbacks what they receive with every event, once the model is loaded."""
+        handler = self.handler
+        handler.model, handler.processing_class = model, processing_class
+        handler.optimizer, handler.lr_scheduler = optimizer, lr_scheduler
+        self.fire("on_init_end")
+
+    def reset(self) -> None:
+        """Start a new state for a new run."""
+        self.state = _with_rank(TrainerState(train_batch_size=self.args.per_device_train_batch_size))
+        self.control, self.recorder = TrainerControl(), None
+
+    def begin(self, max_steps: int, num_epochs: int) -> None:
+        _with_rank(self.state)  # a checkpoint holds the first rank's
+        self.state.max_steps, self.state.num_train_epochs = max_steps, num_epochs
+        self.state.compute_steps(self.args, max_steps)
+        self._flops_per_token = 6 * self.handler.model.num_parameters(exclude_embeddings=True)
+        self.fire("on_train_begin")
+
+    def end(self, export: Callable[[Path], object]) -> None:
+        """Fire on_train_end. All ranks call `export`, which saves the model to a folder, if a tracker wants that."""
+        with _offering_export(self.handler.callbacks, export, Path(self.args.output_dir)):
+            self.fire("on_train_end")
+
+    def end_backward(self) -> None:
+        # The learner takes a step whole, so the events between its accumulation steps all come at the end.
+        for _ in range(self.args.gradient_accumulation_steps - 1):
+            self.fire("on_substep_end")
+        self.fire("on_pre_optimizer_step")
+
+    def end_step(self, outcome: Outcome, *, ends_epoch: bool) -> None:
+        self.state.global_step += 1
+        self.state.epoch = outcome.epoch
+        self.state.num_input_tokens_seen += outcome.num_tokens
+        self.state.total_flos += float(self._flops_per_token * outcome.tokens_computed)
+        self.fire("on_step_end")
+        self.agree()
+        if self.control.should_epoch_stop and not (ends_epoch or self.control.should_training_stop):
+            raise InputError(
+                "A callback set should_epoch_stop, but burnish cannot skip the rest of an epoch. "
+                "Set should_training_stop, or train on fewer rows."
+            )
+
+    def log(self, metrics: dict[str, float]) -> dict[str, float]:
+        """Add an entry to the history and report it. Returns the entry as the callbacks left it."""
+        entry: dict[str, float] = without_secrets(metrics) | {"epoch": self.state.epoch}
+        if self.args.include_num_input_tokens_seen != "no":
+            entry["num_input_tokens_seen"] = self.state.num_input_tokens_seen
+        self.state.log_history.append(entry | {"step": self.state.global_step})
+        self.fire("on_log", entry)
+        if self.recorder:
+            self.recorder.log(self.state.global_step, entry)
+        return entry
+
+
+def _with_rank(state: TrainerState) -> TrainerState:
+    state.is_world_process_zero, state.is_local_process_zero = world().is_first, world().local_rank == 0
+    return state
+
+
 @contextmanager
-def hiding_flags() -> Iterator[None]:
-    """W&B records the command line of the process that starts a run."""
+def _hiding_secret_flags() -> Iterator[None]:
+    """Hide the secrets in `sys.argv`, since W&B records the command line of the process that starts a run."""
     with _replaced(sys, "argv", sys.argv[:1] + _redacted_flags(tuple(sys.argv[1:]))):
         yield
 
 
 @contextmanager
-def lending_export(callbacks: Iterable[Any], export: Callable[[Path], object], output_dir: Path) -> Iterator[None]:
-    """For on_train_end, when a tracker may upload the model, as W&B does under WANDB_LOG_MODEL.
+def _offering_export(callbacks: Iterable[Any], export: Callable[[Path], object], output_dir: Path) -> Iterator[None]:
+    """Give burnish's export to a tracker that uploads the model at on_train_end, as W&B does under WANDB_LOG_MODEL.
 
-    It builds transformers' `Trainer` to save one. That would read our options as its own, know nothing of sharded
-    weights or a changed template, and wait for the other ranks. Within this it gets burnish's export instead.
+    The tracker builds transformers' `Trainer` to save the model. That would read our options as its own, know nothing
+    of sharded weights or a changed template, and wait for the other ranks.
     """
     with ExitStack() as stack:
         if any(world().gather(any(map(_uploads_model, callbacks)))):
@@ -52,7 +138,7 @@ def lending_export(callbacks: Iterable[Any], export: Callable[[Path], object], o
 
 
 def _uploads_model(callback: Any) -> bool:
-    """W&B's callback keeps an enum, and DVCLive's a switch."""
+    """Whether a tracker is set to upload the model. W&B's callback keeps that in an enum, and DVCLive's in a bool."""
     setting = getattr(callback, "_log_model", None)
     return getattr(setting, "is_enabled", setting) is True
 
@@ -73,93 +159,3 @@ def _replaced(module: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(module, name, usual)
-
-
-class Callbacks:
-    """The callbacks of one trainer, and the `state` and `control` that they share."""
-
-    def __init__(self, args: TrainingArguments, callbacks: Iterable[Any]) -> None:
-        try:
-            with own_streams():
-                named = get_reporting_integration_callbacks(args.report_to)
-                reporters = [reporter() for reporter in named if world().is_first]
-        except (ImportError, RuntimeError, ValueError) as error:
-            raise InputError(f"Cannot use report_to: {error}") from error
-        self.args = args
-        self.handler = CallbackHandler([DefaultFlowCallback, *reporters, *callbacks], None, None, None, None)
-        self.state, self.control = _placed(TrainerState()), TrainerControl()
-        self.recorder: Recorder | None = None  # of the latest run, which later evaluations belong to as well
-        self._flops_per_token = 0
-
-    @property
-    def should_stop(self) -> bool:
-        return self.control.should_training_stop
-
-    def fire(self, event: str, *arguments: Any) -> None:
-        with user_code(world()), hiding_flags():
-            self.control = getattr(self.handler, event)(self.args, self.state, self.control, *arguments)
-
-    def agree(self) -> None:
-        """Make what a callback has asked for on any rank the request of all."""
-        asked = world().gather([name for name in _REQUESTS if getattr(self.control, name)])
-        for name in chain(*asked):
-            setattr(self.control, name, True)
-
-    def initialize(self, model: Any, processing_class: Any, optimizer: Any, lr_scheduler: Any) -> None:
-        """Give the callbacks what they receive with every event, once the model is loaded."""
-        handler = self.handler
-        handler.model, handler.processing_class = model, processing_class
-        handler.optimizer, handler.lr_scheduler = optimizer, lr_scheduler
-        self.fire("on_init_end")
-
-    def reset(self) -> None:
-        """Start a new state for a new run."""
-        self.state = _placed(TrainerState(train_batch_size=self.args.per_device_train_batch_size))
-        self.control, self.recorder = TrainerControl(), None
-
-    def begin(self, max_steps: int, num_epochs: int) -> None:
-        _placed(self.state)  # a checkpoint holds the first rank's
-        self.state.max_steps, self.state.num_train_epochs = max_steps, num_epochs
-        self.state.compute_steps(self.args, max_steps)
-        self._flops_per_token = 6 * self.handler.model.num_parameters(exclude_embeddings=True)
-        self.fire("on_train_begin")
-
-    def end(self, export: Callable[[Path], object]) -> None:
-        """`export` saves the model to a folder, for a tracker that wants it. All ranks call it."""
-        with lending_export(self.handler.callbacks, export, Path(self.args.output_dir)):
-            self.fire("on_train_end")
-
-    def end_backward(self) -> None:
-        # The learner takes a step whole, so the events between its accumulation steps all come at the end.
-        for _ in range(self.args.gradient_accumulation_steps - 1):
-            self.fire("on_substep_end")
-        self.fire("on_pre_optimizer_step")
-
-    def end_step(self, outcome: Outcome, *, ends_epoch: bool) -> None:
-        self.state.global_step += 1
-        self.state.epoch = outcome.epoch
-        self.state.num_input_tokens_seen += outcome.num_tokens
-        self.state.total_flos += float(self._flops_per_token * outcome.tokens_computed)
-        self.fire("on_step_end")
-        self.agree()
-        if self.control.should_epoch_stop and not (ends_epoch or self.should_stop):
-            raise InputError(
-                "A callback set should_epoch_stop, but burnish cannot skip the rest of an epoch. "
-                "Set should_training_stop, or train on fewer rows."
-            )
-
-    def log(self, metrics: dict[str, float]) -> dict[str, float]:
-        """Add an entry to the history and report it. Returns the entry as the callbacks left it."""
-        entry: dict[str, float] = without_secrets(metrics) | {"epoch": self.state.epoch}
-        if self.args.include_num_input_tokens_seen != "no":
-            entry["num_input_tokens_seen"] = self.state.num_input_tokens_seen
-        self.state.log_history.append(entry | {"step": self.state.global_step})
-        self.fire("on_log", entry)
-        if self.recorder:
-            self.recorder.log(self.state.global_step, entry)
-        return entry
-
-
-def _placed(state: TrainerState) -> TrainerState:
-    state.is_world_process_zero, state.is_local_process_zero = world().is_first, world().local_rank == 0
-    return state

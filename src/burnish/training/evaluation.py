@@ -59,8 +59,8 @@ class Evaluator:
     def _measure(self, algorithm: Algorithm) -> dict[str, float]:
         in_training = self.callbacks.control.should_evaluate  # whose own bar then holds the terminal
 
-        def on_step(num_rows: int, share: float) -> None:
-            progress.update(num_rows, share)
+        def on_step(num_rows: int, fraction: float) -> None:
+            progress.update(num_rows, fraction)
             self.callbacks.fire("on_prediction_step")
 
         with Progress(show_bar=self.show_bar and not in_training, doing="Evaluating") as progress:
@@ -68,7 +68,7 @@ class Evaluator:
 
 
 def measure(algorithm: Algorithm, learner: Learner, on_step: Callable[[int, float], None]) -> dict[str, float]:
-    """The loss and the metrics over all rows together. `on_step` is given the rows and the share that are done."""
+    """The loss and the metrics over all rows together. `on_step` is given the rows and the fraction that are done."""
     pool, groups, num_rows = Pool(), list[list[Episode]](), 0
     sums, counts = Counter[str](), Counter[str]()
     for number in range(algorithm.steps_per_epoch):

@@ -17,18 +17,18 @@ from burnish.distributed.collectives import watching_unsaved_work
 from burnish.distributed.world import World, world
 from burnish.errors import InputError, first_line
 from burnish.runtime.logs import log
-from burnish.training.checkpoint.checkpoints import Checkpoint
+from burnish.training.checkpoint.marker import Checkpoint
 
 _NOTICE = b"\nburnish: Saving once this step is done. Interrupt again to give the step up.\n"
 _ECHO_SECONDS = 1.0  # a scheduler signals every process, and a launcher passes the same signal on to its children
 _HANG_UP = getattr(signal, "SIGHUP", None)  # which Windows lacks
 _HELD = (signal.SIGINT, signal.SIGTERM, *filter(None, [_HANG_UP]))
-_displaced: dict[int, Any] = {}  # the process's own handlers, while ours stand in for them
+_usual_handlers: dict[int, Any] = {}  # the process's own handlers, while ours stand in for them
 
 
 def _restore(*numbers: int) -> None:
     for number in numbers or _HELD:
-        if (handler := _displaced.pop(number, None)) is not None:
+        if (handler := _usual_handlers.pop(number, None)) is not None:
             signal.signal(number, handler)
 
 
@@ -37,27 +37,27 @@ if hasattr(os, "register_at_fork"):  # a reward's pool of workers ends them with
 
 
 class Signals:
-    """Within this the first signal is only noted, and a second is raised where the program stands.
+    """Holds back the first signal that comes within its block. A second one acts at once.
 
     `ranks` are those that enter it together. Off the main thread, and within another, it does nothing.
     """
 
     def __init__(self, ranks: World) -> None:
         self.held: int | None = None
-        self._active = threading.current_thread() is threading.main_thread() and not _displaced
+        self._active = threading.current_thread() is threading.main_thread() and not _usual_handlers
         self._ranks, self._world, self._came_at = ranks, world(), 0.0
 
     def __enter__(self) -> Self:
         for number in _HELD if self._active else ():
             # None is a handler from outside Python, which could not be put back.
             if (handler := signal.getsignal(number)) not in (signal.SIG_IGN, None):
-                _displaced[number] = handler
+                _usual_handlers[number] = handler
                 signal.signal(number, self._hold)
         return self
 
     def __exit__(self, error: object, *details: object) -> None:
-        for number, handler in list(_displaced.items()) if self._active else ():
-            del _displaced[number]
+        for number, handler in list(_usual_handlers.items()) if self._active else ():
+            del _usual_handlers[number]
             if signal.getsignal(number) == self._hold:  # else a callback has set one of its own since
                 signal.signal(number, handler)
         if error is None and self.has_come():
@@ -87,7 +87,7 @@ class Signals:
                 os.write(2, _NOTICE)
 
     def _hold_again(self, number: int) -> None:
-        """A closing terminal hangs up several times, and nobody is left who could be in a hurry."""
+        """Let a second signal act, unless it repeats the first, as a launcher or a closing terminal does."""
         is_typed = number == signal.SIGINT and self._world.size == 1
         if number == _HANG_UP or not (is_typed or time.monotonic() - self._came_at > _ECHO_SECONDS):
             return
@@ -112,7 +112,7 @@ def _act(number: int) -> None:
 
 @dataclass
 class Rescue:
-    """The loop tells it how far the run has come, and how much of that is on disk."""
+    """Saves the finished steps when an error ends a run. The loop keeps its fields up to date."""
 
     save: Callable[[], Checkpoint]  # which also sets `latest`
     signals: Signals
@@ -128,12 +128,12 @@ class Rescue:
         return self.num_steps > (self.latest.step if self.latest else self._first_step)
 
     def forget(self) -> None:
-        """For a run whose result is on disk, and whose weights may now be replaced."""
+        """Count every step as saved, since the run's result is on disk and its weights may now be replaced."""
         self._first_step, self.latest = self.num_steps, None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """An error that leaves this block says what was saved."""
+        """If this block raises, save any unsaved steps, and add to the error what was saved."""
         try:
             with watching_unsaved_work(self.has_unsaved_steps):
                 yield
@@ -141,22 +141,22 @@ class Rescue:
             if self.has_unsaved_steps():
                 _tell(error, self._save_after(error))
             elif self.latest and isinstance(error, Exception):
-                _tell(error, account("Stopped", self.latest))
+                _tell(error, stop_message("Stopped", self.latest))
             raise
 
     def _save_after(self, error: BaseException) -> str:
         if (reason := self.obstacle or self._obstacle_of_ranks(error)) is None:
             try:
-                return account("Stopped", self.save())
+                return stop_message("Stopped", self.save())
             except Exception as failure:
                 if self.latest and not self.has_unsaved_steps():  # it was a callback, after the save
-                    return account("Stopped", self.latest)
+                    return stop_message("Stopped", self.latest)
                 reason = f"saving raised {type(failure).__name__}: {first_line(failure).removesuffix('.')}"
         latest = f" The newest checkpoint is {self.latest.folder}." if self.latest else ""
         return f"Step {self.num_steps} is not saved, since {reason}.{latest}"
 
     def _obstacle_of_ranks(self, error: BaseException) -> str | None:
-        """Saving takes all ranks, with no collective left half done."""
+        """Why the ranks cannot save, if they cannot. Saving takes all of them, with no collective left half done."""
         if world().size > 1 and self.signals.held is not None and not isinstance(error, Exception):
             return "the run was interrupted again"
         if self.is_sharded and isinstance(error.__cause__ or error, torch.OutOfMemoryError):
@@ -164,13 +164,13 @@ class Rescue:
         return None if watchdog.all_ranks_have_failed() else "the other ranks are in the middle of a step"
 
 
-def account(what: str, saved: Checkpoint) -> str:
+def stop_message(what: str, saved: Checkpoint) -> str:
     how = " To go on, run this again with resume_from_checkpoint=True (--resume_from_checkpoint)."
     return f"{what} after step {saved.step}, and saved {saved.folder}.{how * saved.resumable}"
 
 
 def _tell(error: BaseException, news: str) -> None:
-    """Where the user will read it: an `InputError` is shown as one line, and an exit is not shown at all."""
+    """Put `news` where the user will read it: an `InputError` is shown as one line, and an exit not at all."""
     if isinstance(error, InputError):
         error.args = (f"{error} {news}",)
     elif isinstance(error, Exception):

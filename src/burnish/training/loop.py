@@ -17,8 +17,8 @@ from burnish.rollouts.rollouts import Rollouts
 from burnish.runtime.logs import log
 from burnish.runtime.serialization import State
 from burnish.training.callbacks import Callbacks
-from burnish.training.checkpoint.checkpoints import Checkpoint
-from burnish.training.interruptions import Rescue, Signals, account
+from burnish.training.checkpoint.marker import Checkpoint
+from burnish.training.interruptions import Rescue, Signals, stop_message
 from burnish.training.monitoring.health import Failures
 from burnish.training.monitoring.metrics import Meter, Outcome
 from burnish.training.monitoring.progress import TrainingProgress
@@ -121,7 +121,7 @@ class Loop:
 
     @property
     def _is_over(self) -> bool:
-        return self.callbacks.should_stop or self.num_steps >= self.settings.max_steps
+        return self.callbacks.control.should_training_stop or self.num_steps >= self.settings.max_steps
 
     def _epoch(self, is_over: bool) -> None:
         """A whole epoch, or what a checkpoint left of one, which may be only its end."""
@@ -133,7 +133,7 @@ class Loop:
         for steps_left in reversed(range(0 if is_over else num_left if has_begun else self.algorithm.steps_per_epoch)):
             self._step(ends_epoch=not steps_left)
             self._log_evaluate_save()
-            if self.callbacks.should_stop:
+            if self.callbacks.control.should_training_stop:
                 break
         self._in_epoch = False
         self.callbacks.fire("on_epoch_end")
@@ -257,7 +257,7 @@ class Loop:
             return
         if saved is None or not saved.resumable:
             saved = self._save()
-        log.warning(account("Interrupted", saved))
+        log.warning(stop_message("Interrupted", saved))
         self._rescue.latest = saved
         self._signals.release()
 

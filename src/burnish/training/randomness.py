@@ -25,7 +25,7 @@ def set_random_state(state: State, device: torch.device) -> None:
 
 @contextmanager
 def preserve_rng(device: torch.device) -> Iterator[None]:
-    """Whatever is drawn within this leaves no trace on what is drawn after it."""
+    """Put the generators back after this block, so that its draws change no later ones."""
     state = random_state(device)
     try:
         yield

@@ -19,7 +19,8 @@ from burnish.runtime.logs import log, warn_once
 from burnish.runtime.serialization import State, UnstorableError, save_state
 from burnish.training.callbacks import Callbacks
 from burnish.training.checkpoint.best import BestCheckpoint, BestSettings
-from burnish.training.checkpoint.checkpoints import Checkpoint, Checkpoints
+from burnish.training.checkpoint.checkpoints import Checkpoints
+from burnish.training.checkpoint.marker import Checkpoint
 from burnish.training.checkpoint.resuming import RUN_FILE, Resumption, RunParts
 from burnish.training.checkpoint.trainer_state import has_stopped_early, write_trainer_state
 from burnish.training.export.publisher import Publisher
@@ -39,7 +40,7 @@ class RunSettings:
 
 
 class Run:
-    """Building it makes every check and takes up any checkpoint, but changes nothing on disk.
+    """One training run. Building it makes every check and loads any checkpoint, but changes nothing on disk.
 
     `learners` and `schedules` are keyed by the subfolder that each model is saved in: "" and perhaps "critic".
     `description` says in plain values what the run was given, so that a resumed run can tell what has changed.

@@ -29,15 +29,15 @@ def group_settings(optimizer: Optimizer) -> list[State]:
 
 
 def scheduler_state(scheduler: Any) -> State | None:
-    """None for a scheduler that has nothing but `step`."""
+    """A copy of the scheduler's state, or None if it has nothing but `step`."""
     return _containers_copied(scheduler.state_dict()) if hasattr(scheduler, "state_dict") else None
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """`groups` and `start` are the optimizer's settings and the scheduler's state before their first step.
+    """An optimizer with its scheduler. `groups` and `start` are their settings and state before the first step.
 
-    Both change as a run goes, so only these can tell what the user has changed since a checkpoint.
+    Both change as a run goes, so only these copies can tell what the user has changed since a checkpoint.
     """
 
     optimizer: Optimizer
@@ -56,7 +56,7 @@ class Schedule:
         return state
 
     def resume(self, saved: State, step: int) -> None:
-        """Call this once the optimizer has loaded its state, and with it the saved run's settings."""
+        """Go on from `step`, with any changed settings. The optimizer must have loaded its saved state by now."""
         then, now = saved["origin"], self._origin()
         changed = [
             [name for name in new if new[name] != old.get(name)]
@@ -86,7 +86,7 @@ class Schedule:
 
 
 def _containers_copied(value: Any) -> Any:
-    """A deep copy could take the whole optimizer along, through a function that a scheduler holds."""
+    """Copy dicts and lists only. A deep copy could reach the whole optimizer through a scheduler's function."""
     if type(value) is dict:
         return {key: _containers_copied(item) for key, item in value.items()}
     return list(map(_containers_copied, value)) if type(value) is list else value

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from burnish.chat import Chat
-from burnish.data import EncodeSettings, Examples, Format, Rows, as_rows
+from burnish.data import EncodeSettings, Examples, Format, Rows
 from burnish.errors import InputError, SamplerLostError
-from burnish.runtime.logs import warn_once
 
 _OWN = "eval_dataset"
 
@@ -47,17 +46,18 @@ class EvaluationSets:
     def prepared(self) -> dict[str, Split]:
         return {title: split for title, (_, split) in self._prepared.items()}
 
-    def all(self) -> list[Split]:
-        return [self._split(title, dataset) for title, dataset in self.by_title.items()]
+    def split(self, title: str, dataset: Any) -> Split:
+        """Prepare a dataset. One of these sets is kept for the next call, and any other is not."""
+        if title in self._prepared and self._prepared[title][0] is dataset:
+            return self._prepared[title][1]
+        with naming_errors(title):
+            split = self._prepare(dataset, title)
+        if self.by_title.get(title) is dataset:
+            self._prepared[title] = dataset, split
+        return split
 
-    def usable(self) -> Iterator[Split]:
-        """The sets that have an end and can be encoded. A fault in one is only a warning."""
-        for title, dataset in self.by_title.items():
-            try:
-                if not as_rows(dataset).is_stream:
-                    yield self._split(title, dataset)
-            except InputError as error:
-                warn_once(f"{title} cannot be evaluated. {error}")
+    def all(self) -> list[Split]:
+        return [self.split(title, dataset) for title, dataset in self.by_title.items()]
 
     def chosen(self, given: Any) -> list[tuple[str, Split]]:
         """The sets that `evaluate(given)` means, each after what it adds to the prefix of its metrics."""
@@ -68,7 +68,7 @@ class EvaluationSets:
         if not (named := _named(self.datasets if given is None else given)):
             raise InputError("There is nothing to evaluate on. Give eval_dataset to the trainer, or to evaluate().")
         titles = {id(dataset): title for title, dataset in self.by_title.items()}
-        return [(suffix, self._split(titles.get(id(dataset), title), dataset)) for suffix, title, dataset in named]
+        return [(suffix, self.split(titles.get(id(dataset), title), dataset)) for suffix, title, dataset in named]
 
     def keep(self, split: Split) -> None:
         """Take one of these sets that has been prepared already."""
@@ -78,16 +78,6 @@ class EvaluationSets:
     def forget(self) -> None:
         """Have every set prepared again."""
         self._prepared.clear()
-
-    def _split(self, title: str, dataset: Any) -> Split:
-        """A dataset that is not one of these sets is prepared each time, and not kept."""
-        if title in self._prepared and self._prepared[title][0] is dataset:
-            return self._prepared[title][1]
-        with naming_errors(title):
-            split = self._prepare(dataset, title)
-        if self.by_title.get(title) is dataset:
-            self._prepared[title] = dataset, split
-        return split
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """`metric_for_best_model`: what an evaluation scores, and which checkpoint scored best."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,8 @@ from burnish.distributed.world import world
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.runtime.logs import log
-from burnish.training.checkpoint.checkpoints import verify
 from burnish.training.checkpoint.disk import changing
+from burnish.training.checkpoint.marker import verify
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,9 +38,9 @@ class BestCheckpoint:
     def folder(self) -> Path | None:
         return Path(self.state.best_model_checkpoint) if self.state.best_model_checkpoint else None
 
-    def check(self, metric_schedulers: Iterable[Any]) -> None:
-        """Refuse what waits for a score that would never come."""
-        settings, schedulers = self.settings, list(metric_schedulers)
+    def check(self, schedulers: list[Any]) -> None:
+        """Refuse an option, or one of these schedulers, that waits for a score that would never come."""
+        settings = self.settings
         readers = {"load_best_model_at_end": settings.load_at_end, 'save_strategy="best"': settings.save_on_best}
         readers |= {type(scheduler).__name__: True for scheduler in schedulers}
         for name in filter(readers.get, readers):
@@ -107,9 +107,8 @@ class BestCheckpoint:
             on_first(world(), lambda: self._drop_last(folder))
 
     def _drop_last(self, folder: Path) -> None:
-        output_dir = self.output_dir
-        last = output_dir / f"checkpoint-{self.state.global_step}"
-        is_here = folder.is_dir() and folder.parent.samefile(output_dir)  # a resumed run's best can be another run's
+        last = self.output_dir / f"checkpoint-{self.state.global_step}"
+        is_here = folder.is_dir() and folder.parent.samefile(self.output_dir)  # after a resume it may be elsewhere
         if is_here and last.is_dir() and not last.samefile(folder):
-            with changing(output_dir) as change:
+            with changing(self.output_dir) as change:
                 change.remove(last.name)

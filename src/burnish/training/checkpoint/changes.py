@@ -48,7 +48,7 @@ def compare(then: State, now: State, split: Split) -> Changes:
 
 
 def _weight_changes(then: State, now: State) -> Iterator[str]:
-    """Another teacher or reference is a choice. What was trained fits no other base, and has no other beginning."""
+    """Describe a changed teacher or reference. Refuse other base weights, which the trained ones would not fit."""
     if bool(then["options"]["peft_config"]) != bool(now["options"]["peft_config"]):
         return  # the learner refuses this, and names a parameter
     # A new adapter starts at random, and leaves the base as it is whatever was drawn.
@@ -70,7 +70,7 @@ def _weight_changes(then: State, now: State) -> Iterator[str]:
 
 
 def _batch_changes(then: State, now: State) -> set[str]:
-    """Batches count over all ranks, so another number of ranks can make up for another size on each."""
+    """Which of the batch and the step size have changed. Both are counted over all ranks."""
 
     def sizes(given: State) -> dict[str, Any]:
         options = given["options"]

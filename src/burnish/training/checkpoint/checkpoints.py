@@ -1,4 +1,4 @@
-"""The checkpoints under `output_dir`: saving, rotating and finding them. It does not know what they hold."""
+"""Saves, rotates and finds the checkpoints under `output_dir`."""
 
 import os
 import re
@@ -15,17 +15,7 @@ from burnish.runtime import records
 from burnish.runtime.logs import log, warn_once
 from burnish.training.checkpoint.disk import Change, changing, locked, recover
 from burnish.training.checkpoint.marker import MARKER, Checkpoint, DamagedError, seal, sealed_files, verify
-from burnish.training.checkpoint.ownership import (
-    adopt,
-    earlier_run,
-    files_in,
-    publish,
-    read_manifest,
-    saved_model,
-    set_aside,
-)
-
-__all__ = ["Checkpoint", "Checkpoints", "find_checkpoint", "publish", "require_writable", "verify"]
+from burnish.training.checkpoint.ownership import adopt, earlier_run, files_in, read_manifest, saved_model, set_aside
 
 
 def require_writable(folder: Path) -> None:
@@ -38,10 +28,12 @@ def require_writable(folder: Path) -> None:
 
 
 class Checkpoints:
-    """The saves of one run. Between `begin` and `end` the folder is this run's alone, with all its checkpoints."""
+    """The saves of one run. Between `begin` and `end` the folder is this run's alone, with all its checkpoints.
+
+    All ranks make the same calls. Only the first locks, renames and deletes.
+    """
 
     def __init__(self, output_dir: Path, *, limit: int | None, world: World = ALONE) -> None:
-        """All ranks make the same calls. Only the first locks, renames and deletes."""
         self._output_dir, self._limit, self._world = output_dir, limit, world
         self._lock = ExitStack()
 
@@ -123,7 +115,7 @@ class Checkpoints:
         log.warning("%s held an earlier run's %s, now moved to %s.%s", folder, held, aside, hint)
 
     def _go_back_to(self, resumed: Checkpoint, needed: Path | None) -> None:
-        """Later checkpoints leave at once: were this run killed before its first save, the next would take them."""
+        """Move later checkpoints aside now, or a run that follows a kill before the first save would resume them."""
         folder = self._output_dir
         later = [p.name for step, p in _numbered(folder) if step > resumed.step and p.name != resumed.folder.name]
         if later := [name for name in later if _is_checkpoint(folder / name)]:
@@ -146,7 +138,7 @@ class Checkpoints:
 
 
 def _is_checkpoint(folder: Path) -> bool:
-    """Whole or not, and also another library's. A user may give such a name to a folder of other things."""
+    """Whether the folder holds a checkpoint, even a damaged one or another library's, and not a user's files."""
     return (folder / MARKER).exists() or (folder / "trainer_state.json").exists() or bool(saved_model(folder))
 
 

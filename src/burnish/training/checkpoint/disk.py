@@ -1,4 +1,4 @@
-"""Changes to a folder that happen whole or not at all. It does not know what the files hold.
+"""Changes a folder atomically: a change happens whole or not at all.
 
 A change writes its new files into a hidden folder, flushes them, and only then records the renames that put them in
 place. After a kill, `recover` finishes a change whose renames were recorded and discards any other.
@@ -30,7 +30,7 @@ _held: set[int] = set()
 
 @dataclass(frozen=True)
 class Change:
-    """Write into `staged`, then list the renames in the order in which they are to happen."""
+    """A planned change to a folder. Write into `staged`, then list the renames in the order that they need."""
 
     folder: Path
     scratch: Path
@@ -105,7 +105,7 @@ def _commit(change: Change) -> None:
 
 
 def _finish(scratch: Path) -> None:
-    """Safe to repeat from any point: a rename that has happened has lost its source or has its target."""
+    """Make the recorded renames. This is safe to repeat, since one that is done has no source or has a target."""
     folder, plan = scratch.parent, scratch / _PLAN
     if plan.exists():
         renames = _read_plan(plan)
@@ -192,7 +192,7 @@ def is_locked_here(folder: Path) -> bool:
 
 
 def _drop_inherited_locks() -> None:
-    """A forked worker that outlived its run would otherwise keep the folder locked against the resumed one."""
+    """Close the locks in a forked worker, which could outlive its run and keep a resumed one out."""
     while _held:
         os.close(_held.pop())
 

@@ -68,7 +68,7 @@ def verify(folder: Path) -> Checkpoint:
 
 
 def sealed_files(folder: Path) -> set[str]:
-    """The files that burnish wrote into a checkpoint. None if it is a link, or has no marker that can be read."""
+    """The files that burnish wrote into a checkpoint. Empty if it is a link, or has no marker that can be read."""
     try:
         marker = _read(folder)
     except (InputError, OSError):
@@ -106,7 +106,7 @@ def _first_fault(folder: Path, files: dict[str, dict[str, Any]]) -> str | None:
 
 
 def _unreadable_weights(folder: Path) -> str | None:
-    """Without checksums, all that can be known is whether the weights are as long as their headers say."""
+    """Find weights that are shorter than their headers say, which is all that shows without checksums."""
     paths = sorted(folder.rglob("*.safetensors"))
     for path in paths:
         try:
@@ -117,7 +117,7 @@ def _unreadable_weights(folder: Path) -> str | None:
 
 
 def _checksum(path: Path) -> str:
-    """XXH128 keeps up with a disk, where SHA-256 would add a minute to the save of a 7B model and its optimizer."""
+    """Hash with XXH128, which keeps up with a disk. SHA-256 would add a minute to a 7B model's checkpoint."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh128).hexdigest()
 

@@ -50,11 +50,13 @@ _COMPANIONS = (  # of a model that no manifest lists
     "vocab.txt",
 )
 # Users give these names to files of their own, so the contents decide.
-_TELLTALES = {"config.json": rb'"model_type"', _CARD: rb"(?s)\A---.*\blibrary_name:"}
+_RECOGNISED_BY = {"config.json": rb'"model_type"', _CARD: rb"(?s)\A---.*\blibrary_name:"}
 
 
 @dataclass(frozen=True)
 class Written:
+    """A file's entry in the manifest."""
+
     run: str
     is_model: bool  # whether it is a part of the saved model
     stamp: list[int]  # its size and the time of its last change, by which an edit shows
@@ -69,7 +71,7 @@ def stamp(path: Path) -> list[int]:
 
 
 def read_manifest(folder: Path) -> dict[str, Written]:
-    """By relative path, for the files that are still there. Where it cannot be read, no file counts as ours."""
+    """The files that burnish wrote and that are still there, by relative path. Empty if the list is unreadable."""
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         stored = json.loads((folder / MANIFEST).read_bytes())
         if stored["format_version"] == FORMAT_VERSION:
@@ -122,8 +124,8 @@ def saved_model(folder: Path) -> list[str]:
         return names + [n for n in listed if n not in names and (n != _CARD or listed[n].is_unchanged(folder / n))]
     if names:
         names += [name for name in _COMPANIONS if (folder / name).exists()]
-        for name, telltale in _TELLTALES.items():
-            if (folder / name).is_file() and re.search(telltale, (folder / name).read_bytes()):
+        for name, pattern in _RECOGNISED_BY.items():
+            if (folder / name).is_file() and re.search(pattern, (folder / name).read_bytes()):
                 names.append(name)
         if critic := saved_model(folder / _CRITIC):
             alone = {path.name for path in (folder / _CRITIC).iterdir()} == set(critic)
@@ -190,7 +192,7 @@ def _replace(change: Change, run: str) -> None:
 
 
 def _weights(folder: Path) -> list[str]:
-    """In the order in which to take them away: an index before its shards, and a base before the adapter on it."""
+    """The weight files, in the order to remove them: an index before its shards, and a base before its adapter."""
     names = sorted(path.name for path in folder.glob("*") if path.is_file())
     full = sorted(filter(_FULL.fullmatch, names), key=lambda name: "-of-" in name)
     return [*full, *filter(_ADAPTER.fullmatch, names)]

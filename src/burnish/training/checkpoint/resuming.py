@@ -22,7 +22,8 @@ from burnish.learner import Learner
 from burnish.runtime.logs import log
 from burnish.runtime.serialization import State, load_state
 from burnish.training.checkpoint.changes import Changes, compare, optimizer_changes
-from burnish.training.checkpoint.checkpoints import Checkpoint, find_checkpoint
+from burnish.training.checkpoint.checkpoints import find_checkpoint
+from burnish.training.checkpoint.marker import Checkpoint
 from burnish.training.checkpoint.trainer_state import read_trainer_state, restore_callbacks
 from burnish.training.loop import Loop
 from burnish.training.randomness import random_state, set_random_state
@@ -124,7 +125,7 @@ class Resumption:
             log.warning("Changed since the checkpoint: %s. The run goes on with these.%s", self.changes, moved)
 
     def _restore_algorithm(self, algorithm: Algorithm) -> None:
-        """A controller starts again from a new starting value, and samples are not used under other options."""
+        """Load the algorithm's state, except for the controllers and samples whose options have changed."""
         state, changed = self._saved["algorithm"], self.changes.names
         state = {key: value for key, value in state.items() if not changed & _STARTING_VALUES.get(key, set())}
         if state.get("batch") and changed - _GENERAL:

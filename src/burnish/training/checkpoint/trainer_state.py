@@ -36,7 +36,7 @@ def read_trainer_state(state: TrainerState, folder: Path) -> None:
 
 
 def restore_callbacks(state: TrainerState, callbacks: Iterable[Any], *, wanted: bool) -> None:
-    """In place, so that whoever holds a callback sees it go on."""
+    """Give the callbacks their saved states if `wanted`, in place, since the user may hold them."""
     present = _by_class(callbacks)
     for name, saved in state.stateful_callbacks.items():
         if wanted and name not in present:
@@ -50,7 +50,7 @@ def restore_callbacks(state: TrainerState, callbacks: Iterable[Any], *, wanted: 
 
 
 def has_stopped_early(callbacks: Iterable[Any]) -> bool:
-    """Only early stopping is final. Another callback may have stopped a run, as at a time limit, to be resumed."""
+    """Whether early stopping ended the run. Another callback, such as a time limit, stops it to be resumed."""
     stoppers = (callback for callback in callbacks if isinstance(callback, EarlyStoppingCallback))
     return any(each.early_stopping_patience_counter >= max(each.early_stopping_patience, 1) for each in stoppers)
 
@@ -86,7 +86,7 @@ def _plain(value: Any) -> Any:
 
 
 def _loggable(value: Any) -> Any:
-    """A callback may put anything into the history, such as a table for a tracker."""
+    """Convert for JSON whatever a callback has put into the history, such as a table for a tracker."""
     if hasattr(value, "tolist"):
         return value.tolist()
     warn_once(f"The log history holds a {type(value).__name__}, which {FILE} only names.")

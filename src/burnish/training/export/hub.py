@@ -1,4 +1,4 @@
-"""One repository on the hub, through huggingface_hub. It knows folders, and no trainer."""
+"""Uploads folders to one repository on the hub, through huggingface_hub."""
 
 import re
 import tempfile
@@ -54,8 +54,7 @@ class Repository:
     def upload_model(self, folder: Path, message: str | None) -> CommitInfo:
         """Replace the model at the top with that in `folder`, which holds nothing else."""
         with _explained(self.repo_id):
-            is_generated = is_ours(folder / CARD)
-            kept = [CARD] if is_generated and self._has_own_card() else []
+            kept = [CARD] if is_ours(folder / CARD) and self._has_own_card() else []
             if kept:
                 warn_once(f"The {CARD} of {self.repo_id} was not written by burnish, so it stays as it is.")
             return self._upload(folder, message, ignore_patterns=kept, delete_patterns=list(_STALE))

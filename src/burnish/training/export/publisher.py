@@ -32,8 +32,8 @@ from burnish.runtime.hub import ADAPTER_CONFIG
 from burnish.runtime.logs import log, warn_once
 from burnish.runtime.serialization import SHARDS_SUFFIX
 from burnish.training.callbacks import Callbacks
-from burnish.training.checkpoint.checkpoints import publish, require_writable
-from burnish.training.checkpoint.ownership import read_manifest, saved_model
+from burnish.training.checkpoint.checkpoints import require_writable
+from burnish.training.checkpoint.ownership import publish, read_manifest, saved_model
 from burnish.training.checkpoint.trainer_state import write_trainer_state
 from burnish.training.export.hub import Repository
 from burnish.training.export.model_card import Card, hub_base, hub_name, is_ours
@@ -71,6 +71,10 @@ class Publisher(TrainerCallback):
     @property
     def _takes_part(self) -> bool:
         return world().is_first or self._savers is not ALONE
+
+    @property
+    def _is_uploading(self) -> bool:
+        return self._last is not None and not self._last.done()
 
     def save_model(self, folder: Path) -> None:
         names = self.export(folder)
@@ -164,11 +168,7 @@ class Publisher(TrainerCallback):
         if args.hub_strategy == "end" or not world().is_first:
             return
         # A skipped model is soon replaced by a later one, but under all_checkpoints a skipped checkpoint is not.
-        if (
-            self._last
-            and not self._last.done()
-            and not (args.hub_always_push or args.hub_strategy == "all_checkpoints")
-        ):
+        if self._is_uploading and not (args.hub_always_push or args.hub_strategy == "all_checkpoints"):
             log.info("Step %d is not pushed, since the last upload is still under way.", state.global_step)
             return
         try:
@@ -180,21 +180,19 @@ class Publisher(TrainerCallback):
         repository, name = self._repository, f"checkpoint-{step}"
         assert repository is not None
         checkpoint = self._output_dir / name
-        message, place = (
-            f"Training in progress, step {step}",
-            {"checkpoint": "last-checkpoint", "all_checkpoints": name},
-        )
+        message = f"Training in progress, step {step}"
+        path_in_repo = {"checkpoint": "last-checkpoint", "all_checkpoints": name}.get(strategy)
 
         def stage(scratch: Path) -> None:
             code = [path.name for path in checkpoint.glob("*.py")]  # that of a model which brings its own
             self._stage_model(scratch / "model", checkpoint, [*saved_model(checkpoint), *code], self._output_dir)
-            if strategy in place:
+            if path_in_repo:
                 shutil.copytree(checkpoint, scratch / name, copy_function=_link)
 
         def send(scratch: Path) -> CommitInfo:
             commit = repository.upload_model(scratch / "model", message)
-            if strategy in place:
-                commit = repository.upload_checkpoint(scratch / name, place[strategy], f"{message}, checkpoint")
+            if path_in_repo:
+                commit = repository.upload_checkpoint(scratch / name, path_in_repo, f"{message}, checkpoint")
             return commit
 
         return self._upload(stage, send)
@@ -203,19 +201,19 @@ class Publisher(TrainerCallback):
         """Upload the model that has just been exported to `saved`, under these names."""
 
         @contextmanager
-        def reassuring() -> Iterator[None]:
+        def naming_saved_copy() -> Iterator[None]:
             try:
                 yield
             except InputError as error:
                 raise InputError(f"{error} The model is saved in {saved}.") from None
 
         def send(scratch: Path) -> CommitInfo:
-            with reassuring():
+            with naming_saved_copy():
                 commit = repository.upload_model(scratch, message)
             log.info("Pushed the model to %s", commit.repo_url)
             return commit
 
-        with reassuring():
+        with naming_saved_copy():
             repository = self._open(**place)
         return self._upload(lambda scratch: self._stage_model(scratch, saved, names, saved), send)
 
@@ -238,7 +236,7 @@ class Publisher(TrainerCallback):
         return self._last
 
     def _wait(self) -> None:
-        if self._last and not self._last.done():
+        if self._is_uploading:
             log.info("Waiting for the upload to finish.")
         self._queue.submit(lambda: None).result()
 
@@ -288,7 +286,7 @@ class Publisher(TrainerCallback):
 
 
 def _link(source: str, target: str) -> None:
-    """A hard link costs nothing, and outlives the checkpoint's rotation. Not every file system has them."""
+    """Make a hard link, which outlives the checkpoint's rotation, or a copy on a file system that has none."""
     try:
         os.link(source, target)
     except OSError:

@@ -85,7 +85,7 @@ def taught_variables(split: Split) -> dict[str, Any]:
 
 
 def _readable(rows: Rows) -> Iterator[Row]:
-    """In order, since reading a file by number would first copy all of it."""
+    """The rows that can be read, in order, since reading a file by row number would first copy all of it."""
     for chunk in rows.chunks(1):
         with suppress(InputError):  # the row was dropped
             yield from chunk

@@ -37,7 +37,7 @@ _DIVERGED = "Lower learning_rate, or set bf16=False. If the loss had risen, the 
 
 @dataclass(frozen=True)
 class Symptom:
-    """Shows when the mean of the latest `window` readings `is_bad`."""
+    """A sign of trouble, which is present when the mean of the latest `window` readings `is_bad`."""
 
     kind: str
     window: int
@@ -99,7 +99,7 @@ SKIPPED = Symptom(
 
 
 class Health:
-    """Tells of each symptom once. Findings map a message to its symptom's kind."""
+    """Watches each step's metrics, and reports each symptom once. Findings map a message to its symptom's kind."""
 
     def __init__(self, reward_names: Collection[str] = ()) -> None:
         # Of the rewards that have not yet varied, the one value that each has given. A lone one makes flat groups.
@@ -177,7 +177,7 @@ class Health:
 
 @dataclass
 class Failures:
-    """Checkpoints hold the fields under these names."""
+    """Counts the faults that end a run if they go on. Checkpoints hold the fields under these names."""
 
     skipped: list[bool] = field(default_factory=list)  # for each of the latest steps
     num_unscored: int = 0  # the latest generation batches in which no episode had a reward
@@ -208,7 +208,7 @@ class Failures:
                 self.num_unanswered += 1
 
     def check(self, num_steps: int, *, has_sampled: bool) -> None:
-        """After each step."""
+        """Raise, after a step, if a fault has gone on for too long."""
         if self.is_diverging and 2 * sum(self.skipped) >= _WINDOW:
             raise self._divergence()
         if has_sampled and self.num_unscored >= max(_MOST_UNSCORED, _RARE_REWARDS * self.longest_unscored):
@@ -223,7 +223,7 @@ class Failures:
             raise _nothing_learned(num_steps)
 
     def check_end(self, num_steps: int, learner: Learner) -> None:
-        """After the last step, when what would have been given more time has had all there is."""
+        """Raise, after the last step, if the run has diverged, had no reward or learned nothing."""
         if self.is_diverging and (all(self.skipped[-2:]) or 2 * sum(self.skipped) >= len(self.skipped)):
             raise self._divergence()
         norm = torch.nn.utils.get_total_norm([local(master.data) for master in learner.policy.weights.masters])

@@ -1,4 +1,4 @@
-"""Turns the outcomes of steps into log entries. Plain numbers only."""
+"""Turns the outcomes of steps into log entries."""
 
 import math
 import time

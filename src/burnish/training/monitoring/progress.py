@@ -78,7 +78,7 @@ class CompletionTable:
         say(capture.get(), end="", styled=True)
 
     def _chosen(self, groups: list[list[Episode]]) -> list[Episode]:
-        """Under a limit, as many different prompts as it allows. Nothing is drawn, so no random state moves."""
+        """The episodes to show, of as many prompts as the limit allows. Nothing is drawn, so no random state moves."""
         if self.one_per_prompt:
             groups = list({group[0].sequence.prompt.tokens.tobytes(): group[:1] for group in groups}.values())
         kept = set([episode for episode in chain(*zip_longest(*groups)) if episode][: self.limit])

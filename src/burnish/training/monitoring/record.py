@@ -32,7 +32,7 @@ _MOST_WARNINGS = 200
 
 
 class Recorder:
-    """`facts` and `data` give what only the trainer knows of `run.json`. A later evaluation may add to the `data`."""
+    """Records one run. `facts` and `data` give the trainer's part of `run.json`. An evaluation may add to `data`."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class Recorder:
         self._clock = time.perf_counter()
 
     def step(self, number: int, step: Step, outcome: Outcome) -> None:
-        """`number` counts from 1."""
+        """Record a finished step, whose `number` counts from 1."""
         self._step, now = number, time.perf_counter()
         seconds = _seconds(outcome, now - self._clock, self._evaluating)
         self._elapsed, self._clock, self._evaluating = self._elapsed + sum(seconds.values()), now, 0.0
@@ -84,7 +84,7 @@ class Recorder:
             self._unprinted = step.groups
 
     def log(self, step: int, entry: Mapping[str, Any]) -> None:
-        """Any log entry. Those of training only average steps that are recorded already."""
+        """Record an evaluation or the closing summary. Other entries only average steps that are recorded already."""
         self._step = step
         numbers = _rounded({name: value for name, value in entry.items() if isinstance(value, int | float)})
         if "train_runtime" in entry:
@@ -97,7 +97,7 @@ class Recorder:
             self._unprinted = []
 
     def end(self, status: Status, error: str | None = None) -> None:
-        """`error` says why a run did not finish."""
+        """Record how the run ended. `error` says why it did not finish."""
         self._warn(self._health.finish() if status == "finished" else {})
         self._unprinted = []
         self._update({"status": status, "ended": _now(), "error": redacted(error)})
@@ -202,7 +202,7 @@ class Recorder:
 
 
 class Unrecorded(Recorder):
-    """For all ranks but the first, which sees every step whole."""
+    """Records nothing. It serves all ranks but the first, which sees every step whole."""
 
     def begin(self, step: int, *, same_run: bool = True) -> None: ...
 
@@ -226,7 +226,7 @@ def _seconds(outcome: Outcome, since_last: float, evaluating: float) -> dict[str
 
 
 def _is_from_dataset(step: Step) -> bool:
-    """False for a step that trains on the samples of an earlier one."""
+    """Whether the step trains on a dataset's rows, and not on the samples of an earlier step."""
     return bool(step.units) and not {"sampler_logprobs", "advantages"} & step.units[0][0].columns.keys()
 
 
