@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 import tracemalloc
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import datasets
@@ -84,7 +84,7 @@ def stream(rows):
 def test_the_report_is_plain_json(gpt2):
     rows = [{"text": "a" + " a" * count} for count in range(10)] + [{"text": ""}]
     report = encode(rows, gpt2).report
-    assert json.loads(json.dumps(report.as_dict())) == {
+    assert json.loads(json.dumps(asdict(report))) == {
         "layout": report.layout,
         "max_length": 9,
         "stop_tokens": {"<|endoftext|>": 50256},
@@ -101,7 +101,7 @@ def test_the_report_is_plain_json(gpt2):
         "notices": [{"text": "with the same tokens as an earlier row", "count": 1, "first_rows": ["row 9"]}],
         "plain_rows": [],
     }
-    assert Report(**report.as_dict()) == report
+    assert Report(**asdict(report)) == report
     assert str(report).splitlines()[-3:] == [
         "  Tokens: 62 in 10 sequences, of which 52 (83.9%) are trained",
         "  Lengths: min 2, median 6, p90 9, p99 9, max 9",
@@ -186,7 +186,7 @@ from burnish.data.encoding.workers import Workers
 try:
     with Workers(lambda task: os.getpid()) as workers:
         workers.grow(3)
-        for number, pid in enumerate(workers.map(iter(range(100)))):
+        for number, pid in workers.map(iter(range(100))):
             print(pid, flush=True)
             if number == 5:
                 {end}

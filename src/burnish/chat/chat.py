@@ -55,7 +55,6 @@ class Chat:
         stop_tokens: Collection[str] = (),
         reasoning_markers: tuple[str, str] | None = None,
         response_template: Mapping[str, Any] | None = None,
-        trust_remote_code: bool = False,
         hub_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._is_processor = not isinstance(processing_class, PreTrainedTokenizerBase)
@@ -86,7 +85,7 @@ class Chat:
         self.vocabulary, self._response_template = Vocabulary(tokenizer), response_template
         _check_overrides(self.vocabulary, stop_tokens, reasoning_markers)
         self._overrides = eos_ids, chat_template_kwargs, stop_tokens, reasoning_markers
-        self._grammar = self._probe(*self._overrides)
+        self._grammar = self._probe(datetime.now())
         stops = self._grammar.stops if isinstance(self._grammar, Grammar) else set()
         self.turn_stops = frozenset(self.vocabulary.markers[stop] for stop in stops)
         self.stop_tokens: frozenset[int] = self.turn_stops.union(eos_ids)
@@ -142,7 +141,6 @@ class Chat:
             stop_tokens=stop_tokens,
             reasoning_markers=reasoning_markers,
             response_template=response_template,
-            trust_remote_code=trust_remote_code,
             hub_options=hub,
         )
 
@@ -297,7 +295,7 @@ class Chat:
         It has `content`, and any of `reasoning_content`, `tool_calls` and `invalid_tool_calls` that are not empty.
         `tools` gives the types of arguments that the template writes without quotes.
         """
-        return self._parser.parse(tokens, tools, prompt.tokens if isinstance(prompt, Prompt) else prompt).message
+        return self._parser.parse(tokens, tools, prompt.tokens if isinstance(prompt, Prompt) else prompt)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Save the tokenizer or processor, and add the stops to the folder's generation config.
@@ -334,7 +332,7 @@ class Chat:
         template = self._grammar.render.template
         if replace(template, now=now).dates() == template.dates():
             return False
-        self._grammar = self._probe(*self._overrides, now)
+        self._grammar = self._probe(now)
         for derived in ("fingerprint", "_parser", "_encoder", "_rendered"):
             vars(self).pop(derived, None)
         return True
@@ -353,15 +351,9 @@ class Chat:
     def _parser(self) -> Parser:
         return Parser(self._encoder.grammar, self.vocabulary, self.stop_tokens, self._response_template)
 
-    def _probe(
-        self,
-        eos_ids: list[int],
-        variables: Variables,
-        stops: Collection[str],
-        markers: tuple[str, str] | None,
-        now: datetime | None = None,
-    ) -> Grammar | str:
+    def _probe(self, now: datetime) -> Grammar | str:
         """Return the template's grammar, or the reason why conversations are refused."""
+        eos_ids, variables, stops, markers = self._overrides
         source = self.processing_class.chat_template
         if not source:
             return (
@@ -369,8 +361,8 @@ class Chat:
                 "Set chat_template_path to a .jinja file, or to a model whose template it should use."
             )
         special = {"eos_token": self._tokenizer.convert_ids_to_tokens(eos_ids[0]), **self._tokenizer.special_tokens_map}
-        template = Template(source if isinstance(source, dict) else {"default": source}, special)
-        render = Renderer(replace(template, now=now) if now else template, variables=dict(variables or {}))
+        template = Template(source if isinstance(source, dict) else {"default": source}, special, now)
+        render = Renderer(template, variables=dict(variables or {}))
         try:
             grammar = Grammar(render, self.vocabulary, eos_ids, stops, markers)
         except InputError as error:

@@ -16,7 +16,7 @@ from burnish.chat.probes import ANSWER, CALL, RESULT, SYSTEM, THOUGHT, USER, Sha
 from burnish.chat.template import THINKING
 from burnish.chat.thinking import ReasoningBlock, find_mode, find_reasoning_block, given_reasoning_block
 from burnish.chat.turns import Turn, TurnCutter, TurnEnding, can_stop_on, find_call_ending, find_text_ending
-from burnish.chat.vocabulary import Vocabulary
+from burnish.chat.vocabulary import Vocabulary, longest_of
 from burnish.errors import InputError
 from burnish.runtime.logs import warn_once
 
@@ -79,7 +79,7 @@ class Grammar:
         self.role_markers = roles - self._eos - {self.render.template.special_tokens.get("bos_token")}
         # What the text of a message must never turn into.
         self.structural = self.stops | self._eos | roles | _frame_markers(self.render, vocabulary, self.channel)
-        self.terminator = _any_of(self.terminators)
+        self.terminator = re.compile(longest_of(self.terminators))
 
     @property
     def terminators(self) -> set[str]:
@@ -110,7 +110,8 @@ class Grammar:
 
     def cutter(self, render: Renderer) -> TurnCutter:
         """Return a cutter that has not been checked on any conversation."""
-        return TurnCutter(render, self.channel, self._require_text_ending(), self.call, _any_of(self.stops | self._eos))
+        stop = re.compile(longest_of(self.stops | self._eos))
+        return TurnCutter(render, self.channel, self._require_text_ending(), self.call, stop)
 
     def describe(self) -> dict[str, str]:
         facts = {"messages": self.render.dialect.describe(tools=self.call is not None)}
@@ -194,7 +195,7 @@ class Grammar:
         return cutter
 
     def _check_bridge(self, render: Renderer, probe: list[Message], tools: Any, warn: Warn, index: int) -> Bridger:
-        bridger = Bridger(render, self._require_text_ending(), self.call, _any_of(self.terminators))
+        bridger = Bridger(render, self._require_text_ending(), self.call, re.compile(longest_of(self.terminators)))
         check_bridge(bridger, probe, index, tools)
         return bridger
 
@@ -290,10 +291,6 @@ def _frame_markers(render: Renderer, vocabulary: Vocabulary, channel: ReasoningB
     block = special(channel.opening + channel.closing) - around_question if channel else set()
     named = {str(token) for name, token in template.special_tokens.items() if name not in _WITHOUT_STRUCTURE}
     return (frames | (mentioned - special(call + calls))) - block | (named & vocabulary.markers.keys())
-
-
-def _any_of(markers: Collection[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)")
 
 
 def _ignore(warning: str) -> None:

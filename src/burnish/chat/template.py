@@ -41,7 +41,7 @@ class Template:
 
     def thinking_switches(self) -> list[str]:
         """Return the template's variables whose names suggest that they turn reasoning on or off."""
-        return sorted({name for text in self.sources.values() for name in _variables(text) if THINKING.search(name)})
+        return sorted({name for text in self.sources.values() for name in _names(text)[0] if THINKING.search(name)})
 
     def mentions(self, text: str) -> bool:
         return any(text in source for source in self.sources.values())
@@ -49,7 +49,7 @@ class Template:
     @cached_property
     def keys(self) -> frozenset[str]:
         """Every name that the template could look up in a message."""
-        return frozenset(key for text in self.sources.values() for key in _keys(text))
+        return frozenset(key for text in self.sources.values() for key in _names(text)[1])
 
     def dates(self) -> list[str]:
         """Return the date in each format that the template can print. A computed format could show all of it."""
@@ -69,18 +69,12 @@ def _compiled(source: str) -> tuple[jinja2.Template, dict[str, Any]]:
 
 
 @lru_cache(maxsize=16)
-def _variables(source: str) -> set[str]:
-    try:
-        return meta.find_undeclared_variables(_compiled(source)[0].environment.parse(source))
-    except jinja2.TemplateError:
-        return set()
-
-
-@lru_cache(maxsize=16)
-def _keys(source: str) -> set[str]:
+def _names(source: str) -> tuple[set[str], set[str]]:
+    """Return the variables that a template reads, and the keys that it could look up in them."""
     try:
         tree = _compiled(source)[0].environment.parse(source)
     except jinja2.TemplateError:
-        return set()
+        return set(), set()
     constants = {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
-    return constants | {node.attr for node in tree.find_all(nodes.Getattr)}
+    keys = constants | {node.attr for node in tree.find_all(nodes.Getattr)}
+    return meta.find_undeclared_variables(tree), keys

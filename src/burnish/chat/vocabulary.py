@@ -35,9 +35,9 @@ class Vocabulary:
         named = {*tokenizer.all_special_tokens, *(reserved or ())}
         self.control = {t.content: i for i, t in self._added.items() if t.special or t.content in named}
         self.reserved = {text: i for text, i in self.control.items() if reserved is None or text in reserved}
-        self._marker = re.compile(_longest_of(self.markers))
-        self._control = re.compile(f"({_longest_of(self.control)})")
-        self._typed = re.compile(_longest_of([*self.reserved, _ESCAPE]))
+        self._marker = re.compile(longest_of(self.markers))
+        self._control = re.compile(f"({longest_of(self.control)})")
+        self._typed = re.compile(longest_of([*self.reserved, _ESCAPE]))
         # The tokenizer itself cuts the text before these, whatever surrounds them, so the pieces encode independently.
         self._split_markers = {
             token.content
@@ -187,13 +187,13 @@ def _alias(token: int) -> str:
     return f"\U0010fffd{_ESCAPE}{token}\U0010fffd"
 
 
-def _longest_of(words: Iterable[str]) -> str:
+def longest_of(words: Iterable[str]) -> str:
     """Build a pattern for the longest of `words`, as a trie since a vocabulary can have thousands of markers."""
     ordered = sorted(set(words))
     if len(ordered) < 2:
         return re.escape(ordered[0]) if ordered else "(?!)"
     branches = [
-        re.escape(first) + _longest_of(word[1:] for word in group)
+        re.escape(first) + longest_of(word[1:] for word in group)
         for first, group in groupby(filter(None, ordered), key=lambda word: word[0])
     ]
     return f"(?:{'|'.join(branches)}){'' if ordered[0] else '?'}"

@@ -3,9 +3,9 @@
 import re
 import traceback
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -133,10 +133,6 @@ class Report:
         self.num_sequences, self.num_tokens, self.num_trained = len(lengths), int(lengths.sum()), int(num_targets.sum())
         values = np.percentile(lengths, list(_PERCENTILES.values()), method="inverted_cdf")
         self.lengths = dict(zip(_PERCENTILES, map(int, values), strict=True))
-
-    def as_dict(self) -> dict[str, Any]:
-        """Return the report as JSON data, from which `Report(**data)` makes it again."""
-        return asdict(self)
 
     def __str__(self) -> str:
         lines = [f"Kept {self.num_kept:,} of {self.num_rows:,} rows ({self.layout})."]

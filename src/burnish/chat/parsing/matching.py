@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from burnish.chat.parsing.arguments import Mismatch, Parameters, read_json, read_literal, skip_space, typed, unescape
-from burnish.chat.parsing.replies import Malformed, Reply, ReplyDecoder
+from burnish.chat.parsing.replies import Reply, ReplyDecoder
 from burnish.chat.parsing.turn_graph import (
     ARGUMENTS,
     CALL,
@@ -92,7 +92,7 @@ class Matcher:
                 room = len(reply.malformed) + 1 < MAX_MALFORMED
                 entry = self._entry.search(text, max(error.at, skip_space(text, began) + 1)) if room else None
                 at = entry.start() if entry else len(text)
-                reply.malformed.append(Malformed(text[began:at].strip(), str(error)))
+                reply.malformed.append({"text": text[began:at].strip(), "error": str(error)})
                 edge = Edge(TEXT, TEXT if entry else END, "")
         return reply
 
@@ -123,7 +123,7 @@ class Matcher:
         return step if framed else (Edge(START, TEXT, ""), at)
 
     def _read_call(self, text: str, step: Step, parameters: Parameters, reply: Reply) -> tuple[int, Step]:
-        """Read a call into `reply`. Gives where its last field ends, and the step that leaves it."""
+        """Read a call into `reply`. Return where any next call begins, and the step that leaves this one."""
         call = _PartialCall()
         while True:
             came, at = step
@@ -145,12 +145,8 @@ class Matcher:
                 if NAME not in call.words:
                     raise Mismatch("It names no tool.", end)
                 reply.add_call(call.words[NAME], call.arguments, call.words.get(ID))
-                return self._next_call(text, end, step), step
-
-    def _next_call(self, text: str, end: int, step: Step) -> int:
-        """Return where the call that `step` leads to begins, past the text that closes the one before."""
-        opener = self._opener.search(text, end, step[1])
-        return opener.start() if opener else step[1]
+                opener = self._opener.search(text, end, step[1])  # past the text that closes this call
+                return opener.start() if opener else step[1], step
 
     def _read_word(self, node: str, text: str, at: int, call: _PartialCall) -> int:
         if not (word := self._words[node].match(text, skip_space(text, at))):

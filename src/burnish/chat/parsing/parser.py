@@ -14,7 +14,7 @@ from burnish.chat.grammar import Grammar
 from burnish.chat.messages import Call, Message, Tools, call_id, read_tools
 from burnish.chat.parsing.arguments import parameters_of
 from burnish.chat.parsing.matching import Matcher
-from burnish.chat.parsing.replies import Malformed, Reply, ReplyDecoder, ResponseTemplate
+from burnish.chat.parsing.replies import Reply, ReplyDecoder, ResponseTemplate
 from burnish.chat.parsing.turn_graph import cut, cutters, find_turn_graph
 from burnish.chat.probes import TAG, USER
 from burnish.chat.vocabulary import Vocabulary
@@ -42,7 +42,7 @@ _TOOLS = [{"function": {"name": call.name, "parameters": {"properties": _PROPERT
 
 
 class Parser:
-    """Turns sampled ids into a `Reply`. `refusals` says why PARSING or TOOL_PARSING failed its round trip."""
+    """Turns sampled ids into a message. `refusals` says why PARSING or TOOL_PARSING failed its round trip."""
 
     def __init__(
         self,
@@ -64,15 +64,15 @@ class Parser:
         self._reader = Matcher(find_turn_graph(grammar), self._decoder)
         self.refusals = self._check("The parser inferred from the chat template", "Give a response_template.")
 
-    def parse(self, tokens: ArrayLike, tools: Any = None, prompt: ArrayLike | None = None) -> Reply:
+    def parse(self, tokens: ArrayLike, tools: Any = None, prompt: ArrayLike | None = None) -> dict[str, Any]:
         schemas = read_tools(tools, str)
         if refusal := self.refusals.get(PARSING) or (schemas and self.refusals.get(TOOL_PARSING)):
             raise InputError(refusal)
         reply = self._read(self._ids(tokens), schemas, self._prompt if prompt is None else self._ids(prompt))
-        if TOOL_PARSING in self.refusals:
-            reply.malformed += [Malformed(json.dumps(call), self.refusals[TOOL_PARSING]) for call in reply.calls]
+        if refusal := self.refusals.get(TOOL_PARSING):
+            reply.malformed += [{"text": json.dumps(call), "error": refusal} for call in reply.calls]
             reply.calls = []
-        return reply
+        return reply.message
 
     def _ids(self, tokens: ArrayLike) -> list[int]:
         ids = np.asarray(tokens)

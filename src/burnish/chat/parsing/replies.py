@@ -13,14 +13,6 @@ from burnish.chat.vocabulary import Vocabulary
 _BREAK = "\ufdd0"
 
 
-@dataclass(frozen=True)
-class Malformed:
-    """An attempt at a tool call that cannot be read."""
-
-    text: str
-    reason: str
-
-
 @dataclass
 class Reply:
     """A sampled turn, parsed into its content, reasoning and tool calls."""
@@ -28,13 +20,12 @@ class Reply:
     content: str = ""
     reasoning: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)  # in transformers' form
-    malformed: list[Malformed] = field(default_factory=list)
+    malformed: list[dict[str, str]] = field(default_factory=list)  # the "text" and "error" of each unreadable call
 
     @property
     def message(self) -> dict[str, Any]:
         """The reply in transformers' form, without the fields that are empty, except its content."""
-        invalid = [{"text": call.text, "error": call.reason} for call in self.malformed]
-        optional = {REASONING_KEYS[0]: self.reasoning, "tool_calls": self.calls, "invalid_tool_calls": invalid}
+        optional = {REASONING_KEYS[0]: self.reasoning, "tool_calls": self.calls, "invalid_tool_calls": self.malformed}
         return {"role": "assistant", "content": self.content} | {key: v for key, v in optional.items() if v}
 
     def add_call(self, name: str, arguments: dict[str, Any], identity: str | None = None) -> None:
@@ -43,8 +34,7 @@ class Reply:
 
     def restored(self) -> "Reply":
         """Return the reply with the markers that the model spelt out made whole again."""
-        malformed = [Malformed(_restore(call.text), _restore(call.reason)) for call in self.malformed]
-        return Reply(_restore(self.content), _restore(self.reasoning), escape_all(self.calls, _restore), malformed)
+        return Reply(**{name: escape_all(value, _restore) for name, value in vars(self).items()})
 
 
 class ReplyDecoder:
@@ -97,13 +87,13 @@ class ResponseTemplate:
             parsed = parse_response(text + stop, dict(self.spec), prefix=prompt, tools=tools)
             (message,) = read_messages([{"content": "", **parsed, "role": "assistant"}], str)
         except Exception as error:  # The template is a program of patterns and transforms, and can fail in any way.
-            return Reply(malformed=[Malformed(text, f"The response template cannot read it: {error}")])
+            return Reply(malformed=[{"text": text, "error": f"The response template cannot read it: {error}"}])
         reply = Reply(message.content.removesuffix(stop), message.reasoning.removesuffix(stop))
         for call, written in zip(message.calls, parsed.get("tool_calls") or (), strict=False):
             reply.add_call(call.name, call.arguments, call.id if "id" in written else None)
         if reply.calls and not stop:  # Transformers closes whatever is open, so the last call may lack arguments.
             reply.calls.pop()
-            reply.malformed.append(Malformed(text, "The turn is cut off, so its last call may be incomplete."))
+            reply.malformed.append({"text": text, "error": "The turn is cut off, so its last call may be incomplete."})
         return reply
 
 

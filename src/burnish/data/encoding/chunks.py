@@ -26,8 +26,6 @@ _MOST_DROPPED = 10_000  # faulty rows before the first good one
 class EncodedChunk:
     """What a worker sends back for one chunk."""
 
-    num_rows: int
-    progress: float | None
     findings: list[tuple[Finding, str]] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     columns: dict[str, None] = field(default_factory=dict)
@@ -44,7 +42,7 @@ class EncodedChunk:
 
 
 def encode_chunk(chunk: Chunk, *, chat: Chat, format: Format, schemas: FileSchemas) -> EncodedChunk:
-    done, schema = EncodedChunk(len(chunk), chunk.progress), schemas.of_chunk(chunk)
+    done, schema = EncodedChunk(), schemas.of_chunk(chunk)
     row_numbers, sequences, refused = list[int](), list[Sequence](), schemas.refused_rows(chunk)
     with unread.collecting() as done.left_out:
         for number, record in enumerate(chunk.records, chunk.start):
@@ -96,7 +94,7 @@ class EncodingTotals:
         self._hashes.frombytes(done.hashes.tobytes())
         self._labels.keep(replace(chunk, records=(), lines=array("I", chunk.lines), numbers=array("I", chunk.numbers)))
         report = self.report
-        report.num_rows += done.num_rows
+        report.num_rows += len(chunk)
         report.num_kept += done.num_kept
         report.leave_out(done.left_out)
         report.plain_rows += filter(None, [done.plain_row])
@@ -106,7 +104,7 @@ class EncodingTotals:
             self._faults.add(fault)
             report.note(Finding.FAULTY, fault.label)
         if self._faults.count:
-            self._num_since_fault += done.num_rows
+            self._num_since_fault += len(chunk)
 
     @property
     def has_seen_enough(self) -> bool:

@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -60,7 +59,7 @@ def encode_rows(
 ) -> Examples:
     """Encode every row, and return the sequences of those that are kept. Their `report` says what became of the rest.
 
-    `on_chunk` is given each chunk as it is read, in this process.
+    `on_chunk` is given each chunk once it is encoded, in this process.
     """
     settings = settings or EncodeSettings()
     encoding = _Encoding(rows, chat, format, format.file_schemas(rows, chat, settings.media_loader), settings, on_chunk)
@@ -138,21 +137,23 @@ class _Encoding:
         report, writer = Report(self.schemas.name, format.max_length, stops), StoreWriter(file, format.numbers)
         totals = EncodingTotals(report, writer, drop_bad_rows=settings.drop_bad_rows, is_stream=rows.is_stream)
         report.leave_out(self.schemas.left_out)
-        num_examples, with_media, unfinished, taken = 0.0, list[int](), deque[Chunk](), TakenRows()
+        num_examples, with_media, taken = 0.0, list[int](), TakenRows()
         size = _num_processes(settings.num_proc, format)
         workers = Workers(partial(encode_chunk, chat=chat, format=format, schemas=self.schemas))
         try:
             with recording() as notices, workers, Progress(show_bar=settings.show_bar) as progress, totals.refusing():
                 wanted = settings.stream_rows if rows.is_stream else None
-                for done in _results(partial(self._read, unfinished), workers, wanted):
-                    totals.add(chunk := unfinished.popleft(), done)
+                for chunk, done in _results(rows, workers, wanted):
+                    totals.add(chunk, done)
                     if totals.has_seen_enough:
                         break
+                    if self.on_chunk:
+                        self.on_chunk(chunk)
                     if done.with_media and rows.is_stream:
                         taken.keep(chunk)
                     with_media += done.with_media
                     num_examples += done.num_examples
-                    share = min(num_examples / wanted, 1) if wanted else done.progress
+                    share = min(num_examples / wanted, 1) if wanted else chunk.progress
                     progress.update(report.num_rows, share)
                     # Workers are forked only after a chunk, so that they inherit what `chat` has worked out by then.
                     is_long = progress.seconds > _ALONE_SECONDS and (share or 0) < 0.5
@@ -163,13 +164,6 @@ class _Encoding:
         totals.finish(list(notices), "evaluate" if settings.held_out else "train on")
         readable = taken if rows.is_stream else rows
         return MediaRows(readable, with_media, partial(self._encode_again, readable)) if with_media else None
-
-    def _read(self, unfinished: deque[Chunk], size: int) -> Iterator[Chunk]:
-        for chunk in self.rows.chunks(size):
-            if self.on_chunk:
-                self.on_chunk(chunk)
-            unfinished.append(chunk)
-            yield chunk
 
     def _encode_again(self, rows: Rows, row: Row, number: int) -> Unit:
         with unread.collecting():  # the report has the names
@@ -186,20 +180,20 @@ def _num_processes(num_proc: int | None, format: Format) -> int:
 
 
 def _results(
-    read: Callable[[int], Iterator[Chunk]], workers: Workers[Chunk, EncodedChunk], wanted: int | None
-) -> Iterator[EncodedChunk]:
+    rows: Rows, workers: Workers[Chunk, EncodedChunk], wanted: int | None
+) -> Iterator[tuple[Chunk, EncodedChunk]]:
     """Encode every chunk, or as few as it takes to keep `wanted` rows."""
     if wanted is None:
-        yield from workers.map(read(_CHUNK_ROWS))
+        yield from workers.map(rows.chunks(_CHUNK_ROWS))
         return
     size = next(size for size in range(_CHUNK_ROWS, 0, -1) if wanted % size == 0)
-    chunks, num_dropped, has_more, left = read(size), 0, True, float(wanted)
+    chunks, num_dropped, has_more, left = rows.chunks(size), 0, True, float(wanted)
     while left > 0 and has_more and num_dropped < _MOST_DROPPED_IN_A_ROW:
         has_more = False
-        for done in workers.map(_take(chunks, left)):
+        for chunk, done in workers.map(_take(chunks, left)):
             left, has_more = left - done.num_examples, True
-            num_dropped = 0 if done.num_kept else num_dropped + done.num_rows
-            yield done
+            num_dropped = 0 if done.num_kept else num_dropped + len(chunk)
+            yield chunk, done
     if num_dropped >= _MOST_DROPPED_IN_A_ROW:
         log.warning("The stream was read no further, since its last %d rows were all dropped.", num_dropped)
 

@@ -68,8 +68,8 @@ class Workers(Generic[Task, Result]):
                 theirs.close()
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def map(self, tasks: Iterator[Task]) -> Iterator[Result]:
-        """Yield the results in order. Each worker holds one task at most, so `tasks` is read only that far ahead."""
+    def map(self, tasks: Iterator[Task]) -> Iterator[tuple[Task, Result]]:
+        """Yield each task with its result, in order. `tasks` is read at most one task a worker ahead."""
         busy: deque[tuple[Connection | None, Task, bool]] = deque()
         failure: Exception | None = None
         while True:
@@ -85,7 +85,7 @@ class Workers(Generic[Task, Result]):
                 break
             worker, task, sent = busy.popleft()
             self._idle.append(worker)
-            yield self._collect(worker if sent else None, task)
+            yield task, self._collect(worker if sent else None, task)
         if failure is not None and not isinstance(failure, StopIteration):
             raise failure
 

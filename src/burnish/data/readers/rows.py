@@ -147,10 +147,6 @@ class Rows(_Labelled):
     def label(self, index: int) -> str:
         return self.origin.label(index)
 
-    def folder(self, index: int) -> Path:
-        """Return what a path in this row is relative to."""
-        return self.origin.folder
-
     def parts(self) -> list["Rows"]:
         """Return the files or datasets that were joined to make this one. Each may have columns of its own."""
         return [self]
@@ -225,10 +221,6 @@ class JoinedRows(Rows):
         part, offset = self._locate(index)
         return part.label(offset)
 
-    def folder(self, index: int) -> Path:
-        part, offset = self._locate(index)
-        return part.folder(offset)
-
     def parts(self) -> list[Rows]:
         return self._parts
 
@@ -273,9 +265,6 @@ class TakenRows(Rows):
 
     def label(self, index: int) -> str:
         return self._holding(index).label(index)
-
-    def folder(self, index: int) -> Path:
-        return self._holding(index).origin.folder
 
     def part_of(self, index: int) -> int:
         return self._holding(index).part

@@ -90,7 +90,8 @@ class TextFile(Rows):
 
     def __getitem__(self, index: int) -> Row:
         index = range(len(self))[index]
-        record = self._index.read(index)
+        data, offsets = self._index
+        record = pickle.loads(data[offsets[index] : offsets[index + 1]])
         with self.blame(index):
             return self._parser()(record)
 
@@ -138,8 +139,15 @@ class TextFile(Rows):
             return array("q", (line for line, _, _ in self.records(file)))
 
     @cached_property
-    def _index(self) -> "_Index":
-        return _Index(self.chunks(1024))
+    def _index(self) -> tuple[mmap.mmap, Sequence[int]]:
+        """The records copied to a temporary file, and their offsets, so that any one can be read at once."""
+        offsets = array("q", [0])
+        with tempfile.TemporaryFile() as file:
+            for chunk in self.chunks(1024):
+                for record in chunk.records:
+                    offsets.append(offsets[-1] + file.write(pickle.dumps(record)))
+            file.flush()
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), offsets
 
     def _read_stamp(self) -> tuple[int, int]:
         status = self._path.stat()
@@ -185,19 +193,3 @@ def _parse(parse: Callable[[Any], Row], columns: ColumnChoice | None, record: An
     if isinstance(record, InputError):
         raise record
     return parse(record) if columns is None else columns.apply(parse(record))
-
-
-class _Index:
-    """Records copied to a temporary file, so that any one can be read at once, whatever its format was."""
-
-    def __init__(self, chunks: Iterator[Chunk]) -> None:
-        self._offsets = array("q", [0])
-        with tempfile.TemporaryFile() as file:
-            for chunk in chunks:
-                for record in chunk.records:
-                    self._offsets.append(self._offsets[-1] + file.write(pickle.dumps(record)))
-            file.flush()
-            self._data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-
-    def read(self, index: int) -> Any:
-        return pickle.loads(self._data[self._offsets[index] : self._offsets[index + 1]])

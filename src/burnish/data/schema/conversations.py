@@ -12,7 +12,7 @@ from burnish.chat import unread
 from burnish.chat.messages import PLAIN_ROLES
 from burnish.data.schema.columns import Messages, fold, from_json, is_null
 from burnish.data.schema.marks import with_calls_unmarked, with_spans, with_weight
-from burnish.data.schema.parts import is_same_call, kind_of, read_calls, read_output, read_parts, read_text
+from burnish.data.schema.parts import is_same_call, kind_of, parts_of, read_calls, read_output, read_parts, read_text
 from burnish.data.schema.spellings import (
     ENVELOPES,
     EXCHANGE,
@@ -269,7 +269,7 @@ def _with_parts(message: Item, within: str, given: Any = None) -> Item:
 
 def _joined(first: Item, second: Item, within: str) -> Item:
     """Return one turn of the assistant, from two items that hold its reasoning, text or calls."""
-    before, after = _as_parts(first.get("content")), _as_parts(second.get("content"))
+    before, after = parts_of(first), parts_of(second)
     weight, later = first.get("weight"), second.get("weight")
     has_text = any(part["type"] == "text" for part in before)
     if not first.get("tool_calls") and (weight == 0 or not has_text):
@@ -281,7 +281,3 @@ def _joined(first: Item, second: Item, within: str) -> Item:
     joined = {"content": before + after, "tool_calls": calls or None, "weight": weight}
     rest = merge(without(first, *joined), without(second, *joined), within)
     return _with_parts(merge(rest, joined, within), within)
-
-
-def _as_parts(content: Any) -> list[Item]:
-    return content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []

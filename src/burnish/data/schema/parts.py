@@ -26,6 +26,12 @@ def kind_of(part: Any) -> str | None:
     return KINDS.find(min(keys, key=lambda key: (not is_filled(part[key]), normalize_key(key) != "text"), default=None))
 
 
+def parts_of(message: Item) -> list[Any]:
+    """Return a message's content as a list of parts."""
+    content = message.get("content")
+    return content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
+
+
 def read_parts(content: Any, within: str) -> list[Item]:
     """Read text, thinking, images and videos, and any calls (of type `function`) and results (of role `tool`)."""
     parts = content if isinstance(content, list | tuple) else [content]

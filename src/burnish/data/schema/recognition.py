@@ -84,7 +84,7 @@ class FileSchemas:
         with unread.collecting() as self.left_out:
             for number, part in parts.items():
                 schema, refusal = by_first_row(part, schema_of)
-                self._schemas[number] = replace(schema, media_loader=media_loader)
+                self._schemas[number] = replace(schema, media_loader=replace(media_loader, folder=part.origin.folder))
                 if refusal:
                     self._refusals[number] = part.first_chunk.label(0), refusal
 
@@ -97,10 +97,10 @@ class FileSchemas:
         return "; ".join(dict.fromkeys(schema.name for schema in self._schemas.values()))
 
     def of_chunk(self, chunk: Chunk) -> RowSchema:
-        return self._schemas[chunk.part].relative_to(chunk.origin.folder)
+        return self._schemas[chunk.part]
 
     def of_row(self, rows: Rows, index: int) -> RowSchema:
-        return self._schemas[rows.part_of(index)].relative_to(rows.folder(index))
+        return self._schemas[rows.part_of(index)]
 
     def refused_rows(self, chunk: Chunk) -> dict[int, InputError]:
         """Return the fault of a file's first row, by its number, if the schema had to be taken from a later row."""

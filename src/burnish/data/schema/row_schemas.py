@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import partial
 from itertools import product
-from pathlib import Path
 
 from burnish.data.readers.media_files import MediaLoader
 from burnish.data.readers.rows import Row
@@ -54,10 +53,6 @@ class RowSchema:
     @property
     def name(self) -> str:
         return ": ".join(filter(None, (self.title, " + ".join(self.columns))))
-
-    def relative_to(self, folder: Path) -> "RowSchema":
-        """Return this schema for rows whose paths are relative to `folder`."""
-        return replace(self, media_loader=replace(self.media_loader, folder=folder))
 
     def read(self, row: Row) -> Row:
         """Return the row in the canonical form, with its `options` for the chat template.

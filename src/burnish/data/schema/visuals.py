@@ -9,6 +9,7 @@ from burnish.chat.messages import KINDS, read_visual
 from burnish.data.readers.media_files import MediaLoader
 from burnish.data.readers.rows import Row
 from burnish.data.schema.columns import Columns, Messages, fold, from_json, is_null
+from burnish.data.schema.parts import parts_of
 from burnish.errors import InputError
 from burnish.runtime.logs import warn_once
 
@@ -85,12 +86,12 @@ def _fill(prompt: Messages, answers: list[Messages], kind: str, opened: list[Any
         for message in (message for messages in (prompt, *answers) for message in messages):
             _open_marks(message, kind)
     if opened and not any(any(_slots(side, kind)) for side in sides):
-        if any(isinstance(part, dict) and part.get("type") == kind for message in prompt for part in _parts(message)):
+        if any(isinstance(part, dict) and part.get("type") == kind for message in prompt for part in parts_of(message)):
             warn_once(f"Some rows have {kind}s both in their messages and in a column. The column's are not shown.")
             return
         if (first := next((message for message in prompt if message["role"] == "user"), None)) is None:
             raise InputError(f"it has {kind}s, and no user message to show them in. Add one.")
-        first["content"] = [*({"type": kind} for _ in opened), *_parts(first)]
+        first["content"] = [*({"type": kind} for _ in opened), *parts_of(first)]
     for slots in [list(_slots(side, kind)) for side in sides]:
         if len(slots) != len(opened):
             raise InputError(
@@ -102,14 +103,14 @@ def _fill(prompt: Messages, answers: list[Messages], kind: str, opened: list[Any
 
 
 def _slots(messages: Messages, kind: str) -> Iterator[Part]:
-    parts = (part for message in messages for part in _parts(message) if isinstance(part, dict))
+    parts = (part for message in messages for part in parts_of(message) if isinstance(part, dict))
     return (part for part in parts if part.get("type") == kind and kind not in part)
 
 
 def _open_marks(message: Part, kind: str) -> None:
     """Turn the <image> that ShareGPT writes in its text into a slot."""
     mark, parts = f"<{kind}>", list[Any]()
-    for part in _parts(message):
+    for part in parts_of(message):
         text = part.get("text") if isinstance(part, dict) else None
         if not isinstance(text, str) or mark not in text:
             parts.append(part)
@@ -118,11 +119,6 @@ def _open_marks(message: Part, kind: str) -> None:
         parts += [{"type": kind} if piece == mark else {"type": "text", "text": piece} for piece in pieces]
     if message["role"] != "assistant" and any(_slots([{"content": parts}], kind)):
         message["content"] = parts
-
-
-def _parts(message: Part) -> list[Any]:
-    content = message.get("content")
-    return content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
 
 
 def _for_rewards(name: Any, value: Any, opened: dict[str, list[Any]]) -> Any:

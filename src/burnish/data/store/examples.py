@@ -6,7 +6,7 @@ import struct
 import zlib
 from bisect import bisect_left
 from collections.abc import Callable, Container, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
 from typing import IO, Any
@@ -223,7 +223,7 @@ class StoreWriter:
         report.measure(table["length"], table["num_targets"])
         summary = {"numbers": self._numbers, "highest": self._highest, "columns": columns, "notices": notices}
         self._write(self._table)
-        self._write(json.dumps(summary | {"report": report.as_dict()}).encode())
+        self._write(json.dumps(summary | {"report": asdict(report)}).encode())
         sizes = self._num_values * _VALUE.itemsize, len(self._table)
         self._file.write(_FOOTER.pack(FORMAT_VERSION, *sizes, self._checksum))
         self._file.flush()
