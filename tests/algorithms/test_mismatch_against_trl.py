@@ -47,7 +47,8 @@ def rollouts(prompts, trainer):
 )
 def test_a_mode_of_the_correction(mode, options, folder, monkeypatch):
     options = options | {"vllm_importance_sampling_mode": mode, "max_steps": 2}
-    monkeypatch.setattr(burnish.GRPOConfig, "_corrects_servers", True)  # neither side is given a server
+    # Neither side is given a server.
+    monkeypatch.setattr("burnish.configs.importance_sampling._corrects_servers", lambda *_: True)
     update, logs = train(build(burnish, "GRPO", folder, options, rollout_func=rollouts))
     assert 0 < logs[0]["sampling/frac_modified_importance_sampling_ratio"] < 1
 
