@@ -1,9 +1,12 @@
 """Exact, fast post-training of language models, with TRL's interface.
 
-Names are imported when first used, so that importing the package does not import torch.
+Names are imported when first used, so that importing the package does not import torch. To export a name, add
+it to the imports below: type checkers read them as they are, and `_HOMES` is made from their text.
 """
 
+import ast
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -73,40 +76,13 @@ if TYPE_CHECKING:
 
     __version__: str
 
-_EXPORTS = {
-    "algorithms.base": "Algorithm Step",
-    "chat": "Chat",
-    "chat_template_utils": "apply_chat_template maybe_apply_chat_template",
-    "cli.arguments": "ModelConfig ScriptArguments get_peft_config get_quantization_config",
-    "cli.mixture": "DatasetConfig DatasetMixtureConfig get_dataset",
-    "cli.parser": "TrlParser",
-    "configs.distillation": "DistillationConfig GKDConfig",
-    "configs.grpo": "DPPOConfig GFPOConfig GRPOConfig GRPOWithReplayBufferConfig RLOOConfig",
-    "configs.ppo": "PPOConfig",
-    "configs.preference": "DPOConfig KTOConfig OnlineDPOConfig RewardConfig",
-    "configs.self_distillation": "SDFTConfig SDPOConfig SSDConfig",
-    "configs.sft": "SFTConfig",
-    "distributed.mesh": "Parallel",
-    "errors": "InputError",
-    "learner": "Learner",
-    "objectives": "Batch Head Mean Scores",
-    "rollouts.environments": "responder",
-    "sampling": "Sampler SamplingParams VLLMSampler",
-    "sampling.params": "StopStrings",
-    "sequence": "Completion Sequence Teacher",
-    "trainers.distillation": "DistillationTrainer GKDTrainer",
-    "trainers.grpo": "GRPOTrainer RLOOTrainer",
-    "trainers.grpo_variants": "DPPOTrainer GFPOTrainer GRPOWithReplayBufferTrainer",
-    "trainers.method": "Method Models",
-    "trainers.online_dpo": "OnlineDPOTrainer",
-    "trainers.ppo": "PPOTrainer",
-    "trainers.preference": "DPOTrainer KTOTrainer",
-    "trainers.reward": "RewardTrainer",
-    "trainers.self_distillation": "SDFTTrainer SDPOTrainer SSDTrainer",
-    "trainers.sft": "SFTTrainer",
-    "trainers.trainer": "Trainer",
+_HOMES = {
+    alias.name: str(node.module)
+    for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
+    if isinstance(node, ast.ImportFrom)
+    for alias in node.names
+    if alias.asname
 }
-_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 
 if not TYPE_CHECKING:  # hidden from type checkers, which would otherwise accept any misspelt name
     __all__ = list(_HOMES)
@@ -116,7 +92,7 @@ if not TYPE_CHECKING:  # hidden from type checkers, which would otherwise accept
             return import_module("burnish.runtime").VERSION
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(import_module(_HOMES[name]), name)
 
     def __dir__() -> list[str]:
         return sorted([*globals(), *_HOMES, "__version__"])

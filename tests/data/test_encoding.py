@@ -263,7 +263,7 @@ def test_the_cache_s_key_covers_all_source_that_encoding_imports():
     sources = [*root.glob("chat/**/*.py"), *root.glob("data/**/*.py")]
     imported = {name for path in sources for name in re.findall(r"from burnish\.([\w.]+) import", path.read_text())}
     assert "chat" in imported
-    for name in imported - {"distributed.world"}:  # which only compares the ranks' results
+    for name in imported - {"distributed.world", "distributed.collectives"}:  # which only compare the ranks' results
         path = root.joinpath(*name.split("."))
         assert {path.with_suffix(".py"), path / "__init__.py"} & covered, name
     assert covered.issuperset(sources)

@@ -19,6 +19,7 @@ from burnish.chat.grammar import TURN_CAPABILITIES, Grammar, mode_notice
 from burnish.chat.media import MediaExpander, ServedTokens
 from burnish.chat.messages import escape_all, read_messages
 from burnish.chat.parsing.parser import PARSING, TOOL_PARSING, Parser
+from burnish.chat.parsing.replies import ReplyDecoder
 from burnish.chat.sequences import turn_sequences
 from burnish.chat.template import Template
 from burnish.chat.transcripts import RenderedText, transcribe
@@ -341,7 +342,7 @@ class Chat:
     def _encoder(self) -> Encoder:
         if isinstance(self._grammar, str):
             raise InputError(self._grammar)
-        return Encoder(self._grammar, self.vocabulary, self._expander, self.stop_tokens, self._is_processor)
+        return Encoder(self._grammar, self.vocabulary, self._expander, self.stop_tokens)
 
     @cached_property
     def _rendered(self) -> RenderedText:
@@ -349,7 +350,7 @@ class Chat:
 
     @cached_property
     def _parser(self) -> Parser:
-        return Parser(self._encoder.grammar, self.vocabulary, self.stop_tokens, self._response_template)
+        return Parser(self._encoder.grammar, ReplyDecoder(self.vocabulary, self.stop_tokens), self._response_template)
 
     def _probe(self, now: datetime) -> Grammar | str:
         """Return the template's grammar, or the reason why conversations are refused."""

@@ -1,6 +1,6 @@
 """Reads conversations for one template, and turns its renders into the ids and media that a model is served."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate
@@ -33,18 +33,11 @@ _REMEMBERED_MODES = 256
 class Encoder:
     """Encodes the prompts and bridges of one template. `sequences` and `transcripts` build on it."""
 
-    def __init__(
-        self,
-        grammar: Grammar,
-        vocabulary: Vocabulary,
-        expander: MediaExpander,
-        stops: frozenset[int],
-        is_processor: bool,
-    ) -> None:
+    def __init__(self, grammar: Grammar, vocabulary: Vocabulary, expander: MediaExpander, stops: Set[int]) -> None:
         self.grammar, self.vocabulary, self.stops = grammar, vocabulary, stops
         self.terminators = frozenset(vocabulary.markers[marker] for marker in grammar.terminators)
         self.history_stops = frozenset(vocabulary.markers[stop] for stop in grammar.history_stops)
-        self._expander, self._is_processor = expander, is_processor
+        self._expander = expander
         self._known_roles = dict.fromkeys(ROLES, True)
         self._prompt_ends: dict[str, set[str]] = {}
 
@@ -93,7 +86,7 @@ class Encoder:
 
     def as_served(self, served: ServedTokens) -> ServedTokens:
         """Add the BOS that a processor would add, unless the template wrote it. A tokenizer adds nothing."""
-        if not self._is_processor:
+        if self._expander.processor is None:
             return served
         ids = self.vocabulary.with_leading(served.ids)
         return ServedTokens(ids[: len(ids) - len(served.ids)]).then(served)

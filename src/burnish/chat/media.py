@@ -49,7 +49,7 @@ class MediaExpander:
     """Expands the placeholders of images and videos with `processor`. With None, it refuses all media."""
 
     def __init__(self, processor: Any, render: Renderer, vocabulary: Vocabulary) -> None:
-        self._processor = processor
+        self.processor = processor
         self._placeholders: dict[str, str] = {}  # by kind, what the template writes once for each
         self.markers: set[str] = set()  # those, and what the template writes around them
         self._made: dict[Any, ServedTokens] = {}  # the segments of the last render
@@ -59,21 +59,21 @@ class MediaExpander:
 
     def media_tokens(self, vocabulary: Vocabulary) -> set[str]:
         """Return the placeholders, and the markers that the processor keeps at hand to expand them with."""
-        kept = vars(self._processor) if self._processor is not None else {}
+        kept = vars(self.processor) if self.processor is not None else {}
         texts = [str(v) for name, v in kept.items() if name != "chat_template" and isinstance(v, str | AddedToken)]
         return {match[0] for text in (*self.markers, *texts) for match in vocabulary.find_markers(text)}
 
     def check(self, render: Renderer, messages: list[Message], tools: Tools) -> None:
         """Refuse media that the processor or the template would ignore, or pair with the wrong placeholder."""
         for kind in {visual.kind for message in messages for visual in message.visuals}:
-            if self._processor is None:
+            if self.processor is None:
                 raise InputError(
                     f"A message has {kind}s, which a tokenizer cannot serve. Use a vision-language model, and give "
                     "its processor as processing_class or leave that out."
                 )
-            if getattr(self._processor, f"{kind}_processor", None) is None:
+            if getattr(self.processor, f"{kind}_processor", None) is None:
                 remedy = "Give the frames as images, or use" if kind == "video" else "Use"
-                name = type(self._processor).__name__
+                name = type(self.processor).__name__
                 raise InputError(f"A message has {kind}s, which {name} does not support. {remedy} a model that does.")
             if kind not in self._placeholders:
                 raise InputError(f"The chat template writes no placeholder for {kind}s. Set chat_template_path.")
@@ -101,7 +101,7 @@ class MediaExpander:
             if segments and (number not in apart or start < segments[-1][1]):
                 start, _, shown = segments.pop()
             segments.append((start, stop, [*shown, visual]))
-        served, done, made, settings = ServedTokens([]), 0, {}, repr(self._processor.to_dict())
+        served, done, made, settings = ServedTokens([]), 0, {}, repr(self.processor.to_dict())
         for start, stop, shown in segments:
             given = [(visual.kind, _decoded(visual)) for visual in shown]
             key = (settings, text[start:stop], *(_digest(value) for _, value in given))
@@ -121,7 +121,7 @@ class MediaExpander:
         with suppress(InputError):
             plain = render([Message("user", before + after)])
             shown = render([Message("user", before + VISUAL + after, visuals=(Visual(kind, None),))])
-            candidates = [str(getattr(self._processor, f"{kind}_token", "") or "")]
+            candidates = [str(getattr(self.processor, f"{kind}_token", "") or "")]
             candidates += [marker[0] for marker in vocabulary.find_markers(shown)]
             added = [text for text in candidates if text not in plain and shown.count(text) == 1]
             if added and shows(shown, before, after):
@@ -142,7 +142,7 @@ class MediaExpander:
     def _process(self, vocabulary: Vocabulary, text: str, given: list[tuple[str, Any]]) -> ServedTokens:
         batches = {f"{kind}s": [[value for its, value in given if its == kind]] for kind, _ in given}
         try:
-            output = self._processor(text=[text], **batches, add_special_tokens=False, return_tensors="pt")
+            output = self.processor(text=[text], **batches, add_special_tokens=False, return_tensors="pt")
         except Exception as error:  # such as an image too thin to resize, or a video that has no decoder
             raise PixelsError(f"The processor fails on the images or videos: {first_line(error)}") from error
         arrays = {name: np.asarray(value) for name, value in output.items() if name != "attention_mask"}

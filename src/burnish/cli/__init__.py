@@ -39,8 +39,8 @@ def _run(name: str, *words: str) -> int:
         watchdog.report(error, 2, partial(say, f"burnish: error: {error}", stderr=True))
         return 2
     except ResultLostError as error:
-        if error.reason:
-            say(f"burnish: error: Cannot write to stdout: {error.reason}.", stderr=True)
+        if str(error):
+            say(f"burnish: error: Cannot write to stdout: {error}.", stderr=True)
             return 1
     except KeyboardInterrupt:
         return 130

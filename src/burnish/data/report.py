@@ -56,10 +56,6 @@ class Tally:
     count: int = 0
     first_rows: list[str] = field(default_factory=list)
 
-    @classmethod
-    def of(cls, text: str, rows: NDArray[np.integer], label: Callable[[int], str]) -> Self:
-        return cls(text, len(rows), list(map(label, rows[:_NUM_SHOWN].tolist())))
-
     def add(self, label: str) -> None:
         self.count += 1
         if self.count <= _NUM_SHOWN:
@@ -106,7 +102,7 @@ class Report:
 
     def notice(self, text: str, rows: NDArray[np.integer], label: Callable[[int], str]) -> None:
         if len(rows):
-            self.notices = [*self.notices, Tally.of(text, rows, label)]
+            self.notices = [*self.notices, Tally(text, len(rows), list(map(label, rows[:_NUM_SHOWN].tolist())))]
 
     def note(self, finding: Finding, label: str) -> None:
         self.counts[finding.key] = self.counts.get(finding.key, 0) + 1

@@ -12,10 +12,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import partial
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from burnish.errors import first_line
 from burnish.runtime.terminal import visible
@@ -34,8 +34,7 @@ class OtherRankError(RuntimeError):
     """Raised in place of an error that is another rank's, and that may not survive pickling."""
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(NamedTuple):
     rank: int
     status: int
     summary: str
@@ -90,7 +89,7 @@ class FailureWatchdog:
             if has_lost_peer or isinstance(error, OtherRankError):
                 self._await(self._read)  # it is most likely an effect, so let the cause come first
             own = Failure(self.rank, status, f"{type(error).__name__}: {first_line(error)}")
-            first = Failure(*json.loads(self.store.compare_set("failure", "", json.dumps(astuple(own)))))
+            first = Failure(*json.loads(self.store.compare_set("failure", "", json.dumps(own))))
             if first.rank != self.rank:
                 self._exit_because_of(first)
         self._ending.acquire()

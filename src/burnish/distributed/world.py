@@ -6,11 +6,11 @@ import os
 import socket
 import uuid
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from ipaddress import ip_address
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 import torch
@@ -116,8 +116,7 @@ def _backend() -> str:
     return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
 
 
-@dataclass(frozen=True)
-class RankAddress:
+class RankAddress(NamedTuple):
     host: str
     address: str | None  # from which it reaches MASTER_ADDR
     local_size: int  # as its launcher says, or 0
@@ -127,7 +126,7 @@ def exchange_addresses(store: Any, rank: int, size: int) -> list[RankAddress]:
     """Return where every rank is. This goes through the store, since gloo cannot connect without the answer."""
     address = _address_towards(master) if (master := os.environ.get("MASTER_ADDR")) else None
     own = RankAddress(socket.gethostname(), address, int(os.environ.get("LOCAL_WORLD_SIZE", "0")))
-    store.set(f"address/{rank}", json.dumps(astuple(own)))
+    store.set(f"address/{rank}", json.dumps(own))
     return [RankAddress(*json.loads(each)) for each in store.multi_get([f"address/{n}" for n in range(size)])]
 
 

@@ -8,7 +8,7 @@ import re
 import sys
 import traceback
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from functools import cache
 from pathlib import Path
@@ -24,11 +24,7 @@ _READER_GONE = (errno.EPIPE, errno.EIO, errno.EBADF, errno.ECONNRESET)  # EIO is
 
 
 class ResultLostError(Exception):
-    """stdout did not take a command's result. Without a `reason`, its reader has merely seen enough."""
-
-    def __init__(self, reason: str | None) -> None:
-        super().__init__(reason)
-        self.reason = reason
+    """stdout did not take a command's result. The message is why, or empty if its reader has merely seen enough."""
 
 
 def say(text: str = "", *, end: str = "\n", stderr: bool = False, styled: bool = False) -> None:
@@ -44,7 +40,7 @@ def print_result(text: str, *, end: str = "\n", styled: bool = False) -> None:
         _write(stream, text + end, styled)
     except OSError as error:
         _silence(stream)
-        raise ResultLostError(None if error.errno in _READER_GONE else error.strerror) from error
+        raise ResultLostError("" if error.errno in _READER_GONE else error.strerror or "") from error
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -146,15 +142,13 @@ class _Forgiving:
         return getattr(self.stream, name)
 
     def write(self, text: str) -> int:
-        self._try(lambda: self.stream.write(text))
+        with suppress(OSError), _noticing_loss(self.stream):
+            self.stream.write(text)
         return len(text)
 
     def flush(self) -> None:
-        self._try(self.stream.flush)
-
-    def _try(self, act: Callable[[], object]) -> None:
         with suppress(OSError), _noticing_loss(self.stream):
-            act()
+            self.stream.flush()
 
 
 class _Redacting(io.TextIOBase):

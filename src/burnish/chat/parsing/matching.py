@@ -53,14 +53,14 @@ class Matcher:
 
     def __init__(self, graph: TurnGraph, decoder: ReplyDecoder) -> None:
         self._graph, self._decoder = graph, decoder
-        self._leaving = {edge.source: graph.leaving(edge.source) for edge in graph.edges}
+        self._leaving = {edge.source: [e for e in graph.edges if e.source == edge.source] for edge in graph.edges}
         self._patterns = {edge: re.compile(self._pattern(edge)) for edge in graph.edges}
         self._words = {
             node: re.compile(f"{word}(?=\\s*+(?:{_any(map(self._pattern, edges))}))")
             for node, edges in self._leaving.items()
             if (word := _WORDS.get(node.rstrip("'")))
         }
-        opening = {node: {e.atoms for e in graph.leaving(KEY) if e.target == node} for node in (STRING, LITERAL)}
+        opening = {to: {e.atoms for e in self._leaving.get(KEY, ()) if e.target == to} for to in (STRING, LITERAL)}
         self._quoted = opening[STRING] != opening[LITERAL]
         marks = [atoms[-1] for atoms in opening[STRING] if atoms and self._quoted and TAG.fullmatch(atoms[-1])]
         self._quote = marks[0] if marks else ""
@@ -71,7 +71,7 @@ class Matcher:
         openers = {tag for e in entries if e.source in OUTSIDE_CALLS for tag in [a for a in e.atoms if a in own][:1]}
         self._call_tags = openers | set(filter(decoder.control_in, own))  # In text, these are an attempt at a call.
         self._opener = re.compile(_any(map(re.escape, openers)))
-        self._frames = {edge.atoms[0] for edge in graph.leaving(START) if edge.atoms} & _tags(graph.edges) - own
+        self._frames = {e.atoms[0] for e in self._leaving.get(START, ()) if e.atoms} & _tags(graph.edges) - own
         self._entry = re.compile(_any(self._pattern(edge) for edge in entries if edge.source == TEXT))
         self._exits = {node: re.compile(_any(self._exit_patterns(node))) for node in (THOUGHT, TEXT, STRING)}
 

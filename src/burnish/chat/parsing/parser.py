@@ -4,7 +4,7 @@ It prefers the user's `response_template`, then the model's own, then the turn g
 """
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,9 @@ from burnish.chat.grammar import Grammar
 from burnish.chat.messages import Call, Message, Tools, call_id, read_tools
 from burnish.chat.parsing.arguments import parameters_of
 from burnish.chat.parsing.matching import Matcher
-from burnish.chat.parsing.replies import Reply, ReplyDecoder, ResponseTemplate
+from burnish.chat.parsing.replies import Reply, ReplyDecoder, match_template
 from burnish.chat.parsing.turn_graph import cut, cutters, find_turn_graph
 from burnish.chat.probes import TAG, USER
-from burnish.chat.vocabulary import Vocabulary
 from burnish.errors import InputError
 from burnish.runtime.logs import log
 
@@ -44,19 +43,12 @@ _TOOLS = [{"function": {"name": call.name, "parameters": {"properties": _PROPERT
 class Parser:
     """Turns sampled ids into a message. `refusals` says why PARSING or TOOL_PARSING failed its round trip."""
 
-    def __init__(
-        self,
-        grammar: Grammar,
-        vocabulary: Vocabulary,
-        stops: Collection[int],
-        response_template: Mapping[str, Any] | None = None,
-    ) -> None:
-        self._grammar, self._vocabulary, self._stops = grammar, vocabulary, stops
-        self._decoder = ReplyDecoder(vocabulary, stops)
-        self._prompt = vocabulary.encode(grammar.render.probe(USER, prompt=True))
-        self._reader: Matcher | ResponseTemplate
-        if spec := response_template or getattr(vocabulary.tokenizer, "response_template", None):
-            self._reader = ResponseTemplate(spec)
+    def __init__(self, grammar: Grammar, decoder: ReplyDecoder, response_template: Mapping[str, Any] | None) -> None:
+        self._grammar, self._decoder, self._vocabulary = grammar, decoder, decoder.vocabulary
+        self._prompt = self._vocabulary.encode(grammar.render.probe(USER, prompt=True))
+        self._reader: Matcher | Mapping[str, Any]
+        if spec := response_template or getattr(self._vocabulary.tokenizer, "response_template", None):
+            self._reader = spec
             self.refusals = self._check("The response_template", "Correct it, or leave it out.")
             if response_template or not self.refusals:
                 return
@@ -82,9 +74,9 @@ class Parser:
 
     def _read(self, ids: list[int], tools: Tools, prompt: list[int]) -> Reply:
         text, stop = self._decoder.turn(ids)
-        if isinstance(self._reader, ResponseTemplate):
-            return self._reader.match(text, stop=stop, prompt=self._decoder.text(prompt), tools=tools).restored()
-        return self._reader.match(text, opened=self._opened(prompt), parameters=parameters_of(tools)).restored()
+        if isinstance(self._reader, Matcher):
+            return self._reader.match(text, opened=self._opened(prompt), parameters=parameters_of(tools)).restored()
+        return match_template(self._reader, text, stop=stop, prompt=self._decoder.text(prompt), tools=tools).restored()
 
     def _opened(self, prompt: list[int]) -> str | None:
         """Return the opening of a reasoning block that the prompt leaves open, be it empty or begun."""

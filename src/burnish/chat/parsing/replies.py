@@ -41,7 +41,7 @@ class ReplyDecoder:
     """Turns ids into text for matching. Tags that the vocabulary has a token for count only as that token."""
 
     def __init__(self, vocabulary: Vocabulary, stops: Collection[int]) -> None:
-        self._vocabulary, self._stops = vocabulary, stops
+        self.vocabulary, self._stops = vocabulary, stops
         self._markers = {i: m for m, i in vocabulary.markers.items() if m in vocabulary.control or TAG.fullmatch(m)}
         self._control = set(vocabulary.control.values())
 
@@ -60,41 +60,38 @@ class ReplyDecoder:
             if start < end:
                 # Decoded behind its marker, a run keeps the leading space that some tokenizers would drop.
                 marker, run = self._markers.get(ids[start], ""), ids[start:end]
-                text = self._vocabulary.tokenizer.decode(run, clean_up_tokenization_spaces=False)
+                text = self.vocabulary.tokenizer.decode(run, clean_up_tokenization_spaces=False)
                 pieces += [marker, self._break_spelt_markers(text.removeprefix(marker))]
         return "".join(pieces)
 
     def control_in(self, text: str) -> str | None:
         """Return the first control token of a decoded text that was written as its id."""
-        return next((m[0] for m in self._vocabulary.find_markers(text) if m[0] in self._vocabulary.control), None)
+        return next((m[0] for m in self.vocabulary.find_markers(text) if m[0] in self.vocabulary.control), None)
 
     def _break_spelt_markers(self, text: str) -> str:
-        spelt = [m for m in self._vocabulary.find_markers(text) if self._vocabulary.markers[m[0]] in self._markers]
+        spelt = [m for m in self.vocabulary.find_markers(text) if self.vocabulary.markers[m[0]] in self._markers]
         return _BREAK.join(text[a:b] for a, b in pairwise([0, *(m.start() + 1 for m in spelt), len(text)]))
 
 
-@dataclass(frozen=True)
-class ResponseTemplate:
-    """Parses replies with a description in transformers' format, which comes with a model or from the user."""
+def match_template(spec: Mapping[str, Any], text: str, *, stop: str, prompt: str, tools: Tools) -> Reply:
+    """Parse `text` with a description in transformers' format, which comes with a model or from the user.
 
-    spec: Mapping[str, Any]
+    `stop` is the token that ended it, if one did, which a template may use as a delimiter.
+    """
+    try:
+        from transformers.utils.chat_parsing import parse_response
 
-    def match(self, text: str, *, stop: str, prompt: str, tools: Tools) -> Reply:
-        """Parse `text`. `stop` is the token that ended it, if one did, which a template may use as a delimiter."""
-        try:
-            from transformers.utils.chat_parsing import parse_response
-
-            parsed = parse_response(text + stop, dict(self.spec), prefix=prompt, tools=tools)
-            (message,) = read_messages([{"content": "", **parsed, "role": "assistant"}], str)
-        except Exception as error:  # The template is a program of patterns and transforms, and can fail in any way.
-            return Reply(malformed=[{"text": text, "error": f"The response template cannot read it: {error}"}])
-        reply = Reply(message.content.removesuffix(stop), message.reasoning.removesuffix(stop))
-        for call, written in zip(message.calls, parsed.get("tool_calls") or (), strict=False):
-            reply.add_call(call.name, call.arguments, call.id if "id" in written else None)
-        if reply.calls and not stop:  # Transformers closes whatever is open, so the last call may lack arguments.
-            reply.calls.pop()
-            reply.malformed.append({"text": text, "error": "The turn is cut off, so its last call may be incomplete."})
-        return reply
+        parsed = parse_response(text + stop, dict(spec), prefix=prompt, tools=tools)
+        (message,) = read_messages([{"content": "", **parsed, "role": "assistant"}], str)
+    except Exception as error:  # The template is a program of patterns and transforms, and can fail in any way.
+        return Reply(malformed=[{"text": text, "error": f"The response template cannot read it: {error}"}])
+    reply = Reply(message.content.removesuffix(stop), message.reasoning.removesuffix(stop))
+    for call, written in zip(message.calls, parsed.get("tool_calls") or (), strict=False):
+        reply.add_call(call.name, call.arguments, call.id if "id" in written else None)
+    if reply.calls and not stop:  # Transformers closes whatever is open, so the last call may lack arguments.
+        reply.calls.pop()
+        reply.malformed.append({"text": text, "error": "The turn is cut off, so its last call may be incomplete."})
+    return reply
 
 
 def _restore(text: str) -> str:

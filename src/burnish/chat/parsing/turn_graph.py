@@ -52,9 +52,6 @@ class TurnGraph:
     keys: dict[str, str]  # under which keys a CALL holds its NAME, ARGUMENTS and ID
     escaping: Literal["backslash", "entity", None]  # in a STRING
 
-    def leaving(self, node: str) -> list[Edge]:
-        return [edge for edge in self.edges if edge.source == node]
-
 
 class _Slot(NamedTuple):
     node: str

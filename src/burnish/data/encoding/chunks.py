@@ -42,7 +42,7 @@ class EncodedChunk:
 
 
 def encode_chunk(chunk: Chunk, *, chat: Chat, format: Format, schemas: FileSchemas) -> EncodedChunk:
-    done, schema = EncodedChunk(), schemas.of_chunk(chunk)
+    done, schema = EncodedChunk(), schemas[chunk.part]
     row_numbers, sequences, refused = list[int](), list[Sequence](), schemas.refused_rows(chunk)
     with unread.collecting() as done.left_out:
         for number, record in enumerate(chunk.records, chunk.start):

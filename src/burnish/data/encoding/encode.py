@@ -22,6 +22,7 @@ from burnish.data.schema.recognition import FileSchemas
 from burnish.data.schema.visuals import MEDIA_COLUMNS
 from burnish.data.store import cache
 from burnish.data.store.examples import Examples, MediaRows, StoreWriter, found_in
+from burnish.distributed.collectives import together
 from burnish.distributed.world import world
 from burnish.errors import InputError
 from burnish.runtime.logs import log, recording, replay, warn_once
@@ -90,9 +91,10 @@ def encode_on_all_ranks(rows: Rows, encode: Callable[[], Examples]) -> Examples:
     if ranks.size == 1:
         return encode()
     leads = ranks.local_rank == 0 or rows.is_stream or cache.cache_folder() is None
-    early, late = _in_turn(encode, leads), _in_turn(encode, not leads)
-    examples = early if leads else late
-    assert examples is not None
+    for is_our_turn in (leads, not leads):
+        with together(ranks):
+            if is_our_turn:
+                examples = encode()
     seen = ranks.gather((examples.report.num_rows, examples.digest(len(examples.owners))))
     for rank, (num_rows, digest) in enumerate(seen):
         if (num_rows, digest) != seen[0]:
@@ -167,7 +169,7 @@ class _Encoding:
 
     def _encode_again(self, rows: Rows, row: Row, number: int) -> Unit:
         with unread.collecting():  # the report has the names
-            return self.format.encode(row, self.schemas.of_row(rows, number), self.chat).sequences
+            return self.format.encode(row, self.schemas[rows.part_of(number)], self.chat).sequences
 
 
 def _num_processes(num_proc: int | None, format: Format) -> int:
@@ -202,18 +204,6 @@ def _take(chunks: Iterator[Chunk], num_rows: float) -> Iterator[Chunk]:
     while num_rows > 0 and (chunk := next(chunks, None)) is not None:
         num_rows -= len(chunk)
         yield chunk
-
-
-def _in_turn(encode: Callable[[], Examples], is_our_turn: bool) -> Examples | None:
-    """Encode if it is this rank's turn. All ranks wait for those that do, and refuse what any of them refuses."""
-    try:
-        examples = encode() if is_our_turn else None
-    except InputError as error:
-        world().gather(str(error))
-        raise
-    for refusal in filter(None, world().gather("")):
-        raise InputError(refusal)
-    return examples
 
 
 def _warn_about_transform(rows: Rows) -> None:

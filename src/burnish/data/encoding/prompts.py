@@ -47,7 +47,7 @@ class Prompts:
         number = int(self.row_numbers[index])
         row, label, sequence = self._rows[number], self._rows.label(number), self.examples[index][0]
         with self._rows.blame(number), unread.collecting():  # the report has the names
-            values = self._schemas.of_row(self._rows, number).read(row)
+            values = self._schemas[self._rows.part_of(number)].read(row)
         columns = dict.fromkeys(self.columns) | values["columns"]
         return PromptRow(label, values["prompt"], sequence.tokens, columns, values["options"], sequence.media)
 
@@ -75,7 +75,7 @@ def read_prompt(rows: Rows, index: int, schemas: FileSchemas, chat: Chat) -> Pro
     """Return the prompt of a row that `AnsweredFormat` has read."""
     row = rows[index]
     with rows.blame(index), unread.collecting():
-        values = schemas.of_row(rows, index).read(row)
+        values = schemas[rows.part_of(index)].read(row)
         prompt = values["messages"][:-1] if "messages" in values else values["prompt"]
         served = chat.prompt(prompt, **values["options"])
     return PromptRow(rows.label(index), prompt, served.tokens, reward_columns(row), values["options"], served.media)

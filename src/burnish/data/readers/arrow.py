@@ -35,13 +35,11 @@ class DatasetRows(Rows):
         # A transform defines the rows, where a tensor or dataframe format only changes their types.
         self.is_transformed = not self.is_stream and dataset.format["type"] == "custom"
         self._dataset = dataset
-        if self.is_stream or (not self.is_transformed and self._needs_plain_copy(media_columns)):
+        is_formatted = self.is_stream or dataset.format["type"] is not None
+        if not self.is_transformed and (is_formatted or any(_decoders(dataset.features, media_columns))):
             self._dataset = dataset.with_format(None)  # a copy, with features of its own
             for feature in _decoders(self._dataset.info.features, media_columns):
                 feature.decode = False
-
-    def _needs_plain_copy(self, media_columns: Collection[str]) -> bool:
-        return self.dataset.format["type"] is not None or any(_decoders(self.dataset.features, media_columns))
 
     @property
     def name(self) -> str | None:
@@ -75,7 +73,8 @@ class ArrowRows(DatasetRows):
         """Hash the stored bytes, since a Dataset's own fingerprint stays the same if a mapped function changes."""
         if self.is_transformed:
             return None
-        tables = _stored_tables(self._dataset)
+        # The table, and the indices that `shuffle` or `select` left. The public way copies every row.
+        tables = [table.table for table in (self._dataset.data, self._dataset._indices) if table is not None]
         if any("dictionary<" in str(field.type) for field in tables[0].schema):  # their values lie outside the batches
             return None
         described = repr((self.origin, self._dataset.features, self._dataset.format["columns"])).encode()
@@ -158,11 +157,6 @@ def _mapped_dataset(schema: pyarrow.Schema, batches: Iterable[pyarrow.RecordBatc
     return datasets.Dataset(pyarrow.ipc.open_stream(data).read_all(), fingerprint=fingerprint)
 
 
-def _stored_tables(dataset: Any) -> list[pyarrow.Table]:
-    """Return a dataset's table, and the indices that `shuffle` or `select` left. The public way copies every row."""
-    return [table.table for table in (dataset.data, dataset._indices) if table is not None]
-
-
 def _decoders(features: Any, columns: Collection[str] | None) -> Iterator[Any]:
     """Yield the features that decode the media in `columns`, or in any. They would decode a whole chunk at once."""
     import datasets
@@ -188,14 +182,10 @@ def _source(part: Rows) -> Any:
     return part.dataset if isinstance(part, DatasetRows) else None
 
 
-def _batches(part: Rows) -> Iterator[list[Row]]:
-    return map(list, part.chunks(_BATCH_SIZE))
-
-
 def _schema(parts: Sequence[Rows]) -> pyarrow.Schema:
     """Choose each column's type. One that no type holds exactly is JSON, or text if it mixes text and numbers."""
     kinds: dict[str, set[Any]] = defaultdict(set)
-    for batch in (batch for part in parts for batch in _batches(part)):
+    for batch in (list(chunk) for part in parts for chunk in part.chunks(_BATCH_SIZE)):
         for name in dict.fromkeys(name for row in batch for name in row):
             kinds[name] |= _kinds([row[name] for row in batch if row.get(name) is not None])
     return pyarrow.schema({name: _common(some) for name, some in kinds.items()})
@@ -222,11 +212,12 @@ def _common(kinds: set[Any]) -> Any:
 
 
 def _write(part: Rows, schema: pyarrow.Schema) -> Any:
-    def as_record_batch(rows: list[Row]) -> pyarrow.RecordBatch:
+    def as_record_batch(chunk: Chunk) -> pyarrow.RecordBatch:
+        rows = list(chunk)
         arrays = [_array([row.get(field.name) for row in rows], field.type) for field in schema]
         return pyarrow.record_batch(arrays, schema=schema)
 
-    return _mapped_dataset(schema, map(as_record_batch, _batches(part)), uuid.uuid4().hex)
+    return _mapped_dataset(schema, map(as_record_batch, part.chunks(_BATCH_SIZE)), uuid.uuid4().hex)
 
 
 def _array(values: list[Any], kind: Any) -> Any:

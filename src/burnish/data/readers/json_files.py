@@ -33,14 +33,14 @@ _SCANNER = json.JSONDecoder()  # only finds where a value ends
 
 def read_json(path: Path, name: str) -> TextFile:
     """Open a JSON file. Its content decides between the shapes, since either suffix is used for all of them."""
-    lines = JsonLines(path, Origin(name, by_line=True))
+    lines = TextFile(path, Origin(name, by_line=True), _parse_row)
     with lines.open() as file:
         window = _Window(file)
         if window.peek() == "[":
-            return JsonArray(path, Origin(name))
+            return JsonArray(path, Origin(name), _parse_row)
         with suppress(InputError):
             if "\n" in window.take_value():
-                return JsonObjects(path, Origin(name))
+                return JsonObjects(path, Origin(name), _parse_row)
     return lines
 
 
@@ -80,14 +80,8 @@ def _parse_row(text: str) -> Row:
     return row
 
 
-class JsonLines(TextFile):
-    parse = staticmethod(_parse_row)
-
-
 class JsonObjects(TextFile):
     """Indented objects one after another, as jq prints them."""
-
-    parse = staticmethod(_parse_row)
 
     def records(self, file: TextIO) -> Iterator[Record]:
         window = _Window(file)

@@ -193,8 +193,8 @@ class JoinedRows(Rows):
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Row:
-        part, offset = self._locate(index)
-        return part[offset]
+        part, offset = self._place(index)
+        return self._parts[part][offset]
 
     @property
     def length(self) -> int | None:
@@ -218,8 +218,8 @@ class JoinedRows(Rows):
         return None if None in parts else digest([repr(parts).encode()])
 
     def label(self, index: int) -> str:
-        part, offset = self._locate(index)
-        return part.label(offset)
+        part, offset = self._place(index)
+        return self._parts[part].label(offset)
 
     def parts(self) -> list[Rows]:
         return self._parts
@@ -237,10 +237,6 @@ class JoinedRows(Rows):
         index = index if self.is_stream else range(len(self))[index]
         number = bisect_right(starts, index) - 1
         return number, index - starts[number]
-
-    def _locate(self, index: int) -> tuple[Rows, int]:
-        number, offset = self._place(index)
-        return self._parts[number], offset
 
 
 class TakenRows(Rows):

@@ -44,11 +44,12 @@ class Table(TextFile):
     """A CSV or TSV file. `known` holds column names in lower case, which tell a header from a title above it."""
 
     def __init__(self, path: Path, name: str, known: Collection[str]) -> None:
-        super().__init__(path, Origin(name, by_line=True))
+        super().__init__(path, Origin(name, by_line=True), partial(_parse_row, []))  # the header is not read yet
         csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
         with self.open() as file:
             lines = list(islice(self.read_lines(file), _NUM_SEARCHED))
         self._header = _find_header(lines, known)
+        self._first_line = self._header.num_above + 1
         if any(line.strip(_SEPARATORS + " \n") for line in lines[: self._header.num_above]):
             log.info("The header of %s is on line %d. The lines above it are skipped.", name, self._first_line)
         with self.open() as file:
@@ -62,10 +63,6 @@ class Table(TextFile):
 
     def records(self, file: TextIO) -> Iterator[Record]:
         return islice(self._split(file), 1, None)
-
-    @property
-    def _first_line(self) -> int:
-        return self._header.num_above + 1
 
     def _split(self, file: TextIO) -> Iterator[Record]:
         """Yield each row that is not empty, from the header on, with the line on which it starts."""

@@ -32,11 +32,10 @@ _KEY = re.compile(r'"([^"\\]+)"\s*:')
 
 
 class TextFile(Rows):
-    """Rows in a UTF-8 file, read from the disk at every pass."""
+    """Rows in a UTF-8 file, read from the disk at every pass. `parse` turns a record into a row."""
 
-    parse: Callable[[Any], Row]
-
-    def __init__(self, path: Path, origin: Origin) -> None:
+    def __init__(self, path: Path, origin: Origin, parse: Callable[[Any], Row]) -> None:
+        self.parse = parse
         self._path = path.absolute()
         self.origin = replace(origin, folder=self._path.parent)
         self._stamp = self._read_stamp()
@@ -154,15 +153,13 @@ class TextFile(Rows):
         return status.st_size, status.st_mtime_ns
 
 
-class TextLines(TextFile):
-    @staticmethod
-    def parse(line: str) -> Row:
-        return {"text": line.removesuffix("\n")}
+def _parse_line(line: str) -> Row:
+    return {"text": line.removesuffix("\n")}
 
 
 def read_text(path: Path, name: str, known: Collection[str]) -> TextFile:
     """Open plain text. JSON or a table with `known` columns is refused, as Notepad and Excel name those .txt too."""
-    rows = TextLines(path, Origin(name, by_line=True))
+    rows = TextFile(path, Origin(name, by_line=True), _parse_line)
     with rows.open() as file:
         start = file.read(4096).lower()
     cells = [cell.strip('" ') for cell in re.split(r"[,;|\t]", start.lstrip().partition("\n")[0])]

@@ -96,11 +96,8 @@ class FileSchemas:
     def name(self) -> str:
         return "; ".join(dict.fromkeys(schema.name for schema in self._schemas.values()))
 
-    def of_chunk(self, chunk: Chunk) -> RowSchema:
-        return self._schemas[chunk.part]
-
-    def of_row(self, rows: Rows, index: int) -> RowSchema:
-        return self._schemas[rows.part_of(index)]
+    def __getitem__(self, part: int) -> RowSchema:
+        return self._schemas[part]
 
     def refused_rows(self, chunk: Chunk) -> dict[int, InputError]:
         """Return the fault of a file's first row, by its number, if the schema had to be taken from a later row."""

@@ -35,15 +35,9 @@ class MediaRows:
     """Encodes the rows with these `numbers` again when a step needs their pixels, which are not stored."""
 
     def __init__(self, rows: Rows, numbers: Iterable[int], encode: Callable[[Row, int], Unit]) -> None:
-        self._rows, self._numbers = rows, frozenset(numbers)
+        self._rows, self.numbers = rows, frozenset(numbers)
         self._encode = encode
         self._made = lru_cache(_RECENT_ROWS)(self._make)
-
-    def __contains__(self, row: object) -> bool:
-        return row in self._numbers
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._numbers)
 
     def with_media(self, stored: Sequence, row: int, position: int) -> Sequence:
         """Return `stored`, which is the row's sequence at `position`, with its media."""
@@ -95,9 +89,15 @@ class Examples:
 
     def sequence(self, index: int) -> Sequence:
         """Return one sequence, counting through those of all examples."""
-        entry = self._table[index].tolist()
-        stored, row = self._sequence(entry), entry[0]
-        if self.media_rows is None or row not in self.media_rows:
+        row, start, length, num_targets, labels, numbers = self._table[index].tolist()
+        values = self._values[start : start + length]
+        stored = Sequence.from_mask(values >> 1, values & 1)
+        if labels >= 0:
+            targets = (self._values[labels : labels + num_targets] >> 1).astype(np.int64)
+            stored = Sequence(stored.tokens, stored.at, targets)
+        if self._numbers:
+            stored = stored.with_columns(**dict(zip(self._numbers, numbers, strict=True)))
+        if self.media_rows is None or row not in self.media_rows.numbers:
             return stored
         return self.media_rows.with_media(stored, row, int(index) - bisect_left(self.owners, row))
 
@@ -108,7 +108,7 @@ class Examples:
 
     def first_with_media(self) -> tuple[int, Sequence] | None:
         """Return the first sequence that has images or videos, and its row."""
-        numbers = np.flatnonzero(np.isin(self.owners, list(self.media_rows))).tolist() if self.media_rows else []
+        numbers = np.flatnonzero(np.isin(self.owners, [*self.media_rows.numbers])).tolist() if self.media_rows else []
         return next(((int(self.owners[n]), s) for n in numbers if (s := self.sequence(n)).media), None)
 
     def column(self, name: str) -> FloatArray:
@@ -145,7 +145,8 @@ class Examples:
     def row_hashes(self) -> tuple[IntArray, Hashes]:
         """Return the number of each row that was kept, and a hash of its tokens."""
         edges = [*self._starts[:-1:_HASHED_AT_ONCE].tolist(), len(self._table)]
-        parts = [hash_rows(self._values, self._table[a:b], self.media_rows or ()) for a, b in pairwise(edges)]
+        with_media = self.media_rows.numbers if self.media_rows else ()
+        parts = [hash_rows(self._values, self._table[a:b], with_media) for a, b in pairwise(edges)]
         return self.owners[self._starts[:-1]], np.concatenate(parts)
 
     def longest(self) -> tuple[int, int]:
@@ -158,15 +159,6 @@ class Examples:
         indices = self._starts[:-1] + member
         untrained = self._table["length"][indices] - self.num_targets[indices]
         return len(self.sequence(indices[untrained.argmax()]).prompt.tokens)
-
-    def _sequence(self, entry: tuple[Any, ...]) -> Sequence:
-        _, start, length, num_targets, labels, numbers = entry
-        values = self._values[start : start + length]
-        sequence = Sequence.from_mask(values >> 1, values & 1)
-        if labels >= 0:
-            targets = (self._values[labels : labels + num_targets] >> 1).astype(np.int64)
-            sequence = Sequence(sequence.tokens, sequence.at, targets)
-        return sequence.with_columns(**dict(zip(self._numbers, numbers, strict=True))) if self._numbers else sequence
 
 
 @dataclass(frozen=True, eq=False)
