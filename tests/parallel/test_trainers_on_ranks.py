@@ -131,8 +131,8 @@ def test_the_second_rank_reads_what_the_first_has_encoded(root):
     from burnish.data.encoding import encode
 
     def work():
-        fills, fill = [], encode._fill
-        encode._fill = lambda *given: fills.append(1) or fill(*given)
+        fills, fill = [], encode._Encoding.write
+        encode._Encoding.write = lambda *given: fills.append(1) or fill(*given)
         build(root, "sft")
         return len(fills)
 
