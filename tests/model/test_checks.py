@@ -3,10 +3,11 @@
 import pytest
 import torch
 import transformers
-from plain import distance, forest, plain_gradient, take_gradient
+from plain import distance, forest, plain_gradient, plain_logprobs, take_gradient
 from tiny import tiny_model
 
-from burnish import InputError, Learner
+from burnish import InputError, Learner, Sampler, SamplingParams, Sequence
+from burnish.model import checks
 from burnish.model.checks import miniature
 from burnish.objectives import CrossEntropy
 
@@ -36,6 +37,28 @@ def test_a_model_that_fails_a_check_falls_back_and_says_why(architecture, option
     assert_plain_gradient(learner)
     with pytest.raises(InputError, match=reason):
         Learner(learner.model, layout="tree")
+
+
+def crash(*_):
+    raise IndexError("crashed")
+
+
+@pytest.mark.parametrize("layout", [None, "rows"])
+@pytest.mark.parametrize("check", ["BlockAttention", "_check_values"])
+def test_a_model_whose_checks_crash_still_trains_and_samples(check, layout, monkeypatch):
+    """The first crashes in the middle of a forward pass of the model itself, and the second after that has passed."""
+    monkeypatch.setattr(checks, check, (lambda *_: crash) if check == "BlockAttention" else crash)
+    learner = Learner(tiny_model(), bf16=False, layout=layout)
+    assert learner.policy.layout == "rows" and "crashed" in learner.policy.capabilities.obstacles["tree"]
+    assert_plain_gradient(learner)
+    [[completion]] = Sampler(learner.policy).generate([[1, 2, 3]], SamplingParams(4))
+    expected = plain_logprobs(learner.model, Sequence.from_completion([1, 2, 3], completion.tokens))
+    assert completion.logprobs.tolist() == pytest.approx(expected.tolist(), abs=3e-4)
+
+
+def test_a_sharded_model_whose_small_copy_crashes_gets_rows(monkeypatch):
+    monkeypatch.setattr(checks, "backbone_of", crash)
+    assert checks.check_miniature(tiny_model()).fastest_layout == "rows"
 
 
 @pytest.mark.parametrize(

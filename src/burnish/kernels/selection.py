@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -88,22 +88,21 @@ class Kernels:
     forwards: Forwards = field(default_factory=dict)
     scorer: Scorer = score
 
-    def compiler_settings(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def compiler_settings(self) -> Iterator[None]:
         """Let one layer's code be compiled in several variants: for training, for scoring and for decoding."""
-        return nullcontext() if self is PLAIN else _compiler_settings()
+        if self is PLAIN:
+            yield
+            return
+        from torch._inductor import config  # slow to import
+
+        # FlexAttention cannot take a soft cap that is traced as a variable. Inductor would fuse the reductions of a
+        # norm's backward pass only above certain lengths, and compile the layer again at each of them.
+        with (
+            torch._dynamo.config.patch(recompile_limit=64, specialize_float=True),
+            config.patch({"triton.mix_order_reduction": False}),
+        ):
+            yield
 
 
 PLAIN = Kernels()
-
-
-@contextmanager
-def _compiler_settings() -> Iterator[None]:
-    from torch._inductor import config  # slow to import
-
-    # FlexAttention cannot take a soft cap that is traced as a variable. Inductor would fuse the reductions of a
-    # norm's backward pass only above certain lengths, and compile the layer again at each of them.
-    with (
-        torch._dynamo.config.patch(recompile_limit=64, specialize_float=True),
-        config.patch({"triton.mix_order_reduction": False}),
-    ):
-        yield

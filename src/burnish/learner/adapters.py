@@ -92,9 +92,8 @@ class SharedBase:
 
     def new_learner(self, config: Any, seed: int | None) -> "AdapterLearner":
         policy = self._policy(config, seed, quiet=True)
-        policy.spare_memory = (
-            self._spare_memory
-        )  # it decides the order of summation, which other learners must not change
+        # Spare memory decides the order of summation, which other learners must not change.
+        policy.spare_memory = self._spare_memory
         return AdapterLearner(self._placement, policy, **self._options)
 
     def _policy(self, config: Any, seed: int | None, *, quiet: bool) -> Policy:

@@ -83,20 +83,22 @@ def owned(optimizer: Optimizer, world: World) -> set[Tensor]:
 
 def _step_by_mesh(optimizer: Optimizer) -> None:
     """Step with a group for each mesh, since fused and foreach kernels refuse a mix, as tensor parallelism makes."""
-    groups, apart = optimizer.param_groups, list[dict[str, Any]]()
-    for group in groups:
+    apart: list[dict[str, Any]] = []
+    for group in optimizer.param_groups:
         by_mesh = defaultdict[Any, list[Tensor]](list)
         for parameter in group["params"]:
             by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
         apart += [group | {"params": alike} for alike in by_mesh.values()] if len(by_mesh) > 1 else [group]
-    if len(apart) == len(groups):
-        optimizer.step()
-        return
-    optimizer.param_groups = apart
+    _step_groups(optimizer, apart)
+
+
+def _step_groups(optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
+    """Step with these groups in the place of the optimizer's own."""
+    own, optimizer.param_groups = optimizer.param_groups, groups
     try:
         optimizer.step()
     finally:
-        optimizer.param_groups = groups
+        optimizer.param_groups = own
 
 
 @torch.no_grad()
@@ -135,14 +137,11 @@ def _exchange_device(parameter: Any) -> torch.device:
 
 def _step_in_place_of(parameter: Tensor, value: Tensor, optimizer: Optimizer) -> None:
     """Step `value` alone. The other parameters keep their places, since bitsandbytes finds settings by index."""
-    groups, idle = optimizer.param_groups, torch.empty(0)
-    optimizer.param_groups = [
-        group | {"params": [value if each is parameter else idle for each in group["params"]]} for group in groups
-    ]
+    idle = torch.empty(0)
+    groups = [g | {"params": [value if p is parameter else idle for p in g["params"]]} for g in optimizer.param_groups]
     optimizer.state[value] = optimizer.state[parameter]
     try:
-        optimizer.step()
+        _step_groups(optimizer, groups)
     finally:
-        optimizer.param_groups = groups
         del optimizer.state[value]
         optimizer.state.pop(idle, None)

@@ -100,13 +100,11 @@ class Learner:
         compile: bool | None,
     ) -> None:
         self._placement, self.mesh, self.policy, self.model = placement, placement.mesh, policy, policy.model
-        if not self.policy.weights.masters:
+        if not policy.weights.masters:
             raise InputError("No parameter of the model is trainable. Load an adapter with is_trainable=True.")
-        self.optimizer: torch.optim.Optimizer = torch.optim.AdamW(
-            self.policy.weights.masters, weight_decay=0, fused=True
-        )
-        self.memory = MicroBatchBudget(self.policy, micro_batch_tokens, activation_checkpointing, self.mesh.world)
-        self._router_weight, self._dropout = _router_weight(self.policy, router_aux_loss_coef), dropout
+        self.optimizer: torch.optim.Optimizer = torch.optim.AdamW(policy.weights.masters, weight_decay=0, fused=True)
+        self.memory = MicroBatchBudget(policy, micro_batch_tokens, activation_checkpointing, self.mesh.world)
+        self._router_weight, self._dropout = _router_weight(policy, router_aux_loss_coef), dropout
         self.attached: dict[str, Policy] = {}
         compile_if_correct(self.policy, compile, self.mesh, dropout=dropout, router_loss=bool(self._router_weight))
 

@@ -17,6 +17,7 @@ from burnish.model.hardware import choose_device, choose_dtype, free_memory, kee
 from burnish.model.hub_kernels import asks_for_kernels
 from burnish.model.layouts import LAYOUTS, Layout
 from burnish.model.load import ModelSource, has_adapter, load_model
+from burnish.model.parallel.gathering import Sharding
 from burnish.model.policy import Policy
 from burnish.model.quantized import asks_to_quantize
 from burnish.runtime.logs import log
@@ -67,11 +68,11 @@ class Placement:
         """
         world, parallel = self.mesh.world, self.mesh.parallel
         given = isinstance(source, nn.Module) and pool is None
-        options: dict[str, Any] = {"layout": layout, "frozen": not trained, "quiet": quiet}
-        spreading: dict[str, Any] = options | {"align_frozen": given, "pool": pool}
+        options: dict[str, Any] = {"layout": layout, "quiet": quiet}
+        sharding = Sharding(self.mesh, self.device, self.dtype, frozen=not trained, align_frozen=given, pool=pool)
         note = None
         if parallel.engine == "megatron":
-            policy = self._on_megatron(source, trained, loading, spreading)
+            policy = self._on_megatron(source, sharding, loading, options)
             note = (
                 f"Megatron: {parallel.tensor} tensor-parallel ranks x {parallel.pipeline} pipeline stages x "
                 f"{self.mesh.data_size} shares of the data."
@@ -80,14 +81,14 @@ class Placement:
             from burnish.model.parallel.fsdp import FsdpPolicy  # slow to import
 
             model = self._load(source, _CPU, trained=trained, mapped=True, **loading)
-            policy = FsdpPolicy(model, self.dtype, self.device, self.mesh, **spreading)
+            policy = FsdpPolicy(model, sharding, **options)
             note = f"The weights are sharded over {world.size // parallel.replicas} ranks."
         else:
             model = self._load(source, self.device, trained=trained, **loading)
             for parameter in model.parameters():  # what was drawn at random may differ between ranks
                 if given or (trained and parameter.requires_grad):
                     world.align(parameter.data)
-            policy = Policy(model, self.dtype, **options)
+            policy = Policy(model, self.dtype, frozen=not trained, **options)
             if parallel.shard and trained:
                 note = "The weights are not sharded, since there is only one process."
         if note and not quiet:
@@ -119,17 +120,17 @@ class Placement:
         return model
 
     def _on_megatron(
-        self, source: ModelSource, trained: bool, loading: dict[str, Any], options: dict[str, Any]
+        self, source: ModelSource, sharding: Sharding, loading: dict[str, Any], options: dict[str, Any]
     ) -> Policy:
         require_engine(self.mesh.parallel, self.device)
         if asks_to_quantize(loading.get("init_kwargs") or {}):
             refuse("a quantized model")
-        model = self._load(source, _CPU, trained=trained, mapped=True, **loading)
+        model = self._load(source, _CPU, trained=not sharding.frozen, mapped=True, **loading)
         require_supported(model, self.mesh.parallel)
         with warnings.catch_warnings(action="ignore"):  # it misses Transformer Engine and Apex, which are not used
             from burnish.learner.megatron.policy import MegatronPolicy
 
-        return MegatronPolicy(model, self.dtype, self.device, self.mesh, **options)
+        return MegatronPolicy(model, sharding, **options)
 
     @property
     def _num_sharing(self) -> int:
@@ -145,13 +146,12 @@ class Placement:
         needs_whole = quantized or asks_for_kernels(loading.get("init_kwargs") or {})
         if world.size == 1 or parallel.shard is not None or needs_whole:
             return world.size > 1 and bool(parallel.shard)
-        with torch.random.fork_rng(devices=[]):
+        if isinstance(source, nn.Module):
+            model = source
+        else:
             options: dict[str, Any] = loading | {"peft_config": None}
-            model = (
-                source
-                if isinstance(source, nn.Module)
-                else load_model(source, _CPU, self.dtype, mapped=True, **options)
-            )
+            with torch.random.fork_rng(devices=[]):
+                model = load_model(source, _CPU, self.dtype, mapped=True, **options)
         in_full = trained and loading.get("peft_config") is None and not has_adapter(model)
         num_trained = sum(p.numel() for p in model.parameters() if in_full and p.requires_grad)
         num_frozen = sum(p.numel() for p in model.parameters()) - num_trained

@@ -3,7 +3,6 @@
 Everything is stored by parameter name, so any mesh of ranks can load what any other has saved.
 """
 
-from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,9 +44,14 @@ class LearnerStorage:
     ) -> None:
         """Save the learner. The first rank writes the model, and each rank its own shards of the rest."""
         policy, trained = self.policy, _trained(self.policy)
-        in_files = _save_model(
-            policy, folder, world, destination, listing=trained.keys() if optimizer is not None else ()
-        )
+        listed = {} if optimizer is None else trained
+
+        def write_model() -> dict[str, str]:
+            save_weights(model, folder, destination)
+            return _in_files({name: p for name, p in model.named_parameters() if name in listed}, folder)
+
+        with gathered(policy, folder, world) as model:
+            in_files = on_first(world, write_model)
         if optimizer is None:
             return
         state: State = {
@@ -143,27 +147,11 @@ class LearnerStorage:
         return {"policy": self.policy} | self.attached
 
 
-def _save_model(
-    policy: Policy, folder: Path, world: World, destination: Destination | None, *, listing: Container[str]
-) -> dict[str, str]:
-    """Save the model, and return the name of the file that holds each of the listed parameters."""
-
-    def write() -> dict[str, str]:
-        save_weights(model, folder, destination)
-        return _in_files({name: parameter for name, parameter in model.named_parameters() if name in listing}, folder)
-
-    with gathered(policy, folder, world) as model:
-        return on_first(world, write)
-
-
 def _trained(policy: Policy) -> dict[str, Tensor]:
-    return policy.weights.named_masters() | _running_statistics(policy.model)
-
-
-def _running_statistics(model: nn.Module) -> dict[str, Tensor]:
-    """Return the buffers that a forward pass changes, as in batch normalisation."""
-    tracking = {name: module for name, module in model.named_modules() if getattr(module, "track_running_stats", False)}
-    return {key: buffer for name, module in tracking.items() for key, buffer in module.named_buffers(name)}
+    """Return the masters, and the buffers that a forward pass changes, as in batch normalisation."""
+    tracking = {name: m for name, m in policy.model.named_modules() if getattr(m, "track_running_stats", False)}
+    statistics = {key: buffer for name, module in tracking.items() for key, buffer in module.named_buffers(name)}
+    return policy.weights.named_masters() | statistics
 
 
 def _require_same(saved: dict[str, list[int]], present: dict[str, Tensor]) -> None:

@@ -1,7 +1,6 @@
 """Runs a model's real forward pass, but stops short of the [tokens, vocabulary] logits."""
 
 from contextlib import nullcontext
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ class Backbone:
     scalar = False
 
     def __init__(self, model: Any) -> None:
-        self.model = model
+        self.model, self._rope = model, RopeScaling(model)
         self._head = model.get_output_embeddings()
         projection, self.vocab_size = _probe_head(model, self._head)
         self.has_router_loss = hasattr(model.config.get_text_config(), "output_router_logits") and (
@@ -46,10 +45,6 @@ class Backbone:
         hidden = kept[0] if self.splits else output.logits
         return hidden.flatten(0, -2), output.aux_loss if router_loss else None
 
-    @cached_property
-    def _rope(self) -> RopeScaling:
-        return RopeScaling(self.model)
-
     def _forward(self, inputs: Inputs, **options: Any) -> Any:
         if inputs.positions is not None:
             options["position_ids"] = inputs.positions
@@ -71,7 +66,8 @@ class ScalarBackbone(Backbone):
     scalar = True
 
     def __init__(self, model: Any) -> None:
-        self.model, self._head = model, base_model(model).score
+        self.model, self._rope = model, RopeScaling(model)
+        self._head = base_model(model).score
         self.vocab_size = model.get_input_embeddings().weight.shape[0]
         self.has_router_loss = self.splits = False
         self.project = Projection(nn.Identity())

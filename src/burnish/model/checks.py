@@ -85,7 +85,7 @@ def check_miniature(model: Any) -> Capabilities:
     """Check a small copy in place of a model that cannot be run by one rank alone."""
     try:
         small = backbone_of(miniature(model))
-    except Unsupported as error:
+    except Exception as error:  # a copy that runs may still fail when its head or its router is tried
         return Capabilities("rows", dict.fromkeys(LAYOUTS[:-1], str(error)))
     return replace(check_model(small), attention=[])
 

@@ -17,6 +17,7 @@ from transformers.integrations import hub_kernels
 from transformers.quantizers import AutoQuantizationConfig
 
 from burnish.errors import InputError
+from burnish.model.layers import attached
 from burnish.runtime.logs import warn_once
 
 _ALLOW = "To allow that, set use_kernels=True in model_init_kwargs."
@@ -46,11 +47,8 @@ def fetching_nothing(auto: Any, config: Any, options: dict[str, Any]) -> Iterato
             raise InputError(f"This model needs the kernel {name}, which would be fetched from the hub. {_ALLOW}")
         return fetch(name, *arguments, **settings)
 
-    hub_kernels.get_kernel = fetch_if_named
-    try:
+    with attached("get_kernel", {hub_kernels: fetch_if_named}):
         yield _safe_options(auto, config, options)
-    finally:
-        hub_kernels.get_kernel = fetch
 
 
 def settle_kernels(model: nn.Module, *, asked: bool = False) -> None:

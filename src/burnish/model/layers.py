@@ -28,7 +28,7 @@ def recomputed(layers: list[nn.Module]) -> Forwards:
 
 
 @contextmanager
-def attached(name: str, values: Mapping[nn.Module, Any]) -> Iterator[None]:
+def attached(name: str, values: Mapping[Any, Any]) -> Iterator[None]:
     """Set an attribute on each module, such as its `forward`, and leave no trace of it afterwards."""
     before = {module: vars(module)[name] for module in values if name in vars(module)}
     for module, value in values.items():

@@ -1,7 +1,7 @@
 """The three ways to hand a micro-batch to a model. All give the same numbers where the checks allow them."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -32,19 +32,16 @@ class Inputs:
     true_tokens: Tensor | None = None  # [B, T], where `tokens` hide a placeholder that has no image
     lengths: IntArray | None = None  # [B, T], of each token's sequence, for a model that scales its positions by that
 
-    @contextmanager
-    def embedded_by(self, model: Any) -> Iterator[None]:
+    def embedded_by(self, model: Any) -> AbstractContextManager[object]:
         """Let the embedding layer see `true_tokens`: they are hidden only from the model's search for placeholders."""
         true = self.true_tokens
         if true is None:
-            yield
-            return
+            return nullcontext()
 
         def reveal(_: object, args: tuple[Tensor, ...]) -> Tensor | None:
             return torch.where(true == self.tokens, args[0], true) if args[0].shape == true.shape else None
 
-        with model.get_input_embeddings().register_forward_pre_hook(reveal):
-            yield
+        return model.get_input_embeddings().register_forward_pre_hook(reveal)
 
 
 def tree_inputs(tree: Tree, device: torch.device, attention: TreeAttention = BlockAttention) -> Inputs:

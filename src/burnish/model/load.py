@@ -153,13 +153,13 @@ def add_adapter(model: Any, peft_config: Any, revision: str | None) -> Any:
     for name in getattr(peft_config, "modules_to_save", None) or ():
         if not any(path.endswith(name) for path, _ in model.named_modules()):
             raise InputError(f"modules_to_save names {name!r}, but the model has no such module. Check its spelling.")
+    peft_config = copy.deepcopy(peft_config)  # it is written into, and the caller may use it again
     if has_scalar_head(model):  # under any other task the head would be neither trained nor saved
-        peft_config = copy.deepcopy(peft_config)
         peft_config.task_type = peft.TaskType.SEQ_CLS
     elif getattr(peft_config, "task_type", None) == peft.TaskType.SEQ_CLS:
         raise InputError("The adapter's task type is SEQ_CLS, which is for reward models. Make it CAUSAL_LM.")
-    try:  # peft writes into the config, which the caller may use again
-        return peft.get_peft_model(model, copy.deepcopy(peft_config), revision=revision)
+    try:
+        return peft.get_peft_model(model, peft_config, revision=revision)
     except ValueError as error:
         raise InputError(f"peft_config does not fit this model: {error}") from error
 

@@ -1,6 +1,5 @@
 """Puts LoRA on the kinds of layer that are asked for, whatever the architecture, drawn from a seed of its own."""
 
-import copy
 import math
 import re
 import warnings
@@ -67,7 +66,7 @@ def with_lora(model: Any, config: Any, seed: int | None, revision: str | None = 
     """Wrap `model`. One seed gives one adapter, on any device and in any precision."""
     # peft warns of Conv1D's orientation, which it corrects, and of a tied head, whose adapter is rightly its own.
     with warnings.catch_warnings(action="ignore", category=UserWarning), torch.random.fork_rng(devices=[]):
-        adapted = add_adapter(model, copy.deepcopy(config), revision)
+        adapted = add_adapter(model, config, revision)
     generator = torch.Generator()
     generator.seed() if seed is None else generator.manual_seed(seed % 2**64)
     for name, parameter in adapted.named_parameters():

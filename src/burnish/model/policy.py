@@ -1,7 +1,7 @@
 """A loaded and checked model, which a learner trains and a sampler reads."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -60,8 +60,11 @@ class Policy:
         quiet: bool = False,
         device: torch.device | None = None,
         weights: Weights | None = None,
+        unsharded: Any = None,
     ) -> None:
         self.model = model
+        # Its modules as they were before any sharding. Their parameters may be on the meta device.
+        self.unsharded_model = model if unsharded is None else unsharded
         self.dtype = dtype
         self.device: torch.device = device or model.device
         self.version = 0
@@ -110,11 +113,6 @@ class Policy:
     def whole(self) -> "Policy":
         """Return a policy with the present weights that this process can run by itself."""
         return self
-
-    @property
-    def unsharded_model(self) -> Any:
-        """The model's modules as they were before any sharding. Their parameters may be on the meta device."""
-        return self.model
 
     def export(self, *, frozen: bool = True) -> Iterator[tuple[str, Tensor]]:
         """Yield each parameter by name, whole and in the precision of computing. All ranks must read it together."""
@@ -179,13 +177,17 @@ class Policy:
     @torch.no_grad()
     def teacher_states(self, sequences: list[Sequence]) -> TeacherStates:
         """Compute the hidden states at the scored positions, for a student's forward pass to be compared with."""
+        with self.running():
+            return TeacherStates(self.scored_hidden(sequences), self.teacher_head())
+
+    def teacher_head(self) -> Callable[[Tensor], Tensor]:
+        """Return the head with the present weights, for use while the model computes with others."""
 
         def project(hidden: Tensor) -> Tensor:
             with self.weights.using(self._selected):
                 return self.backbone.project(hidden)
 
-        with self.running():
-            return TeacherStates(self.scored_hidden(sequences), project)
+        return project
 
     def scored_hidden(self, sequences: list[Sequence]) -> Tensor:
         hidden, nodes, _, _ = self._hidden(sequences, 0, False)

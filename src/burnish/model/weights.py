@@ -171,9 +171,8 @@ class Weights:
 class ShardedWeights(Weights):
     """Masters that are sharded over ranks. To compute with a snapshot, the masters and it swap their contents."""
 
-    def __init__(self, model: Any, *, frozen: bool = False) -> None:
-        masters = [] if frozen else [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._hold(model, {master: master for master in masters})
+    def __init__(self, model: Any) -> None:
+        self._hold(model, {parameter: parameter for parameter in model.parameters() if parameter.requires_grad})
 
     @contextmanager
     def using(self, name: str) -> Iterator[None]:

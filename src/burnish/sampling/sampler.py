@@ -18,9 +18,8 @@ from burnish.sampling.params import SamplingParams
 from burnish.sampling.request import Decoder, Request, RequestQueue, SamplerStats
 from burnish.sequence import Completion, Prompt
 
-_LOOP_YIELDS = (
-    8  # of the event loop between two stretches of decoding: enough for a caller to come back with its next prompt
-)
+# Turns of the event loop between two stretches of decoding: enough for a caller to come back with its next prompt.
+_LOOP_YIELDS = 8
 
 
 class Sampler(BaseSampler):

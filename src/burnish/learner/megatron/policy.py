@@ -9,7 +9,6 @@ import torch
 from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
 from torch import Tensor, nn
 
-from burnish.distributed.mesh import Mesh
 from burnish.errors import InputError
 from burnish.kernels.attention import Window
 from burnish.kernels.head import Projection
@@ -19,7 +18,7 @@ from burnish.model.backbone import Backbone
 from burnish.model.checks import Capabilities
 from burnish.model.layouts import Inputs
 from burnish.model.load import base_model
-from burnish.model.parallel.gathering import ShardedPolicy, skeleton
+from burnish.model.parallel.gathering import ShardedPolicy, Sharding, skeleton
 from burnish.model.rope import RopeScaling
 from burnish.model.weights import ShardedWeights
 from burnish.sequence import Sequence
@@ -61,36 +60,26 @@ class _Stage(Backbone):
 class MegatronPolicy(ShardedPolicy):
     """Computes with Megatron. `model` is on the CPU, where weights under an adapter stay mapped from their files."""
 
-    def __init__(
-        self,
-        model: Any,
-        dtype: torch.dtype,
-        device: torch.device,
-        mesh: Mesh,
-        *,
-        frozen: bool = False,
-        align_frozen: bool = False,
-        pool: dict[str, Tensor] | None = None,
-        **options: Any,
-    ) -> None:
+    def __init__(self, model: Any, sharding: Sharding, **options: Any) -> None:
         if (layout := options.get("layout")) not in (None, "tree", "packed"):
             raise InputError(f"The Megatron learner does not support layout={layout!r}. Leave layout unset.")
+        mesh, device, dtype, pool = sharding.mesh, sharding.device, sharding.dtype, sharding.pool
         unsharded = skeleton(model)
         self.gpt = build_gpt(base_model(model), mesh.parallel, dtype, device)
         filled = bool(pool)
         if pool is not None:
             for name, parameter in self.gpt.named_parameters():
                 parameter.data = pool.setdefault(name, parameter.data)
-        if frozen:  # sharded like masters, which it may be asked to follow
+        if sharding.frozen:  # sharded like masters, which it may be asked to follow
             spread(model, list(model.requires_grad_(False).parameters()), dtype, device)
         else:
             spread(model, [p for p in model.parameters() if p.requires_grad], torch.float32, device)
             for parameter in model.parameters():
-                if align_frozen and not parameter.requires_grad:
+                if sharding.align_frozen and not parameter.requires_grad:
                     mesh.world.align(parameter.data)
-        weights = ShardedWeights(model, frozen=frozen)
+        weights = ShardedWeights(model)
         self.working = WorkingCopy(model, self.gpt, weights, mesh.world, holds_frozen=filled)
-        super().__init__(model, dtype, unsharded, device=device, weights=weights, **options)
+        super().__init__(model, sharding, weights=weights, unsharded=unsharded, **options)
         self.layers = list(self.gpt.decoder.layers)
         self.spare_memory -= 4 * sum(target.numel() for target in self.working.trained)
         self.bytes_per_token = _kept_per_token(self.gpt.config) * dtype.itemsize

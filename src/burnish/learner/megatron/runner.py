@@ -63,7 +63,7 @@ class MegatronRunner(MicroBatchRunner):
     def _with_teacher(self, batches: list[MicroBatch], teacher: MegatronPolicy) -> list[MicroBatch]:
         views = [replace(micro, sequences=teacher_views(micro)) for micro in batches]
         found = self._pipeline(teacher, views, lambda micro: teacher.scored_hidden(micro.sequences))
-        project = teacher.copied_head()
+        project = teacher.teacher_head()
         states = [TeacherStates(hidden, project) for hidden in found]
         return [replace(micro, teacher=state) for micro, state in zip_longest(batches, states)]
 

@@ -13,57 +13,44 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from burnish.distributed.mesh import Mesh, Parallel
+from burnish.distributed.mesh import Parallel
 from burnish.errors import InputError
-from burnish.kernels.head import TeacherStates
 from burnish.model import budgets
 from burnish.model.backbone import backbone_of
 from burnish.model.checks import Capabilities, check_miniature
-from burnish.model.layers import decoder_layers
+from burnish.model.layers import attached, decoder_layers
 from burnish.model.layouts import Layout
 from burnish.model.load import base_model
-from burnish.model.parallel.gathering import ShardedPolicy, skeleton
+from burnish.model.parallel.gathering import ShardedPolicy, Sharding, skeleton
 from burnish.model.parallel.shards import local
 from burnish.model.parallel.tensor_parallel import TensorPlan
 from burnish.model.weights import ShardedWeights
-from burnish.sequence import Prompt, Sequence
+from burnish.sequence import Prompt
 
 
 class FsdpPolicy(ShardedPolicy):
     """Shards `model`, which may be on the CPU and mapped from its files: only one layer is ever whole on the device."""
 
-    def __init__(
-        self,
-        model: Any,
-        dtype: torch.dtype,
-        device: torch.device,
-        mesh: Mesh,
-        *,
-        frozen: bool = False,
-        align_frozen: bool = False,
-        pool: dict[str, Tensor] | None = None,
-        **options: Any,
-    ) -> None:
+    def __init__(self, model: Any, sharding: Sharding, **options: Any) -> None:
         if getattr(model, "is_quantized", False):
             raise InputError("A quantized model cannot be sharded. Leave out FSDP and tensor parallelism.")
-        if frozen:
+        mesh, dtype, pool = sharding.mesh, sharding.dtype, sharding.pool
+        if sharding.frozen:
             model.requires_grad_(False)
-        if dtype == torch.float32 and not align_frozen:
+        if dtype == torch.float32 and not sharding.align_frozen:
             _widen_constants(base_model(model))
-        self._mesh, unsharded = mesh, skeleton(model)
+        unsharded = skeleton(model)
         self._outputs: list[Tensor] = []
         if pool:
             _replace_frozen(model, lambda name, like: torch.empty_like(like, device="meta", dtype=pool[name].dtype))
-        per_head = _shard(model, dtype, device, mesh, align_frozen)
+        per_head = _shard(model, sharding)
         if pool is not None:  # before the first forward pass, at which FSDP2 takes hold of the shards
             _replace_frozen(model, lambda name, own: pool.setdefault(name, own.detach()))
         model.register_forward_hook(self._note_output)
         self._parts = [module for module in model.modules() if isinstance(module, FSDPModule)]
-        weights = self._fsdp = FsdpWeights(model, device, frozen=frozen)
-        super().__init__(model, dtype, unsharded, device=device, weights=weights, **options)
-        self.partial = [
-            parameter for module in per_head for parameter in module.parameters() if parameter.requires_grad
-        ]
+        self._fsdp = FsdpWeights(model, sharding.device)
+        super().__init__(model, sharding, weights=self._fsdp, unsharded=unsharded, **options)
+        self.partial = [p for module in per_head for p in module.parameters() if p.requires_grad]
         self.spare_memory -= _gathered_bytes(model, self.layers, dtype, mesh.parallel)
         whole_gradients = 4 * sum(master.numel() for master in self.weights.masters) // mesh.parallel.tensor
         self._defers = all(mesh.world.gather(budgets.can_defer_reduction(whole_gradients, self.spare_memory)))
@@ -72,7 +59,7 @@ class FsdpPolicy(ShardedPolicy):
     def _check_capabilities(self) -> Capabilities:
         """Check a small copy, since an experiment that fails halfway would leave the ranks out of step."""
         self.backbone = backbone_of(self.model)
-        return check_miniature(base_model(self._skeleton))
+        return check_miniature(base_model(self.unsharded_model))
 
     def check_media(self, prompt: Prompt, what: str, layout: Layout | None = None) -> None:
         """Rehearse the trial on each rank alone first, since it may fail halfway on one of them."""
@@ -108,17 +95,12 @@ class FsdpPolicy(ShardedPolicy):
         if torch.is_grad_enabled() and (logits := getattr(output, "logits", None)) is not None:
             self._outputs[:] = [logits]
 
-    @torch.no_grad()
-    def teacher_states(self, sequences: list[Sequence]) -> TeacherStates:
-        with self.running():
-            return TeacherStates(self.scored_hidden(sequences), self.copied_head())
-
 
 class FsdpWeights(ShardedWeights):
     """Weights that FSDP2 has sharded. This is the only class that touches FSDP2's private state."""
 
-    def __init__(self, model: Any, device: torch.device, *, frozen: bool = False) -> None:
-        super().__init__(model, frozen=frozen)
+    def __init__(self, model: Any, device: torch.device) -> None:
+        super().__init__(model)
         self._model, self._state = model, model._get_fsdp_state()
         self._offloaded_from = device if any(master.device.type != device.type for master in self.masters) else None
 
@@ -142,14 +124,9 @@ class FsdpWeights(ShardedWeights):
 
         They compute with this rank's shards, repeated, so their numbers and gradients are not the model's.
         """
-        usual = [(group, group._all_gather_comm, group._reduce_scatter_comm) for group in self._groups]
-        for group, _, _ in usual:
-            group._all_gather_comm = group._reduce_scatter_comm = _NoExchange()
-        try:
+        alone = dict.fromkeys(self._groups, _NoExchange())
+        with attached("_all_gather_comm", alone), attached("_reduce_scatter_comm", alone):
             yield
-        finally:
-            for group, gather, scatter in usual:
-                group._all_gather_comm, group._reduce_scatter_comm = gather, scatter
 
     @property
     def _groups(self) -> list[Any]:
@@ -217,8 +194,9 @@ def _replace_frozen(model: nn.Module, other: Callable[[str, Tensor], Tensor]) ->
     model.load_state_dict(named, strict=False, assign=True)
 
 
-def _shard(model: Any, dtype: torch.dtype, device: torch.device, mesh: Mesh, align_frozen: bool) -> list[nn.Module]:
+def _shard(model: Any, sharding: Sharding) -> list[nn.Module]:
     """Shard the model, and return the modules whose gradients must still be added up over tensor-parallel ranks."""
+    mesh, device, dtype = sharding.mesh, sharding.device, sharding.dtype
     parallel, devices, layers = mesh.parallel, mesh.devices(device), decoder_layers(base_model(model))
     plan = TensorPlan(model, layers, devices["tensor"]) if parallel.tensor > 1 else None
     offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if parallel.cpu_offload else OffloadPolicy()
@@ -228,7 +206,7 @@ def _shard(model: Any, dtype: torch.dtype, device: torch.device, mesh: Mesh, ali
             if local(parameter) is parameter and not parameter.is_meta:
                 wanted = torch.float32 if parameter.requires_grad else dtype
                 parameter.data = parameter.data.to(device, wanted if parameter.is_floating_point() else None)
-                if parameter.requires_grad or align_frozen:
+                if parameter.requires_grad or sharding.align_frozen:
                     mesh.world.align(parameter.data)
         if plan and module is not model:
             plan.split(module)

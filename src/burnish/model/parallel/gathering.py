@@ -6,6 +6,7 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from burnish.distributed.collectives import together
+from burnish.distributed.mesh import Mesh
 from burnish.distributed.world import World
 from burnish.model.load import has_adapter
 from burnish.model.policy import Policy
@@ -23,20 +25,27 @@ from burnish.model.weights import ParameterSlots
 _ALIGNMENT = 64
 
 
+@dataclass(frozen=True)
+class Sharding:
+    """Where a model is to be spread, and how."""
+
+    mesh: Mesh
+    device: torch.device
+    dtype: torch.dtype
+    frozen: bool  # whether none of it is trained
+    align_frozen: bool  # whether frozen weights may differ between ranks, which then all take the first rank's
+    pool: dict[str, Tensor] | None  # this rank's part of the frozen weights, where several models share them
+
+
 class ShardedPolicy(Policy):
     """A policy whose weights are spread over ranks. `whole` gives each rank a replica to sample from."""
 
     sharded = True
 
-    def __init__(self, model: Any, dtype: torch.dtype, unsharded: Any, **options: Any) -> None:
-        """`unsharded` is the `skeleton` of the model, taken before it was sharded."""
-        self._skeleton = unsharded
+    def __init__(self, model: Any, sharding: Sharding, **options: Any) -> None:
+        self._mesh = sharding.mesh
         self._replicas: dict[str, tuple[Policy, tuple[int, int]]] = {}  # each with the `changes` that it has seen
-        super().__init__(model, dtype, **options)
-
-    @property
-    def unsharded_model(self) -> Any:
-        return self._skeleton
+        super().__init__(model, sharding.dtype, device=sharding.device, **options)
 
     @torch.no_grad()
     def whole(self) -> Policy:
@@ -51,16 +60,16 @@ class ShardedPolicy(Policy):
         self._replicas[self._selected], replica.version = (replica, changes), self.version
         return replica
 
-    def copied_head(self) -> Callable[[Tensor], Tensor]:
-        """Return the head with a copy of its present weights, for use while the model holds others."""
+    def teacher_head(self) -> Callable[[Tensor], Tensor]:
+        """Copy the head's weights, since they are whole only while the model is running."""
         projection = self.backbone.project
         weights = {name: parameter.clone() for name, parameter in projection.module.named_parameters()}
         return lambda hidden: projection.finish(functional_call(projection.module, weights, hidden).float())
 
     def _new_replica(self) -> Policy:
-        empty = dict(self._skeleton.named_parameters())
+        empty = dict(self.unsharded_model.named_parameters())
         filled = {id(empty[name]): nn.Parameter(tensor.clone(), False) for name, tensor in self.export()}
-        model = copy.deepcopy(self._skeleton, filled).to(self.device)
+        model = copy.deepcopy(self.unsharded_model, filled).to(self.device)
         replica = Policy(model, self.dtype, layout=self._asked_layout, frozen=True, quiet=True)
         # What is free now includes the room for an optimizer that has yet to take its first step.
         replica.spare_memory = max(0, self.spare_memory - sum(parameter.nbytes for parameter in model.parameters()))

@@ -37,10 +37,7 @@ class TensorPlan:
             log.info(f"Tensor parallelism leaves these blocks whole on every rank: {', '.join(left)}.")
         self._styles = {module: style for block in blocks.values() for module, style in block.items()}
         _require_even(inner.config.get_text_config(), self._styles, mesh.size())
-
-    @property
-    def per_head(self) -> list[nn.Module]:
-        return [module for module, style in self._styles.items() if style == _PER_HEAD]
+        self.per_head = [module for module, style in self._styles.items() if style == _PER_HEAD]
 
     def split(self, layer: nn.Module) -> None:
         for module in list(layer.modules()):

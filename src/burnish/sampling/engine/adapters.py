@@ -35,9 +35,8 @@ class MergedAdapters:
     def refresh(self) -> None:
         """Take up the present weights. The copy keeps its addresses unless `adapter_settings` have changed."""
         plain = list(filter(_is_plain, self._layers))
-        if not budgets.can_merge_adapters(
-            sum(layer.base_layer.weight.nbytes for layer in plain), self._policy.spare_memory
-        ):
+        size = sum(layer.base_layer.weight.nbytes for layer in plain)
+        if not budgets.can_merge_adapters(size, self._policy.spare_memory):
             plain = []
         self._merged = {layer: self._merged.get(layer) or _empty_like(layer.base_layer) for layer in plain}
         # With the same draws each time, the copy depends on the weights alone, and a resumed run repeats.

@@ -99,11 +99,8 @@ class _Slots:
     """Where T new tokens go: a page and an index within the sequence for each."""
 
     def __init__(self, pages: Tensor, indices: Tensor) -> None:
-        self._places = cache(partial(self._find, pages, indices % PAGE_SIZE))
-
-    @staticmethod
-    def _find(pages: Tensor, offsets: Tensor, heads: int) -> Tensor:
-        return _by_head(pages[:, None, None], heads) * PAGE_SIZE + offsets.repeat_interleave(heads)
+        pages, offsets = pages[:, None, None], indices % PAGE_SIZE
+        self._places = cache(lambda heads: _by_head(pages, heads) * PAGE_SIZE + offsets.repeat_interleave(heads))
 
     def write(self, layer: LayerCache, key: Tensor, value: Tensor) -> None:
         """[1, KV heads, T, D] each."""

@@ -45,6 +45,7 @@ class _Admissions:
     uncomputed: set[int] = field(default_factory=set)  # the pages that those are going to fill
 
 
+@dataclass(eq=False)
 class Scheduler:
     """Admits requests by the pages that they need now, and preempts the youngest when those run out.
 
@@ -52,25 +53,20 @@ class Scheduler:
     fails the request.
     """
 
-    def __init__(
-        self,
-        waiting: RequestQueue,
-        pages: PagePool,
-        max_rows: int,
-        make_room: Callable[[Request, int], None],
-        stats: SamplerStats,
-    ) -> None:
-        self.pages, self.max_rows = pages, max_rows
-        self.running: list[ScheduledRequest] = []  # the oldest first
-        self.keep = False  # whether the pages of finished requests stay findable
-        self._waiting, self._make_room, self._stats = waiting, make_room, stats
-        self._num_running = Counter[object]()  # by caller
-        self._copies: dict[int, int] = {}
+    waiting: RequestQueue
+    pages: PagePool
+    max_rows: int
+    make_room: Callable[[Request, int], None]
+    stats: SamplerStats
+    running: list[ScheduledRequest] = field(default_factory=list)  # the oldest first
+    keep: bool = False  # whether the pages of finished requests stay findable
+    _num_running: Counter[object] = field(default_factory=Counter)  # by caller
+    _copies: dict[int, int] = field(default_factory=dict)
 
     def admit(self) -> list[Prefill]:
         """Start waiting requests while there is room. A later prefill may read the pages of an earlier one."""
         admissions = _Admissions()
-        while self._waiting and self._admit_turn(self._waiting.next_turn(self._num_running), admissions):
+        while self.waiting and self._admit_turn(self.waiting.next_turn(self._num_running), admissions):
             pass
         return admissions.prefills
 
@@ -105,8 +101,8 @@ class Scheduler:
         """Set a request aside. It goes on later from the tokens read so far, and from whichever of its pages last."""
         self._remove(scheduled, keep=True)
         if not scheduled.request.done:
-            self._waiting.put_back(scheduled.request)
-            self._stats.preemptions += 1
+            self.waiting.put_back(scheduled.request)
+            self.stats.preemptions += 1
 
     def _remove(self, scheduled: ScheduledRequest, *, keep: bool) -> None:
         if keep:
@@ -151,9 +147,9 @@ class Scheduler:
                 warn_short_of_memory()
                 return False
             if not self._ensure_room(request, pages_for(len(text.tokens))):
-                self._waiting.take(request)
+                self.waiting.take(request)
                 return True
-        self._waiting.take(request)
+        self.waiting.take(request)
         self.pages.hold(found)
         self.running.append(scheduled := ScheduledRequest(request, found, start))
         self._num_running[request.caller] += 1
@@ -179,7 +175,7 @@ class Scheduler:
 
     def _ensure_room(self, request: Request, num_pages: int) -> bool:
         if num_pages > self.pages.limit:
-            self._make_room(request, num_pages)
+            self.make_room(request, num_pages)
         return not request.done
 
     def _num_missing(self, scheduled: ScheduledRequest, length: int) -> int:

@@ -33,6 +33,10 @@ class ServerError(Exception):
     """A server was unreachable, timed out, or answered with 5xx or nonsense. Trying again, or elsewhere, may help."""
 
 
+class WorkerError(ServerError):
+    """The server's workers objected to a command, such as one to load weights. The server itself is sound."""
+
+
 class RefusedError(Exception):
     """A 4xx reply, with the server's own message."""
 
@@ -86,7 +90,9 @@ class Server:
         except (aiohttp.ClientError, OSError) as error:  # not chained: these errors carry the request's headers
             raise ServerError(f"its connection broke ({type(error).__name__})") from None
         if status >= 500 or status in _BUSY:
-            raise ServerError(f"it answered {route} with {status} ({_message(text) or 'no reason given'})")
+            reason = _message(text) or "no reason given"
+            kind = WorkerError if "collective_rpc method failed" in reason else ServerError
+            raise kind(f"it answered {route} with {status} ({reason})")
         if status >= 300:
             raise RefusedError(status, _message(text))
         try:

@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from burnish.model.export import LayerWeights, exported, stream_to_first_rank, t
 from burnish.model.load import base_model
 from burnish.model.policy import Policy
 from burnish.sampling.vllm import adapters
-from burnish.sampling.vllm.client import RefusedError, Server, ServerError
+from burnish.sampling.vllm.client import RefusedError, Server, ServerError, WorkerError
 from burnish.sampling.vllm.weight_sender import AS_STARTED, WeightSender, WeightUpdate
 
 _OWNER = "owner"
@@ -71,8 +71,13 @@ class _FolderSender(WeightSender):
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
-    def _unseen(self, server: Server) -> InputError:
-        return InputError(
+    async def _await_seen(self, server: Server, sees: Callable[[], Awaitable[bool]]) -> None:
+        """Ask a few times whether the server sees what has just been written, and refuse it if it never does."""
+        for lag in _RETRY_SECONDS:
+            if await sees():
+                return
+            await asyncio.sleep(lag)
+        raise InputError(
             f"The server at {server.url} does not see the weights in {self._folder.parent}. Set vllm_weights_dir to a "
             "folder that the trainer and every server share, by a path that is the same on each."
         )
@@ -81,9 +86,9 @@ class _FolderSender(WeightSender):
 class AdapterSender(_FolderSender):
     """Sends each version as an adapter with its own name, so that a request in flight keeps the one it began with."""
 
-    def __init__(self, policy: Policy, folder: Path, world: World) -> None:
-        super().__init__(policy, folder, world)
-        self.kinds = adapters.adapted_kinds(policy.unsharded_model)
+    @property
+    def kinds(self) -> list[str]:
+        return adapters.adapted_kinds(self._policy.unsharded_model)
 
     def pack(self) -> WeightUpdate:
         policy, label = self._policy, self._next_label()
@@ -103,11 +108,7 @@ class AdapterSender(_FolderSender):
                 f"Another run has replaced the weights of the server at {server.url}, so they are not the base of "
                 "this adapter. Restart the server."
             )
-        for lag in _RETRY_SECONDS:
-            if await self._load(server, update):
-                return
-            await asyncio.sleep(lag)
-        raise self._unseen(server)
+        await self._await_seen(server, lambda: self._load(server, update))
 
     async def retire(self, server: Server, update: WeightUpdate) -> None:
         with suppress(RefusedError):  # a server that has restarted does not know it
@@ -193,14 +194,16 @@ class FullModelSender(_FolderSender):
             if held == update.label:
                 return
             if not is_known:
-                await self._require_seen(server, folder)
+                await self._await_seen(server, lambda: _sees(server, folder))
             async with server.replacing_weights(update.label):
                 if self._copies_head.get(server):
                     await self._send_head(server, update)
-                if (failure := await _reload(server, folder)) and is_known:
-                    raise failure
-                if failure:
-                    raise server.load_failure(failure)
+                try:
+                    await _reload(server, folder)
+                except WorkerError as error:
+                    if is_known:
+                        raise
+                    raise server.load_failure(error) from None
 
     async def _send_head(self, server: Server, update: WeightUpdate) -> None:
         """On a CPU, vLLM computes a tied head from a packed copy, which a reload of the embeddings leaves stale.
@@ -209,9 +212,11 @@ class FullModelSender(_FolderSender):
         """
         name = f"{update.label}/head"
         await asyncio.to_thread(self._write_head, name)
-        if failure := await _reload(server, self._folder / name):
-            if "no module or parameter named" not in str(failure):
-                raise failure
+        try:
+            await _reload(server, self._folder / name)
+        except WorkerError as error:
+            if "no module or parameter named" not in str(error):
+                raise
             self._copies_head[server] = False
 
     def _write_head(self, name: str) -> None:
@@ -223,13 +228,13 @@ class FullModelSender(_FolderSender):
                 with safe_open(whole / files[table], "pt") as shard, self._writing(name) as folder:
                     save_file({head: shard.get_tensor(table)}, folder / "model.safetensors")
 
-    async def _require_seen(self, server: Server, folder: Path) -> None:
-        """Check with an empty reload that the server sees the folder, since a real one drops the old weights first."""
-        for lag in _RETRY_SECONDS:
-            if not await _reload(server, folder / "empty", is_checkpoint_format=False):
-                return
-            await asyncio.sleep(lag)
-        raise self._unseen(server)
+
+async def _sees(server: Server, folder: Path) -> bool:
+    """Check with an empty reload that the server sees the folder, since a real one drops the old weights first."""
+    with suppress(WorkerError):
+        await _reload(server, folder / "empty", is_checkpoint_format=False)
+        return True
+    return False
 
 
 async def _is_on_cpu(server: Server) -> bool:
@@ -238,16 +243,9 @@ async def _is_on_cpu(server: Server) -> bool:
     return False
 
 
-async def _reload(server: Server, folder: Path, **options: bool) -> ServerError | None:
-    """Reload weights, and return what the workers objected to, if anything. A fault of the server itself is raised."""
+async def _reload(server: Server, folder: Path, **options: bool) -> None:
     body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder), **options}}
-    try:
-        await server.command("/collective_rpc", body)
-    except ServerError as error:
-        if "collective_rpc method failed" not in str(error):
-            raise
-        return error
-    return None
+    await server.command("/collective_rpc", body)
 
 
 def _sweep(folder: Path) -> None:

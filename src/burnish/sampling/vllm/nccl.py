@@ -19,7 +19,7 @@ from burnish.distributed.world import World
 from burnish.errors import InputError, first_line
 from burnish.model.export import LayerWeights, stream_to_first_rank
 from burnish.model.policy import Policy
-from burnish.sampling.vllm.client import Server, ServerError
+from burnish.sampling.vllm.client import Server, ServerError, WorkerError
 from burnish.sampling.vllm.weight_sender import WeightSender, WeightUpdate
 
 # ncclDataType_t and ncclRedOp_t, as in nccl.h
@@ -109,8 +109,8 @@ class NcclSender(WeightSender):
             send = partial(self._communicators[server].send, part.values())
             try:
                 await _both(server.command("/update_weights", {"update_info": contents}), send)
-            except ServerError as error:
-                if is_known or "collective_rpc method failed" not in str(error) or "NCCL" in str(error):
+            except WorkerError as error:
+                if is_known or "NCCL" in str(error):
                     raise
                 raise server.load_failure(error) from None
         await server.command("/finish_weight_update", {})
@@ -138,10 +138,7 @@ class Communicator:
         self._handle: ctypes.c_void_p | None = None
         self._is_aborted = False
         _call("ncclGetUniqueId", ctypes.byref(self._id))
-
-    @property
-    def id(self) -> bytes:
-        return bytes(self._id)
+        self.id = bytes(self._id)
 
     def join(self) -> None:
         with self._queue() as stream:

@@ -255,17 +255,17 @@ class ServerPool:
 
     async def _bring_up(self, backend: _Backend, release: Release, names: set[str]) -> None:
         """Make a server hold the release, or on the other ranks notice that it does. One that was out is checked."""
-        if not self._rank and backend.holds and _name(backend.holds) not in names:
+        if not self._rank and backend.holds and backend.holds.update.label not in names:
             self._leave_out(backend, "it has lost the weights that it was given")
         if backend in self._ready() if self._rank else backend.holds is release:
             return
         if backend.refusal and backend.tried is release:
             return
         backend.refusal = None
-        if self._rank and _name(release) not in names:
+        if self._rank and release.update.label not in names:
             return
         try:
-            if not self._rank and not (backend.installed is release and _name(release) in names):
+            if not self._rank and not (backend.installed is release and release.update.label in names):
                 # Before it has the run's adapter, which is when the other ranks would begin to use it.
                 if isinstance(self._sender, AdapterSender) and not any(s.adapter in names for s in backend.given):
                     async with asyncio.timeout(self._timeout):
@@ -337,10 +337,6 @@ class ServerPool:
 
     def _faults(self) -> str:
         return " ".join(f"{b.server.url}: {b.fault.rstrip('.') or 'it is not ready'}." for b in self._backends)
-
-
-def _name(release: Release) -> str:
-    return release.update.adapter or release.update.label
 
 
 def _warn(backend: _Backend) -> None:
