@@ -10,7 +10,8 @@ from pathlib import Path
 import burnish
 from burnish.configs import training_arguments
 from burnish.configs.base import BaseConfig
-from burnish.configs.options import SWITCH, NoEffect, Refused, Rule, Values, declarations, default_of
+from burnish.configs.options import declarations, default_of
+from burnish.configs.rules import SWITCH, NoEffect, Refused, Rule, Values
 
 PAGE = Path(__file__).parents[1] / "docs/reference/options.md"
 

@@ -41,7 +41,7 @@ def test_a_finished_session_runs_its_training_and_drops_its_samples():
         sessions, ran = new_sessions(), []
         session = sessions.create([])
         queue = ModelQueue("model", session.futures, 60)
-        session.models["model"] = TrainingModel("base", 1, queue, None)
+        session.models["model"] = TrainingModel("model", "base", None, 1, queue, None)
         session.train(queue.run())
         queue.submit(1, lambda: partial(session.call, lambda: ran.append("save") or {}))
         behind_gap = queue.submit(3, lambda: partial(session.call, lambda: ran.append("step") or {}))

@@ -41,7 +41,12 @@ def sparse(shape, starts, columns):
 
 def test_every_position_is_scored_against_its_target():
     call = read(datum(types.EncodedTextChunk(tokens=[1]), types.EncodedTextChunk(tokens=[2, 3])), config={"beta": 0.1})
-    assert (call.model_id, call.seq_id, call.loss, call.config) == ("m", 7, "cross_entropy", {"beta": 0.1})
+    assert (call.model_id, call.seq_id, call.loss_fn, wire.loss_config(call)) == (
+        "m",
+        7,
+        "cross_entropy",
+        {"beta": 0.1},
+    )
     (found,) = wire.sequences(call, HOSTED)
     assert (found.tokens.tolist(), found.at.tolist(), found.targets.tolist()) == ([1, 2, 3], [0, 1, 2], [2, 3, 4])
     assert {name: column.tolist() for name, column in found.columns.items()} == {"weights": [0, -1, 0.5]}
@@ -86,10 +91,10 @@ def test_a_message_that_the_sdk_would_not_write_is_refused():
     with pytest.raises(InputError, match="malformed"):
         wire.read_forward(b"\xff\xff")
     call = read(datum())
-    call.message.data[0].loss_fn_inputs["weights"].shape[:] = [2**40]
+    call.data[0].loss_fn_inputs["weights"].shape[:] = [2**40]
     with pytest.raises(InputError, match="holds 3 numbers"):
         wire.sequences(call, HOSTED)
-    call.message.data[0].model_input[0].dmel.dmel = b"a"
+    call.data[0].model_input[0].dmel.dmel = b"a"
     with pytest.raises(InputError, match="Audio"):
         wire.sequences(call, HOSTED)
 
@@ -97,7 +102,7 @@ def test_a_message_that_the_sdk_would_not_write_is_refused():
 def test_a_text_setting_is_refused_only_once_the_call_has_its_number():
     call = read(datum(), config={"beta": "high"})
     with pytest.raises(InputError, match="beta"):
-        wire.sequences(call, HOSTED)
+        wire.loss_config(call)
 
 
 def test_the_sdk_reads_logprobs_of_uneven_shapes():

@@ -15,7 +15,8 @@ import burnish
 from burnish import GRPOConfig, InputError, SFTConfig
 from burnish.cli.commands import METHODS
 from burnish.configs import base, training_arguments
-from burnish.configs.options import Refused, declarations
+from burnish.configs.options import declarations
+from burnish.configs.rules import Refused
 
 SDPO_WORDING = ("reprompt_template", "solution_template", "feedback_template")  # burnish has sentences of its own
 

@@ -16,6 +16,12 @@ def changed(arguments: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(arguments) if getattr(arguments, field.name) != field.default]
 
 
+def require_at_least(least: int, **flags: int | None) -> None:
+    for name, value in flags.items():
+        if value is not None and value < least:
+            raise InputError(f"--{name} is {value}. Make it {least} or more.")
+
+
 @dataclass
 class ScriptArguments:
     """Which dataset to load."""

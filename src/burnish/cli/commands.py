@@ -2,9 +2,10 @@
 
 import pkgutil
 from dataclasses import dataclass
+from functools import partial
 
-from burnish.cli.inspect import Inspect
 from burnish.cli.method import TrainingCommand
+from burnish.cli.parser import Setting, split_known
 from burnish.cli.user_code import AgentArguments, RewardArguments
 
 
@@ -20,11 +21,13 @@ class Tool:
         return status
 
 
+_with_sampling = partial(TrainingCommand, extras=(AgentArguments,))
+_with_rewards = partial(TrainingCommand, extras=(RewardArguments, AgentArguments))
+
 METHODS = {
     "sft": TrainingCommand(
         summary="Fine-tune a model on conversations, prompts with completions, or plain text.",
         trainer="burnish:SFTTrainer",
-        config="burnish:SFTConfig",
         highlights=(
             "max_length",
             "assistant_only_loss",
@@ -36,115 +39,100 @@ METHODS = {
     "dpo": TrainingCommand(
         summary="Teach a model to prefer chosen completions to rejected ones.",
         trainer="burnish:DPOTrainer",
-        config="burnish:DPOConfig",
         highlights=("beta", "max_length"),
         sides=("chosen", "rejected"),
     ),
-    "grpo": TrainingCommand(
+    "grpo": _with_rewards(
         summary="Improve a model on prompts by sampling answers and rewarding the better ones.",
         trainer="burnish:GRPOTrainer",
-        config="burnish:GRPOConfig",
-        extras=(RewardArguments, AgentArguments),
         highlights=("reward_weights", "num_generations", "max_completion_length", "temperature", "beta", "loss_type"),
     ),
     "kto": TrainingCommand(
         summary="Teach a model from completions that are each labelled good or bad.",
         trainer="burnish:KTOTrainer",
-        config="burnish:KTOConfig",
         highlights=("beta", "desirable_weight", "undesirable_weight", "max_length"),
     ),
     "reward": TrainingCommand(
         summary="Train a reward model to score chosen completions above rejected ones.",
         trainer="burnish:RewardTrainer",
-        config="burnish:RewardConfig",
         sides=("chosen", "rejected"),
         highlights=("center_rewards_coefficient", "max_length"),
     ),
-    "rloo": TrainingCommand(
+    "rloo": _with_rewards(
         summary="Like grpo, with each answer judged against the others of its group.",
         trainer="burnish:RLOOTrainer",
-        config="burnish:RLOOConfig",
-        extras=(RewardArguments, AgentArguments),
         highlights=("num_generations", "max_completion_length", "beta"),
     ),
-    "dppo": TrainingCommand(
+    "dppo": _with_rewards(
         summary="Like grpo, with a trust region on probabilities in place of clipping.",
         trainer="burnish:DPPOTrainer",
-        config="burnish:DPPOConfig",
-        extras=(RewardArguments, AgentArguments),
         highlights=("num_generations", "max_completion_length", "divergence_type", "epsilon", "epsilon_high"),
     ),
-    "gfpo": TrainingCommand(
+    "gfpo": _with_rewards(
         summary="Like grpo, training on the best few answers of each group.",
         trainer="burnish:GFPOTrainer",
-        config="burnish:GFPOConfig",
-        extras=(RewardArguments, AgentArguments),
         highlights=("num_generations", "max_completion_length", "num_remains_in_group", "group_filter"),
     ),
-    "grpo_with_replay_buffer": TrainingCommand(
+    "grpo_with_replay_buffer": _with_rewards(
         summary="Like grpo, replacing groups that teach nothing with earlier ones.",
         trainer="burnish:GRPOWithReplayBufferTrainer",
-        config="burnish:GRPOWithReplayBufferConfig",
-        extras=(RewardArguments, AgentArguments),
         highlights=("num_generations", "max_completion_length", "replay_buffer_size"),
     ),
-    "online_dpo": TrainingCommand(
+    "online_dpo": _with_rewards(
         summary="Sample two answers to each prompt, and prefer the one with more reward.",
         trainer="burnish:OnlineDPOTrainer",
-        config="burnish:OnlineDPOConfig",
-        extras=(RewardArguments, AgentArguments),
         highlights=("beta", "max_new_tokens", "missing_eos_penalty"),
     ),
-    "ppo": TrainingCommand(
+    "ppo": _with_rewards(
         summary="Improve a model on rewards, with a critic that values each token.",
         trainer="burnish:PPOTrainer",
-        config="burnish:PPOConfig",
-        extras=(RewardArguments, AgentArguments),
         highlights=("kl_coef", "num_ppo_epochs", "response_length"),
     ),
-    "distillation": TrainingCommand(
+    "distillation": _with_sampling(
         summary="Match a teacher model on answers that the student samples.",
         trainer="burnish:DistillationTrainer",
-        config="burnish:DistillationConfig",
-        extras=(AgentArguments,),
         highlights=("teacher_model_name_or_path", "beta", "max_completion_length"),
     ),
-    "gkd": TrainingCommand(
+    "gkd": _with_sampling(
         summary="Match a teacher model on a mix of sampled answers and given ones.",
         trainer="burnish:GKDTrainer",
-        config="burnish:GKDConfig",
-        extras=(AgentArguments,),
         highlights=("teacher_model_name_or_path", "lmbda", "beta", "seq_kd"),
     ),
-    "sdft": TrainingCommand(
+    "sdft": _with_sampling(
         summary="Match what the model itself says when shown a demonstration.",
         trainer="burnish:SDFTTrainer",
-        config="burnish:SDFTConfig",
-        extras=(AgentArguments,),
         highlights=("num_generations", "max_completion_length", "distillation_mode", "teacher_model_kind"),
     ),
-    "sdpo": TrainingCommand(
+    "sdpo": _with_rewards(
         summary="Match what the model itself says when shown a success or feedback.",
         trainer="burnish:SDPOTrainer",
-        config="burnish:SDPOConfig",
-        extras=(RewardArguments, AgentArguments),
         highlights=("num_generations", "max_completion_length", "distillation_weight", "success_reward_threshold"),
     ),
-    "ssd": TrainingCommand(
+    "ssd": _with_sampling(
         summary="Fine-tune a model on its own samples, unverified.",
         trainer="burnish:SSDTrainer",
-        config="burnish:SSDConfig",
-        extras=(AgentArguments,),
         highlights=("temperature", "top_k", "top_p", "max_completion_length"),
     ),
 }
 
-COMMANDS: dict[str, TrainingCommand | Inspect | Tool] = {
+COMMANDS: dict[str, TrainingCommand | Tool] = {
     **METHODS,
-    "inspect": Inspect(METHODS),
+    "inspect": Tool(
+        "Show which tokens a method would train on, without loading the weights.", "burnish.cli.inspect:run"
+    ),
     "eval": Tool("Score a model on prompts with reward functions: mean reward and pass@k.", "burnish.cli.evaluate:run"),
     "chat": Tool("Talk to a model or an adapter in the terminal.", "burnish.cli.chat:run"),
     "merge": Tool("Fold an adapter into its base, and save the result as one model.", "burnish.cli.merge:run"),
     "report": Tool("Write one offline page on runs: curves, samples, time and warnings.", "burnish.cli.report:run"),
     "serve": Tool("Let programs for the Tinker SDK train and sample here.", "burnish.cli.serve:run"),
 }
+
+
+def training_settings(settings: list[Setting]) -> list[Setting]:
+    """Return the settings that some training method takes. It imports no more configs than it needs."""
+    found: list[Setting] = []
+    for method in METHODS.values():
+        if settings:
+            taken, settings = split_known(method.classes(), settings)
+            found += taken
+    return found

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from burnish.cli.arguments import ColumnArguments
-from burnish.cli.frozen import FrozenModel, Sampling, fill_from_run, require_at_least
+from burnish.cli.arguments import ColumnArguments, require_at_least
+from burnish.cli.frozen import FrozenModel, Sampling, fill_from_run
 from burnish.cli.help import asks_for_help, command_help
 from burnish.cli.mixture import DatasetMixtureConfig, column_choice, hold_out, mixed_rows
 from burnish.cli.parser import Setting, read_settings

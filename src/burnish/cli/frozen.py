@@ -4,18 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from burnish.cli.arguments import ModelConfig, init_kwargs
-from burnish.cli.commands import METHODS
+from burnish.cli.arguments import ModelConfig, init_kwargs, require_at_least
+from burnish.cli.commands import training_settings
 from burnish.cli.method import hide_loading_bars
 from burnish.cli.parser import Setting, fill, split_known
-from burnish.configs.options import NonNegativeFloat, option
+from burnish.configs.options import option
 from burnish.configs.sampling import SamplingOptions, sampling_params
+from burnish.configs.types import NonNegativeFloat
 from burnish.errors import InputError
 from burnish.runtime.logs import log
 
 if TYPE_CHECKING:
-    import torch
-
     from burnish.chat import Chat
     from burnish.model.policy import Policy
     from burnish.sampling import SamplingParams
@@ -55,12 +54,6 @@ class FrozenModel:
         options = init_kwargs(ModelConfig(**shared), self.model_init_kwargs, use_cpu=self.use_cpu, bf16=self.bf16) or {}
         return options | {"trust_remote_code": self.trust_remote_code or options.get("trust_remote_code") is True}
 
-    def hardware(self) -> tuple["torch.device", "torch.dtype"]:
-        from burnish.model.hardware import choose_device, choose_dtype
-
-        device = choose_device("cpu" if self.use_cpu else None)
-        return device, choose_dtype(device, self.bf16)
-
     def load_chat(self) -> "Chat":
         from burnish.chat import Chat
 
@@ -73,12 +66,14 @@ class FrozenModel:
         )
 
     def load_policy(self) -> "Policy":
+        from burnish.model.hardware import choose_device, choose_dtype
         from burnish.model.load import load_model
         from burnish.model.policy import Policy
 
         assert self.model_name_or_path
         hide_loading_bars()
-        device, dtype = self.hardware()
+        device = choose_device("cpu" if self.use_cpu else None)
+        dtype = choose_dtype(device, self.bf16)
         model = load_model(self.model_name_or_path, device, dtype, init_kwargs={"dtype": dtype} | self.options())
         return Policy(model, dtype, frozen=True)
 
@@ -102,20 +97,9 @@ class Sampling(SamplingOptions):
         return sampling_params(self.sampling_options(), chat)
 
 
-def require_at_least(least: int, **flags: int | None) -> None:
-    for name, value in flags.items():
-        if value is not None and value < least:
-            raise InputError(f"--{name} is {value}. Make it {least} or more.")
-
-
 def fill_from_run(name: str, classes: Sequence[type], settings: Sequence[Setting]) -> list[Any]:
     """Fills dataclasses as `fill` does, but skips the keys of a config file that only training reads."""
     unknown = [setting for setting in split_known(classes, settings)[1] if setting.place]
-    passed: list[Setting] = []
-    for method in METHODS.values():
-        if unknown:
-            taken, unknown = split_known(method.classes(), unknown)
-            passed += taken
-    if passed:
+    if passed := training_settings(unknown):
         log.info("burnish %s does not use %s.", name, ", ".join(sorted({setting.name for setting in passed})))
     return fill(classes, [setting for setting in settings if setting not in passed])

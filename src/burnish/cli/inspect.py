@@ -2,14 +2,14 @@
 
 import dataclasses
 import json
-import pkgutil
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from burnish.cli.arguments import CommandArguments
+from burnish.cli.commands import METHODS, training_settings
 from burnish.cli.help import asks_for_help, inspect_help
 from burnish.cli.method import TrainingCommand
 from burnish.cli.mixture import DatasetMixtureConfig, eval_rows, split_rows
@@ -35,100 +35,93 @@ class InspectArguments:
     json: bool = option(False, "Print each sequence as a line of JSON, and the report on stderr.")
 
 
-@dataclass(frozen=True)
-class Inspect:
-    methods: Mapping[str, TrainingCommand]
-    summary: str = "Show which tokens a method would train on, without loading the weights."
+def run(name: str, summary: str, words: list[str]) -> None:
+    if asks_for_help(words):
+        say(inspect_help(name, summary, InspectArguments))
+        return
+    taken, settings = split_known([InspectArguments], read_settings(words))
+    [own] = fill([InspectArguments], taken)
+    if own.method is not None and own.method not in METHODS:
+        advice = did_you_mean(own.method, METHODS)
+        raise InputError(f"--method takes one of {', '.join(METHODS)}, not {own.method!r}.{advice}")
+    with redirect_stdout(sys.stderr):  # whatever a library prints must not spoil the JSON
+        lines = _inspect(own, settings)
+    for line in lines:
+        print_result(line, end="", styled=True)
 
-    def run(self, name: str, words: list[str]) -> None:
-        if asks_for_help(words):
-            say(inspect_help(name, self.summary, InspectArguments))
-            return
-        taken, settings = split_known([InspectArguments], read_settings(words))
-        [own] = fill([InspectArguments], taken)
-        if own.method is not None and own.method not in self.methods:
-            advice = did_you_mean(own.method, self.methods)
-            raise InputError(f"--method takes one of {', '.join(self.methods)}, not {own.method!r}.{advice}")
-        with redirect_stdout(sys.stderr):  # whatever a library prints must not spoil the JSON
-            lines = self._inspect(own, settings)
-        for line in lines:
-            print_result(line, end="", styled=True)
 
-    def _inspect(self, own: InspectArguments, settings: list[Setting]) -> Iterable[str]:
-        """Everything that can fail is done at once. The text is made as it is read."""
-        sources = (CommandArguments, DatasetMixtureConfig)
-        script, mixture = fill(sources, split_known(sources, settings)[0])
-        rows, split_off = split_rows(script, mixture)
-        name = own.method or self._suited(rows, settings)
-        method = self.methods[name]
-        # Flags such as --reward_funcs change no token, and reading them would run the user's code.
-        read = split_known(method.extras, settings)[1]
-        foreign = [] if own.method else self._foreign(method, settings)
-        read = [setting for setting in read if setting not in foreign]
-        _, _, model, config, _ = dataclasses.replace(method, extras=()).configure(read)
+def _inspect(own: InspectArguments, settings: list[Setting]) -> Iterable[str]:
+    """Everything that can fail is done at once. The text is made as it is read."""
+    sources = (CommandArguments, DatasetMixtureConfig)
+    script, mixture = fill(sources, split_known(sources, settings)[0])
+    rows, split_off = split_rows(script, mixture)
+    name = own.method or _suited(rows, settings)
+    method = METHODS[name]
+    # Flags such as --reward_funcs change no token, and reading them would run the user's code.
+    read = split_known(method.extras, settings)[1]
+    foreign = [] if own.method else _foreign(method, settings)
+    read = [setting for setting in read if setting not in foreign]
+    _, _, model, config, _ = dataclasses.replace(method, extras=()).configure(read)
 
-        from burnish.cli.samples import show_samples
-        from burnish.configs.loading import context_length, load_chat
-        from burnish.data import encode_rows
-        from burnish.data.encoding.encode import note_overlap
+    from burnish.cli.samples import show_samples
+    from burnish.configs.loading import context_length, load_chat
+    from burnish.data import encode_rows
+    from burnish.data.encoding.encode import note_overlap
 
-        chat = load_chat(model.model_name_or_path, config)
-        context = context_length(model.model_name_or_path, config)
-        format = self._with_tools(config.make_format(context), method, settings, config)
-        examples = encode_rows(rows, chat, format, config.make_encode_settings())
-        chosen = _chosen(examples, own.rows, None if own.json else _NUM_SAMPLES)
-        if not own.method:
-            log.info("The rows are shown as %s takes them. --method chooses another.", name.upper())
-        if foreign:
-            log.warning("%s has no %s, so that had no effect.", name.upper(), ", ".join(s.where for s in foreign))
-        if own.json:
-            examples.report.show()
-        if (held_out := _held_out(script, mixture, config, split_off)) is not None:
-            encoding = dataclasses.replace(config.make_encode_settings(), stream_rows=None, held_out=True)
-            note_overlap(evaluated := encode_rows(held_out, chat, format, encoding), held_out, examples)
-            evaluated.report.show("eval_dataset")
-        if own.json:
-            return _json_lines(examples, chosen)
-        return show_samples(examples, chosen, rows, chat, sides=method.sides, whole=own.rows is not None)
+    chat = load_chat(model.model_name_or_path, config)
+    context = context_length(model.model_name_or_path, config)
+    format = _with_tools(config.make_format(context), method, settings, config)
+    examples = encode_rows(rows, chat, format, config.make_encode_settings())
+    chosen = _chosen(examples, own.rows, None if own.json else _NUM_SAMPLES)
+    if not own.method:
+        log.info("The rows are shown as %s takes them. --method chooses another.", name.upper())
+    if foreign:
+        log.warning("%s has no %s, so that had no effect.", name.upper(), ", ".join(s.where for s in foreign))
+    if own.json:
+        examples.report.show()
+    if (held_out := _held_out(script, mixture, config, split_off)) is not None:
+        encoding = dataclasses.replace(config.make_encode_settings(), stream_rows=None, held_out=True)
+        note_overlap(evaluated := encode_rows(held_out, chat, format, encoding), held_out, examples)
+        evaluated.report.show("eval_dataset")
+    if own.json:
+        return _json_lines(examples, chosen)
+    return show_samples(examples, chosen, rows, chat, sides=method.sides, whole=own.rows is not None)
 
-    def _with_tools(self, format: "Format", method: TrainingCommand, settings: list[Setting], config: Any) -> "Format":
-        """The tools' schemas are part of every prompt, so for these two flags the user's code is imported."""
-        if AgentArguments not in method.extras or not (given := split_known([AgentArguments], settings)[0]):
-            return format
-        from burnish.rollouts.environments import Environments
 
-        tools, factory = fill([AgentArguments], given)[0].trainer_arguments().values()
-        return format.with_tools(Environments(tools, factory, config.environment_timeout).tool_schemas)
+def _with_tools(format: "Format", method: TrainingCommand, settings: list[Setting], config: Any) -> "Format":
+    """The tools' schemas are part of every prompt, so for these two flags the user's code is imported."""
+    if AgentArguments not in method.extras or not (given := split_known([AgentArguments], settings)[0]):
+        return format
+    from burnish.rollouts.environments import Environments
 
-    def _suited(self, rows: "Rows", settings: list[Setting]) -> str:
-        """Of the methods that can read the rows, the one that has most of the flags; or else the schema's own."""
-        from burnish.chat import unread
-        from burnish.data.schema.recognition import by_first_row, natural_use, recognise
+    tools, factory = fill([AgentArguments], given)[0].trainer_arguments().values()
+    return format.with_tools(Environments(tools, factory, config.environment_timeout).tool_schemas)
 
-        if any(setting.name == "dataset_text_field" and setting.value != "text" for setting in settings):
-            return "sft"
-        with unread.collecting():  # the report will have the names
-            (natural, _), ranked = by_first_row(rows, natural_use), []
-        plain = [cls for name in _PLAIN for cls in self.methods[name].classes()]
-        # The other methods are imported only for a flag that the plain ones lack.
-        for name in self.methods if split_known(plain, settings)[1] else _PLAIN:
-            method = self.methods[name]
-            use = pkgutil.resolve_name(method.config).format_class.use
-            with suppress(InputError), recording(), unread.collecting():  # only the method chosen has anything to say
-                if use is not natural:
-                    recognise(rows, use)
-                ranked.append((len(self._foreign(method, settings)), use is not natural, name not in _PLAIN, name))
-        return min(ranked)[-1]
 
-    def _foreign(self, method: TrainingCommand, settings: list[Setting]) -> list[Setting]:
-        """The settings that only other methods have."""
-        unknown = split_known(method.classes(), settings)[1]
-        foreign: list[Setting] = []
-        for name in sorted(self.methods, key=lambda name: name not in _PLAIN):
-            if unknown:
-                taken, unknown = split_known(self.methods[name].classes(), unknown)
-                foreign += taken
-        return foreign
+def _suited(rows: "Rows", settings: list[Setting]) -> str:
+    """Of the methods that can read the rows, the one that has most of the flags; or else the schema's own."""
+    from burnish.chat import unread
+    from burnish.data.schema.recognition import by_first_row, natural_use, recognise
+
+    if any(setting.name == "dataset_text_field" and setting.value != "text" for setting in settings):
+        return "sft"
+    with unread.collecting():  # the report will have the names
+        (natural, _), ranked = by_first_row(rows, natural_use), []
+    plain = [cls for name in _PLAIN for cls in METHODS[name].classes()]
+    # The other methods are imported only for a flag that the plain ones lack.
+    for name in METHODS if split_known(plain, settings)[1] else _PLAIN:
+        method = METHODS[name]
+        use = method.config.format_class.use
+        with suppress(InputError), recording(), unread.collecting():  # only the method chosen has anything to say
+            if use is not natural:
+                recognise(rows, use)
+            ranked.append((len(_foreign(method, settings)), use is not natural, name not in _PLAIN, name))
+    return min(ranked)[-1]
+
+
+def _foreign(method: TrainingCommand, settings: list[Setting]) -> list[Setting]:
+    """The settings that only other methods have."""
+    return training_settings(split_known(method.classes(), settings)[1])
 
 
 def _held_out(

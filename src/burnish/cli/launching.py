@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from burnish.cli.arguments import require_at_least
 from burnish.configs.options import option
 from burnish.distributed import watchdog
 from burnish.errors import InputError
@@ -20,9 +21,8 @@ class LaunchArguments:
     max_restarts: int | None = option(None, "How often Ray starts again after losing a worker. Unset: 3.")
 
     def __post_init__(self) -> None:
-        for name, least in (("num_processes", 1), ("max_restarts", 0)):
-            if (value := getattr(self, name)) is not None and value < least:
-                raise InputError(f"--{name} is {value}. Make it {least} or more.")
+        require_at_least(1, num_processes=self.num_processes)
+        require_at_least(0, max_restarts=self.max_restarts)
         for name in ("ray_address", "max_restarts"):
             if getattr(self, name) is not None and self.launcher != "ray":
                 raise InputError(f"--{name} has no effect without --launcher ray. Add that, or remove it.")

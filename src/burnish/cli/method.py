@@ -31,14 +31,18 @@ class _Placement:
 class TrainingCommand:
     summary: str
     trainer: str  # "module:name", so that listing the commands imports no trainer
-    config: str
     extras: tuple[type, ...] = ()  # dataclasses of further flags, each with a `trainer_arguments()`
     highlights: tuple[str, ...] = ()  # the config's fields that --help explains
     sides: tuple[str, ...] = ()  # what `burnish inspect` calls the sequences of a row, if they have names
 
+    @property
+    def config(self) -> Any:
+        """The config class, which is named after the trainer."""
+        return pkgutil.resolve_name(self.trainer.removesuffix("Trainer") + "Config")
+
     def run(self, name: str, words: list[str]) -> int | None:
         if asks_for_help(words):
-            say(method_help(name, self.summary, self.extras, pkgutil.resolve_name(self.config), self.highlights))
+            say(method_help(name, self.summary, self.extras, self.config, self.highlights))
             return None
         settings, variables = apply_environment(*read_command_line(words))
         classes = (LaunchArguments, _Placement)
@@ -87,7 +91,7 @@ class TrainingCommand:
     def classes(self) -> tuple[type, ...]:
         """The dataclasses whose fields are this command's flags."""
         common = (CommandArguments, DatasetMixtureConfig, ModelConfig, LaunchArguments)
-        return (*common, *self.extras, pkgutil.resolve_name(self.config))
+        return (*common, *self.extras, self.config)
 
     def configure(
         self, settings: list[Setting]

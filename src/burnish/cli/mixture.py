@@ -84,11 +84,6 @@ def command_rows(
     return rows, eval_rows(script, mixture, held_out) if evaluates else None
 
 
-def split_rows(script: CommandArguments, mixture: DatasetMixtureConfig) -> tuple["Rows", "Rows | None"]:
-    """Load the rows that a command's flags name, and divide them as `hold_out` does."""
-    return hold_out(_all_rows(script, mixture), mixture)
-
-
 def hold_out(rows: "Rows", mixture: DatasetMixtureConfig) -> tuple["Rows", "Rows | None"]:
     """Return the rows to train on, and those that `test_split_size` holds out, which are the same in every run."""
     from burnish.data.readers.selection import held_out_numbers, select
@@ -153,7 +148,8 @@ def eval_rows(script: CommandArguments, mixture: DatasetMixtureConfig, held_out:
         raise InputError(f"{error} {remedy}") from error
 
 
-def _all_rows(script: CommandArguments, mixture: DatasetMixtureConfig) -> "Rows":
+def split_rows(script: CommandArguments, mixture: DatasetMixtureConfig) -> tuple["Rows", "Rows | None"]:
+    """Load the rows that a command's flags name, and divide them as `hold_out` does."""
     from burnish.data import load_rows
 
     unread = [name for name in changed(script) if name.startswith("dataset_")]
@@ -162,7 +158,7 @@ def _all_rows(script: CommandArguments, mixture: DatasetMixtureConfig) -> "Rows"
     if mixture.datasets:
         if unread:
             log.warning("datasets chooses the rows, so %s had no effect.", ", ".join(unread))
-        return mixed_rows(mixture, script)
+        return hold_out(mixed_rows(mixture, script), mixture)
     if not script.dataset_name:
         raise InputError("--dataset_name is missing. Give a hub name, a folder or a data file.")
     if mixture.streaming:
@@ -178,7 +174,7 @@ def _all_rows(script: CommandArguments, mixture: DatasetMixtureConfig) -> "Rows"
         columns=columns,
     )
     columns.check(rows, script.dataset_name)
-    return rows
+    return hold_out(rows, mixture)
 
 
 def _as_part(part: Any, number: int) -> DatasetConfig:

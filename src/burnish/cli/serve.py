@@ -6,8 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
 
-from burnish.cli.arguments import ModelConfig, init_kwargs
-from burnish.cli.frozen import require_at_least
+from burnish.cli.arguments import ModelConfig, init_kwargs, require_at_least
 from burnish.cli.help import asks_for_help, command_help
 from burnish.cli.launching import LaunchArguments
 from burnish.cli.method import hide_loading_bars

@@ -11,27 +11,17 @@ from transformers import TrainingArguments
 
 from burnish.configs import training_arguments
 from burnish.configs.options import (
-    Ignored,
-    Kwargs,
-    Needs,
-    NonNegativeFloat,
-    PositiveInt,
-    Rule,
-    UnitFloat,
-    check,
     check_needs,
     check_values,
     declarations,
     is_default,
-    needs_option,
-    one_of,
     option,
-    path,
     resolve_inherited,
     switch,
-    text,
 )
 from burnish.configs.parallel import parallel_of
+from burnish.configs.rules import Ignored, Needs, Rule, check, needs_option, one_of, path, text
+from burnish.configs.types import Kwargs, NonNegativeFloat, PositiveInt, UnitFloat
 from burnish.data import EncodeSettings, Format
 from burnish.distributed.mesh import Parallel
 from burnish.distributed.world import world

@@ -5,20 +5,12 @@ from typing import Annotated, Any
 
 from burnish.configs.base import BaseConfig
 from burnish.configs.online import OnlineConfig, UnscoredOptions
-from burnish.configs.options import (
-    Kwargs,
-    Needs,
-    NoEffect,
-    PositiveFloat,
-    PositiveInt,
-    Refused,
-    UnitFloat,
-    inherited,
-    option,
-)
+from burnish.configs.options import inherited, option
 from burnish.configs.rollouts import RolloutOptions
+from burnish.configs.rules import Needs, NoEffect, Refused
 from burnish.configs.sampling import apply_generation_kwargs
 from burnish.configs.sft import SFTConfig
+from burnish.configs.types import Kwargs, PositiveFloat, PositiveInt, UnitFloat
 from burnish.data.formats.prompts import AnsweredFormat
 
 _BETA = "0: forward KL, which covers the teacher. 1: reverse KL, which seeks its modes. Between: Jensen-Shannon."

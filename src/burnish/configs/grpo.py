@@ -9,24 +9,9 @@ from burnish.algorithms.selection import MEASURES
 from burnish.configs.base import KL_PENALTY, ReferenceOptions
 from burnish.configs.importance_sampling import ImportanceSamplingOptions
 from burnish.configs.online import OnlineConfig, PolicyOptions, scale_name
-from burnish.configs.options import (
-    FiniteFloat,
-    Needs,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    Refused,
-    UnitFloat,
-    Values,
-    at_least,
-    inherited,
-    needs_option,
-    needs_value,
-    one_of,
-    option,
-    text,
-)
+from burnish.configs.options import inherited, option
+from burnish.configs.rules import Needs, Refused, Values, at_least, needs_option, needs_value, one_of, text
+from burnish.configs.types import FiniteFloat, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, UnitFloat
 from burnish.errors import InputError
 from burnish.objectives import kl, surrogates
 from burnish.objectives.advantages import Scale

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Annotated
 
 from burnish.configs.online import OnlineConfig
-from burnish.configs.options import Needs, NonNegativeFloat, PositiveFloat, needs_value, one_of, option
+from burnish.configs.options import option
+from burnish.configs.rules import Needs, needs_value, one_of
+from burnish.configs.types import NonNegativeFloat, PositiveFloat
 from burnish.errors import InputError
 from burnish.objectives.mismatch import Bounds, Correction, Scope, Support, stale_scope
 from burnish.objectives.policy_gradient import PolicyLoss

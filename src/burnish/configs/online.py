@@ -5,24 +5,11 @@ from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
 from burnish.configs.base import BaseConfig
-from burnish.configs.options import (
-    SWITCH,
-    Ignored,
-    NoEffect,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveInt,
-    Refused,
-    Values,
-    Weights,
-    at_least,
-    declarations,
-    inherited,
-    needs_option,
-    option,
-)
+from burnish.configs.options import declarations, inherited, option
 from burnish.configs.rollouts import RolloutOptions
+from burnish.configs.rules import SWITCH, Ignored, NoEffect, Refused, Values, at_least, needs_option
 from burnish.configs.sampling import SamplingOptions
+from burnish.configs.types import NonNegativeFloat, NonNegativeInt, PositiveInt, Weights
 from burnish.data import Format, PromptFormat
 from burnish.errors import InputError
 

@@ -11,19 +11,15 @@ its needs. The rules are not field metadata, because `HfArgumentParser` hands al
 """
 
 import inspect
-import math
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields
-from enum import Enum
 from functools import cache
-from numbers import Integral, Real
 from types import NoneType, UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
+from burnish.configs.rules import ANY, SWITCH, Needs, NoEffect, Refused, Rule, Values, check
 from burnish.errors import InputError
 from burnish.runtime.logs import warn_once
-from burnish.runtime.redaction import redacted
 
 T = TypeVar("T")
 
@@ -57,130 +53,11 @@ def resolve_inherited(cls: type) -> None:
 
 
 @dataclass(frozen=True)
-class Values:
-    """The values that an honoured option takes, and the words that describe them."""
-
-    contains: Callable[[Any], bool]
-    words: str
-
-    def or_none(self) -> "Values":
-        if self.contains(None):
-            return self
-        return Values(lambda value: value is None or self.contains(value), f"{self.words}, or None")
-
-
-@dataclass(frozen=True)
-class NoEffect:
-    """Marks an option that is accepted and cannot change the trained weights. With a notice, setting it warns."""
-
-    notice: str = ""
-    values: Values | None = None  # for an option whose value is checked all the same
-
-
-@dataclass(frozen=True)
-class Refused:
-    """Marks an option that burnish serves only at its default, or only at the values that `unless` accepts."""
-
-    remedy: str
-    unless: Callable[[Any], bool] | None = None
-
-
-@dataclass(frozen=True)
-class Needs:
-    """What must hold of a config for an option to be read. Setting the option otherwise is an error.
-
-    With `only_warns` it is a warning, which suits the options that TRL's recipes carry along unused.
-    """
-
-    holds: Callable[[Any], object]
-    words: str
-    only_warns: bool = False
-
-
-Rule = Values | NoEffect | Refused
-
-
-@dataclass(frozen=True)
 class Declaration:
     """All that a class says about one of its options."""
 
     rule: Rule
     needs: tuple[Needs, ...] = ()
-
-
-def number(holds: Callable[[Any], bool], words: str, kind: type = Real) -> Values:
-    def contains(value: Any) -> bool:
-        is_number = isinstance(value, kind) and not isinstance(value, bool)
-        return is_number and math.isfinite(value) and holds(value)
-
-    return Values(contains, words)
-
-
-def integer(holds: Callable[[int], bool], words: str) -> Values:
-    return number(holds, words, Integral)
-
-
-def at_least(low: int) -> Values:
-    return integer(lambda value: value >= low, f"a whole number, {low} or more")
-
-
-def one_of(*choices: Any) -> Values:
-    return Values(lambda value: value in choices, "one of " + ", ".join(map(repr, choices)))
-
-
-def list_of(values: Values) -> Values:
-    def contains(value: Any) -> bool:
-        return isinstance(value, list | tuple) and bool(value) and all(map(values.contains, value))
-
-    return Values(contains, f"a list of one or more, each {values.words}")
-
-
-def text(words: str = "a string") -> Values:
-    return Values(lambda value: isinstance(value, str), words)
-
-
-def path(words: str = "a path") -> Values:
-    return Values(lambda value: isinstance(value, str | os.PathLike), words)
-
-
-def lengths(least: int) -> Values:
-    given = at_least(least)
-    return Values(lambda value: value in ("auto", None) or given.contains(value), f"{given.words}, 'auto' or None")
-
-
-ANY = Values(lambda _: True, "")
-SWITCH = one_of(True, False, None)
-FINITE = number(lambda _: True, "a finite number")
-POSITIVE = number(lambda value: value > 0, "a number above 0")
-NON_NEGATIVE = number(lambda value: value >= 0, "a number, 0 or more")
-_MAPPING = Values(lambda value: isinstance(value, Mapping), "a dict, or a JSON object on the command line")
-
-FiniteFloat = Annotated[float, FINITE]
-PositiveFloat = Annotated[float, POSITIVE]
-NonNegativeFloat = Annotated[float, NON_NEGATIVE]
-UnitFloat = Annotated[float, number(lambda value: 0 <= value <= 1, "from 0 to 1")]
-PositiveInt = Annotated[int, at_least(1)]
-NonNegativeInt = Annotated[int, at_least(0)]
-Weights = Annotated[list[float] | None, list_of(FINITE)]
-Kwargs = Annotated[dict[str, Any] | str | None, _MAPPING]
-MaxLength = Annotated[int | str | None, lengths(2)]
-TruncationMode = Annotated[str, one_of("keep_start", "keep_end")]
-Ignored = Annotated[T, NoEffect()]
-
-
-def needs_option(name: str, *, only_warns: bool = False) -> Needs:
-    """Makes the need that another option is switched on."""
-    return Needs(lambda args: getattr(args, name), name, only_warns)
-
-
-def needs_value(name: str, value: str) -> Needs:
-    """Makes the need that another option has this value."""
-    return Needs(lambda args: getattr(args, name) == value, f'{name}="{value}"')
-
-
-def table(rules: Mapping[str, Rule]) -> dict[str, Rule]:
-    """Gives a rule to each of the names, separated by spaces, in a key. It is for other libraries' options."""
-    return {name: rule for names, rule in rules.items() for name in names.split()}
 
 
 def declarations(options: Any) -> Mapping[str, Declaration]:
@@ -222,20 +99,6 @@ def check_needs(config: Any) -> None:
             raise InputError(f"{name} has no effect without {needs.words}. Set that, or leave {name} out.")
     for name, needs in unmet:
         warn_once(f"{name} has no effect without {needs.words}.")
-
-
-def check(name: str, value: Any, rule: Rule, *, changed: bool = True) -> None:
-    """Raises unless `rule` accepts this value. `changed` says whether the value differs from the default."""
-    value = value.value if isinstance(value, Enum) else value
-    # Containers stay out of messages, since they may hold tokens and keys.
-    shown = f"{name}={redacted({name: value})[name]!r}" if isinstance(value, str | int | float | None) else name
-    match rule:
-        case Values(contains, words) | NoEffect(values=Values(contains, words)) if not contains(value):
-            raise InputError(f"{shown} is not valid: it must be {words}.")
-        case Refused(remedy, unless) if not (unless(value) if unless else not changed):
-            raise InputError(f"{shown} is not supported. {remedy}")
-        case NoEffect(notice) if notice and changed:
-            warn_once(f"{shown} has no effect. {notice}")
 
 
 def default_of(declared: Field[Any]) -> Any:

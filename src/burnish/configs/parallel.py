@@ -7,7 +7,7 @@ from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from burnish.configs.options import SWITCH, NoEffect, Refused, at_least, check, one_of, table
+from burnish.configs.rules import SWITCH, NoEffect, Refused, at_least, check, one_of, table
 from burnish.distributed.mesh import Parallel, prepare_cuda
 from burnish.distributed.world import world
 from burnish.errors import InputError

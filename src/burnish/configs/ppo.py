@@ -6,19 +6,9 @@ from typing import Annotated, Any, ClassVar
 
 from burnish.configs.importance_sampling import ImportanceSamplingOptions
 from burnish.configs.online import OnlineConfig
-from burnish.configs.options import (
-    Ignored,
-    NoEffect,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    Refused,
-    UnitFloat,
-    inherited,
-    one_of,
-    option,
-)
+from burnish.configs.options import inherited, option
+from burnish.configs.rules import Ignored, NoEffect, Refused, one_of
+from burnish.configs.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, UnitFloat
 from burnish.data import Format
 from burnish.data.formats.prompts import TokenPromptFormat
 from burnish.distributed.world import world

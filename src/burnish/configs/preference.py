@@ -6,26 +6,17 @@ from typing import Annotated, Any, ClassVar
 
 from burnish.configs.base import BaseConfig, ReferenceOptions, max_length_option
 from burnish.configs.online import OnlineConfig
-from burnish.configs.options import (
-    POSITIVE,
-    SWITCH,
+from burnish.configs.options import inherited, option
+from burnish.configs.rules import POSITIVE, SWITCH, Ignored, Needs, NoEffect, Refused, lengths, list_of, one_of
+from burnish.configs.types import (
     FiniteFloat,
-    Ignored,
     MaxLength,
-    Needs,
-    NoEffect,
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
-    Refused,
     TruncationMode,
     UnitFloat,
     Weights,
-    inherited,
-    lengths,
-    list_of,
-    one_of,
-    option,
 )
 from burnish.data import Format, PreferenceFormat, PromptFormat, RewardFormat, UnpairedFormat
 from burnish.errors import InputError

@@ -3,18 +3,9 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from burnish.configs.options import (
-    Ignored,
-    Needs,
-    NoEffect,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    integer,
-    one_of,
-    option,
-    path,
-)
+from burnish.configs.options import option
+from burnish.configs.rules import Ignored, Needs, NoEffect, integer, one_of, path
+from burnish.configs.types import NonNegativeInt, PositiveFloat, PositiveInt
 from burnish.errors import InputError
 from burnish.runtime.logs import warn_once
 from burnish.runtime.urls import addresses

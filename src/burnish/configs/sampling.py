@@ -7,17 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
-from burnish.configs.options import (
-    Kwargs,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    UnitFloat,
-    check,
-    declarations,
-    number,
-    option,
-)
+from burnish.configs.options import declarations, option
+from burnish.configs.rules import check, number
+from burnish.configs.types import Kwargs, NonNegativeInt, PositiveFloat, PositiveInt, UnitFloat
 from burnish.errors import InputError
 
 if TYPE_CHECKING:

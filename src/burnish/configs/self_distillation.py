@@ -6,22 +6,9 @@ from typing import Annotated, Any
 
 from burnish.configs.base import ReferenceOptions
 from burnish.configs.online import OnlineConfig, PolicyOptions, UnscoredOptions, scale_name
-from burnish.configs.options import (
-    FiniteFloat,
-    Needs,
-    NoEffect,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    Refused,
-    UnitFloat,
-    Values,
-    inherited,
-    needs_option,
-    needs_value,
-    one_of,
-    option,
-)
+from burnish.configs.options import inherited, option
+from burnish.configs.rules import Needs, NoEffect, Refused, Values, needs_option, needs_value, one_of
+from burnish.configs.types import FiniteFloat, NonNegativeInt, PositiveFloat, PositiveInt, UnitFloat
 from burnish.data.formats.prompts import ContextFormat
 from burnish.errors import InputError
 

@@ -4,17 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar
 
 from burnish.configs.base import BaseConfig, max_length_option
-from burnish.configs.options import (
-    Ignored,
-    MaxLength,
-    Needs,
-    Refused,
-    TruncationMode,
-    inherited,
-    one_of,
-    option,
-    switch,
-)
+from burnish.configs.options import inherited, option, switch
+from burnish.configs.rules import Ignored, Needs, Refused, one_of
+from burnish.configs.types import MaxLength, TruncationMode
 from burnish.data import Format, SupervisedFormat
 from burnish.data.formats.packing import STRATEGIES, PackedFormat
 from burnish.errors import InputError

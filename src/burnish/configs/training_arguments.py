@@ -5,7 +5,8 @@ from pathlib import Path
 
 from transformers.training_args import OptimizerNames
 
-from burnish.configs.options import (
+from burnish.configs.parallel import INSTEAD_OF_DEEPSPEED
+from burnish.configs.rules import (
     ANY,
     NON_NEGATIVE,
     POSITIVE,
@@ -21,7 +22,6 @@ from burnish.configs.options import (
     table,
     text,
 )
-from burnish.configs.parallel import INSTEAD_OF_DEEPSPEED
 
 UNKNOWN = Refused("This version of burnish does not know what it does. Leave it at its default.")
 

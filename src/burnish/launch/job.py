@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -96,10 +96,8 @@ def is_launched() -> bool:
 
 def end_group(pid: int) -> None:
     """Kill a rank with all that it has started: each leads a process group."""
-    try:
+    with suppress(ProcessLookupError, PermissionError):  # macOS raises the second for a group that has exited
         os.killpg(pid, signal.SIGKILL)
-    except (ProcessLookupError, PermissionError):  # macOS raises the second for a group that has exited
-        return
 
 
 @contextmanager

@@ -154,18 +154,13 @@ class RankGroup:
         try:
             return getattr(self._local[name], method)(*args, **options)
         except Exception as error:
-            if not self._all_failed():
+            try:
+                dist.barrier(self._failing)
+            except RuntimeError:
                 self._is_in_step = False
                 watchdog.report(error, 1, partial(log.error, "Rank %d failed alone.", self._world.rank, exc_info=error))
                 raise SystemExit(1) from error
             raise
-
-    def _all_failed(self) -> bool:
-        try:
-            dist.barrier(self._failing)
-        except RuntimeError:
-            return False
-        return True
 
 
 class _BroadcastingModel:

@@ -6,9 +6,9 @@ The command reads these before torch is imported, so that a wrong flag is report
 import ipaddress
 import os
 import socket
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, fields
 
+from burnish.configs.options import option
 from burnish.errors import InputError
 
 MIB = 1024**2
@@ -26,25 +26,21 @@ class Refusal(InputError):
         self.status = status
 
 
-def _limit(default: float | None, help: str) -> Any:
-    return field(default=default, metadata={"help": help})
-
-
 @dataclass(frozen=True)
 class Limits:
     """Bounds what clients may ask for. Each field is a flag of `burnish serve`."""
 
-    max_length: int | None = _limit(None, "Tokens in a datum, or in a prompt with its sample. Unset: the model's.")
-    max_num_samples: int = _limit(256, "Samples in one request.")
-    max_lora_rank: int = _limit(256, "The rank of an adapter.")
-    max_models: int = _limit(32, "Adapters in training, of all clients together.")
-    max_samplers: int = _limit(16, "Sets of sampler weights that a session keeps in memory.")
-    max_queued_requests: int = _limit(4096, "Unfinished requests of a session.")
-    max_request_bytes: int = _limit(64 * MIB, "The size of a request's body.")
-    session_timeout: float = _limit(300.0, "Seconds of silence that end a session. The SDK speaks every 10.")
-    gap_timeout: float = _limit(30.0, "Seconds that requests wait for an earlier one that has not come.")
-    autosave_interval: float = _limit(600.0, "Seconds after which steps that a client has not saved are saved for it.")
-    autosave_ttl: float = _limit(30 * 24 * 3600.0, "Seconds for which such a checkpoint is kept: 30 days.")
+    max_length: int | None = option(None, "Tokens in a datum, or in a prompt with its sample. Unset: the model's.")
+    max_num_samples: int = option(256, "Samples in one request.")
+    max_lora_rank: int = option(256, "The rank of an adapter.")
+    max_models: int = option(32, "Adapters in training, of all clients together.")
+    max_samplers: int = option(16, "Sets of sampler weights that a session keeps in memory.")
+    max_queued_requests: int = option(4096, "Unfinished requests of a session.")
+    max_request_bytes: int = option(64 * MIB, "The size of a request's body.")
+    session_timeout: float = option(300.0, "Seconds of silence that end a session. The SDK speaks every 10.")
+    gap_timeout: float = option(30.0, "Seconds that requests wait for an earlier one that has not come.")
+    autosave_interval: float = option(600.0, "Seconds after which steps that a client has not saved are saved for it.")
+    autosave_ttl: float = option(30 * 24 * 3600.0, "Seconds for which such a checkpoint is kept: 30 days.")
 
     def __post_init__(self) -> None:
         for name in (limit.name for limit in fields(self)):

@@ -14,20 +14,22 @@ from burnish.server.auth import AuthMiddleware
 from burnish.server.settings import Limits, Refusal
 from burnish.server.tinker import checkpoint_routes, sampling_routes, training_routes
 from burnish.server.tinker.model_queue import PART_DATUMS
+from burnish.server.tinker.sampling_sessions import SamplingSessions
 from burnish.server.tinker.service import Service
 from burnish.server.tinker.wire import Json, read_message
 
-_HEALTH = "/api/v1/healthz"
 _OPEN_POLLS = 256  # of one sampling client; each costs it two connections, and many systems allow it 1024
 _POLL_SECONDS = 30.0  # the SDK gives up on a request after 45, and polls again at once
 
 
 def build_app(service: Service, key: str | None) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.include_router(_session_routes(service))
-    app.include_router(training_routes.router(service))
-    app.include_router(sampling_routes.router(service))
-    app.include_router(_server_routes(service))
+    routes = APIRouter(prefix="/api/v1")
+    _add_session_routes(routes, service)
+    training_routes.add_routes(routes, service)
+    sampling_routes.add_routes(routes, service)
+    _add_server_routes(routes, service)
+    app.include_router(routes)
     app.include_router(checkpoint_routes.router(service.catalog))
 
     @app.api_route("/{path:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
@@ -38,40 +40,36 @@ def build_app(service: Service, key: str | None) -> ASGIApp:
     async def refuse(request: Request, error: InputError) -> Response:
         return JSONResponse({"detail": str(error)}, error.status if isinstance(error, Refusal) else 422)
 
-    open_paths = (_HEALTH, checkpoint_routes.DOWNLOADS)  # a download's link is signed
+    open_paths = (f"{routes.prefix}/healthz", checkpoint_routes.DOWNLOADS)  # a download's link is signed
     return AuthMiddleware(
         app, key, open_paths, service.limits.max_request_bytes, partial(training_routes.consume_seq_id, service)
     )
 
 
-def _server_routes(service: Service) -> APIRouter:
-    routes = APIRouter()
-
-    @routes.get(_HEALTH)
+def _add_server_routes(routes: APIRouter, service: Service) -> None:
+    @routes.get("/healthz")
     async def health() -> Json:
         return {"status": "ok"}
 
-    @routes.post("/api/v1/client/config")
+    @routes.post("/client/config")
     async def config() -> Json:
         return _client_config(service.limits)
 
-    @routes.post("/api/v1/client/dynamic_config")
+    @routes.post("/client/dynamic_config")
     async def dynamic_config() -> Json:
         return {"sample_cancel_enabled": True}
 
-    @routes.post("/api/v1/telemetry")
+    @routes.post("/telemetry")
     async def discard_telemetry() -> Json:
         return {"status": "accepted"}
 
-    @routes.get("/api/v1/get_server_capabilities")
+    @routes.get("/get_server_capabilities")
     async def capabilities() -> Json:
         models = [
             {"model_name": name, "max_context_length": hosted.max_length, "trainable": True, "sampleable": True}
             for name, hosted in service.hosted_models.items()
         ]
         return {"supported_models": models}
-
-    return routes
 
 
 def _client_config(limits: Limits) -> Json:
@@ -86,15 +84,15 @@ def _client_config(limits: Limits) -> Json:
     }
 
 
-def _session_routes(service: Service) -> APIRouter:
-    routes, sessions = APIRouter(prefix="/api/v1"), service.sessions
+def _add_session_routes(routes: APIRouter, service: Service) -> None:
+    sessions = service.sessions
 
     @routes.post("/retrieve_future")
     async def retrieve_future(request: Request) -> Response:
         request_id = read_message(types.FutureRetrieveRequest, await request.body()).request_id
         if (reply := await sessions.of(request_id).poll(request_id, _POLL_SECONDS)) is None:
             return JSONResponse({"type": "try_again", "request_id": request_id, "queue_state": "active"}, 408)
-        return Response(reply.body, media_type=reply.media_type)
+        return reply
 
     @routes.post("/cancel_future", status_code=204)
     async def cancel_future(request: Request) -> None:
@@ -105,7 +103,8 @@ def _session_routes(service: Service) -> APIRouter:
     @routes.post("/create_session")
     async def create_session(request: Request) -> Json:
         read_message(types.CreateSessionRequest, await request.body())
-        return {"session_id": service.new_session().id}
+        session = sessions.create(SamplingSessions(service.hosted_models, service.limits.max_samplers))
+        return {"session_id": session.id}
 
     @routes.post("/session_heartbeat")
     async def heartbeat(request: Request) -> Json:
@@ -118,5 +117,3 @@ def _session_routes(service: Service) -> APIRouter:
         if (closing := sessions.end(session_id)) is not None:
             await asyncio.wait([closing], timeout=_POLL_SECONDS)
         return {}
-
-    return routes

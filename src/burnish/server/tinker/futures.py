@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from starlette.responses import Response
+
 from burnish.errors import InputError, first_line
 from burnish.runtime.logs import log
 from burnish.runtime.terminal import visible
@@ -21,23 +23,11 @@ KEPT_BYTES = 256 * MIB
 _OVERHEAD = 1024  # bytes for the record around a result, so that their number is bounded too
 
 
-@dataclass(frozen=True)
-class EncodedResult:
-    body: bytes
-    media_type: str
-
-    @classmethod
-    def of(cls, result: Result) -> "EncodedResult":
-        if isinstance(result, bytes):
-            return cls(result, "application/x-protobuf")
-        return cls(json.dumps(result).encode(), "application/json")
-
-
 @dataclass
 class _Future:
     request_bytes: int
     settled: asyncio.Event = field(default_factory=asyncio.Event)
-    reply: EncodedResult | None = None
+    reply: Response | None = None
 
 
 class Futures:
@@ -87,7 +77,7 @@ class Futures:
         for request_id in list(self._futures):
             self.fail(request_id, message, category)
 
-    async def wait(self, request_id: str, seconds: float) -> EncodedResult | None:
+    async def wait(self, request_id: str, seconds: float) -> Response | None:
         """Return the result as soon as there is one, or None after `seconds`."""
         if (future := self._futures.get(request_id)) is None:
             raise Refusal(404, f"There is no request {request_id!r:.200}, or its result is no longer kept.")
@@ -107,7 +97,10 @@ class Futures:
         future = self._futures.get(request_id)
         if future is None or future.reply is not None:
             return
-        future.reply = EncodedResult.of(result)
+        if isinstance(result, bytes):
+            future.reply = Response(result, media_type="application/x-protobuf")
+        else:
+            future.reply = Response(json.dumps(result), media_type="application/json")
         future.settled.set()
         self._queued_bytes -= future.request_bytes
         self._kept_bytes += len(future.reply.body) + _OVERHEAD

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import ValidationError
 from tinker.proto import tinker_public_pb2 as pb
 from tinker.types import SampleRequest
 
@@ -24,6 +23,7 @@ from burnish.server.tinker.inputs import (
     from_json,
     sparse_rows,
 )
+from burnish.server.tinker.wire import Json, read_message
 
 MAX_TOP_LOGPROBS, MAX_TOP_CELLS = 128, 2**25  # for each position, and for all the samples of a request
 MAX_STOPS, MAX_STOP_BYTES = 64, 256
@@ -32,14 +32,9 @@ _TINY, _HUGE = 1e-6, 1e6  # the sampler divides by the temperature, and multipli
 _TARGETS = "target_prompt_logprobs"
 
 
-def read_sample(body: Any) -> SampleRequest:
+def read_sample(body: Json) -> SampleRequest:
     """Read a sample request from parsed JSON. What depends on the model is checked by `answer`."""
-    try:
-        request = SampleRequest.model_validate(body)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        place = ".".join(map(str, fault["loc"])) or "the body"
-        raise InputError(f"The sample request is malformed, at {place:.100}: {fault['msg']:.200}.") from None
+    request = read_message(SampleRequest, body)
     # `record_stability_info` needs no record here: our `stable_reinforce` reads all that it needs from a datum.
     refused = ["prompt_alt_tokens_k"] if request.prompt_alt_tokens_k else []
     refused += [name for name in body["sampling_params"] if name not in type(request.sampling_params).model_fields]

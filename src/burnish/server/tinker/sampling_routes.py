@@ -13,9 +13,7 @@ from burnish.server.tinker.service import Service
 from burnish.server.tinker.wire import Json, read_json, read_message
 
 
-def router(service: Service) -> APIRouter:
-    routes = APIRouter(prefix="/api/v1")
-
+def add_routes(routes: APIRouter, service: Service) -> None:
     @routes.post("/create_sampling_session")
     async def create_sampling_session(request: Request) -> Json:
         message = read_message(types.CreateSamplingSessionRequest, await request.body())
@@ -48,5 +46,3 @@ def router(service: Service) -> APIRouter:
             session.sample(request_id, partial(session.samplers.sample, sampler_id, message))
         sequence_ids = [f"{request_id}:{index}" for index in range(message.num_samples)]
         return {"request_id": request_id, "sample_sequence_ids": sequence_ids}
-
-    return routes

@@ -10,6 +10,8 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from starlette.responses import Response
+
 from burnish.errors import InputError
 from burnish.runtime.logs import log
 from burnish.server.autosaves import Autosaves
@@ -17,7 +19,7 @@ from burnish.server.catalog import Catalog
 from burnish.server.compute import ComputeThread
 from burnish.server.hosted_model import HostedModel
 from burnish.server.settings import Limits, Refusal
-from burnish.server.tinker.futures import EncodedResult, Futures
+from burnish.server.tinker.futures import Futures
 from burnish.server.tinker.model_queue import GradientAccumulator, ModelQueue
 from burnish.server.tinker.sampling_sessions import SamplingSessions
 
@@ -35,9 +37,6 @@ class Service:
         self.sessions = Sessions(compute, limits)
         self.live_models: set[str] = set()
 
-    def new_session(self) -> "Session":
-        return self.sessions.create(SamplingSessions(self.hosted_models, self.limits.max_samplers))
-
     def served(self, base_model: str | None, *, expected: str | None = None) -> str:
         """Return `base_model` if it is hosted here, and is the model that the client `expected`, if any."""
         if base_model is None or base_model not in self.hosted_models:
@@ -51,7 +50,9 @@ class Service:
 
 @dataclass(frozen=True)
 class TrainingModel:
+    id: str
     base_model: str
+    hosted: HostedModel
     rank: int
     queue: ModelQueue
     accumulator: GradientAccumulator
@@ -77,7 +78,7 @@ class Session:
             raise Refusal(404, f"There is no model {model_id!r:.200}. Create a training client first.")
         return self.models[model_id]
 
-    async def poll(self, request_id: str, seconds: float) -> EncodedResult | None:
+    async def poll(self, request_id: str, seconds: float) -> Response | None:
         self._num_polls += 1
         try:
             return await self.futures.wait(request_id, seconds)

@@ -4,13 +4,13 @@ import asyncio
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Request
 from tinker import types
+from tinker.proto import tinker_public_pb2 as pb
 
 from burnish.errors import InputError
 from burnish.learner.adapters import Adam
@@ -27,26 +27,6 @@ from burnish.server.tinker.wire import Json, read_json, read_message
 Call = Callable[[], Result]  # for the compute thread
 _Save = types.SaveWeightsRequest | types.SaveWeightsForSamplerRequest | types.SaveWeightsExternalRequest
 _RETRY_SECONDS = 10.0  # between attempts to save a model whose session has ended
-
-
-@dataclass(frozen=True)
-class _Target:
-    service: Service
-    session: Session
-    model_id: str
-    base_model: str
-    accumulator: GradientAccumulator
-
-    @property
-    def hosted(self) -> HostedModel:
-        return self.service.hosted_models[self.base_model]
-
-
-def router(service: Service) -> APIRouter:
-    routes = APIRouter(prefix="/api/v1")
-    _add_creation_routes(routes, service)
-    _add_training_routes(routes, service)
-    return routes
 
 
 def _add_creation_routes(routes: APIRouter, service: Service) -> None:
@@ -107,16 +87,17 @@ def _start_model(
             "Close a ServiceClient that is done, or wait for one."
         )
     metadata = message.user_metadata and {key: str(value) for key, value in message.user_metadata.items()}
+    hosted = service.hosted_models[base_model]
 
     def build() -> Json:
-        make(service.hosted_models[base_model], model_id)
+        make(hosted, model_id)
         service.catalog.add_run(model_id, base_model, lora, metadata)
         return {"model_id": model_id, "type": message.type}
 
     service.live_models.add(model_id)
-    accumulator = GradientAccumulator(service.hosted_models[base_model], model_id, limits)
+    accumulator = GradientAccumulator(hosted, model_id, limits)
     queue = ModelQueue(model_id, session.futures, limits.gap_timeout, partial(session.call, accumulator.clear))
-    session.models[model_id] = TrainingModel(base_model, lora["rank"], queue, accumulator)
+    session.models[model_id] = TrainingModel(model_id, base_model, hosted, lora["rank"], queue, accumulator)
     session.futures.open(request_id)
     session.train(_run_model(service, session, model_id, request_id, build))
     return reply
@@ -134,10 +115,12 @@ async def _run_model(
     while is_made and not await session.call(partial(service.autosaves.finish, model_id)):
         await asyncio.sleep(_RETRY_SECONDS)
     service.live_models.remove(model_id)
-    await session.call(partial(service.hosted_models[model.base_model].release, model_id))
+    await session.call(partial(model.hosted.release, model_id))
 
 
-def _add_training_routes(routes: APIRouter, service: Service) -> None:
+def add_routes(routes: APIRouter, service: Service) -> None:
+    _add_creation_routes(routes, service)
+
     @routes.post("/forward_backward")
     async def forward_backward(request: Request) -> Json:
         body = await request.body()
@@ -149,7 +132,9 @@ def _add_training_routes(routes: APIRouter, service: Service) -> None:
         part = None if call.forward_only else wire.request_part(call)
         return _submit(service, call.model_id, call.seq_id, len(body), partial(_forward, call, part), part=part)
 
-    def add(path: str, kind: Any, prepare: Callable[[Any, _Target], Call], *, durable: bool = True) -> None:
+    def add(
+        path: str, kind: Any, prepare: Callable[[Service, Any, TrainingModel], Call], *, durable: bool = True
+    ) -> None:
         @routes.post(path)
         async def submit(request: Request) -> Json:
             body = await request.body()
@@ -161,7 +146,7 @@ def _add_training_routes(routes: APIRouter, service: Service) -> None:
                 model_id,
                 seq_id,
                 len(body),
-                lambda target: prepare(read_message(kind, body), target),
+                lambda model: prepare(service, read_message(kind, body), model),
                 durable=durable,
             )
 
@@ -174,7 +159,7 @@ def _add_training_routes(routes: APIRouter, service: Service) -> None:
 def consume_seq_id(service: Service, body: bytes, error: InputError) -> None:
     """Fail an unreadable request in its place in the queue, if its start shows that, so that it leaves no gap."""
 
-    def refuse(target: _Target) -> Call:
+    def refuse(model: TrainingModel) -> Call:
         raise error
 
     if ids := _peek_ids(body):
@@ -203,7 +188,7 @@ def _submit(
     model_id: str,
     seq_id: int,
     size: int,
-    prepare: Callable[[_Target], Call],
+    prepare: Callable[[TrainingModel], Call],
     *,
     durable: bool = False,
     part: RequestPart | None = None,
@@ -212,7 +197,7 @@ def _submit(
     model = session.model(model_id)
 
     def work() -> Work:
-        return partial(session.call, prepare(_Target(service, session, model_id, model.base_model, model.accumulator)))
+        return partial(session.call, prepare(model))
 
     async def skip(fault: str) -> None:
         if part:
@@ -224,68 +209,69 @@ def _submit(
     }
 
 
-def _forward(call: wire.ForwardRequest, part: RequestPart | None, target: _Target) -> Call:
+def _forward(call: pb.ForwardBackwardRequest, part: RequestPart | None, model: TrainingModel) -> Call:
     def run(continues: bool = False) -> bytes:
-        sequences = wire.sequences(call, target.hosted)
-        found = target.hosted.run(
-            target.model_id, sequences, call.loss, call.config, learn=not call.forward_only, continues=continues
+        config, sequences = wire.loss_config(call), wire.sequences(call, model.hosted)
+        found = model.hosted.run(
+            model.id, sequences, call.loss_fn, config, learn=not call.forward_only, continues=continues
         )
         return wire.forward_reply(*found)
 
-    return partial(target.accumulator.add, part, run) if part else run
+    return partial(model.accumulator.add, part, run) if part else run
 
 
-def _step(message: types.OptimStepRequest, target: _Target) -> Call:
+def _step(service: Service, message: types.OptimStepRequest, model: TrainingModel) -> Call:
     if not isinstance(params := message.optim_params, types.AdamParams):
         raise InputError(f"The optimizer {params.type!r:.60} is not supported. Give AdamParams.")
     adam = Adam(**params.model_dump())
 
     def step() -> Json:
-        metrics = target.hosted.step(target.model_id, adam)
-        target.service.autosaves.note_step(target.model_id, target.hosted)
+        metrics = model.hosted.step(model.id, adam)
+        service.autosaves.note_step(model.id, model.hosted)
         return {"metrics": metrics}
 
-    return partial(target.accumulator.step, step)
+    return partial(model.accumulator.step, step)
 
 
-def _save_state(message: types.SaveWeightsRequest, target: _Target) -> Call:
+def _save_state(service: Service, message: types.SaveWeightsRequest, model: TrainingModel) -> Call:
     def save() -> Json:
-        saved = _save(message, target, "weights", overwrite=message.overwrite, metadata=message.user_metadata)
-        target.service.autosaves.note_state(target.model_id, saved["path"])
+        saved = _save(service, message, model, "weights", overwrite=message.overwrite, metadata=message.user_metadata)
+        service.autosaves.note_state(model.id, saved["path"])
         return saved
 
     return save
 
 
-def _save_for_sampler(message: types.SaveWeightsForSamplerRequest, target: _Target) -> Call:
+def _save_for_sampler(service: Service, message: types.SaveWeightsForSamplerRequest, model: TrainingModel) -> Call:
     if message.sampling_session_seq_id is None:
         if message.kind == "inflight":
             raise InputError("Inflight weights have no path. Use save_weights_and_get_sampling_client.")
-        return partial(_save, message, target, "sampler_weights", metadata=message.user_metadata)
+        return partial(_save, service, message, model, "sampler_weights", metadata=message.user_metadata)
     if message.path is not None:
         raise InputError("Give a path or a sampling_session_seq_id, not both.")
-    sampler_id = f"{target.session.id}:sample:{message.sampling_session_seq_id}"
+    session = service.sessions.of(model.id)
+    sampler_id = f"{session.id}:sample:{message.sampling_session_seq_id}"
 
     def publish() -> Json:
-        samplers, adapter = target.session.samplers, target.hosted.adapter(target.model_id)
+        samplers, adapter = session.samplers, model.hosted.adapter(model.id)
         if message.kind == "inflight":
-            samplers.add_inflight(sampler_id, target.base_model, adapter, target.model_id)
+            samplers.add_inflight(sampler_id, model.base_model, adapter, model.id)
         else:
-            samplers.add_snapshot(sampler_id, target.base_model, adapter)
+            samplers.add_snapshot(sampler_id, model.base_model, adapter)
         return {"sampling_session_id": sampler_id}
 
     return publish
 
 
-def _save_external(message: types.SaveWeightsExternalRequest, target: _Target) -> Call:
+def _save_external(service: Service, message: types.SaveWeightsExternalRequest, model: TrainingModel) -> Call:
     if message.age_encryption_recipients:
         raise InputError("age_encryption_recipients is not supported. Leave it out, and encrypt the downloaded files.")
-    return partial(_save, message, target, "external_weights")
+    return partial(_save, service, message, model, "external_weights")
 
 
-def _save(message: _Save, target: _Target, kind: str, **options: Any) -> Json:
+def _save(service: Service, message: _Save, model: TrainingModel, kind: str, **options: Any) -> Json:
     def write(folder: Path) -> None:
-        target.hosted.save(target.model_id, folder, optimizer=kind == "weights")
+        model.hosted.save(model.id, folder, optimizer=kind == "weights")
 
     name = f"{message.seq_id:06}" if message.path is None else message.path
-    return {"path": target.service.catalog.save(target.model_id, kind, name, write, ttl=message.ttl_seconds, **options)}
+    return {"path": service.catalog.save(model.id, kind, name, write, ttl=message.ttl_seconds, **options)}

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, TypeVar
 
@@ -21,18 +20,6 @@ Json = dict[str, Any]
 Message = TypeVar("Message", bound=BaseModel)
 
 
-@dataclass(frozen=True)
-class ForwardRequest:
-    """A `forward` or `forward_backward` call, whose datums have not been checked yet."""
-
-    model_id: str
-    seq_id: int
-    loss: str
-    config: dict[str, float]
-    forward_only: bool
-    message: pb.ForwardBackwardRequest
-
-
 def read_json(body: bytes) -> Json:
     try:
         value = json.loads(body)
@@ -43,43 +30,43 @@ def read_json(body: bytes) -> Json:
     return value
 
 
-def read_message(kind: type[Message], body: bytes) -> Message:
+def read_message(kind: type[Message], body: bytes | Json) -> Message:
     try:
-        return kind.model_validate(read_json(body))
+        return kind.model_validate(read_json(body) if isinstance(body, bytes) else body)
     except ValidationError as error:
         fault = error.errors()[0]
         place = ".".join(map(str, fault["loc"]))
         raise InputError(f"The request is malformed, at {place!r:.100}: {fault['msg']:.200}.") from None
 
 
-def read_forward(body: bytes) -> ForwardRequest:
-    """Decode a body. Other faults are left to `sequences`, so that the call keeps its place in its model's queue."""
+def read_forward(body: bytes) -> pb.ForwardBackwardRequest:
+    """Decode a body. Other faults are found later, so that the call keeps its place in its model's queue."""
     try:
-        message = pb.ForwardBackwardRequest.FromString(body)
+        return pb.ForwardBackwardRequest.FromString(body)
     except DecodeError:
         raise InputError("The body is malformed: it is no ForwardBackwardRequest in protobuf.") from None
-    config = dict(message.loss_fn_config)
-    config |= {name: value.number for name, value in message.loss_fn_config_v2.items() if value.HasField("number")}
-    return ForwardRequest(message.model_id, message.seq_id, message.loss_fn, config, message.forward_only, message)
 
 
-def request_part(call: ForwardRequest) -> RequestPart:
-    sizes = list(map(_num_bytes, call.message.data))
+def loss_config(call: pb.ForwardBackwardRequest) -> dict[str, float]:
+    for name, value in call.loss_fn_config_v2.items():
+        if not value.HasField("number"):
+            raise InputError(f"loss_fn_config[{name!r:.60}] must be a number.")
+    return dict(call.loss_fn_config) | {name: value.number for name, value in call.loss_fn_config_v2.items()}
+
+
+def request_part(call: pb.ForwardBackwardRequest) -> RequestPart:
+    sizes = list(map(_num_bytes, call.data))
     return RequestPart(call.seq_id, len(sizes), sum(sizes), sum(sizes[:1]))
 
 
-def sequences(call: ForwardRequest, hosted: HostedModel) -> list[Sequence]:
+def sequences(call: pb.ForwardBackwardRequest, hosted: HostedModel) -> list[Sequence]:
     """Return one sequence for each datum. The client has shifted the targets already, so every position is scored."""
-    message = call.message
-    for name, value in message.loss_fn_config_v2.items():
-        if not value.HasField("number"):
-            raise InputError(f"loss_fn_config[{name!r:.60}] must be a number.")
-    if message.head_losses or any(datum.head_loss_fn_inputs for datum in message.data):
+    if call.head_losses or any(datum.head_loss_fn_inputs for datum in call.data):
         raise InputError("head_losses are not supported: the models here have no extra output heads.")
-    if not message.data:
+    if not call.data:
         raise InputError("The request has no datums.")
     prompts, tensors, found = PromptReader(hosted), TensorReader(), []
-    for index, datum in enumerate(message.data):
+    for index, datum in enumerate(call.data):
         try:
             found.append(_sequence(datum, prompts, tensors, hosted.vocab_size))
         except InputError as error:
