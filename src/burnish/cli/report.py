@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from burnish.cli.help import asks_for_help
 from burnish.errors import InputError
-from burnish.report import write_report
+from burnish.report.page import write_report
 from burnish.runtime.records import read_record
 from burnish.runtime.terminal import say
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from burnish.configs.base import BaseConfig
 from burnish.configs.online import OnlineConfig, UnscoredOptions
 from burnish.configs.options import inherited, option
 from burnish.configs.rollouts import RolloutOptions
@@ -41,11 +40,7 @@ class DistillationConfig(TeacherOptions, UnscoredOptions, OnlineConfig):
     steps_per_generation: Annotated[int | None, _ONE_SAMPLE] = inherited()
     num_iterations: Annotated[int, _ONE_SAMPLE] = inherited()
 
-    def rows_for_steps(self, num_steps: int) -> int:
-        return BaseConfig.rows_for_steps(self, num_steps)
-
-    def _settle_generation_batch(self) -> None:
-        """There is nothing to settle: a generation batch is one step's rows."""
+    has_generation_batch = False
 
 
 @dataclass

@@ -17,7 +17,7 @@ _MODES = one_of("token_truncate", "token_mask", "sequence_truncate", "sequence_m
 _SCOPES: dict[str, Scope] = {"token": "token", "sequence": "product"}
 
 _SERVERS = Needs(
-    lambda args: _corrects_servers(args, args.uncorrected_loss(), args),
+    lambda args: _corrects_servers(args, args.uncorrected_loss()),
     "vLLM servers and vllm_importance_sampling_correction, nor where max_staleness, tis_ratio_type or the "
     "loss itself corrects for the sampler",
     only_warns=True,
@@ -28,18 +28,16 @@ _OLD_ANCHOR = Needs(
     "a loss whose own ratio does not start from the sampler",
 )
 _TOKEN_TIS = Needs(
-    lambda args: _tis_scope(args, args.uncorrected_loss(), args) in ("token", "geometric"), 'tis_ratio_type="token"'
+    lambda args: _tis_scope(args, args.uncorrected_loss()) in ("token", "geometric"), 'tis_ratio_type="token"'
 )
-_SEQUENCE_TIS = Needs(
-    lambda args: _tis_scope(args, args.uncorrected_loss(), args) == "product", 'tis_ratio_type="sequence"'
-)
+_SEQUENCE_TIS = Needs(lambda args: _tis_scope(args, args.uncorrected_loss()) == "product", 'tis_ratio_type="sequence"')
 _GEOMETRIC = needs_value("sequence_mask_metric", "geometric")
 _PRODUCT = needs_value("sequence_mask_metric", "product")
 _Threshold = Annotated[PositiveFloat | None, _RATIO]
 
 
 @dataclass
-class ImportanceSamplingOptions:
+class ImportanceSamplingOptions(OnlineConfig):
     """Weights and masks that correct for the sampler. A ratio here is the learner's probability over the sampler's."""
 
     vllm_importance_sampling_correction: bool = option(True, "With vLLM servers, weigh the loss by the ratio to them.")
@@ -82,53 +80,48 @@ class ImportanceSamplingOptions:
 
     def make_loss(self) -> PolicyLoss:
         """Builds the method's loss with the corrections that these options ask for."""
-        assert isinstance(self, OnlineConfig)
-        return corrected_loss(self, self.uncorrected_loss(), self)
+        loss = self.uncorrected_loss()
+        for name in ("geo_mask", "product_mask", "outlier_token_is_threshold", "token_mask_is_threshold"):
+            if not (bounds := _bounds(self, name, "token")).low <= 1 <= bounds.high:
+                raise InputError(
+                    f"{name}_low and {name}_high would drop the tokens on which sampler and learner agree. "
+                    "Put 1 between them."
+                )
+        if self.max_staleness and not loss.surrogate.reads_ratio:
+            raise InputError(
+                "This loss has no ratio, so it cannot correct a stale sample. Choose another, or set max_staleness=0."
+            )
+        correction = _correction(self, loss)
+        if correction and correction.weight and correction.weight.scope != "token" and loss.surrogate.takes_factors:
+            remedy = (
+                'tis_ratio_type="token"'
+                if self.tis_ratio_type
+                else "vllm_importance_sampling_mode to token_truncate or token_mask"
+            )
+            raise InputError(
+                f"This loss multiplies the ratios of a completion itself, so it needs a correction for each token. "
+                f"Set {remedy}."
+            )
+        return replace(loss, correction=correction, sampler_support=_support(self, loss))
 
     def _check_sampler_logprobs(self) -> None:
         """Replaces `OnlineConfig`'s check, since these losses can be normalised over the tokens a server drew from."""
         self.make_loss()
 
 
-def corrected_loss(options: ImportanceSamplingOptions, loss: PolicyLoss, online: OnlineConfig) -> PolicyLoss:
-    """Adds the corrections that `options` ask for to `loss`, for the samples that `online` describes."""
-    for name in ("geo_mask", "product_mask", "outlier_token_is_threshold", "token_mask_is_threshold"):
-        if not (bounds := _bounds(options, name, "token")).low <= 1 <= bounds.high:
-            raise InputError(
-                f"{name}_low and {name}_high would drop the tokens on which sampler and learner agree. "
-                "Put 1 between them."
-            )
-    if online.max_staleness and not loss.surrogate.reads_ratio:
-        raise InputError(
-            "This loss has no ratio, so it cannot correct a stale sample. Choose another, or set max_staleness=0."
-        )
-    correction = _correction(options, loss, online)
-    if correction and correction.weight and correction.weight.scope != "token" and loss.surrogate.takes_factors:
-        remedy = (
-            'tis_ratio_type="token"'
-            if options.tis_ratio_type
-            else "vllm_importance_sampling_mode to token_truncate or token_mask"
-        )
-        raise InputError(
-            f"This loss multiplies the ratios of a completion itself, so it needs a correction for each token. "
-            f"Set {remedy}."
-        )
-    return replace(loss, correction=correction, sampler_support=_support(options, loss, online))
-
-
-def _correction(options: ImportanceSamplingOptions, loss: PolicyLoss, online: OnlineConfig) -> Correction | None:
+def _correction(options: ImportanceSamplingOptions, loss: PolicyLoss) -> Correction | None:
     weight, masks = None, _masks(options)
-    if scope := _tis_scope(options, loss, online):
+    if scope := _tis_scope(options, loss):
         cap = options.sequence_tis_ratio_clip_high if scope == "product" else options.token_tis_ratio_clip_high
         weight = Bounds(scope, high=cap)
-    elif _corrects_servers(options, loss, online):
+    elif _corrects_servers(options, loss):
         weight = _vllm_bounds(options)
         if options.vllm_importance_sampling_mode.endswith("mask"):
             weight, masks = Bounds(weight.scope), [weight, *masks]
     return Correction(weight, tuple(masks)) if weight or masks else None
 
 
-def _tis_scope(options: ImportanceSamplingOptions, loss: PolicyLoss, online: OnlineConfig) -> Scope | None:
+def _tis_scope(options: ImportanceSamplingOptions, loss: PolicyLoss) -> Scope | None:
     """Chooses the scope of truncated importance sampling, which stale samples under a clipped loss always get.
 
     If the ratio were clipped against an old sampler, the tokens that recent steps have already improved would fall
@@ -136,13 +129,13 @@ def _tis_scope(options: ImportanceSamplingOptions, loss: PolicyLoss, online: Onl
     """
     if options.tis_ratio_type:
         return _SCOPES[options.tis_ratio_type]
-    return stale_scope(loss.level) if online.max_staleness and isinstance(loss.surrogate, Clip | ClipCov) else None
+    return stale_scope(loss.level) if options.max_staleness and isinstance(loss.surrogate, Clip | ClipCov) else None
 
 
-def _corrects_servers(options: ImportanceSamplingOptions, loss: PolicyLoss, online: OnlineConfig) -> bool:
+def _corrects_servers(options: ImportanceSamplingOptions, loss: PolicyLoss) -> bool:
     """Says whether TRL's correction for vLLM servers applies. It does not where another corrects for the sampler."""
-    is_corrected = loss.surrogate.from_sampler or online.max_staleness or options.tis_ratio_type
-    is_asked_for = online.uses_vllm_servers and options.vllm_importance_sampling_correction
+    is_corrected = loss.surrogate.from_sampler or options.max_staleness or options.tis_ratio_type
+    is_asked_for = options.uses_vllm_servers and options.vllm_importance_sampling_correction
     return bool(is_asked_for and loss.surrogate.reads_ratio and not is_corrected)
 
 
@@ -173,12 +166,12 @@ def _bounds(options: ImportanceSamplingOptions, name: str, scope: Scope) -> Boun
     return Bounds(scope, getattr(options, f"{name}_low") or 0.0, getattr(options, f"{name}_high") or math.inf)
 
 
-def _support(options: ImportanceSamplingOptions, loss: PolicyLoss, online: OnlineConfig) -> Support:
+def _support(options: ImportanceSamplingOptions, loss: PolicyLoss) -> Support:
     """Says which tokens the sampler's logprobs are normalised over, and refuses those that cannot be reproduced."""
-    filters, penalties = online.server_distortions()
+    filters, penalties = options.server_distortions()
     if not (filters or penalties):
         return "vocabulary"
-    if not (remedies := _ways_to_ignore_sampler(options, loss, online)):
+    if not (remedies := _ways_to_ignore_sampler(options, loss)):
         return "unknown"
     otherwise = f"or else {' and '.join(remedies)}"
     if penalties:
@@ -194,12 +187,12 @@ def _support(options: ImportanceSamplingOptions, loss: PolicyLoss, online: Onlin
     return "candidates"
 
 
-def _ways_to_ignore_sampler(options: ImportanceSamplingOptions, loss: PolicyLoss, online: OnlineConfig) -> list[str]:
+def _ways_to_ignore_sampler(options: ImportanceSamplingOptions, loss: PolicyLoss) -> list[str]:
     """Lists the changes that it would take for nothing to depend on the sampler's logprobs."""
     switch = options.vllm_importance_sampling_correction and loss.surrogate.reads_ratio
     reasons = {
         "choose a loss whose ratio does not start from the sampler": loss.surrogate.from_sampler,
-        "set max_staleness=0": online.max_staleness and loss.needs_old_logprobs,
+        "set max_staleness=0": options.max_staleness and loss.needs_old_logprobs,
         "leave out tis_ratio_type": options.tis_ratio_type,
         "leave out sequence_mask_metric and the thresholds on the ratio": _masks(options),
         "leave out off_policy_mask_threshold": loss.off_policy_threshold is not None,

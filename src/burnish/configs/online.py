@@ -71,12 +71,14 @@ class OnlineConfig(CompletionLogOptions, SamplingOptions, GenerationBatchOptions
     transformers_continuous_batching_config: Ignored[dict[str, Any] | str | None] = option(None, _OWN_ENGINE)
 
     format_class: ClassVar[type[Format]] = PromptFormat
+    has_generation_batch: ClassVar[bool] = True  # False if each step samples for its own rows
 
     def validate(self) -> None:
         super().validate()
         self._check_vllm()
         self.sampling_options()
-        self._settle_generation_batch()
+        if self.has_generation_batch:
+            self._settle_generation_batch()
         self._check_sampler_logprobs()
 
     def server_distortions(self) -> tuple[list[str], list[str]]:
@@ -88,6 +90,8 @@ class OnlineConfig(CompletionLogOptions, SamplingOptions, GenerationBatchOptions
         return [name for name in filters if filters[name]], ["repetition_penalty"] * (chosen["repetition_penalty"] != 1)
 
     def rows_for_steps(self, num_steps: int) -> int:
+        if not self.has_generation_batch:
+            return super().rows_for_steps(num_steps)
         assert self.generation_batch_size and self.steps_per_generation
         uses = self.steps_per_generation * self.num_iterations
         num_batches = math.ceil(num_steps * self.gradient_accumulation_steps / uses)

@@ -163,6 +163,8 @@ class OnlineDPOConfig(OnlineConfig):
     num_iterations: Annotated[int, _ONE_PAIR] = inherited()
     vllm_gpu_memory_utilization: float = inherited(0.55)
 
+    has_generation_batch = False
+
     def validate(self) -> None:
         beta: Any = self.beta
         if isinstance(beta, Real):
@@ -186,12 +188,6 @@ class OnlineDPOConfig(OnlineConfig):
             )
         return PromptFormat(length - limit)
 
-    def rows_for_steps(self, num_steps: int) -> int:
-        return BaseConfig.rows_for_steps(self, num_steps)
-
     def sampling_options(self) -> dict[str, Any]:
         chosen = super().sampling_options()
         return chosen | {"max_tokens": chosen["max_tokens"] or self.max_new_tokens}
-
-    def _settle_generation_batch(self) -> None:
-        """There is nothing to settle: a pair is never divided among steps."""

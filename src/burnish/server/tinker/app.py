@@ -11,7 +11,7 @@ from tinker import types
 
 from burnish.errors import InputError
 from burnish.server.auth import AuthMiddleware
-from burnish.server.settings import Limits, Refusal
+from burnish.server.settings import Refusal
 from burnish.server.tinker import checkpoint_routes, sampling_routes, training_routes
 from burnish.server.tinker.model_queue import PART_DATUMS
 from burnish.server.tinker.sampling_sessions import SamplingSessions
@@ -53,7 +53,16 @@ def _add_server_routes(routes: APIRouter, service: Service) -> None:
 
     @routes.post("/client/config")
     async def config() -> Json:
-        return _client_config(service.limits)
+        """Return the settings with which the SDK stays within the server's limits by itself."""
+        limits = service.limits
+        return {
+            # If it sends a batch's chunks together and one is refused, it never sends the first, but waits for it.
+            "parallel_fwdbwd_chunks": False,
+            "fwdbwd_max_chunk_bytes_count": limits.part_bytes,
+            "fwdbwd_max_chunk_len": PART_DATUMS,
+            "fwdbwd_dispatch_bytes_semaphore_size": 2 * limits.max_request_bytes,
+            "sample_max_concurrent_requests": min(max(limits.max_queued_requests // 2, 1), _OPEN_POLLS),
+        }
 
     @routes.post("/client/dynamic_config")
     async def dynamic_config() -> Json:
@@ -70,18 +79,6 @@ def _add_server_routes(routes: APIRouter, service: Service) -> None:
             for name, hosted in service.hosted_models.items()
         ]
         return {"supported_models": models}
-
-
-def _client_config(limits: Limits) -> Json:
-    """Return the settings with which the SDK stays within the server's limits by itself."""
-    return {
-        # When it sends a batch's chunks together and one is refused, it never sends the first, and then waits for it.
-        "parallel_fwdbwd_chunks": False,
-        "fwdbwd_max_chunk_bytes_count": limits.part_bytes,
-        "fwdbwd_max_chunk_len": PART_DATUMS,
-        "fwdbwd_dispatch_bytes_semaphore_size": 2 * limits.max_request_bytes,
-        "sample_max_concurrent_requests": min(max(limits.max_queued_requests // 2, 1), _OPEN_POLLS),
-    }
 
 
 def _add_session_routes(routes: APIRouter, service: Service) -> None:

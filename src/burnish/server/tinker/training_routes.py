@@ -132,9 +132,7 @@ def add_routes(routes: APIRouter, service: Service) -> None:
         part = None if call.forward_only else wire.request_part(call)
         return _submit(service, call.model_id, call.seq_id, len(body), partial(_forward, call, part), part=part)
 
-    def add(
-        path: str, kind: Any, prepare: Callable[[Service, Any, TrainingModel], Call], *, durable: bool = True
-    ) -> None:
+    def add(path: str, kind: Any, prepare: Callable[..., Call], *, durable: bool = True) -> None:
         @routes.post(path)
         async def submit(request: Request) -> Json:
             body = await request.body()
