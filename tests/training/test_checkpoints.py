@@ -52,12 +52,9 @@ def names(folder):
 
 def run(folder, steps, text="old", *, limit=None, resumed=None, best=None, needed=None):
     checkpoints = Checkpoints(folder, limit=limit)
-    checkpoints.begin(resumed, needed=needed)
-    try:
+    with checkpoints.claimed(resumed, needed=needed):
         for step in steps:
             checkpoints.save(step, writing(text, WITH_CRITIC), resumable=True, best=best)
-    finally:
-        checkpoints.end()
 
 
 def deaths(tmp_path, prepare, act):
@@ -326,22 +323,19 @@ def test_a_live_run_keeps_its_folder_and_its_save_under_way(tmp_path):
         assert find_checkpoint(tmp_path, True).step == 1
 
     first = Checkpoints(tmp_path, limit=None)
-    first.begin(None)
-    first.save(1, writing("first"), resumable=False)
-    assert texts(first.save(2, write, resumable=False)) == dict.fromkeys(FULL, "first")
-    first.end()
+    with first.claimed(None):
+        first.save(1, writing("first"), resumable=False)
+        assert texts(first.save(2, write, resumable=False)) == dict.fromkeys(FULL, "first")
     run(tmp_path, [1], "second")
 
 
 def test_a_worker_that_outlives_its_run_does_not_hold_the_folder(tmp_path):
-    first = Checkpoints(tmp_path, limit=None)
-    first.begin(None)
-    if not (worker := os.fork()):
-        os.kill(os.getpid(), signal.SIGSTOP)
-        os._exit(0)
+    with Checkpoints(tmp_path, limit=None).claimed(None):
+        if not (worker := os.fork()):
+            os.kill(os.getpid(), signal.SIGSTOP)
+            os._exit(0)
     try:
         os.waitpid(worker, os.WUNTRACED)
-        first.end()
         run(tmp_path, [1])
     finally:
         os.kill(worker, signal.SIGKILL)

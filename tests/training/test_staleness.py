@@ -20,7 +20,7 @@ from tiny import letter_tokenizer, tiny_model
 from transformers import AutoModelForSequenceClassification, TrainerCallback
 
 from burnish import InputError, Sampler
-from burnish.algorithms.online import GenerationSchedule
+from burnish.algorithms.online import GenerationSchedule, GenerationSettings
 from burnish.errors import SamplerLostError
 from burnish.rewards import accuracy_reward
 from burnish.runtime.serialization import load_state
@@ -115,10 +115,17 @@ def test_reuse_that_leaves_no_room_is_named(runs, caplog):
 
 def test_a_plan_names_the_steps_that_use_each_batch():
     for rows, parts, iterations, accumulation in itertools.product((2, 5, 7), (1, 2, 3), (1, 2), (1, 2, 4)):
-        schedule = GenerationSchedule(
-            rows, 2, parts=parts, iterations=iterations, accumulation=accumulation, shuffle=False, seed=0
+        settings = GenerationSettings(
+            num_generations=parts,  # so that a batch has two prompts
+            batch_size=2,
+            accumulation_steps=accumulation,
+            steps_per_generation=parts,
+            num_iterations=iterations,
+            shuffle=False,
+            seed=0,
         )
-        used = [{part.batch for part in schedule.slices(step)} for step in range(30)]
+        schedule = GenerationSchedule(rows, settings)
+        used = [{batch for batch, _ in schedule.uses(step)} for step in range(30)]
         for batch in range(4):
             assert list(schedule.steps_of(batch)) == [step for step, batches in enumerate(used) if batch in batches]
         for step in range(1, 30):

@@ -89,10 +89,8 @@ class Credit:
         masks = [_column(sequence, "mask") != 0 for sequence in batch]
         penalties = [_column(sequence, "penalties").where(mask, 0) for sequence, mask in zip(batch, masks, strict=True)]
         if self.by_group:
-            outcomes = self._against_group(
-                rewards - torch.stack([penalty.sum() for penalty in penalties]).view_as(rewards)
-            )
-            advantages = list(outcomes.flatten())
+            penalised = rewards - torch.stack([penalty.sum() for penalty in penalties]).view_as(rewards)
+            advantages = list(self._against_group(penalised).flatten())
         else:
             batch, advantages = self._from_returns(batch, rewards.flatten(), penalties, masks)
         if self.whiten_advantages or not self.by_group:
@@ -138,7 +136,7 @@ def reward_metrics(groups: list[list[Episode]], rewards: Tensor, names: list[str
     """Measure each function's scores, and the episodes' [groups, G] total `rewards`."""
     metrics = {"reward": rewards.nanmean(), "reward_std": deviation(rewards.flatten())}
     metrics["frac_reward_zero_std"] = flat_groups(rewards).double().mean()
-    return _defined(metrics) | function_metrics(scores_of(groups), names)
+    return defined(metrics) | function_metrics(scores_of(groups), names)
 
 
 def function_metrics(scores: Tensor, names: list[str]) -> dict[str, float]:
@@ -146,7 +144,7 @@ def function_metrics(scores: Tensor, names: list[str]) -> dict[str, float]:
     metrics: dict[str, Tensor] = {}
     for name, values in zip(names, scores.flatten(0, 1).T, strict=True):
         metrics |= {f"rewards/{name}/mean": values.nanmean(), f"rewards/{name}/std": deviation(values)}
-    return _defined(metrics)
+    return defined(metrics)
 
 
 def advantage_metrics(sequences: list[Sequence]) -> dict[str, float]:
@@ -162,7 +160,8 @@ def signal_metrics(has_no_signal: Iterable[bool]) -> dict[str, float]:
     return {"frac_groups_without_signal": fmean(has_no_signal)}
 
 
-def _defined(metrics: dict[str, Tensor]) -> dict[str, float]:
+def defined(metrics: dict[str, Tensor]) -> dict[str, float]:
+    """Return the metrics that are not NaN, as plain numbers."""
     return {name: float(value) for name, value in metrics.items() if not value.isnan()}
 
 

@@ -12,7 +12,7 @@ from burnish.algorithms.weighting import BatchPart, as_units, weigh
 from burnish.data import Order, PromptRow
 from burnish.objectives.distillation import DistillationLoss
 from burnish.rollouts.collector import Collector
-from burnish.rollouts.prefetch import BatchRequest, EveryStep, RolloutPrefetcher
+from burnish.rollouts.prefetch import BatchRequest, BatchSchedule, RolloutPrefetcher
 from burnish.sequence import Episode, Teacher, Unit
 
 
@@ -49,7 +49,7 @@ class Distillation(Algorithm):
         self._row_at, self._order, self._sources, self._loss = row_at, order, sources, loss
         self.steps_per_epoch = order.batches_per_epoch
         self.prefetcher = RolloutPrefetcher(
-            sources.max_staleness, EveryStep(), lambda step: self._request(step, self._rows(step))
+            sources.max_staleness, BatchSchedule(), lambda step: self._request(step, self._rows(step))
         )
 
     def step(self, number: int) -> Step:

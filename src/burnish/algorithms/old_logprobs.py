@@ -31,8 +31,9 @@ def add_old_logprobs(
     logprobs stand in for the old ones. The penalty's KL is the present weights' even then, as its gradient requires.
     """
     _check(batch, loss)
-    if loss.old_is_sampler:
-        batch = _with_sampler_as_old(batch)
+    if loss.old_is_sampler:  # which corrects for the sampler's older weights and for its arithmetic at once
+        require_sampler_logprobs(batch)
+        batch = [sequence.with_columns(old_logprobs=sequence.columns["sampler_logprobs"]) for sequence in batch]
     old = is_reused and loss.needs_old_logprobs and not loss.old_is_sampler
     reference = (is_reused and loss.head.reference) or penalty is not None
     top_k = min(loss.surrogate.num_candidates, learner.policy.vocab_size)
@@ -89,12 +90,6 @@ class StaleCorrection:
 
 def require_sampler_logprobs(batch: list[Sequence]) -> None:
     _require_logprobs(batch, "stale samples are corrected by them. Return them, or set max_staleness=0")
-
-
-def _with_sampler_as_old(batch: list[Sequence]) -> list[Sequence]:
-    """Start the ratios from the sampler's logprobs, which corrects for older weights and its arithmetic at once."""
-    require_sampler_logprobs(batch)
-    return [sequence.with_columns(old_logprobs=sequence.columns["sampler_logprobs"]) for sequence in batch]
 
 
 def _check(batch: list[Sequence], loss: PolicyLoss) -> None:

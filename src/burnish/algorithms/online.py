@@ -13,7 +13,7 @@ from burnish.data import Order, Prompts
 from burnish.objectives import Loss
 from burnish.objectives.reductions import Reduction
 from burnish.rollouts.collector import Collected, Collector
-from burnish.rollouts.prefetch import BatchRequest, RolloutPrefetcher
+from burnish.rollouts.prefetch import BatchRequest, BatchSchedule, RolloutPrefetcher
 from burnish.runtime.logs import log
 from burnish.runtime.serialization import State
 from burnish.sequence import Episode, Sequence, Unit
@@ -59,22 +59,12 @@ class Online(Algorithm):
 
     def __init__(self, prompts: Prompts, collect: Collector, generation: GenerationSettings) -> None:
         self._prompts, self._collect, self._num_generations = prompts, collect, generation.num_generations
-        self.schedule = GenerationSchedule(
-            len(prompts),
-            generation.batch_size * generation.steps_per_generation // generation.num_generations,
-            parts=generation.steps_per_generation,
-            iterations=generation.num_iterations,
-            accumulation=generation.accumulation_steps,
-            shuffle=generation.shuffle,
-            seed=generation.seed,
-            every_row=generation.every_row,
-        )
+        self.schedule = GenerationSchedule(len(prompts), generation)
         self.prefetcher = RolloutPrefetcher(
             generation.max_staleness, self.schedule, lambda batch: self.request(self.schedule.rows(batch))
         )
         self.steps_per_epoch = self.schedule.steps_per_epoch
-        self._batch: list[Sequence] = []
-        self._spent = True  # whether no later step will use it
+        self._batch: list[Sequence] = []  # the latest, while a later step will use it
         self._reset_tracking()
 
     @abstractmethod
@@ -88,29 +78,31 @@ class Online(Algorithm):
     def step(self, number: int) -> Step:
         self._reset_tracking()
         parts, trained, num_rows = [], dict[int, Sequence](), 0
-        for part in self.schedule.slices(number):
+        for batch, use in self.schedule.uses(number):
             # A run that is resumed under other options may start in the middle of a batch that it never sampled.
-            if part.is_first or self._spent:
-                rows, episodes = self.schedule.rows(part.batch), self._track(self.prefetcher.take(part.batch))
-                self._batch, self._spent = self.make_batch(rows, episodes), False
+            if use == 0 or not self._batch:
+                rows, episodes = self.schedule.rows(batch), self._track(self.prefetcher.take(batch))
+                self._batch = self.make_batch(rows, episodes)
                 num_rows += len(rows)
                 trained |= {id(sequence.tokens): sequence for sequence in self._batch}  # added columns keep the array
-            parts.append(BatchPart(self._batch[part.cut(len(self._batch))], self._batch))
+            parts.append(BatchPart(self.schedule.part(self._batch, use), self._batch))
         units = self.units(parts)
         metrics = {name: fmean(values) for name, values in self._metrics.items()}
         groups = [
             [replace(e, sequence=trained.get(id(e.sequence.tokens), e.sequence)) for e in g] for g in self._groups
         ]
-        self._spent = not self.schedule.reuses_after(number)
+        if not self.schedule.reuses_after(number):
+            self._batch = []
         by_token, epoch = self.reduction in ("token", "generation"), self.schedule.epoch(number)
         divisor = sum(num_counted(sequence) for part in parts for sequence in part.sequences) if by_token else None
-        return Step(units, self.loss, epoch, self.num_tokens, metrics, self._seconds, groups, num_rows, divisor)
+        num_tokens = sum(len(episode.sequence.tokens) for group in self._groups for episode in group)
+        return Step(units, self.loss, epoch, num_tokens, metrics, self._seconds, groups, num_rows, divisor)
 
     def state_dict(self) -> State:
-        return {"batch": [] if self._spent else self._batch}
+        return {"batch": self._batch}
 
     def load_state_dict(self, state: State) -> None:
-        self._batch, self._spent = state["batch"], not state["batch"]
+        self._batch = state["batch"]
 
     def request(self, rows: list[int]) -> BatchRequest:
         return BatchRequest(self._collect, [self._prompts[row] for row in rows], self._num_generations)
@@ -123,7 +115,6 @@ class Online(Algorithm):
         """Add a collected batch to the present step's metrics, and return its groups."""
         self.record(collected.metrics)
         self._seconds.update(collected.seconds)
-        self.num_tokens += sum(len(episode.sequence.tokens) for group in collected.groups for episode in group)
         self._groups += collected.groups
         return collected.groups
 
@@ -136,64 +127,44 @@ class Online(Algorithm):
         self._metrics: dict[str, list[float]] = defaultdict(list)
         self._seconds = Counter[str]()
         self._groups: list[list[Episode]] = []
-        self.num_tokens = 0
 
 
-@dataclass(frozen=True)
-class BatchSlice:
-    """Names one of the equal parts of a generation batch, as used by one step."""
-
-    batch: int
-    is_first: bool  # of all the batch's uses
-    index: int
-    of: int
-
-    def cut(self, size: int) -> slice:
-        return slice(size * self.index // self.of, size * (self.index + 1) // self.of)
-
-
-class GenerationSchedule:
+class GenerationSchedule(BatchSchedule):
     """Says when to sample, and which samples each optimizer step trains on, by TRL's batch arithmetic.
 
-    A generation batch is cut into `parts`, and passed over `iterations` times. A step takes `accumulation` parts. Rows
-    that are too few for an epoch's last batch are left out, unless `every_row` is set.
+    A generation batch is cut into `steps_per_generation` parts, and passed over `num_iterations` times. A step takes
+    `accumulation_steps` parts. Rows that are too few for an epoch's last batch are left out, unless `every_row` is set.
     """
 
-    def __init__(
-        self,
-        num_rows: int,
-        num_prompts: int,
-        *,
-        parts: int,
-        iterations: int,
-        accumulation: int,
-        shuffle: bool,
-        seed: int,
-        every_row: bool = False,
-    ) -> None:
-        if num_rows < num_prompts and not every_row:
+    def __init__(self, num_rows: int, settings: GenerationSettings) -> None:
+        parts, accumulation, seed = settings.steps_per_generation, settings.accumulation_steps, settings.seed
+        num_prompts, drop_last = settings.batch_size * parts // settings.num_generations, not settings.every_row
+        if num_rows < num_prompts and drop_last:
             log.warning(f"A generation batch takes {num_prompts} prompts, but there are {num_rows}: it will use those.")
-        elif (left := num_rows % num_prompts) and not every_row:
+        elif (left := num_rows % num_prompts) and drop_last:
             log.info(f"Each epoch leaves out {left} of {num_rows} prompts, too few for a batch of {num_prompts}.")
         self._order = Order(
-            num_rows, min(num_prompts, num_rows), seed=seed, shuffle=shuffle, drop_last=not every_row, reseed=False
+            num_rows, min(num_prompts, num_rows), seed=seed, shuffle=settings.shuffle, drop_last=drop_last, reseed=False
         )
         self._spares = Order(num_rows, self._order.batch_size, seed=seed + 1, drop_last=True, reseed=False)
-        self._parts, self._uses, self._accumulation = parts, parts * iterations, accumulation
+        self._parts, self._uses, self._accumulation = parts, parts * settings.num_iterations, accumulation
         self._parts_per_epoch = self._order.batches_per_epoch * self._uses
         self.steps_per_epoch = math.ceil(self._parts_per_epoch / accumulation)
         self.on_policy = accumulation % self._uses == 0  # no sample outlives the weights that wrote it
 
-    def slices(self, step: int) -> list[BatchSlice]:
-        return [
-            BatchSlice(n // self._uses, n % self._uses == 0, n % self._parts, self._parts) for n in self._span(step)
-        ]
+    def uses(self, step: int) -> list[tuple[int, int]]:
+        """Return, for each part of this step, its generation batch and how many parts of that were used before."""
+        return [divmod(n, self._uses) for n in self._span(step)]
+
+    def part(self, batch: list[Sequence], use: int) -> list[Sequence]:
+        """Return the part of a generation batch that is trained on after `use` others."""
+        index = use % self._parts
+        return batch[len(batch) * index // self._parts : len(batch) * (index + 1) // self._parts]
 
     def rows(self, batch: int) -> list[int]:
         return self._order.batch(batch)
 
     def first_batch(self, step: int) -> int:
-        """Return the first generation batch that no step before this one has used."""
         return -(-self._span(step).start // self._uses)
 
     def steps_of(self, batch: int) -> range:

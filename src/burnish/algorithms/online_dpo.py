@@ -2,49 +2,49 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from statistics import fmean
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from burnish.algorithms.base import Algorithm, Step
-from burnish.algorithms.credit import reward_metrics, signal_metrics, weighted_rewards
+from burnish.algorithms.credit import Credit, reward_metrics, signal_metrics
 from burnish.algorithms.old_logprobs import StaleCorrection
 from burnish.data import Order, Prompts
 from burnish.errors import InputError
 from burnish.objectives.advantages import flat_groups
 from burnish.objectives.preference import SampledPreferenceLoss
 from burnish.rollouts.collector import Collector
-from burnish.rollouts.prefetch import BatchRequest, EveryStep, RolloutPrefetcher
+from burnish.rollouts.prefetch import BatchRequest, BatchSchedule, RolloutPrefetcher
 from burnish.sequence import Episode, Unit
 
 
-@dataclass(frozen=True, kw_only=True)
-class OnlineDPOSettings:
+@dataclass(kw_only=True)
+class OnlineDPO(Algorithm):
+    """Samples a pair for each prompt of a step. The learner must hold weights named "reference"."""
+
+    prompts: Prompts
+    order: Order
+    collect: Collector
     betas: tuple[float, ...]  # one for each epoch; the last goes on
     loss_type: str
     missing_eos_penalty: float
     max_staleness: int
     correct: StaleCorrection | None
-
-
-class OnlineDPO(Algorithm):
-    """Samples a pair for each prompt of a step. The learner must hold weights named "reference"."""
-
+    prefetcher: RolloutPrefetcher = field(init=False)
     headline = "objective/scores"
-    prefetcher: RolloutPrefetcher
 
-    def __init__(self, prompts: Prompts, order: Order, collect: Collector, settings: OnlineDPOSettings) -> None:
-        self._prompts, self._order, self._collect, self._settings = prompts, order, collect, settings
-        assert collect.rewards is not None
-        self._functions = collect.rewards
-        self.steps_per_epoch = order.batches_per_epoch
-        self.prefetcher = RolloutPrefetcher(settings.max_staleness, EveryStep(), self._request)
+    def __post_init__(self) -> None:
+        assert self.collect.rewards is not None
+        self._functions = self.collect.rewards
+        self.steps_per_epoch = self.order.batches_per_epoch
+        self.prefetcher = RolloutPrefetcher(self.max_staleness, BatchSchedule(), self._request)
 
     def step(self, number: int) -> Step:
         collected = self.prefetcher.take(number)
-        settings, groups = self._settings, collected.groups
+        groups = collected.groups
         _check_prompts(groups)
         rewards = self._rewards(groups)
         gaps, tied = rewards[:, 0] - rewards[:, 1], flat_groups(rewards).tolist()  # a side without a score ties
@@ -55,21 +55,21 @@ class OnlineDPO(Algorithm):
             )
             for pair, gap, is_tied in zip(groups, gaps.tolist(), tied, strict=True)
         ]
-        beta = settings.betas[min(number // self.steps_per_epoch, len(settings.betas) - 1)]
+        beta = self.betas[min(number // self.steps_per_epoch, len(self.betas) - 1)]
         metrics = collected.metrics | self.measure_rewards(groups) | signal_metrics(tied) | {"beta": beta}
-        if settings.correct:  # a pair is one sample of the loss
-            units, corrections = settings.correct(units, "unit")
+        if self.correct:  # a pair is one sample of the loss
+            units, corrections = self.correct(units, "unit")
             metrics |= corrections
         num_tokens = sum(len(side.tokens) for unit in units for side in unit)
-        loss = SampledPreferenceLoss(beta, settings.loss_type)
-        return Step(units, loss, self._order.epoch(number), num_tokens, metrics, collected.seconds, groups, len(groups))
+        loss = SampledPreferenceLoss(beta, self.loss_type)
+        return Step(units, loss, self.order.epoch(number), num_tokens, metrics, collected.seconds, groups, len(groups))
 
     def measure_rewards(self, groups: list[list[Episode]]) -> dict[str, float]:
         rewards = self._rewards(groups)
         metrics = reward_metrics(groups, rewards, self._functions.names) | {
             "objective/scores": float(rewards.nanmean()),
             "objective/scores_margin": float((rewards[:, 0] - rewards[:, 1]).abs().nanmean()),
-            "val/contain_eos_token": 1 - float(_unfinished(groups).mean()),
+            "val/contain_eos_token": 1 - fmean(e.finish_reason == "length" for pair in groups for e in pair),
         }
         return {name: value for name, value in metrics.items() if not math.isnan(value)}
 
@@ -79,13 +79,12 @@ class OnlineDPO(Algorithm):
         return {"objective/rlhf_reward": metrics["objective/scores"] + metrics["objective/non_score_reward"]}
 
     def _request(self, step: int) -> BatchRequest:
-        return BatchRequest(self._collect, [self._prompts[row] for row in self._order.batch(step)], 2)
+        return BatchRequest(self.collect, [self.prompts[row] for row in self.order.batch(step)], 2)
 
     def _rewards(self, groups: list[list[Episode]]) -> Tensor:
         """Return the [pairs, 2] total rewards, less the penalty for being cut off."""
-        return weighted_rewards(groups, self._functions.weights) - self._settings.missing_eos_penalty * _unfinished(
-            groups
-        )
+        credit = Credit(missing_eos_penalty=self.missing_eos_penalty)
+        return credit.rewards(groups, torch.from_numpy(self._functions.weights))
 
 
 def _check_prompts(groups: list[list[Episode]]) -> None:
@@ -94,7 +93,3 @@ def _check_prompts(groups: list[list[Episode]]) -> None:
             "The two completions of a pair have different prompts, so neither can be preferred to the other. If an "
             "environment draws the task, give its reset a parameter named seed, which a pair shares."
         )
-
-
-def _unfinished(groups: list[list[Episode]]) -> Tensor:
-    return torch.tensor([[episode.finish_reason == "length" for episode in pair] for pair in groups]).double()

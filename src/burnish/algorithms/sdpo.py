@@ -5,9 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from statistics import fmean
 
-from torch import Tensor
-
-from burnish.algorithms.credit import function_metrics, scores_of, weighted_rewards
+from burnish.algorithms.credit import defined, function_metrics, scores_of, weighted_rewards
 from burnish.algorithms.self_distillation import SelfDistillation, SelfDistillationSetup
 from burnish.algorithms.weighting import BatchPart, weigh
 from burnish.chat import Chat
@@ -120,7 +118,16 @@ class SDPO(SelfDistillation):
     def measure_rewards(self, groups: list[list[Episode]]) -> dict[str, float]:
         scores, names = scores_of(groups), self._functions.names
         rewards = weighted_rewards(groups, self._functions.weights)
-        return _prefixed(_reward_metrics(scores, rewards, names)) | function_metrics(scores, names)
+        metrics = {
+            "reward_mean": rewards.nanmean(),
+            "reward_std": deviation(rewards.flatten()),
+            "reward_min": rewards.nanquantile(0),
+            "reward_max": rewards.nanquantile(1),
+            "group_reward_std_mean": deviation(rewards).mean(),
+            "flat_group_fraction": flat_groups(rewards).double().mean(),
+        }
+        metrics |= {f"rewards/{name}": mean for name, mean in zip(names, scores.nanmean((0, 1)), strict=True)}
+        return _prefixed(defined(metrics)) | function_metrics(scores, names)
 
     def finish(self) -> None:
         if 0 < self._num_batches == self._num_without_hints:
@@ -179,20 +186,6 @@ def _task(episode: Episode) -> tuple[bytes | str, ...]:
 
 def _prefixed(metrics: dict[str, float]) -> dict[str, float]:
     return {f"self_distillation/{name}": value for name, value in metrics.items()}
-
-
-def _reward_metrics(scores: Tensor, rewards: Tensor, names: list[str]) -> dict[str, float]:
-    """Measure the [groups, G, F] scores and their [groups, G] weighted sums."""
-    metrics = {
-        "reward_mean": rewards.nanmean(),
-        "reward_std": deviation(rewards.flatten()),
-        "reward_min": rewards.nanquantile(0),
-        "reward_max": rewards.nanquantile(1),
-        "group_reward_std_mean": deviation(rewards).mean(),
-        "flat_group_fraction": flat_groups(rewards).double().mean(),
-    }
-    metrics |= {f"rewards/{name}": mean for name, mean in zip(names, scores.nanmean((0, 1)), strict=True)}
-    return {name: float(value) for name, value in metrics.items() if not value.isnan()}
 
 
 def _hint_metrics(groups: list[list[Hint]], batch: list[Sequence]) -> dict[str, float]:

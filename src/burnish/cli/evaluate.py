@@ -121,7 +121,7 @@ def _rollouts(
     if not ((funcs := reward.trainer_arguments()["reward_funcs"]) or rollouts.environment_rewards):
         raise InputError(NO_REWARDS)
     trusted = model.options()["trust_remote_code"]
-    settings = RewardModelSettings(use_cpu=model.use_cpu, bf16=model.bf16, trust_remote_code=trusted)
+    settings = RewardModelSettings(use_cpu=model.use_cpu, bf16=model.bf16, options={"trust_remote_code": trusted})
     rollouts.set_rewards(funcs, None, own.reward_weights, settings)
     return rollouts
 
@@ -155,10 +155,11 @@ def _prepare(
 ) -> tuple["Prompts", "Collector"]:
     """Encode the rows and then load the weights, so that most mistakes show before the wait for them."""
     from burnish.data import EncodeSettings, PromptFormat
-    from burnish.rollouts.rollouts import RolloutSettings, episode_limits
+    from burnish.rollouts.agent import EpisodeLimits
+    from burnish.rollouts.rollouts import RolloutSettings
 
     chat, format = model.load_chat(), PromptFormat()
-    settings = RolloutSettings(params=sampling.params(chat), limits=episode_limits(limits), seed=sampling.seed)
+    settings = RolloutSettings(params=sampling.params(chat), limits=EpisodeLimits.of(limits), seed=sampling.seed)
     encoding = EncodeSettings(
         stream_rows=data.max_prompts, fetch_urls=data.fetch_urls, drop_bad_rows=data.drop_bad_rows
     )

@@ -26,10 +26,9 @@ def leave_one_out(rewards: Tensor, *, normalize: bool = False) -> Tensor:
     """[groups, G] -> [groups, G], each reward less the mean of its group's others (RLOO, arXiv:2402.14740)."""
     count = rewards.isnan().logical_not().sum(-1, keepdim=True)
     advantages = (rewards - rewards.nanmean(-1, keepdim=True)) * count / (count - 1)
-    # Each group's advantages add up to 0, so the batch has no mean to subtract.
-    return _zero_flat_groups(
-        advantages / (deviation(advantages.flatten()) + _EPSILON) if normalize else advantages, rewards
-    )
+    if normalize:  # each group's advantages add up to 0, so the batch has no mean to subtract
+        advantages = advantages / (deviation(advantages.flatten()) + _EPSILON)
+    return _zero_flat_groups(advantages, rewards)
 
 
 def relative_to_mean(rewards: Tensor) -> Tensor:

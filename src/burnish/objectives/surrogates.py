@@ -62,9 +62,8 @@ class Cispo(ProportionalSurrogate):
 
     def __call__(self, samples: Samples) -> tuple[Tensor, Metrics]:
         capped = (samples.ratio > self.cap) & (samples.advantages > 0)
-        return samples.reinforce(samples.ratio.clamp(self.floor, self.cap)), {
-            "cispo_clip_ratio": samples.fraction(capped)
-        }
+        losses = samples.reinforce(samples.ratio.clamp(self.floor, self.cap))
+        return losses, {"cispo_clip_ratio": samples.fraction(capped)}
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ import reprlib
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from typing import Any, get_args
+from typing import Any, Self, get_args
 
 import numpy as np
 
@@ -28,18 +28,24 @@ from burnish.sampling.base import Affinity
 from burnish.sequence import Completion, Ending, Episode, IntArray, Prompt, Sequence, widened
 
 Messages = list[dict[str, Any]]
+_Runs = dict["_Episode", Callable[[], Awaitable[Rollout]]]  # what starts each episode of a batch
 _TURN = {"role": "assistant", "content": "."}
 
 
 @dataclass(frozen=True, kw_only=True)
 class EpisodeLimits:
-    """Bounds on one episode. None means no limit."""
+    """Bounds on one episode, under the names of their options. None means no limit."""
 
-    tool_rounds: int | None = None
-    turns: int | None = None  # of the assistant
-    tool_seconds: float | None = None
-    environment_seconds: float | None = None
-    result_length: int | None = None  # characters
+    max_tool_calling_iterations: int | None
+    max_turns: int | None  # of the assistant
+    max_tool_result_length: int | None  # characters
+    tool_timeout: float | None
+    environment_timeout: float | None
+
+    @classmethod
+    def of(cls, options: Any) -> Self:
+        """Read the limits from a config, or from the flags of `burnish eval`."""
+        return cls(**{limit.name: getattr(options, limit.name) for limit in fields(cls)})
 
 
 @dataclass(frozen=True)
@@ -56,29 +62,21 @@ class Agent:
 
     def start(self, request: RolloutRequest) -> AbstractContextManager[list[Rollout]]:
         shard, n = request.shard, request.n
-        rows, pools = shard.rows, self._pools(shard.rows)
-        acquired = {pool: pool.acquire(count * n) for pool, count in Counter(pools).items()}
-        instances = {pool: iter(each) for pool, each in acquired.items()}
         group_seeds = self.random.integers(2**31, size=len(shard.batch)).tolist()
         seeds = [self.random.integers(2**62, size=n).tolist() for _ in shard.batch]
-        runs = list[Callable[[], Awaitable[Rollout]]]()
-        lockstep = _Lockstep(len(rows) * n) if self.in_lockstep else None
-        for place, (row, pool) in enumerate(zip(rows, pools, strict=True), shard.start):
-            affinity = Affinity()
+        lockstep = _Lockstep(len(shard.rows) * n) if self.in_lockstep else None
+        runs: _Runs = {}
+        for place, row in enumerate(shard.rows, shard.start):
+            pool, affinity = self._pool(row), Affinity()
             for seed in seeds[place]:
-                episode = _Episode(self, pool, next(instances[pool]), request, seed, affinity, len(runs), lockstep)
-                runs.append(partial(episode.run, row, group_seeds[place]))
-        return self._run_all(runs, acquired, request)
+                episode = _Episode(self, pool, pool.acquire(), request, seed, affinity, len(runs), lockstep)
+                runs[episode] = partial(episode.run, row, group_seeds[place])
+        return self._run_all(runs, request)
 
     @contextmanager
-    def _run_all(
-        self,
-        runs: list[Callable[[], Awaitable[Rollout]]],
-        acquired: dict[EnvironmentPool, list[EnvironmentInstance]],
-        request: RolloutRequest,
-    ) -> Iterator[list[Rollout]]:
+    def _run_all(self, runs: _Runs, request: RolloutRequest) -> Iterator[list[Rollout]]:
         async def together() -> list[Rollout]:
-            return await asyncio.gather(*(run() for run in runs))
+            return await asyncio.gather(*(run() for run in runs.values()))
 
         main_thread = request.main_thread
         try:
@@ -87,8 +85,8 @@ class Agent:
             self._check_groups(rollouts, request.n)
             yield rollouts
         finally:  # only now, since reward functions may look at the environments
-            for pool, instances in acquired.items():
-                pool.release(instances)
+            for episode in reversed(runs):
+                episode.pool.release(episode.instance)
 
     def _check_groups(self, rollouts: list[Rollout], n: int) -> None:
         prompts = [rollout.sequence.tokens[: -len(rollout.completion_ids)] for rollout in rollouts]
@@ -102,14 +100,14 @@ class Agent:
         endings = Counter(episode.ending for episode in episodes)
         metrics = {f"episodes/ended_by_{ending}": endings[ending] / len(episodes) for ending in get_args(Ending)}
         metrics["episodes/mean_turns"] = counts["turns"] / len(episodes)
-        if any(pool.schemas for pool in self._pools(batch)):
+        if any(self._pool(row).schemas for row in batch):
             metrics["tools/call_frequency"] = counts["call"] / len(episodes)
             for name in ("failure", *FAILURES, *CONVERSIONS):
                 metrics[f"tools/{name}_frequency"] = counts[name] / max(counts["call"], 1)
         return metrics
 
-    def _pools(self, rows: list[PromptRow]) -> list[EnvironmentPool]:
-        return [self.environments.pools[self.environments.tool_schemas.choice(row.columns)] for row in rows]
+    def _pool(self, row: PromptRow) -> EnvironmentPool:
+        return self.environments.pools[self.environments.tool_schemas.choice(row.columns)]
 
 
 class _EpisodeHistory:
@@ -183,7 +181,7 @@ class _EpisodeHistory:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Episode:
     """One conversation: reset the environment, then sample a turn and answer it until the episode ends."""
 
@@ -197,8 +195,8 @@ class _Episode:
     lockstep: "_Lockstep | None"
 
     async def run(self, row: PromptRow, group_seed: int) -> Rollout:
-        chat, limits, request = self.agent.chat, self.agent.limits, self.request
-        caller = ToolCaller(self.pool, self.instance, limits.tool_seconds, limits.result_length, self.agent.reported)
+        chat, limits, reported, request = self.agent.chat, self.agent.limits, self.agent.reported, self.request
+        caller = ToolCaller(self.pool, self.instance, limits.tool_timeout, limits.max_tool_result_length, reported)
         try:
             opened, prompt = await self._reset(row, group_seed), row.served
             if opened is not row:
@@ -229,7 +227,7 @@ class _Episode:
         """Reset the environment, and return the row with what it said added to the prompt, before any prefill."""
         if not self.pool.has_environment:
             return row
-        await self.pool.create_environment(self.instance, self.agent.limits.environment_seconds)
+        await self.pool.create_environment(self.instance, self.agent.limits.environment_timeout)
         arguments = self.pool.reset_arguments({"prompt": row.prompt} | row.columns, seed)
         opening = await self._ask_for_content("reset", partial(self.instance.environment.reset, **arguments))
         messages: Any = row.prompt
@@ -250,11 +248,11 @@ class _Episode:
             completion = await self._sample(history)
             turn = self._parse_turn(replace(row, prompt=[*row.prompt, *history.messages]), completion, history.context)
             history.add_turn(completion, turn)
-            is_last = history.num_turns == limits.turns
+            is_last = history.num_turns == limits.max_turns
             if completion.finish_reason == "length":
                 return "length"
             if self.pool.schemas and ("tool_calls" in turn or "invalid_tool_calls" in turn):
-                if is_last or num_rounds == limits.tool_rounds:
+                if is_last or num_rounds == limits.max_tool_calling_iterations:
                     return "rounds"
                 answers, num_rounds = await caller.answer(turn), num_rounds + 1
             elif responder is None:
@@ -310,7 +308,7 @@ class _Episode:
     async def _call_environment(self, name: str, call: Callable[[], Any]) -> Any:
         """Call the environment. A failure is forgiven after a tool's timeout, which may have left a lock held."""
         limits, is_tainted, name = self.agent.limits, self.instance.is_tainted, f"{self.pool.name}.{name}"
-        seconds = limits.tool_seconds if is_tainted else limits.environment_seconds
+        seconds = limits.tool_timeout if is_tainted else limits.environment_timeout
         try:
             return await self.instance.require(name, call, seconds)
         except InputError:

@@ -32,9 +32,8 @@ class CustomRollouts:
     def start(self, request: RolloutRequest) -> AbstractContextManager[list[Rollout]]:
         """Call the function at once, on the training thread, since it may use the model."""
         rows = [row for row in request.shard.rows for _ in range(request.n)]
-        return nullcontext(self._call(rows, request) if rows else [])
-
-    def _call(self, rows: list[PromptRow], request: RolloutRequest) -> list[Rollout]:
+        if not rows:
+            return nullcontext([])
         try:
             result = self.function([copied(row.prompt) for row in rows])
             result = waited(on_shared_loop(result)) if inspect.isawaitable(result) else result
@@ -46,7 +45,7 @@ class CustomRollouts:
                 rollouts.append(self._rollout(row, values, request))
             except InputError as error:
                 raise InputError(f"For {row.label}, rollout_func gave {error}") from None
-        return rollouts
+        return nullcontext(rollouts)
 
     def metrics(self, batch: list[PromptRow], episodes: list[Episode], counts: Counter[str]) -> dict[str, float]:
         return {}

@@ -2,7 +2,6 @@
 
 import inspect
 import reprlib
-from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -87,7 +86,7 @@ class EnvironmentPool:
     """Keeps the instances of one factory's environments, and the schemas of their methods and of the plain tools."""
 
     def __init__(self, tools: list[Any], factory: Callable[[], Any] | None, seconds: float | None) -> None:
-        self._factory, self._idle = factory, deque([EnvironmentInstance()])
+        self._factory, self._idle = factory, [EnvironmentInstance()]
         self._owners = WeakValueDictionary[int, EnvironmentInstance]()  # by the id of their environment
         run(self.create_environment(self._idle[0], seconds))
         first = self._idle[0].environment
@@ -112,12 +111,13 @@ class EnvironmentPool:
         """Return the tool or the environment's method that has this name in `schemas`."""
         return self._functions[name] if name in self._functions else getattr(instance.environment, name)
 
-    def acquire(self, count: int) -> list[EnvironmentInstance]:
-        """Take instances for the episodes of one batch. A new one has no environment until `create_environment`."""
-        return [self._idle.popleft() if self._idle else EnvironmentInstance() for _ in range(count)]
+    def acquire(self) -> EnvironmentInstance:
+        """Take the instance that was released last. A new one has no environment until `create_environment`."""
+        return self._idle.pop() if self._idle else EnvironmentInstance()
 
-    def release(self, instances: list[EnvironmentInstance]) -> None:
-        self._idle.extendleft(instance for instance in reversed(instances) if not instance.is_tainted)
+    def release(self, instance: EnvironmentInstance) -> None:
+        if not instance.is_tainted:
+            self._idle.append(instance)
 
     async def create_environment(self, instance: EnvironmentInstance, seconds: float | None) -> None:
         if self._factory is not None and instance.environment is None:

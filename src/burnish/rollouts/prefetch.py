@@ -10,7 +10,6 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Protocol
 
 from burnish.data import PromptRow
 from burnish.rollouts.background import Worker
@@ -30,21 +29,15 @@ class BatchRequest:
     n: int
 
 
-class BatchSchedule(Protocol):
+class BatchSchedule:
+    """Says which steps train on which batch. Here each step has a batch of its own, and uses it once."""
+
     def first_batch(self, step: int) -> int:
         """Return the first batch that no step before this one has used."""
-
-    def steps_of(self, batch: int) -> range:
-        """Return the steps that train on a batch."""
-
-
-class EveryStep:
-    """The schedule of a method that samples a batch for each step, and uses it once."""
-
-    def first_batch(self, step: int) -> int:
         return step
 
     def steps_of(self, batch: int) -> range:
+        """Return the steps that train on a batch."""
         return range(batch, batch + 1)
 
 
@@ -141,9 +134,8 @@ class RolloutPrefetcher:
 
     def _start(self, request: BatchRequest, step: int) -> _PendingBatch:
         assert self._main_thread is not None
-        return _PendingBatch(
-            request, Worker().submit(request.collect.start_for(step, self._main_thread, request.rows, request.n))
-        )
+        finish = request.collect.start_for(step, self._main_thread, request.rows, request.n)
+        return _PendingBatch(request, Worker().submit(finish))
 
     def _wait_for(self, pending: _PendingBatch) -> Collected:
         assert self._main_thread is not None

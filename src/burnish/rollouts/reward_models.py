@@ -3,7 +3,7 @@
 import copy
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -60,9 +60,9 @@ class RewardModel:
         device: torch.device,
         dtype: torch.dtype = torch.float32,
         trust_remote_code: bool = False,
-        hub_options: Mapping[str, Any] | None = None,
+        **hub_options: Any,
     ) -> None:
-        options = {"trust_remote_code": trust_remote_code, **(hub_options or {})}
+        options = {"trust_remote_code": trust_remote_code, **hub_options}
         self.__name__ = Path(name_of(source)).name or type(source).__name__
         if isinstance(source, nn.Module) and base_model(source).can_generate():
             raise InputError(f"The reward model {self.__name__} is a language model. {_REMEDY}")

@@ -10,8 +10,8 @@ import reprlib
 import statistics
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -93,14 +93,11 @@ class Rewards:
             rewards.trainer_state.global_step = step
         return rewards
 
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Mark what is scored in this block as an evaluation's, in the completions log."""
-        self._is_evaluating = True
-        try:
-            yield
-        finally:
-            self._is_evaluating = False
+    def for_evaluation(self) -> Self:
+        """Return a copy whose lines in the completions log are marked as an evaluation's."""
+        rewards = copy.copy(self)
+        rewards._is_evaluating = True
+        return rewards
 
     def check(self, columns: Collection[str], *, complete: bool = True) -> None:
         """Refuse these columns if they clash with an argument, or are `complete` and lack what a function requires."""

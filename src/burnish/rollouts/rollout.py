@@ -32,9 +32,7 @@ class Rollout:
     version: int  # of the oldest weights that wrote a token
     prompt: Any = None  # the row's messages, if an environment has added to them
     fields: dict[str, Any] = field(default_factory=dict)  # further arguments for the reward functions
-    environment_rewards: dict[str, Any] = field(
-        default_factory=dict
-    )  # what get_reward returned, under its class's name
+    environment_rewards: dict[str, Any] = field(default_factory=dict)  # from get_reward, under its class's name
     counts: Counter[str] = field(default_factory=Counter)
 
 

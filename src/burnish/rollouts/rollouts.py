@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import zip_longest
 from typing import Any
@@ -41,8 +41,7 @@ class RolloutSettings:
 class RewardModelSettings:
     use_cpu: bool
     bf16: bool | None
-    trust_remote_code: bool
-    hub_options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any]  # trust_remote_code, and any hub options that hold for every repository
 
 
 class Rollouts:
@@ -151,11 +150,10 @@ class Rollouts:
         if self.rewards:
             self.rewards.trainer_state = self.trainer_state
         source = self._source(chat, settings, held_out)
-        if held_out:
-            sampler = self._new_sampler(policy, weights, settings.seed + _HELD_OUT_SEEDS)
-        else:
-            sampler = self.sampler(policy, weights, settings.seed)
-        return Collector(chat, sampler, self.rewards, settings.params, source)
+        if not held_out:
+            return Collector(chat, self.sampler(policy, weights, settings.seed), self.rewards, settings.params, source)
+        sampler = self._new_sampler(policy, weights, settings.seed + _HELD_OUT_SEEDS)
+        return Collector(chat, sampler, self.rewards and self.rewards.for_evaluation(), settings.params, source)
 
     def sampler(self, policy: Policy, weights: str, seed: int) -> BaseSampler:
         """Training's sampler of these weights. It goes on from its earlier random numbers, also on new servers."""
@@ -212,17 +210,6 @@ class Rollouts:
         return self._make_environments()
 
 
-def episode_limits(options: Any) -> EpisodeLimits:
-    """Read the limits from a config, or from the flags of `burnish eval`."""
-    return EpisodeLimits(
-        tool_rounds=options.max_tool_calling_iterations,
-        turns=options.max_turns,
-        tool_seconds=options.tool_timeout,
-        environment_seconds=options.environment_timeout,
-        result_length=options.max_tool_result_length,
-    )
-
-
 def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
@@ -233,14 +220,7 @@ def _load_reward(func: Any, tokenizer: Any, settings: RewardModelSettings) -> An
             raise InputError("reward_processing_classes has a tokenizer for a function. Put None in its place.")
         return func
     device = choose_device("cpu" if settings.use_cpu else None)
-    return RewardModel(
-        func,
-        tokenizer,
-        device=device,
-        dtype=choose_dtype(device, settings.bf16),
-        trust_remote_code=settings.trust_remote_code,
-        hub_options=settings.hub_options,
-    )
+    return RewardModel(func, tokenizer, device=device, dtype=choose_dtype(device, settings.bf16), **settings.options)
 
 
 def _try_reward_model(model: RewardModel, prompts: Prompts) -> None:

@@ -49,13 +49,10 @@ class ToolCaller:
         return results
 
     def without_images(self, answers: list[dict[str, Any]], error: Exception) -> list[dict[str, Any]]:
-        said = f"The image cannot be shown: {error}"
-        return [
-            answer
-            if isinstance(answer["content"], str)
-            else answer | {"content": self._error_result("exception", said)}
-            for answer in answers
-        ]
+        def explained(answer: dict[str, Any]) -> dict[str, Any]:
+            return answer | {"content": self._error_result("exception", f"The image cannot be shown: {error}")}
+
+        return [answer if isinstance(answer["content"], str) else explained(answer) for answer in answers]
 
     async def _answer(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
         try:

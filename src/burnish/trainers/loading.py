@@ -87,9 +87,8 @@ def set_rewards(rollouts: Rollouts, args: BaseConfig, reward_funcs: Any, process
     options, trust_remote_code = load_options(args)
     # A revision or a subfolder is the policy's alone.
     hub = {key: value for key, value in pick_hub_options(options).items() if key not in ("revision", "subfolder")}
-    settings = RewardModelSettings(
-        use_cpu=args.use_cpu, bf16=args.bf16, trust_remote_code=trust_remote_code, hub_options=hub
-    )
+    hub["trust_remote_code"] = trust_remote_code
+    settings = RewardModelSettings(use_cpu=args.use_cpu, bf16=args.bf16, options=hub)
     rollouts.set_rewards(reward_funcs, processing_classes, args.reward_weights, settings)
 
 

@@ -12,8 +12,9 @@ from burnish.data import EncodeSettings, Rows
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.model.load import has_adapter
+from burnish.rollouts.agent import EpisodeLimits
 from burnish.rollouts.collector import Collector
-from burnish.rollouts.rollouts import Rollouts, RolloutSettings, episode_limits
+from burnish.rollouts.rollouts import Rollouts, RolloutSettings
 from burnish.sampling import SamplingParams, VLLMSampler
 from burnish.sampling.vllm.sampler import NO_MEDIA
 from burnish.trainers.method import Config, Method, Models
@@ -68,7 +69,7 @@ class OnlineMethod(Method[Config]):
             rollouts.rewards.completions_path = path if args.log_completions else None
         settings = RolloutSettings(
             params=self.sampling_params(split.chat, learner),
-            limits=episode_limits(args),
+            limits=EpisodeLimits.of(args),
             seed=args.seed,
             in_lockstep=bool(args.full_determinism),
         )

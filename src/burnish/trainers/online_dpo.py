@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from burnish.algorithms.online_dpo import OnlineDPO, OnlineDPOSettings
+from burnish.algorithms.online_dpo import OnlineDPO
 from burnish.chat import Chat
 from burnish.configs.preference import OnlineDPOConfig
 from burnish.data import EncodeSettings, Rows
@@ -45,14 +45,16 @@ class OnlineDPOMethod(OnlineMethod[OnlineDPOConfig]):
         args, betas, collect = self.args, tuple(self.args.beta), self.collector(split, models.learner)
         if split.held_out:  # that of the latest step
             betas = (betas[: max(math.ceil(self.rollouts.trainer_state.epoch), 1)][-1],)
-        settings = OnlineDPOSettings(
+        return OnlineDPO(
+            prompts=split.prompts,
+            order=self.order(split),
+            collect=collect,
             betas=betas,
             loss_type=args.loss_type,
             missing_eos_penalty=args.missing_eos_penalty or 0.0,
             max_staleness=self.max_staleness(split),
             correct=self.stale_correction(split, models.learner, collect),
         )
-        return OnlineDPO(split.prompts, self.order(split), collect, settings)
 
 
 class OnlineDPOTrainer(Trainer[OnlineDPOConfig]):

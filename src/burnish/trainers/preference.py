@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from transformers import TrainingArguments
 
-from burnish.algorithms.preference import DPO, KTO, KTOSettings, PrecomputedReference, Units
+from burnish.algorithms.preference import DPO, KTO, PrecomputedReference, Units
 from burnish.chat import Chat
 from burnish.configs.preference import DPOConfig, KTOConfig
 from burnish.data import EncodeSettings, Rows, as_rows
@@ -102,13 +102,15 @@ class KTOMethod(ReferenceMethod[KTOConfig]):
             apart=split.held_out,
         )
         rows = self._with_reference(labelled, split, learner)
-        settings = KTOSettings(
+        return KTO(
+            rows=rows,
+            order=self.order(split, len(rows)),
+            learner=learner,
             beta=args.beta,
             desirable_weight=args.desirable_weight,
             undesirable_weight=args.undesirable_weight,
             block_size=args.batch_size_over_ranks,
         )
-        return KTO(rows, self.order(split, len(rows)), learner, settings)
 
     def _block_size(self) -> int | None:
         """How many rows share a KL estimate, if the loss has one."""

@@ -5,7 +5,7 @@ import io
 import math
 import os
 from collections.abc import Iterable
-from contextlib import nullcontext, redirect_stdout
+from contextlib import redirect_stdout
 from functools import cached_property
 from inspect import signature
 from pathlib import Path
@@ -135,7 +135,7 @@ class Trainer(Generic[Config]):
 
         `ignore_keys` has no effect: the logits are the only output that reaches `compute_metrics`.
         """
-        args, method, rewards = self.args, self._method, self._method.rollouts.rewards
+        args, method = self.args, self._method
         args.validate()
         self._check_evaluation(self.eval_dataset)
         evaluator = Evaluator(
@@ -147,7 +147,7 @@ class Trainer(Generic[Config]):
             show_bar=args.shows_bars,
         )
         metrics: dict[str, float] = {}
-        with method.connected(self._models), rewards.evaluating() if rewards else nullcontext():
+        with method.connected(self._models):
             chosen = self._splits.held_out.chosen(eval_dataset)
             self.learner.refresh()  # once, since every copy of the weights is brought up to date after it
             for suffix, split in chosen:
@@ -365,10 +365,10 @@ class Trainer(Generic[Config]):
         self._callbacks.handler.optimizer, self._callbacks.handler.lr_scheduler = self.optimizer, self.lr_scheduler
         facts = {"trainer": type(self).__name__, "max_steps": max_steps, "headline": algorithm.headline}
         return Run(
-            algorithm,
-            models.trained,
-            schedules,
-            description.run_settings(args, split, max_steps),
+            algorithm=algorithm,
+            learners=models.trained,
+            schedules=schedules,
+            settings=description.run_settings(args, split, max_steps),
             syncs=method.syncs(),
             rollouts=method.rollouts,
             callbacks=self._callbacks,

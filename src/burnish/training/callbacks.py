@@ -44,7 +44,8 @@ class Callbacks:
         self._flops_per_token = 0
 
     def fire(self, event: str, *arguments: Any) -> None:
-        with user_code(world()), _hiding_secret_flags():
+        # W&B records the command line of the process that starts a run, so its secrets are hidden.
+        with user_code(world()), _replaced(sys, "argv", sys.argv[:1] + _redacted_flags(tuple(sys.argv[1:]))):
             self.control = getattr(self.handler, event)(self.args, self.state, self.control, *arguments)
 
     def agree(self) -> None:
@@ -73,8 +74,19 @@ class Callbacks:
         self.fire("on_train_begin")
 
     def end(self, export: Callable[[Path], object]) -> None:
-        """Fire on_train_end. All ranks call `export`, which saves the model to a folder, if a tracker wants that."""
-        with _offering_export(self.handler.callbacks, export, Path(self.args.output_dir)):
+        """Fire on_train_end. If a tracker uploads the model then, all ranks first call `export` to save it.
+
+        W&B does so under WANDB_LOG_MODEL, and builds transformers' `Trainer` to save the model. That would read our
+        options as its own, know nothing of sharded weights or a changed template, and wait for the other ranks.
+        """
+        output_dir = Path(self.args.output_dir)
+        with ExitStack() as stack:
+            if any(world().gather(any(map(_uploads_model, self.handler.callbacks)))):
+                scratch = partial(tempfile.TemporaryDirectory, prefix=".uploading-", dir=output_dir)
+                folder = Path(on_first(world(), lambda: stack.enter_context(scratch()))) / output_dir.resolve().name
+                export(folder)
+                saver = SimpleNamespace(save_model=partial(shutil.copytree, folder, dirs_exist_ok=True))
+                stack.enter_context(_replaced(import_module("transformers.trainer"), "Trainer", lambda **_: saver))
             self.fire("on_train_end")
 
     def end_backward(self) -> None:
@@ -111,30 +123,6 @@ class Callbacks:
 def _with_rank(state: TrainerState) -> TrainerState:
     state.is_world_process_zero, state.is_local_process_zero = world().is_first, world().local_rank == 0
     return state
-
-
-@contextmanager
-def _hiding_secret_flags() -> Iterator[None]:
-    """Hide the secrets in `sys.argv`, since W&B records the command line of the process that starts a run."""
-    with _replaced(sys, "argv", sys.argv[:1] + _redacted_flags(tuple(sys.argv[1:]))):
-        yield
-
-
-@contextmanager
-def _offering_export(callbacks: Iterable[Any], export: Callable[[Path], object], output_dir: Path) -> Iterator[None]:
-    """Give burnish's export to a tracker that uploads the model at on_train_end, as W&B does under WANDB_LOG_MODEL.
-
-    The tracker builds transformers' `Trainer` to save the model. That would read our options as its own, know nothing
-    of sharded weights or a changed template, and wait for the other ranks.
-    """
-    with ExitStack() as stack:
-        if any(world().gather(any(map(_uploads_model, callbacks)))):
-            scratch = partial(tempfile.TemporaryDirectory, prefix=".uploading-", dir=output_dir)
-            folder = Path(on_first(world(), lambda: stack.enter_context(scratch()))) / output_dir.resolve().name
-            export(folder)
-            saver = SimpleNamespace(save_model=partial(shutil.copytree, folder, dirs_exist_ok=True))
-            stack.enter_context(_replaced(import_module("transformers.trainer"), "Trainer", lambda **_: saver))
-        yield
 
 
 def _uploads_model(callback: Any) -> bool:

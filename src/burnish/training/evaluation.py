@@ -57,37 +57,28 @@ class Evaluator:
         return world().broadcast(entry)
 
     def _measure(self, algorithm: Algorithm) -> dict[str, float]:
+        """Return the loss and the metrics over all rows together."""
+        pool, groups, num_rows = Pool(), list[list[Episode]](), 0
+        sums, counts = Counter[str](), Counter[str]()
         in_training = self.callbacks.control.should_evaluate  # whose own bar then holds the terminal
-
-        def on_step(num_rows: int, fraction: float) -> None:
-            progress.update(num_rows, fraction)
-            self.callbacks.fire("on_prediction_step")
-
         with Progress(show_bar=self.show_bar and not in_training, doing="Evaluating") as progress:
-            return measure(algorithm, self.learner, on_step)
-
-
-def measure(algorithm: Algorithm, learner: Learner, on_step: Callable[[int, float], None]) -> dict[str, float]:
-    """The loss and the metrics over all rows together. `on_step` is given the rows and the fraction that are done."""
-    pool, groups, num_rows = Pool(), list[list[Episode]](), 0
-    sums, counts = Counter[str](), Counter[str]()
-    for number in range(algorithm.steps_per_epoch):
-        step = algorithm.step(number)
-        pool.add(
-            learner.measure(step.units, step.loss).statistics, step.num_rows if step.divisor is None else step.divisor
-        )
-        for name, value in step.metrics.items():
-            if not math.isnan(value):
-                sums.update({name: value * step.num_rows})
-                counts[name] += step.num_rows
-        groups += [list(map(_without_tokens, group)) for group in step.groups]
-        num_rows += step.num_rows
-        on_step(num_rows, (number + 1) / algorithm.steps_per_epoch)
-    metrics = pool.result() | {name: sums[name] / count for name, count in counts.items()}
-    if groups:  # a deviation or an extreme is not the mean of the steps' own
-        metrics |= length_metrics([episode for group in groups for episode in group])
-        metrics |= algorithm.measure_rewards(groups)
-    return {"loss": metrics["loss"]} | metrics | algorithm.derive(metrics)
+            for number in range(algorithm.steps_per_epoch):
+                step = algorithm.step(number)
+                weight = step.num_rows if step.divisor is None else step.divisor
+                pool.add(self.learner.measure(step.units, step.loss).statistics, weight)
+                for name, value in step.metrics.items():
+                    if not math.isnan(value):
+                        sums.update({name: value * step.num_rows})
+                        counts[name] += step.num_rows
+                groups += [list(map(_without_tokens, group)) for group in step.groups]
+                num_rows += step.num_rows
+                progress.update(num_rows, (number + 1) / algorithm.steps_per_epoch)
+                self.callbacks.fire("on_prediction_step")
+        metrics = pool.result() | {name: sums[name] / count for name, count in counts.items()}
+        if groups:  # a deviation or an extreme is not the mean of the steps' own
+            metrics |= length_metrics([episode for group in groups for episode in group])
+            metrics |= algorithm.measure_rewards(groups)
+        return {"loss": metrics["loss"]} | metrics | algorithm.derive(metrics)
 
 
 @contextmanager

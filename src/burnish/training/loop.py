@@ -2,13 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-
-from torch.optim.lr_scheduler import LRScheduler
 
 from burnish.algorithms.base import Algorithm, Step, WeightSync
 from burnish.distributed.world import world
@@ -24,6 +22,7 @@ from burnish.training.monitoring.metrics import Meter, Outcome
 from burnish.training.monitoring.progress import TrainingProgress
 from burnish.training.monitoring.record import Recorder
 from burnish.training.randomness import preserve_rng, random_state, set_random_state
+from burnish.training.schedule import Schedule, follows_metric
 
 
 @dataclass(frozen=True)
@@ -38,8 +37,8 @@ class LoopSettings:
 @dataclass(kw_only=True)
 class Loop:
     algorithm: Algorithm
-    learner: Learner
-    schedulers: list[LRScheduler]  # each is stepped after every update
+    learners: Mapping[str, Learner]  # by the subfolder that each model is saved in: "" and perhaps "critic"
+    schedules: Mapping[str, Schedule]  # of the learners
     syncs: tuple[WeightSync, ...]
     rollouts: Rollouts
     callbacks: Callbacks
@@ -53,6 +52,10 @@ class Loop:
     _signals: Signals = field(init=False)
     _rescue: Rescue = field(init=False)
     _progress: TrainingProgress = field(init=False)
+
+    @property
+    def learner(self) -> Learner:
+        return self.learners[""]
 
     @property
     def num_steps(self) -> int:
@@ -100,10 +103,8 @@ class Loop:
     def run(self) -> dict[str, float]:
         """Train until the last step or a callback's request, and return the closing log entry."""
         callbacks, settings, resumed = self.callbacks, self.settings, self.num_steps > 0
-        prefetcher = (
-            self.algorithm.prefetcher.running(settings.max_steps) if self.algorithm.prefetcher else nullcontext()
-        )
-        with self._progress, prefetcher:
+        prefetcher = self.algorithm.prefetcher
+        with self._progress, prefetcher.running(settings.max_steps) if prefetcher else nullcontext():
             if resumed:
                 callbacks.agree()
                 self._log_evaluate_save()
@@ -176,8 +177,9 @@ class Loop:
         # Reading the metrics waits for the device, so it comes after all of the step's work has been queued.
         metrics = {**result.metrics, **step.metrics}
         metrics |= self.algorithm.after_step(metrics)  # where a critic takes its own step
-        for scheduler in self.schedulers:
-            scheduler.step()
+        for schedule in self.schedules.values():
+            if not follows_metric(schedule.scheduler):
+                schedule.scheduler.step()
         return Outcome(
             loss=metrics.pop("loss"),
             grad_norm=update["grad_norm"],

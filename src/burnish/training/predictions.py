@@ -19,7 +19,6 @@ from burnish.algorithms.base import Algorithm
 from burnish.data.formats.tokenized import IGNORED, labels_of
 from burnish.errors import InputError
 from burnish.learner import Learner
-from burnish.model.policy import Policy
 from burnish.sequence import Prompt, Sequence
 
 
@@ -106,10 +105,6 @@ def _outputs(learner: Learner, sequences: list[Sequence]) -> Tensor:
     logits = torch.zeros(len(sequences), longest, policy.vocab_size, device=policy.device)
     with policy.running(own_attention=True):
         for row, sequence in zip(logits, sequences, strict=True):
-            row[: len(sequence.tokens)] = _logits(policy, sequence)
+            inputs, _, _ = policy.lay_out([Prompt(sequence.tokens, sequence.media)], layout="rows")
+            row[: len(sequence.tokens)] = policy.backbone.project(policy.backbone(inputs)[0][: len(sequence.tokens)])
     return logits
-
-
-def _logits(policy: Policy, sequence: Sequence) -> Tensor:
-    inputs, _, _ = policy.lay_out([Prompt(sequence.tokens, sequence.media)], layout="rows")
-    return policy.backbone.project(policy.backbone(inputs)[0][: len(sequence.tokens)])

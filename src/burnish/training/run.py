@@ -21,7 +21,7 @@ from burnish.training.callbacks import Callbacks
 from burnish.training.checkpoint.best import BestCheckpoint, BestSettings
 from burnish.training.checkpoint.checkpoints import Checkpoints
 from burnish.training.checkpoint.marker import Checkpoint
-from burnish.training.checkpoint.resuming import RUN_FILE, Resumption, RunParts
+from burnish.training.checkpoint.resuming import RUN_FILE, Resumption, run_state
 from burnish.training.checkpoint.trainer_state import has_stopped_early, write_trainer_state
 from burnish.training.export.publisher import Publisher
 from burnish.training.loop import Loop, LoopSettings
@@ -39,109 +39,100 @@ class RunSettings:
     restore_callback_states: bool
 
 
+@dataclass(kw_only=True)
 class Run:
-    """One training run. Building it makes every check and loads any checkpoint, but changes nothing on disk.
+    """One training run. Building it makes every check and loads any checkpoint, but changes nothing on disk."""
 
-    `learners` and `schedules` are keyed by the subfolder that each model is saved in: "" and perhaps "critic".
-    `description` says in plain values what the run was given, so that a resumed run can tell what has changed.
-    """
+    algorithm: Algorithm
+    learners: Mapping[str, Learner]
+    schedules: Mapping[str, Schedule]
+    settings: RunSettings
+    syncs: tuple[WeightSync, ...]
+    rollouts: Rollouts
+    callbacks: Callbacks
+    recorder: Recorder
+    publisher: Publisher
+    evaluate: Callable[[], dict[str, float]]
+    description: State  # what the run was given, in plain values, so that a resumed run can tell what has changed
+    resumption: Resumption | None
 
-    def __init__(
-        self,
-        algorithm: Algorithm,
-        learners: Mapping[str, Learner],
-        schedules: Mapping[str, Schedule],
-        settings: RunSettings,
-        *,
-        syncs: tuple[WeightSync, ...],
-        rollouts: Rollouts,
-        callbacks: Callbacks,
-        recorder: Recorder,
-        publisher: Publisher,
-        evaluate: Callable[[], dict[str, float]],
-        description: State,
-        resumption: Resumption | None,
-    ) -> None:
-        self._learners, self._settings, self._rollouts, self._callbacks = learners, settings, rollouts, callbacks
-        self._recorder, self._publisher, self._evaluate = recorder, publisher, evaluate
-        self._description, self._resumption = description, resumption
-        schedulers = [schedule.scheduler for schedule in schedules.values()]
-        self._metric_schedulers = list(filter(follows_metric, schedulers))
+    def __post_init__(self) -> None:
+        settings, resumption = self.settings, self.resumption
+        self._metric_schedulers = [each.scheduler for each in self.schedules.values() if follows_metric(each.scheduler)]
         self._loop = Loop(
-            algorithm=algorithm,
-            learner=learners[""],
-            schedulers=[scheduler for scheduler in schedulers if not follows_metric(scheduler)],
-            syncs=syncs,
-            rollouts=rollouts,
-            callbacks=callbacks,
-            recorder=recorder,
+            algorithm=self.algorithm,
+            learners=self.learners,
+            schedules=self.schedules,
+            syncs=self.syncs,
+            rollouts=self.rollouts,
+            callbacks=self.callbacks,
+            recorder=self.recorder,
             settings=settings.loop,
             evaluate=self._evaluate_and_rank,
             save=self._save,
         )
-        self._parts = RunParts(learners, schedules, self._loop)
-        self._best = BestCheckpoint(settings.best, callbacks.state, settings.output_dir)
+        self._best = BestCheckpoint(settings.best, self.callbacks.state, settings.output_dir)
         self._best.check(self._metric_schedulers)
         self._checkpoints = Checkpoints(settings.output_dir, limit=settings.save_total_limit, world=world())
         if resumption:
-            resumption.restore(self._parts, callback_states=settings.restore_callback_states)
+            resumption.restore(self._loop, callback_states=settings.restore_callback_states)
             if resumption.changes.names & {"metric_for_best_model", "greater_is_better"}:
                 self._best.forget()
             self._best.find_beside(resumption.checkpoint.folder)
 
     def train(self) -> dict[str, float]:
         """Train to the end, and return the closing log entry."""
-        loop, resumption, publisher = self._loop, self._resumption, self._publisher
+        loop, resumption, publisher = self._loop, self.resumption, self.publisher
         resumed = resumption.checkpoint if resumption else None
-        for learner in self._learners.values():
+        for learner in self.learners.values():
             learner.refresh()
             learner.zero_grad()
-        if self._rollouts.servers:  # so that they are checked before anything in output_dir is moved aside
-            self._rollouts.servers.update()
+        if self.rollouts.servers:  # so that they are checked before anything in output_dir is moved aside
+            self.rollouts.servers.update()
         with ExitStack() as stack:
-            self._checkpoints.begin(resumed, needed=_local_base(loop.learner.model), run=publisher.run)
-            stack.callback(self._checkpoints.end)
+            needed = _local_base(loop.learner.model)
+            stack.enter_context(self._checkpoints.claimed(resumed, needed=needed, run=publisher.run))
             stack.enter_context(publisher.pushing())
             if resumption:
                 resumption.announce(loop.settings.max_steps)
             loop.begin()
             if resumption:
                 self._stay_stopped()
-            same_run = resumed is not None and resumed.folder.absolute().parent.samefile(self._settings.output_dir)
-            self._recorder.begin(loop.num_steps, same_run=same_run)
+            same_run = resumed is not None and resumed.folder.absolute().parent.samefile(self.settings.output_dir)
+            self.recorder.begin(loop.num_steps, same_run=same_run)
             stack.enter_context(self._recording_errors())
-            self._callbacks.recorder = self._recorder
+            self.callbacks.recorder = self.recorder
             loop.start()
             with loop.saving_if_stopped() as rescue:
                 summary = loop.run()
                 if self._best.folder is not None:
                     rescue.forget()
-                self._best.finish(self._learners, prune=self._settings.save_total_limit == 1)
-                self._recorder.end("finished")
-                self._callbacks.end(publisher.export)
+                self._best.finish(self.learners, prune=self.settings.save_total_limit == 1)
+                self.recorder.end("finished")
+                self.callbacks.end(publisher.export)
         return summary
 
     def _evaluate_and_rank(self) -> dict[str, float]:
         """Evaluate, and tell the score to the schedulers that follow it and to the choice of the best checkpoint."""
-        entry, best = self._evaluate(), self._settings.best
-        if not entry or (score := self._best.score(entry)) is None or not self._callbacks.state.global_step:
+        entry, best = self.evaluate(), self.settings.best
+        if not entry or (score := self._best.score(entry)) is None or not self.callbacks.state.global_step:
             return entry
         for scheduler in self._metric_schedulers:
             scheduler.step(score)
         # Also between two scheduled saves, or the weights loaded at the end would not be the best.
         if self._best.update(score) and (best.save_on_best or best.load_at_end):
-            self._callbacks.control.should_save = True
+            self.callbacks.control.should_save = True
         return entry
 
     def _save(self, interrupted: bool, prune: bool) -> Checkpoint:
-        step, callbacks = self._loop.num_steps, self._callbacks
-        resumable = (interrupted or not self._settings.save_only_model) and self._optimizers_can_be_stored()
+        step, callbacks = self._loop.num_steps, self.callbacks
+        resumable = (interrupted or not self.settings.save_only_model) and self._optimizers_can_be_stored()
 
         def write(folder: Path) -> None:
-            self._publisher.writer.write(folder, world(), home=self._settings.output_dir, optimizer=resumable)
+            self.publisher.writer.write(folder, world(), home=self.settings.output_dir, optimizer=resumable)
             on_first(world(), lambda: write_trainer_state(callbacks.state, callbacks.handler.callbacks, folder))
             if resumable:
-                state = self._description | self._parts.state_dict()
+                state = self.description | run_state(self._loop)
                 on_first(world(), lambda: save_state(state, folder / RUN_FILE))
 
         self._best.note_save()
@@ -150,7 +141,7 @@ class Run:
 
     def _optimizers_can_be_stored(self) -> bool:
         try:
-            for learner in self._learners.values():
+            for learner in self.learners.values():
                 learner.storage.require_storable()
         except UnstorableError as error:
             warn_once(f"Checkpoints hold the weights alone and cannot be resumed: the optimizer's {error}")
@@ -159,13 +150,13 @@ class Run:
 
     def _stay_stopped(self) -> None:
         """Keep a run that had stopped early from going on. on_train_begin has cleared its request to stop."""
-        if self._settings.restore_callback_states and has_stopped_early(self._callbacks.handler.callbacks):
-            self._callbacks.control.should_training_stop = True
+        if self.settings.restore_callback_states and has_stopped_early(self.callbacks.handler.callbacks):
+            self.callbacks.control.should_training_stop = True
             log.warning("This run had stopped early. Unset restore_callback_states_from_checkpoint to train further.")
 
     @contextmanager
     def _recording_errors(self) -> Iterator[None]:
-        recorder = self._recorder
+        recorder = self.recorder
         try:
             with if_another_rank_fails(partial(recorder.end, "failed", "Another rank failed.")):
                 yield

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from transformers.optimization import GreedyLR
 
+from burnish.rollouts.user_functions import copied
 from burnish.runtime.redaction import redacted
 from burnish.runtime.serialization import State, UnstorableError, flatten
 
@@ -30,7 +31,8 @@ def group_settings(optimizer: Optimizer) -> list[State]:
 
 def scheduler_state(scheduler: Any) -> State | None:
     """A copy of the scheduler's state, or None if it has nothing but `step`."""
-    return _containers_copied(scheduler.state_dict()) if hasattr(scheduler, "state_dict") else None
+    # Not a deep copy, which could reach the whole optimizer through a scheduler's function.
+    return copied(scheduler.state_dict()) if hasattr(scheduler, "state_dict") else None
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class Schedule:
 
     def _start_again(self, num_steps: int) -> None:
         if self.start is not None:
-            self.scheduler.load_state_dict(_containers_copied(self.start))
+            self.scheduler.load_state_dict(copied(self.start))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=r".*lr_scheduler\.step\(\)")  # torch misses the optimizer's steps
             for _ in range(num_steps):
@@ -83,10 +85,3 @@ class Schedule:
     def _origin(self) -> State:
         origin: State = redacted({"groups": self.groups, "scheduler": self.start, "shape": self.shape})
         return origin
-
-
-def _containers_copied(value: Any) -> Any:
-    """Copy dicts and lists only. A deep copy could reach the whole optimizer through a scheduler's function."""
-    if type(value) is dict:
-        return {key: _containers_copied(item) for key, item in value.items()}
-    return list(map(_containers_copied, value)) if type(value) is list else value

@@ -92,9 +92,8 @@ def optimizer_changes(schedule: Schedule, saved: State) -> list[str]:
 
 def _rate(group: State) -> State:
     """The group's settings, with the rate before any warm-up as "lr"."""
-    return {name: value for name, value in group.items() if name != "initial_lr"} | {
-        "lr": group.get("initial_lr", group.get("lr"))
-    }
+    rate = group.get("initial_lr", group.get("lr"))
+    return {name: value for name, value in group.items() if name != "initial_lr"} | {"lr": rate}
 
 
 def _differences(path: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:

@@ -3,8 +3,8 @@
 import os
 import re
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from burnish.distributed.collectives import on_first
@@ -28,29 +28,26 @@ def require_writable(folder: Path) -> None:
 
 
 class Checkpoints:
-    """The saves of one run. Between `begin` and `end` the folder is this run's alone, with all its checkpoints.
+    """The saves of one run. Within `claimed` the folder is this run's alone, with all its checkpoints.
 
     All ranks make the same calls. Only the first locks, renames and deletes.
     """
 
     def __init__(self, output_dir: Path, *, limit: int | None, world: World = ALONE) -> None:
         self._output_dir, self._limit, self._world = output_dir, limit, world
-        self._lock = ExitStack()
 
-    def begin(self, resumed: Checkpoint | None, *, needed: Path | None = None, run: str = "") -> None:
-        """Claim the folder, and move aside what is not this run's past. `needed` is a base model that must stay.
+    @contextmanager
+    def claimed(self, resumed: Checkpoint | None, *, needed: Path | None = None, run: str = "") -> Iterator[None]:
+        """Lock the folder, and move aside what is not this run's past. `needed` is a base model that must stay.
 
         `run` is the name under which it will `publish`.
         """
-        self.end()
         if self._world.size > 1:
             with changing(self._output_dir, self._world):
                 pass  # which shows before the first step whether all ranks see the same folder
-        on_first(self._world, lambda: self._claim(resumed, needed, run))
-
-    def end(self) -> None:
-        """Leave the folder to the next run."""
-        self._lock.close()
+        with ExitStack() as lock:
+            on_first(self._world, lambda: self._claim(lock, resumed, needed, run))
+            yield
 
     def save(
         self, step: int, write: Callable[[Path], None], *, resumable: bool, best: Path | None = None, prune: bool = True
@@ -82,21 +79,19 @@ class Checkpoints:
                 change.remove(each)
         change.renames.append((change.staged / name, folder / name))
 
-    def _claim(self, resumed: Checkpoint | None, needed: Path | None, run: str) -> None:
+    def _claim(self, lock: ExitStack, resumed: Checkpoint | None, needed: Path | None, run: str) -> None:
         folder = self._output_dir
         require_writable(folder)
         if (folder / MARKER).exists():
             raise InputError(f"output_dir {folder} is itself a checkpoint. Choose another folder, such as its parent.")
-        with ExitStack() as lock:
-            if not lock.enter_context(locked(folder)):
-                raise InputError(f"Another run is training in {folder}. Give this one its own output_dir.")
-            recover(folder)
-            if resumed and folder.resolve() in (resumed.folder.parent.resolve(), resumed.folder.resolve().parent):
-                self._go_back_to(resumed, needed)
-                adopt(folder, run)
-            else:
-                self._start_afresh(needed, run)
-            self._lock = lock.pop_all()
+        if not lock.enter_context(locked(folder)):
+            raise InputError(f"Another run is training in {folder}. Give this one its own output_dir.")
+        recover(folder)
+        if resumed and folder.resolve() in (resumed.folder.parent.resolve(), resumed.folder.resolve().parent):
+            self._go_back_to(resumed, needed)
+            adopt(folder, run)
+        else:
+            self._start_afresh(needed, run)
 
     def _start_afresh(self, needed: Path | None, run: str) -> None:
         folder = self._output_dir

@@ -6,7 +6,7 @@ The keys of this state are a stored format: add to them, and rename none.
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
@@ -27,7 +27,6 @@ from burnish.training.checkpoint.marker import Checkpoint
 from burnish.training.checkpoint.trainer_state import read_trainer_state, restore_callbacks
 from burnish.training.loop import Loop
 from burnish.training.randomness import random_state, set_random_state
-from burnish.training.schedule import Schedule
 from burnish.training.split import Split
 
 RUN_FILE = "run.safetensors"
@@ -39,26 +38,18 @@ _STARTING_VALUES = {"kl_coefficient": {"beta", "kl_coef"}, "entropy": {"entropy_
 _GENERAL = {option.name for option in fields(TrainingArguments)} | _PLANNING | {"model", "critic_learning_rate"}
 
 
-@dataclass(frozen=True)
-class RunParts:
-    """All that changes as a run goes."""
-
-    learners: Mapping[str, Learner]
-    schedules: Mapping[str, Schedule]
-    loop: Loop
-
-    def state_dict(self) -> State:
-        """All but what the learners store themselves. Every rank calls this, since each has its own generators."""
-        first, *others = world().gather(random_state(self.loop.learner.policy.device))
-        return {
-            "loop": self.loop.state_dict(),
-            "algorithm": self.loop.algorithm.state_dict(),
-            "schedules": {name: schedule.state_dict() for name, schedule in self.schedules.items()},
-            "plans": {name: learner.storage.plan() for name, learner in self.learners.items()},
-            **self.loop.rollouts.state_dict(),
-            "random": first,
-            "random_of_others": others,
-        }
+def run_state(loop: Loop) -> State:
+    """All that changes as a run goes, but for what the learners store. Every rank calls this, with its generators."""
+    first, *others = world().gather(random_state(loop.learner.policy.device))
+    return {
+        "loop": loop.state_dict(),
+        "algorithm": loop.algorithm.state_dict(),
+        "schedules": {name: schedule.state_dict() for name, schedule in loop.schedules.items()},
+        "plans": {name: learner.storage.plan() for name, learner in loop.learners.items()},
+        **loop.rollouts.state_dict(),
+        "random": first,
+        "random_of_others": others,
+    }
 
 
 class Resumption:
@@ -97,21 +88,21 @@ class Resumption:
             for name, learner in learners.items():
                 learner.storage.follow(self._saved["plans"][name])
 
-    def restore(self, parts: RunParts, *, callback_states: bool) -> None:
-        saved, folder, callbacks = self._saved, self.checkpoint.folder, parts.loop.callbacks
+    def restore(self, loop: Loop, *, callback_states: bool) -> None:
+        saved, folder, callbacks = self._saved, self.checkpoint.folder, loop.callbacks
         with self._refusing():
-            for name, learner in parts.learners.items():
+            for name, learner in loop.learners.items():
                 learner.load(folder / name)
-        for name, schedule in parts.schedules.items():
+        for name, schedule in loop.schedules.items():
             schedule.resume(saved["schedules"][name], self.checkpoint.step)
             if schedule.is_users_optimizer:
                 self.changes.phrases.extend(optimizer_changes(schedule, saved["schedules"][name]))
-        parts.loop.load_state_dict(saved["loop"])
-        self._restore_algorithm(parts.loop.algorithm)
+        loop.load_state_dict(saved["loop"])
+        self._restore_algorithm(loop.algorithm)
         read_trainer_state(callbacks.state, folder)
         restore_callbacks(callbacks.state, callbacks.handler.callbacks, wanted=callback_states)
         if "seed" not in self.changes.names:
-            self._restore_randomness(parts.loop)
+            self._restore_randomness(loop)
 
     def announce(self, max_steps: int) -> None:
         folder, step = self.checkpoint.folder, self.checkpoint.step
