@@ -27,6 +27,10 @@ class SamplerLostError(InputError):
     """No server is left, or one refuses a request. A run saves a checkpoint before it lets this through."""
 
 
+def unknown_format(place: object, found: object, known: int) -> InputError:
+    return InputError(f"{place} has format version {found}, and this burnish reads {known}. Upgrade burnish.")
+
+
 def first_line(error: BaseException) -> str:
     """Return what another library's error says, short enough to quote."""
     message: str = redacted(str(error))

@@ -166,7 +166,7 @@ def test_rewards_come_from_stock_files_and_modules(built):
         (SFT + "--deepspeed zero3.json", "deepspeed='zero3.json' is not supported"),
         (SFT + "--lora_r 4", "--lora_r has no effect without --use_peft"),
         (SFT + "--lora_r 16", "--lora_r has no effect without --use_peft"),
-        (SFT + "--use_peft --lora_r 0", "--lora_r is 0"),
+        (SFT + "--use_peft --lora_r 0", "lora_r=0 is not valid"),
         (SFT + "--use_peft --lora_target_modules (q", "nor a regular expression"),
         (SFT + "--load_in_4bit --load_in_8bit", "Keep one"),
         (SFT + "--bnb_4bit_quant_storage bfloat16", "takes one of uint8"),

@@ -88,7 +88,7 @@ def test_a_script_takes_an_env_file_unless_it_has_an_option_of_that_name(caplog)
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--num_processes 0", "Make it 1 or more"),
+        ("--num_processes 0", "num_processes=0 is not valid: it must be a whole number, 1 or more"),
         ("--launcher slurm", "one of local, ray"),
         ("--ray_address auto", "no effect without --launcher ray"),
         ("--max_restarts 1", "no effect without --launcher ray"),

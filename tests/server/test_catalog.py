@@ -73,7 +73,7 @@ def test_a_second_server_and_a_newer_format_are_refused(catalog, tmp_path):
     catalog.close()
     with closing(sqlite3.connect(tmp_path / INDEX)) as index:
         index.execute("PRAGMA user_version = 2")
-    with pytest.raises(InputError, match=r"format 2.*Upgrade"):
+    with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
         Catalog(tmp_path)
 
 

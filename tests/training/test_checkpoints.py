@@ -247,7 +247,7 @@ def test_finding_nothing_is_an_error(tmp_path):
 def test_a_newer_format_is_refused_and_not_skipped(tmp_path):
     run(tmp_path, [1, 2])
     edit_marker(tmp_path / "checkpoint-2", format_version=3)
-    with pytest.raises(InputError, match=r"checkpoint-2 has checkpoint format 3.*Upgrade burnish"):
+    with pytest.raises(InputError, match=r"checkpoint-2 has format version 3.*Upgrade burnish"):
         find_checkpoint(tmp_path, True)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 
 from burnish.errors import InputError
-from burnish.runtime.hub import find_file, load_pretrained, read_base, read_json
+from burnish.runtime.hub import find_file, load_pretrained, portable, read_base, read_json
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 # transformers goes on without any of these if the hub fails to send it.
@@ -57,7 +57,7 @@ def load_template(path: str | os.PathLike[str], *, trust_remote_code: bool, **hu
         except (OSError, UnicodeError) as error:
             raise InputError(f"Cannot read chat_template_path {path}: {error}") from error
     else:
-        template = load_processing_class(path, trust_remote_code=trust_remote_code, **_portable(hub)).chat_template
+        template = load_processing_class(path, trust_remote_code=trust_remote_code, **portable(hub)).chat_template
     if not template:
         raise InputError(f"chat_template_path {path} holds no chat template. Give a .jinja file or a chat model.")
     return template
@@ -100,7 +100,7 @@ def _option_names(processor: Any) -> set[str]:
 def _load(name: str, *, trust_remote_code: bool, options: Mapping[str, Any] | None = None, **hub: Any) -> Any:
     tokenizer = read_json(name, "tokenizer_config.json", **hub)
     if not tokenizer and (base := _base_of_adapter(name, hub)):
-        return _load(base, trust_remote_code=trust_remote_code, options=options, **_portable(hub))
+        return _load(base, trust_remote_code=trust_remote_code, options=options, **portable(hub))
     processor = [config for file in _PROCESSOR_FILES if (config := read_json(name, file, **hub))]
     # Left alone, transformers puts a class of its own in place of the custom one whenever it knows the architecture.
     if not trust_remote_code and any(map(_names_custom_class, [tokenizer, *processor])):
@@ -127,7 +127,7 @@ def _names_custom_class(config: dict[str, Any]) -> bool:
 def _configs(name: str, *, trust_remote_code: bool, **hub: Any) -> list[dict[str, Any]]:
     generation, config = read_json(name, "generation_config.json", **hub), read_json(name, "config.json", **hub)
     if base := _base_of_adapter(name, hub):
-        return [generation, *_configs(base, trust_remote_code=trust_remote_code, **_portable(hub))]
+        return [generation, *_configs(base, trust_remote_code=trust_remote_code, **portable(hub))]
     return [generation, config, config.get("text_config") or {}]
 
 
@@ -138,8 +138,3 @@ def _base_of_adapter(name: str, hub: dict[str, Any]) -> str | None:
     # A base that a bare `Learner` saved has no tokenizer.
     found = base["name"] if base.get("own_weights") and not has_tokenizer(name, **hub) else base["weights"]
     return found if found != name else None
-
-
-def _portable(hub: dict[str, Any]) -> dict[str, Any]:
-    """Return the options that also hold for another repository."""
-    return {key: value for key, value in hub.items() if key not in ("revision", "subfolder")}

@@ -8,6 +8,7 @@ from typing import Any
 
 from burnish.chat.loading import as_ids, tokenizer_of
 from burnish.errors import InputError
+from burnish.runtime.files import write_json
 from burnish.runtime.logs import warn_once
 from burnish.runtime.redaction import is_secret, without_secrets
 
@@ -21,7 +22,7 @@ def save_stops(folder: str | os.PathLike[str], stop_tokens: Iterable[int], pad_t
     stops = list(dict.fromkeys([*as_ids(config.get("eos_token_id")), *sorted(stop_tokens)]))
     config |= {"eos_token_id": stops if len(stops) > 1 else stops[0], "pad_token_id": pad_token_id}
     config.pop("_from_model_config", None)  # It invites transformers to derive these ids from the config again.
-    file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    write_json(file, config, sort_keys=True)
 
 
 def save_variables(folder: str | os.PathLike[str], variables: Mapping[str, Any], special: Collection[str]) -> bool:

@@ -4,22 +4,20 @@ import dataclasses
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from burnish.configs.options import option
+from burnish.configs.options import check_values, option
+from burnish.configs.rules import number
+from burnish.configs.types import PositiveInt
 from burnish.errors import InputError
 from burnish.runtime.logs import log
+
+_BELOW_ONE = number(lambda value: 0 <= value < 1, "at least 0 and below 1")
 
 
 def changed(arguments: Any) -> list[str]:
     """Names the fields that are not at their defaults."""
     return [field.name for field in dataclasses.fields(arguments) if getattr(arguments, field.name) != field.default]
-
-
-def require_at_least(least: int, **flags: int | None) -> None:
-    for name, value in flags.items():
-        if value is not None and value < least:
-            raise InputError(f"--{name} is {value}. Make it {least} or more.")
 
 
 @dataclass
@@ -58,9 +56,9 @@ class ModelConfig:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] | None = option(None, "The dtype to load weights in.")
     attn_implementation: str | None = option(None, "The attention implementation to ask transformers for.")
     use_peft: bool = option(False, "Train a LoRA adapter, not the whole model.")
-    lora_r: int = option(16, "The adapter's rank.")
+    lora_r: PositiveInt = option(16, "The adapter's rank.")
     lora_alpha: int = option(32, "Scales the adapter by alpha / r.")
-    lora_dropout: float = option(0.05, "Dropout on the adapter's input.")
+    lora_dropout: Annotated[float, _BELOW_ONE] = option(0.05, "Dropout on the adapter's input.")
     lora_target_modules: list[str] | None = option(None, "Module names, one regular expression, or all-linear.")
     lora_target_parameters: list[str] | None = option(None, "Parameters to adapt directly, such as fused experts.")
     lora_modules_to_save: list[str] | None = option(None, "Modules to train whole and save with the adapter.")
@@ -74,10 +72,7 @@ class ModelConfig:
     bnb_4bit_quant_storage: Literal["uint8"] | None = option(None, "No effect: 4-bit weights are kept in uint8.")
 
     def __post_init__(self) -> None:
-        if self.lora_r < 1:
-            raise InputError(f"--lora_r is {self.lora_r}. Give a rank of 1 or more.")
-        if not 0 <= self.lora_dropout < 1:
-            raise InputError(f"--lora_dropout is {self.lora_dropout}. Give a probability of at least 0 and below 1.")
+        check_values(self)
         if self.load_in_4bit and self.load_in_8bit:
             raise InputError("--load_in_4bit and --load_in_8bit are both set. Keep one.")
 

@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from burnish.cli.arguments import ColumnArguments, require_at_least
+from burnish.cli.arguments import ColumnArguments
 from burnish.cli.frozen import FrozenModel, Sampling, fill_from_run
 from burnish.cli.help import asks_for_help, command_help
 from burnish.cli.mixture import DatasetMixtureConfig, column_choice, hold_out, mixed_rows
 from burnish.cli.parser import Setting, read_settings
 from burnish.cli.user_code import NO_REWARDS, AgentArguments, RewardArguments
-from burnish.configs.options import option
+from burnish.configs.options import check_values, option
+from burnish.configs.types import FiniteFloat, PositiveInt
 from burnish.errors import InputError
 from burnish.runtime import records
 from burnish.runtime.logs import log
@@ -42,7 +43,7 @@ class EvalData(ColumnArguments):
     dataset_name: str | None = option(None, "A hub name, a folder, a glob, or a JSON, CSV, TSV, TXT or Parquet file.")
     dataset_config: str | None = option(None, "Which of a dataset's configurations to load.")
     dataset_test_split: str | None = option(None, "The split to score. Unset: test, or all of a file.")
-    max_prompts: int | None = option(None, "Score only this many, from the start.")
+    max_prompts: PositiveInt | None = option(None, "Score only this many, from the start.")
     eval_dataset_name: str | None = None
     dataset_train_split: str = "train"  # of which test_split_size holds rows out
     dataset_streaming: bool = False
@@ -52,17 +53,15 @@ class EvalData(ColumnArguments):
 
 @dataclass
 class EvalArguments:
-    num_generations: int = option(8, "Samples of each prompt, and the largest k of pass@k.")
+    num_generations: PositiveInt = option(8, "Samples of each prompt, and the largest k of pass@k.")
     reward_weights: list[float] | None = option(None, "One weight for each reward. Unset: all 1.")
-    pass_threshold: float = option(1.0, "A sample passes with a weighted reward of this or more.")
+    pass_threshold: FiniteFloat = option(1.0, "A sample passes with a weighted reward of this or more.")
     json: bool = option(False, "Print one JSON object in place of the table.")
     samples_file: str | None = option(None, "A new file, for a line of JSON on each sample.")
-    generation_batch_size: int | None = option(256, "Completions sampled, scored and held at a time.")
+    generation_batch_size: PositiveInt | None = option(256, "Completions sampled, scored and held at a time.")
 
     def __post_init__(self) -> None:
-        require_at_least(1, num_generations=self.num_generations, generation_batch_size=self.generation_batch_size)
-        if not math.isfinite(self.pass_threshold):
-            raise InputError(f"--pass_threshold is {self.pass_threshold}. Give a finite number.")
+        check_values(self)
         if self.samples_file and Path(self.samples_file).exists():
             raise InputError(f"--samples_file {self.samples_file} exists already. Remove it, or give another name.")
 
@@ -83,7 +82,7 @@ def run(name: str, summary: str, words: list[str]) -> None:
 
         classes = [*sections.values(), DatasetMixtureConfig, RolloutOptions]
         data, reward, own, agent, sampling, model, mixture, limits = fill_from_run(name, classes, settings)
-        require_at_least(1, max_prompts=data.max_prompts)
+        check_values(data)
         _prefer_held_out(data, mixture, settings)
         rollouts = _rollouts(agent, reward, own, limits, model, sampling.seed)
         rows = _rows(data, mixture, rollouts, settings)
@@ -112,7 +111,6 @@ def _rollouts(
 ) -> "Rollouts":
     from transformers import TrainerState
 
-    from burnish.configs.options import check_values
     from burnish.rollouts.rollouts import RewardModelSettings, Rollouts
 
     check_values(limits)

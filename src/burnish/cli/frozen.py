@@ -1,16 +1,16 @@
 """The flags of the commands that only sample, under the names that `burnish grpo` has, and the model they load."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal, cast
 
-from burnish.cli.arguments import ModelConfig, init_kwargs, require_at_least
+from burnish.cli.arguments import ModelConfig, init_kwargs
 from burnish.cli.commands import training_settings
 from burnish.cli.method import hide_loading_bars
 from burnish.cli.parser import Setting, fill, split_known
-from burnish.configs.options import option
+from burnish.configs.options import check_values, option
 from burnish.configs.sampling import SamplingOptions, sampling_params
-from burnish.configs.types import NonNegativeFloat
+from burnish.configs.types import NonNegativeFloat, NonNegativeInt
 from burnish.errors import InputError
 from burnish.runtime.logs import log
 
@@ -55,15 +55,10 @@ class FrozenModel:
         return options | {"trust_remote_code": self.trust_remote_code or options.get("trust_remote_code") is True}
 
     def load_chat(self) -> "Chat":
-        from burnish.chat import Chat
+        from burnish.configs.loading import load_chat
 
-        options = self.options()
-        return Chat.load(
-            self.model_name_or_path,
-            hub_options=options,
-            trust_remote_code=options["trust_remote_code"],
-            **{name: getattr(self, name) for name in _CHAT_OPTIONS},
-        )
+        # These flags have the names of the training options that it reads.
+        return load_chat(self.model_name_or_path, cast(Any, replace(self, model_init_kwargs=self.options())))
 
     def load_policy(self) -> "Policy":
         from burnish.model.hardware import choose_device, choose_dtype
@@ -78,20 +73,16 @@ class FrozenModel:
         return Policy(model, dtype, frozen=True)
 
 
-_CHAT_OPTIONS = ("chat_template_path", "chat_template_kwargs", "processor_kwargs", "eos_token")
-
-
 @dataclass
 class Sampling(SamplingOptions):
     """Training's options of sampling, with a seed. The temperature may be 0, since no loss divides by it."""
 
     temperature: NonNegativeFloat = option(1.0, "Divides the logits. 0 takes the likeliest token.")
     generation_kwargs: dict[str, Any] | None = option(None, "Overrides for the sampling flags, and stop_strings.")
-    seed: int = option(42, "Seeds all that is random.")
+    seed: NonNegativeInt = option(42, "Seeds all that is random.")
 
     def __post_init__(self) -> None:
-        require_at_least(1, max_completion_length=self.max_completion_length)
-        require_at_least(0, seed=self.seed)
+        check_values(self)
 
     def params(self, chat: "Chat") -> "SamplingParams":
         return sampling_params(self.sampling_options(), chat)

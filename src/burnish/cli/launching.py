@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from burnish.cli.arguments import require_at_least
-from burnish.configs.options import option
+from burnish.configs.options import check_values, option
+from burnish.configs.types import NonNegativeInt, PositiveInt
 from burnish.distributed import watchdog
 from burnish.errors import InputError
 from burnish.launch import local, ray_train
@@ -15,14 +15,13 @@ from burnish.launch.job import Job, Recovery, is_launched
 
 @dataclass
 class LaunchArguments:
-    num_processes: int | None = option(None, "Ranks to start, one for each GPU.")
+    num_processes: PositiveInt | None = option(None, "Ranks to start, one for each GPU.")
     launcher: Literal["local", "ray"] = option("local", "What starts them: local or ray.")
     ray_address: str | None = option(None, "An existing cluster: auto, or its head's host:port.")
-    max_restarts: int | None = option(None, "How often Ray starts again after losing a worker. Unset: 3.")
+    max_restarts: NonNegativeInt | None = option(None, "How often Ray starts again after losing a worker. Unset: 3.")
 
     def __post_init__(self) -> None:
-        require_at_least(1, num_processes=self.num_processes)
-        require_at_least(0, max_restarts=self.max_restarts)
+        check_values(self)
         for name in ("ray_address", "max_restarts"):
             if getattr(self, name) is not None and self.launcher != "ray":
                 raise InputError(f"--{name} has no effect without --launcher ray. Add that, or remove it.")

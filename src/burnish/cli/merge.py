@@ -106,8 +106,9 @@ def _chat(source: str, model: Any, options: dict[str, Any]) -> Any:
 
 def _mark_classifier(config: Any, chat: Any) -> None:
     """Record in the merged config how the classifier's texts end, which an adapter keeps only in its tokenizer."""
+    from burnish.chat.loading import tokenizer_of
     from burnish.rollouts.reward_models import ENDS_WITH_EOS
 
     config.pad_token_id = config.get_text_config().pad_token_id = chat.pad_token_id
-    if getattr(chat.processing_class, "tokenizer", chat.processing_class).init_kwargs.get(ENDS_WITH_EOS):
+    if tokenizer_of(chat.processing_class).init_kwargs.get(ENDS_WITH_EOS):
         setattr(config, ENDS_WITH_EOS, True)

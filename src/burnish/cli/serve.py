@@ -6,12 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
 
-from burnish.cli.arguments import ModelConfig, init_kwargs, require_at_least
+from burnish.cli.arguments import ModelConfig, init_kwargs
 from burnish.cli.help import asks_for_help, command_help
 from burnish.cli.launching import LaunchArguments
 from burnish.cli.method import hide_loading_bars
 from burnish.cli.parser import apply_environment, fill, read_command_line
-from burnish.configs.options import option
+from burnish.configs.options import check_values, option
+from burnish.configs.types import PositiveInt
 from burnish.errors import InputError
 from burnish.runtime.logs import log
 from burnish.runtime.terminal import print_result
@@ -43,10 +44,10 @@ class LearnerArguments:
     bf16: bool | None = option(None, "Compute in bfloat16. Unset: wherever the hardware is fast at it.")
     use_cpu: bool = option(False, "Leave the GPU alone.")
     trust_remote_code: bool = option(False, "Run Python code that ships with a model or its tokenizer.")
-    micro_batch_tokens: int | None = option(None, "Tokens in one forward pass. Changes memory, not the update.")
+    micro_batch_tokens: PositiveInt | None = option(None, "Tokens in one forward pass. Changes memory, not the update.")
     fsdp: str | None = option(None, "Shard the weights, as in training.", nargs="?", const="full_shard")
-    tensor_parallel_size: int = option(1, "Processes that split each layer among them.")
-    pipeline_parallel_size: int = option(1, "Processes that each hold some of the layers. Needs megatron.")
+    tensor_parallel_size: PositiveInt = option(1, "Processes that split each layer among them.")
+    pipeline_parallel_size: PositiveInt = option(1, "Processes that each hold some of the layers. Needs megatron.")
     learner_backend: Literal["torch", "megatron"] = option("torch", "What runs the model: torch or megatron.")
     # Without a help text, --help lists these by name alone.
     fsdp_config: dict[str, Any] | str | None = None
@@ -58,8 +59,7 @@ class LearnerArguments:
     parallelism_config: ClassVar[None] = None
 
     def __post_init__(self) -> None:
-        sizes = ("micro_batch_tokens", "tensor_parallel_size", "pipeline_parallel_size")
-        require_at_least(1, **{name: getattr(self, name) for name in sizes})
+        check_values(self)
 
     def options(self) -> dict[str, Any]:
         """Return the options for a `HostedModel`."""

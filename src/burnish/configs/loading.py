@@ -21,15 +21,11 @@ def load_options(args: BaseConfig) -> tuple[dict[str, Any], bool]:
     return options, options.pop("trust_remote_code", False) is True or bool(args.trust_remote_code)
 
 
-def model_source(model: Any) -> Any:
-    return os.fspath(model) if isinstance(model, os.PathLike) else model
-
-
 def load_chat(model: Any, args: BaseConfig, processing_class: Any = None) -> Chat:
     options, trust_remote_code = load_options(args)
     assert not isinstance(args.chat_template_kwargs, str) and not isinstance(args.processor_kwargs, str)
     return Chat.load(
-        model_source(model),
+        model,
         processing_class=processing_class,
         processor_kwargs=args.processor_kwargs,
         chat_template_path=args.chat_template_path,

@@ -10,6 +10,7 @@ import subprocess
 import time
 
 from burnish.launch.job import LOOPBACK, Job, end_group, exit_status, has_stopped, open_store, passing_signals
+from burnish.runtime import num_cores
 from burnish.runtime.logs import log
 
 _PATIENCE = 10.0  # seconds for the other ranks to exit by themselves after an error
@@ -19,7 +20,7 @@ def run(job: Job, size: int) -> int:
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext
 
     store, (program, *arguments) = open_store(LOOPBACK), job.command()
-    threads = {"OMP_NUM_THREADS": str(max(_cores() // size, 1))}
+    threads = {"OMP_NUM_THREADS": str(max(num_cores() // size, 1))}
     context = SubprocessContext(
         "burnish",
         program,
@@ -61,7 +62,3 @@ def _supervise(ranks: list[subprocess.Popen[bytes]], received: list[int]) -> lis
         if any(status and not has_stopped(status) for status in statuses):
             deadline = min(deadline, time.monotonic() + _PATIENCE)
         time.sleep(0.05)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

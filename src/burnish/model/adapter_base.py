@@ -24,6 +24,7 @@ from torch import Tensor
 
 from burnish.errors import InputError
 from burnish.model.quantized import quantized_like
+from burnish.runtime.files import write_json
 from burnish.runtime.hub import ADAPTER_CONFIG, BASE_FILE, BASE_FORMAT_VERSION, find_file
 from burnish.runtime.logs import log, warn_once
 
@@ -139,9 +140,9 @@ def save_base(inner: Any, folder: Path, destination: Destination) -> None:
     differs = base.digest or config or base.lacks_stops or destination.is_own_tokenizer
     if differs and (made := _make_folder(inner, base, config, folder, destination)):
         adapter["base_model_name_or_path"], record["folder"] = str(made), made.name
-    _write(folder / ADAPTER_CONFIG, adapter)
+    write_json(folder / ADAPTER_CONFIG, adapter, sort_keys=True)
     if record["folder"] or base.quantization:
-        _write(folder / BASE_FILE, {"format_version": BASE_FORMAT_VERSION} | record)
+        write_json(folder / BASE_FILE, {"format_version": BASE_FORMAT_VERSION} | record, sort_keys=True)
 
 
 def name_published_base(folder: Path) -> None:
@@ -150,7 +151,7 @@ def name_published_base(folder: Path) -> None:
     if record and not record["own_weights"]:
         adapter = _read(folder / ADAPTER_CONFIG)
         (folder / ADAPTER_CONFIG).unlink()
-        _write(folder / ADAPTER_CONFIG, adapter | {"base_model_name_or_path": record["name"]})
+        write_json(folder / ADAPTER_CONFIG, adapter | {"base_model_name_or_path": record["name"]}, sort_keys=True)
 
 
 def _make_folder(inner: Any, base: Base, config: dict[str, Any], folder: Path, destination: Destination) -> Path | None:
@@ -260,7 +261,3 @@ def _digest(weights: Mapping[str, Tensor]) -> str:
 
 def _read(file: Path) -> dict[str, Any]:
     return dict(json.loads(file.read_bytes()))
-
-
-def _write(file: Path, value: Mapping[str, Any]) -> None:
-    file.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n", encoding="utf-8")

@@ -7,7 +7,6 @@ import base64
 import gzip
 import hashlib
 import json
-import uuid
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.resources import files
@@ -18,6 +17,7 @@ from typing import Any
 from burnish.errors import InputError
 from burnish.report.comparison import compare
 from burnish.report.contents import describe, sampled_steps
+from burnish.runtime.files import replacing
 from burnish.runtime.records import Record
 from burnish.runtime.redaction import without_secrets
 
@@ -35,12 +35,8 @@ def write_report(records: Sequence[Record], output: Path, *, asked_for: bool = T
             raise InputError(f"{output} exists and is not an earlier report. Give --output another file name.")
         target = output.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
-        try:
+        with replacing(target) as partial:
             partial.write_bytes(_render(records).encode())
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write {output}: {error.strerror}. Give --output another place.") from error
 

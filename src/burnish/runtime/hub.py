@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from burnish.errors import InputError, first_line
+from burnish.errors import InputError, first_line, unknown_format
 from burnish.runtime.logs import warn_once
 
 T = TypeVar("T")
@@ -21,6 +21,11 @@ _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "adapter_model.
 def pick_hub_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
     """Return those of a model's loading options that say where its files are."""
     return {key: value for key, value in (options or {}).items() if key in _HUB_OPTIONS and value is not None}
+
+
+def portable(hub: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the hub options that also hold for another repository."""
+    return {key: value for key, value in hub.items() if key not in ("revision", "subfolder")}
 
 
 def load_pretrained(loader: Callable[..., T], name: str, *, trust_remote_code: bool, **options: Any) -> T:
@@ -74,7 +79,7 @@ def read_base(adapter: str, **hub: Any) -> dict[str, Any]:
     """Return the keys of `BASE_FILE` for any adapter. "weights" is where its base is to be loaded from."""
     config, base = read_json(adapter, ADAPTER_CONFIG, **hub), read_json(adapter, BASE_FILE, **hub)
     if base.get("format_version", BASE_FORMAT_VERSION) != BASE_FORMAT_VERSION:
-        raise InputError(f"{BASE_FILE} in {adapter} has a format that this burnish cannot read. Upgrade burnish.")
+        raise unknown_format(f"{BASE_FILE} in {adapter}", base["format_version"], BASE_FORMAT_VERSION)
     named = config.get("base_model_name_or_path")
     base = {"name": named, "revision": config.get("revision")} | base
     if not (folder := base.get("folder")) or Path(named or "").name != folder:  # then the user has named another

@@ -14,7 +14,8 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
-from burnish.errors import InputError
+from burnish.errors import InputError, unknown_format
+from burnish.runtime.files import write_json
 from burnish.runtime.redaction import without_secrets
 
 FORMAT_VERSION = 1
@@ -85,8 +86,7 @@ def write_run(folder: Path, run: Json) -> None:
     """Replace `run.json` at once, so that a reader or a kill finds it whole."""
     folder.mkdir(parents=True, exist_ok=True)
     partial = folder / f".{RUN}"
-    text = json.dumps(_shareable({"format_version": FORMAT_VERSION} | run), indent=1)
-    partial.write_text(text + "\n", encoding="utf-8")
+    write_json(partial, _shareable({"format_version": FORMAT_VERSION} | run), indent=1)
     partial.replace(folder / RUN)
 
 
@@ -152,8 +152,7 @@ def _read_run(path: Path) -> Json:
     except ValueError as error:
         where = f" at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
         raise InputError(f"{path} is damaged{where}, or is not a run's record: {_fault(error)}.") from None
-    version = run["format_version"]
-    raise InputError(f"{path} has format version {version}, and this burnish reads {FORMAT_VERSION}. Upgrade burnish.")
+    raise unknown_format(path, run["format_version"], FORMAT_VERSION)
 
 
 def _read_lines(path: Path, shape: Json) -> list[Json]:

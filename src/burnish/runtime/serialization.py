@@ -15,7 +15,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from burnish.errors import InputError
+from burnish.errors import InputError, unknown_format
 from burnish.sequence import Media, Sequence, Teacher
 
 State = dict[str, Any]
@@ -59,7 +59,7 @@ def load_state(path: str | os.PathLike[str], *, mapped: bool = False) -> Any:
     with safe_open(path, "pt") as file:
         metadata = file.metadata()
         if int(metadata["format_version"]) > FORMAT_VERSION:
-            raise InputError(f"{path} was written by a newer burnish. Upgrade to read it.")
+            raise unknown_format(path, metadata["format_version"], FORMAT_VERSION)
         tensors = {key: tensor if mapped else tensor.clone() for key, tensor in file.get_tensors().items()}
         return unflatten(json.loads(metadata["tree"]), tensors)
 

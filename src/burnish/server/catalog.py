@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from burnish.errors import InputError
+from burnish.errors import InputError, unknown_format
 from burnish.training.checkpoint import disk, marker
 
 FORMAT_VERSION = 1
@@ -237,9 +237,7 @@ class Catalog:
 def _prepare(index: sqlite3.Connection, folder: Path) -> None:
     (version,) = index.execute("PRAGMA user_version").fetchone()
     if version > FORMAT_VERSION:
-        raise InputError(
-            f"{folder / INDEX} has format {version}, and this burnish reads format {FORMAT_VERSION}. Upgrade burnish."
-        )
+        raise unknown_format(folder / INDEX, version, FORMAT_VERSION)
     tables = {name for (name,) in index.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
     if tables != ({"runs", "checkpoints", "garbage"} if version else set()):
         raise InputError(f"{folder / INDEX} belongs to another program. Choose another folder.")

@@ -24,10 +24,10 @@ from burnish.server.hosted_model import HostedModel, RankGroup
 from burnish.server.settings import Limits, listen, url_of
 from burnish.server.tinker.app import build_app
 from burnish.server.tinker.service import AUTOSAVE_HINT, Service
+from burnish.training.interruptions import ECHO_SECONDS
 
 _TICK = 0.1  # seconds, as are the others
 _SWEEP = 60.0
-_ECHO = 1.0  # within which a launcher may pass on a Ctrl-C that has come here too
 _KEEP_ALIVE = 600  # longer than clients keep an idle connection, or one could close just as it is used again
 
 
@@ -89,7 +89,7 @@ def _catch_signals() -> list[int]:
         nonlocal first_at
         first_at = first_at or time.monotonic()
         received.append(number)
-        if number == signal.SIGINT and time.monotonic() - first_at > _ECHO:
+        if number == signal.SIGINT and time.monotonic() - first_at > ECHO_SECONDS:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 

@@ -11,14 +11,14 @@ from torch import nn
 
 from burnish.chat import Chat
 from burnish.configs.base import BaseConfig, ReferenceOptions
-from burnish.configs.loading import load_options, model_source
+from burnish.configs.loading import load_options
 from burnish.configs.parallel import fsdp_settings
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.model.layouts import Layout
 from burnish.model.load import has_scalar_head
 from burnish.rollouts.rollouts import RewardModelSettings, Rollouts
-from burnish.runtime.hub import pick_hub_options
+from burnish.runtime.hub import pick_hub_options, portable
 from burnish.runtime.logs import warn_once
 from burnish.sequence import Prompt
 from burnish.training.split import Split
@@ -48,7 +48,7 @@ def load_learner(
     (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
     checkpointing = (fsdp_settings(args) or {}).get("activation_checkpointing") or args.activation_checkpointing
     return Learner(
-        model_source(model),
+        model,
         peft_config=peft_config,
         model_init_kwargs=options or None,
         trust_remote_code=trust_remote_code,
@@ -71,7 +71,7 @@ def load_reference(learner: Learner, args: BaseConfig, ref_model: Any = None) ->
     if ref_model is None:
         learner.snapshot("reference")
         return
-    learner.attach("reference", model_source(ref_model), trust_remote_code=load_options(args)[1])
+    learner.attach("reference", ref_model, trust_remote_code=load_options(args)[1])
     if isinstance(args, ReferenceOptions) and args.sync_ref_model and args.ref_model_mixup_alpha < 1:
         try:  # a move of no length, so that a misfit shows now and not at the first sync
             learner.snapshot("reference", mix=0)
@@ -85,9 +85,7 @@ def load_reference(learner: Learner, args: BaseConfig, ref_model: Any = None) ->
 def set_rewards(rollouts: Rollouts, args: BaseConfig, reward_funcs: Any, processing_classes: Any = None) -> None:
     """Give `rollouts` its reward functions, loading any reward models among them."""
     options, trust_remote_code = load_options(args)
-    # A revision or a subfolder is the policy's alone.
-    hub = {key: value for key, value in pick_hub_options(options).items() if key not in ("revision", "subfolder")}
-    hub["trust_remote_code"] = trust_remote_code
+    hub = portable(pick_hub_options(options)) | {"trust_remote_code": trust_remote_code}
     settings = RewardModelSettings(use_cpu=args.use_cpu, bf16=args.bf16, options=hub)
     rollouts.set_rewards(reward_funcs, processing_classes, args.reward_weights, settings)
 

@@ -8,7 +8,7 @@ from burnish.chat import Chat
 from burnish.chat.loading import load_processing_class, name_of, tokenizer_of
 from burnish.configs.base import BaseConfig
 from burnish.configs.distillation import TeacherOptions
-from burnish.configs.loading import load_options, model_source
+from burnish.configs.loading import load_options
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.runtime.hub import pick_hub_options
@@ -67,7 +67,7 @@ class Teachers:
                 options = {"dtype": learner.policy.dtype} | self._options
             elif self._options:
                 warn_once("teacher_model_init_kwargs and teacher_model_revision do not apply to a loaded teacher.")
-            learner.attach(name, model_source(model), trust_remote_code=self._trusted, model_init_kwargs=options)
+            learner.attach(name, model, trust_remote_code=self._trusted, model_init_kwargs=options)
 
 
 def _tokens_by_id(processing_class: Any) -> dict[int, str]:

@@ -20,7 +20,7 @@ from burnish.runtime.logs import log
 from burnish.training.checkpoint.marker import Checkpoint
 
 _NOTICE = b"\nburnish: Saving once this step is done. Interrupt again to give the step up.\n"
-_ECHO_SECONDS = 1.0  # a scheduler signals every process, and a launcher passes the same signal on to its children
+ECHO_SECONDS = 1.0  # a scheduler signals every process, and a launcher passes the same signal on to its children
 _HANG_UP = getattr(signal, "SIGHUP", None)  # which Windows lacks
 _HELD = (signal.SIGINT, signal.SIGTERM, *filter(None, [_HANG_UP]))
 _usual_handlers: dict[int, Any] = {}  # the process's own handlers, while ours stand in for them
@@ -89,7 +89,7 @@ class Signals:
     def _hold_again(self, number: int) -> None:
         """Let a second signal act, unless it repeats the first, as a launcher or a closing terminal does."""
         is_typed = number == signal.SIGINT and self._world.size == 1
-        if number == _HANG_UP or not (is_typed or time.monotonic() - self._came_at > _ECHO_SECONDS):
+        if number == _HANG_UP or not (is_typed or time.monotonic() - self._came_at > ECHO_SECONDS):
             return
         _restore(signal.SIGINT, signal.SIGTERM)
         if self._world.size == 1:

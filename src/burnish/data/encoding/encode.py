@@ -12,7 +12,7 @@ import numpy as np
 
 from burnish.chat import Chat, unread
 from burnish.data.encoding.chunks import EncodedChunk, EncodingTotals, encode_chunk
-from burnish.data.encoding.workers import Workers, can_fork, num_cores
+from burnish.data.encoding.workers import Workers, can_fork
 from burnish.data.formats.base import Format
 from burnish.data.readers.media_files import MediaLoader
 from burnish.data.readers.rows import Chunk, Row, Rows, TakenRows
@@ -25,6 +25,7 @@ from burnish.data.store.examples import Examples, MediaRows, StoreWriter, found_
 from burnish.distributed.collectives import together
 from burnish.distributed.world import world
 from burnish.errors import InputError
+from burnish.runtime import num_cores
 from burnish.runtime.logs import log, recording, replay, warn_once
 from burnish.runtime.progress import Progress
 from burnish.sequence import Unit

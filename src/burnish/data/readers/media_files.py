@@ -20,6 +20,7 @@ from PIL import Image
 
 from burnish.chat import media
 from burnish.errors import InputError
+from burnish.runtime.files import replacing
 
 MAX_DOWNLOAD_BYTES = 100_000_000
 TIMEOUT_SECONDS = 30
@@ -37,9 +38,8 @@ class Spool:
         path = Path(tempfile.gettempdir(), self._name, hashlib.sha256(key).hexdigest())
         if not path.exists():
             path.parent.mkdir(mode=0o700, exist_ok=True)
-            partial = path.with_suffix(f".{uuid.uuid4().hex}")
-            partial.write_bytes(content())
-            partial.replace(path)
+            with replacing(path) as partial:
+                partial.write_bytes(content())
         return path
 
 

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import time
-import uuid
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import IO
 
 from burnish.data.store.examples import FORMAT_VERSION, Examples, verify
 from burnish.runtime import version_of
+from burnish.runtime.files import replacing
 from burnish.runtime.logs import log
 
 _LIBRARIES = ("burnish", "datasets", "jinja2", "pyarrow", "tokenizers", "transformers")
@@ -53,14 +53,12 @@ def load(path: Path) -> Examples | None:
 
 def save(path: Path, store: IO[bytes]) -> None:
     """Copy a store into the cache, naming it only once it is whole. Runs that race write the same content."""
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # tokens are as private as their text
         _remove_unused(path.parent)
-        with partial.open("xb") as file:
+        with replacing(path) as partial, partial.open("xb") as file:
             store.seek(0)
             shutil.copyfileobj(store, file)
-        partial.replace(path)
     except OSError as error:
         log.warning(
             "Cannot write to the cache in %s (%s), so the next run will encode the rows again. "
@@ -68,9 +66,6 @@ def save(path: Path, store: IO[bytes]) -> None:
             path.parent,
             _reason(error),
         )
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 def _remove_unused(folder: Path) -> None:

@@ -12,7 +12,8 @@ from safetensors import SafetensorError, safe_open
 
 from burnish.distributed.collectives import on_first, together
 from burnish.distributed.world import ALONE, World
-from burnish.errors import InputError
+from burnish.errors import InputError, unknown_format
+from burnish.runtime.files import write_json
 from burnish.runtime.serialization import SHARDS_SUFFIX
 
 MARKER = "burnish_checkpoint.json"
@@ -50,7 +51,7 @@ def seal(folder: Path, step: int, *, resumable: bool, world: World = ALONE) -> N
     files = {path.as_posix(): found[path] for path in paths}
     marker = {"format_version": version, "step": step, "resumable": resumable, "files": files}
     marker["xxh128"] = _own_checksum(marker)
-    on_first(world, lambda: (folder / MARKER).write_text(json.dumps(marker, indent=1) + "\n", encoding="utf-8"))
+    on_first(world, lambda: write_json(folder / MARKER, marker, indent=1))
 
 
 def verify(folder: Path) -> Checkpoint:
@@ -84,10 +85,7 @@ def _read(folder: Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError):
         raise DamagedError(folder, f"{MARKER} is cut short or altered") from None
     if newer:
-        raise InputError(
-            f"{folder} has checkpoint format {marker['format_version']}, and this burnish reads format "
-            f"{FORMAT_VERSION}. Upgrade burnish."
-        )
+        raise unknown_format(folder, marker["format_version"], FORMAT_VERSION)
     step = marker.get("step")
     bare = isinstance(step, int) and marker == {"format_version": 1, "step": step, "resumable": False}
     if not bare and marker.get("xxh128") != _own_checksum(marker):

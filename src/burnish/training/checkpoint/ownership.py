@@ -13,6 +13,7 @@ from pathlib import Path
 from burnish.distributed.collectives import on_first
 from burnish.distributed.world import ALONE, World
 from burnish.errors import InputError
+from burnish.runtime.files import write_json
 from burnish.runtime.hub import ADAPTER_CONFIG, BASE_FILE, read_base
 from burnish.runtime.logs import log
 from burnish.training.checkpoint.disk import Change, changing, is_locked_here, locked
@@ -82,7 +83,7 @@ def read_manifest(folder: Path) -> dict[str, Written]:
 
 def write_manifest(folder: Path, files: dict[str, Written]) -> None:
     stored = {"format_version": FORMAT_VERSION, "files": {name: asdict(files[name]) for name in sorted(files)}}
-    (folder / MANIFEST).write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
+    write_json(folder / MANIFEST, stored, indent=1)
 
 
 def files_in(folder: Path) -> list[str]:

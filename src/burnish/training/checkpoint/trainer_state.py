@@ -11,6 +11,7 @@ from transformers import EarlyStoppingCallback, TrainerState
 from transformers.trainer_callback import ExportableState
 
 from burnish.errors import first_line
+from burnish.runtime.files import write_json
 from burnish.runtime.logs import log, warn_once
 from burnish.runtime.redaction import HIDDEN, redacted, without_secrets
 
@@ -26,8 +27,7 @@ def write_trainer_state(state: TrainerState, callbacks: Iterable[Any], folder: P
     }
     values = {field.name: getattr(state, field.name) for field in fields(state)}
     values["log_history"] = without_secrets(state.log_history)
-    text = json.dumps(values, indent=2, skipkeys=True, default=_loggable)
-    (folder / FILE).write_text(text + "\n", encoding="utf-8")
+    write_json(folder / FILE, values, skipkeys=True, default=_loggable)
 
 
 def read_trainer_state(state: TrainerState, folder: Path) -> None:
