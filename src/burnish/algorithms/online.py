@@ -4,12 +4,14 @@ import math
 from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from burnish.algorithms.base import Algorithm, Step
+from burnish.algorithms.old_logprobs import StaleCorrection
 from burnish.algorithms.weighting import BatchPart, num_counted
 from burnish.data import Order, Prompts
+from burnish.learner import Learner
 from burnish.objectives import Loss
 from burnish.objectives.reductions import Reduction
 from burnish.rollouts.collector import Collected, Collector
@@ -47,21 +49,33 @@ class GenerationSettings:
         )
 
 
+@dataclass(frozen=True)
+class OnlineSetup:
+    """What every `Online` algorithm is given: what to sample, when, and the learner that trains on it."""
+
+    prompts: Prompts
+    learner: Learner
+    collect: Collector
+    generation: GenerationSettings
+    correct: StaleCorrection | None  # for a loss that has no ratio
+
+
+@dataclass(kw_only=True)
 class Online(Algorithm):
     """Samples generation batches on schedule, and hands each step its parts of them.
 
     A subclass defines `make_batch`, which runs once for each batch, and `units`, which runs once for each step.
     """
 
+    setup: OnlineSetup
     loss: Loss
     reduction: Reduction = "sequence"
-    prefetcher: RolloutPrefetcher
+    prefetcher: RolloutPrefetcher = field(init=False)
 
-    def __init__(self, prompts: Prompts, collect: Collector, generation: GenerationSettings) -> None:
-        self._prompts, self._collect, self._num_generations = prompts, collect, generation.num_generations
-        self.schedule = GenerationSchedule(len(prompts), generation)
+    def __post_init__(self) -> None:
+        self.schedule = GenerationSchedule(len(self.setup.prompts), self.setup.generation)
         self.prefetcher = RolloutPrefetcher(
-            generation.max_staleness, self.schedule, lambda batch: self.request(self.schedule.rows(batch))
+            self.setup.generation.max_staleness, self.schedule, lambda batch: self.request(self.schedule.rows(batch))
         )
         self.steps_per_epoch = self.schedule.steps_per_epoch
         self._batch: list[Sequence] = []  # the latest, while a later step will use it
@@ -105,7 +119,8 @@ class Online(Algorithm):
         self._batch = state["batch"]
 
     def request(self, rows: list[int]) -> BatchRequest:
-        return BatchRequest(self._collect, [self._prompts[row] for row in rows], self._num_generations)
+        setup = self.setup
+        return BatchRequest(setup.collect, [setup.prompts[row] for row in rows], setup.generation.num_generations)
 
     def sample(self, rows: list[int]) -> list[list[Episode]]:
         """Sample a group of episodes for each of these rows, outside the schedule."""

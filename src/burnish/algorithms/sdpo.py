@@ -6,7 +6,7 @@ from functools import cache, partial
 from statistics import fmean
 
 from burnish.algorithms.credit import defined, function_metrics, scores_of, weighted_rewards
-from burnish.algorithms.self_distillation import SelfDistillation, SelfDistillationSetup
+from burnish.algorithms.self_distillation import SelfDistillation
 from burnish.algorithms.weighting import BatchPart, weigh
 from burnish.chat import Chat
 from burnish.data import PromptRow
@@ -72,48 +72,44 @@ class Reprompter:
         return _THINKING.sub("", text).strip() if self.remove_thinking else text
 
 
-@dataclass(frozen=True, kw_only=True)
-class SDPOSettings:
+@dataclass(kw_only=True)
+class SDPO(SelfDistillation):
     reprompter: Reprompter
     success_threshold: float
     max_reprompt_length: int
-    reduction: Reduction  # of the policy loss
+    policy_reduction: Reduction
     scale_rewards: Scale
     mask_truncated_completions: bool
     patience: int  # generation batches in a row with nothing to distil, before a warning. 0: never.
-
-
-class SDPO(SelfDistillation):
     name, headline = "sdpo", "self_distillation/reward_mean"
 
-    def __init__(self, setup: SelfDistillationSetup, settings: SDPOSettings) -> None:
-        super().__init__(setup)
-        assert setup.collect.rewards is not None
-        self._settings, self._functions = settings, setup.collect.rewards
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        assert self.setup.collect.rewards is not None
+        self._functions = self.setup.collect.rewards
         self._num_batches = self._num_without_hints = 0
 
     def make_batch(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
-        settings = self._settings
         prompts = [self.setup.prompts[row] for row in rows]  # afresh, since a reward function may have edited its own
         rewards = weighted_rewards(episodes, self._functions.weights)
-        succeeded = rewards >= settings.success_threshold
-        hints = list(map(settings.reprompter.hints, prompts, episodes, succeeded.tolist()))
+        succeeded = rewards >= self.success_threshold
+        hints = list(map(self.reprompter.hints, prompts, episodes, succeeded.tolist()))
         batch = [sequence for group in map(self._group, prompts, episodes, hints) for sequence in group]
         metrics = _hint_metrics(hints, batch)
         metrics["success_group_fraction"] = float(succeeded.any(-1).double().mean())
         self.record(self.measure_rewards(episodes) | _prefixed(metrics))
-        if settings.reprompter.use_feedback and not (self._num_batches or metrics["feedback_available_fraction"]):
+        if self.reprompter.use_feedback and not (self._num_batches or metrics["feedback_available_fraction"]):
             warn_once(
                 "include_environment_feedback is set, but no sample of the first batch had any. Add the column "
                 '\'privileged_context\', or have a reward return {"reward": ..., "feedback": "..."}.'
             )
         self._count_batch(any(sequence.columns["distillation_mask"] for sequence in batch))
-        advantages = group_advantages(rewards, settings.scale_rewards).flatten().tolist()
+        advantages = group_advantages(rewards, self.scale_rewards).flatten().tolist()
         return self.with_old_logprobs([s.with_columns(advantages=a) for s, a in zip(batch, advantages, strict=True)])
 
     def weighed(self, parts: list[BatchPart]) -> list[BatchPart]:
         max_length = self.setup.collect.params.max_tokens or 1
-        return weigh(super().weighed(parts), self._settings.reduction, max_length=max_length)
+        return weigh(super().weighed(parts), self.policy_reduction, max_length=max_length)
 
     def measure_rewards(self, groups: list[list[Episode]]) -> dict[str, float]:
         scores, names = scores_of(groups), self._functions.names
@@ -134,22 +130,22 @@ class SDPO(SelfDistillation):
             self._warn()
 
     def _group(self, row: PromptRow, group: list[Episode], hints: list[Hint]) -> list[Sequence]:
-        settings, positions = self._settings, self.setup.learner.policy.max_positions
-        reprompt, sequences = cache(partial(settings.reprompter.prompt, row)), []
+        positions = self.setup.learner.policy.max_positions
+        reprompt, sequences = cache(partial(self.reprompter.prompt, row)), []
         for episode, hint in zip(group, hints, strict=True):
             teacher_prompt = None
             if hint and episode.prompt is not None:  # an environment has added to it
-                teacher_prompt = settings.reprompter.prompt(replace(row, prompt=episode.prompt), hint)
+                teacher_prompt = self.reprompter.prompt(replace(row, prompt=episode.prompt), hint)
             elif hint:
                 teacher_prompt = reprompt(hint)
-            room = positions - len(continuation(episode)) if positions else settings.max_reprompt_length
-            if teacher_prompt is not None and len(teacher_prompt.tokens) > min(room, settings.max_reprompt_length):
+            room = positions - len(continuation(episode)) if positions else self.max_reprompt_length
+            if teacher_prompt is not None and len(teacher_prompt.tokens) > min(room, self.max_reprompt_length):
                 teacher_prompt = None
                 warn_once(
                     "Some of the teacher's prompts exceed max_reprompt_len or the model's positions. Cutting would "
                     "lose the question, so those samples are not distilled: see self_distillation/overlong_fraction."
                 )
-            kept = not (settings.mask_truncated_completions and episode.finish_reason == "length")
+            kept = not (self.mask_truncated_completions and episode.finish_reason == "length")
             sequence = self.with_teacher(episode.sequence, teacher_prompt)
             sequences.append(sequence.with_columns(mask=kept, distillation_mask=kept and teacher_prompt is not None))
         return sequences
@@ -157,11 +153,11 @@ class SDPO(SelfDistillation):
     def _count_batch(self, has_hints: bool) -> None:
         self._num_batches += 1
         self._num_without_hints = 0 if has_hints else self._num_without_hints + 1
-        if self._num_without_hints == self._settings.patience:
+        if self._num_without_hints == self.patience:
             self._warn()
 
     def _warn(self) -> None:
-        if self._settings.patience and self.loss.fraction:
+        if self.patience and self.loss.fraction:
             warn_once(
                 "Nothing is being distilled: no recent sample had a solution or feedback to show the teacher. Lower "
                 "success_reward_threshold, raise num_generations, or set include_environment_feedback."

@@ -7,16 +7,14 @@ from typing import ClassVar
 
 import numpy as np
 
-from burnish.algorithms.old_logprobs import StaleCorrection, require_sampler_logprobs
-from burnish.algorithms.online import GenerationSettings, Online
+from burnish.algorithms.old_logprobs import require_sampler_logprobs
+from burnish.algorithms.online import Online
 from burnish.algorithms.weighting import BatchPart, as_units, weigh
-from burnish.data import PromptRow, Prompts
+from burnish.data import PromptRow
 from burnish.data.formats.prompts import encode_reworded, privileged_context
-from burnish.learner import Learner
-from burnish.objectives import CrossEntropy, Head
+from burnish.objectives import Head
 from burnish.objectives.distillation import SelfDistillationLoss
 from burnish.objectives.mismatch import Scope
-from burnish.rollouts.collector import Collector
 from burnish.rollouts.prefetch import BatchRequest
 from burnish.runtime.logs import warn_once
 from burnish.sequence import Episode, Prompt, Sequence, Teacher, Unit
@@ -24,30 +22,17 @@ from burnish.sequence import Episode, Prompt, Sequence, Teacher, Unit
 _SHORTEST_LINE = 10  # characters
 
 
-@dataclass(frozen=True, kw_only=True)
-class SelfDistillationSetup:
-    prompts: Prompts
-    learner: Learner
-    collect: Collector
-    generation: GenerationSettings
-    loss: SelfDistillationLoss
-    teacher: str  # "policy", or the name of one of the learner's snapshots
-    correct: StaleCorrection | None  # used if the loss has no ratio
-
-
+@dataclass(kw_only=True)
 class SelfDistillation(Online):
     """The base of SDFT and SDPO, whose `make_batch` gives each sequence a teacher and a `distillation_mask`."""
 
     loss: SelfDistillationLoss
+    teacher: str  # "policy", or the name of one of the learner's snapshots
     name: ClassVar[str]
-
-    def __init__(self, setup: SelfDistillationSetup) -> None:
-        super().__init__(setup.prompts, setup.collect, setup.generation)
-        self.setup, self.loss = setup, setup.loss
 
     def with_teacher(self, sequence: Sequence, teacher_prompt: Prompt | None) -> Sequence:
         view = None if teacher_prompt is None else sequence.after(teacher_prompt)
-        return replace(sequence, teacher=Teacher(self.setup.teacher, view))
+        return replace(sequence, teacher=Teacher(self.teacher, view))
 
     def with_old_logprobs(self, batch: list[Sequence]) -> list[Sequence]:
         if self.loss.stale:
@@ -69,7 +54,7 @@ class SelfDistillation(Online):
         sequences = [sequence for (sequence,) in as_units(self.weighed(parts), weights=weights)]
         if self.loss.divergence is None and self.loss.fraction:  # at every use, since the teacher may move
             views = [sequence.teacher.view or sequence for sequence in sequences]
-            sequences = self._with_logprobs("teacher_logprobs", sequences, views, self.setup.teacher)
+            sequences = self._with_logprobs("teacher_logprobs", sequences, views, self.teacher)
         units: list[Unit] = [(sequence,) for sequence in sequences]
         if self.setup.correct and self.loss.ratio_cap is None and self.loss.fraction:
             scope: Scope = "context" if self.loss.divergence else "prefix"
@@ -86,22 +71,23 @@ class SelfDistillation(Online):
         return [s.with_columns(**{name: found.logprobs.numpy()}) for s, found in zip(batch, scores, strict=True)]
 
 
+@dataclass(kw_only=True)
 class SDFT(SelfDistillation):
     """Matches what the model says after a demonstration. Examples hold the student's prompt, then the teacher's."""
 
+    template: str
+    generate_from_teacher: bool
+    num_skipped: int  # the first targets of a completion, which are not distilled
     name = "sdft"
 
-    def __init__(
-        self, setup: SelfDistillationSetup, *, template: str, generate_from_teacher: bool, num_skipped: int
-    ) -> None:
-        super().__init__(setup)
-        self._template, self._from_teacher, self._num_skipped = template, generate_from_teacher, num_skipped
-        if generate_from_teacher:  # the student's logprobs are after another prompt than the sampler's
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.generate_from_teacher:  # the student's logprobs are after another prompt than the sampler's
             self.loss = replace(self.loss, ratio_cap=None)
 
     def request(self, rows: list[int]) -> BatchRequest:
         request = super().request(rows)
-        if not self._from_teacher:
+        if not self.generate_from_teacher:
             return request
         pairs = zip(request.rows, map(self._teacher_prompt, rows), strict=True)
         sampled_rows = [replace(row, tokens=prompt.tokens, media=prompt.media) for row, prompt in pairs]
@@ -117,7 +103,7 @@ class SDFT(SelfDistillation):
         return self.with_old_logprobs(batch)
 
     def as_sampled(self, sequence: Sequence) -> Sequence:
-        return (sequence.teacher.view or sequence) if self._from_teacher else sequence
+        return (sequence.teacher.view or sequence) if self.generate_from_teacher else sequence
 
     def _teacher_prompt(self, row: int) -> Prompt:
         return self.setup.prompts.examples[row][1].prompt
@@ -126,38 +112,27 @@ class SDFT(SelfDistillation):
         sequence, chat, opened = episode.sequence, self.setup.collect.chat, episode.prompt
         if opened is not None:  # an environment has added to the prompt, and both must read that
             teacher_prompt = self._for_teacher(replace(row, prompt=opened))
-        if self._from_teacher:
+        if self.generate_from_teacher:
             served = row.served if opened is None else chat.prompt(opened, **row.options)
             sequence = sequence.after(served).with_columns(**sequence.columns)
         return self.with_teacher(sequence, teacher_prompt).with_columns(
-            distillation_mask=np.arange(len(sequence.at)) >= self._num_skipped
+            distillation_mask=np.arange(len(sequence.at)) >= self.num_skipped
         )
 
     def _for_teacher(self, row: PromptRow) -> Prompt:
         fields = {"privileged_context": privileged_context(row.columns) or ""}
-        return encode_reworded(self.setup.collect.chat, row.prompt, row.options, self._template, fields)
+        return encode_reworded(self.setup.collect.chat, row.prompt, row.options, self.template, fields)
 
 
+@dataclass(kw_only=True)
 class SSD(Online):
     """Fine-tunes the model on its own samples, with no reward."""
 
-    reduction = "token"
-
-    def __init__(
-        self,
-        prompts: Prompts,
-        collect: Collector,
-        generation: GenerationSettings,
-        *,
-        filter_empty: bool,
-        correct: StaleCorrection | None,
-    ) -> None:
-        super().__init__(prompts, collect, generation)
-        self._filter_empty, self._correct, self.loss = filter_empty, correct, CrossEntropy()
+    filter_empty: bool
 
     def make_batch(self, rows: list[int], episodes: list[list[Episode]]) -> list[Sequence]:
         batch = [episode.sequence for group in episodes for episode in group]
-        kept = [not (self._filter_empty and _is_stub(self._collect.chat.decode(s.targets))) for s in batch]
+        kept = [not (self.filter_empty and _is_stub(self.setup.collect.chat.decode(s.targets))) for s in batch]
         self.record({"ssd/active_sample_ratio": fmean(kept)})
         if not any(kept):
             warn_once(
@@ -168,8 +143,8 @@ class SSD(Online):
 
     def units(self, parts: list[BatchPart]) -> list[Unit]:
         units = as_units(weigh(parts, self.reduction))
-        if self._correct:
-            units, metrics = self._correct(units, "prefix")
+        if self.setup.correct:
+            units, metrics = self.setup.correct(units, "prefix")
             self.record(metrics)
         return units
 

@@ -111,7 +111,7 @@ def _rollouts(
 ) -> "Rollouts":
     from transformers import TrainerState
 
-    from burnish.rollouts.rollouts import RewardModelSettings, Rollouts
+    from burnish.rollouts.rollouts import Rollouts
 
     check_values(limits)
     rollouts = Rollouts(**agent.trainer_arguments(), environment_timeout=limits.environment_timeout, seed=seed)
@@ -119,8 +119,8 @@ def _rollouts(
     if not ((funcs := reward.trainer_arguments()["reward_funcs"]) or rollouts.environment_rewards):
         raise InputError(NO_REWARDS)
     trusted = model.options()["trust_remote_code"]
-    settings = RewardModelSettings(use_cpu=model.use_cpu, bf16=model.bf16, options={"trust_remote_code": trusted})
-    rollouts.set_rewards(funcs, None, own.reward_weights, settings)
+    loading = {"use_cpu": model.use_cpu, "bf16": model.bf16, "trust_remote_code": trusted}
+    rollouts.set_rewards(funcs, None, own.reward_weights, **loading)
     return rollouts
 
 

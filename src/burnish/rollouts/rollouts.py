@@ -37,13 +37,6 @@ class RolloutSettings:
     in_lockstep: bool = False  # slower with slow tools, but even the last bits of logprobs are repeatable
 
 
-@dataclass(frozen=True, kw_only=True)
-class RewardModelSettings:
-    use_cpu: bool
-    bf16: bool | None
-    options: dict[str, Any]  # trust_remote_code, and any hub options that hold for every repository
-
-
 class Rollouts:
     """All that turns prompts into scored episodes. A method that never samples has an empty one.
 
@@ -92,10 +85,8 @@ class Rollouts:
     def reward_models(self) -> list[RewardModel]:
         return [func for func in self.rewards.funcs if isinstance(func, RewardModel)] if self.rewards else []
 
-    def set_rewards(
-        self, reward_funcs: Any, processing_classes: Any, weights: list[float] | None, settings: RewardModelSettings
-    ) -> None:
-        """Score episodes with these functions and models, beside the rewards that environments give."""
+    def set_rewards(self, reward_funcs: Any, processing_classes: Any, weights: list[float] | None, **load: Any) -> None:
+        """Score episodes with these functions and models, beside environments' rewards. `load` is for the models."""
         if reward_funcs is None and not self.environment_rewards:
             raise InputError("reward_funcs is missing. Give a function that scores completions, or a list of them.")
         funcs, tokenizers = as_list(reward_funcs), as_list(processing_classes)
@@ -104,7 +95,7 @@ class Rollouts:
                 f"reward_processing_classes has {len(tokenizers)} entries for {len(funcs)} rewards. "
                 "Give one for each, with None for a function or for a model's own tokenizer."
             )
-        loaded = [_load_reward(func, tokenizer, settings) for func, tokenizer in zip_longest(funcs, tokenizers)]
+        loaded = [_load_reward(func, tokenizer, **load) for func, tokenizer in zip_longest(funcs, tokenizers)]
         self.rewards = Rewards(loaded, weights, self.environment_rewards)
 
     def empty_row(self) -> dict[str, Any] | None:
@@ -214,13 +205,13 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
-def _load_reward(func: Any, tokenizer: Any, settings: RewardModelSettings) -> Any:
+def _load_reward(func: Any, tokenizer: Any, *, use_cpu: bool, bf16: bool | None, **options: Any) -> Any:
     if not is_reward_model(func):
         if tokenizer is not None:
             raise InputError("reward_processing_classes has a tokenizer for a function. Put None in its place.")
         return func
-    device = choose_device("cpu" if settings.use_cpu else None)
-    return RewardModel(func, tokenizer, device=device, dtype=choose_dtype(device, settings.bf16), **settings.options)
+    device = choose_device("cpu" if use_cpu else None)
+    return RewardModel(func, tokenizer, device=device, dtype=choose_dtype(device, bf16), **options)
 
 
 def _try_reward_model(model: RewardModel, prompts: Prompts) -> None:

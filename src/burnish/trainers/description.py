@@ -44,17 +44,20 @@ _ON_THE_CARD = """learning_rate lr_scheduler_type per_device_train_batch_size gr
     loss_type beta num_generations max_completion_length temperature seed"""
 
 
-def run_settings(args: BaseConfig, split: Split, max_steps: int) -> RunSettings:
+def loop_settings(args: BaseConfig, split: Split, max_steps: int) -> LoopSettings:
+    return LoopSettings(
+        max_steps=max_steps,
+        max_grad_norm=args.max_grad_norm or None,
+        num_rows=split.examples.report.num_rows,
+        show_bar=args.shows_bars,
+        eval_on_start=bool(args.eval_on_start),
+    )
+
+
+def run_settings(args: BaseConfig) -> RunSettings:
     metric = args.metric_for_best_model
     return RunSettings(
         output_dir=Path(args.output_dir),
-        loop=LoopSettings(
-            max_steps=max_steps,
-            max_grad_norm=args.max_grad_norm or None,
-            num_rows=split.examples.report.num_rows,
-            show_bar=args.shows_bars,
-            eval_on_start=bool(args.eval_on_start),
-        ),
         best=BestSettings(
             metric=None if metric is None else "eval_" + metric.removeprefix("eval_"),
             greater_is_better=is_greater_better(args),

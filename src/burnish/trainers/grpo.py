@@ -8,7 +8,7 @@ from transformers import TrainingArguments
 from burnish.algorithms.controllers import EntropyController, KLPenalty
 from burnish.algorithms.credit import Credit
 from burnish.algorithms.critic import Critic
-from burnish.algorithms.grpo import GRPO, GRPOComponents, GRPOSettings
+from burnish.algorithms.grpo import GRPO
 from burnish.algorithms.selection import MEASURES, DynamicSampling, GroupFilter, ReplayBuffer, users_measure
 from burnish.configs.grpo import GRPOConfig, RLOOConfig, credit, reduction
 from burnish.errors import InputError
@@ -50,22 +50,24 @@ class GRPOMethod(OnlineMethod[GRPOConfig]):
         args = self.args
         if (args.advantage_estimator == "gae") != (models.critic is not None):
             raise InputError("advantage_estimator decides whether there is a critic. Set it before making a trainer.")
-        settings = GRPOSettings(
-            generation=self.generation_settings(split),
+        critic = None
+        if models.critic:
+            critic = Critic(models.critic, ValueLoss(args.value_clip), "sequence", args.max_grad_norm or None)
+        trains = not split.held_out  # evaluation has nothing that chooses among samples, or steers itself
+        return GRPO(
+            setup=self.setup(split, models.learner),
             loss=args.make_loss(),
             reduction=reduction(args),
             credit=credit(args),
             mask_truncated_completions=args.mask_truncated_completions,
             mask_flat_groups=args.zero_variance_filter,
+            group_filter=self._group_filter() if trains else None,
+            dynamic_sampling=_dynamic_sampling(args) if trains and args.dynamic_sampling_type else None,
+            kl_penalty=_kl_penalty(args, may_adapt=trains) if args.use_kl_in_reward else None,
+            critic=critic,
+            replay=ReplayBuffer(args.replay_buffer_size) if trains and args.replay_buffer_size else None,
+            entropy=_entropy_controller(args) if trains and args.use_adaptive_entropy else None,
         )
-        critic = None
-        if models.critic:
-            critic = Critic(models.critic, ValueLoss(args.value_clip), "sequence", args.max_grad_norm or None)
-        if split.held_out:  # nothing that chooses among samples, or steers itself
-            components = GRPOComponents(kl_penalty=_kl_penalty(args, None), critic=critic)
-        else:
-            components = _components(args, self._group_filter(), critic)
-        return GRPO(split.prompts, models.learner, self.collector(split, models.learner), settings, components)
 
     def _group_filter(self) -> GroupFilter | None:
         function, name, num_kept = self._group_filter_func, self.args.group_filter, self.args.num_remains_in_group
@@ -133,10 +135,9 @@ class RLOOMethod(OnlineMethod[RLOOConfig]):
         return Models(learner)
 
     def algorithm(self, split: Split, models: Models) -> GRPO:
-        args, collect = self.args, self.collector(split, models.learner)
-        bounds = args.reward_clip_range
-        settings = GRPOSettings(
-            generation=self.generation_settings(split),
+        args, bounds = self.args, self.args.reward_clip_range
+        return GRPO(
+            setup=self.setup(split, models.learner),
             loss=args.make_loss(),
             reduction="sequence",
             credit=Credit(
@@ -145,9 +146,8 @@ class RLOOMethod(OnlineMethod[RLOOConfig]):
                 reward_range=(bounds[0], bounds[1]) if bounds else None,
             ),
             mask_truncated_completions=args.mask_truncated_completions,
+            kl_penalty=KLPenalty(args.beta) if args.beta else None,
         )
-        components = GRPOComponents(kl_penalty=KLPenalty(args.beta) if args.beta else None)
-        return GRPO(split.prompts, models.learner, collect, settings, components)
 
 
 class RLOOTrainer(Trainer[RLOOConfig]):
@@ -188,21 +188,17 @@ class RLOOTrainer(Trainer[RLOOConfig]):
         )
 
 
-def _kl_penalty(args: GRPOConfig, target: float | None) -> KLPenalty | None:
-    estimator = cast(kl.Estimator, args.kl_estimator_type)
-    return KLPenalty(args.beta, estimator, target, args.kl_horizon) if args.use_kl_in_reward else None
-
-
-def _components(args: GRPOConfig, group_filter: GroupFilter | None, critic: Critic | None) -> GRPOComponents:
+def _dynamic_sampling(args: GRPOConfig) -> DynamicSampling:
     copy_above = args.min_replace_ratio if args.dynamic_sampling_type == "replace" else None
-    entropy = EntropyController(
+    return DynamicSampling(args.max_sample_batches, copy_above)
+
+
+def _kl_penalty(args: GRPOConfig, *, may_adapt: bool) -> KLPenalty:
+    target = args.kl_target if may_adapt and args.kl_ctrl_type == "adaptive" else None
+    return KLPenalty(args.beta, cast(kl.Estimator, args.kl_estimator_type), target, args.kl_horizon)
+
+
+def _entropy_controller(args: GRPOConfig) -> EntropyController:
+    return EntropyController(
         args.entropy_coef, args.entropy_target, args.entropy_coef_delta, args.entropy_coef_min, args.entropy_coef_max
-    )
-    return GRPOComponents(
-        group_filter=group_filter,
-        dynamic_sampling=DynamicSampling(args.max_sample_batches, copy_above) if args.dynamic_sampling_type else None,
-        kl_penalty=_kl_penalty(args, args.kl_target if args.kl_ctrl_type == "adaptive" else None),
-        critic=critic,
-        replay=ReplayBuffer(args.replay_buffer_size) if args.replay_buffer_size else None,
-        entropy=entropy if args.use_adaptive_entropy else None,
     )

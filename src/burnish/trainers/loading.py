@@ -17,7 +17,7 @@ from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.model.layouts import Layout
 from burnish.model.load import has_scalar_head
-from burnish.rollouts.rollouts import RewardModelSettings, Rollouts
+from burnish.rollouts.rollouts import Rollouts
 from burnish.runtime.hub import pick_hub_options, portable
 from burnish.runtime.logs import warn_once
 from burnish.sequence import Prompt
@@ -82,12 +82,11 @@ def load_reference(learner: Learner, args: BaseConfig, ref_model: Any = None) ->
             ) from error
 
 
-def set_rewards(rollouts: Rollouts, args: BaseConfig, reward_funcs: Any, processing_classes: Any = None) -> None:
+def set_rewards(rollouts: Rollouts, args: BaseConfig, reward_funcs: Any, tokenizers: Any = None) -> None:
     """Give `rollouts` its reward functions, loading any reward models among them."""
     options, trust_remote_code = load_options(args)
     hub = portable(pick_hub_options(options)) | {"trust_remote_code": trust_remote_code}
-    settings = RewardModelSettings(use_cpu=args.use_cpu, bf16=args.bf16, options=hub)
-    rollouts.set_rewards(reward_funcs, processing_classes, args.reward_weights, settings)
+    rollouts.set_rewards(reward_funcs, tokenizers, args.reward_weights, use_cpu=args.use_cpu, bf16=args.bf16, **hub)
 
 
 def check_fit(split: Split, learner: Learner, args: BaseConfig) -> None:

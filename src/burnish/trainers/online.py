@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.algorithms.old_logprobs import StaleCorrection
-from burnish.algorithms.online import GenerationSettings
+from burnish.algorithms.online import GenerationSettings, OnlineSetup
 from burnish.chat import Chat
 from burnish.configs.sampling import sampling_params
 from burnish.data import EncodeSettings, Rows
@@ -79,13 +79,15 @@ class OnlineMethod(Method[Config]):
             collect.sampler.check_prompt_length(split.examples.longest_prompt(self.sampled_prompt), settings.params)
         return collect
 
-    def generation_settings(self, split: Split) -> GenerationSettings:
-        """How many completions are sampled at a time, and which steps train on them."""
-        settings = self._training_generation(self.max_staleness(split))
-        if not split.held_out:
-            return settings
-        size = self._held_out_step_size(split, settings.batch_size * settings.steps_per_generation)
-        return settings.single_pass(self.args.num_generations_eval or settings.num_generations, size)
+    def setup(self, split: Split, learner: Learner, weights: str = "policy") -> OnlineSetup:
+        """How an `Online` algorithm samples these rows from the weights of that name."""
+        collect = self.collector(split, learner, weights)
+        generation = self._training_generation(self.max_staleness(split))
+        if split.held_out:
+            size = self._held_out_step_size(split, generation.batch_size * generation.steps_per_generation)
+            generation = generation.single_pass(self.args.num_generations_eval or generation.num_generations, size)
+        correct = self.stale_correction(split, learner, collect) if weights == "policy" else None  # no others age
+        return OnlineSetup(split.prompts, learner, collect, generation, correct)
 
     def max_staleness(self, split: Split) -> int:
         return 0 if split.held_out else self.args.max_staleness

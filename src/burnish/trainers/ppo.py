@@ -9,7 +9,7 @@ from transformers import TrainingArguments
 from burnish.algorithms.controllers import KLPenalty
 from burnish.algorithms.credit import Credit
 from burnish.algorithms.critic import Critic
-from burnish.algorithms.grpo import GRPO, GRPOComponents, GRPOSettings
+from burnish.algorithms.grpo import GRPO
 from burnish.algorithms.online import GenerationSettings
 from burnish.chat import Chat
 from burnish.chat.loading import name_of
@@ -43,7 +43,7 @@ class PPOMethod(OnlineMethod[PPOConfig]):
         return Models(learner, critic)
 
     def algorithm(self, split: Split, models: Models) -> GRPO:
-        args, collect = self.args, self.collector(split, models.learner)
+        args = self.args
         credit = Credit(
             estimator="gae",
             gamma=args.gamma,
@@ -51,15 +51,16 @@ class PPOMethod(OnlineMethod[PPOConfig]):
             missing_eos_penalty=args.missing_eos_penalty or 0.0,
             whiten_rewards=bool(args.whiten_rewards),
         )
-        schedule = self.generation_settings(split)
-        settings = GRPOSettings(generation=schedule, loss=args.make_loss(), reduction="token", credit=credit)
         assert models.critic is not None
         value_loss = ValueLoss(args.cliprange_value, args.vf_coef)
-        components = GRPOComponents(
+        return GRPO(
+            setup=self.setup(split, models.learner),
+            loss=args.make_loss(),
+            reduction="token",
+            credit=credit,
             critic=Critic(models.critic, value_loss, "token", args.max_grad_norm or None),
             kl_penalty=KLPenalty(args.kl_coef, cast(Estimator, args.kl_estimator)) if args.kl_coef else None,
         )
-        return GRPO(split.prompts, models.learner, collect, settings, components)
 
     def sampling_params(self, chat: Chat, learner: Learner) -> SamplingParams:
         params, stop = super().sampling_params(chat, learner), self.args.stop_token_id

@@ -6,8 +6,8 @@ from typing import Any, TypeVar, cast
 from transformers import TrainingArguments
 
 from burnish.algorithms.base import WeightSync
-from burnish.algorithms.sdpo import SDPO, Reprompter, SDPOSettings
-from burnish.algorithms.self_distillation import SDFT, SSD, SelfDistillationSetup
+from burnish.algorithms.sdpo import SDPO, Reprompter
+from burnish.algorithms.self_distillation import SDFT, SSD
 from burnish.chat import Chat
 from burnish.configs.grpo import LOSS_TYPES
 from burnish.configs.importance_sampling import ImportanceSamplingOptions
@@ -16,7 +16,7 @@ from burnish.data import EncodeSettings, Rows
 from burnish.data.formats.prompts import last_user_turn, privileged_context
 from burnish.errors import InputError
 from burnish.learner import Learner
-from burnish.objectives import Loss
+from burnish.objectives import CrossEntropy, Loss
 from burnish.objectives.advantages import Scale
 from burnish.objectives.distillation import Divergence, SelfDistillationLoss
 from burnish.objectives.mismatch import Bounds, Correction, stale_scope
@@ -65,10 +65,8 @@ class SSDMethod(OwnSamplesMethod[SSDConfig]):
         return "policy" if self.args.sample_from_live_model else "teacher"
 
     def algorithm(self, split: Split, models: Models) -> SSD:
-        args, collect = self.args, self.collector(split, models.learner, self.teacher)
-        correct = self.stale_correction(split, models.learner, collect) if args.sample_from_live_model else None
-        settings = self.generation_settings(split)
-        return SSD(split.prompts, collect, settings, filter_empty=args.filter_empty, correct=correct)
+        setup = self.setup(split, models.learner, self.teacher)
+        return SSD(setup=setup, loss=CrossEntropy(), reduction="token", filter_empty=self.args.filter_empty)
 
 
 class SelfDistillationMethod(OwnSamplesMethod[TaughtConfig]):
@@ -83,24 +81,14 @@ class SelfDistillationMethod(OwnSamplesMethod[TaughtConfig]):
         average = WeightSync(self.teacher, args.teacher_sync_steps, args.teacher_update_rate)
         return super().syncs() + ((average,) if args.teacher_model_kind == "ema" else ())
 
-    def _setup(
-        self, split: Split, learner: Learner, policy: Loss | None = None, fraction: float = 1.0
-    ) -> SelfDistillationSetup:
+    def _loss(self, split: Split, policy: Loss | None = None, fraction: float = 1.0) -> SelfDistillationLoss:
         """`fraction` is the weight of the distillation loss, beside `policy`."""
-        args, collect, divergence = self.args, self.collector(split, learner), None
+        args, divergence = self.args, None
         if args.distillation_mode != "sampled_token":
             top_k = args.distillation_topk if args.distillation_mode == "topk_logits" else None
             divergence = Divergence(args.distillation_alpha, top_k, args.distillation_add_tail)
-        temperature, is_stale = collect.params.temperature, self.max_staleness(split) > 0
-        return SelfDistillationSetup(
-            prompts=split.prompts,
-            learner=learner,
-            collect=collect,
-            generation=self.generation_settings(split),
-            loss=SelfDistillationLoss(divergence, temperature, args.distillation_is_clip, policy, fraction, is_stale),
-            teacher=self.teacher,
-            correct=self.stale_correction(split, learner, collect),
-        )
+        temperature, is_stale = args.sampling_options()["temperature"], self.max_staleness(split) > 0
+        return SelfDistillationLoss(divergence, temperature, args.distillation_is_clip, policy, fraction, is_stale)
 
 
 class SDFTMethod(SelfDistillationMethod[SDFTConfig]):
@@ -112,7 +100,9 @@ class SDFTMethod(SelfDistillationMethod[SDFTConfig]):
         if self.rollouts.rollout_func is not None and self.args.generate_from_teacher:
             raise InputError("rollout_func is given the student's prompts. Leave out generate_from_teacher.")
         return SDFT(
-            self._setup(split, models.learner),
+            setup=self.setup(split, models.learner),
+            loss=self._loss(split),
+            teacher=self.teacher,
             template=self.args.teacher_prompt_template,
             generate_from_teacher=self.args.generate_from_teacher,
             num_skipped=self.args.num_loss_tokens_to_skip,
@@ -148,17 +138,19 @@ class SDPOMethod(SelfDistillationMethod[SDPOConfig]):
             use_feedback=args.include_environment_feedback,
             feedback_beside_solution=not args.environment_feedback_only_without_solution,
         )
-        settings = SDPOSettings(
+        policy = self._policy_loss(self.max_staleness(split) > 0) if args.distillation_weight < 1 else None
+        return SDPO(
+            setup=self.setup(split, models.learner),
+            loss=self._loss(split, policy, args.distillation_weight),
+            teacher=self.teacher,
             reprompter=reprompter,
             success_threshold=args.success_reward_threshold,
             max_reprompt_length=args.max_reprompt_len,
-            reduction=LOSS_TYPES[args.loss_type][1],
+            policy_reduction=LOSS_TYPES[args.loss_type][1],
             scale_rewards=cast(Scale, args.scale_rewards),
             mask_truncated_completions=args.mask_truncated_completions,
             patience=0 if split.held_out else args.diagnostics_warning_interval,
         )
-        policy = self._policy_loss(self.max_staleness(split) > 0) if args.distillation_weight < 1 else None
-        return SDPO(self._setup(split, models.learner, policy, args.distillation_weight), settings)
 
     def _policy_loss(self, is_stale: bool) -> PolicyLoss:
         args = self.args

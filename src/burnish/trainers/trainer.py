@@ -40,6 +40,7 @@ from burnish.training.evaluation import Evaluator
 from burnish.training.export.publisher import Publisher
 from burnish.training.export.writer import ModelWriter, taught_stops, taught_variables
 from burnish.training.interruptions import Signals
+from burnish.training.loop import Loop
 from burnish.training.predictions import Predictions
 from burnish.training.run import Run
 from burnish.training.split import by_title
@@ -364,15 +365,19 @@ class Trainer(Generic[Config]):
         }
         self._callbacks.handler.optimizer, self._callbacks.handler.lr_scheduler = self.optimizer, self.lr_scheduler
         facts = {"trainer": type(self).__name__, "max_steps": max_steps, "headline": algorithm.headline}
-        return Run(
+        loop = Loop(
             algorithm=algorithm,
             learners=models.trained,
             schedules=schedules,
-            settings=description.run_settings(args, split, max_steps),
+            settings=description.loop_settings(args, split, max_steps),
             syncs=method.syncs(),
             rollouts=method.rollouts,
             callbacks=self._callbacks,
             recorder=description.make_recorder(method, split, self._splits.held_out, self.learner, facts),
+        )
+        return Run(
+            loop=loop,
+            settings=description.run_settings(args),
             publisher=self._publisher,
             evaluate=self._evaluate_in_training,
             description=given,

@@ -44,8 +44,6 @@ class Loop:
     callbacks: Callbacks
     recorder: Recorder
     settings: LoopSettings
-    evaluate: Callable[[], dict[str, float]]  # returns the entry that it logged, which may be empty
-    save: Callable[[bool, bool], Checkpoint]  # given whether the run is interrupted, and may delete old checkpoints
     _meter: Meter = field(default_factory=Meter, init=False)
     _failures: Failures = field(default_factory=Failures, init=False)
     _in_epoch: bool = field(default=False, init=False)  # until on_epoch_end, which comes after the last step's save
@@ -81,14 +79,18 @@ class Loop:
         with self._preserve_rng(self.num_steps > 0):
             self.callbacks.begin(self.settings.max_steps, num_epochs)
 
-    def start(self) -> None:
-        """Show the bar and run any first evaluation. There is nothing to lose yet, so a signal acts at once."""
-        settings = self.settings
+    def start(self, evaluate: Callable[[], dict[str, float]], save: Callable[[bool, bool], Checkpoint]) -> None:
+        """Show the bar and run any first evaluation. There is nothing to lose yet, so a signal acts at once.
+
+        `evaluate` returns the entry that it logged, which may be empty. `save` is told whether the run is interrupted,
+        and whether it may delete old checkpoints.
+        """
+        settings, self._evaluate, self._write_checkpoint = self.settings, evaluate, save
         self._progress = TrainingProgress(
             settings.max_steps, self.algorithm.headline, show_bar=settings.show_bar, done=self.num_steps
         )
         if settings.eval_on_start and not self.num_steps:
-            self._show(self.evaluate())
+            self._show(self._evaluate())
 
     @contextmanager
     def saving_if_stopped(self) -> Iterator[Rescue]:
@@ -231,7 +233,7 @@ class Loop:
             self._stop_if_signalled()
             callbacks.control.should_save = should_save
             with self._logging_all_or_nothing():
-                entry = self.evaluate()
+                entry = self._evaluate()
             callbacks.control.should_evaluate = False
             self._show(entry)
             callbacks.agree()
@@ -246,7 +248,7 @@ class Loop:
             self._rescue.obstacle = "saving it failed"
             # Weights that may be ruined do not push sound ones out.
             prune = not self._failures.is_diverging
-            checkpoint = self.save(interrupted or self._signals.has_come(), prune)
+            checkpoint = self._write_checkpoint(interrupted or self._signals.has_come(), prune)
             self._rescue.obstacle = None
             if checkpoint.resumable:
                 self._rescue.latest = checkpoint
