@@ -120,7 +120,7 @@ def test_gkd_draws_each_steps_source_and_the_teacher_can_write(model, teacher):
     options = {"lmbda": 0.25, "max_new_tokens": 2, "temperature": 1.0}
     trainer = build("GKD", model, CHATS, options | {"seq_kd": True}, teacher_model=teacher)
     algorithm = algorithm_of(trainer)
-    by_student = [algorithm._sources.draw(step) is algorithm._sources.student for step in range(400)]
+    by_student = [algorithm.draw(step) is algorithm.student for step in range(400)]
     assert fmean(by_student) == pytest.approx(0.25, abs=0.05)
     for step, weights in ((by_student.index(True), "policy"), (by_student.index(False), "teacher")):
         [sequence], *_ = algorithm.step(step).units

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -23,34 +23,32 @@ class DistillationRow:
     given: Unit = ()  # the dataset's own completion
 
 
-@dataclass(frozen=True)
-class CompletionSources:
-    """Says who writes a step's completions: the student in `student_fraction` of steps, else `other` or the dataset."""
+@dataclass
+class Distillation(Algorithm):
+    """Each step takes a batch of rows, gets a completion for each, and matches its teacher at every token.
 
+    The student writes the completions in `student_fraction` of the steps. In the rest, `other` or the dataset does.
+    """
+
+    row_at: Callable[[int], DistillationRow]
+    order: Order
+    loss: DistillationLoss
     student: Collector | None
     student_fraction: float = 1.0
     other: Collector | None = None
     seed: int = 0
     max_staleness: int = 0
     correct: StaleCorrection | None = None  # for the student's samples. The others do not age
+    prefetcher: RolloutPrefetcher = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.steps_per_epoch = self.order.batches_per_epoch
+        self.prefetcher = RolloutPrefetcher(
+            self.max_staleness, BatchSchedule(), lambda step: self._request(step, self._rows(step))
+        )
 
     def draw(self, step: int) -> Collector | None:
         return self.student if np.random.default_rng([self.seed, step]).random() < self.student_fraction else self.other
-
-
-class Distillation(Algorithm):
-    """Each step takes a batch of rows, gets a completion for each, and matches its teacher at every token."""
-
-    prefetcher: RolloutPrefetcher
-
-    def __init__(
-        self, row_at: Callable[[int], DistillationRow], order: Order, sources: CompletionSources, loss: DistillationLoss
-    ) -> None:
-        self._row_at, self._order, self._sources, self._loss = row_at, order, sources, loss
-        self.steps_per_epoch = order.batches_per_epoch
-        self.prefetcher = RolloutPrefetcher(
-            sources.max_staleness, BatchSchedule(), lambda step: self._request(step, self._rows(step))
-        )
 
     def step(self, number: int) -> Step:
         rows = self._rows(number)
@@ -71,16 +69,16 @@ class Distillation(Algorithm):
         for sequence in sequences:
             targets[sequence.teacher.weights] += len(sequence.at)
         units = as_units(weigh([BatchPart(sequences, sequences)], "token"))
-        if request and request.collect is self._sources.student and self._sources.correct:
+        if request and request.collect is self.student and self.correct:
             # A divergence covers the whole vocabulary, so it depends on the tokens before it and not on the one drawn.
-            units, corrections = self._sources.correct(units, "context")
+            units, corrections = self.correct(units, "context")
             metrics = metrics | corrections
         return Step(
             units=units,
-            loss=replace(self._loss, teachers=tuple(present)) if self._loss.teachers else self._loss,
-            epoch=self._order.epoch(number),
+            loss=replace(self.loss, teachers=tuple(present)) if self.loss.teachers else self.loss,
+            epoch=self.order.epoch(number),
             num_tokens=sum(len(sequence.tokens) for sequence in sequences),
-            metrics=metrics | {f"{name}/token_frac": targets[name] / targets.total() for name in self._loss.teachers},
+            metrics=metrics | {f"{name}/token_frac": targets[name] / targets.total() for name in self.loss.teachers},
             seconds=seconds,
             groups=groups,
             num_rows=len(rows),
@@ -88,8 +86,8 @@ class Distillation(Algorithm):
         )
 
     def _rows(self, step: int) -> list[DistillationRow]:
-        return list(map(self._row_at, self._order.batch(step)))
+        return list(map(self.row_at, self.order.batch(step)))
 
     def _request(self, step: int, rows: list[DistillationRow]) -> BatchRequest | None:
-        collect = self._sources.draw(step)
+        collect = self.draw(step)
         return BatchRequest(collect, [row.prompt for row in rows], 1) if collect else None

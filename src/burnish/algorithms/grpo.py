@@ -61,7 +61,7 @@ class GRPO(Online):
         groups = self._rewarded_groups(episodes)
         if self.dynamic_sampling:
             groups, metrics = self.dynamic_sampling.refill(
-                groups, lambda n: self._rewarded_groups(self.sample(self.schedule.spare(n))), random
+                groups, lambda n: self._rewarded_groups(self.sample_spare(n)), random
             )
             self.record(metrics)
         batch = self._with_old_outputs([sequence for group in groups for sequence in self._masked(group)])

@@ -122,9 +122,9 @@ class Online(Algorithm):
         setup = self.setup
         return BatchRequest(setup.collect, [setup.prompts[row] for row in rows], setup.generation.num_generations)
 
-    def sample(self, rows: list[int]) -> list[list[Episode]]:
-        """Sample a group of episodes for each of these rows, outside the schedule."""
-        return self._track(self.prefetcher.collect(self.request(rows)))
+    def sample_spare(self, number: int) -> list[list[Episode]]:
+        """Sample a batch beyond the planned ones. Such batches have their own random order, and end no epoch."""
+        return self._track(self.prefetcher.collect(self.request(self.schedule.spares.batch(number))))
 
     def _track(self, collected: Collected) -> list[list[Episode]]:
         """Add a collected batch to the present step's metrics, and return its groups."""
@@ -161,7 +161,7 @@ class GenerationSchedule(BatchSchedule):
         self._order = Order(
             num_rows, min(num_prompts, num_rows), seed=seed, shuffle=settings.shuffle, drop_last=drop_last, reseed=False
         )
-        self._spares = Order(num_rows, self._order.batch_size, seed=seed + 1, drop_last=True, reseed=False)
+        self.spares = Order(num_rows, self._order.batch_size, seed=seed + 1, drop_last=True, reseed=False)
         self._parts, self._uses, self._accumulation = parts, parts * settings.num_iterations, accumulation
         self._parts_per_epoch = self._order.batches_per_epoch * self._uses
         self.steps_per_epoch = math.ceil(self._parts_per_epoch / accumulation)
@@ -190,10 +190,6 @@ class GenerationSchedule(BatchSchedule):
     def reuses_after(self, step: int) -> bool:
         """Return whether the next step starts with a part of this step's generation batch."""
         return self._span(step).stop % self._uses != 0
-
-    def spare(self, number: int) -> list[int]:
-        """Return rows for a method that needs more than planned. They have their own random order, and end no epoch."""
-        return self._spares.batch(number)
 
     def epoch(self, step: int) -> float:
         return self._span(step).stop / self._parts_per_epoch

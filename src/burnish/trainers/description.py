@@ -31,7 +31,6 @@ from burnish.training.loop import LoopSettings
 from burnish.training.monitoring.progress import CompletionTable
 from burnish.training.monitoring.record import Recorder, Unrecorded
 from burnish.training.monitoring.samples import SampleDescriber
-from burnish.training.run import RunSettings
 from burnish.training.split import EvaluationSets, Split
 
 _LIBRARIES = ("burnish", "torch", "transformers", "tokenizers", "peft", "datasets", "accelerate", "numpy")
@@ -54,20 +53,14 @@ def loop_settings(args: BaseConfig, split: Split, max_steps: int) -> LoopSetting
     )
 
 
-def run_settings(args: BaseConfig) -> RunSettings:
+def best_settings(args: BaseConfig) -> BestSettings:
     metric = args.metric_for_best_model
-    return RunSettings(
-        output_dir=Path(args.output_dir),
-        best=BestSettings(
-            metric=None if metric is None else "eval_" + metric.removeprefix("eval_"),
-            greater_is_better=is_greater_better(args),
-            load_at_end=bool(args.load_best_model_at_end),
-            save_on_best=args.save_strategy == "best",
-            evaluates=args.eval_strategy != "no",
-        ),
-        save_total_limit=args.save_total_limit,
-        save_only_model=bool(args.save_only_model),
-        restore_callback_states=bool(args.restore_callback_states_from_checkpoint),
+    return BestSettings(
+        metric=None if metric is None else "eval_" + metric.removeprefix("eval_"),
+        greater_is_better=is_greater_better(args),
+        load_at_end=bool(args.load_best_model_at_end),
+        save_on_best=args.save_strategy == "best",
+        evaluates=args.eval_strategy != "no",
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from transformers import TrainingArguments
 
-from burnish.algorithms.distillation import CompletionSources, Distillation, DistillationRow
+from burnish.algorithms.distillation import Distillation, DistillationRow
 from burnish.chat import Chat
 from burnish.configs.distillation import DistillationConfig, GKDConfig
 from burnish.data import EncodeSettings, Examples, Order, PromptRow, Prompts, Rows, encode_rows
@@ -54,8 +54,8 @@ class DistillationMethod(TeacherMethod[DistillationConfig]):
         measured = tuple(self._teachers.models) if self._teachers.routed else ()
         loss = DistillationLoss(Divergence(self.args.beta), collect.params.temperature, measured)
         correct = self.stale_correction(split, models.learner, collect)
-        sources = CompletionSources(collect, max_staleness=self.max_staleness(split), correct=correct)
-        return Distillation(partial(self._row, split.prompts), order, sources, loss)
+        row_at, max_staleness = partial(self._row, split.prompts), self.max_staleness(split)
+        return Distillation(row_at, order, loss, collect, max_staleness=max_staleness, correct=correct)
 
     def _row(self, prompts: Prompts, row: int) -> DistillationRow:
         prompt = prompts[row]
@@ -106,14 +106,13 @@ class GKDMethod(TeacherMethod[GKDConfig]):
         args, learner, row = self.args, models.learner, partial(_answered_row, split)
         order, loss = self.order(split, dataset_seed=args.dataset_order_seed), DistillationLoss(Divergence(args.beta))
         if split.held_out:  # as in TRL, on the dataset's own answers
-            return Distillation(row, order, CompletionSources(None), loss)
+            return Distillation(row, order, loss, student=None)
         student, teacher = self.collector(split, learner), None
         if args.seq_kd:  # a rollout_func knows only the student
             source = None if self.rollouts.rollout_func else student.source
             teacher = replace(self.collector(split, learner, ONLY), source=source)
         correct = self.stale_correction(split, learner, student)
-        sources = CompletionSources(student, args.lmbda, teacher, args.seed, args.max_staleness, correct)
-        return Distillation(row, order, sources, loss)
+        return Distillation(row, order, loss, student, args.lmbda, teacher, args.seed, args.max_staleness, correct)
 
 
 class DistillationTrainer(Trainer[DistillationConfig]):

@@ -16,7 +16,7 @@ from burnish.learner import Learner
 from burnish.objectives import kl
 from burnish.objectives.policy_gradient import ValueLoss
 from burnish.rollouts.rollouts import Rollouts
-from burnish.trainers.loading import load_critic, load_reference, set_rewards
+from burnish.trainers.loading import load_critic, set_rewards
 from burnish.trainers.method import Models
 from burnish.trainers.online import OnlineMethod, make_rollouts
 from burnish.trainers.optimizers import Optimizers
@@ -39,11 +39,9 @@ class GRPOMethod(OnlineMethod[GRPOConfig]):
         self._group_filter()  # a mistake in it shows before the model is loaded
 
     def load(self, learner: Learner, split: Split) -> Models:
-        args = self.args
-        if args.beta:
-            load_reference(learner, args)
+        args, models = self.args, super().load(learner, split)
         if args.advantage_estimator != "gae":
-            return Models(learner)
+            return models
         return Models(learner, load_critic(args.critic_model_name_or_path, learner, split, args, self._peft_config))
 
     def algorithm(self, split: Split, models: Models) -> GRPO:
@@ -128,11 +126,6 @@ class GRPOTrainer(Trainer[GRPOConfig]):
 
 class RLOOMethod(OnlineMethod[RLOOConfig]):
     """REINFORCE leave-one-out (arXiv:2402.14740): a whole completion is one action."""
-
-    def load(self, learner: Learner, split: Split) -> Models:
-        if self.args.beta:
-            load_reference(learner, self.args)
-        return Models(learner)
 
     def algorithm(self, split: Split, models: Models) -> GRPO:
         args, bounds = self.args, self.args.reward_clip_range

@@ -7,6 +7,7 @@ from typing import Any
 from burnish.algorithms.old_logprobs import StaleCorrection
 from burnish.algorithms.online import GenerationSettings, OnlineSetup
 from burnish.chat import Chat
+from burnish.configs.base import ReferenceOptions
 from burnish.configs.sampling import sampling_params
 from burnish.data import EncodeSettings, Rows
 from burnish.errors import InputError
@@ -17,6 +18,7 @@ from burnish.rollouts.collector import Collector
 from burnish.rollouts.rollouts import Rollouts, RolloutSettings
 from burnish.sampling import SamplingParams, VLLMSampler
 from burnish.sampling.vllm.sampler import NO_MEDIA
+from burnish.trainers.loading import load_reference
 from burnish.trainers.method import Config, Method, Models
 from burnish.training.split import EvaluationSets, Split
 
@@ -41,6 +43,12 @@ class OnlineMethod(Method[Config]):
         format: Any = self.args.make_format(self.context_length)
         prompts = self.rollouts.prompts(rows, chat, format, settings)
         return self._checked_for_servers(Split(rows, chat, format, settings, prompts.examples, prompts))
+
+    def load(self, learner: Learner, split: Split) -> Models:
+        beta_weighs_reference = isinstance(self.args, ReferenceOptions)
+        if beta_weighs_reference and self.args.beta:
+            load_reference(learner, self.args)
+        return Models(learner)
 
     def default_rows(self) -> Any:
         if (row := self.rollouts.empty_row()) is None:

@@ -44,20 +44,19 @@ class PPOMethod(OnlineMethod[PPOConfig]):
 
     def algorithm(self, split: Split, models: Models) -> GRPO:
         args = self.args
-        credit = Credit(
-            estimator="gae",
-            gamma=args.gamma,
-            lambd=args.lam,
-            missing_eos_penalty=args.missing_eos_penalty or 0.0,
-            whiten_rewards=bool(args.whiten_rewards),
-        )
         assert models.critic is not None
         value_loss = ValueLoss(args.cliprange_value, args.vf_coef)
         return GRPO(
             setup=self.setup(split, models.learner),
             loss=args.make_loss(),
             reduction="token",
-            credit=credit,
+            credit=Credit(
+                estimator="gae",
+                gamma=args.gamma,
+                lambd=args.lam,
+                missing_eos_penalty=args.missing_eos_penalty or 0.0,
+                whiten_rewards=bool(args.whiten_rewards),
+            ),
             critic=Critic(models.critic, value_loss, "token", args.max_grad_norm or None),
             kl_penalty=KLPenalty(args.kl_coef, cast(Estimator, args.kl_estimator)) if args.kl_coef else None,
         )

@@ -24,7 +24,7 @@ from burnish.objectives.policy_gradient import PolicyLoss
 from burnish.objectives.ratios import Level
 from burnish.objectives.surrogates import Clip
 from burnish.runtime.logs import warn_once
-from burnish.trainers.loading import load_reference, set_rewards
+from burnish.trainers.loading import set_rewards
 from burnish.trainers.method import Models
 from burnish.trainers.online import OnlineMethod, make_rollouts
 from burnish.trainers.optimizers import Optimizers
@@ -56,7 +56,7 @@ class OwnSamplesMethod(OnlineMethod[Config]):
     def load(self, learner: Learner, split: Split) -> Models:
         if self.teacher != "policy":
             learner.snapshot(self.teacher)
-        return Models(learner)
+        return super().load(learner, split)
 
 
 class SSDMethod(OwnSamplesMethod[SSDConfig]):
@@ -118,12 +118,6 @@ class SDPOMethod(SelfDistillationMethod[SDPOConfig]):
                 if not isinstance(row.prompt, str):
                     last_user_turn(row.prompt)
         return split
-
-    def load(self, learner: Learner, split: Split) -> Models:
-        models = super().load(learner, split)
-        if self.args.beta:
-            load_reference(learner, self.args)
-        return models
 
     def algorithm(self, split: Split, models: Models) -> SDPO:
         args = self.args

@@ -377,7 +377,11 @@ class Trainer(Generic[Config]):
         )
         return Run(
             loop=loop,
-            settings=description.run_settings(args),
+            output_dir=Path(args.output_dir),
+            best=description.best_settings(args),
+            save_total_limit=args.save_total_limit,
+            save_only_model=bool(args.save_only_model),
+            restore_callback_states=bool(args.restore_callback_states_from_checkpoint),
             publisher=self._publisher,
             evaluate=self._evaluate_in_training,
             description=given,

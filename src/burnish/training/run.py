@@ -24,35 +24,29 @@ from burnish.training.loop import Loop
 from burnish.training.schedule import follows_metric
 
 
-@dataclass(frozen=True, kw_only=True)
-class RunSettings:
-    output_dir: Path
-    best: BestSettings
-    save_total_limit: int | None
-    save_only_model: bool
-    restore_callback_states: bool
-
-
 @dataclass(kw_only=True)
 class Run:
     """One training run. Building it makes every check and loads any checkpoint, but changes nothing on disk."""
 
     loop: Loop
-    settings: RunSettings
+    output_dir: Path
+    best: BestSettings
+    save_total_limit: int | None
+    save_only_model: bool
+    restore_callback_states: bool
     publisher: Publisher
     evaluate: Callable[[], dict[str, float]]
     description: State  # what the run was given, in plain values, so that a resumed run can tell what has changed
     resumption: Resumption | None
 
     def __post_init__(self) -> None:
-        settings, resumption = self.settings, self.resumption
         schedulers = [schedule.scheduler for schedule in self.loop.schedules.values()]
         self._metric_schedulers = list(filter(follows_metric, schedulers))
-        self._best = BestCheckpoint(settings.best, self.loop.callbacks.state, settings.output_dir)
+        self._best = BestCheckpoint(self.best, self.loop.callbacks.state, self.output_dir)
         self._best.check(self._metric_schedulers)
-        self._checkpoints = Checkpoints(settings.output_dir, limit=settings.save_total_limit, world=world())
-        if resumption:
-            resumption.restore(self.loop, callback_states=settings.restore_callback_states)
+        self._checkpoints = Checkpoints(self.output_dir, limit=self.save_total_limit, world=world())
+        if resumption := self.resumption:
+            resumption.restore(self.loop, callback_states=self.restore_callback_states)
             if resumption.changes.names & {"metric_for_best_model", "greater_is_better"}:
                 self._best.forget()
             self._best.find_beside(resumption.checkpoint.folder)
@@ -75,7 +69,7 @@ class Run:
             loop.begin()
             if resumption:
                 self._stay_stopped()
-            same_run = resumed is not None and resumed.folder.absolute().parent.samefile(self.settings.output_dir)
+            same_run = resumed is not None and resumed.folder.absolute().parent.samefile(self.output_dir)
             loop.recorder.begin(loop.num_steps, same_run=same_run)
             stack.enter_context(self._recording_errors())
             loop.callbacks.recorder = loop.recorder
@@ -84,14 +78,14 @@ class Run:
                 summary = loop.run()
                 if self._best.folder is not None:
                     rescue.forget()
-                self._best.finish(loop.learners, prune=self.settings.save_total_limit == 1)
+                self._best.finish(loop.learners, prune=self.save_total_limit == 1)
                 loop.recorder.end("finished")
                 loop.callbacks.end(publisher.export)
         return summary
 
     def _evaluate_and_rank(self) -> dict[str, float]:
         """Evaluate, and tell the score to the schedulers that follow it and to the choice of the best checkpoint."""
-        entry, best = self.evaluate(), self.settings.best
+        entry, best = self.evaluate(), self.best
         if not entry or (score := self._best.score(entry)) is None or not self.loop.callbacks.state.global_step:
             return entry
         for scheduler in self._metric_schedulers:
@@ -103,10 +97,10 @@ class Run:
 
     def _save(self, interrupted: bool, prune: bool) -> Checkpoint:
         step, callbacks = self.loop.num_steps, self.loop.callbacks
-        resumable = (interrupted or not self.settings.save_only_model) and self._optimizers_can_be_stored()
+        resumable = (interrupted or not self.save_only_model) and self._optimizers_can_be_stored()
 
         def write(folder: Path) -> None:
-            self.publisher.writer.write(folder, world(), home=self.settings.output_dir, optimizer=resumable)
+            self.publisher.writer.write(folder, world(), home=self.output_dir, optimizer=resumable)
             on_first(world(), lambda: write_trainer_state(callbacks.state, callbacks.handler.callbacks, folder))
             if resumable:
                 state = self.description | run_state(self.loop)
@@ -127,7 +121,7 @@ class Run:
 
     def _stay_stopped(self) -> None:
         """Keep a run that had stopped early from going on. on_train_begin has cleared its request to stop."""
-        if self.settings.restore_callback_states and has_stopped_early(self.loop.callbacks.handler.callbacks):
+        if self.restore_callback_states and has_stopped_early(self.loop.callbacks.handler.callbacks):
             self.loop.callbacks.control.should_training_stop = True
             log.warning("This run had stopped early. Unset restore_callback_states_from_checkpoint to train further.")
 
