@@ -56,11 +56,11 @@ if TYPE_CHECKING:
     from burnish.sequence import Teacher as Teacher
     from burnish.trainers.distillation import DistillationTrainer as DistillationTrainer
     from burnish.trainers.distillation import GKDTrainer as GKDTrainer
+    from burnish.trainers.grpo import DPPOTrainer as DPPOTrainer
+    from burnish.trainers.grpo import GFPOTrainer as GFPOTrainer
     from burnish.trainers.grpo import GRPOTrainer as GRPOTrainer
+    from burnish.trainers.grpo import GRPOWithReplayBufferTrainer as GRPOWithReplayBufferTrainer
     from burnish.trainers.grpo import RLOOTrainer as RLOOTrainer
-    from burnish.trainers.grpo_variants import DPPOTrainer as DPPOTrainer
-    from burnish.trainers.grpo_variants import GFPOTrainer as GFPOTrainer
-    from burnish.trainers.grpo_variants import GRPOWithReplayBufferTrainer as GRPOWithReplayBufferTrainer
     from burnish.trainers.method import Method as Method
     from burnish.trainers.method import Models as Models
     from burnish.trainers.online_dpo import OnlineDPOTrainer as OnlineDPOTrainer

@@ -8,7 +8,8 @@ import pytest
 from datasets import Dataset
 
 from burnish import InputError
-from burnish.data import PreferenceFormat, PromptFormat, SupervisedFormat, UnpairedFormat, as_rows, encode_rows
+from burnish.data import PromptFormat, SupervisedFormat, as_rows, encode_rows
+from burnish.data.formats.preferences import PreferenceFormat, UnpairedFormat
 from burnish.data.schema.recognition import natural_use
 from burnish.data.schema.row_schemas import Use
 

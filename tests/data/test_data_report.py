@@ -6,9 +6,10 @@ import logging
 import pytest
 
 from burnish.chat import unread
-from burnish.data import EncodeSettings, PreferenceFormat, PromptFormat, SupervisedFormat, as_rows, encode_rows
+from burnish.data import EncodeSettings, PromptFormat, SupervisedFormat, as_rows, encode_rows
 from burnish.data.encoding import encode as encoding
 from burnish.data.encoding.encode import note_overlap
+from burnish.data.formats.preferences import PreferenceFormat
 from burnish.data.report import Report
 from burnish.data.store.examples import Block, hash_rows, repeated
 from burnish.runtime import logs

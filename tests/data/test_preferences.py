@@ -4,7 +4,8 @@ import json
 import pytest
 
 from burnish.chat import Chat
-from burnish.data import PreferenceFormat, UnpairedFormat, as_rows, encode_rows
+from burnish.data import as_rows, encode_rows
+from burnish.data.formats.preferences import PreferenceFormat, UnpairedFormat
 from burnish.errors import InputError
 
 ASK = [{"role": "user", "content": "2+2?"}]

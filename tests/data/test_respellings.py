@@ -10,7 +10,8 @@ import transformers
 from tiny import INST
 
 from burnish.chat import Chat
-from burnish.data import PreferenceFormat, SupervisedFormat, as_rows, encode_rows
+from burnish.data import SupervisedFormat, as_rows, encode_rows
+from burnish.data.formats.preferences import PreferenceFormat
 
 FUNCTION = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {}}}
 TOOLS = [{"type": "function", "function": FUNCTION}]

@@ -17,18 +17,9 @@ from pictured import answer, noise, says, served, small_processor
 from PIL import Image, ImageFile
 
 from burnish import Chat, InputError
-from burnish.data import (
-    EncodeSettings,
-    PreferenceFormat,
-    SupervisedFormat,
-    UnpairedFormat,
-    as_rows,
-    encode_prompts,
-    encode_rows,
-    load_rows,
-)
+from burnish.data import EncodeSettings, SupervisedFormat, as_rows, encode_prompts, encode_rows, load_rows
 from burnish.data.formats.packing import PackedFormat
-from burnish.data.formats.preferences import LabelledSequences
+from burnish.data.formats.preferences import LabelledSequences, PreferenceFormat, UnpairedFormat
 from burnish.data.readers import media_files
 
 A, B = noise(0), noise(1, (8, 16))

@@ -7,7 +7,7 @@ from pages import BLUE, PAINTED, chart, evaluated, open_page, report, write_reco
 from playwright.sync_api import expect
 
 from burnish.report.comparison import compare
-from burnish.report.contents import describe
+from burnish.report.page import describe
 from burnish.runtime.records import read_record
 
 SFT = {"headline": "loss", "trainer": "SFTTrainer"}

@@ -8,7 +8,7 @@ import pytest
 from pictured import noise, says
 
 from burnish.data import PromptRow
-from burnish.rollouts.ranks import SerializedEpisodes, partition
+from burnish.rollouts.rollout import SerializedEpisodes, partition
 from burnish.sequence import Episode, Media, Sequence
 
 

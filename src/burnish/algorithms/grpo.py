@@ -4,7 +4,7 @@ The terms of the paper's objective (eq. 3) are in `objectives`:
 
     the advantage, (r - mean) / std in a group    advantages.group_advantages
     the clipped ratio times the advantage         surrogates.Clip
-    the KL estimate (eq. 4)                       kl.kl_estimate
+    the KL estimate (eq. 4)                       ratios.kl_estimate
     the means over tokens and episodes            reductions.token_weights
     their sum                                     policy_gradient.PolicyLoss
 
@@ -18,9 +18,8 @@ from itertools import chain
 import numpy as np
 import torch
 
-from burnish.algorithms.controllers import EntropyController, KLPenalty
+from burnish.algorithms.controllers import Critic, EntropyController, KLPenalty
 from burnish.algorithms.credit import Credit, Group, advantage_metrics, reward_metrics, signal_metrics, weighted_rewards
-from burnish.algorithms.critic import Critic
 from burnish.algorithms.old_logprobs import add_old_logprobs
 from burnish.algorithms.online import Online
 from burnish.algorithms.selection import DynamicSampling, GroupFilter, ReplayBuffer

@@ -13,7 +13,7 @@ from burnish.configs.options import inherited, option
 from burnish.configs.rules import Needs, Refused, Values, at_least, needs_option, needs_value, one_of, text
 from burnish.configs.types import FiniteFloat, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, UnitFloat
 from burnish.errors import InputError
-from burnish.objectives import kl, surrogates
+from burnish.objectives import ratios, surrogates
 from burnish.objectives.advantages import Scale
 from burnish.objectives.policy_gradient import PolicyLoss
 from burnish.objectives.ratios import Level, Surrogate
@@ -150,7 +150,7 @@ class RegularizationOptions:
     """The penalty for KL from the reference, and the bonus for entropy."""
 
     use_bias_correction_kl: bool = option(True, "Weight the KL term by the policy ratio.")
-    kl_estimator_type: Annotated[str, one_of(*get_args(kl.Estimator)), KL_PENALTY] = option(
+    kl_estimator_type: Annotated[str, one_of(*get_args(ratios.Estimator)), KL_PENALTY] = option(
         "k3", "How KL is estimated."
     )
     use_kl_in_reward: Annotated[bool, KL_PENALTY] = option(False, "Charge the KL to the reward, and not to the loss.")
@@ -269,7 +269,7 @@ class GRPOConfig(
             self.make_surrogate(),
             level="sequence_token" if name == "gspo" else cast(Level, self.importance_sampling_level),
             beta=0.0 if self.use_kl_in_reward else self.beta,
-            kl_estimator=cast(kl.Estimator, self.kl_estimator_type),
+            kl_estimator=cast(ratios.Estimator, self.kl_estimator_type),
             bias_correction=self.use_bias_correction_kl,
             top_entropy_quantile=self.top_entropy_quantile,
             off_policy_threshold=self.off_policy_mask_threshold,

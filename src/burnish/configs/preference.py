@@ -18,7 +18,8 @@ from burnish.configs.types import (
     UnitFloat,
     Weights,
 )
-from burnish.data import Format, PreferenceFormat, PromptFormat, RewardFormat, UnpairedFormat
+from burnish.data import Format, PromptFormat
+from burnish.data.formats.preferences import PreferenceFormat, RewardFormat, UnpairedFormat
 from burnish.errors import InputError
 from burnish.objectives.pair_losses import F_DIVERGENCES, PAIR_LOSSES
 from burnish.objectives.preference import LOSS_TYPES, PreferenceLoss

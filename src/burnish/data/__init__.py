@@ -3,7 +3,6 @@
 from burnish.data.encoding.encode import EncodeSettings, encode_rows
 from burnish.data.encoding.prompts import PromptRow, Prompts, encode_prompts
 from burnish.data.formats.base import Format
-from burnish.data.formats.preferences import PreferenceFormat, RewardFormat, UnpairedFormat
 from burnish.data.formats.prompts import PromptFormat
 from burnish.data.formats.supervised import SupervisedFormat
 from burnish.data.order import Order
@@ -16,14 +15,11 @@ __all__ = [
     "Examples",
     "Format",
     "Order",
-    "PreferenceFormat",
     "PromptFormat",
     "PromptRow",
     "Prompts",
-    "RewardFormat",
     "Rows",
     "SupervisedFormat",
-    "UnpairedFormat",
     "as_rows",
     "encode_prompts",
     "encode_rows",

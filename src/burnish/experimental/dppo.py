@@ -1,4 +1,4 @@
 from burnish.configs.grpo import DPPOConfig
-from burnish.trainers.grpo_variants import DPPOTrainer
+from burnish.trainers.grpo import DPPOTrainer
 
 __all__ = ["DPPOConfig", "DPPOTrainer"]

@@ -1,4 +1,4 @@
 from burnish.configs.grpo import GFPOConfig
-from burnish.trainers.grpo_variants import GFPOTrainer
+from burnish.trainers.grpo import GFPOTrainer
 
 __all__ = ["GFPOConfig", "GFPOTrainer"]

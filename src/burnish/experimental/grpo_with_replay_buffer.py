@@ -1,4 +1,4 @@
 from burnish.configs.grpo import GRPOWithReplayBufferConfig
-from burnish.trainers.grpo_variants import GRPOWithReplayBufferTrainer
+from burnish.trainers.grpo import GRPOWithReplayBufferTrainer
 
 __all__ = ["GRPOWithReplayBufferConfig", "GRPOWithReplayBufferTrainer"]

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from burnish.objectives.kl import Estimator, kl_estimate
 from burnish.objectives.loss import Batch, Head, Scores
 from burnish.objectives.metrics import Max, Mean, Metrics, Sum
 from burnish.objectives.mismatch import Correction, Support, gap_metrics
-from burnish.objectives.ratios import Level, Samples, Surrogate
+from burnish.objectives.ratios import Estimator, Level, Samples, Surrogate, kl_estimate
 from burnish.objectives.surrogates import Clip
 
 

@@ -1,4 +1,4 @@
-"""Computes the importance ratios of sampled tokens, and defines the interface of the surrogates that use them."""
+"""Ratios of the probabilities of sampled tokens: importance ratios, the interface of surrogates, and KL estimates."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,6 +14,13 @@ from burnish.objectives.metrics import Mean, Metrics
 
 Level = Literal["token", "sequence", "sequence_token", "product"]
 MAX_LOG_RATIO = 20.0  # far beyond any trust region, and far below where exp overflows and makes the gradient NaN
+Estimator = Literal["k1", "abs", "k2", "k3"]
+_ESTIMATORS: dict[Estimator, Callable[[Tensor], Tensor]] = {
+    "k1": lambda x: x,
+    "abs": torch.abs,
+    "k2": lambda x: x.square() / 2,
+    "k3": lambda x: (-x).expm1() + x,  # arXiv:2402.03300, eq. 4
+}
 
 
 @dataclass(frozen=True)
@@ -95,3 +102,8 @@ class Surrogate(ABC):
 
     @abstractmethod
     def __call__(self, samples: Samples) -> tuple[Tensor, Metrics]: ...
+
+
+def kl_estimate(log_ratio: Tensor, estimator: Estimator = "k3") -> Tensor:
+    """[N] policy minus reference logprobs -> [N] KL. Only "k1" and "k3" are unbiased, and only "k1" can be negative."""
+    return _ESTIMATORS[estimator](log_ratio)

@@ -17,9 +17,16 @@ from burnish.distributed.world import World, world
 from burnish.errors import SamplerLostError
 from burnish.rollouts import completions_log
 from burnish.rollouts.main_thread import MainThreadQueue
-from burnish.rollouts.ranks import SerializedEpisodes, partition
 from burnish.rollouts.rewards import Rewards, RewardScores
-from burnish.rollouts.rollout import Render, Rollout, RolloutRequest, RolloutSource, single_turns
+from burnish.rollouts.rollout import (
+    Render,
+    Rollout,
+    RolloutRequest,
+    RolloutSource,
+    SerializedEpisodes,
+    partition,
+    single_turns,
+)
 from burnish.runtime.records import Json
 from burnish.sampling import SamplingParams
 from burnish.sampling.base import BaseSampler

@@ -1,20 +1,27 @@
-"""Group relative policy optimization (arXiv:2402.03300), and RLOO, which differs in its advantages and its ratio."""
+"""Group relative policy optimization (arXiv:2402.03300), the trainers that preset its options, and RLOO."""
 
 from collections.abc import Callable
 from typing import Any, cast
 
 from transformers import TrainingArguments
 
-from burnish.algorithms.controllers import EntropyController, KLPenalty
+from burnish.algorithms.controllers import Critic, EntropyController, KLPenalty
 from burnish.algorithms.credit import Credit
-from burnish.algorithms.critic import Critic
 from burnish.algorithms.grpo import GRPO
 from burnish.algorithms.selection import MEASURES, DynamicSampling, GroupFilter, ReplayBuffer, users_measure
-from burnish.configs.grpo import GRPOConfig, RLOOConfig, credit, reduction
+from burnish.configs.grpo import (
+    DPPOConfig,
+    GFPOConfig,
+    GRPOConfig,
+    GRPOWithReplayBufferConfig,
+    RLOOConfig,
+    credit,
+    reduction,
+)
 from burnish.errors import InputError
 from burnish.learner import Learner
-from burnish.objectives import kl
 from burnish.objectives.policy_gradient import ValueLoss
+from burnish.objectives.ratios import Estimator
 from burnish.rollouts.rollouts import Rollouts
 from burnish.trainers.loading import load_critic, set_rewards
 from burnish.trainers.method import Models
@@ -124,6 +131,68 @@ class GRPOTrainer(Trainer[GRPOConfig]):
         )
 
 
+class DPPOTrainer(GRPOTrainer):
+    """GRPO with a trust region on the distribution in place of the clipped ratio (arXiv:2602.04879)."""
+
+    _config_class = DPPOConfig
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: GRPOConfig | TrainingArguments | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        callbacks: list[Any] | None = None,
+        optimizers: Optimizers = (None, None),
+        peft_config: Any = None,
+        tools: Any = None,
+        rollout_func: Any = None,
+        environment_factory: Any = None,
+    ) -> None:
+        given = (model, reward_funcs, args, train_dataset, eval_dataset, processing_class, reward_processing_classes)
+        super().__init__(*given, callbacks, optimizers, None, peft_config, tools, rollout_func, environment_factory)
+
+
+class GFPOTrainer(GRPOTrainer):
+    """GRPO on the few completions of each group that `group_filter_func` scores highest (arXiv:2508.09726)."""
+
+    _config_class = GFPOConfig
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any,
+        args: GRPOConfig | TrainingArguments | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        group_filter_func: Callable[..., Any] | None = None,
+        callbacks: list[Any] | None = None,
+        optimizers: Optimizers = (None, None),
+        peft_config: Any = None,
+        *,
+        tools: Any = None,
+        rollout_func: Any = None,
+        environment_factory: Any = None,
+    ) -> None:
+        self._group_filter_func = group_filter_func
+        given = (model, reward_funcs, args, train_dataset, eval_dataset, processing_class, reward_processing_classes)
+        super().__init__(*given, callbacks, optimizers, None, peft_config, tools, rollout_func, environment_factory)
+
+
+class GRPOWithReplayBufferTrainer(GRPOTrainer):
+    """GRPO that replaces flat groups with informative earlier ones. `kwargs` are `GRPOTrainer`'s other arguments."""
+
+    _config_class = GRPOWithReplayBufferConfig
+
+    def __init__(self, args: GRPOConfig | TrainingArguments | None = None, **kwargs: Any) -> None:
+        super().__init__(args=args, **kwargs)
+
+
 class RLOOMethod(OnlineMethod[RLOOConfig]):
     """REINFORCE leave-one-out (arXiv:2402.14740): a whole completion is one action."""
 
@@ -188,7 +257,7 @@ def _dynamic_sampling(args: GRPOConfig) -> DynamicSampling:
 
 def _kl_penalty(args: GRPOConfig, *, may_adapt: bool) -> KLPenalty:
     target = args.kl_target if may_adapt and args.kl_ctrl_type == "adaptive" else None
-    return KLPenalty(args.beta, cast(kl.Estimator, args.kl_estimator_type), target, args.kl_horizon)
+    return KLPenalty(args.beta, cast(Estimator, args.kl_estimator_type), target, args.kl_horizon)
 
 
 def _entropy_controller(args: GRPOConfig) -> EntropyController:

@@ -6,9 +6,8 @@ from typing import Any, cast
 from torch import nn
 from transformers import TrainingArguments
 
-from burnish.algorithms.controllers import KLPenalty
+from burnish.algorithms.controllers import Critic, KLPenalty
 from burnish.algorithms.credit import Credit
-from burnish.algorithms.critic import Critic
 from burnish.algorithms.grpo import GRPO
 from burnish.algorithms.online import GenerationSettings
 from burnish.chat import Chat
@@ -16,8 +15,8 @@ from burnish.chat.loading import name_of
 from burnish.configs.ppo import PLACEHOLDER, PPOConfig
 from burnish.errors import InputError
 from burnish.learner import Learner
-from burnish.objectives.kl import Estimator
 from burnish.objectives.policy_gradient import ValueLoss
+from burnish.objectives.ratios import Estimator
 from burnish.rollouts.rollouts import Rollouts, as_list
 from burnish.sampling import SamplingParams
 from burnish.trainers.loading import load_critic, load_reference, set_rewards
