@@ -140,6 +140,9 @@ class PolicyLossOptions:
         None, "Skip a completion with a negative advantage if its mean logprob has fallen by this much."
     )
 
+    def make_reduction(self) -> Reduction:
+        return REDUCTIONS[self.loss_reduction] if self.loss_reduction else LOSS_TYPES[self.loss_type][1]
+
 
 _ADAPTIVE_KL = needs_value("kl_ctrl_type", "adaptive")
 _AdaptiveEntropy = Annotated[FiniteFloat, needs_option("use_adaptive_entropy", only_warns=True)]
@@ -206,6 +209,17 @@ class AdvantageOptions:
     @property
     def compares_groups(self) -> bool:
         return self.advantage_estimator in ("grpo", "rloo", "maxrl")
+
+    def make_credit(self) -> Credit:
+        each = self.multi_objective_aggregation == "normalize_then_sum"
+        return Credit(
+            estimator=cast(Estimator, self.advantage_estimator),
+            scale="batch" if each else cast(Scale, self.scale_rewards),
+            normalize_each_reward=each,
+            gamma=self.gamma,
+            lambd=self.lambd,
+            whiten_advantages=self.advantage_batch_normalize,
+        )
 
 
 @dataclass
@@ -296,7 +310,7 @@ class GRPOConfig(
                 f"policy_loss_type or loss_reduction overrides loss_type={self.loss_type!r}. Leave loss_type out.",
             ),
             (
-                reduction(self) == "constant" and self.sampling_options()["max_tokens"] is None,
+                self.make_reduction() == "constant" and self.sampling_options()["max_tokens"] is None,
                 f"{self.loss_reduction or self.loss_type!r} divides by max_completion_length. Set it to a number.",
             ),
             (
@@ -329,22 +343,6 @@ class GRPOConfig(
 
 def surrogate_name(options: PolicyLossOptions) -> str:
     return options.policy_loss_type or LOSS_TYPES[options.loss_type][0]
-
-
-def reduction(options: PolicyLossOptions) -> Reduction:
-    return REDUCTIONS[options.loss_reduction] if options.loss_reduction else LOSS_TYPES[options.loss_type][1]
-
-
-def credit(options: AdvantageOptions) -> Credit:
-    each = options.multi_objective_aggregation == "normalize_then_sum"
-    return Credit(
-        estimator=cast(Estimator, options.advantage_estimator),
-        scale="batch" if each else cast(Scale, options.scale_rewards),
-        normalize_each_reward=each,
-        gamma=options.gamma,
-        lambd=options.lambd,
-        whiten_advantages=options.advantage_batch_normalize,
-    )
 
 
 _NOT_DPPO = Refused('Set it to "dppo", or use GRPOTrainer.', unless=lambda value: value == "dppo")

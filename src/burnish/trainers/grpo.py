@@ -9,15 +9,7 @@ from burnish.algorithms.controllers import Critic, EntropyController, KLPenalty
 from burnish.algorithms.credit import Credit
 from burnish.algorithms.grpo import GRPO
 from burnish.algorithms.selection import MEASURES, DynamicSampling, GroupFilter, ReplayBuffer, users_measure
-from burnish.configs.grpo import (
-    DPPOConfig,
-    GFPOConfig,
-    GRPOConfig,
-    GRPOWithReplayBufferConfig,
-    RLOOConfig,
-    credit,
-    reduction,
-)
+from burnish.configs.grpo import DPPOConfig, GFPOConfig, GRPOConfig, GRPOWithReplayBufferConfig, RLOOConfig
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.objectives.policy_gradient import ValueLoss
@@ -62,8 +54,8 @@ class GRPOMethod(OnlineMethod[GRPOConfig]):
         return GRPO(
             setup=self.setup(split, models.learner),
             loss=args.make_loss(),
-            reduction=reduction(args),
-            credit=credit(args),
+            reduction=args.make_reduction(),
+            credit=args.make_credit(),
             mask_truncated_completions=args.mask_truncated_completions,
             mask_flat_groups=args.zero_variance_filter,
             group_filter=self._group_filter() if trains else None,
