@@ -583,8 +583,4 @@ ONE_MEANING = {
     "loss_type": ["GKD"],
     "completion_only_loss": ["GKD"],
     "world_size": ["PPO"],
-    # These are declared as honoured, and nothing reads them.
-    "stop_token": ["PPO"],
-    "eval_packing": ["GKD"],
-    "packing_strategy": ["GKD"],
 }

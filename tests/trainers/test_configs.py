@@ -163,6 +163,11 @@ def test_options_without_effect_pass_and_the_surprising_ones_say_so(caplog):
     assert "num_completions_to_print has no effect without log_completions" in caplog.text
 
 
+def test_gkd_says_that_it_packs_no_evaluation_rows(caplog):
+    burnish.GKDConfig(eval_packing=True)
+    assert "eval_packing=True has no effect" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("method", "idle", "reader"),
     [

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from burnish.configs.online import OnlineConfig, UnscoredOptions
 from burnish.configs.options import inherited, option
 from burnish.configs.rollouts import RolloutOptions
-from burnish.configs.rules import Needs, NoEffect, Refused
+from burnish.configs.rules import SWITCH, Ignored, Needs, NoEffect, Refused
 from burnish.configs.sampling import apply_generation_kwargs
 from burnish.configs.sft import SFTConfig
 from burnish.configs.types import Kwargs, PositiveFloat, PositiveInt, UnitFloat
@@ -64,6 +64,8 @@ class GKDConfig(RolloutOptions, TeacherOptions, SFTConfig):
     assistant_only_loss: Annotated[bool, Refused(_LAST_ANSWER)] = inherited()
     dataset_text_field: Annotated[str, Refused(_LAST_ANSWER)] = inherited()
     packing: Annotated[bool, Refused(_LAST_ANSWER)] = inherited()
+    packing_strategy: Ignored[str] = inherited()
+    eval_packing: Annotated[bool | None, NoEffect("GKD packs no rows.", SWITCH)] = inherited()
     dataset_kwargs: Annotated[dict[str, Any] | str | None, Refused(_LAST_ANSWER)] = inherited()
 
     def validate(self) -> None:

@@ -35,7 +35,7 @@ class PPOConfig(ImportanceSamplingOptions, OnlineConfig):
     num_generations: PositiveInt = inherited(1)
     response_length: PositiveInt = option(53, "The most tokens in a completion.")
     max_completion_length: int | None = option(None, "Another name for response_length.")
-    stop_token: Annotated[str | None, one_of("eos")] = option(
+    stop_token: Annotated[str | None, NoEffect(values=one_of("eos").or_none())] = option(
         None, "No effect: a completion always ends with the model's turn."
     )
     stop_token_id: NonNegativeInt | None = option(None, "A further token that ends a completion.")
