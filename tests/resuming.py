@@ -1,6 +1,7 @@
 """Runs that save at every step, and the check that each of their checkpoints leads to the same end."""
 
 import random
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from tiny import save_lettered
 
 import burnish
 
+SIGNALS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL, signal.SIGHUP: signal.SIG_DFL}
 OPTIONS = {"use_cpu": True, "bf16": False, "disable_tqdm": True, "save_steps": 1, "logging_steps": 3, "max_steps": 4}
 OPTIONS |= {
     "learning_rate": 1e-2,

@@ -8,7 +8,7 @@ from algorithms.test_every_method import ANSWERED
 from resuming import OPTIONS, check_resumes, trained
 from tiny import save_lettered
 
-from burnish import Algorithm, Head, Mean, Method, SFTConfig, Step, Trainer
+from burnish import Algorithm, Head, InputError, Mean, Method, SFTConfig, Step, Trainer
 
 
 class FocalLoss:
@@ -46,9 +46,9 @@ class FocalMethod(Method):
 def build(tmp_path):
     model, count = save_lettered(tmp_path / "model", num_hidden_layers=1), iter(range(100))
 
-    def build():
+    def build(method_class=FocalMethod):
         options = OPTIONS | {"eval_strategy": "steps", "eval_steps": 2, "logging_steps": 1}
-        method = FocalMethod(SFTConfig(str(tmp_path / f"out-{next(count)}"), **options))
+        method = method_class(SFTConfig(str(tmp_path / f"out-{next(count)}"), **options))
         return Trainer(model, method, train_dataset=ANSWERED[:10], eval_dataset=ANSWERED[10:])
 
     return build
@@ -74,3 +74,12 @@ def test_its_evaluation_is_its_own_loss(build):
     logprobs = torch.cat(logprobs)
     expected = (-((1 - logprobs.exp()) ** 2) * logprobs).mean().item()
     assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_load_that_returns_nothing_is_told_what_to_return(build):
+    class Forgetful(FocalMethod):
+        def load(self, learner, split):
+            learner.snapshot("reference")
+
+    with pytest.raises(InputError, match=r"Forgetful.load must return the models.*Models\(learner\)"):
+        build(Forgetful)

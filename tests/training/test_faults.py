@@ -17,7 +17,7 @@ import torch
 from algorithms.test_every_method import ANSWERED, ASKED
 from datasets import IterableDataset
 from resumed import save_smallest
-from resuming import Runs, assert_same, checkpoint, weights
+from resuming import SIGNALS, Runs, assert_same, checkpoint, weights
 from safetensors.torch import load_file
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
@@ -29,7 +29,6 @@ from burnish.runtime.records import read_record
 UNSAVED = {"save_strategy": "no", "eval_strategy": "steps", "eval_steps": 2, "logging_steps": 1, "max_steps": 5}
 EVENTS = """on_epoch_begin on_step_begin on_substep_end on_pre_optimizer_step on_optimizer_step on_step_end on_log
     on_prediction_step on_evaluate on_epoch_end"""
-SIGNALS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL, signal.SIGHUP: signal.SIG_DFL}
 
 
 class Fault:
@@ -112,14 +111,6 @@ def agent(runs, fault, folder=None, **options):
 
 
 _FOLDERS = count()
-
-
-@pytest.fixture(autouse=True)
-def _default_handlers():
-    before = {number: signal.signal(number, handler) for number, handler in SIGNALS.items()}
-    yield
-    for number, handler in before.items():
-        signal.signal(number, handler)
 
 
 @pytest.fixture(scope="module")

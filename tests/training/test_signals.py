@@ -8,14 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from algorithms.test_every_method import ANSWERED
-from resuming import Runs, assert_same, checkpoint, weights
+from resuming import SIGNALS, Runs, assert_same, checkpoint, weights
 from transformers import TrainerCallback
 
 from burnish.distributed.world import ALONE
 from burnish.runtime.records import read_record
 from burnish.training.interruptions import Signals
 
-DEFAULTS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL, signal.SIGHUP: signal.SIG_DFL}
 UNSAVED = {"save_strategy": "no", "save_only_model": True, "eval_strategy": "steps", "eval_steps": 2}
 
 
@@ -26,15 +25,6 @@ class Send(TrainerCallback):
     def on_pre_optimizer_step(self, args, state, control, **_):
         for number in self.numbers if state.global_step == 1 else ():
             signal.raise_signal(number)
-
-
-@pytest.fixture(autouse=True)
-def _default_handlers():
-    """A shell that starts the tests in the background has them ignore Ctrl-C."""
-    before = {number: signal.signal(number, handler) for number, handler in DEFAULTS.items()}
-    yield
-    for number, handler in before.items():
-        signal.signal(number, handler)
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +46,7 @@ def test_a_signal_saves_after_the_step_and_leaves_its_evaluation_for_later(build
     with pytest.raises(ending) as raised:
         (trainer := build(number)).train()
     assert number == signal.SIGINT or raised.value.code == 143
-    assert {number: signal.getsignal(number) for number in DEFAULTS} == DEFAULTS
+    assert {number: signal.getsignal(number) for number in SIGNALS} == SIGNALS
     assert f"saved {checkpoint(trainer, 2)}. To go on" in caplog.text
     assert not trainer.state.log_history
     assert read_record(checkpoint(trainer, 2).parent).run["status"] == "stopped"

@@ -96,6 +96,8 @@ class Trainer(Generic[Config]):
         self._splits.check_against(Models(self.learner), split)
         self._callbacks.initialize(self.model, self.processing_class, *optimizers)
         self._models = method.load(self.learner, split)
+        if not isinstance(self._models, Models):
+            raise InputError(f"{type(method).__name__}.load must return the models, as in Models(learner).")
         self._splits.check_against(self._models, split)
 
         if self._models.critic:
