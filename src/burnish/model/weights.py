@@ -183,6 +183,9 @@ class ShardedWeights(Weights):
         finally:
             _swap_contents(swaps)
 
+    def commit_gradients(self) -> None:
+        """Do nothing, since the backend puts gradients on the masters itself."""
+
     def discard_gradients(self) -> None:
         """Do nothing, since the backend makes the working copies."""
 
