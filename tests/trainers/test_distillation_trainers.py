@@ -86,12 +86,17 @@ def test_the_student_approaches_its_teacher(method, model, teacher):
 def test_ssd_sharpens_and_samples_from_the_weights_that_it_is_told(live, model):
     options = SHORT | {"top_k": 1, "filter_empty": False, "sample_from_live_model": live}
     trainer = build("SSD", model, PROMPTS, LEARN | options)
-    before = [e.sequence.columns["sampler_logprobs"] for group in algorithm_of(trainer).sample([0, 1]) for e in group]
+
+    def sampled_logprobs():
+        algorithm = algorithm_of(trainer)
+        groups = algorithm.prefetcher.collect(algorithm.request([0, 1])).groups
+        return [episode.sequence.columns["sampler_logprobs"] for group in groups for episode in group]
+
+    before = sampled_logprobs()
     trainer.train()
     losses = logged(trainer, "ssd/cross_entropy_loss")
     assert losses[-1] < 0.8 * losses[0]
-    after = [e.sequence.columns["sampler_logprobs"] for group in algorithm_of(trainer).sample([0, 1]) for e in group]
-    assert np.allclose(before, after, atol=1e-5) != live
+    assert np.allclose(before, sampled_logprobs(), atol=1e-5) != live
 
 
 def test_ssd_samples_as_its_paper_does_unless_told_otherwise_and_never_without_a_gap(model):
