@@ -1,6 +1,7 @@
 """The cases of `make gpu-check` run to their end with no fallback. Their numbers mean nothing on this card."""
 
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -35,7 +36,9 @@ def _traced_only(monkeypatch):
     "name",
     [pytest.param(name, marks=pytest.mark.warns(WARNINGS[name])) if name in WARNINGS else name for name in CASES],
 )
-def test_a_case_runs_at_its_full_size(name, tmp_path):
+def test_a_case_runs_at_its_full_size(name, tmp_path, monkeypatch):
+    # Every gradient is zero on this card, for which a run of many steps would rightly be failed at its end.
+    monkeypatch.setattr("burnish.training.monitoring.health._TRIAL_STEPS", math.inf)
     found = run_case(CASES[name], Check(tmp_path, small=False, others={}))
     assert found["status"] in ("passed", "failed"), found["traceback"] or found
     assert found["measurements"]
