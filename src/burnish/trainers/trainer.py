@@ -53,6 +53,7 @@ class Trainer(Generic[Config]):
     """
 
     _is_built = _is_training = False
+    _overridable = frozenset(unserved.OVERRIDABLE.split())  # TRL's methods that a program may override or assign
 
     @forgiving()
     def __init__(

@@ -1,4 +1,8 @@
-"""Ways of steering TRL's trainers that do not reach burnish's, refused by name so that none is ignored."""
+"""Ways of steering TRL's trainers that do not reach burnish's, refused by name so that none is ignored.
+
+A trainer class serves one of TRL's attributes by defining it, as a property with a setter or as a plain value. It
+serves an override of one of TRL's methods by calling that method, and listing it in `_overridable`.
+"""
 
 from inspect import signature
 from typing import Any
@@ -83,6 +87,9 @@ _OF_THE_CONFIG = """beta chat_template_kwargs completion_only_loss desirable_wei
     top_entropy_quantile top_k top_p undesirable_weight use_adaptive_entropy use_teacher_server
     use_transformers_continuous_batching use_vllm use_weighting vllm_importance_sampling_clip_max
     vllm_importance_sampling_clip_min vllm_importance_sampling_correction vllm_importance_sampling_mode vllm_mode"""
+# The methods that every trainer calls wherever TRL's does, or that neither calls.
+OVERRIDABLE = """add_callback create_model_card end evaluate is_local_process_zero is_world_process_zero log_metrics
+    pop_callback push_to_hub remove_callback save_metrics save_model save_state train"""
 READ_AS_A_RUN_BEGINS = ("args", "train_dataset", "reward_funcs", "optimizer", "lr_scheduler")
 # The options that are read once, as the models, the tokenizer and the trackers are set up.
 _READ_BY_THE_CONSTRUCTOR = """activation_checkpointing bf16 chat_template_kwargs chat_template_path disable_dropout
@@ -103,8 +110,8 @@ def refuse_arguments(**arguments: Any) -> None:
 def refuse_overrides(trainer_class: type) -> None:
     """Refuse a subclass with a method that TRL would call and burnish never will."""
     ours = _our_base(trainer_class)
-    for name in sorted(trl_methods(ours)):
-        if hasattr(trainer_class, name) and not hasattr(ours, name):
+    for name in sorted(trl_methods(ours) - ours._overridable):
+        if getattr(trainer_class, name, None) is not getattr(ours, name, None):
             raise InputError(
                 f"{trainer_class.__name__} overrides {name}, which burnish never calls. Write a change to the "
                 "training as a burnish.Method or on burnish.Learner, and logging as a TrainerCallback."
@@ -116,7 +123,9 @@ def refuse_assignment(trainer_class: type, args: Any, name: str, value: Any, *, 
     ours = _our_base(trainer_class)
     if name in READ_AS_A_RUN_BEGINS and during_run:
         remedy = "A run reads it as it begins. Assign it between two calls of train()."
-    elif name in trl_methods(ours) and not hasattr(ours, name):
+    elif _is_assignable(ours, name):
+        remedy = ""
+    elif name in trl_methods(ours):
         remedy = (
             "burnish never calls it. Write a change to the training as a burnish.Method, and logging as a callback."
         )
@@ -147,7 +156,15 @@ def trl_methods(trainer_class: type) -> set[str]:
     return inherited | _TRL_METHODS | set(_OWN_METHODS.get(trainer_class.__name__, "").split())
 
 
-def _our_base(trainer_class: type) -> type:
+def _is_assignable(ours: Any, name: str) -> bool:
+    if not hasattr(ours, name):
+        return False
+    if isinstance(member := getattr(ours, name), property):
+        return member.fset is not None
+    return name in ours._overridable or not callable(member)
+
+
+def _our_base(trainer_class: type) -> Any:
     return next(cls for cls in trainer_class.__mro__ if cls.__module__.startswith("burnish."))
 
 
