@@ -18,10 +18,10 @@ from burnish.learner import Learner
 from burnish.objectives.metrics import Pool
 from burnish.rollouts.collector import length_metrics
 from burnish.runtime.progress import Progress
+from burnish.runtime.randomness import preserve_rng
 from burnish.sequence import Episode, Sequence
 from burnish.training.callbacks import Callbacks
 from burnish.training.predictions import Predictions
-from burnish.training.randomness import preserve_rng
 from burnish.training.split import Split, naming_errors
 
 

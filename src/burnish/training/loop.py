@@ -13,6 +13,7 @@ from burnish.distributed.world import world
 from burnish.learner.learner import Learner, Result
 from burnish.rollouts.rollouts import Rollouts
 from burnish.runtime.logs import log
+from burnish.runtime.randomness import preserve_rng, random_state, set_random_state
 from burnish.runtime.serialization import State
 from burnish.training.callbacks import Callbacks
 from burnish.training.checkpoint.marker import Checkpoint
@@ -21,7 +22,6 @@ from burnish.training.monitoring.health import Failures
 from burnish.training.monitoring.metrics import Meter, Outcome
 from burnish.training.monitoring.progress import TrainingProgress
 from burnish.training.monitoring.record import Recorder
-from burnish.training.randomness import preserve_rng, random_state, set_random_state
 from burnish.training.schedule import Schedule, follows_metric
 
 

@@ -20,13 +20,13 @@ from burnish.distributed.world import world
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.runtime.logs import log
+from burnish.runtime.randomness import random_state, set_random_state
 from burnish.runtime.serialization import State, load_state
 from burnish.training.checkpoint.changes import Changes, compare, optimizer_changes
 from burnish.training.checkpoint.checkpoints import find_checkpoint
 from burnish.training.checkpoint.marker import Checkpoint
 from burnish.training.checkpoint.trainer_state import read_trainer_state, restore_callbacks
 from burnish.training.loop import Loop
-from burnish.training.randomness import random_state, set_random_state
 from burnish.training.split import Split
 
 RUN_FILE = "run.safetensors"
