@@ -14,6 +14,8 @@ FloatArray = NDArray[np.float32]
 FinishReason = Literal["stop", "length"]
 Ending = Literal["answer", "environment", "rounds", "length", "no_room"]
 
+IGNORED = -100  # in transformers' `labels`, a token that is not trained
+
 
 @dataclass(frozen=True, eq=False)
 class Media:

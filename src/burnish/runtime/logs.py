@@ -51,9 +51,13 @@ log.setLevel(logging.INFO)
 
 def warn_once(message: str) -> None:
     """Warn about something that holds for the whole process, however often it comes up."""
+    note_once(message, logging.WARNING)
+
+
+def note_once(message: str, level: int = logging.INFO) -> None:
     if message not in _said:
         _said.add(message)
-        log.warning(message)
+        log.log(level, "%s", message)
 
 
 @contextmanager

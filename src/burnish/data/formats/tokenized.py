@@ -7,9 +7,7 @@ import numpy as np
 from burnish.data.readers.rows import Row
 from burnish.data.schema.columns import ASSISTANT_MASKS, LOSS_MASKS, from_json
 from burnish.errors import InputError
-from burnish.sequence import IntArray, Sequence
-
-IGNORED = -100
+from burnish.sequence import IGNORED, IntArray, Sequence
 
 
 def from_labels(tokens: IntArray, labels: IntArray) -> Sequence:
