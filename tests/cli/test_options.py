@@ -152,7 +152,7 @@ def test_rewards_come_from_stock_files_and_modules(built):
         ("sft --model some/model", "Did you mean --model_name_or_path?"),
         (SFT + "--learning_rte 1e-5", "Unknown option --learning_rte. Did you mean --learning_rate?"),
         (SFT + "--lr 1e-5", "Did you mean --learning_rate?"),
-        (SFT + "--max_seq_length 9", "Did you mean --max_length?"),
+        (SFT + "--max_seq_length 9", "Unknown option --max_seq_length. Use --max_length."),
         (SFT + "--learning_rate fast", "--learning_rate takes a number, not 'fast'"),
         (SFT + "--learning_rate nan", "--learning_rate takes a number"),
         (SFT + "--learning_rate", "--learning_rate needs a value"),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from burnish.cli.commands import COMMANDS
-from burnish.cli.values import did_you_mean
+from burnish.configs.unknown import did_you_mean
 from burnish.distributed import watchdog
 from burnish.errors import InputError
 from burnish.runtime import VERSION

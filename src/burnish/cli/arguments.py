@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from burnish.configs.options import check_values, option
 from burnish.configs.rules import number
 from burnish.configs.types import PositiveInt
+from burnish.configs.unknown import CheckedKeywords
 from burnish.errors import InputError
 from burnish.runtime.logs import log
 
@@ -21,7 +22,7 @@ def changed(arguments: Any) -> list[str]:
 
 
 @dataclass
-class ScriptArguments:
+class ScriptArguments(CheckedKeywords):
     """Which dataset to load."""
 
     dataset_name: str | None = option(None, "A hub name, a folder, a glob, or a JSON, CSV, TSV, TXT or Parquet file.")
@@ -48,7 +49,7 @@ class CommandArguments(ColumnArguments, ScriptArguments):
 
 
 @dataclass
-class ModelConfig:
+class ModelConfig(CheckedKeywords):
     """Which model to load, whether to quantize it, and which adapter to train on it."""
 
     model_name_or_path: str | None = option(None, "A hub name, or a folder saved by transformers.")

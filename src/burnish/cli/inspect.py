@@ -15,8 +15,8 @@ from burnish.cli.method import TrainingCommand
 from burnish.cli.mixture import DatasetMixtureConfig, eval_rows, split_rows
 from burnish.cli.parser import Setting, fill, read_settings, split_known
 from burnish.cli.user_code import AgentArguments
-from burnish.cli.values import did_you_mean
 from burnish.configs.options import option
+from burnish.configs.unknown import did_you_mean
 from burnish.errors import InputError
 from burnish.runtime.logs import log, recording
 from burnish.runtime.terminal import print_result, say

@@ -8,8 +8,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, get_type_hints
 
 from burnish.cli.arguments import ColumnArguments, CommandArguments, changed
-from burnish.cli.values import convert, did_you_mean
+from burnish.cli.values import convert
 from burnish.configs.options import option
+from burnish.configs.unknown import did_you_mean
 from burnish.errors import InputError
 from burnish.runtime.logs import log
 

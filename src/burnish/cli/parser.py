@@ -16,22 +16,15 @@ from typing import Any
 
 from burnish.cli.config_file import Section, read_config, read_env_file
 from burnish.cli.help import asks_for_help, script_help
-from burnish.cli.values import accepts_boolean, convert, did_you_mean
+from burnish.cli.values import accepts_boolean, convert
+from burnish.configs.options import refused_values
+from burnish.configs.rules import refuse
+from burnish.configs.unknown import remedy
 from burnish.errors import InputError
 from burnish.launch.job import is_launched
 from burnish.runtime.logs import log, warn_once
 from burnish.runtime.redaction import remember
 from burnish.runtime.terminal import guard_exit, say
-
-# What people type out of habit, where the nearest spelling would point at the wrong option.
-_HABITS = {
-    "lr": "learning_rate",
-    "lora": "use_peft",
-    "use_lora": "use_peft",
-    "max_new_tokens": "max_completion_length",
-    "torch_dtype": "dtype",
-    "warmup_ratio": "warmup_steps",
-}
 
 
 class TrlParser:
@@ -69,10 +62,10 @@ class TrlParser:
         unknown, variables = apply_environment(others, variables)
         _warn_if_late(name for name, value in variables.items() if before.get(name) != value)
         for setting in [] if return_remaining_strings else unknown:
-            complaint = unknown_option(setting, self.dataclass_types)
             if fail_with_unknown_args or not setting.place:
-                raise InputError(complaint)
-            log.warning("%s It had no effect.", complaint)
+                settings.append(setting)  # `fill` refuses it, together with any other fault
+            else:
+                log.warning("%s It had no effect.", unknown_option(setting, self.dataclass_types))
         instances = fill(self.dataclass_types, settings, self._defaults)
         if not return_remaining_strings:
             return tuple(instances)
@@ -163,10 +156,16 @@ def fill(classes: Sequence[type], settings: Sequence[Setting], defaults: Mapping
     """Build one instance of each dataclass. Of two settings of one name, the later wins, or adds to the first."""
     known, values = known_options(classes), dict(defaults or {})
     flagged: set[str] = set()
+    faults: list[str | None] = []
     for setting in settings:
         if (option := _option_for(setting, known)) is None:
-            raise InputError(unknown_option(setting, classes))
-        name, value = option.field.name, option.read(setting) if setting.name in known else False
+            faults.append(unknown_option(setting, classes))
+            continue
+        try:
+            name, value = option.field.name, option.read(setting) if setting.name in known else False
+        except InputError as error:
+            faults.append(str(error))
+            continue
         if option.field.metadata.get("repeatable") and value and (earlier := values.get(name)):
             if isinstance(value, dict) and name in flagged:
                 for key in value:
@@ -180,10 +179,12 @@ def fill(classes: Sequence[type], settings: Sequence[Setting], defaults: Mapping
         values[name] = value
         if not setting.place:
             flagged.add(name)
+    remember(values)
+    if faults:
+        refuse([*faults, *(fault for cls in classes for fault in refused_values(cls, values))])
     for name, option in known.items():
         if option.field.name not in values and option.field.default is option.field.default_factory is MISSING:
             raise InputError(f"--{name} is missing. {option.field.metadata.get('help', '')}".strip())
-    remember(values)
     return [
         cls(**{field.name: values[field.name] for field in fields(cls) if field.init and field.name in values})
         for cls in classes
@@ -204,9 +205,7 @@ def split_known(classes: Sequence[type], settings: Sequence[Setting]) -> tuple[l
 
 def unknown_option(setting: Setting, classes: Sequence[type]) -> str:
     special, prefix = ("env", "") if setting.place else ("config", "--")
-    known = [*known_options(classes), special, "env_file"]
-    habit = _HABITS.get(setting.name)
-    advice = did_you_mean(habit if habit and habit in known else setting.name, known, prefix=prefix)
+    advice = remedy(setting.name, {name: prefix + name for name in [*known_options(classes), special, "env_file"]})
     return f"Unknown option {setting.where}.{advice or ' --help lists the options.'}"
 
 

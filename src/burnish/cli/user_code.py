@@ -13,8 +13,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from burnish.cli.values import did_you_mean
 from burnish.configs.options import option
+from burnish.configs.unknown import did_you_mean
 from burnish.errors import InputError
 
 _FORMS = "Give a stock reward (accuracy_reward, think_format_reward), file.py:function or package.module.function."

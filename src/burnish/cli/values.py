@@ -1,18 +1,17 @@
 """Turns what the user typed into a value of a field's type. Flags and YAML files both come through here."""
 
 import dataclasses
-import difflib
 import json
 import math
 import reprlib
 import types
 import typing
-from collections.abc import Iterable
 from enum import Enum
 from pathlib import Path
 from typing import Any, Literal
 
 from burnish.cli.config_file import Section
+from burnish.configs.unknown import did_you_mean
 from burnish.errors import InputError
 from burnish.runtime.redaction import redacted
 
@@ -50,17 +49,6 @@ def convert(value: Any, hint: Any, *, where: str) -> Any:
 
 def accepts_boolean(hint: Any) -> bool:
     return bool in _members(hint)
-
-
-def did_you_mean(word: str, known: Iterable[str], *, prefix: str = "") -> str:
-    """Return a sentence, with a space before it, that offers the nearest of `known`, or nothing if none is near."""
-    known, word = list(known), word.lower()
-    nearest = (
-        difflib.get_close_matches(word, known, 1, 0.85)
-        or [name for name in known if len(word) > 2 and word in name]
-        or difflib.get_close_matches(word, known, 1)
-    )
-    return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
 
 
 def _members(hint: Any) -> dict[Any, tuple[Any, ...]]:

@@ -20,8 +20,9 @@ from burnish.configs.options import (
     switch,
 )
 from burnish.configs.parallel import parallel_of
-from burnish.configs.rules import Ignored, Needs, Rule, check, needs_option, one_of, path, text
+from burnish.configs.rules import Ignored, Needs, Rule, fault_of, needs_option, one_of, path, refuse, text
 from burnish.configs.types import Kwargs, NonNegativeFloat, PositiveInt, UnitFloat
+from burnish.configs.unknown import CheckedKeywords
 from burnish.data import EncodeSettings, Format
 from burnish.distributed.mesh import Parallel
 from burnish.distributed.world import world
@@ -32,7 +33,7 @@ from burnish.runtime.terminal import guard_exit
 
 
 @dataclass
-class BaseConfig(TrainingArguments):
+class BaseConfig(CheckedKeywords, TrainingArguments):
     """transformers' `TrainingArguments` with TRL's defaults, and the options that say how to load and feed a model.
 
     A config lists its option groups before its base config, so that their fields come after `output_dir`.
@@ -120,9 +121,11 @@ class BaseConfig(TrainingArguments):
         """Refuses what cannot be served. Trainers call this again, since options can be assigned at any time."""
         remember(self)
         check_values(self)
-        for name in (field.name for field in fields(TrainingArguments)):
-            if name not in declarations(self):  # A newer transformers has added it.
-                check(name, getattr(self, name), training_arguments.UNKNOWN, changed=not is_default(self, name))
+        refuse(
+            fault_of(name, getattr(self, name), training_arguments.UNKNOWN, changed=not is_default(self, name))
+            for name in (field.name for field in fields(TrainingArguments))
+            if name not in declarations(self)  # A newer transformers has added it.
+        )
         if self.parallelism.shard is None and self.fsdp_config:
             warn_once("fsdp_config has no effect without fsdp.")
         check_needs(self)

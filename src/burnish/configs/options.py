@@ -17,8 +17,7 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
-from burnish.configs.rules import ANY, SWITCH, Needs, NoEffect, Refused, Rule, Values, check
-from burnish.errors import InputError
+from burnish.configs.rules import ANY, SWITCH, Needs, NoEffect, Refused, Rule, Values, fault_of, refuse
 from burnish.runtime.logs import warn_once
 
 T = TypeVar("T")
@@ -82,8 +81,19 @@ def has_effect(config: Any, name: str) -> bool:
 
 def check_values(options: Any) -> None:
     """Raises unless every option of a config, or of a group of options, has a value that its rule accepts."""
-    for name, declared in declarations(options).items():
-        check(name, getattr(options, name), declared.rule, changed=not is_default(options, name))
+    refuse(
+        fault_of(name, getattr(options, name), declared.rule, changed=not is_default(options, name))
+        for name, declared in declarations(options).items()
+    )
+
+
+def refused_values(cls: Any, given: Mapping[str, Any]) -> list[str | None]:
+    """Finds the refused values among the keywords for a class that cannot be built, since others are unknown."""
+    return [
+        fault_of(name, given[name], declared.rule, changed=not _is_default(given[name], cls.__dataclass_fields__[name]))
+        for name, declared in declarations(cls).items()
+        if name in given and isinstance(declared.rule, Refused)
+    ]
 
 
 def check_needs(config: Any) -> None:
@@ -94,9 +104,11 @@ def check_needs(config: Any) -> None:
         for needs in declared.needs
         if getattr(config, name) is not None and not is_default(config, name) and not needs.holds(config)
     ]
-    for name, needs in unmet:
-        if not needs.only_warns:
-            raise InputError(f"{name} has no effect without {needs.words}. Set that, or leave {name} out.")
+    refuse(
+        f"{name} has no effect without {needs.words}. Set that, or leave {name} out."
+        for name, needs in unmet
+        if not needs.only_warns
+    )
     for name, needs in unmet:
         warn_once(f"{name} has no effect without {needs.words}.")
 
@@ -106,7 +118,11 @@ def default_of(declared: Field[Any]) -> Any:
 
 
 def is_default(options: Any, name: str) -> bool:
-    value, default = getattr(options, name), default_of(options.__dataclass_fields__[name])
+    return _is_default(getattr(options, name), options.__dataclass_fields__[name])
+
+
+def _is_default(value: Any, declared: Field[Any]) -> bool:
+    default = default_of(declared)
     # transformers turns some unset options into empty containers, or into False.
     return bool(value == default) or (not default and (value is None or value is False or value in ([], {})))
 

@@ -7,7 +7,7 @@ from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from burnish.configs.rules import SWITCH, NoEffect, Refused, at_least, check, one_of, table
+from burnish.configs.rules import SWITCH, NoEffect, Refused, Rule, at_least, check, one_of, table
 from burnish.distributed.mesh import Parallel, prepare_cuda
 from burnish.distributed.world import world
 from burnish.errors import InputError
@@ -21,7 +21,7 @@ _WORDS = (*_STRATEGIES, "offload", "auto_wrap", "true")
 _TRUTH = {"true": True, "yes": True, "false": False, "no": False}
 _OTHER_NAMES = {"offload_params": "cpu_offload"}
 
-_FSDP_KEYS = table(
+_FSDP_KEYS: dict[str, Rule] = table(
     {
         "cpu_offload activation_checkpointing": SWITCH,
         "reshard_after_forward": one_of(True, False, None, *_STRATEGIES),

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from numbers import Integral, Real
@@ -117,20 +117,37 @@ def needs_value(name: str, value: str) -> Needs:
     return Needs(lambda args: getattr(args, name) == value, f'{name}="{value}"')
 
 
-def table(rules: Mapping[str, Rule]) -> dict[str, Rule]:
+def table(rules: Mapping[str, T]) -> dict[str, T]:
     """Gives a rule to each of the names, separated by spaces, in a key. It is for other libraries' options."""
     return {name: rule for names, rule in rules.items() for name in names.split()}
 
 
-def check(name: str, value: Any, rule: Rule, *, changed: bool = True) -> None:
-    """Raises unless `rule` accepts this value. `changed` says whether the value differs from the default."""
+def check(name: str, value: Any, rule: Rule) -> None:
+    """Raises unless `rule` accepts this value."""
+    refuse([fault_of(name, value, rule)])
+
+
+def fault_of(name: str, value: Any, rule: Rule, *, changed: bool = True) -> str | None:
+    """Says why `rule` does not accept this value, if so. `changed` says whether the value differs from the default."""
     value = value.value if isinstance(value, Enum) else value
     # Containers stay out of messages, since they may hold tokens and keys.
     shown = f"{name}={redacted({name: value})[name]!r}" if isinstance(value, str | int | float | None) else name
     match rule:
         case Values(contains, words) | NoEffect(values=Values(contains, words)) if not contains(value):
-            raise InputError(f"{shown} is not valid: it must be {words}.")
+            return f"{shown} is not valid: it must be {words}."
         case Refused(remedy, unless) if not (unless(value) if unless else not changed):
-            raise InputError(f"{shown} is not supported. {remedy}")
+            return f"{shown} is not supported. {remedy}"
         case NoEffect(notice) if notice and changed:
             warn_once(f"{shown} has no effect. {notice}")
+    return None
+
+
+def refuse(faults: Iterable[str | None]) -> None:
+    """Raises one error for all of these faults, so that a program is mended in one go. None stands for no fault."""
+    if message := one_message(faults):
+        raise InputError(message)
+
+
+def one_message(faults: Iterable[str | None]) -> str:
+    found = list(dict.fromkeys(filter(None, faults)))
+    return "\n- ".join([f"{len(found)} options need a change:", *found] if len(found) > 1 else found)
