@@ -1,4 +1,4 @@
-"""The algorithms that learn from preferences in the data: DPO, KTO and reward modelling."""
+"""The algorithms that learn from preferences in the data: DPO and its relatives, KTO and reward modelling."""
 
 import mmap
 import tempfile
@@ -14,8 +14,7 @@ from burnish.algorithms.base import Algorithm, Step
 from burnish.data import Examples, Order
 from burnish.errors import InputError
 from burnish.learner import Learner
-from burnish.objectives import PreferenceLoss
-from burnish.objectives.preference import RankingLoss, UnpairedLoss
+from burnish.objectives.preference import OfflinePairLoss, RankingLoss, UnpairedLoss
 from burnish.runtime.logs import log
 from burnish.runtime.progress import Progress
 from burnish.sequence import Sequence, Unit
@@ -31,13 +30,13 @@ class Units(Protocol):
 
 
 class DPO(Algorithm):
-    """Trains on pairs of a chosen and a rejected completion (arXiv:2305.18290).
+    """Trains on pairs of a chosen and a rejected completion (arXiv:2305.18290). ORPO and CPO are other losses for it.
 
-    The learner must hold weights named "reference", unless the pairs carry their `reference_logprobs`. The "sft" loss
-    divides by `chosen_length`, or else by the mean length of each step's chosen sides.
+    For a loss with a reference, the learner must hold weights named "reference", unless the pairs carry their
+    `reference_logprobs`. A cross-entropy divides by `chosen_length`, or else by the mean of each step's chosen sides.
     """
 
-    def __init__(self, pairs: Units, order: Order, loss: PreferenceLoss, chosen_length: float | None = None) -> None:
+    def __init__(self, pairs: Units, order: Order, loss: OfflinePairLoss, chosen_length: float | None = None) -> None:
         self._pairs, self._order, self._loss, self._chosen_length = pairs, order, loss, chosen_length
         self.steps_per_epoch = order.batches_per_epoch
 

@@ -1,4 +1,4 @@
-"""The options of the methods that learn from preferences: DPO, KTO, reward modelling and Online DPO."""
+"""The options of the methods that learn from preferences: DPO, ORPO, CPO, KTO, reward modelling and Online DPO."""
 
 from dataclasses import dataclass
 from numbers import Real
@@ -19,13 +19,18 @@ from burnish.configs.types import (
     Weights,
 )
 from burnish.data import Format, PromptFormat
-from burnish.data.formats.preferences import PreferenceFormat, RewardFormat, UnpairedFormat
+from burnish.data.formats.preferences import PreferenceFormat, RewardFormat, TrainedPromptFormat, UnpairedFormat
 from burnish.errors import InputError
 from burnish.objectives.pair_losses import F_DIVERGENCES, PAIR_LOSSES
-from burnish.objectives.preference import LOSS_TYPES, PreferenceLoss
+from burnish.objectives.preference import LOSS_TYPES, ContrastiveLoss, OddsRatioLoss, PreferenceLoss
+from burnish.runtime.logs import warn_once
 
 _ALPHA = Needs(lambda args: args.f_divergence_type == "alpha_divergence", "alpha_divergence", only_warns=True)
 _DISCOPOP = Needs(lambda args: "discopop" in args.loss_type, "the discopop loss", only_warns=True)
+_SIMPO = Needs(lambda args: args.loss_type == "simpo", "the simpo or alphapo loss", only_warns=True)
+_LOGISTIC = Needs(
+    lambda args: args.loss_type not in ("hinge", "ipo"), "a loss other than hinge and ipo", only_warns=True
+)
 _ONE_PAIR = Refused(
     "Each step samples one pair for each of its prompts. Leave it out, and set per_device_train_batch_size."
 )
@@ -83,6 +88,75 @@ class DPOConfig(ReferenceOptions, BaseConfig):
             f_alpha_divergence_coef=self.f_alpha_divergence_coef,
             ld_alpha=self.ld_alpha,
             use_weighting=bool(self.use_weighting),
+        )
+
+
+@dataclass
+class ReferenceFreeConfig(BaseConfig):
+    """The options that ORPO and CPO share."""
+
+    learning_rate: float = inherited(1e-6)
+    max_length: MaxLength = max_length_option("Cut a prompt with its completion to this many tokens.")
+    disable_dropout: bool = option(True, "Turn the model's dropout off.")
+    max_completion_length: Annotated[int | None, NoEffect("It is for encoder-decoder models. Set max_length.")] = (
+        option(None, "No effect: max_length cuts a row.")
+    )
+    is_encoder_decoder: Annotated[bool | None, Refused("Train a causal language model.")] = option(
+        None, "Not supported: the model has an encoder."
+    )
+    generate_during_eval: Annotated[bool, Refused("Give the trainer a LogCompletionsCallback.")] = option(
+        False, "Not supported: log samples at each evaluation."
+    )
+
+    format_class: ClassVar[type[Format]] = PreferenceFormat
+
+    def make_format(self, context: int | None = None) -> Format:
+        return self.format_class(self.resolve_max_length(context))
+
+
+@dataclass
+class ORPOConfig(ReferenceFreeConfig):
+    """Options for `ORPOTrainer`, with the names and defaults of TRL's."""
+
+    beta: NonNegativeFloat = option(0.1, "The weight of the odds ratio, beside the chosen side's cross-entropy.")
+    padding_value: Ignored[int | None] = option(None, "No effect: padding never reaches the loss.")
+
+    format_class: ClassVar[type[Format]] = TrainedPromptFormat
+
+    def make_loss(self) -> OddsRatioLoss:
+        return OddsRatioLoss(self.beta)
+
+
+@dataclass
+class CPOConfig(ReferenceFreeConfig):
+    """Options for `CPOTrainer`, with the names and defaults of TRL's."""
+
+    beta: PositiveFloat = option(0.1, "Scales logprobs to rewards: at a higher one, a smaller gap suffices.")
+    loss_type: Annotated[str, one_of("sigmoid", "hinge", "ipo", "simpo", "alphapo")] = option(
+        "sigmoid", "The loss of a pair: sigmoid, hinge, ipo, simpo, or alphapo, which is simpo with cpo_alpha=0."
+    )
+    cpo_alpha: NonNegativeFloat = option(1.0, "The weight of the chosen completion's cross-entropy. 0 for plain SimPO.")
+    simpo_gamma: Annotated[FiniteFloat, _SIMPO] = option(0.5, "The margin of rewards that simpo aims at.")
+    alpha: FiniteFloat = option(0.0, "AlphaPO's shape of the reward, (1 - p^-alpha) / alpha. 0: log p.")
+    label_smoothing: Annotated[UnitFloat, _LOGISTIC] = option(0.0, "The share of preferences assumed wrong.")
+
+    def validate(self) -> None:
+        if self.loss_type == "alphapo":
+            if self.cpo_alpha not in (0, CPOConfig.cpo_alpha):
+                raise InputError('loss_type="alphapo" sets cpo_alpha to 0. Leave cpo_alpha out, or choose "simpo".')
+            if not self.alpha:
+                warn_once("alpha is 0, so the alphapo loss is plain SimPO.")
+            self.loss_type, self.cpo_alpha = "simpo", 0.0
+        super().validate()
+
+    def make_loss(self) -> ContrastiveLoss:
+        return ContrastiveLoss(
+            self.beta,
+            loss_type=self.loss_type,
+            nll_weight=self.cpo_alpha,
+            margin=self.simpo_gamma if self.loss_type == "simpo" else 0.0,
+            alpha=self.alpha,
+            label_smoothing=self.label_smoothing,
         )
 
 

@@ -50,6 +50,10 @@ class Pairs:
         return chosen - rejected
 
     @property
+    def logprobs(self) -> Tensor:
+        return self.reference + self.logratios
+
+    @property
     def rewards(self) -> Tensor:
         return self.beta * self.logratios
 
@@ -131,15 +135,16 @@ def apo_down(p: Pairs) -> Tensor:
 def aot(p: Pairs) -> Tensor:
     """arXiv:2406.05882: the model's margins against the reference's, quantile by quantile."""
     reference = p.reference[0] - p.reference[1]
-    return _smoothed(p, p.sorted(reference + p.logratios[0] - p.logratios[1]) - p.sorted(reference))
+    return smoothed(p, p.sorted(reference + p.logratios[0] - p.logratios[1]) - p.sorted(reference))
 
 
 def aot_unpaired(p: Pairs) -> Tensor:
     """arXiv:2406.05882: the chosen sides against the rejected ones, quantile by quantile."""
-    return _smoothed(p, p.sorted(p.logratios[0]) - p.sorted(p.logratios[1]))
+    return smoothed(p, p.sorted(p.logratios[0]) - p.sorted(p.logratios[1]))
 
 
-def _smoothed(p: Pairs, gaps: Tensor) -> Tensor:
+def smoothed(p: Pairs, gaps: Tensor) -> Tensor:
+    """[P] -> [P], the cross-entropy of sigmoid(beta * gaps) with a label that is wrong by the chance `smoothing`."""
     return -(1 - p.smoothing) * logsigmoid(p.beta * gaps) - p.smoothing * logsigmoid(-p.beta * gaps)
 
 

@@ -4,13 +4,15 @@ from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from burnish.errors import InputError
 from burnish.objectives.loss import Batch, Head, Scores
 from burnish.objectives.metrics import Max, Mean, Metrics, Min
-from burnish.objectives.pair_losses import F_DIVERGENCES, PAIR_LOSSES, PairLoss, Pairs
+from burnish.objectives.pair_losses import F_DIVERGENCES, PAIR_LOSSES, PairLoss, Pairs, smoothed
 
 LOSS_TYPES = (*PAIR_LOSSES, "sft")
+_NEARLY_CERTAIN = -1e-10  # a mean logprob. One that has rounded to 0 would have infinite odds
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,7 @@ class PreferenceLoss:
         return any(self.use_weighting if name == "sft" else PAIR_LOSSES[name].compares_peers for name in self.loss_type)
 
     def __call__(self, scores: Scores, batch: Batch) -> tuple[Tensor, Metrics]:
-        assert scores.reference is not None and scores.entropy is not None
-        assert scores.correct is not None and scores.mean_logit is not None
+        assert scores.reference is not None and scores.entropy is not None and scores.correct is not None
         emphasis = 1.0 if self.ld_alpha is None else _desensitised(batch, self.ld_alpha)
         # Subtract before adding up: a long sequence's two sums are large and nearly equal.
         logratios = _sides(batch.sum(emphasis * (scores.logprobs - scores.reference)))
@@ -70,13 +71,11 @@ class PreferenceLoss:
             smoothing=self.label_smoothing,
             tau=self.discopop_tau,
         )
-        is_chosen = batch.owner % 2 == 0
         metrics = {
             "entropy": Mean(scores.entropy),
-            "mean_token_accuracy": Mean(scores.correct, is_chosen),
-            "logits/chosen": Mean(scores.mean_logit, is_chosen),
-            "logits/rejected": Mean(scores.mean_logit, ~is_chosen),
-            **_pair_metrics(pairs),
+            "mean_token_accuracy": Mean(scores.correct, batch.owner % 2 == 0),
+            **_logit_metrics(scores, batch),
+            **_pair_metrics(pairs.logprobs, pairs.rewards),
         }
         return (batch.per_sequence("weights")[0::2] * self._costs(pairs, scores, batch)).sum(), metrics
 
@@ -88,11 +87,79 @@ class PreferenceLoss:
             if name != "sft":
                 total = total + share * weights * PAIR_LOSSES[name].cost(pairs)
                 continue
-            costs = -(batch.sum(scores.logprobs) / batch.per_sequence("mean_chosen_length"))[0::2]
+            costs = _chosen_nll(scores, batch)
             if self.use_weighting:  # a mean over tokens belongs to no one pair, so it takes its peers' mean weight
                 costs = costs * torch.cat([group.mean().expand_as(group) for group in weights.split(pairs.peers)])
             total = total + share * costs
         return total
+
+
+@dataclass(frozen=True)
+class OddsRatioLoss:
+    """sum(weights * (nll - beta * log sigmoid(log odds ratio))) over pairs (ORPO, arXiv:2403.07691, eq. 6 and 7).
+
+    It reads the columns of `PreferenceLoss`, and `prompt_targets`: so many of a side's first targets count in `nll`
+    alone. The odds are those of the mean logprob of the others.
+    """
+
+    beta: float = 0.1
+    head = Head(mean_logit=True)
+    compares_pairs = False
+
+    def __call__(self, scores: Scores, batch: Batch) -> tuple[Tensor, Metrics]:
+        in_reply = _places(batch) >= batch["prompt_targets"]
+        logprobs = _sides(batch.sum(scores.logprobs * in_reply) / batch.sum(in_reply.float()))
+        chosen, rejected = logprobs - (-logprobs.clamp(max=_NEARLY_CERTAIN).expm1()).log()
+        preference, nll = logsigmoid(chosen - rejected), _chosen_nll(scores, batch)
+        metrics = {
+            **_pair_metrics(logprobs, self.beta * logprobs),
+            **_logit_metrics(scores, batch, in_reply),
+            "nll_loss": Mean(nll),
+            "log_odds_ratio": Mean(preference),
+            "log_odds_chosen": Mean(chosen - rejected),
+        }
+        return (batch.per_sequence("weights")[0::2] * (nll - self.beta * preference)).sum(), metrics
+
+
+@dataclass(frozen=True)
+class ContrastiveLoss:
+    """sum(weights * (a pair loss without a reference + nll_weight * nll)) over pairs (CPO, arXiv:2401.08417).
+
+    "sigmoid" and "hinge" compare the sums of the sides' logprobs. "ipo" and "simpo" compare their means, and the latter
+    asks for a `margin` (arXiv:2405.14734). It reads the columns of `PreferenceLoss`.
+    """
+
+    beta: float = 0.1
+    _: KW_ONLY
+    loss_type: str = "sigmoid"
+    nll_weight: float = 1.0
+    margin: float = 0.0
+    alpha: float = 0.0  # makes (1 - p^-alpha) / alpha of log p (AlphaPO, arXiv:2501.03884)
+    label_smoothing: float = 0.0
+    head = Head(mean_logit=True)
+    compares_pairs = False
+
+    def __call__(self, scores: Scores, batch: Batch) -> tuple[Tensor, Metrics]:
+        sums = batch.sum(scores.logprobs)
+        logprobs = _sides(sums / batch.lengths if self.loss_type in ("ipo", "simpo") else sums)
+        shaped = F_DIVERGENCES["alpha_divergence"](logprobs, 1 - self.alpha)
+        zeros = torch.zeros_like(logprobs)
+        pairs = Pairs(logprobs, zeros, shaped, zeros + 1, [zeros.shape[1]], self.beta, self.label_smoothing)
+        nll = _chosen_nll(scores, batch)
+        metrics = {
+            **_pair_metrics(logprobs, self.beta * shaped),
+            **_logit_metrics(scores, batch),
+            "nll_loss": Mean(nll),
+        }
+        return (batch.per_sequence("weights")[0::2] * (self._cost(pairs) + self.nll_weight * nll)).sum(), metrics
+
+    def _cost(self, pairs: Pairs) -> Tensor:
+        if self.loss_type in ("hinge", "ipo"):
+            return PAIR_LOSSES[self.loss_type].cost(pairs)
+        return smoothed(pairs, (pairs.margin - self.margin) / self.beta)
+
+
+OfflinePairLoss = PreferenceLoss | OddsRatioLoss | ContrastiveLoss
 
 
 @dataclass(frozen=True)
@@ -113,7 +180,7 @@ class SampledPreferenceLoss:
             "objective/kl": Mean(logratios),
             "objective/entropy": Mean(-(reference + logratios)),
             "objective/non_score_reward": Mean(-pairs.rewards),
-            **_pair_metrics(pairs, weights > 0),
+            **_pair_metrics(pairs.logprobs, pairs.rewards, weights > 0),
         }
         return (weights * PAIR_LOSSES[self.loss_type].cost(pairs)).sum(), metrics
 
@@ -160,7 +227,7 @@ class RankingLoss:
         rewards = scores.values
         assert rewards is not None
         chosen, rejected = rewards.view(-1, 2).T
-        losses = -torch.nn.functional.logsigmoid(chosen - rejected - batch.per_sequence("margin")[0::2])
+        losses = -logsigmoid(chosen - rejected - batch.per_sequence("margin")[0::2])
         losses = losses + self.centring * (chosen + rejected) ** 2
         metrics = {
             "accuracy": Mean(chosen > rejected),
@@ -177,8 +244,29 @@ def _sides(values: Tensor) -> Tensor:
     return values.view(-1, 2).T
 
 
-def _pair_metrics(pairs: Pairs, where: Tensor | None = None) -> Metrics:
-    (chosen, rejected), logprobs = pairs.rewards, pairs.reference + pairs.logratios
+def _chosen_nll(scores: Scores, batch: Batch) -> Tensor:
+    """[P], whose mean over a step's pairs is the mean cross-entropy of all targets of their chosen sides."""
+    return -(batch.sum(scores.logprobs) / batch.per_sequence("mean_chosen_length"))[0::2]
+
+
+def _places(batch: Batch) -> Tensor:
+    """[N], how many targets come before each in its sequence."""
+    lengths, owner = batch.lengths, batch.owner
+    return torch.arange(len(owner), device=owner.device) - (lengths.cumsum(0) - lengths)[owner]
+
+
+def _logit_metrics(scores: Scores, batch: Batch, where: Tensor | bool = True) -> Metrics:
+    assert scores.mean_logit is not None
+    is_chosen = batch.owner % 2 == 0
+    return {
+        "logits/chosen": Mean(scores.mean_logit, is_chosen & where),
+        "logits/rejected": Mean(scores.mean_logit, ~is_chosen & where),
+    }
+
+
+def _pair_metrics(logprobs: Tensor, rewards: Tensor, where: Tensor | None = None) -> Metrics:
+    """Measure [2, P] logprobs and rewards."""
+    chosen, rejected = rewards
     values = {
         "logps/chosen": logprobs[0],
         "logps/rejected": logprobs[1],
@@ -192,9 +280,7 @@ def _pair_metrics(pairs: Pairs, where: Tensor | None = None) -> Metrics:
 
 def _desensitised(batch: Batch, alpha: float) -> Tensor:
     """[N], `alpha` for targets past the length of their pair's shorter side, and else 1 (arXiv:2409.06411)."""
-    lengths, owner = batch.lengths, batch.owner
-    places = torch.arange(len(owner), device=owner.device) - (lengths.cumsum(0) - lengths)[owner]
-    return torch.where(places < _sides(lengths).amin(0)[owner // 2], 1.0, alpha)
+    return torch.where(_places(batch) < _sides(batch.lengths).amin(0)[batch.owner // 2], 1.0, alpha)
 
 
 def _on_policy_weights(scores: Scores, batch: Batch) -> Tensor:

@@ -1,4 +1,4 @@
-"""The methods that compare completions in the data with a reference model: DPO and KTO."""
+"""The methods that learn from judged completions in the data: DPO, KTO, ORPO and CPO."""
 
 from typing import Any, TypeVar
 
@@ -6,7 +6,7 @@ from transformers import TrainingArguments
 
 from burnish.algorithms.preference import DPO, KTO, PrecomputedReference, Units
 from burnish.chat import Chat
-from burnish.configs.preference import DPOConfig, KTOConfig
+from burnish.configs.preference import CPOConfig, DPOConfig, KTOConfig, ORPOConfig
 from burnish.data import EncodeSettings, Rows, as_rows
 from burnish.data.formats.preferences import LabelledSequences
 from burnish.errors import InputError
@@ -21,6 +21,7 @@ from burnish.training.split import EvaluationSets, Split
 
 _BALANCED = (1, 1.33)  # the desirable rows' total weight over the undesirable ones' (arXiv:2402.01306, eq. 9)
 Config = TypeVar("Config", DPOConfig, KTOConfig)
+FreeConfig = TypeVar("FreeConfig", ORPOConfig, CPOConfig)
 
 
 class ReferenceMethod(Method[Config]):
@@ -73,8 +74,20 @@ class DPOMethod(ReferenceMethod[DPOConfig]):
 
     def algorithm(self, split: Split, models: Models) -> DPO:
         pairs = self._with_reference(split.examples, split, models.learner)
-        chosen_length = float(split.examples.num_targets[0::2].mean()) if split.held_out else None
-        return DPO(pairs, self.order(split), self.args.make_loss(), chosen_length)
+        return DPO(pairs, self.order(split), self.args.make_loss(), _chosen_length(split))
+
+
+class ReferenceFreeMethod(Method[FreeConfig]):
+    """DPO's steps, under a loss that needs no second model."""
+
+    predictions = PredictionSpec("tokens", paired=True)
+
+    def __init__(self, args: FreeConfig, name: str) -> None:
+        super().__init__(args)
+        self.name, self.dropout = name, not args.disable_dropout
+
+    def algorithm(self, split: Split, models: Models) -> DPO:
+        return DPO(split.examples, self.order(split), self.args.make_loss(), _chosen_length(split))
 
 
 class KTOMethod(ReferenceMethod[KTOConfig]):
@@ -177,6 +190,63 @@ class KTOTrainer(ReferenceTrainer[KTOConfig]):
     """
 
     _config_class, _method_class = KTOConfig, KTOMethod
+
+
+class ReferenceFreeTrainer(Trainer[FreeConfig]):
+    """The constructor that ORPO and CPO share."""
+
+    _config_class: type[FreeConfig]
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: FreeConfig | TrainingArguments | None = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        model_init: Any = None,
+        callbacks: list[Any] | None = None,
+        optimizers: Optimizers = (None, None),
+        preprocess_logits_for_metrics: Any = None,
+        peft_config: Any = None,
+        compute_metrics: Any = None,
+    ) -> None:
+        if model is None or model_init is not None:
+            raise InputError("Give model, as a name, a folder or an object. model_init is not supported.")
+        args = self._config(self._config_class, model, args, data_collator=data_collator)
+        super().__init__(
+            model,
+            ReferenceFreeMethod(args, self._config_class.__name__.removesuffix("Config")),
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            callbacks,
+            optimizers,
+            peft_config,
+            compute_metrics=compute_metrics,
+            preprocess_logits_for_metrics=preprocess_logits_for_metrics,
+        )
+
+
+class ORPOTrainer(ReferenceFreeTrainer[ORPOConfig]):
+    """Fine-tunes `model` on each row's chosen side, and raises its odds over the rejected one's (arXiv:2403.07691)."""
+
+    _config_class = ORPOConfig
+
+
+class CPOTrainer(ReferenceFreeTrainer[CPOConfig]):
+    """Fine-tunes `model` on each row's chosen completion, and contrasts it with the rejected one (arXiv:2401.08417).
+
+    SimPO and AlphaPO are among its losses.
+    """
+
+    _config_class = CPOConfig
+
+
+def _chosen_length(split: Split) -> float | None:
+    """The mean targets of all chosen sides, if held out: their cross-entropy is then one mean over the whole set."""
+    return float(split.examples.num_targets[0::2].mean()) if split.held_out else None
 
 
 def _check_balance(good: int, bad: int, args: KTOConfig) -> None:

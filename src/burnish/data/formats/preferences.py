@@ -1,6 +1,6 @@
 """Encodes rows for preference methods: a chosen and a rejected completion, or one completion and a label."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -41,6 +41,25 @@ class PreferenceFormat(Format):
             return encoded
         finding = Finding.IDENTICAL if _identical(whole) else Finding.IDENTICAL_AFTER_CUT
         return Encoded(kept, (*encoded.findings, finding))
+
+
+@dataclass(frozen=True)
+class TrainedPromptFormat(PreferenceFormat):
+    """A pair whose chosen side is also trained on its prompt, as in ORPO. `prompt_targets` counts those targets."""
+
+    numbers: ClassVar[tuple[str, ...]] = ("prompt_targets",)
+
+    def encode(self, row: Row, schema: RowSchema, chat: Chat) -> Encoded:
+        encoded = super().encode(row, schema, chat)
+        if not encoded.sequences:
+            return encoded
+        chosen, rejected = encoded.sequences
+        in_prompt = np.arange(len(chosen.tokens)) <= chosen.at[0]
+        for media in chosen.media:  # the model never writes a placeholder
+            in_prompt[media.start : media.stop] = False
+        whole = Sequence.from_mask(chosen.tokens, chosen.trained | in_prompt, chosen.media)
+        chosen = whole.with_columns(prompt_targets=len(whole.at) - len(chosen.at))
+        return replace(encoded, sequences=(chosen, rejected.with_columns(prompt_targets=0)))
 
 
 @dataclass(frozen=True)

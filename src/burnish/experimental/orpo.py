@@ -1,0 +1,4 @@
+from burnish.configs.preference import ORPOConfig
+from burnish.trainers.preference import ORPOTrainer
+
+__all__ = ["ORPOConfig", "ORPOTrainer"]
