@@ -8,8 +8,10 @@ import re
 
 import pytest
 import trl
+from trl_surface import PATHS
 
-from burnish import DPOConfig, GRPOConfig, InputError, ModelConfig, SFTConfig, TrlParser
+import burnish
+from burnish import DPOConfig, DPOTrainer, GRPOConfig, InputError, ModelConfig, SFTConfig, SFTTrainer, TrlParser
 from burnish.cli import main
 from burnish.configs import unknown
 
@@ -59,6 +61,26 @@ def test_a_config_names_every_bad_value():
 def test_the_remedy_suits_the_class_and_the_error_is_still_a_type_error(cls, name, said):
     with pytest.raises(TypeError, match=f"^{cls.__name__} has no option {name}.*{said}"):
         cls(**{name: 1})
+
+
+@pytest.mark.parametrize("method", PATHS)
+def test_every_trainer_explains_its_keywords(method):
+    trainer, config = faults(getattr(burnish, f"{method}Trainer"), tokenizer=None, max_steps=3)
+    assert trainer == f"{method}Trainer takes no argument tokenizer. Use processing_class."
+    assert config == f"{method}Trainer takes no argument max_steps. Use the config's max_steps."
+
+
+def test_old_keywords_are_explained_through_a_subclass_that_takes_its_own():
+    class Mine(SFTTrainer):
+        def __init__(self, *arguments, **options):
+            options.pop("mine")
+            super().__init__(*arguments, **options)
+
+    assert faults(Mine, model="absent", mine=1, max_seq_length=9, packing=True) == [
+        "Mine takes no argument max_seq_length. Use the config's max_length.",
+        "Mine takes no argument packing. Use the config's packing.",
+    ]
+    assert "Use the config's beta." in faults(DPOTrainer, model="absent", beta=0.1, max_prompt_length=9)[0]
 
 
 def test_a_config_keeps_its_signature_and_can_be_extended_and_copied():

@@ -18,6 +18,7 @@ from transformers.trainer_utils import TrainOutput
 from burnish.chat import Chat
 from burnish.chat.loading import name_of
 from burnish.configs.loading import context_length, load_chat
+from burnish.configs.unknown import checking_keywords
 from burnish.data import as_rows
 from burnish.distributed.collectives import together
 from burnish.distributed.mesh import Mesh
@@ -54,6 +55,11 @@ class Trainer(Generic[Config]):
 
     _is_built = _is_training = False
     _overridable = frozenset(unserved.OVERRIDABLE.split())  # TRL's methods that a program may override or assign
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "__init__" in vars(cls) and cls.__module__.startswith("burnish."):
+            cls.__init__ = checking_keywords(cls.__init__)  # type: ignore[method-assign]
 
     @forgiving()
     def __init__(
