@@ -47,6 +47,7 @@ def test_a_lasting_symptom_is_told_once(change, expected):
         pytest.param([{}] * 100, id="steady"),
         pytest.param(([FLAT] * 7 + [{}]) * 10, id="a hard task, where one group in many has a signal"),
         pytest.param([CUT, CUT, {}, {}, {}] * 10, id="some batches of long answers"),
+        pytest.param([CUT] * 8 + [{}] * 20, id="a model that has learned to stop"),
         pytest.param([{}] * 20 + [SKIPPED] + [{}] * 20, id="one bad gradient"),
         pytest.param([{"entropy": 0.02}] * 50, id="a model that was sure from the start"),
         pytest.param([{}] + [{"entropy": 0.01, "reward": 0.97}] * 50, id="a task that has been solved"),

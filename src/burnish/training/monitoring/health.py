@@ -44,6 +44,7 @@ class Symptom:
     is_bad: Callable[[float], bool]
     message: str  # with the fields `mean` and `count`
     judges_short_runs: bool = False  # a run that ends before the window is full
+    still_in: int = 0  # so many of the latest readings must each be bad too, for a sign that training itself mends
 
 
 FLAT = Symptom(
@@ -62,6 +63,7 @@ CUT_OFF = Symptom(
     "Most completions are cut off: in the last {count} batches, {mean:.0%} reached the length limit, so the rewards "
     "judge unfinished text. If they are meant to end by themselves, raise max_completion_length, or check that the "
     "model writes one of its stop tokens.",
+    still_in=3,
 )
 COLLAPSE = Symptom(
     "entropy_collapse",
@@ -168,8 +170,9 @@ class Health:
         return readings
 
     def _judge(self, symptom: Symptom) -> dict[str, str]:
-        mean, count = fmean(self._readings[symptom]), len(self._readings[symptom])
-        if not symptom.is_bad(mean):
+        readings = list(self._readings[symptom])
+        mean, count = fmean(readings), len(readings)
+        if not all(map(symptom.is_bad, [mean, *readings[count - symptom.still_in :]])):
             return {}
         del self._readings[symptom]
         return {symptom.message.format(mean=mean, count=count): symptom.kind}
