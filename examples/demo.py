@@ -65,7 +65,7 @@ def main():
             per_device_train_batch_size=64,
             num_generations=8,
             max_completion_length=8,
-            logging_strategy="no",
+            logging_steps=2,
             save_strategy="no",
             seed=args.seed,
             max_staleness=args.max_staleness,

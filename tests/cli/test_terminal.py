@@ -61,7 +61,7 @@ def test_an_error_spells_out_what_was_typed(words, capsys, caplog):
 
 def test_a_metrics_name_stays_on_its_line(capsys):
     TrainingProgress(1, "loss", show_bar=False).show_log(1, {f"a{CLEAR}\r\n\x9b\u202e\udc80é": 1})
-    assert capsys.readouterr().out == rf"step 1: a{SPELT}\r\n\x9b\u202e\udc80é=1" + "\n"
+    assert capsys.readouterr().out.splitlines()[2:] == [rf"      a{SPELT}\r\n\x9b\u202e\udc80é=1"]
 
 
 def test_the_applications_handlers_get_a_safe_traceback(caplog):

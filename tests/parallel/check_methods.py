@@ -115,8 +115,8 @@ def test_an_unchanged_script(root, tmp_path, launcher):
         timeout=400,
     )
     assert run.returncode == 0, run.stderr[-4000:]
-    assert run.stdout.count("step 1:") == run.stdout.count(f"sharded: {launcher == 'accelerate'} 2") == 1
-    assert run.stderr.count("2/2") == 1
+    assert run.stdout.count("Trained ") == run.stdout.count(f"sharded: {launcher == 'accelerate'} 2") == 1
+    assert run.stderr.count("1/2  ") == 1
     alone = build(root, "sft", max_grad_norm=1.0)
     alone.train()
     start, found = load_file(root / "model/model.safetensors"), load_file(out / "model.safetensors")

@@ -58,7 +58,7 @@ def test_only_the_first_rank_speaks_and_records(root, tmp_path):
         return said.getvalue(), firsts, places, gathered
 
     first, second = on_ranks(2, work)
-    assert "step 2:" in first[0]
+    assert "Trained 2 steps" in first[0]
     assert "burnish: " in first[0]
     assert first[1:] == ({True}, (0, 0, 2, 2), [0, 1])
     assert second == ("", {False}, (1, 1, 2, 2), [0, 1])

@@ -24,6 +24,7 @@ from burnish.rollouts.rollout import Rollout, RolloutRequest, as_completion, par
 from burnish.rollouts.tools import CONVERSIONS, FAILURES, UNNAMED, ToolCaller
 from burnish.rollouts.user_functions import copied
 from burnish.runtime.logs import warn_once
+from burnish.runtime.progress import phase
 from burnish.sampling.base import Affinity
 from burnish.sequence import Completion, Ending, Episode, IntArray, Prompt, Sequence, widened
 
@@ -75,12 +76,21 @@ class Agent:
 
     @contextmanager
     def _run_all(self, runs: _Runs, request: RolloutRequest) -> Iterator[list[Rollout]]:
-        async def together() -> list[Rollout]:
-            return await asyncio.gather(*(run() for run in runs.values()))
+        main_thread, ended = request.main_thread, list[_Episode]()
 
-        main_thread = request.main_thread
+        async def to_its_end(episode: _Episode) -> Rollout:
+            rollout = await runs[episode]()
+            ended.append(episode)
+            return rollout
+
+        async def together() -> list[Rollout]:
+            return await asyncio.gather(*map(to_its_end, runs))
+
         try:
-            with nullcontext() if main_thread else request.sampler.episodes():
+            with (
+                phase("sampling", lambda: len(ended) / max(len(runs), 1)),
+                nullcontext() if main_thread else request.sampler.episodes(),
+            ):
                 rollouts = background.run(main_thread.while_open(together()) if main_thread else together())
             self._check_groups(rollouts, request.n)
             yield rollouts

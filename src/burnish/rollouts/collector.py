@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -27,6 +27,7 @@ from burnish.rollouts.rollout import (
     partition,
     single_turns,
 )
+from burnish.runtime.progress import phase
 from burnish.runtime.records import Json
 from burnish.sampling import SamplingParams
 from burnish.sampling.base import BaseSampler
@@ -89,7 +90,7 @@ class Collector:
         self.sampler.update()
         shard = partition(rows, n * (self.params.max_tokens or _USUAL_LENGTH), self.world.size)[self.world.rank]
         request = RolloutRequest(shard, n, self.sampler, self.params, self.render, main_thread)
-        with user_code(self.world):
+        with user_code(self.world), phase("sampling"):
             sampling = self.source.start(request) if self.source else single_turns(self.chat, request)
         return partial(self._finish, sampling, _repeated(shard.rows, n), started)
 
@@ -97,7 +98,9 @@ class Collector:
         self, sampling: AbstractContextManager[list[Rollout]], rows: list[PromptRow], started: float
     ) -> RankResult:
         """Wait for this rank's rollouts and score them. It may run on any thread, so it makes no collective call."""
-        with sampling as rollouts:
+        with ExitStack() as stack:
+            with phase("sampling"):
+                rollouts = stack.enter_context(sampling)
             sampled_at = time.perf_counter()
             scored = self._score(rows, rollouts)
         return RankResult(

@@ -16,6 +16,7 @@ from burnish.rollouts.background import Worker
 from burnish.rollouts.collector import Collected, Collector, RankResult
 from burnish.rollouts.main_thread import MainThreadQueue
 from burnish.runtime.logs import log
+from burnish.runtime.progress import phase
 from burnish.runtime.threads import watching_signals
 from burnish.sampling.base import BaseSampler
 
@@ -99,7 +100,8 @@ class RolloutPrefetcher:
                 request = self._request_of(batch)
                 self._pending[batch] = self._start(request, uses[0]) if request else None
             batch += 1
-        self._main_thread.serve()
+        with phase("sampling"):
+            self._main_thread.serve()
         self._blocked_seconds += time.perf_counter() - started
 
     def take(self, batch: int, request: BatchRequest | None = None) -> Collected:
@@ -140,7 +142,8 @@ class RolloutPrefetcher:
     def _wait_for(self, pending: _PendingBatch) -> Collected:
         assert self._main_thread is not None
         started, request = time.perf_counter(), pending.request
-        self._main_thread.serve(until=pending.result)
+        with phase("awaiting episodes"):
+            self._main_thread.serve(until=pending.result)
         collected = request.collect.gather(pending.result.result, request.rows, request.n)
         # Only what kept this thread from training counts. A batch's rewards come last, so they are the end of the wait.
         waited, before, self._blocked_seconds = time.perf_counter() - started, self._blocked_seconds, 0.0

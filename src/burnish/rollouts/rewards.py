@@ -24,10 +24,11 @@ from burnish.rollouts.background import on_shared_loop
 from burnish.rollouts.main_thread import MainThreadQueue
 from burnish.rollouts.user_functions import SampleLabels, describe_exception
 from burnish.runtime.logs import log, warn_once
+from burnish.runtime.progress import phase
 from burnish.runtime.records import Json
 from burnish.runtime.threads import NeedsTrainingThread, movable
 
-_BUILT_IN_METRICS = re.compile(
+BUILT_IN_METRICS = re.compile(
     r"""loss | grad_norm | learning_rate | epoch | step | step_time | total_flos | runtime | groups
       | (num_)?tokens | tokens/(total|computed) | num_input_tokens_seen | tokens_saved_by_sharing
       | (train_)?(tokens|samples|steps)_per_second | train_(loss|runtime) | time/(sampling|rewards|training)
@@ -144,7 +145,8 @@ class Rewards:
             "log_extra": lambda column, values: extra[column].extend(values),
         }
         samples = SampleLabels(labels, completions)
-        results = self._call_all(arguments, samples, [metrics, extra])
+        with phase("rewards"):
+            results = self._call_all(arguments, samples, [metrics, extra])
         for name in self._from_environments:
             results.append(_read_all([each.get(name) for each in environment_rewards], name, samples))
         values = np.array([[number for number, _ in result] for result in results]).T
@@ -222,7 +224,7 @@ def read_reward(value: Any) -> Reward | None:
 def logged_as(name: str, reward_names: Iterable[str]) -> str:
     """Return the name under which a user's metric is logged: custom/<name> if a built-in metric has that name."""
     of_rewards = (f"rewards/{reward}/{statistic}" for reward in reward_names for statistic in ("mean", "std"))
-    if not (_BUILT_IN_METRICS.fullmatch(name) or name in of_rewards):
+    if not (BUILT_IN_METRICS.fullmatch(name) or name in of_rewards):
         return name
     warn_once(f"log_metric was given {name!r}, the name of a built-in metric, so it is logged as 'custom/{name}'.")
     return f"custom/{name}"

@@ -16,6 +16,7 @@ from burnish.sampling.params import SamplingParams
 from burnish.sequence import Completion, FinishReason, Prompt
 
 TURN = 8  # requests that a caller may start before the next caller has its turn: about a group, which shares a prompt
+_LOOKED_AT = 256
 
 
 @dataclass(eq=False)
@@ -79,6 +80,12 @@ class Request:
         (_, version), *updates = self._versions
         tokens, logprobs = np.array(self.tokens, dtype=np.int64), np.array(self.logprobs, dtype=np.float32)
         return Completion(tokens, logprobs, self._finish_reason, version, tuple(updates))
+
+
+def share_done(requests: list[Request]) -> float:
+    """Estimate how far these are, from some of them. One that goes on counts by the share of its limit that it has."""
+    some = requests[:: len(requests) // _LOOKED_AT + 1]
+    return sum(1 if request.done else len(request.tokens) / request.limit for request in some) / max(len(some), 1)
 
 
 def out_of_memory(request: Request, length: int, sizes: str) -> str:

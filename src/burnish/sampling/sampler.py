@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,11 +11,12 @@ from numpy.typing import ArrayLike
 from burnish.errors import InputError
 from burnish.model.policy import Policy
 from burnish.runtime.logs import log
+from burnish.runtime.progress import phase
 from burnish.sampling.base import Affinity, BaseSampler
 from burnish.sampling.engine import Engine
 from burnish.sampling.generate import GenerateDecoder
 from burnish.sampling.params import SamplingParams
-from burnish.sampling.request import Decoder, Request, RequestQueue, SamplerStats
+from burnish.sampling.request import Decoder, Request, RequestQueue, SamplerStats, share_done
 from burnish.sequence import Completion, Prompt
 
 # Turns of the event loop between two stretches of decoding: enough for a caller to come back with its next prompt.
@@ -81,7 +82,7 @@ class Sampler(BaseSampler):
             self._num_episode_scopes -= 1
 
     def _finish(self, requests: list[Request], caller: object) -> None:
-        with self._queued(requests, caller):
+        with phase("sampling", partial(share_done, requests)), self._queued(requests, caller):
             for request in requests:
                 while not request.done:
                     self._advance()

@@ -1,24 +1,32 @@
-"""Describes a run in plain values: its settings, and what its checkpoints, its record and its model card say of it."""
+"""Describes a run in plain values: its settings, its opening lines, and what checkpoints, record and card say."""
 
 import inspect
 import platform
+import textwrap
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import xxhash
 
+from burnish.algorithms.base import Algorithm
+from burnish.algorithms.online import Online
 from burnish.chat import Chat
 from burnish.configs.base import BaseConfig
 from burnish.configs.loading import load_options
 from burnish.configs.options import has_effect
+from burnish.data.formats.packing import PackedFormat
 from burnish.data.formats.preferences import PreferenceFormat, RewardFormat
 from burnish.data.readers.rows import digest
 from burnish.distributed.world import world
 from burnish.learner import Learner
+from burnish.model.adapter_base import plain_name
+from burnish.model.hardware import free_memory
+from burnish.model.load import active_adapter, has_adapter
 from burnish.rollouts.rewards import Rewards
 from burnish.runtime import version_of
 from burnish.runtime.records import Json
@@ -34,6 +42,7 @@ from burnish.training.monitoring.samples import SampleDescriber
 from burnish.training.split import EvaluationSets, Split
 
 _LIBRARIES = ("burnish", "torch", "transformers", "tokenizers", "peft", "datasets", "accelerate", "numpy")
+_GIB = 2**30
 _STREAM_START = 32  # sequences: how far a stream is read depends on the run's length, so only its start is hashed
 # Options that start so say how a run is watched and kept, and nothing about what it learns.
 _NOT_LEARNED_FROM = """output_dir resume_from logging_ log_ save_ eval_ per_device_eval_ do_ hub_ push_to_hub trackio_
@@ -50,6 +59,26 @@ def loop_settings(args: BaseConfig, split: Split, max_steps: int) -> LoopSetting
         num_rows=split.examples.report.num_rows,
         show_bar=args.shows_bars,
         eval_on_start=bool(args.eval_on_start),
+    )
+
+
+def opening(args: BaseConfig, split: Split, models: Models, algorithm: Algorithm, max_steps: int) -> str:
+    """What a run says before its first step: what it trains, how much at a time, and the memory as it stands."""
+    learner, policy = models.learner, models.learner.policy
+    lines = [f"Training {_trained_share(learner)}."]
+    if has_adapter(learner.model):
+        lines.append(f"Adapter: {_adapter(learner.model)}")
+    if models.critic:
+        lines.append(f"Critic: {_trained_share(models.critic)}")
+    lines.append(f"Steps: {max_steps:,}, of {_step_size(args, split, algorithm)}")
+    device = policy.device
+    used = torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+    whose = " on the first rank" if world().size > 1 else ""
+    lines.append(
+        f"Memory before training{whose}: {used / _GIB:.1f} GiB used, {free_memory(device) / _GIB:.1f} GiB free"
+    )
+    return "\n".join(
+        textwrap.fill(line, 78, initial_indent="  " * bool(n), subsequent_indent="    ") for n, line in enumerate(lines)
     )
 
 
@@ -218,5 +247,43 @@ def _chosen(learner: Learner) -> Json:
         "micro_batch_tokens": learner.memory.budget,
         "optimizer": type(learner.optimizer).__name__,
         "parameters": learner.model.num_parameters(),
-        "trained_parameters": sum(master.numel() for master in policy.weights.masters),
+        "trained_parameters": _num_trained(learner),
     }
+
+
+def _num_trained(learner: Learner) -> int:
+    return sum(master.numel() for master in learner.policy.weights.masters)
+
+
+def _trained_share(learner: Learner) -> str:
+    trained, total = _num_trained(learner), learner.model.num_parameters()
+    if trained == total:
+        return f"all {total:,} parameters"
+    return f"{trained:,} of {total:,} parameters ({100 * trained / total:.3g}%)"
+
+
+def _adapter(model: Any) -> str:
+    """The adapter's kind, and the modules that it trains. They are read off the model, whatever its config asked."""
+    name = active_adapter(model)
+    config, adapted, whole = model.peft_config[name], dict[str, None](), dict[str, None]()
+    for path, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            # peft keeps its tensors under `module.<role>.<adapter>`, perhaps with wrappers between module and role.
+            parts = [part for part in plain_name(path).split(".") if not part.isdigit()]
+            place = parts.index(name) - 1 if name in parts else len(parts)
+            is_whole = name not in parts or parts[place] == "modules_to_save"
+            (whole if is_whole else adapted)[parts[place - 1]] = None
+    kind = type(config).__name__.removesuffix("Config").replace("Lora", "LoRA")
+    rank = f" of rank {config.r}" if getattr(config, "r", None) else ""
+    return f"{kind}{rank} on {', '.join(adapted)}" + (f"; trained in full: {', '.join(whole)}" if whole else "")
+
+
+def _step_size(args: BaseConfig, split: Split, algorithm: Algorithm) -> str:
+    if not isinstance(algorithm, Online):
+        size = min(args.rows_for_steps(1), len(split.examples))
+        return f"{size:,} {'pack' if isinstance(split.format, PackedFormat) else 'row'}{'s' * (size != 1)} each"
+    settings = algorithm.setup.generation
+    n, parts = settings.num_generations, settings.steps_per_generation
+    prompts = min(settings.batch_size * parts // n, len(algorithm.setup.prompts))
+    size = round(prompts * n * settings.accumulation_steps / parts)
+    return f"{size:,} completions each, sampled {prompts:,} prompt{'s' * (prompts != 1)} x {n} at a time"

@@ -17,7 +17,7 @@ from burnish.distributed.world import world
 from burnish.learner import Learner
 from burnish.objectives.metrics import Pool
 from burnish.rollouts.collector import length_metrics
-from burnish.runtime.progress import Progress
+from burnish.runtime.progress import Progress, counted, phase
 from burnish.runtime.randomness import preserve_rng
 from burnish.sequence import Episode, Sequence
 from burnish.training.callbacks import Callbacks
@@ -37,7 +37,12 @@ class Evaluator:
     def evaluate(self, split: Split, prefix: str) -> dict[str, float]:
         """Score the set, log its metrics under `prefix`, and return the entry."""
         start = time.perf_counter()
-        with naming_errors(split.title), own_randomness(self.seed, self.learner.policy.device):
+        with (
+            Progress(show_bar=self.show_bar),
+            phase("evaluation"),
+            naming_errors(split.title),
+            own_randomness(self.seed, self.learner.policy.device),
+        ):
             algorithm = self.make_algorithm(split)
             metrics = self._measure(algorithm)
             if self.predictions:
@@ -58,22 +63,18 @@ class Evaluator:
 
     def _measure(self, algorithm: Algorithm) -> dict[str, float]:
         """Return the loss and the metrics over all rows together."""
-        pool, groups, num_rows = Pool(), list[list[Episode]](), 0
+        pool, groups = Pool(), list[list[Episode]]()
         sums, counts = Counter[str](), Counter[str]()
-        in_training = self.callbacks.control.should_evaluate  # whose own bar then holds the terminal
-        with Progress(show_bar=self.show_bar and not in_training, doing="Evaluating") as progress:
-            for number in range(algorithm.steps_per_epoch):
-                step = algorithm.step(number)
-                weight = step.num_rows if step.divisor is None else step.divisor
-                pool.add(self.learner.measure(step.units, step.loss).statistics, weight)
-                for name, value in step.metrics.items():
-                    if not math.isnan(value):
-                        sums.update({name: value * step.num_rows})
-                        counts[name] += step.num_rows
-                groups += [list(map(_without_tokens, group)) for group in step.groups]
-                num_rows += step.num_rows
-                progress.update(num_rows, (number + 1) / algorithm.steps_per_epoch)
-                self.callbacks.fire("on_prediction_step")
+        for number in counted("evaluation", range(algorithm.steps_per_epoch)):
+            step = algorithm.step(number)
+            weight = step.num_rows if step.divisor is None else step.divisor
+            pool.add(self.learner.measure(step.units, step.loss).statistics, weight)
+            for name, value in step.metrics.items():
+                if not math.isnan(value):
+                    sums.update({name: value * step.num_rows})
+                    counts[name] += step.num_rows
+            groups += [list(map(_without_tokens, group)) for group in step.groups]
+            self.callbacks.fire("on_prediction_step")
         metrics = pool.result() | {name: sums[name] / count for name, count in counts.items()}
         if groups:  # a deviation or an extreme is not the mean of the steps' own
             metrics |= length_metrics([episode for group in groups for episode in group])

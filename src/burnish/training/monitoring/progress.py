@@ -1,4 +1,4 @@
-"""What a run shows while it trains: a bar, a line for each log entry, and a table of scored completions."""
+"""What a run shows while it trains: a bar, a row for each log entry, and a table of scored completions."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -15,16 +15,17 @@ from burnish.chat import Chat
 from burnish.runtime.progress import Progress
 from burnish.runtime.terminal import forgiving, printable, say
 from burnish.sequence import Episode
-from burnish.training.monitoring.metrics import Outcome, StepTotals
+from burnish.training.monitoring.log_table import LogTable, by_set, column_of
+from burnish.training.monitoring.metrics import Meter, Outcome, StepTotals
 
 
 class TrainingProgress:
     def __init__(self, max_steps: int, headline: str, *, show_bar: bool, done: int = 0) -> None:
-        self._max_steps, self._headline, self._done = max_steps, headline, done
+        self._max_steps, self._headline, self._done = max_steps, column_of(headline), done
         self._stack = ExitStack()
-        self._totals = StepTotals()
+        self._totals, self._unlogged = StepTotals(), Meter()
         self._value = float("nan")
-        self._bar = Progress(show_bar=show_bar, lasting=True)
+        self._bar, self._table = Progress(show_bar=show_bar, usual_phase="training"), LogTable(headline, max_steps)
 
     def __enter__(self) -> Self:
         self._stack.enter_context(forgiving())
@@ -36,24 +37,39 @@ class TrainingProgress:
         self._stack.close()
 
     def advance(self, outcome: Outcome) -> None:
-        totals = self._totals
+        totals, headline = self._totals, self._headline
         totals.add(outcome)
+        self._unlogged.add(outcome)
         # A step that reuses earlier samples has no reward of its own, so the last one stays.
-        self._value = {"loss": outcome.loss, **outcome.metrics}.get(self._headline, self._value)
+        self._value = {"loss": outcome.loss, **outcome.metrics}.get(headline.key, self._value)
         self._done += 1
         steps_left = self._max_steps - self._done
-        time_left = timedelta(seconds=round(steps_left * totals.seconds / totals.num_steps))
-        status = (
-            f"{self._done}/{self._max_steps}  {self._headline} {self._value:.4g}  "
-            f"{totals.num_tokens / totals.seconds:,.0f} tokens/s  {time_left} left"
-        )
-        self._bar.show(status, self._done / self._max_steps)
+        if steps_left or self._bar.is_live:  # in a file, the closing line says it
+            status = (
+                f"{self._done}/{self._max_steps}  {_clock(steps_left * totals.seconds / totals.num_steps)} left  "
+                f"{headline.title} {headline.text(self._value)}  {totals.num_tokens / totals.seconds:,.0f} tokens/s"
+            )
+            self._bar.show(status, self._done / self._max_steps)
 
     def show_log(self, step: int, entry: Mapping[str, Any]) -> None:
-        shown = (
-            f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}" for name, value in entry.items()
-        )
-        say(printable(" ".join([f"step {step}:", *shown])))
+        """Print an entry of training, of an evaluation, or the closing one."""
+        is_closing, sets = "train_runtime" in entry, {} if "loss" in entry else by_set(entry)
+        lines: list[str] = []
+        # The steps since the last entry get a row at the end, or a short run would show none.
+        if self._unlogged.has_news and (is_closing or (sets and step == self._max_steps)):
+            lines += self._table.lines(step, self._unlogged.flush() | {"epoch": entry.get("epoch")})
+        if is_closing:
+            speed = f", at {entry['tokens_per_second']:,.0f} tokens/s" if "tokens_per_second" in entry else ""
+            lines.append(f"Trained {step:,} step{'s' * (step != 1)} in {_clock(entry['train_runtime'])}{speed}.")
+        elif sets:
+            lines += [line for name, metrics in sets.items() for line in self._table.lines(step, metrics, name)]
+        else:
+            lines, self._unlogged = self._table.lines(step, entry), Meter()
+        say("\n".join(map(printable, lines)))
+
+
+def _clock(seconds: float) -> timedelta:
+    return timedelta(seconds=round(seconds))
 
 
 @dataclass(frozen=True)
