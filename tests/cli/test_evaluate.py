@@ -11,10 +11,10 @@ import numpy as np
 import peft
 import pytest
 from agents import agent_tokenizer, call, model_for, scripted
-from tiny import save_lettered
+from tiny import letter_tokenizer, save_lettered
 from transformers import AutoModelForCausalLM
 
-from burnish import Chat
+from burnish import Chat, SFTConfig, SFTTrainer
 from burnish.cli import main
 from burnish.cli.scorecard import Scorecard, estimate, table
 from burnish.sequence import Episode, Sequence
@@ -217,3 +217,81 @@ def test_a_file_that_appears_while_the_model_loads_is_not_replaced(evaluate):
     Path("late.py").write_text("import pathlib\npathlib.Path('late.jsonl').write_text('mine')\nzero = lambda: []")
     assert "Cannot write" in evaluate("--reward_funcs late.py:zero --samples_file late.jsonl", status=2)
     assert Path("late.jsonl").read_text() == "mine"
+
+
+CHATS = [
+    {"messages": [{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": "ab" * (1 + n * n % 7)}]}
+    for n in range(6)
+]
+
+
+@pytest.fixture
+def measure(evaluate, model, capsys):
+    """Runs the command without rewards, beside an adapter of the model."""
+    Path("chats.jsonl").write_text("\n".join(map(json.dumps, CHATS)))
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, target_modules="all-linear")
+    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model), config).save_pretrained("adapter")
+
+    def run(flags, status=0):
+        assert main(f"eval --model_name_or_path {model} --dataset_name chats.jsonl --no_bf16 {flags}".split()) == status
+        out, err = capsys.readouterr()
+        return err if status else json.loads(out) if "--json" in flags else out
+
+    return run
+
+
+@pytest.mark.parametrize("options", [{}, {"assistant_only_loss": True}, {"max_length": 25}])
+def test_without_rewards_the_loss_is_the_trainers(measure, model, options):
+    found = measure("--json " + " ".join(f"--{name} {value}" for name, value in options.items()))
+    expected = SFTTrainer(model, SFTConfig("out", bf16=False, **options), eval_dataset=CHATS).evaluate()
+    assert found["loss"]["mean"] == pytest.approx(expected["eval_loss"], rel=1e-5)
+    assert found["mean_token_accuracy"]["mean"] == pytest.approx(expected["eval_mean_token_accuracy"])
+    assert "base" not in found
+
+
+def test_an_adapters_loss_stands_beside_its_bases(measure, model):
+    alone, found = measure("--json"), measure("--json --model_name_or_path adapter")
+    assert found["base"] == alone
+    assert abs(gain := found["loss"]["mean"] - alone["loss"]["mean"]) > 0.01
+    assert found["change"]["mean"] == pytest.approx(gain)
+    lines = measure("--model_name_or_path adapter").splitlines()
+    assert lines[2].split()[-1] == "base"
+    assert [lines[3].split()[at] for at in (1, -1)] == [f"{each['loss']['mean']:.3f}" for each in (found, alone)]
+    assert "base" not in measure("--json --model_name_or_path adapter --no_score_base")
+
+
+def test_the_base_is_sampled_as_it_would_be_alone(evaluate, measure, model):
+    flags = "--json --environment_factory scoring.py:Task --reward_funcs scoring.py:even"
+    found = evaluate(f"{flags} --model_name_or_path adapter --samples_file samples.jsonl")
+    assert found["base"] == evaluate(flags)
+    assert found["change"]["mean"] == pytest.approx(found["reward"]["mean"] - found["base"]["reward"]["mean"])
+    assert len(Path("samples.jsonl").read_text().splitlines()) == 20
+    assert evaluate(f"{flags} --base_model_name_or_path {model}")["change"]["mean"] == 0
+
+
+def test_a_base_with_other_tokens_is_refused_or_left_out(measure, caplog):
+    other = save_lettered("other", end_id=5)
+    assert "has other tokens than the model" in measure(f"--base_model_name_or_path {other}", status=2)
+    letter_tokenizer(end_id=5).save_pretrained("adapter")
+    assert "base" not in measure("--json --model_name_or_path adapter")
+    assert "base cannot be scored" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--temperature 0", "--temperature is for scoring samples, but --reward_funcs is missing"),
+        ("--dataset_name rows.jsonl", "no answers to measure a loss on, and --reward_funcs is missing"),
+        ("--reward_funcs scoring.py:even --assistant_only_loss", "--assistant_only_loss is for the loss"),
+        ("--no_score_base --base_model_name_or_path adapter", "Leave one out"),
+    ],
+)
+def test_flags_and_rows_of_the_other_kind_of_score_are_refused(measure, flags, message):
+    Path("rows.jsonl").write_text('{"prompt": "a"}')
+    assert message in measure(flags, status=2).splitlines()[-1]
+
+
+def test_training_on_from_an_adapter_saves_an_adapter(measure, caplog):
+    flags = "--model_name_or_path adapter --dataset_name chats.jsonl --max_steps 1 --no_bf16 --output_dir more"
+    assert main(["sft", *flags.split()]) == 0
+    assert caplog.messages[-1] == "Saved the adapter to more"

@@ -61,6 +61,8 @@ class TrainingCommand:
         return status
 
     def _train(self, settings: list[Setting]) -> None:
+        from burnish.model.load import has_adapter
+
         script, mixture, model, config, extras = self.configure(settings)
         arguments = {key: value for extra in extras for key, value in extra.trainer_arguments().items()}
         has_environment = arguments.get("environment_factory") is not None  # it may bring rewards and tasks of its own
@@ -85,7 +87,7 @@ class TrainingCommand:
         trainer.describe_model(dataset_name=script.dataset_name)
         trainer.train()
         trainer.save_model(config.output_dir)
-        log.info("Saved the %s to %s", "adapter" if model.use_peft else "model", config.output_dir)
+        log.info("Saved the %s to %s", "adapter" if has_adapter(trainer.model) else "model", config.output_dir)
         trainer.end()  # torchrun gives the first rank only minutes to save and upload, once another machine is done
 
     def classes(self) -> tuple[type, ...]:

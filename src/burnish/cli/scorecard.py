@@ -12,6 +12,7 @@ from burnish.sequence import Episode
 
 FORMAT_VERSION = 1
 _SLACK = 1e-9  # weights of 0.7, 0.2 and 0.1 add up to less than 1
+_Row = tuple[str, str, str]  # of a table: a label, a mean and its interval
 _FEWEST_CALLS = 8  # that show tools to be broken. A few may all have had bad arguments
 
 
@@ -21,6 +22,7 @@ class Scorecard:
     def __init__(self, names: Sequence[str], weights: np.ndarray, num_generations: int, threshold: float) -> None:
         self._names, self._weights, self._size, self._threshold = names, weights, num_generations, threshold
         self._means: list[list[float]] = [[] for _ in range(1 + len(names))]  # of prompts; the weighted sum's first
+        self.prompt_rewards: list[float] = []  # the weighted means of all prompts, with NaN for the unscored
         self._passes: Counter[int] = Counter()  # prompts, by how many of their samples passed
         self._counts: Counter[str] = Counter()
         self._endings: Counter[str] = Counter()
@@ -36,6 +38,7 @@ class Scorecard:
             for means, values in zip(self._means, [totals, *np.array([e.rewards for e in group]).T], strict=True):
                 if not np.isnan(values).all():
                     means.append(float(np.nanmean(values)))
+            self.prompt_rewards.append(math.nan if np.isnan(totals).all() else self._means[0][-1])
             if not np.isnan(totals).all():
                 self._passes[int((totals >= self._threshold - _SLACK).sum())] += 1
             self._endings.update(episode.ending for episode in group)
@@ -107,30 +110,88 @@ def estimate(values: Sequence[float], bounds: tuple[float, float] = (-math.inf, 
     return {"mean": mean, "interval": interval, "num_prompts": len(values)}
 
 
+def change(values: np.ndarray, of_base: np.ndarray) -> dict[str, Any]:
+    """Estimate the gain over the base, row by row. That is more exact than a comparison of the two intervals."""
+    differences = values - of_base
+    return estimate(differences[~np.isnan(differences)].tolist())
+
+
 def table(summary: Mapping[str, Any]) -> list[str]:
-    """Return the lines that show a `Scorecard.summary`."""
-    num_prompts, n = summary["num_prompts"], summary["num_generations"]
+    """Return the lines that show a summary of rewards or of the loss, with its "base" beside it if it has one."""
+    is_loss, base = "loss" in summary, summary.get("base")
+    rows_of, notes = (_loss_rows, []) if is_loss else (_reward_rows, _reward_notes(summary))
+    rows = [("", "mean", "base", "95% interval")]
+    of_base = {label: mean for label, mean, _ in rows_of(base)} if base else {}
+    rows += [(label, mean, of_base.get(label, "-"), interval) for label, mean, interval in rows_of(summary)]
+    # Episodes have many counts, most of which are 0.
+    idle = {
+        name
+        for name in summary.get("metrics", ())
+        if not any(side["metrics"].get(name) for side in (summary, base or summary))
+    }
+    rows = [row for row in rows if row[0] not in idle]
+    widths = [max(len(row[column]) for row in rows) for column in range(4)]
+    lines = [
+        f"{label:<{widths[0]}}  {mean:>{widths[1]}}  {interval:<{widths[3]}}  {other if base else '':>{widths[2]}}"
+        for label, mean, other, interval in rows
+    ]
+    if base:
+        notes = [f"The base is {base['model']}.", *_change_notes("loss" if is_loss else "reward", summary), *notes]
+    if is_loss:
+        title = f"Rows: {summary['num_rows']:,}. Tokens scored: {summary['num_tokens']:,}."
+    else:
+        title = f"Prompts: {summary['num_prompts']:,}. Samples of each: {summary['num_generations']}."
+    return [title, "", *map(str.rstrip, lines), *([""] if notes else []), *notes]
+
+
+def _loss_rows(summary: Mapping[str, Any]) -> list[_Row]:
+    loss = summary["loss"]
+    with np.errstate(over="ignore"):
+        perplexity = {"mean": np.exp(loss["mean"]), "interval": loss["interval"] and np.exp(loss["interval"]).tolist()}
+    return [_row("loss", loss), _row("perplexity", perplexity), _row("token accuracy", summary["mean_token_accuracy"])]
+
+
+def _reward_rows(summary: Mapping[str, Any]) -> list[_Row]:
+    rows = [
+        _row(
+            label,
+            found,
+            "" if found["num_prompts"] == summary["num_prompts"] else f"  (on {found['num_prompts']:,} of the prompts)",
+        )
+        for label, found in _reward_estimates(summary)
+    ]
+    rows += [("cut off", f"{summary['cut_off']:.1%}", ""), ("tokens", f"{summary['mean_length']:.1f}", "")]
+    return rows + [(name, f"{value:.3f}", "") for name, value in summary["metrics"].items() if value is not None]
+
+
+def _reward_estimates(summary: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
     estimates = [("reward", summary["reward"])]
     for name, weight in summary["reward_weights"].items():
         estimates.append((f"  {name}" + ("" if weight == 1 else f" (weight {weight:g})"), summary["rewards"][name]))
-    estimates += [(f"pass@{k}", found) for k, found in summary["pass_at"].items()]
-    rows = [("", "mean", "95% interval")]
-    for label, found in estimates:
-        interval = "{:.3f} to {:.3f}".format(*found["interval"]) if found["interval"] else "-"
-        note = "" if found["num_prompts"] == num_prompts else f"  (on {found['num_prompts']:,} of the prompts)"
-        rows.append((label, "-" if found["mean"] is None else f"{found['mean']:.3f}", interval + note))
-    rows += [("cut off", f"{summary['cut_off']:.1%}", ""), ("tokens", f"{summary['mean_length']:.1f}", "")]
-    rows += [(name, f"{value:.3f}", "") for name, value in summary["metrics"].items() if value]
-    left, right = (max(len(row[column]) for row in rows) for column in (0, 1))
-    lines = [f"{label:<{left}}  {mean:>{right}}  {interval}".rstrip() for label, mean, interval in rows]
+    return estimates + [(f"pass@{k}", found) for k, found in summary["pass_at"].items()]
+
+
+def _row(label: str, found: Mapping[str, Any], note: str = "") -> _Row:
+    interval = "{:.3f} to {:.3f}".format(*found["interval"]) if found["interval"] else "-"
+    return label, "-" if found["mean"] is None else f"{found['mean']:.3f}", interval + note
+
+
+def _change_notes(name: str, summary: Mapping[str, Any]) -> list[str]:
+    if (found := summary["change"])["mean"] is None:
+        return []
+    interval = " (95% interval: {:+.3f} to {:+.3f})".format(*found["interval"]) if found["interval"] else ""
+    return [f"The {name} differs from the base's by {found['mean']:+.3f}{interval}."]
+
+
+def _reward_notes(summary: Mapping[str, Any]) -> list[str]:
     notes = [f"A sample passes with a reward of {summary['pass_threshold']:g} or more (--pass_threshold)."]
-    if any(found["mean"] is not None and not found["interval"] for _, found in estimates):
+    if any(found["mean"] is not None and not found["interval"] for _, found in _reward_estimates(summary)):
         notes.append("There is no interval where every prompt scored the same.")
     if idle := [name for name, found in summary["rewards"].items() if found["mean"] is None]:
         notes.append(f"{', '.join(idle)} returned None for every sample. Check that the rewards suit these rows.")
     if unscored := summary["num_unscored"]:
         notes.append(f"No function scored {unscored:,} of the samples. They are in no mean, and do not pass.")
-    return [f"Prompts: {num_prompts:,}. Samples of each: {n}.", "", *lines, "", *notes]
+    return notes
 
 
 def _t_quantile(freedom: int) -> float:

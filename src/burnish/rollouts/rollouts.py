@@ -1,11 +1,12 @@
 """Puts rewards, tools, environments and samplers together. Each method that samples has one, and `burnish eval` too."""
 
+import copy
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import zip_longest
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -169,6 +170,15 @@ class Rollouts:
             self.servers = None
             if servers:
                 servers.close()
+
+    def afresh(self) -> Self:
+        """Return a copy with the same rewards and environments, which has sampled nothing and drawn no task yet.
+
+        This one must not have been used, so that each copy gets the same random numbers.
+        """
+        other = copy.copy(self)
+        other._samplers, other._tasks = {}, copy.deepcopy(self._tasks)
+        return other
 
     def state_dict(self) -> State:
         """Where the random numbers of samples and of environments' tasks stand."""
