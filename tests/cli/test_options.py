@@ -163,7 +163,7 @@ def test_rewards_come_from_stock_files_and_modules(built):
         (SFT + "--lr_scheduler_type cosin", "Did you mean cosine?"),
         (SFT + "--model_init_kwargs {broken", "--model_init_kwargs takes a JSON object"),
         (SFT + "--model_init_kwargs [1]", "must be a dict"),
-        (SFT + "--deepspeed zero3.json", "deepspeed='zero3.json' is not supported"),
+        (SFT + "--deepspeed absent.json", "Cannot read deepspeed"),
         (SFT + "--lora_r 4", "--lora_r has no effect without --use_peft"),
         (SFT + "--lora_r 16", "--lora_r has no effect without --use_peft"),
         (SFT + "--use_peft --lora_r 0", "lora_r=0 is not valid"),
@@ -245,7 +245,7 @@ def test_help_leads_with_the_common_flags_and_leaves_out_refused_ones(name, caps
     places = [text.index(flag) for flag in ("--model_name_or_path", "--learning_rate", "--lora_r", "--adam_beta1")]
     assert places == sorted(places)
     assert "--ignore_bias_buffers" not in text
-    assert "--deepspeed" not in text
+    assert "--do_predict" not in text
     assert text.count("\n") < 100
 
 

@@ -155,7 +155,7 @@ def test_a_scripts_help_lists_its_own_flags_and_the_served_ones(capsys):
     text = capsys.readouterr().out
     assert text.startswith("usage: mine.py")
     assert all(part in text for part in ("  --task\n", "Which. [a]", "--learning_rate", "--max_length", "--datasets"))
-    assert "--deepspeed" not in text
+    assert "--do_predict" not in text
 
 
 def test_hf_argument_parser_takes_the_classes_too():

@@ -84,12 +84,6 @@ def test_refusals(options, complaint):
         SFTConfig(**options)
 
 
-def test_accelerates_deepspeed_is_refused_naming_the_equivalent(monkeypatch):
-    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
-    with pytest.raises(InputError, match='fsdp="full_shard" for ZeRO stage 3'):
-        SFTConfig()
-
-
 def test_too_few_processes_are_refused_before_anything_is_loaded(tmp_path):
     with pytest.raises(InputError, match="multiple of 2 processes, not 1"):
         SFTTrainer(tmp_path / "missing", SFTConfig(tensor_parallel_size=2))

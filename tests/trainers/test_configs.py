@@ -129,7 +129,7 @@ def test_hf_argument_parser_fills_a_config():
     [
         (SFTConfig, "loss_type", "dtf", "nll"),
         (SFTConfig, "fp16", True, "bf16"),
-        (SFTConfig, "deepspeed", "zero3.json", "full_shard"),
+        (SFTConfig, "deepspeed", "absent.json", "a JSON file"),
         (SFTConfig, "do_predict", True, "evaluate"),
         (SFTConfig, "optim", "galore_adamw", "adamw_torch_fused"),
         (SFTConfig, "optim", "schedule_free_adamw", "adamw_torch_fused"),

@@ -36,14 +36,14 @@ _Loader.add_implicit_resolver(f"{_TAG}int", re.compile(rf"{_WHOLE}$"), list("-+0
 _Loader.add_implicit_resolver(f"{_TAG}float", re.compile(rf"({_FLOAT})$"), list("-+.0123456789"))
 
 
-def read_config(path: str) -> dict[str, tuple[Any, int]]:
+def read_config(path: str, flag: str = "--config") -> dict[str, tuple[Any, int]]:
     """Return each key of a YAML file, with its value and its line number."""
     try:
         return _entries(_Loader(Path(path).expanduser().read_bytes()), path)
     except InputError:
         raise
     except OSError as error:
-        raise InputError(f"Cannot read --config {path}: {error.strerror}.") from error
+        raise InputError(f"Cannot read {flag} {path}: {error.strerror}.") from error
     except yaml.MarkedYAMLError as error:  # its full text quotes the file, which may hold secrets
         line = f"Line {error.problem_mark.line + 1} of " if error.problem_mark else ""
         raise InputError(f"{line}{path} is not valid YAML: {error.problem}.") from error

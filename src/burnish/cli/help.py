@@ -53,8 +53,8 @@ _FINE = """geo_mask_high geo_mask_low product_mask_high product_mask_low sequenc
     vllm_importance_sampling_clip_min vllm_importance_sampling_mode vllm_server_host vllm_server_port
     vespo_k_neg vespo_k_pos vespo_lambda_neg vespo_lambda_pos sapo_temperature_neg sapo_temperature_pos clip_cov_lb
     clip_cov_ub entropy_coef_delta entropy_coef_max entropy_coef_min"""
-_SCALING = """env_file fsdp fsdp_config launcher learner_backend max_restarts num_processes pipeline_parallel_size
-    ray_address tensor_parallel_size"""
+_SCALING = """accelerate_config deepspeed env_file fsdp fsdp_config launcher learner_backend max_restarts num_processes
+    pipeline_parallel_size ray_address tensor_parallel_size"""
 _COLUMN = 33
 
 

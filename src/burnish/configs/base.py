@@ -19,7 +19,7 @@ from burnish.configs.options import (
     resolve_inherited,
     switch,
 )
-from burnish.configs.parallel import parallel_of
+from burnish.configs.parallel import check_launch, parallel_of
 from burnish.configs.rules import Ignored, Needs, Rule, fault_of, needs_option, one_of, path, refuse, text
 from burnish.configs.types import Kwargs, NonNegativeFloat, PositiveInt, UnitFloat
 from burnish.configs.unknown import CheckedKeywords
@@ -27,7 +27,6 @@ from burnish.data import EncodeSettings, Format
 from burnish.distributed.mesh import Parallel
 from burnish.distributed.world import world
 from burnish.errors import InputError
-from burnish.runtime.logs import warn_once
 from burnish.runtime.redaction import redacted, remember
 from burnish.runtime.terminal import guard_exit
 
@@ -111,10 +110,14 @@ class BaseConfig(CheckedKeywords, TrainingArguments):
         hidden = self._hidden_from_transformers()
         kept = {name: getattr(self, name) for name in hidden}
         self.__dict__.update(hidden)
+        uses_deepspeed = os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)  # or accelerate would import it
         try:
             super().__post_init__()
         except ValueError as error:
             raise InputError(str(error)) from error
+        finally:
+            if uses_deepspeed is not None:
+                os.environ["ACCELERATE_USE_DEEPSPEED"] = uses_deepspeed
         self.__dict__.update(kept)
 
     def validate(self) -> None:
@@ -126,8 +129,7 @@ class BaseConfig(CheckedKeywords, TrainingArguments):
             for name in (field.name for field in fields(TrainingArguments))
             if name not in declarations(self)  # A newer transformers has added it.
         )
-        if self.parallelism.shard is None and self.fsdp_config:
-            warn_once("fsdp_config has no effect without fsdp.")
+        check_launch(self)
         check_needs(self)
 
     @property
@@ -185,6 +187,8 @@ class BaseConfig(CheckedKeywords, TrainingArguments):
             return args
         if not isinstance(args, TrainingArguments):
             raise InputError(f"args is a {type(args).__name__}. Give a {cls.__name__}.")
+        if getattr(args, "deepspeed_plugin", None) is not None:  # it would also shard each model as that is loaded
+            raise InputError(f"{type(args).__name__} has started DeepSpeed. Give its options to a {cls.__name__}.")
         ours = {field.name for field in fields(cls)}
         for field in fields(args):
             if field.name not in ours and not is_default(args, field.name):
@@ -200,7 +204,7 @@ class BaseConfig(CheckedKeywords, TrainingArguments):
         """Returns the values that transformers is shown in place of the options that it would misread."""
         # It would read None as False, refuse bf16 on a CPU that `use_cpu` did not ask for, and refuse hybrid_shard.
         hidden: dict[str, Any] = dict.fromkeys(("bf16", "activation_checkpointing", "gradient_checkpointing"), False)
-        hidden |= dict.fromkeys(("fsdp", "fsdp_config", "ddp_backend"))
+        hidden |= dict.fromkeys(("fsdp", "fsdp_config", "deepspeed", "ddp_backend"))
         if world().size > 1:
             # accelerate sets this by default, and transformers then loads no weights on all ranks but the first.
             os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)

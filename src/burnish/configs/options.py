@@ -11,13 +11,16 @@ its needs. The rules are not field metadata, because `HfArgumentParser` hands al
 """
 
 import inspect
+import json
 from collections.abc import Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields
 from functools import cache
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 from burnish.configs.rules import ANY, SWITCH, Needs, NoEffect, Refused, Rule, Values, fault_of, refuse
+from burnish.errors import InputError
 from burnish.runtime.logs import warn_once
 
 T = TypeVar("T")
@@ -111,6 +114,18 @@ def check_needs(config: Any) -> None:
     )
     for name, needs in unmet:
         warn_once(f"{name} has no effect without {needs.words}.")
+
+
+def read_mapping(config: Any, option: str) -> Mapping[str, Any]:
+    """Returns the value of an option that takes a dict, JSON or the path of a JSON file."""
+    if isinstance(config, str | Path):
+        try:
+            config = json.loads(config if str(config).startswith("{") else Path(config).read_bytes())  # type: ignore[arg-type]
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot read {option} as JSON: {error}. Give a dict or a JSON file.") from error
+    if not isinstance(config, Mapping):
+        raise InputError(f"{option} holds no JSON object. Give a dict or a JSON file.")
+    return config
 
 
 def default_of(declared: Field[Any]) -> Any:

@@ -1,20 +1,18 @@
 """Reads a `Parallel` from the options and from what `accelerate launch` leaves in the environment."""
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass, replace
-from pathlib import Path
 from typing import Any
 
+from burnish.configs.deepspeed import as_fsdp, check_against, deepspeed_keys
+from burnish.configs.options import read_mapping
 from burnish.configs.rules import SWITCH, NoEffect, Refused, Rule, at_least, check, one_of, table
 from burnish.distributed.mesh import Parallel, prepare_cuda
 from burnish.distributed.world import world
 from burnish.errors import InputError
+from burnish.runtime.logs import warn_once
 
-INSTEAD_OF_DEEPSPEED = (
-    'Use FSDP: fsdp="full_shard" for ZeRO stage 3, "shard_grad_op" for stages 1 and 2, and add "offload" to offload.'
-)
 # In the order that accelerate numbers them, from 1.
 _STRATEGIES = ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard", "hybrid_shard_zero2")
 _WORDS = (*_STRATEGIES, "offload", "auto_wrap", "true")
@@ -41,8 +39,6 @@ _SIZES = ("dp_replicate_size", "dp_shard_size", "tp_size", "cp_size", "sp_size")
 
 def parallel_of(args: Any) -> Parallel:
     """Reads the parallelism from a config or from `burnish serve`'s flags. The `Mesh` checks the process count."""
-    if _launched_with("DEEPSPEED"):
-        raise InputError(f"accelerate was told to use DeepSpeed, which is not supported. {INSTEAD_OF_DEEPSPEED}")
     if _launched_with("MEGATRON_LM"):
         raise InputError(
             'accelerate\'s Megatron-LM plugin is not supported. Set learner_backend="megatron", with '
@@ -60,19 +56,36 @@ def parallel_of(args: Any) -> Parallel:
 
 
 def fsdp_settings(args: Any) -> dict[str, Any] | None:
-    """Lays `fsdp_config` over the words of `fsdp`, and those over accelerate's settings. Returns None without FSDP."""
+    """Lays `fsdp_config` over the words of `fsdp`, and those over accelerate's settings. Returns None without FSDP.
+
+    A DeepSpeed config stands in for the last two.
+    """
     words, launched = _words(args.fsdp), _launched_with("FSDP")
-    if not (words or launched):
+    zero = deepspeed_keys(getattr(args, "deepspeed", None))
+    if zero is not None and (words or launched):
+        raise InputError("The options or accelerate ask for both DeepSpeed and FSDP. Keep one.")
+    if zero is None and not (words or launched):
         return None
     variables = {key: os.environ.get(f"FSDP_{key.upper()}") for key in [*_FSDP_KEYS, *_OTHER_NAMES]}
     settings = _checked({key: value for key, value in variables.items() if value and launched}, "accelerate's fsdp_{}")
+    if zero is not None:
+        settings = as_fsdp(zero)
     if strategies := [word for word in words if word in _STRATEGIES]:
         if len(strategies) > 1:
             raise InputError(f"fsdp names both {strategies[0]} and {strategies[1]}. Choose one.")
         settings |= {"sharding_strategy": strategies[0], "reshard_after_forward": None}
     if "offload" in words:
         settings["cpu_offload"] = True
-    return settings | _checked(_read(args.fsdp_config or {}, "fsdp_config"), "fsdp_config[{!r}]")
+    return settings | _checked(read_mapping(args.fsdp_config or {}, "fsdp_config"), "fsdp_config[{!r}]")
+
+
+def check_launch(args: Any) -> None:
+    """Warns of launch settings that a config does not follow, and refuses those that would change its update."""
+    if parallel_of(args).shard is None and args.fsdp_config:
+        warn_once("fsdp_config has no effect without fsdp.")
+    check_against(args)
+    if (precision := os.environ.get("ACCELERATE_MIXED_PRECISION")) == "fp8" or (precision == "fp16" and not args.fp16):
+        warn_once(f"accelerate's mixed_precision={precision} has no effect. The config's options choose the precision.")
 
 
 def _with_fsdp(parallel: Parallel, settings: dict[str, Any]) -> Parallel:
@@ -96,7 +109,7 @@ def _sizes(config: Any) -> dict[str, int]:
     if is_dataclass(config):
         given = {field.name: getattr(config, field.name) for field in fields(config) if field.name in _SIZES}
     elif config:
-        given = _read(config, "parallelism_config")
+        given = read_mapping(config, "parallelism_config")
     elif _launched_with("PARALLELISM_CONFIG"):
         given = {name: int(os.environ.get(f"PARALLELISM_CONFIG_{name.upper()}", "1")) for name in _SIZES}
     for name, size in given.items():
@@ -139,17 +152,6 @@ def _checked(given: Mapping[str, Any], naming: str) -> dict[str, Any]:
         check(naming.format(spelled), value, _FSDP_KEYS.get(key, _UNKNOWN_KEY))
         settings[key] = value
     return settings
-
-
-def _read(config: Any, option: str) -> Mapping[str, Any]:
-    if isinstance(config, str | Path):
-        try:
-            config = json.loads(config if str(config).startswith("{") else Path(config).read_bytes())  # type: ignore[arg-type]
-        except (OSError, ValueError) as error:
-            raise InputError(f"Cannot read {option} as JSON: {error}. Give a dict or a JSON file.") from error
-    if not isinstance(config, Mapping):
-        raise InputError(f"{option} holds no JSON object. Give a dict or a JSON file.")
-    return config
 
 
 def _launched_with(feature: str) -> bool:

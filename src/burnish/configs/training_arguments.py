@@ -5,7 +5,6 @@ from pathlib import Path
 
 from transformers.training_args import OptimizerNames
 
-from burnish.configs.parallel import INSTEAD_OF_DEEPSPEED
 from burnish.configs.rules import (
     ANY,
     NON_NEGATIVE,
@@ -39,7 +38,9 @@ _HONOURED: dict[str, Rule] = {
     "data_seed": _SEED.or_none(),
     "adam_beta1 adam_beta2": number(lambda value: 0 <= value < 1, "at least 0 and below 1"),
     "adam_epsilon": POSITIVE,
-    "fsdp_config": Values(lambda value: isinstance(value, Mapping | str | Path), "a dict or a JSON file").or_none(),
+    "fsdp_config deepspeed": Values(
+        lambda value: isinstance(value, Mapping | str | Path), "a dict or a JSON file"
+    ).or_none(),
     "logging_strategy eval_strategy": one_of("no", "steps", "epoch"),
     "log_level": one_of("passive", "detail", "debug", "info", "warning", "error", "critical"),
     "include_for_metrics": Values(
@@ -79,7 +80,6 @@ _REFUSED: dict[str, Rule] = {
     "accelerator_config": Refused(
         "Set gradient_accumulation_steps in place of its num_steps.", unless=lambda value: "num_steps" not in str(value)
     ),
-    "deepspeed": Refused(INSTEAD_OF_DEEPSPEED),
     "debug": Refused("Leave it out; a gradient that is not finite is always reported."),
     "do_predict": Refused("Leave it out, and give the test rows to evaluate()."),
 }

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -11,12 +12,14 @@ from torch import nn
 
 from burnish.chat import Chat
 from burnish.configs.base import BaseConfig, ReferenceOptions
+from burnish.configs.deepspeed import deepspeed_keys
 from burnish.configs.loading import load_options
 from burnish.configs.parallel import fsdp_settings
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.model.layouts import Layout
 from burnish.model.load import has_scalar_head
+from burnish.model.quantized import asks_to_quantize
 from burnish.rollouts.rollouts import Rollouts
 from burnish.runtime.hub import pick_hub_options, portable
 from burnish.runtime.logs import warn_once
@@ -46,6 +49,11 @@ def load_learner(
         options = {}
     # Before the load, because a new adapter starts from random weights.
     (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
+    parallel = args.parallelism
+    is_quantized = getattr(model, "is_quantized", False) or asks_to_quantize(options)
+    if is_quantized and parallel.shard and deepspeed_keys(args.deepspeed) is not None:
+        warn_once("A quantized model cannot be sharded or offloaded, so each rank holds all of it.")
+        parallel = replace(parallel, shard=False, cpu_offload=False)
     checkpointing = (fsdp_settings(args) or {}).get("activation_checkpointing") or args.activation_checkpointing
     return Learner(
         model,
@@ -61,7 +69,7 @@ def load_learner(
         router_aux_loss_coef=args.router_aux_loss_coef,
         compile=args.torch_compile,
         scalar_head=scalar_head,
-        parallel=args.parallelism,
+        parallel=parallel,
         stop_tokens=stop_tokens,
     )
 
