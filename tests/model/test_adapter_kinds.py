@@ -44,7 +44,7 @@ def test_gradients_and_samples_are_plain_pefts(config):
         expected = plain_logprobs(model, np.concatenate([prompt, sample.tokens]))[-4:]
         np.testing.assert_allclose(sample.logprobs, expected.detach(), atol=1e-4)
     expected = torch.autograd.grad(sum(plain_logprobs(model, ids).sum() for ids in PROMPTS), policy.weights.masters)
-    with policy.running():
+    with policy.weights.taking_gradients(policy.device), policy.running():
         scored = policy.score([Sequence.from_completion(ids[:1], ids[1:]) for ids in PROMPTS], Head())
         policy.backward(scored.scores.logprobs.sum())
     torch.testing.assert_close([master.grad for master in policy.weights.masters], expected, atol=1e-4, rtol=1e-3)

@@ -20,6 +20,13 @@ _LIBRARIES = {"transformers", "bitsandbytes"}
 
 @contextmanager
 def summed(policy: Policy, mesh: Mesh) -> Iterator[None]:
+    """Leave on the masters of every rank the gradient of all ranks' backward passes within this."""
+    with policy.weights.taking_gradients(policy.device), _summed_over_ranks(policy, mesh):
+        yield
+
+
+@contextmanager
+def _summed_over_ranks(policy: Policy, mesh: Mesh) -> Iterator[None]:
     """Add up over ranks, once, what is accumulated within this and has not been added up by FSDP2."""
     ranks = mesh.world
     if policy.sharded:
@@ -73,7 +80,7 @@ def needs_whole_tensors(optimizer: Optimizer) -> bool:
     return bool(libraries & _LIBRARIES) and any(map(is_spread, parameters_of(optimizer)))
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+def parameters_of(optimizer: Optimizer) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 

@@ -40,17 +40,28 @@ class LearnerStorage:
     memory: MicroBatchBudget
 
     def save(
-        self, folder: Path, world: World, *, optimizer: bool | None, destination: Destination | None = None
+        self,
+        folder: Path,
+        world: World,
+        *,
+        optimizer: bool | None,
+        destination: Destination | None = None,
+        with_model: bool = True,
     ) -> None:
-        """Save the learner. The first rank writes the model, and each rank its own shards of the rest."""
+        """Save the learner. The first rank writes the model, and each rank its own shards of the rest.
+
+        Without `with_model`, the folder may hold any model. The masters that this lacks are stored with the rest.
+        """
         policy, trained = self.policy, _trained(self.policy)
         listed = {} if optimizer is None else trained
 
         def write_model() -> dict[str, str]:
-            save_weights(model, folder, destination)
+            folder.mkdir(parents=True, exist_ok=True)
+            if with_model:
+                save_weights(model, folder, destination)
             return _in_files({name: p for name, p in model.named_parameters() if name in listed}, folder)
 
-        with gathered(policy, folder, world) as model:
+        with policy.weights.unfrozen(), gathered(policy, folder, world) as model:
             in_files = on_first(world, write_model)
         if optimizer is None:
             return
@@ -75,8 +86,14 @@ class LearnerStorage:
                 f"{folder} holds no {path.name}. Save with optimizer=True or False, or give it as a model."
             )
         policy, stored = self.policy, StoredState(path)
-        state, masters = stored.tree, _trained(policy)
+        state = stored.tree
+        # The saved run may have unfrozen some of its optimizer's parameters as it went.
+        stepped = zip(_parameter_names(self.optimizer, policy.model), parameters_of(self.optimizer), strict=True)
+        policy.weights.add_masters(parameter for name, parameter in stepped if name in state["shapes"])
+        masters = _trained(policy)
         self._add_stop_rows(state, masters)
+        if not optimizer:
+            _add_from_files(state, masters, folder)
         _require_same(state["shapes"], masters)
         if optimizer:
             if "optimizer" not in state:
@@ -163,13 +180,22 @@ def _require_same(saved: dict[str, list[int]], present: dict[str, Tensor]) -> No
             raise InputError(f"{name} was {then} and is {now}. Use the model and adapter of the saved run.")
 
 
+def _add_from_files(state: State, masters: dict[str, Tensor], folder: Path) -> None:
+    """Find in the saved model the masters that were unfrozen after it was saved."""
+    for path in folder.glob("model*.safetensors"):
+        with safe_open(path, "pt") as file:
+            for name in (masters.keys() - state["shapes"].keys()) & set(file.keys()):
+                state["shapes"][name], state["masters"][name] = file.get_slice(name).get_shape(), path.name
+
+
 def _in_files(masters: dict[str, Tensor], folder: Path) -> dict[str, str]:
     """Find the file of the saved model that holds each master under its own name, where there is one."""
     found = {}
     for path in folder.glob("model*.safetensors"):
         with safe_open(path, "pt") as file:
             for name in masters.keys() & set(file.keys()):
-                if torch.equal(file.get_tensor(name), masters[name].cpu()):
+                saved = file.get_tensor(name)
+                if saved.dtype == masters[name].dtype and torch.equal(saved, masters[name].cpu()):
                     found[name] = path.name
     return found
 

@@ -7,7 +7,6 @@ model. For the length of a call its parameters are swapped for the working copie
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ import xxhash
 from torch import nn
 
 from burnish.errors import InputError
+from burnish.model.hooks import calling_gradient_hooks
 from burnish.model.load import has_adapter
 from burnish.model.parallel.shards import local, whole
 from burnish.runtime.serialization import State
@@ -39,14 +39,15 @@ class Weights:
             wanted = torch.float32 if stays_in_fp32(model, name) else dtype
             if trained or parameter.dtype != wanted:
                 working[parameter] = nn.Parameter(parameter.detach().to(wanted), trained)
-                for hook in (parameter._backward_hooks or {}).values() if trained else ():
-                    working[parameter].register_hook(partial(_in_fp32, hook))
+        self._dtype = dtype
         self._hold(model, working)
 
-    def _hold(self, model: nn.Module, copies: _Swaps) -> None:
-        self._working = copies
+    def _hold(self, model: Any, copies: _Swaps) -> None:
+        self._model, self._working = model, copies
         self.changes = 0, 0  # how often any weights have changed, and how often the frozen ones
+        # All that has ever been trainable, and so may differ from the model's files.
         self.masters = [master for master, working in self._working.items() if working.requires_grad]
+        self._frozen_masters: set[nn.Parameter] = set()
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         self._all = list(self._names)
         self._sets = {"policy": self._working}
@@ -60,6 +61,69 @@ class Weights:
     def without_collectives(self) -> AbstractContextManager[None]:
         """Let passes run without the other ranks, to try their code. Weights that are not sharded always do."""
         return nullcontext()
+
+    def follow_model(self, *, frozen: bool = True) -> None:
+        """Take up what a program has done to the model: edited weights, and parameters that it has unfrozen.
+
+        Without `frozen`, other ranks' copies of the weights that were never trainable are left as they are.
+        """
+        present = dict(self._model.named_parameters())
+        held = set(present.values())
+        replaced = [self._names[p] for p, working in self._working.items() if p not in held or p.shape != working.shape]
+        if replaced := replaced + [name for name, p in present.items() if p.requires_grad and p not in self._names]:
+            raise InputError(
+                f"The model's parameters, such as {replaced[0]}, were added, resized or removed after it was handed "
+                "over. Do that before building the trainer."
+            )
+        self.add_masters(parameter for parameter in present.values() if parameter.requires_grad)
+        self._note_change(frozen=frozen)
+        self._copy_to_working(self._working)
+
+    def add_masters(self, parameters: Iterable[nn.Parameter]) -> None:
+        """Make those of these parameters trainable that never were. Snapshots keep their present values."""
+        known = set(self.masters)
+        if added := [parameter for parameter in parameters if parameter not in known]:
+            for parameter in added:
+                self._add_master(parameter)
+            self._slots = ParameterSlots(self._model, self._working)
+            self._note_change(frozen=True)
+
+    def _add_master(self, master: nn.Parameter) -> None:
+        # The working copy takes over the memory that the model has computed with, which samplers may be reading.
+        wanted = torch.float32 if stays_in_fp32(self._model, self._names[master]) else self._dtype
+        working = self._working.setdefault(master, nn.Parameter(master.detach().to(wanted))).requires_grad_()
+        master.data = master.data.float()
+        self.masters.append(master)
+        for name in self._sets.keys() - {"policy"}:
+            self._sets[name][master] = nn.Parameter(working.detach().clone())
+            if name in self._averages:
+                self._averages[name].append(master.data.clone())
+
+    @contextmanager
+    def taking_gradients(self, device: torch.device) -> Iterator[None]:
+        """Give the masters what autograd would: nothing for those that are frozen now, and their hooks' results."""
+        frozen = {master: master.grad for master in self.masters if not master.requires_grad}
+        if len(frozen) == len(self.masters):
+            raise InputError("Every parameter of the model is frozen, so nothing can be trained. Unfreeze some.")
+        for master in frozen.keys() ^ self._frozen_masters:
+            self._working[master].requires_grad_(master.requires_grad)
+        self._frozen_masters = set(frozen)
+        with calling_gradient_hooks((master for master in self.masters if master not in frozen), device):
+            yield
+        for master, earlier in frozen.items():  # a backend with working copies of its own has not noticed
+            master.grad = earlier
+
+    @contextmanager
+    def unfrozen(self) -> Iterator[None]:
+        """Mark all masters as trainable, for code that tells by that mark what has been trained."""
+        frozen = [master for master in self.masters if not master.requires_grad]
+        for master in frozen:
+            master.requires_grad_()
+        try:
+            yield
+        finally:
+            for master in frozen:
+                master.requires_grad_(False)
 
     def snapshot(self, name: str) -> None:
         """Freeze a copy of what is trainable. Under an adapter that is the adapter alone."""
@@ -158,11 +222,14 @@ class Weights:
         for master in self.masters:
             master.grad = None
 
-    @torch.no_grad()
     def refresh(self, *, frozen: bool = False) -> None:
-        """Bring the working copies up to date in place. Those in fp32 share their master's memory already."""
+        """Bring the working copies up to date in place."""
         self._note_change(frozen=frozen)
-        masters = self._working if frozen else self.masters
+        self._copy_to_working(self._working if frozen else self.masters)
+
+    @torch.no_grad()
+    def _copy_to_working(self, masters: Iterable[nn.Parameter]) -> None:
+        """Copies in fp32 share their master's memory already."""
         stale = [master for master in masters if master.data_ptr() != self._working[master].data_ptr()]
         if stale:
             torch._foreach_copy_([self._working[master] for master in stale], list(stale))
@@ -189,8 +256,14 @@ class ShardedWeights(Weights):
     def discard_gradients(self) -> None:
         """Do nothing, since the backend makes the working copies."""
 
-    def refresh(self, *, frozen: bool = False) -> None:
-        self._note_change(frozen=frozen)
+    def _copy_to_working(self, masters: Iterable[nn.Parameter]) -> None:
+        """Do nothing, since the backend reads the masters anew for each pass."""
+
+    def _add_master(self, master: nn.Parameter) -> None:
+        raise InputError(
+            f"{self._names[master]} was frozen when the model was sharded, so it cannot be unfrozen. Leave it "
+            "trainable until the trainer is built, and freeze it in on_train_begin."
+        )
 
 
 class ParameterSlots:
@@ -235,12 +308,6 @@ def _mix(
     parts = list(map(local, averages))
     torch._foreach_lerp_(parts, [local(tensor.data).float() for tensor in towards], share)
     torch._foreach_copy_([local(tensor.data) for tensor in into], parts)
-
-
-def _in_fp32(hook: Callable[[torch.Tensor], torch.Tensor | None], gradient: torch.Tensor) -> torch.Tensor | None:
-    """Apply a master's hook to its working copy's gradient. Some adapters project their gradients with one."""
-    changed = hook(gradient.float())
-    return None if changed is None else changed.to(gradient.dtype)
 
 
 @torch.no_grad()

@@ -54,6 +54,13 @@ class Method(ABC, Generic[Config]):
         format = self.args.make_format(self.context_length)
         return Split(rows, chat, format, settings, encode_rows(rows, chat, format, settings))
 
+    def shows_tokens(self, rows: Rows) -> bool:
+        """Whether a trainer's dataset of these rows shows their `input_ids` and `labels`, as TRL's SFTTrainer does.
+
+        If so, `prepare` must take rows that are marked `is_prepared` as they are.
+        """
+        return False
+
     def load(self, learner: Learner, split: Split) -> Models:
         """Add what the method needs beside the model: a reference, a teacher or a critic."""
         return Models(learner)

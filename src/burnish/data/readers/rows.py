@@ -98,6 +98,7 @@ class Rows(_Labelled):
     origin = Origin()
     is_stream = False  # if so it may be endless, and has no length or indexing
     is_transformed = False  # if so the user's code makes each row as it is read, perhaps differently each time
+    is_prepared = False  # if so its `input_ids` and `labels` are trained as they are, whatever else it holds
     stored_columns: tuple[str, ...] = ()  # the names that its first rows had, if the user chose among them
 
     @abstractmethod

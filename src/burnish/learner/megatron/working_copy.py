@@ -19,6 +19,7 @@ from burnish.errors import InputError
 from burnish.learner.megatron import support
 from burnish.learner.megatron.gpt import LowRank, add_terms
 from burnish.learner.megatron.support import Split
+from burnish.model.hooks import carry_gradient_hooks
 from burnish.model.load import base_model
 from burnish.model.parallel.shards import is_spread, whole
 from burnish.model.weights import ParameterSlots, Weights
@@ -100,6 +101,7 @@ def spread(model: nn.Module, parameters: list[nn.Parameter], dtype: torch.dtype,
     for parameter in parameters:
         tensor = distribute_tensor(parameter.detach().to(device, dtype), _everyone(device.type), [Shard(0)])
         sharded[parameter] = nn.Parameter(tensor, parameter.requires_grad)
+        carry_gradient_hooks(parameter, sharded[parameter])
     ParameterSlots(model, sharded).fill(sharded)
 
 
@@ -150,11 +152,12 @@ class WorkingCopy:
         """Add the gradients of the backward passes within this, over all ranks, to those of the masters."""
         everyone = _everyone(self._device.type)
         try:
-            yield
-            for master in self._weights.masters:
-                terms = DTensor.from_local(self.assemble(master, self._gradients), everyone, [Partial()])
-                total = terms.redistribute(placements=[Shard(0)])
-                master.grad = total if master.grad is None else master.grad.add_(total)
+            with self._weights.taking_gradients(self._device):
+                yield
+                for master in filter(lambda master: master.requires_grad, self._weights.masters):
+                    terms = DTensor.from_local(self.assemble(master, self._gradients), everyone, [Partial()])
+                    total = terms.redistribute(placements=[Shard(0)])
+                    master.grad = total if master.grad is None else master.grad.add_(total)
         finally:
             self._gradients.clear()
 

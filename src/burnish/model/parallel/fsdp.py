@@ -18,6 +18,7 @@ from burnish.errors import InputError
 from burnish.model import budgets
 from burnish.model.backbone import backbone_of
 from burnish.model.checks import Capabilities, check_miniature
+from burnish.model.hooks import carry_gradient_hooks, has_gradient_hooks
 from burnish.model.layers import attached, decoder_layers
 from burnish.model.layouts import Layout
 from burnish.model.load import base_model
@@ -43,7 +44,10 @@ class FsdpPolicy(ShardedPolicy):
         self._outputs: list[Tensor] = []
         if pool:
             _replace_frozen(model, lambda name, like: torch.empty_like(like, device="meta", dtype=pool[name].dtype))
+        hooked = {name: parameter for name, parameter in model.named_parameters() if has_gradient_hooks(parameter)}
         per_head = _shard(model, sharding)
+        for name, parameter in hooked.items():
+            carry_gradient_hooks(parameter, model.get_parameter(name))
         if pool is not None:  # before the first forward pass, at which FSDP2 takes hold of the shards
             _replace_frozen(model, lambda name, own: pool.setdefault(name, own.detach()))
         model.register_forward_hook(self._note_output)
@@ -101,7 +105,7 @@ class FsdpWeights(ShardedWeights):
 
     def __init__(self, model: Any, device: torch.device) -> None:
         super().__init__(model)
-        self._model, self._state = model, model._get_fsdp_state()
+        self._state = model._get_fsdp_state()
         self._offloaded_from = device if any(master.device.type != device.type for master in self.masters) else None
 
     @contextmanager

@@ -97,11 +97,11 @@ class BestCheckpoint:
         if settings.load_at_end:
             try:
                 on_first(world(), lambda: verify(folder))
+                for name, learner in learners.items():
+                    learner.load(folder / name, optimizer=False)
             except InputError as error:  # raising would cost the script its last weights too
                 log.warning("%s The model keeps its last weights.", error)
                 return
-            for name, learner in learners.items():
-                learner.load(folder / name, optimizer=False)
             log.info("Loaded the best model, with %s %.4g, from %s.", settings.metric, self.state.best_metric, folder)
         if prune:
             on_first(world(), lambda: self._drop_last(folder))
