@@ -120,7 +120,7 @@ COMMANDS: dict[str, TrainingCommand | Tool] = {
     "inspect": Tool(
         "Show which tokens a method would train on, without loading the weights.", "burnish.cli.inspect:run"
     ),
-    "eval": Tool("Score a model on prompts with reward functions: mean reward and pass@k.", "burnish.cli.evaluate:run"),
+    "eval": Tool("Score a model beside its base: held-out loss, or reward and pass@k.", "burnish.cli.evaluate:run"),
     "chat": Tool("Talk to a model or an adapter in the terminal.", "burnish.cli.chat:run"),
     "merge": Tool("Fold an adapter into its base, and save the result as one model.", "burnish.cli.merge:run"),
     "report": Tool("Write one offline page on runs: curves, samples, time and warnings.", "burnish.cli.report:run"),
