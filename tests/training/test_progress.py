@@ -7,6 +7,7 @@ import time
 from contextlib import contextmanager
 
 import pytest
+from peft import LoraConfig
 from tiny import save_lettered
 
 from burnish import GRPOConfig, GRPOTrainer
@@ -113,4 +114,19 @@ def grpo(folder, **arguments):
 
 def test_a_run_names_its_phases(phases, tmp_path):
     grpo(tmp_path).train()
-    assert {"sampling 100%", "rewards", "evaluation"} <= set(phases)
+    assert {"loading 100%", "sampling 100%", "rewards", "evaluation", "saving"} <= set(phases)
+
+
+def test_a_run_opens_with_what_it_trains(tmp_path, caplog):
+    adapter = LoraConfig(
+        r=2, target_modules=r".*\.(q|down)_proj", modules_to_save=["lm_head"], trainable_token_indices=[3]
+    )
+    trainer = grpo(tmp_path, peft_config=adapter)
+    trainer.train()
+    [opening] = [message for message in caplog.messages if message.startswith("Training ")]
+    trained, total = trainer.model.get_nb_trainable_parameters()
+    assert " ".join(opening.split()).startswith(
+        f"Training {trained:,} of {total:,} parameters ({100 * trained / total:.3g}%). "
+        "Adapter: LoRA of rank 2 on embed_tokens, q_proj, down_proj; trained in full: lm_head "
+        "Steps: 1, of 8 completions each, sampled 2 prompts x 4 at a time Memory before training: "
+    )

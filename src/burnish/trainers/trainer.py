@@ -27,6 +27,7 @@ from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.model.load import has_adapter
 from burnish.runtime.logs import log, warn_once
+from burnish.runtime.progress import moving_weights
 from burnish.runtime.terminal import forgiving, say
 from burnish.trainers import description, unserved
 from burnish.trainers.accelerator import Accelerator
@@ -91,18 +92,20 @@ class Trainer(Generic[Config]):
         method.context_length = context_length(model, args)
         split = self._splits.encode_first(self.chat)
         self._stops = taught_stops(self.chat, split.examples)
-        self.learner: Learner = load_learner(
-            model,
-            args,
-            peft_config,
-            quantization_config,
-            dropout=method.dropout,
-            scalar_head=method.scalar_head,
-            stop_tokens=self._stops,
-        )
+        with moving_weights("loading", show_bar=args.shows_bars):
+            self.learner: Learner = load_learner(
+                model,
+                args,
+                peft_config,
+                quantization_config,
+                dropout=method.dropout,
+                scalar_head=method.scalar_head,
+                stop_tokens=self._stops,
+            )
         self._splits.check_against(Models(self.learner), split)
         self._callbacks.initialize(self.model, self.processing_class, *optimizers)
-        self._models = method.load(self.learner, split)
+        with moving_weights("loading", show_bar=args.shows_bars):
+            self._models = method.load(self.learner, split)
         if not isinstance(self._models, Models):
             raise InputError(f"{type(method).__name__}.load must return the models, as in Models(learner).")
         self._splits.check_against(self._models, split)
@@ -167,7 +170,8 @@ class Trainer(Generic[Config]):
     @forgiving()
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Save the weights or the adapter, with the tokenizer, for plain transformers and peft to load."""
-        with Signals(ALONE):  # a script may call this on the first rank alone
+        # A script may call this on the first rank alone.
+        with Signals(ALONE), moving_weights("saving", show_bar=self.args.shows_bars):
             self._publisher.save_model(Path(self.args.output_dir if output_dir is None else output_dir).expanduser())
 
     def save_state(self) -> None:
@@ -373,6 +377,7 @@ class Trainer(Generic[Config]):
             for name, learner in models.trained.items()
         }
         self._callbacks.handler.optimizer, self._callbacks.handler.lr_scheduler = self.optimizer, self.lr_scheduler
+        log.info(description.opening(args, split, models, algorithm, max_steps))
         facts = {"trainer": type(self).__name__, "max_steps": max_steps, "headline": algorithm.headline}
         loop = Loop(
             algorithm=algorithm,

@@ -13,6 +13,7 @@ from burnish.distributed.world import world
 from burnish.learner.learner import Learner, Result
 from burnish.rollouts.rollouts import Rollouts
 from burnish.runtime.logs import log
+from burnish.runtime.progress import moving_weights
 from burnish.runtime.randomness import preserve_rng, random_state, set_random_state
 from burnish.runtime.serialization import State
 from burnish.training.callbacks import Callbacks
@@ -244,7 +245,7 @@ class Loop:
             self._progress.show_log(self.num_steps, entry)
 
     def _save(self, *, interrupted: bool = False) -> Checkpoint:
-        with self._preserve_rng(True):
+        with self._preserve_rng(True), moving_weights("saving", show_bar=self.settings.show_bar):
             self._rescue.obstacle = "saving it failed"
             # Weights that may be ruined do not push sound ones out.
             prune = not self._failures.is_diverging
