@@ -26,6 +26,7 @@ from burnish.model.policy import Policy, Scored, context
 from burnish.objectives.loss import Batch, Head, Loss, Scores
 from burnish.objectives.metrics import Metrics, Sum, detach, on_cpu
 from burnish.runtime.logs import warn_once
+from burnish.runtime.progress import counted
 from burnish.runtime.serialization import State
 from burnish.sequence import Sequence, Unit
 
@@ -173,7 +174,7 @@ class MicroBatchRunner:
         smallest = min(sizes, key=sizes.__getitem__)
         filler = MicroBatch([smallest], list(computation.units[smallest]), sizes[smallest], filler=True)
         batches += [filler] * (max(self.mesh.world.gather(len(batches))) - len(batches))
-        for number, micro in enumerate(batches, 1):
+        for number, micro in enumerate(_shown(batches), 1):
             with without_retry(micro.size):
                 result = self._run(computation, replace(micro, last=final and number == len(batches)))
             if not micro.filler:
@@ -182,7 +183,7 @@ class MicroBatchRunner:
     def _run_with_retries(self, computation: Computation[T], share: _Share) -> Iterator[T]:
         """Run the micro-batches, and plan smaller ones for the rest whenever memory runs out."""
         while share:
-            for micro in self._plan(computation.units, share):
+            for micro in _shown(self._plan(computation.units, share)):
                 try:
                     yield self._run(computation, micro)
                 except torch.OutOfMemoryError as error:
@@ -267,6 +268,10 @@ class MicroBatchRunner:
         batches = plan(list(share.values()), self.policy.layout, memory.budget, memory.most) if share else []
         chosen = [([indices[place] for place in places], size) for places, size in batches]
         return [MicroBatch(own, [sequence for index in own for sequence in units[index]], size) for own, size in chosen]
+
+
+def _shown(batches: list[MicroBatch]) -> Iterator[MicroBatch]:
+    return counted("training" if torch.is_grad_enabled() else "scoring", batches)
 
 
 def require_budget(tokens: int | None) -> None:
