@@ -114,6 +114,7 @@ TRAINING = [
         fsdp="full_shard",
         tensor_parallel_size=2,
         parallelism_config={"dp_shard_size": 2},
+        deepspeed={"zero_optimization": {"stage": 3}},
     ),
     *vary(SFT(fsdp="full_shard"), see.on_two_ranks(see.shards), fsdp_config={"replicas": 2}),
     *vary(SFT, see.on_two_ranks(see.logs), accelerator_config={"split_batches": True}),

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from burnish.cli.accelerate_config import AccelerateArguments, with_accelerate_config
 from burnish.cli.arguments import CommandArguments, ModelConfig, check_model_flags, get_peft_config, init_kwargs
+from burnish.cli.config_outline import outline
 from burnish.cli.help import asks_for_help, method_help
 from burnish.cli.launching import LaunchArguments
 from burnish.cli.mixture import DatasetMixtureConfig, command_rows
@@ -42,9 +44,10 @@ class TrainingCommand:
 
     def run(self, name: str, words: list[str]) -> int | None:
         if asks_for_help(words):
-            say(method_help(name, self.summary, self.extras, self.config, self.highlights))
+            config = outline(self.trainer.partition(":")[2].removesuffix("Trainer") + "Config")
+            say(method_help(name, self.summary, self.extras, config, self.highlights))
             return None
-        settings, variables = apply_environment(*read_command_line(words))
+        settings, variables = with_accelerate_config(*apply_environment(*read_command_line(words)))
         classes = (LaunchArguments, _Placement)
         launch, placement = fill(classes, split_known(classes, settings)[0])
         recovery = Recovery(Path(placement.output_dir or "trainer_output").expanduser().absolute())
@@ -92,13 +95,13 @@ class TrainingCommand:
 
     def classes(self) -> tuple[type, ...]:
         """The dataclasses whose fields are this command's flags."""
-        common = (CommandArguments, DatasetMixtureConfig, ModelConfig, LaunchArguments)
+        common = (CommandArguments, DatasetMixtureConfig, ModelConfig, LaunchArguments, AccelerateArguments)
         return (*common, *self.extras, self.config)
 
     def configure(
         self, settings: list[Setting]
     ) -> tuple[CommandArguments, DatasetMixtureConfig, ModelConfig, Any, list[Any]]:
-        script, mixture, model, _, *extras, config = fill(self.classes(), settings)
+        script, mixture, model, _, _, *extras, config = fill(self.classes(), settings)
         check_model_flags(model, [setting.name.removeprefix("no_") for setting in settings])
         config.model_init_kwargs = init_kwargs(
             model, config.model_init_kwargs, use_cpu=config.use_cpu, bf16=config.bf16

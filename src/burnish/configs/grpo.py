@@ -125,7 +125,7 @@ class PolicyLossOptions:
         2.0, "How fast vespo's weight decays for large ratios, under a negative advantage."
     )
     divergence_type: Annotated[str, one_of(*get_args(Divergence)), _DPPO] = option(
-        "binary_tv", f"What dppo's epsilons bound: {', '.join(get_args(Divergence))}."
+        "binary_tv", "What dppo's epsilons bound: binary_tv, binary_kl, topk_tv, topk_kl."
     )
     divergence_topk: Annotated[PositiveInt, _TOP_K] = option(
         20, "How many of the sampler's likeliest tokens a topk divergence compares."
@@ -230,7 +230,7 @@ class SelectionOptions:
         None, "Train on this many completions of each group, chosen by group_filter."
     )
     group_filter: Annotated[str | None, one_of(*MEASURES), needs_option("num_remains_in_group")] = option(
-        None, f"What chooses the completions that remain: {' or '.join(MEASURES)}."
+        None, "What chooses the completions that remain: shortest or reward_per_token."
     )
     dynamic_sampling_type: Annotated[str | None, one_of("filter", "replace"), _GROUPS] = option(
         None, "In place of flat groups, sample others (filter) or copy others (replace)."

@@ -93,8 +93,9 @@ OVERRIDABLE = """add_callback create_model_card end evaluate is_local_process_ze
 READ_AS_A_RUN_BEGINS = ("args", "train_dataset", "reward_funcs", "optimizer", "lr_scheduler")
 # The options that are read once, as the models, the tokenizer and the trackers are set up.
 _READ_BY_THE_CONSTRUCTOR = """activation_checkpointing bf16 chat_template_kwargs chat_template_path disable_dropout
-    eos_token fsdp fsdp_config gradient_checkpointing layout learner_backend micro_batch_tokens model_init_kwargs
-    pipeline_parallel_size report_to router_aux_loss_coef tensor_parallel_size torch_compile use_cpu"""
+    deepspeed eos_token fsdp fsdp_config gradient_checkpointing layout learner_backend micro_batch_tokens
+    model_init_kwargs pipeline_parallel_size report_to router_aux_loss_coef tensor_parallel_size torch_compile
+    use_cpu"""
 
 
 class AssignmentError(InputError, AttributeError):

@@ -31,7 +31,15 @@ from burnish.training.split import Split
 
 RUN_FILE = "run.safetensors"
 _AS_MODEL = "To train on from its weights with a new optimizer, give its folder as the model, and do not resume."
-_MESH = {"num_processes", "fsdp", "fsdp_config", "tensor_parallel_size", "pipeline_parallel_size", "learner_backend"}
+_MESH = {
+    "num_processes",
+    "deepspeed",
+    "fsdp",
+    "fsdp_config",
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "learner_backend",
+}
 _PLANNING = _MESH | {"micro_batch_tokens", "activation_checkpointing", "gradient_checkpointing", "layout", "bf16"}
 _ORDER = {"data", "step size", "seed", "data_seed"}
 _STARTING_VALUES = {"kl_coefficient": {"beta", "kl_coef"}, "entropy": {"entropy_coef"}}  # of a method's controllers
