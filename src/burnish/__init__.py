@@ -9,12 +9,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from burnish.trl_helpers.paths import install_finder, submodule
+
 if TYPE_CHECKING:
     from burnish.algorithms.base import Algorithm as Algorithm
     from burnish.algorithms.base import Step as Step
     from burnish.chat import Chat as Chat
-    from burnish.chat_template_utils import apply_chat_template as apply_chat_template
-    from burnish.chat_template_utils import maybe_apply_chat_template as maybe_apply_chat_template
     from burnish.cli.arguments import ModelConfig as ModelConfig
     from burnish.cli.arguments import ScriptArguments as ScriptArguments
     from burnish.cli.arguments import get_peft_config as get_peft_config
@@ -73,6 +73,27 @@ if TYPE_CHECKING:
     from burnish.trainers.self_distillation import SSDTrainer as SSDTrainer
     from burnish.trainers.sft import SFTTrainer as SFTTrainer
     from burnish.trainers.trainer import Trainer as Trainer
+    from burnish.trl_helpers.bema import BEMACallback as BEMACallback
+    from burnish.trl_helpers.callbacks import RichProgressCallback as RichProgressCallback
+    from burnish.trl_helpers.callbacks import SyncRefModelCallback as SyncRefModelCallback
+    from burnish.trl_helpers.datasets import maybe_unpair_preference_dataset as maybe_unpair_preference_dataset
+    from burnish.trl_helpers.datasets import pack_dataset as pack_dataset
+    from burnish.trl_helpers.datasets import unpair_preference_dataset as unpair_preference_dataset
+    from burnish.trl_helpers.log_completions import LogCompletionsCallback as LogCompletionsCallback
+    from burnish.trl_helpers.models import clone_chat_template as clone_chat_template
+    from burnish.trl_helpers.models import create_reference_model as create_reference_model
+    from burnish.trl_helpers.rows import extract_prompt as extract_prompt
+    from burnish.trl_helpers.rows import is_conversational as is_conversational
+    from burnish.trl_helpers.rows import is_conversational_from_value as is_conversational_from_value
+    from burnish.trl_helpers.rows import maybe_convert_to_chatml as maybe_convert_to_chatml
+    from burnish.trl_helpers.rows import maybe_extract_prompt as maybe_extract_prompt
+    from burnish.trl_helpers.rows import prepare_multimodal_messages as prepare_multimodal_messages
+    from burnish.trl_helpers.templates import add_response_schema as add_response_schema
+    from burnish.trl_helpers.templates import apply_chat_template as apply_chat_template
+    from burnish.trl_helpers.templates import get_training_chat_template as get_training_chat_template
+    from burnish.trl_helpers.templates import maybe_apply_chat_template as maybe_apply_chat_template
+    from burnish.trl_helpers.templates import supports_tool_calling as supports_tool_calling
+    from burnish.trl_helpers.verbosity import init_zero_verbose as init_zero_verbose
 
     __version__: str
 
@@ -83,6 +104,7 @@ _HOMES = {
     for alias in node.names
     if alias.asname
 }
+install_finder()
 
 if not TYPE_CHECKING:  # hidden from type checkers, which would otherwise accept any misspelt name
     __all__ = list(_HOMES)
@@ -90,9 +112,7 @@ if not TYPE_CHECKING:  # hidden from type checkers, which would otherwise accept
     def __getattr__(name: str) -> Any:
         if name == "__version__":
             return import_module("burnish.runtime").VERSION
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(_HOMES[name]), name)
+        return getattr(import_module(_HOMES[name]), name) if name in _HOMES else submodule(__name__, name)
 
     def __dir__() -> list[str]:
         return sorted([*globals(), *_HOMES, "__version__"])

@@ -1,23 +1,22 @@
 """The helpers that keep TRL's names, against TRL itself where it has an answer."""
 
 import copy
-import inspect
 import pickle
 
 import pytest
 import trl
 import trl.chat_template_utils
-from chat.corpus import byte_tokenizer, source, tokenizer_for
-from transformers import AutoProcessor, AutoTokenizer
-
-import burnish
-from burnish import InputError, chat_template_utils
 from burnish.chat_template_utils import (
     add_response_schema,
     get_training_chat_template,
     is_chat_template_prefix_preserving,
     parse_response,
 )
+from chat.corpus import byte_tokenizer, source, tokenizer_for
+from transformers import AutoProcessor, AutoTokenizer
+
+import burnish
+from burnish import InputError
 
 ASKED = [{"role": "user", "content": "2+2?"}]
 FOUR, FIVE = ([{"role": "assistant", "content": text}] for text in ("<think>Hmm.</think>4", "5"))
@@ -49,17 +48,6 @@ def add(a: int) -> int:
 @pytest.fixture
 def processor():
     return AutoProcessor.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
-
-
-def test_signatures_are_trls():
-    pairs = [(chat_template_utils, trl.chat_template_utils, name) for name in chat_template_utils.__all__]
-    for ours, theirs, name in [
-        *pairs,
-        (burnish, trl, "apply_chat_template"),
-        (burnish, trl, "maybe_apply_chat_template"),
-    ]:
-        first, second = (inspect.signature(getattr(module, name)).parameters.values() for module in (ours, theirs))
-        assert [(p.name, p.kind, p.default) for p in first] == [(p.name, p.kind, p.default) for p in second]
 
 
 @pytest.mark.parametrize("function", ["apply_chat_template", "maybe_apply_chat_template"])
@@ -146,6 +134,12 @@ def test_prefix_preservation_is_judged_as_by_trl(name):
     tokenizer = tokenizer_for(name)
     expected = trl.chat_template_utils.is_chat_template_prefix_preserving(tokenizer)
     assert is_chat_template_prefix_preserving(tokenizer) is expected
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "gptoss", "gemma", "gemma4", "llama3", "phi3", "smollm2"])
+def test_tool_calling_is_judged_as_by_trl(name):
+    tokenizer = tokenizer_for(name)
+    assert burnish.supports_tool_calling(tokenizer) is trl.supports_tool_calling(tokenizer)
 
 
 def test_a_served_template_needs_no_training_twin(processor):

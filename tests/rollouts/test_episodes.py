@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from chat.corpus import tokenizer_for
 
-from burnish import Chat, Completion, SamplingParams
-from burnish.chat_template_utils import add_response_schema
+from burnish import Chat, Completion, SamplingParams, add_response_schema
 from burnish.data import PromptRow
 from burnish.rollouts.collector import Collector
 from burnish.rollouts.rewards import Rewards

@@ -7,8 +7,7 @@ import pytest
 from agents import END, START, TEMPLATE, add, agent_tokenizer, build, call, play, text, user
 from chat.corpus import byte_tokenizer
 
-from burnish import rewards
-from burnish.chat_template_utils import add_response_schema
+from burnish import add_response_schema, rewards
 from burnish.rollouts.reward_models import _conversation
 from burnish.runtime.records import read_record
 

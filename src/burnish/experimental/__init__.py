@@ -1,1 +1,1 @@
-"""The paths under which TRL keeps, or once kept, these methods. `burnish` itself exports them too."""
+"""The paths under which TRL keeps, or once kept, these methods. They are rows of `burnish.trl_helpers.paths`."""

@@ -193,7 +193,7 @@ def normalized(value: Any) -> str:
     return " ".join(str(value).lower().split())
 
 
-def _shared_length(chosen: Part, rejected: Part) -> int:
+def shared_prompt_length(chosen: Part, rejected: Part) -> int:
     """Return how many characters or messages the sides share, leaving each at least one of its own."""
     for index, (ours, theirs) in enumerate(zip(chosen, rejected, strict=False)):
         if ours != theirs:
@@ -253,7 +253,7 @@ def _past_prefill(prompt: Any, responses: list[Any]) -> tuple[Any, list[Any]]:
 
 def _paired(row: Columns, prompt: Part | None, chosen: Part, rejected: Part) -> Row:
     if prompt is None:
-        length = _shared_length(chosen, rejected)
+        length = shared_prompt_length(chosen, rejected)
         prompt, chosen, rejected = chosen[:length], chosen[length:], rejected[length:]
         prompt = prompt and _with_system(row, prompt)
     else:

@@ -16,8 +16,6 @@ from burnish.chat.probes import sentinel, shared_length
 from burnish.chat.saving import store_template, stored_template
 from burnish.errors import InputError
 
-__all__ = ["add_response_schema", "get_training_chat_template", "is_chat_template_prefix_preserving", "parse_response"]
-
 T = TypeVar("T")
 _COLUMN_SETS = (
     ("messages",),
@@ -99,6 +97,11 @@ def add_response_schema(processing_class: T) -> T:
     _require(processing_class, "parsing")
     store_template(processing_class)
     return processing_class
+
+
+def supports_tool_calling(processing_class: Any) -> bool:
+    """Return whether the template shows a call's name and arguments, and its result."""
+    return "tools" not in Chat(processing_class).refusals
 
 
 def is_chat_template_prefix_preserving(processing_class: Any) -> bool:
