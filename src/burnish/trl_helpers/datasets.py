@@ -52,8 +52,10 @@ def pack_dataset(dataset: Any, seq_length: int, strategy: str = "bfd", map_kwarg
     packed = partial(_packed, size=seq_length, strategy=strategy)
 
     def pack(split: Any) -> Any:
-        form = split.format["type"] if isinstance(split, Dataset) else getattr(split._formatting, "format_type", None)
-        return split.with_format("arrow").map(packed, batched=True, **(map_kwargs or {})).with_format(form)
+        packs = split.with_format("arrow").map(packed, batched=True, **(map_kwargs or {}))
+        if isinstance(split, Dataset):
+            return packs.with_format(split.format["type"], **split.format["format_kwargs"])
+        return packs.with_format(getattr(split._formatting, "format_type", None))
 
     return _for_each_split(dataset, pack)
 
