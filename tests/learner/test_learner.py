@@ -102,7 +102,7 @@ def test_refresh_picks_up_new_values_and_refuses_new_parameters():
     learner.model.load_state_dict(tiny_model(seed=1).state_dict())
     learner.refresh()
     assert torch.equal(logprobs(learner), logprobs(Learner(tiny_model(seed=1), bf16=True)))
-    learner.model.lm_head.requires_grad_(False)
+    learner.model.resize_token_embeddings(70)
     with pytest.raises(InputError, match="before building the trainer"):
         learner.refresh()
 

@@ -141,23 +141,29 @@ class Learner:
 
     def optim_step(self, *, learning_rate: float | None = None, max_grad_norm: float | None = None) -> dict[str, float]:
         """Clip, step and zero. Returns "grad_norm", taken before clipping. A non-finite gradient is not applied."""
-        reclaim_memory()
-        masters = self.policy.weights.masters
         if learning_rate is not None:
             for group in self.optimizer.param_groups:
                 group["lr"] = learning_rate
-        norm = gradients.total_norm(self.policy, self.mesh)
-        size = float(norm)
-        if math.isfinite(size):
-            if max_grad_norm and size > max_grad_norm:
-                gradients.clip(masters, max_grad_norm, norm)
-            gradients.step(self.optimizer)
-            self.policy.weights.refresh()
-            self.policy.version += 1
-        else:
-            log.warning(f"The gradient norm is {size}, so this step is skipped. If it recurs, lower the learning rate.")
+        self.apply_gradient(norm := self.clip_gradient(max_grad_norm))
         self.zero_grad()
-        return {"grad_norm": size}
+        return {"grad_norm": norm}
+
+    def clip_gradient(self, max_grad_norm: float | None) -> float:
+        """Scale the gradient down to at most this norm, and return the norm that it had."""
+        reclaim_memory()
+        norm = gradients.total_norm(self.policy, self.mesh)
+        if math.isfinite(size := float(norm)) and max_grad_norm and size > max_grad_norm:
+            gradients.clip(self.policy.weights.masters, max_grad_norm, norm)
+        return size
+
+    def apply_gradient(self, norm: float) -> None:
+        """Step the optimizer, unless the gradient's `norm` is not finite. The gradient stays until `zero_grad`."""
+        if not math.isfinite(norm):
+            log.warning(f"The gradient norm is {norm}, so this step is skipped. If it recurs, lower the learning rate.")
+            return
+        gradients.step(self.optimizer)
+        self.policy.weights.refresh()
+        self.policy.version += 1
 
     def zero_grad(self) -> None:
         """Forget the accumulated gradient, such as what an interrupted step left behind."""
@@ -206,13 +212,8 @@ class Learner:
         self.attached[_unreserved(name)] = other
 
     def refresh(self) -> None:
-        """Pick up changes that were made to `model`'s weights from outside."""
-        if {p for p in self.model.parameters() if p.requires_grad} != set(self.policy.weights.masters):
-            raise InputError(
-                "The model's trainable parameters have changed since it was handed over. "
-                "Freeze, unfreeze or resize it before building the trainer."
-            )
-        self.policy.weights.refresh(frozen=True)
+        """Pick up changes that were made to `model` from outside: edited weights, and parameters that were unfrozen."""
+        self.policy.weights.follow_model()
 
     def save(self, folder: str | os.PathLike[str], *, optimizer: bool | None = None) -> None:
         """Write the fp32 masters, or the adapter, as `save_pretrained` does.
