@@ -36,6 +36,12 @@ class Evaluator:
 
     def evaluate(self, split: Split, prefix: str) -> dict[str, float]:
         """Score the set, log its metrics under `prefix`, and return the entry."""
+        entry = self.callbacks.log(self.score(split, prefix))
+        self.callbacks.fire("on_evaluate", entry)
+        # What ranks decide from it, such as which checkpoint is best, must not depend on a callback of one of them.
+        return world().broadcast(entry)
+
+    def score(self, split: Split, prefix: str) -> dict[str, float]:
         start = time.perf_counter()
         with (
             Progress(show_bar=self.show_bar),
@@ -55,11 +61,7 @@ class Evaluator:
             "samples_per_second": split.examples.report.num_kept / seconds,
             "steps_per_second": algorithm.steps_per_epoch / seconds,
         }
-        named = {name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": v for name, v in metrics.items()}
-        entry = self.callbacks.log(named)
-        self.callbacks.fire("on_evaluate", entry)
-        # What ranks decide from it, such as which checkpoint is best, must not depend on a callback of one of them.
-        return world().broadcast(entry)
+        return {name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": v for name, v in metrics.items()}
 
     def _measure(self, algorithm: Algorithm) -> dict[str, float]:
         """Return the loss and the metrics over all rows together."""
