@@ -45,6 +45,7 @@ from burnish.training.interruptions import Signals
 from burnish.training.loop import Loop
 from burnish.training.predictions import Predictions
 from burnish.training.run import Run
+from burnish.training.run_callback import prepare_callbacks
 from burnish.training.split import by_title
 
 
@@ -367,6 +368,7 @@ class Trainer(Generic[Config]):
             if args.ignore_data_skip:
                 log.info("ignore_data_skip has no effect: going to the saved place in the data takes no time.")
         self._callbacks.reset()
+        prepare_callbacks(self._callbacks.handler.callbacks, args, self.learner, self._publisher.export)
         method.rollouts.trainer_state = self.state
 
         algorithm = method.algorithm(split, models)
