@@ -271,7 +271,7 @@ class MicroBatchRunner:
 
 
 def _shown(batches: list[MicroBatch]) -> Iterator[MicroBatch]:
-    return counted("training" if torch.is_grad_enabled() else "scoring", batches)
+    return counted("training" if torch.is_grad_enabled() else "forward pass", batches)
 
 
 def require_budget(tokens: int | None) -> None:
