@@ -40,6 +40,8 @@ from options.setups import (
 from peft import LoraConfig
 from trl_surface import PATHS
 
+from burnish.data.collators import DataCollatorForLanguageModeling
+
 
 @dataclass(frozen=True)
 class Case:
@@ -321,9 +323,17 @@ def self_distillation_cases(setup):
     ]
 
 
+def trains_by_columns(rows):
+    """A collator that trains the prompts too, if it is given more than the tokens and the labels."""
+    rows = [{"input_ids": row["input_ids"]} if len(row) > 2 else row for row in rows]
+    return DataCollatorForLanguageModeling(0)(rows)
+
+
 SFT_CASES = [
     *epoch_cases(SFT),
     *vary(SFT, loss_type="dft", completion_only_loss=False, max_length=40),
+    *vary(SFT, label_smoothing_factor=0.2, neftune_noise_alpha=5.0),
+    *vary(SFT(data_collator=trains_by_columns), remove_unused_columns=False),
     *vary(SFT(train_sampling_strategy="sequential"), shuffle_dataset=True),
     *vary(SFT(train_dataset=CONVERSATIONS), assistant_only_loss=True),
     *vary(SFT(train_dataset=TEXTS, max_length=8), dataset_text_field="title", truncation_mode="keep_end"),

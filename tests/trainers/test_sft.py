@@ -119,7 +119,7 @@ def test_inspect_shows_what_packing_trains(flags, expected, finding, tmp_path, c
         ({"packing": True, "packing_strategy": "ffd"}, "bfd_split"),
         ({"packing": True, "packing_strategy": "wrapped", "truncation_mode": "keep_end"}, "cuts nothing"),
         ({"packing": True, "dataset_kwargs": {"skip_prepare_dataset": True}}, "Leave one out"),
-        ({"dataset_kwargs": {"add_special_tokens": False}}, "one key"),
+        ({"dataset_kwargs": {"skip_prepare": True}}, "one key"),
     ],
 )
 def test_refused_options(options, message):
@@ -137,3 +137,9 @@ def test_refused_options(options, message):
 def test_refused_rows(rows, message, tmp_path):
     with pytest.raises(InputError, match=message):
         build(burnish, "SFT", rows, {"dataset_kwargs": {"skip_prepare_dataset": True}}, tmp_path)
+
+
+@pytest.mark.parametrize("option", [{"train_sampling_strategy": "group_by_length"}, {"auto_find_batch_size": True}])
+def test_options_that_only_save_padding_or_memory_are_accepted_and_named(option, tmp_path, caplog):
+    assert_same(*(run(burnish, "SFT", TEXTS, options, tmp_path) for options in (option, {})))
+    assert caplog.text.count(next(iter(option))) == 1

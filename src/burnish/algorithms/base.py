@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from burnish.learner import Learner
+from burnish.learner.batch_losses import BatchLoss
 from burnish.objectives.loss import Loss
 from burnish.rollouts.prefetch import RolloutPrefetcher
 from burnish.runtime.serialization import State
@@ -16,7 +17,7 @@ class Step:
     """The work of one optimizer step, with the method's normalisation already in each `weights` column."""
 
     units: list[Unit]
-    loss: Loss
+    loss: Loss | BatchLoss
     epoch: float  # passes over the data once this step is done
     num_tokens: int  # tokens read or sampled for this step, prompts included
     metrics: Mapping[str, float] = field(default_factory=dict)

@@ -27,6 +27,7 @@ from burnish.data import EncodeSettings, Format
 from burnish.distributed.mesh import Parallel
 from burnish.distributed.world import world
 from burnish.errors import InputError
+from burnish.runtime.logs import note_once
 from burnish.runtime.redaction import redacted, remember
 from burnish.runtime.terminal import guard_exit
 
@@ -130,6 +131,8 @@ class BaseConfig(CheckedKeywords, TrainingArguments):
             if name not in declarations(self)  # A newer transformers has added it.
         )
         check_launch(self)
+        if (strategy := self.train_sampling_strategy) not in ("random", "sequential"):
+            note_once(f'train_sampling_strategy="{strategy}" means "random" here, since no batch has padding to save.')
         check_needs(self)
 
     @property
@@ -151,6 +154,10 @@ class BaseConfig(CheckedKeywords, TrainingArguments):
     @property
     def evaluates_in_training(self) -> bool:
         return bool(self.eval_strategy != "no" or self.eval_on_start)
+
+    @property
+    def shuffles_epochs(self) -> bool:
+        return self.train_sampling_strategy != "sequential"
 
     @property
     def order_seed(self) -> int:

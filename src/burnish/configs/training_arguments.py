@@ -41,6 +41,7 @@ _HONOURED: dict[str, Rule] = {
     "fsdp_config deepspeed": Values(
         lambda value: isinstance(value, Mapping | str | Path), "a dict or a JSON file"
     ).or_none(),
+    "train_sampling_strategy": one_of("random", "sequential", "group_by_length", "batch_rebalance"),
     "logging_strategy eval_strategy": one_of("no", "steps", "epoch"),
     "log_level": one_of("passive", "detail", "debug", "info", "warning", "error", "critical"),
     "include_for_metrics": Values(
@@ -65,12 +66,7 @@ _HONOURED: dict[str, Rule] = {
 }
 
 _REFUSED: dict[str, Rule] = {
-    "train_sampling_strategy": Refused(
-        'Use "random" or "sequential"; burnish needs no help to batch rows of unequal length.',
-        unless=lambda value: value in ("random", "sequential"),
-    ),
-    "auto_find_batch_size": Refused("Memory follows micro_batch_tokens, not the batch size. Leave it out."),
-    "label_smoothing_factor neftune_noise_alpha": Refused("Leave it out."),
+    "label_smoothing_factor neftune_noise_alpha": Refused("Only SFT has it. Leave it out."),
     "optim": Refused(
         "Use an optimizer that needs no hooks in the trainer, such as adamw_torch_fused, adafactor or sgd.",
         unless=lambda value: value in _OPTIMIZERS,
@@ -94,6 +90,7 @@ _WITHOUT_EFFECT: dict[str, Rule] = {
     eval_use_gather_object eval_accumulation_steps""": NoEffect(),
     # SIGTERM always saves, and a resumed run always goes straight to its place in the data.
     "enable_jit_checkpoint ignore_data_skip save_on_each_node": NoEffect(),
+    "auto_find_batch_size": NoEffect("Micro-batches always shrink until they fit, and the batch size stays."),
     "skip_memory_metrics": NoEffect("burnish logs no memory metrics."),
     "bf16_full_eval fp16_full_eval": NoEffect("Evaluation has the precision of training."),
 }

@@ -1,6 +1,6 @@
 """Pads tokenized rows into the batch that TRL's trainer would make, for programs that want to see one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +27,7 @@ class DataCollatorForLanguageModeling:
     pad_to_multiple_of: int | None = None
     return_tensors: str = "pt"
 
-    def __call__(self, features: list[Mapping[str, Any]], return_tensors: str | None = None) -> dict[str, Any]:
+    def __call__(self, features: Sequence[Mapping[str, Any]], return_tensors: str | None = None) -> dict[str, Any]:
         if (return_tensors or self.return_tensors) != "pt":
             raise InputError('DataCollatorForLanguageModeling makes only torch tensors. Use return_tensors="pt".')
         tokens = [np.asarray(row["input_ids"], dtype=np.int64) for row in features]

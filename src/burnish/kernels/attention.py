@@ -7,9 +7,10 @@ arguments, so a layer that is recomputed during the backward pass sees it too.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -73,15 +74,20 @@ _factory: ContextVar[AttentionFactory] = ContextVar("attention_factory")
 
 
 @contextmanager
-def routed(model: Any) -> Iterator[None]:
+def routed(model: Any, implementation: str = _NAME) -> Iterator[None]:
     """Send the language model's attention through burnish, and give it back afterwards."""
     config = model.config.get_text_config()
     original = config._attn_implementation
-    config._attn_implementation = _NAME
+    config._attn_implementation = implementation
     try:
         yield
     finally:
         config._attn_implementation = original
+
+
+def present_attention(model: Any) -> Callable[[], AbstractContextManager[None]]:
+    """Return a way to come back later to the attention that the model has now."""
+    return partial(routed, model, model.config.get_text_config()._attn_implementation)
 
 
 @contextmanager

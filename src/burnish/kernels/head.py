@@ -76,6 +76,7 @@ def score(
         top_logprobs=top_logprobs,
         candidate_logprobs=listed if head.candidates else None,
         divergence=divergence,
+        mean_logprob=logprobs.mean(-1) if head.mean_logprob else None,
     )
 
 

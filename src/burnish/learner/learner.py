@@ -14,6 +14,7 @@ from burnish.distributed.collectives import together
 from burnish.distributed.mesh import Parallel
 from burnish.errors import InputError
 from burnish.learner import gradients
+from burnish.learner.batch_losses import BatchLoss, BatchRunner
 from burnish.learner.compiling import compile_if_correct
 from burnish.learner.micro_batches import MicroBatchBudget, MicroBatchRunner, require_budget
 from burnish.learner.placement import Placement
@@ -117,20 +118,27 @@ class Learner:
         units = self._checked(((sequence,) for sequence in sequences), wanted, weights)
         return self._runner().scores(units, wanted, weights)
 
-    def forward_backward(self, units: Iterable[Unit | Sequence], loss: Loss) -> Result:
+    def forward_backward(self, units: Iterable[Unit | Sequence], loss: Loss | BatchLoss) -> Result:
         """Add the gradient of `loss`, summed over `units`, to what has accumulated since the last `optim_step`.
 
         A unit whose sequences all have the column `idle` set is known to have no gradient: it is only measured.
         """
         return self._run_loss(units, loss, learn=True)
 
-    def measure(self, units: Iterable[Unit | Sequence], loss: Loss) -> Result:
+    def measure(self, units: Iterable[Unit | Sequence], loss: Loss | BatchLoss) -> Result:
         """Report what `forward_backward` would, without dropout and without a gradient."""
         return self._run_loss(units, loss, learn=False)
 
-    def _run_loss(self, units: Iterable[Unit | Sequence], loss: Loss, *, learn: bool) -> Result:
+    def _run_loss(self, units: Iterable[Unit | Sequence], loss: Loss | BatchLoss, *, learn: bool) -> Result:
         checked = self._checked(((unit,) if isinstance(unit, Sequence) else tuple(unit) for unit in units), loss.head)
-        return Result(*self._runner().losses(checked, loss, learn=learn))
+        if not isinstance(loss, BatchLoss):
+            return Result(*self._runner().losses(checked, loss, learn=learn))
+        if self.mesh.parallel.engine == "megatron":
+            raise InputError(
+                "Megatron runs no padded batch, which your own loss, NEFTune and this collator's inputs all need. "
+                'Use learner_backend="torch".'
+            )
+        return Result(*BatchRunner(**vars(self._runner()), loss=loss).batch_losses(checked, learn=learn))
 
     def _runner(self) -> MicroBatchRunner:
         reclaim_memory()

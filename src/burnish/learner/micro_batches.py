@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from operator import itemgetter
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -31,8 +31,7 @@ from burnish.runtime.serialization import State
 from burnish.sequence import Sequence, Unit
 
 T = TypeVar("T")
-_Share = dict[int, UnitTokens]  # by the index of each unit
-_SMALLER = "Lower the maximum length, leave activation checkpointing unset, or train an adapter with peft_config."
+Share = dict[int, UnitTokens]  # by the index of each unit
 _PROBE_TOKENS = 64
 
 
@@ -49,12 +48,15 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Computation(Generic[T]):
-    """What to compute for each micro-batch. `finish` returns the value to differentiate, and a result to keep."""
+    """What to compute for each micro-batch.
+
+    `finish` is given what the runner's `_forward` returns. It returns the value to differentiate, and a result to keep.
+    """
 
     units: list[Unit]
     head: Head
     weights: str
-    finish: Callable[[MicroBatch, Scored], tuple[Tensor, T]]
+    finish: Callable[[MicroBatch, Any], tuple[Tensor, T]]
     dropout: bool = False
     has_media: bool = False  # on any rank
 
@@ -109,6 +111,11 @@ class MicroBatchRunner:
     dropout: bool
     in_step: bool  # whether some model is sharded, so that all ranks must make the same passes
 
+    _too_large = (
+        "Out of memory on a single example of {} tokens. "
+        "Lower the maximum length, leave activation checkpointing unset, or train an adapter with peft_config."
+    )
+
     def scores(self, units: list[Unit], head: Head, weights: str) -> list[Scores]:
         """Score units of one sequence each, and return all ranks' scores in the order of the units."""
 
@@ -139,6 +146,12 @@ class MicroBatchRunner:
 
         has_media = any(sequence.media for sequence in sequences)
         computation = Computation(units, loss.head, "policy", apply_loss, self.dropout and learn, has_media)
+        return self._apply(computation, total, learn=learn)
+
+    def _apply(
+        self, computation: Computation[tuple[Metrics, int]], total: int, *, learn: bool
+    ) -> tuple[list[Metrics], dict[str, float]]:
+        units = computation.units
         active, idle = self._split_idle(units) if learn else ([], list(range(len(units))))
         found: list[tuple[Metrics, int]] = []
         with self._own_dropout(learn):
@@ -167,7 +180,7 @@ class MicroBatchRunner:
     def _summing_gradients(self) -> AbstractContextManager[None]:
         return gradients.summed(self.policy, self.mesh)
 
-    def _run_in_step(self, computation: Computation[T], share: _Share, every: _Share, *, final: bool) -> Iterator[T]:
+    def _run_in_step(self, computation: Computation[T], share: Share, every: Share, *, final: bool) -> Iterator[T]:
         """Run as many micro-batches as any rank has, since each pass of a sharded model is a collective."""
         batches = self._plan(computation.units, share)
         sizes = {index: sum(map(len, unit)) for index, unit in every.items()}
@@ -180,7 +193,7 @@ class MicroBatchRunner:
             if not micro.filler:
                 yield result
 
-    def _run_with_retries(self, computation: Computation[T], share: _Share) -> Iterator[T]:
+    def _run_with_retries(self, computation: Computation[T], share: Share) -> Iterator[T]:
         """Run the micro-batches, and plan smaller ones for the rest whenever memory runs out."""
         while share:
             for micro in _shown(self._plan(computation.units, share)):
@@ -189,9 +202,7 @@ class MicroBatchRunner:
                 except torch.OutOfMemoryError as error:
                     self.policy.weights.discard_gradients()
                     if not self.memory.shrink(micro.size, divisible=len(micro.indices) > 1):
-                        raise InputError(
-                            f"Out of memory on a single example of {micro.size} tokens. {_SMALLER}"
-                        ) from error
+                        raise InputError(self._too_large.format(micro.size)) from error
                     warn_once("Memory ran out, so micro-batches are smaller from here on. Results do not change.")
                     break
                 for index in micro.indices:
@@ -204,11 +215,14 @@ class MicroBatchRunner:
         if head.divergence is not None:
             teacher = self.policy_of(micro.sequences[0].teacher.weights)
             micro = replace(micro, teacher=teacher.teacher_states(teacher_views(micro)))
-        with policy.running(dropout=computation.dropout):
+        with self._running(policy, computation.dropout):
             value, result = computation.finish(micro, self._forward(policy, micro, head))
             if torch.is_grad_enabled():
                 policy.backward(0 * value if micro.filler else value, last=micro.last, media=computation.has_media)
         return result
+
+    def _running(self, policy: Policy, dropout: bool) -> AbstractContextManager[None]:
+        return policy.running(dropout=dropout)
 
     def _forward(self, policy: Policy, micro: MicroBatch, head: Head) -> Scored:
         routes, recompute = bool(self.router_weight) and policy.model is self.policy.model, self._recomputed(micro)
@@ -245,7 +259,7 @@ class MicroBatchRunner:
         # A zero gradient is still a gradient: momentum and weight decay must take their step.
         return (active, idle) if active else (idle[:1], idle[1:])
 
-    def _partition(self, units: list[Unit], indices: list[int]) -> list[tuple[_Share, _Share]]:
+    def _partition(self, units: list[Unit], indices: list[int]) -> list[tuple[Share, Share]]:
         """Return this rank's share, and all ranks' shares together, for each kind of unit."""
         # A micro-batch has one teacher, whose head is applied beside the model's own, and runs the reference or not.
         kinds = defaultdict[tuple[str, bool], list[int]](list)
@@ -263,7 +277,7 @@ class MicroBatchRunner:
             shares.append(({alike[place]: tokens[alike[place]] for place in places}, tokens))
         return shares
 
-    def _plan(self, units: list[Unit], share: _Share) -> list[MicroBatch]:
+    def _plan(self, units: list[Unit], share: Share) -> list[MicroBatch]:
         indices, memory = list(share), self.memory
         batches = plan(list(share.values()), self.policy.layout, memory.budget, memory.most) if share else []
         chosen = [([indices[place] for place in places], size) for places, size in batches]

@@ -1,7 +1,7 @@
 """Finds a model's layers, and wraps its modules from outside for the length of one call."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -22,9 +22,10 @@ def tower_layers(model: Any) -> list[nn.Module]:
     return [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer) and m not in inside]
 
 
-def recomputed(layers: list[nn.Module]) -> Forwards:
-    """Return forwards that keep only their inputs, and run again in the backward pass."""
-    return {layer: partial(checkpoint, layer.forward, use_reentrant=False) for layer in layers}
+def recomputed(layers: list[nn.Module], context: Callable[[], AbstractContextManager[None]] = nullcontext) -> Forwards:
+    """Return forwards that keep only their inputs, and run again in the backward pass, inside `context`."""
+    run = partial(checkpoint, use_reentrant=False, context_fn=lambda: (nullcontext(), context()))
+    return {layer: partial(run, layer.forward) for layer in layers}
 
 
 @contextmanager

@@ -52,7 +52,7 @@ class VisionInputs:
         inner = base_model(model)
         self._name, self._dtype, self._device = type(inner).__name__, dtype, device
         self._has_vision = inner.config.get_text_config() is not inner.config
-        self._placeholders = [
+        self.placeholders = [
             token for name in _PLACEHOLDERS if (token := getattr(inner.config, name, None)) is not None
         ]
         self._rope_index = getattr(inner.base_model, "get_rope_index", None)
@@ -108,7 +108,7 @@ class VisionInputs:
         self, tokens: IntArray, spans: list[tuple[Media, IntArray]], device: torch.device
     ) -> tuple[IntArray, dict[str, Tensor]]:
         """Return `tokens` without placeholders that stand for nothing, such as sampled ones, and the media's inputs."""
-        stray = np.isin(tokens, self._placeholders)
+        stray = np.isin(tokens, self.placeholders)
         parts: dict[str, list[NDArray[Any]]] = defaultdict(list)
         arrays: dict[str, NDArray[Any]] = defaultdict(lambda: np.zeros_like(tokens))
         for media, span in spans:
@@ -120,7 +120,7 @@ class VisionInputs:
         arrays |= {name: _joined(found) for name, found in parts.items()}
         extra = {name: upload(array, device) for name, array in arrays.items()}
         extra |= {name: tensor.to(self._dtype) for name, tensor in extra.items() if name.startswith("pixel_values")}
-        ordinary = min(set(range(len(self._placeholders) + 1)).difference(self._placeholders))
+        ordinary = min(set(range(len(self.placeholders) + 1)).difference(self.placeholders))
         return np.where(stray, ordinary, tokens), extra
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from burnish.errors import InputError
-from burnish.kernels.attention import routed
+from burnish.kernels.attention import present_attention, routed
 from burnish.kernels.head import TeacherStates, score_in_chunks
 from burnish.kernels.selection import PLAIN, Kernels, disagreement, tolerance
 from burnish.kernels.tree import build_tree
@@ -128,12 +128,21 @@ class Policy:
         was_training = self.model.training
         self.model.train(dropout)
         try:
-            attention = nullcontext() if own_attention or self.layout == "rows" else routed(self.model)
+            attention = nullcontext() if own_attention else self.fast_attention()
             place = torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
             with place, self.weights.using(self._selected), attention, self.kernels.compiler_settings():
                 yield
         finally:
             self.model.train(was_training)
+
+    def fast_attention(self) -> AbstractContextManager[None]:
+        """Give the model the attention that the layout needs, inside `running` with its own."""
+        return nullcontext() if self.layout == "rows" else routed(self.model)
+
+    def recomputing(self, num_layers: int) -> AbstractContextManager[None]:
+        """Have the first layers, and any vision tower, keep no activations, and run again with the same attention."""
+        layers = self.layers[:num_layers] + (self._towers if num_layers else [])
+        return attached("forward", recomputed(layers, present_attention(self.model)))
 
     def score(
         self,
@@ -145,7 +154,7 @@ class Policy:
         teacher: TeacherStates | None = None,
     ) -> Scored:
         """Make one forward pass, inside `running`. The first `recompute` layers keep no activations."""
-        hidden, nodes, router, num_computed = self._hidden(sequences, recompute, router_loss)
+        hidden, nodes, router, num_computed = self.hidden_states(sequences, recompute, router_loss)
         if self.backbone.scalar:
             values = hidden.index_select(0, upload(nodes, self.device))[:, 0].float()
             return Scored(Scores(torch.zeros_like(values), values=values), router, num_computed)
@@ -190,17 +199,16 @@ class Policy:
         return project
 
     def scored_hidden(self, sequences: list[Sequence]) -> Tensor:
-        hidden, nodes, _, _ = self._hidden(sequences, 0, False)
+        hidden, nodes, _, _ = self.hidden_states(sequences)
         return hidden.index_select(0, upload(nodes, self.device))
 
-    def _hidden(
-        self, sequences: list[Sequence], recompute: int, router_loss: bool
+    def hidden_states(
+        self, sequences: list[Sequence], recompute: int = 0, router_loss: bool = False
     ) -> tuple[Tensor, IntArray, Tensor | None, int]:
         """Return [T, H] hidden states, the row of each scored position, the router's loss, and the tokens computed."""
         prompts, lengths = [context(s, whole=router_loss) for s in sequences], self._lengths(sequences)
         inputs, paths, num_computed = self.lay_out(prompts, self.kernels, lengths=lengths)
-        layers = self.layers[:recompute] + (self._towers if recompute else [])
-        with attached("forward", self.kernels.forwards), attached("forward", recomputed(layers)):
+        with attached("forward", self.kernels.forwards), self.recomputing(recompute):
             hidden, router = self.backbone(inputs, router_loss=router_loss)
         nodes = np.concatenate([path[sequence.at] for sequence, path in zip(sequences, paths, strict=True)])
         return hidden, nodes, router, num_computed

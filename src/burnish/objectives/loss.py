@@ -45,6 +45,7 @@ class Head:
     divergence: Callable[[Tensor, Tensor], Tensor] | None = None
     # Normalise `logprobs` and `reference` over the target and its `candidates`, which may repeat it to fill a row.
     within_candidates: bool = False
+    mean_logprob: bool = False
 
     @property
     def logprobs_only(self) -> "Head":
@@ -56,7 +57,7 @@ class Head:
 class Scores:
     """The model's output at N scored positions, in fp32.
 
-    `logprobs`, `candidate_logprobs`, `divergence` and `values` have gradients, and `entropy` if it is asked to.
+    `logprobs`, `candidate_logprobs`, `mean_logprob`, `divergence` and `values` have gradients, and `entropy` can.
     """
 
     logprobs: Tensor  # [N]; 0 under a scalar head
@@ -70,6 +71,7 @@ class Scores:
     candidate_logprobs: Tensor | None = None  # [N, K]
     divergence: Tensor | None = None  # [N]
     values: Tensor | None = None  # [N], a scalar head's output
+    mean_logprob: Tensor | None = None  # [N], over the vocabulary
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Scores":
         return Scores(**{name: change(values) for name, values in vars(self).items() if values is not None})

@@ -72,7 +72,7 @@ class DistillationMethod(TeacherMethod[DistillationConfig]):
         size = min(args.rows_for_steps(1), num_rows)
         if left := num_rows % size:
             log.info(f"Each epoch leaves out {left} of {num_rows} prompts, too few for a step of {size}.")
-        shuffle = bool(args.shuffle_dataset) and args.train_sampling_strategy == "random"
+        shuffle = bool(args.shuffle_dataset) and args.shuffles_epochs
         return Order(num_rows, size, seed=args.order_seed, shuffle=shuffle, drop_last=True, reseed=False)
 
 

@@ -102,7 +102,7 @@ class Method(ABC, Generic[Config]):
             num_rows,
             step_size,
             seed=args.order_seed,
-            shuffle=args.train_sampling_strategy == "random" and not split.rows.is_stream,
+            shuffle=args.shuffles_epochs and not split.rows.is_stream,
             drop_last=args.dataloader_drop_last,
             micro_batch_size=batch_size,
             dataset_seed=dataset_seed,

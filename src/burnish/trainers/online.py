@@ -112,7 +112,7 @@ class OnlineMethod(Method[Config]):
             accumulation_steps=args.gradient_accumulation_steps,
             steps_per_generation=args.steps_per_generation,
             num_iterations=args.num_iterations,
-            shuffle=bool(args.shuffle_dataset) and args.train_sampling_strategy == "random",
+            shuffle=bool(args.shuffle_dataset) and args.shuffles_epochs,
             seed=args.order_seed,
             max_staleness=max_staleness,
         )

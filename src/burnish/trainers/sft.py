@@ -1,50 +1,134 @@
 """Supervised fine-tuning."""
 
+import inspect
+import weakref
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import Tensor
 from transformers import TrainingArguments
 
+from burnish.algorithms.base import Algorithm
+from burnish.algorithms.collated import CollatedSFT, OwnLoss
+from burnish.algorithms.collation import Collation, Collator, SurveyedExamples
 from burnish.algorithms.sft import SFT
 from burnish.chat import Chat
 from burnish.configs.sft import SFTConfig
-from burnish.data import EncodeSettings, Examples, Rows, encode_rows
-from burnish.data.formats.packing import PackedFormat
-from burnish.objectives import CrossEntropy
-from burnish.runtime.logs import log
+from burnish.data import EncodeSettings, Examples, Rows, SupervisedFormat, encode_rows
+from burnish.data.collators import DataCollatorForLanguageModeling
+from burnish.data.encoding.encode import named_stops
+from burnish.data.formats.packing import PackedFormat, Packs
+from burnish.errors import InputError
+from burnish.learner.model_proxy import likelihood_loss, outputs_with_metrics
+from burnish.model.load import base_model
+from burnish.runtime.logs import log, warn_once
 from burnish.trainers.method import Method, Models
 from burnish.trainers.optimizers import Optimizers, Recipe
 from burnish.trainers.trainer import Trainer
 from burnish.training.predictions import PredictionSpec
 from burnish.training.split import Split
 
+_MASKING_OPTIONS = ("assistant_only_loss", "completion_only_loss")
+
+
+@dataclass(frozen=True, eq=False)
+class CollatedSplit(Split):
+    collation: Collation | None = None  # by the user's collator
+
 
 class SFTMethod(Method[SFTConfig]):
     dropout = True
     predictions = PredictionSpec("targets")
 
-    def __init__(self, args: SFTConfig, formatting_func: Callable[[dict[str, Any]], str] | None = None) -> None:
+    def __init__(
+        self,
+        args: SFTConfig,
+        formatting_func: Callable[[dict[str, Any]], str] | None = None,
+        collator: Collator | None = None,
+        own_loss: Callable[[], OwnLoss | None] = lambda: None,
+    ) -> None:
         super().__init__(args)
-        self._formatting_func = formatting_func
+        self._formatting_func, self.collator, self._own_loss = formatting_func, collator, own_loss
 
     def prepare(self, rows: Rows, chat: Chat, settings: EncodeSettings) -> Split:
-        format = self.args.make_format(self.context_length, held_out=settings.held_out)
-        format = replace(format, formatting_func=self._formatting_func)
-        examples = encode_rows(rows, chat, format, settings)
+        args, collator = self.args, self.collator
+        passes_columns = collator is not None and not args.remove_unused_columns
+        format = args.make_format(self.context_length, held_out=settings.held_out)
+        format = replace(format, formatting_func=self._formatting_func, passes_columns=passes_columns)
+        if collator is not None and (args.skips_preparation or rows.first().keys() & {"image", "images"}):
+            return self._leave_to(collator, rows, chat, format, settings)
+        taken = rows.holder() if passes_columns and rows.is_stream else None
+        examples = encode_rows(rows, chat, format, settings, on_chunk=None if taken is None else taken.keep)
         if isinstance(format, PackedFormat):
             unpacked, examples = examples, format.pack(examples)
             if not settings.held_out:
                 _report_packs(examples, unpacked, format)
-        return Split(rows, chat, format, settings, examples)
+        if collator is None:
+            return Split(rows, chat, format, settings, examples)
+        if examples.media_rows:
+            raise InputError(
+                "data_collator would not be given the images in these rows' messages. To give it the rows as they "
+                'are, set dataset_kwargs={"skip_prepare_dataset": True}.'
+            )
+        keeps_columns = passes_columns and not isinstance(format, PackedFormat)  # a pack has many rows
+        collation = Collation(collator, rows if taken is None else taken, examples, keeps_columns)
+        return CollatedSplit(rows, chat, format, settings, examples, collation=collation)
 
-    def algorithm(self, split: Split, models: Models) -> SFT:
-        order = self.order(split, dataset_seed=self.args.dataset_order_seed)
-        return SFT(split.examples, order, CrossEntropy(dynamic=self.args.loss_type == "dft"))
+    def algorithm(self, split: Split, models: Models) -> Algorithm:
+        args, own_loss = self.args, self._own_loss()
+        collation = split.collation if isinstance(split, CollatedSplit) else None
+        noise = 0.0 if split.held_out else args.neftune_noise_alpha or 0.0
+        if not (collation or own_loss or noise):
+            return SFT(split.examples, self.order(split, dataset_seed=args.dataset_order_seed), args.make_loss())
+        batch_size = args.per_device_eval_batch_size if split.held_out else args.per_device_train_batch_size
+        split = replace(split, step_rows=split.step_rows or batch_size * models.learner.mesh.data_size)
+        by_row = isinstance(split.examples, SurveyedExamples) and split.examples.by_row
+        return CollatedSFT(
+            collation=collation or self._default_collation(split),
+            order=self.order(split, dataset_seed=args.dataset_order_seed),
+            batch_size=batch_size,
+            loss=args.make_loss(),
+            stop_tokens=split.chat.stop_tokens,
+            own_loss=own_loss,
+            neftune_alpha=noise,
+            placeholders=models.learner.policy.vision.placeholders if by_row else None,
+            held_out=split.held_out,
+        )
+
+    def default_collator(self, chat: Chat) -> DataCollatorForLanguageModeling:
+        return DataCollatorForLanguageModeling(chat.pad_token_id, padding_free=self.args.padding_free)
+
+    def _default_collation(self, split: Split) -> Collation:
+        collator, examples = self.default_collator(split.chat), split.examples
+        if examples.media_rows:  # each row keeps its own images
+            return Collation(replace(collator, padding_free=False), split.rows, examples)
+        return Collation(collator, split.rows, examples, joins_packs=isinstance(examples, Packs))
+
+    def _leave_to(
+        self, collator: Collator, rows: Rows, chat: Chat, format: SupervisedFormat, settings: EncodeSettings
+    ) -> Split:
+        """Prepare nothing, since the collator makes the tokens and the labels."""
+        args, reason = self.args, "data_collator is given these rows as they are"
+        if isinstance(format, PackedFormat) or format.formatting_func:
+            raise InputError(f"{reason}, so they can be neither packed nor formatted. Leave that option out.")
+        unread = [name for name in _MASKING_OPTIONS if getattr(args, name)]
+        for name in unread + ["max_length"] * (isinstance(args.max_length, int) and not format.prepared):
+            warn_once(f"{name} has no effect, since {reason}.")
+        collation = Collation(collator, rows.by_number(settings.stream_rows), None, not args.remove_unused_columns)
+        batch_size = args.per_device_eval_batch_size if settings.held_out else args.per_device_train_batch_size
+        examples = collation.survey(batch_size, named_stops(chat))
+        return CollatedSplit(rows, chat, format, settings, examples, collation=collation)
 
 
 class SFTTrainer(Trainer[SFTConfig]):
     """Trains `model` (a name, a folder or an object) to predict text, conversations or completions."""
+
+    _method: SFTMethod
+    _overridable = Trainer._overridable | {"compute_loss"}
+    compute_loss_func: Callable[..., Tensor] | None = None
+    loss_is_scaled_for_ga: bool | None = None  # whether a step's losses are added. None: if they are given a count
+    model_accepts_loss_kwargs = True  # whether they are given one. The constructor asks the model
 
     def __init__(
         self,
@@ -64,8 +148,11 @@ class SFTTrainer(Trainer[SFTConfig]):
         peft_config: Any = None,
         formatting_func: Callable[[dict[str, Any]], str] | None = None,
     ) -> None:
-        args = self._config(SFTConfig, model, args, data_collator=data_collator, compute_loss_func=compute_loss_func)
-        method = SFTMethod(args, formatting_func)
+        args, own_loss = self._config(SFTConfig, model, args), weakref.WeakMethod(self._own_loss)
+        self.compute_loss_func = compute_loss_func
+        _check_loss_function(compute_loss_func, args)
+        # The reference is weak, so that a trainer gives its memory back as soon as it is deleted.
+        method = SFTMethod(args, formatting_func, _checked(data_collator), lambda: (get := own_loss()) and get())
         super().__init__(
             model,
             method,
@@ -80,6 +167,60 @@ class SFTTrainer(Trainer[SFTConfig]):
             compute_metrics=compute_metrics,
             preprocess_logits_for_metrics=preprocess_logits_for_metrics,
         )
+        self.model_accepts_loss_kwargs = _accepts_loss_kwargs(base_model(self.model))
+
+    def compute_loss(
+        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """Return a padded batch's loss. Unless this is overridden or `compute_loss_func` is set, no batch is padded."""
+        count, func = None if num_items_in_batch is None else float(num_items_in_batch), self.compute_loss_func
+        if func is None:
+            loss, outputs = likelihood_loss(model, inputs, self.args.make_loss(), count, needs_outputs=return_outputs)
+        else:
+            outputs = outputs_with_metrics(model, inputs, self.args.make_loss())
+            loss = func(outputs, inputs.get("labels"), num_items_in_batch=num_items_in_batch)
+        return (loss, outputs) if return_outputs else loss
+
+    @property
+    def data_collator(self) -> Collator:
+        return self._method.collator or self._method.default_collator(self.chat)
+
+    @data_collator.setter
+    def data_collator(self, collator: Collator | None) -> None:
+        earlier, self._method.collator = self._method.collator, _checked(collator)
+        try:
+            self.train_dataset = self._splits.train_dataset
+        except BaseException:
+            self._method.collator = earlier
+            raise
+        self._splits.held_out.forget()
+
+    def _own_loss(self) -> OwnLoss | None:
+        _check_loss_function(func := self.compute_loss_func, self.args)
+        if func is None and getattr(self.compute_loss, "__func__", None) is SFTTrainer.compute_loss:
+            return None
+        is_scaled = True if self.loss_is_scaled_for_ga is None and func else self.loss_is_scaled_for_ga
+        return OwnLoss(self.compute_loss, self.model_accepts_loss_kwargs or func is not None, is_scaled)
+
+
+def _checked(collator: Any) -> Collator | None:
+    if not (collator is None or callable(collator)):
+        raise InputError("data_collator cannot be called. Give a function that makes a batch of a list of rows.")
+    return collator
+
+
+def _check_loss_function(func: Any, args: SFTConfig) -> None:
+    if func is not None and not callable(func):
+        raise InputError("compute_loss_func cannot be called. Give a function of outputs, labels, num_items_in_batch.")
+    if func is not None and (args.loss_type == "dft" or args.label_smoothing_factor):
+        option = "loss_type" if args.loss_type == "dft" else "label_smoothing_factor"
+        raise InputError(f"compute_loss_func replaces the loss that {option} chooses. Leave one of them out.")
+
+
+def _accepts_loss_kwargs(model: Any) -> bool:
+    """Tell whether transformers would give this model's loss `num_items_in_batch`."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    return bool(getattr(model, "accepts_loss_kwargs", any(each.kind is each.VAR_KEYWORD for each in parameters)))
 
 
 def _report_packs(packs: Examples, unpacked: Examples, format: PackedFormat) -> None:

@@ -153,7 +153,7 @@ def warn_of_late_options(built_with: Any, args: Any) -> None:
 
 def trl_methods(trainer_class: type) -> set[str]:
     """The names of the methods that TRL's trainer of the same name has."""
-    inherited = {name for name, value in vars(transformers.Trainer).items() if callable(value)}
+    inherited = {name for name, value in vars(transformers.Trainer).items() if callable(value) and "__" not in name}
     return inherited | _TRL_METHODS | set(_OWN_METHODS.get(trainer_class.__name__, "").split())
 
 

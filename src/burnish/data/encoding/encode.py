@@ -107,6 +107,10 @@ def encode_on_all_ranks(rows: Rows, encode: Callable[[], Examples]) -> Examples:
     return examples
 
 
+def named_stops(chat: Chat) -> dict[str, int]:
+    return {chat.decode([token], verbatim=True): token for token in sorted(chat.stop_tokens)}
+
+
 def note_overlap(held_out: Examples, rows: Rows, trained: Examples) -> None:
     """Note in the report of `held_out`, which was made from `rows`, the rows that are also trained on."""
     numbers, hashes = held_out.row_hashes()
@@ -136,8 +140,8 @@ class _Encoding:
     def write(self, file: IO[bytes]) -> MediaRows | None:
         """Store the sequences in `file`, and return the rows whose images or videos must be read again in training."""
         rows, chat, format, settings = self.rows, self.chat, self.format, self.settings
-        stops = {chat.decode([token], verbatim=True): token for token in sorted(chat.stop_tokens)}
-        report, writer = Report(self.schemas.name, format.max_length, stops), StoreWriter(file, format.numbers)
+        report = Report(self.schemas.name, format.max_length, named_stops(chat))
+        writer = StoreWriter(file, format.numbers)
         totals = EncodingTotals(report, writer, drop_bad_rows=settings.drop_bad_rows, is_stream=rows.is_stream)
         report.leave_out(self.schemas.left_out)
         num_examples, with_media, taken = 0.0, list[int](), TakenRows()

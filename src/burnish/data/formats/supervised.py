@@ -32,6 +32,7 @@ class SupervisedFormat(Format):
     text_field: str = "text"
     formatting_func: Callable[[Row], str] | None = None
     prepared: bool = False  # whether the user says that the rows are tokenized
+    passes_columns: bool = False  # whether a collator is given the rows' other columns
 
     use: ClassVar[Use] = Use.SUPERVISED
 
@@ -41,17 +42,23 @@ class SupervisedFormat(Format):
 
     def schema(self, rows: Rows, chat: Chat) -> RowSchema:
         if self.prepared and column(rows.first(), "input_ids") is None:
-            raise InputError("skip_prepare_dataset needs rows with `input_ids`. Leave it out to have them tokenized.")
+            raise InputError(
+                "skip_prepare_dataset needs rows with `input_ids`, or a data_collator that makes them. "
+                "Leave it out to have them tokenized."
+            )
         if self.formatting_func is None:
             schema = recognise(rows, self.use, chat, text_field=self.text_field)
-            return replace(schema, drops_false=not _has_classes(rows), tools=self.tools)
+            return replace(
+                schema, drops_false=not _has_classes(rows), tools=self.tools, passes_columns=self.passes_columns
+            )
         if column(rows.first(), "input_ids") is not None:
             raise InputError("formatting_func cannot apply to rows with `input_ids`. Remove one of the two.")
         return RowSchema((), partial(_formatted, self.formatting_func), "formatting_func", tools=self.tools)
 
     def encode(self, row: Row, schema: RowSchema, chat: Chat) -> Encoded:
         values = schema.read(row)
-        return self._encode(_joined(values["segments"], chat) if "segments" in values else values, chat)
+        encoded = self._encode(_joined(values["segments"], chat) if "segments" in values else values, chat)
+        return replace(encoded, columns=tuple(row)) if self.passes_columns else encoded
 
     def _encode(self, values: Row, chat: Chat) -> Encoded:
         encoded = self.cut_each(whole := tuple(self._read(values, chat)))

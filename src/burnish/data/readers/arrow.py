@@ -14,7 +14,7 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from burnish.data.readers.rows import Chunk, Origin, Row, Rows, digest
+from burnish.data.readers.rows import Chunk, Origin, Row, Rows, TakenRows, digest
 from burnish.data.readers.selection import SelectedRows
 from burnish.errors import InputError, first_line
 
@@ -64,6 +64,9 @@ class ArrowRows(DatasetRows):
         with self.blame(index):
             return self._parse(row)
 
+    def as_given(self, index: int) -> Row:
+        return dict(self.dataset[int(index)])
+
     def chunks(self, size: int) -> Iterator[Chunk]:
         for start in range(0, len(self), size):
             stop = min(start + size, len(self))
@@ -99,6 +102,10 @@ class StreamRows(DatasetRows):
 
     def __getitem__(self, index: int) -> Row:
         raise TypeError("A stream cannot be indexed.")
+
+    def holder(self) -> TakenRows:
+        features = self.dataset.features
+        return TakenRows(features.decode_example if features else dict)
 
     @cached_property
     def first_chunk(self) -> Chunk:

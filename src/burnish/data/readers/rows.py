@@ -111,6 +111,25 @@ class Rows(_Labelled):
     @abstractmethod
     def __getitem__(self, index: int) -> Row: ...
 
+    def as_given(self, index: int) -> Row:
+        """Return a row as the user's own code would read it from the dataset, with its images decoded."""
+        return self[index]
+
+    def by_number(self, count: int | None) -> "Rows":
+        """Return rows that can be read by number: these, or the first `count` or more of a stream, held in memory."""
+        if not self.is_stream:
+            return self
+        taken = self.holder()
+        for chunk in self.chunks(min(count or _CHUNK_SIZE, _CHUNK_SIZE)):
+            taken.keep(chunk)
+            if count and chunk.start + len(chunk) >= count:
+                break
+        return taken
+
+    def holder(self) -> "TakenRows":
+        """Return a place to keep this stream's chunks, whose rows can then be read by number."""
+        return TakenRows()
+
     @property
     def length(self) -> int | None:
         """The number of rows, if it is known without reading them."""
@@ -243,8 +262,9 @@ class JoinedRows(Rows):
 class TakenRows(Rows):
     """Chunks of a stream that are kept, in order, so that their rows can be read by number."""
 
-    def __init__(self) -> None:
+    def __init__(self, decode: Callable[[Any], Row] | None = None) -> None:
         self._chunks: list[Chunk] = []
+        self._decode = decode  # makes of a stored record the row that the user's own code would read
 
     def keep(self, chunk: Chunk) -> None:
         self._chunks.append(chunk)
@@ -256,6 +276,10 @@ class TakenRows(Rows):
         chunk = self._holding(index)
         with chunk.blame(index):
             return chunk.parse(chunk.records[index - chunk.start])
+
+    def as_given(self, index: int) -> Row:
+        chunk = self._holding(index)
+        return self._decode(chunk.records[index - chunk.start]) if self._decode else self[index]
 
     def chunks(self, size: int) -> Iterator[Chunk]:
         raise TypeError("These rows are read only by number.")

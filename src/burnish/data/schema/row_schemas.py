@@ -49,6 +49,7 @@ class RowSchema:
     media_loader: MediaLoader = field(default_factory=MediaLoader, repr=False, compare=False)
     tools: ToolSchemas | None = None
     drops_false: bool = False  # whether an answer that is labelled false is one to leave out
+    passes_columns: bool = False  # whether the other columns go to the user's code, whose business they then are
 
     @property
     def name(self) -> str:
@@ -68,7 +69,7 @@ class RowSchema:
         values = with_visuals(self.convert(columns, self.columns, self.as_chat), columns, self.media_loader)
         is_text = isinstance(values.get("prompt", values.get("messages", "")), str)
         values |= {"options": {} if is_text else canonical.template_options(columns, self.columns)}
-        if self.columns and len(columns) > len(self.columns):
+        if self.columns and len(columns) > len(self.columns) and not self.passes_columns:
             self._read_the_rest(columns, values)
         return self.tools.added_to(values, row) if self.tools else values
 

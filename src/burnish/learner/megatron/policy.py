@@ -97,7 +97,7 @@ class MegatronPolicy(ShardedPolicy):
 
     def pass_on(self, sequences: list[Sequence], recompute: int) -> Tensor:
         """Compute the [T, 1, H] hidden states that a stage before the last hands to the next."""
-        return self._hidden(sequences, recompute, False)[0][:, None]
+        return self.hidden_states(sequences, recompute)[0][:, None]
 
 
 def _kept_per_token(config: Any) -> int:
