@@ -81,9 +81,7 @@ def test_rows_with_a_stop_that_the_adapter_was_not_made_for_are_refused(runs):
 @pytest.mark.parametrize(
     ("name", "remedy"),
     [
-        ("data_collator", "formatting_func"),
-        ("compute_loss", "burnish.Method"),
-        ("compute_loss_func", "burnish.Method"),
+        ("training_step", "burnish.Method"),
         ("reward_funcs", "SFT learns from no reward"),
         ("model", "new trainer"),
     ],
@@ -160,6 +158,9 @@ def test_every_attribute_that_trl_reads_is_honoured_or_refused(runs, method):
     theirs = getattr(import_module("trl" + CURRENT[method]), f"{method}Trainer")
     names = read_after_construction(theirs) | read_after_construction(transformers.Trainer)
     trainer, ignored = runs(CASES[method]), []
+    if method == "SFT":  # tested in test_collators.py and test_own_loss.py
+        names -= {"data_collator", "compute_loss", "compute_loss_func", "loss_is_scaled_for_ga"}
+        names -= {"model_accepts_loss_kwargs"}
     for name in sorted(names - {*INTERNAL.split(), *NEEDLESS.split(), *HONOURED.split(), "reward_funcs"}):
         try:
             setattr(trainer, name, object())

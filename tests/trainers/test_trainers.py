@@ -124,8 +124,8 @@ def test_args_may_be_missing_or_plain(folder, tmp_path, monkeypatch, caplog):
 @pytest.mark.parametrize(
     ("given", "options", "message"),
     [
-        ({"data_collator": print}, {}, "data_collator"),
-        ({"compute_loss_func": print}, {}, "compute_loss_func.*burnish.Learner"),
+        ({"data_collator": "pad"}, {}, "data_collator"),
+        ({"compute_loss_func": "focal"}, {}, "compute_loss_func"),
         ({"train_dataset": None}, {}, "train_dataset"),
         ({"train_dataset": [{"words": "a"}]}, {}, "words"),
         ({}, {"optim_args": "amsgrad=True"}, "ignore amsgrad"),
@@ -155,7 +155,7 @@ def test_grpo_mistakes_are_found_before_the_weights_load(grpo, no_weights, given
         grpo(given, **options)
 
 
-@pytest.mark.parametrize("name", ["compute_loss", "training_step", "_prepare_dataset", "_save_checkpoint"])
+@pytest.mark.parametrize("name", ["prediction_step", "training_step", "_prepare_dataset", "_save_checkpoint"])
 def test_an_override_that_would_never_run_is_refused(folder, name):
     subclass = type("Mine", (SFTTrainer,), {name: lambda self: None, "_my_helper": lambda self: None})
     with pytest.raises(InputError, match=f"Mine overrides {name},.*burnish.Learner"):

@@ -15,6 +15,7 @@ from burnish.data.formats.prompts import AnsweredFormat
 _BETA = "0: forward KL, which covers the teacher. 1: reverse KL, which seeks its modes. Between: Jensen-Shannon."
 _ONE_SAMPLE = Refused("Distillation samples once for each prompt of a step. Set the step's size instead.")
 _LAST_ANSWER = "GKD trains on the answer that follows a prompt. Leave it out."
+_ONLY_SFT = Refused("Only SFT has it. Leave it out.")
 _OTHER_LOSS = Refused("beta chooses GKD's loss.", unless=lambda value: value in ("nll", "chunked_nll"))
 _OFF_POLICY = Needs(lambda args: args.lmbda < 1, "lmbda below 1")
 _SAMPLES = Needs(lambda args: args.lmbda or args.seq_kd, "sampling: lmbda above 0, or seq_kd", only_warns=True)
@@ -66,6 +67,9 @@ class GKDConfig(RolloutOptions, TeacherOptions, SFTConfig):
     packing: Annotated[bool, Refused(_LAST_ANSWER)] = inherited()
     packing_strategy: Ignored[str] = inherited()
     eval_packing: Annotated[bool | None, NoEffect("GKD packs no rows.", SWITCH)] = inherited()
+    remove_unused_columns: Ignored[bool] = option(True, "No effect: only the columns that make the rows are read.")
+    label_smoothing_factor: Annotated[float, _ONLY_SFT] = inherited()
+    neftune_noise_alpha: Annotated[float | None, _ONLY_SFT] = inherited()
     dataset_kwargs: Annotated[dict[str, Any] | str | None, Refused(_LAST_ANSWER)] = inherited()
 
     def validate(self) -> None:
