@@ -22,6 +22,7 @@ _REDRAW_SECONDS = 0.25
 _QUIET_SECONDS = 30.0  # between status lines
 _SLOW_SECONDS = 2.0  # from which a phase without a share shows its time
 _BAR_WIDTH = 12
+_PHASE_WIDTH = 13  # kept free, so that the status does not come and go with the length of the phase's text
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,7 +137,7 @@ class Progress:
     def _fitted(self, phases: list[_Phase], doing: str, width: int) -> str:
         shares = [each.share() for each in phases if each.share] if self._share is None else [self._share]
         bar, status = _bar(shares[0]) if shares else "", printable(self._status)
-        while len(_joined(bar, status, doing)) > width and "  " in status:
+        while len(_joined(bar, status, doing.ljust(_PHASE_WIDTH))) > width and "  " in status:
             status = status.rpartition("  ")[0]
         return _joined(bar, status, doing)[:width]
 
