@@ -169,7 +169,7 @@ def test_rewards_come_from_stock_files_and_modules(built):
         (SFT + "--use_peft --lora_r 0", "lora_r=0 is not valid"),
         (SFT + "--use_peft --lora_target_modules (q", "nor a regular expression"),
         (SFT + "--load_in_4bit --load_in_8bit", "Keep one"),
-        (SFT + "--bnb_4bit_quant_storage bfloat16", "takes one of uint8"),
+        (SFT + "--bnb_4bit_quant_storage bf16", "takes one of uint8"),
         (SFT + "--streaming", "applies only to datasets"),
         (SFT + "--hub_strategy often", "hub_strategy"),
         (SFT + "--output_dir rows.jsonl/out", "Cannot write to output_dir rows.jsonl/out"),

@@ -133,3 +133,27 @@ def test_load_in_4bit_multiplies_in_the_precision_of_the_run(folder, card):
 def test_a_script_is_told_of_transformers_slow_default_for_4_bits(folder):
     quantization = transformers.BitsAndBytesConfig(load_in_4bit=True)
     trained(folder, peft_config=lora(), model_init_kwargs={"quantization_config": quantization})
+
+
+@pytest.mark.parametrize("adapter", [None, lora()], ids=["full", "lora"])
+def test_a_model_that_device_map_has_spread_is_gathered_on_the_gpu(folder, adapter):
+    places = {"model.embed_tokens": 0, "model.layers.0": 0, "model.layers.1": "cpu", "model.norm": "cpu"}
+    places |= {"model.rotary_emb": 0, "lm_head": 0}
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map=places)
+    assert model.model.norm.weight.is_meta
+    assert all(parameter.is_cuda for parameter in trained(model, peft_config=adapter).model.parameters())
+
+
+def test_a_name_with_a_device_map_is_loaded_on_the_gpu_or_told_how_to_shard(folder, monkeypatch):
+    options = {"model_init_kwargs": {"device_map": "auto"}}
+    assert all(parameter.is_cuda for parameter in trained(folder, **options).model.parameters())
+    monkeypatch.setattr("burnish.model.device_map.free_memory", lambda _: 1000)
+    with pytest.raises(InputError, match=r"does not fit on cuda:0.*fsdp.*torchrun"):
+        Learner(folder, **options)
+
+
+def test_4_bit_weights_that_are_stored_as_bf16_train(folder):
+    settings = {"bnb_4bit_compute_dtype": "bfloat16", "bnb_4bit_quant_storage": "bfloat16"}
+    options = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True, **settings)}
+    learner = trained(folder, peft_config=lora(), model_init_kwargs=options | {"device_map": "auto"})
+    assert learner.policy.layers[0].mlp.up_proj.weight.dtype == torch.uint8

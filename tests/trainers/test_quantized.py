@@ -101,12 +101,40 @@ def test_the_command_trains_in_4_bits_and_goes_on_from_its_adapter(folder, tmp_p
 
 
 @pytest.mark.usefixtures("_bitsandbytes")
-def test_loaded_weights_that_training_would_skip_or_spoil_are_refused(sft, folder):
+def test_loaded_weights_that_training_would_skip_are_refused(sft, folder):
     config = transformers.BitsAndBytesConfig(load_in_4bit=True)
     with pytest.raises(InputError, match="Add an adapter"):
         sft({"model": transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)})
-    with pytest.raises(InputError, match="bnb_4bit_quant_storage"):
-        sft(qlora(load_in_4bit=True, bnb_4bit_quant_storage="bfloat16"))
+
+
+@pytest.mark.usefixtures("_bitsandbytes")
+@pytest.mark.parametrize("way", ["by name", "as an object", "from packed files"])
+def test_quantized_weights_that_are_stored_as_bf16_train_as_those_in_uint8(sft, folder, way, tmp_path):
+    def run(storage):
+        given = qlora(**BITS["4 bits"], bnb_4bit_quant_storage=storage)
+        config = given["quantization_config"]
+        if way != "by name":
+            load = transformers.AutoModelForCausalLM.from_pretrained
+            given["model"] = load(folder, quantization_config=given.pop("quantization_config"), device_map="cpu")
+        if way == "from packed files":
+            given["model"].save_pretrained(tmp_path / storage)
+            given["model"] = load(tmp_path / storage, device_map="cpu")
+            given["processing_class"] = transformers.AutoTokenizer.from_pretrained(folder)
+        trainer = sft(given, max_steps=2, learning_rate=2e-2, output_dir=str(tmp_path / f"out-{storage}"))
+        assert config.bnb_4bit_quant_storage == getattr(torch, storage)
+        saved = trained(trainer)
+        assert not list(saved.glob("base-*"))
+        assert torch.equal(logits(Learner(saved, bf16=False).model), logits(trainer.model))
+        return logprobs(trainer)
+
+    assert torch.equal(run("bfloat16"), run("uint8"))
+
+
+@pytest.mark.usefixtures("_bitsandbytes")
+def test_a_quantized_model_stays_whole_under_a_deepspeed_config(sft, caplog):
+    zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
+    sft(qlora(**BITS["4 bits"]), max_steps=1, deepspeed={"zero_optimization": zero}).train()
+    assert "each rank holds all of it" in caplog.text
 
 
 @pytest.mark.usefixtures("_bitsandbytes")

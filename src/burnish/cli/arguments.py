@@ -70,7 +70,9 @@ class ModelConfig(CheckedKeywords):
     load_in_4bit: bool = option(False, "Hold the frozen weights in 4 bits: QLoRA.")
     bnb_4bit_quant_type: Literal["fp4", "nf4"] = option("nf4", "The 4-bit number format: fp4 or nf4.")
     use_bnb_nested_quant: bool = option(False, "Also quantize the scales of 4-bit weights.")
-    bnb_4bit_quant_storage: Literal["uint8"] | None = option(None, "No effect: 4-bit weights are kept in uint8.")
+    bnb_4bit_quant_storage: Literal["uint8", "int8", "bfloat16", "float16", "float32"] | None = option(
+        None, "No effect: 4-bit weights are kept in uint8."
+    )
 
     def __post_init__(self) -> None:
         check_values(self)

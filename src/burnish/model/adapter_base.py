@@ -23,7 +23,7 @@ import xxhash
 from torch import Tensor
 
 from burnish.errors import InputError
-from burnish.model.quantized import quantized_like
+from burnish.model.quantized import quantized_like, store_as_bytes
 from burnish.runtime.files import write_json
 from burnish.runtime.hub import ADAPTER_CONFIG, BASE_FILE, BASE_FORMAT_VERSION, find_file
 from burnish.runtime.logs import log, warn_once
@@ -229,6 +229,7 @@ def _load_published(inner: Any, name: str | None, hub: Mapping[str, Any]) -> tup
             model, report = type(inner).from_pretrained(name or "", dtype="auto", output_loading_info=True, **options)
     except (OSError, ValueError, RuntimeError):
         return None
+    store_as_bytes(model)
     return model, set(report["missing_keys"])
 
 

@@ -41,6 +41,11 @@ def needs_sharding(num_trained: int, num_frozen: int, dtype: torch.dtype, free: 
     return num_trained * _TRAINED_BYTES + num_frozen * dtype.itemsize > _WHOLE_MODEL_SHARE * free
 
 
+def least_bytes(parameter: torch.Tensor, *, trained: bool) -> int:
+    """Count a frozen weight as it is, and a trained one as a master with its gradient and two moments."""
+    return 16 * parameter.numel() if trained else parameter.nbytes
+
+
 def spare_memory(free: int, num_trained: int) -> int:
     return free - _STATE_BYTES * num_trained
 

@@ -17,9 +17,17 @@ from torch import nn
 from burnish.errors import InputError
 from burnish.model.adapter_base import BASE, describe_base, plain_name, settings_of, stops_of
 from burnish.model.adapter_checks import require_supported, train_indistinct_stops
+from burnish.model.device_map import gather, is_spread, take_device_map, too_large
 from burnish.model.hub_kernels import asks_for_kernels, fetching_nothing, import_bitsandbytes, settle_kernels
 from burnish.model.layers import decoder_layers
-from burnish.model.quantized import NEEDS_ADAPTER, asks_to_quantize, keep_trainable, unpack, warn_of_slow_products
+from burnish.model.quantized import (
+    NEEDS_ADAPTER,
+    asks_to_quantize,
+    keep_trainable,
+    store_as_bytes,
+    unpack,
+    warn_of_slow_products,
+)
 from burnish.runtime.hub import ADAPTER_CONFIG, find_file, load_pretrained, pick_hub_options, read_base
 
 ModelSource = str | os.PathLike[str] | nn.Module
@@ -56,8 +64,10 @@ def load_model(
         if init_kwargs:
             raise InputError("model_init_kwargs cannot apply to a model that is already loaded: pass its name instead.")
         model: Any = source
+        has_device_map = is_spread(model)
     else:
         options = {"trust_remote_code": trust_remote_code, **(init_kwargs or {})}
+        has_device_map = take_device_map(options)
         adapter = find_adapter(os.fspath(source), options)
         if mapped and asks_for_kernels(options):
             raise InputError("Hub kernels need the whole model on one device. Leave use_kernels out of its options.")
@@ -66,15 +76,20 @@ def load_model(
         if asks_to_quantize(options):
             if trained and peft_config is None and not adapter:
                 raise InputError(NEEDS_ADAPTER)
-            options["device_map"] = options.get("device_map") or {"": device}  # quantized as it is placed
-        if adapter:
-            model = _load_base(os.fspath(source), base, device, "auto" if mapped else dtype, scalar_head, options)
-            if unpacked:
-                unpack(model)
-            model = _load_adapter(os.fspath(source), model, options)
-        else:
-            wanted = "auto" if mapped else dtype if peft_config else torch.float32
-            model = _load_weights(os.fspath(source), wanted, scalar_head, options)
+            options["device_map"] = {"": device}  # quantized as it is placed
+        try:
+            if adapter:
+                model = _load_base(os.fspath(source), base, device, "auto" if mapped else dtype, scalar_head, options)
+                if unpacked:
+                    unpack(model)
+                model = _load_adapter(os.fspath(source), model, options)
+            else:
+                wanted = "auto" if mapped else dtype if peft_config else torch.float32
+                model = _load_weights(os.fspath(source), wanted, scalar_head, options)
+        except torch.OutOfMemoryError as error:  # only a quantized model is loaded straight onto a GPU
+            if not has_device_map:
+                raise
+            raise too_large(os.fspath(source), device, quantized=True) from error
     if scalar_head:
         if not has_scalar_head(model):
             raise InputError(
@@ -83,8 +98,9 @@ def load_model(
             )
     elif has_scalar_head(model) or not hasattr(model, "generate") or model.config.is_encoder_decoder:
         raise InputError(f"{type(model).__name__} is not a causal language model: load it with AutoModelForCausalLM.")
-    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
-        raise InputError("The model is spread over several devices: load it without device_map.")
+    if has_device_map and not (mapped and model is not source):  # mapped weights take no memory yet
+        gather(model, device, in_full=trained and not mapped and peft_config is None and not has_adapter(model))
+    store_as_bytes(model)
     if peft_config is not None:
         with _faking_dtype(model, dtype, peft_config) if mapped and model is not source else nullcontext():
             model = add_adapter(model, peft_config, (init_kwargs or {}).get("revision"))
@@ -258,6 +274,7 @@ def _load_weights(
     options["dtype"] = options.pop("torch_dtype", None) or options.get("dtype") or dtype
     with fetching_nothing(auto, config, options) as safe:
         model = load_pretrained(auto.from_pretrained, name, **safe)
+    store_as_bytes(model)  # before any saved adapter, which peft would round to the dtype of the storage
     setattr(model, _OPTIONS, {key: value for key, value in options.items() if (key, value) not in stored.items()})
     return model
 

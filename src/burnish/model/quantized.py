@@ -1,5 +1,6 @@
 """Supports frozen quantized weights under an adapter. transformers and its backends do the quantizing."""
 
+import copy
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -30,12 +31,23 @@ def keep_trainable(model: nn.Module) -> None:
         if getattr(module, "support_avx512bf16_for_cpu", False):
             vars(module)["support_avx512bf16_for_cpu"] = False
     logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_informative)
-    for parameter in model.parameters():
-        if getattr(parameter, "quant_state", None) is not None and parameter.is_floating_point():
-            raise InputError(
-                f"bnb_4bit_quant_storage={parameter.dtype} is not supported, since a change of precision would "
-                "spoil the packed weights. Leave it out."
-            )
+
+
+def store_as_bytes(model: Any) -> None:
+    """Hold 4-bit weights in uint8, bit for bit, whatever `bnb_4bit_quant_storage` says.
+
+    That option makes them look like floats for FSDP's sake, and a change of precision would then spoil them.
+    """
+    layers = [m for m in model.modules() if vars(m).get("quant_storage", torch.uint8) != torch.uint8]
+    for layer in layers:
+        weight = layer.weight
+        size = (weight.quant_state.shape.numel() + 1) // 2
+        weight.data = weight.data.reshape(-1).view(torch.uint8)[:size, None]
+        layer.quant_storage = weight.quant_storage = torch.uint8
+    if layers:  # what is saved must describe the weights as they are now, and the given config is the user's
+        quantizer = model.hf_quantizer
+        quantizer.quantization_config = model.config.quantization_config = copy.copy(quantizer.quantization_config)
+        quantizer.quantization_config.bnb_4bit_quant_storage = torch.uint8
 
 
 def unpack(model: Any) -> None:

@@ -22,6 +22,7 @@ from burnish.data.schema.columns import Columns
 from burnish.errors import InputError
 from burnish.kernels.selection import tolerance
 from burnish.learner.plan import plan
+from burnish.model.device_map import gather, is_spread
 from burnish.model.hardware import reclaim_memory
 from burnish.model.hub_kernels import fetching_nothing, import_bitsandbytes, settle_kernels
 from burnish.model.load import ModelSource, base_model
@@ -79,6 +80,8 @@ class RewardModel:
         model: Any = source
         if not isinstance(source, nn.Module):
             model = _load(os.fspath(source), dtype, self._tokenizer, options)
+        if is_spread(model):
+            gather(model, device, in_full=False)
         self.model = model.to(device)
         settle_kernels(model)
         self._config = self.model.config.get_text_config()
