@@ -86,7 +86,7 @@ class CheckedKeywords:
     """A base for dataclasses, whose constructors then explain unknown keywords. Their signatures stay as they are."""
 
     def __new__(cls, *_: Any, **given: Any) -> Self:
-        known = _parameters(cls.__init__)
+        known = _keywords_of(cls.__init__)
         if known is not None and (unknown := [name for name in given if name not in known]):
             spellings = {name: name for name in known}
             faults = [f"{cls.__name__} has no option {name}.{remedy(name, spellings)}" for name in unknown]
@@ -96,7 +96,7 @@ class CheckedKeywords:
 
 def checking_keywords(constructor: Callable[..., None]) -> Callable[..., None]:
     """Has a trainer's constructor explain unknown keywords, among them those that belong in its config."""
-    known = _parameters(constructor)
+    known = _keywords_of(constructor)
 
     @wraps(constructor)
     def checked(self: Any, *arguments: Any, **given: Any) -> None:
@@ -136,7 +136,7 @@ def _nearest(word: str, known: Iterable[str]) -> str | None:
     return nearest[0] if nearest else None
 
 
-def _parameters(constructor: Callable[..., None]) -> list[str] | None:
+def _keywords_of(constructor: Callable[..., None]) -> list[str] | None:
     """Returns None for a constructor that takes any keyword."""
     _, *parameters = inspect.signature(constructor).parameters.values()
     return None if any(each.kind is each.VAR_KEYWORD for each in parameters) else [each.name for each in parameters]
