@@ -139,7 +139,7 @@ def test_a_script_is_told_of_transformers_slow_default_for_4_bits(folder):
 def test_a_model_that_device_map_has_spread_is_gathered_on_the_gpu(folder, adapter):
     places = {"model.embed_tokens": 0, "model.layers.0": 0, "model.layers.1": "cpu", "model.norm": "cpu"}
     places |= {"model.rotary_emb": 0, "lm_head": 0}
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map=places)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map=places, use_kernels=False)
     assert model.model.norm.weight.is_meta
     assert all(parameter.is_cuda for parameter in trained(model, peft_config=adapter).model.parameters())
 

@@ -12,6 +12,7 @@ from ranks import on_ranks
 from safetensors.torch import load_file
 from spread import assert_same, build, save_models, trained
 from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM
 
 ACCELERATES = "distributed_type: DEEPSPEED\nnum_processes: 2\ndeepspeed_config:\n  deepspeed_config_file: ds.json\n"
 
@@ -45,6 +46,18 @@ def test_a_deepspeed_config_shards_and_gives_the_update_of_one_process(root, opt
     found, expected = on_ranks(2, work), trained(build(root, "sft"))
     for each in found:
         assert_same(each, expected)
+
+
+def test_a_model_that_device_map_has_spread_is_sharded(root, tmp_path):
+    places = dict.fromkeys(("model.embed_tokens", "model.layers.1", "model.norm", "model.rotary_emb", "lm_head"), "cpu")
+
+    def work():
+        options = {"device_map": places | {"model.layers.0": "disk"}, "offload_folder": tmp_path / os.environ["RANK"]}
+        model = AutoModelForCausalLM.from_pretrained(root / "model", **options)
+        return trained(build(root, "sft", fsdp="full_shard", given={"model": model}))
+
+    for each in on_ranks(2, work):
+        assert_same(each, trained(build(root, "sft")))
 
 
 def test_the_command_starts_the_ranks_of_an_accelerate_config(root, tmp_path):
