@@ -34,7 +34,8 @@ def built(monkeypatch):
 
     def trainer(**arguments):
         vars(given).update(arguments)
-        return SimpleNamespace(**dict.fromkeys(("describe_model", "train", "save_model", "end"), lambda *_, **__: None))
+        methods = dict.fromkeys(("describe_model", "train", "save_model", "end"), lambda *_, **__: None)
+        return SimpleNamespace(model=None, **methods)
 
     def run(line):
         assert main(shlex.split(line)) == 0

@@ -37,6 +37,7 @@ def test_a_spread_model_and_a_name_with_a_device_map_train_as_a_whole_model(sft,
     for found in (weights_after(sft, spread), by_name):
         torch.testing.assert_close(found, expected, atol=0, rtol=0)
     assert spread.lm_head.weight is spread.model.embed_tokens.weight
+    assert not any("forward" in vars(module) for module in spread.modules())
 
 
 def test_a_spread_model_under_an_adapter_is_gathered(sft, load):

@@ -107,6 +107,7 @@ def test_a_recipe_and_its_flags_get_one_message(tmp_path, monkeypatch, capsys):
 
 def test_every_remedy_names_options_that_trl_has():
     classes = (trl.SFTConfig, trl.DPOConfig, trl.GRPOConfig, trl.RLOOConfig, trl.ModelConfig, trl.RLOOTrainer)
+    classes += (trl.DatasetMixtureConfig,)
     known = {name for cls in classes for name in inspect.signature(cls).parameters}
     named = set(re.findall(r"{(\w+)}", str(list(unknown._REMEDIES.values()))))
     assert named - known == {"max_new_tokens"}  # of its experimental trainers

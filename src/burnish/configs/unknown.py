@@ -73,6 +73,7 @@ _REMEDIES: dict[str, str | tuple[str, ...]] = table(
         "lr": "Did you mean {learning_rate}?",
         "lora use_lora": "Did you mean {use_peft}?",
         "max_new_tokens": "Did you mean {max_completion_length}?",
+        "dataset_mixer dataset_mixture": "Did you mean {datasets}, a list whose entries each have a path?",
         "preprocessing_num_workers": "Did you mean {dataset_num_proc}?",
     }
 )

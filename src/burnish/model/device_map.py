@@ -42,6 +42,9 @@ def gather(model: nn.Module, device: torch.device, *, in_full: bool) -> None:
                 if getattr(each, "offload", False):  # what was loaded straight to disk has no device to return to
                     each.original_devices = dict.fromkeys(each.original_devices, torch.device("cpu"))
             remove_hook_from_module(module)
+            # That leaves the class's own method on the instance, where the fast paths would take it for a user's.
+            if getattr(vars(module).get("forward"), "__func__", None) is type(module).forward:
+                del module.forward
     retie_parameters(model, tied)
 
 
