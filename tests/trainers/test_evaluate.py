@@ -222,7 +222,8 @@ def command(models, tmp_path, monkeypatch):
 def test_the_command_evaluates(command, flags, num_rows, caplog, capsys):
     assert not command(f"{flags} --eval_strategy steps --eval_steps 1")
     assert f"eval_dataset: Kept {num_rows} of {num_rows} rows" in caplog.text
-    assert "eval_loss" in "".join(capsys.readouterr())
+    header, _, row, _ = map(str.split, capsys.readouterr().out.splitlines())
+    assert (header[1], row[-1]) == ("loss", "eval") and float(row[1]) > 0
 
 
 @pytest.mark.parametrize(
