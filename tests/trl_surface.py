@@ -10,9 +10,11 @@ import burnish
 from burnish.trainers.unserved import trl_methods
 
 # Each method's module under `trl`, in the installed release or else in an older one.
-CURRENT = dict.fromkeys(["SFT", "DPO", "KTO", "Reward", "GRPO", "RLOO", "Distillation"], "") | {
+CURRENT = dict.fromkeys(["SFT", "DPO", "KTO", "Reward", "GRPO", "RLOO", "AsyncGRPO", "Distillation"], "") | {
+    "CPO": ".experimental.cpo",
     "GKD": ".experimental.gkd",
     "OnlineDPO": ".experimental.online_dpo",
+    "ORPO": ".experimental.orpo",
     "SDFT": ".experimental.sdft",
     "SDPO": ".experimental.sdpo",
 }
@@ -43,8 +45,8 @@ def signature(function):
 
 
 def as_in_trl(parameters):
-    """Of `inspect.Parameter`s, all but the keyword-only ones that burnish adds for episodes."""
-    added = ("tools", "rollout_func", "environment_factory")
+    """Of `inspect.Parameter`s, all but the keyword-only ones that burnish adds for episodes and evaluation."""
+    added = ("tools", "rollout_func", "environment_factory", "eval_dataset")
     return [p for p in parameters if not (p.kind is p.KEYWORD_ONLY and p.name in added)]
 
 

@@ -227,6 +227,8 @@ class StandIn:
             return f"Token id {max(prompt)} is out of vocabulary"
         if params["temperature"] == 0 and params["n"] > 1:
             return "n must be 1 when using greedy sampling"
+        if (count := params.get("logprobs") or 0) > 20:
+            return f"Requested sample logprobs of {count}, which is greater than max allowed: 20"
         if self.sampling_mask and not params["top_k"]:
             return "sampling distribution replay requires top_k > 0"
         return None
@@ -258,6 +260,7 @@ class StandIn:
                 token = script[place] if script else int(drawn if params["temperature"] else processed.argmax())
                 reported = processed if self.logprobs_mode == "processed_logprobs" else raw.log_softmax(-1)
                 _add(choice, token, float(reported[token]), processed, self.label)
+                choice["logprobs"]["content"][-1]["top_logprobs"] = _top(reported, token, params.get("logprobs") or 0)
                 if token in stops:
                     choice["finish_reason"] = "stop"
         return choices
@@ -336,6 +339,12 @@ def _add(choice, token, logprob, processed, label):
     choice["logprobs"]["content"].append({"token_id": token, "logprob": logprob})
     if choice["sampling_mask"] is not None:
         choice["sampling_mask"].append(processed.isfinite().nonzero()[:, 0].tolist())
+
+
+def _top(logprobs, token, count):
+    """The token drawn comes first, and takes the place of the last of the likeliest unless it is among them."""
+    listed = [*dict.fromkeys([token, *logprobs.topk(count).indices.tolist()])][: max(count, 1)]
+    return [{"token_id": each, "logprob": max(float(logprobs[each]), -9999.0)} for each in listed]
 
 
 def _load(folder, **options):

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from burnish.cli.mixture import DatasetMixtureConfig as DatasetMixtureConfig
     from burnish.cli.mixture import get_dataset as get_dataset
     from burnish.cli.parser import TrlParser as TrlParser
+    from burnish.configs.async_grpo import AsyncGRPOConfig as AsyncGRPOConfig
     from burnish.configs.distillation import DistillationConfig as DistillationConfig
     from burnish.configs.distillation import GKDConfig as GKDConfig
     from burnish.configs.grpo import DPPOConfig as DPPOConfig
@@ -31,9 +32,11 @@ if TYPE_CHECKING:
     from burnish.configs.grpo import GRPOWithReplayBufferConfig as GRPOWithReplayBufferConfig
     from burnish.configs.grpo import RLOOConfig as RLOOConfig
     from burnish.configs.ppo import PPOConfig as PPOConfig
+    from burnish.configs.preference import CPOConfig as CPOConfig
     from burnish.configs.preference import DPOConfig as DPOConfig
     from burnish.configs.preference import KTOConfig as KTOConfig
     from burnish.configs.preference import OnlineDPOConfig as OnlineDPOConfig
+    from burnish.configs.preference import ORPOConfig as ORPOConfig
     from burnish.configs.preference import RewardConfig as RewardConfig
     from burnish.configs.self_distillation import SDFTConfig as SDFTConfig
     from burnish.configs.self_distillation import SDPOConfig as SDPOConfig
@@ -56,6 +59,7 @@ if TYPE_CHECKING:
     from burnish.sequence import Teacher as Teacher
     from burnish.trainers.distillation import DistillationTrainer as DistillationTrainer
     from burnish.trainers.distillation import GKDTrainer as GKDTrainer
+    from burnish.trainers.grpo import AsyncGRPOTrainer as AsyncGRPOTrainer
     from burnish.trainers.grpo import DPPOTrainer as DPPOTrainer
     from burnish.trainers.grpo import GFPOTrainer as GFPOTrainer
     from burnish.trainers.grpo import GRPOTrainer as GRPOTrainer
@@ -65,8 +69,10 @@ if TYPE_CHECKING:
     from burnish.trainers.method import Models as Models
     from burnish.trainers.online_dpo import OnlineDPOTrainer as OnlineDPOTrainer
     from burnish.trainers.ppo import PPOTrainer as PPOTrainer
+    from burnish.trainers.preference import CPOTrainer as CPOTrainer
     from burnish.trainers.preference import DPOTrainer as DPOTrainer
     from burnish.trainers.preference import KTOTrainer as KTOTrainer
+    from burnish.trainers.preference import ORPOTrainer as ORPOTrainer
     from burnish.trainers.reward import RewardTrainer as RewardTrainer
     from burnish.trainers.self_distillation import SDFTTrainer as SDFTTrainer
     from burnish.trainers.self_distillation import SDPOTrainer as SDPOTrainer

@@ -154,6 +154,7 @@ class Completion:
     version: int  # how many optimizer steps the weights had taken that wrote the first token
     updates: tuple[tuple[int, int], ...] = ()  # (index of a token, version): where newer weights took over
     candidates: IntArray | None = None  # [C, K], what each token was drawn from, if a server says. It fills its own row
+    candidate_logprobs: FloatArray | None = None  # [C, K], if asked for. `candidates` are then the likeliest tokens
 
     @property
     def versions(self) -> IntArray:

@@ -25,7 +25,7 @@ STATEFUL = {
     "use_adaptive_entropy": True,
     "entropy_target": 10.0,
 }
-OFFLINE = ["sft", "sft, dft", "dpo", "dpo, aot", "kto", "kto, apo", "reward", "gkd"]
+OFFLINE = ["sft", "sft, dft", "dpo", "dpo, aot", "orpo", "cpo", "kto", "kto, apo", "reward", "gkd"]
 STEP_MEANS = {("kto", "eval_kl"), ("grpo", "eval_advantages/std")}
 TIMINGS = ("runtime", "per_second")
 

@@ -45,6 +45,8 @@ CASES = {
     "sft, dft": ("SFT", ANSWERED, {"loss_type": "dft"}, {}),
     "dpo": ("DPO", PAIRED, {"loss_type": ["sigmoid", "ipo", "sft"], "ld_alpha": 0.5}, {}),
     "dpo, aot": ("DPO", PAIRED, {"loss_type": ["aot"]}, {}),
+    "orpo": ("ORPO", PAIRED, {}, {}),
+    "cpo": ("CPO", PAIRED, {"loss_type": "simpo", "alpha": 0.1}, {}),
     "kto": ("KTO", LABELLED, {}, {}),
     "kto, apo": ("KTO", LABELLED, {"loss_type": "apo_zero_unpaired"}, {}),
     "reward": ("Reward", PAIRED, {"center_rewards_coefficient": 0.1}, {}),
@@ -61,6 +63,7 @@ CASES = {
         SHORT | {"num_generations": 2},
         {"reward_funcs": coarse_reward},
     ),
+    "async_grpo": ("AsyncGRPO", ASKED, GROUPS | {"use_vllm": False, "max_staleness": 0}, REWARDED),
     "online_dpo": ("OnlineDPO", ASKED, {"max_new_tokens": 6}, REWARDED),
     "ppo": ("PPO", ASKED, {"response_length": 6}, REWARDED),
     "distillation": ("Distillation", ASKED, SHORT, TAUGHT),
@@ -163,7 +166,7 @@ def test_no_completion_is_scored(check, case):
     check(case, reward=lambda completions, **_: [None] * len(completions), error="Every reward was None")
 
 
-@pytest.mark.parametrize("case", [case for case in SCORED if case not in ("ppo", "online_dpo")])
+@pytest.mark.parametrize("case", [case for case in SCORED if case not in ("ppo", "online_dpo", "async_grpo")])
 def test_every_completion_is_masked(check, case):
     check(case, mask_truncated_completions=True, max_completion_length=1)
 

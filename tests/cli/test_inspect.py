@@ -80,7 +80,8 @@ def test_the_method_comes_from_the_flag_or_else_the_layout_and_flags(inspect, to
 
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_can_be_inspected(inspect, tokenizer, method):
-    by_method = {"dpo": PAIR, "reward": PAIR, "kto": PAIR, "sft": QUESTION, "gkd": {"messages": CHAT}}
+    by_method = dict.fromkeys(["dpo", "orpo", "cpo", "reward", "kto"], PAIR)
+    by_method |= {"sft": QUESTION, "gkd": {"messages": CHAT}}
     row = by_method.get(method, {"prompt": CHAT[:1], "privileged_context": "It is 4."})
     lines = inspect([row], f"--json --method {method}")
     assert len(lines) == (2 if row is PAIR or method == "sdft" else 1)  # SDFT also shows the teacher's prompt

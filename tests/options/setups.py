@@ -89,10 +89,13 @@ _REWARDED = _SAMPLED | {"reward_funcs": token_sum, "num_generations": 2}
 
 SFT = Setup("SFT", train_dataset=ANSWERED)
 DPO = Setup("DPO", train_dataset=PAIRED, max_steps=2)  # in the first step, the model is still its reference
+ORPO = Setup("ORPO", train_dataset=PAIRED)
+CPO = Setup("CPO", train_dataset=PAIRED)
 KTO = Setup("KTO", train_dataset=LABELLED, max_steps=2)
 REWARD = Setup("Reward", train_dataset=PAIRED)
 GRPO = Setup("GRPO", **_REWARDED)
 RLOO = Setup("RLOO", **_REWARDED)
+ASYNC_GRPO = Setup("AsyncGRPO", **_REWARDED, use_vllm=False, max_staleness=0)
 PPO = Setup("PPO", train_dataset=ASKED, reward_funcs=token_sum, response_length=4, num_ppo_epochs=1)
 ONLINE_DPO = Setup("OnlineDPO", train_dataset=ASKED, reward_funcs=token_sum, max_new_tokens=4)
 DISTILLATION = Setup("Distillation", **_SAMPLED, teacher_model_name_or_path="teacher")

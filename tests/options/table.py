@@ -16,13 +16,16 @@ from algorithms.test_every_method import ANSWERED, ASKED, HINTED
 from hub_stand_in import READ_TOKEN
 from options import observations as see
 from options.setups import (
+    ASYNC_GRPO,
     CACHED,
+    CPO,
     DISTILLATION,
     DPO,
     GKD,
     GRPO,
     KTO,
     ONLINE_DPO,
+    ORPO,
     OUTPUT,
     PPO,
     REWARD,
@@ -357,6 +360,19 @@ DPO_CASES = [
     *vary(DPO, see.forward_passes, precompute_ref_log_probs=True),
 ]
 
+ORPO_CASES = [
+    *epoch_cases(ORPO),
+    *vary(ORPO, beta=0.5, max_length=40),
+    *vary(ORPO(**DROPOUT), disable_dropout=False),
+]
+
+CPO_CASES = [
+    *epoch_cases(CPO),
+    *vary(CPO, beta=0.5, loss_type="ipo", cpo_alpha=0.5, label_smoothing=0.3, max_length=40),
+    *vary(CPO(loss_type="simpo", beta=1.0), simpo_gamma=2.0, alpha=0.2),
+    *vary(CPO(**DROPOUT), disable_dropout=False),
+]
+
 KTO_CASES = [
     *epoch_cases(KTO),
     *reference_cases(KTO(beta=1.0)),
@@ -465,6 +481,19 @@ RLOO_CASES = [
 
 _PPO = PPO(rollout_func=written, critic_model_name_or_path="scorer", learning_rate=0.01)
 _REUSED_PPO = _PPO(num_ppo_epochs=2, max_steps=2)
+_ASYNC_CLIPPED = ASYNC_GRPO(**WRITTEN, score_centering=False)
+_ASYNC_SERVED = ASYNC_GRPO(use_vllm=True, vllm_importance_sampling_clip_min=0.9)
+ASYNC_GRPO_CASES = [
+    *generation_cases(ASYNC_GRPO),
+    *sampling_cases(ASYNC_GRPO(score_centering=False), see.samples),
+    *vary(ASYNC_GRPO(max_steps=2), num_iterations=2),
+    *vary(ASYNC_GRPO, max_completion_length=2, dtype="bfloat16"),
+    *vary(ASYNC_GRPO(**TWO_REWARDS, num_generations=4), reward_weights=[1.0, 0.1]),
+    *vary(_ASYNC_CLIPPED, epsilon=0.05, epsilon_high=0.05),
+    *vary(_ASYNC_CLIPPED, vllm_importance_sampling_clip_min=0.9, vllm_importance_sampling_clip_max=1.1),
+    *vary(_ASYNC_SERVED, see.with_server(see.weights, noise=0.2), score_centering=False, num_sampler_logprobs=2),
+]
+
 PPO_CASES = [
     *generation_cases(PPO),
     *sampling_cases(PPO, see.samples),
@@ -560,10 +589,13 @@ SSD_CASES = [
 PER_METHOD = [
     *SFT_CASES,
     *DPO_CASES,
+    *ORPO_CASES,
+    *CPO_CASES,
     *KTO_CASES,
     *REWARD_CASES,
     *GRPO_CASES,
     *RLOO_CASES,
+    *ASYNC_GRPO_CASES,
     *PPO_CASES,
     *ONLINE_DPO_CASES,
     *DISTILLATION_CASES,

@@ -17,13 +17,14 @@ from trl_surface import CURRENT
 from burnish import GRPOConfig, GRPOTrainer, InputError
 
 # What TRL's trainers keep for their own use, and no program has a reason to set.
-INTERNAL = """async_loop image_token is_distributed_loading_by_transformers is_fsdp_xla_enabled is_fsdp_xla_v1_enabled
-    is_fsdp_xla_v2_enabled is_model_parallel is_vision_model llm model_kwarg_keys place_model_on_device stats
-    structured_outputs_regex teacher_client vision_end_token_id vllm_client"""
+INTERNAL = """async_loop compute_dtype decoder_start_token_id image_token is_distributed_loading_by_transformers
+    is_fsdp_xla_enabled is_fsdp_xla_v1_enabled is_fsdp_xla_v2_enabled is_model_parallel is_vision_model llm
+    model_kwarg_keys model_version pad_token_id place_model_on_device stats structured_outputs_regex teacher_client
+    use_dpo_data_collator vision_end_token_id vllm_client"""
 # Programs set these to get an evaluation loss, which burnish always gives.
 NEEDLESS = "can_return_loss label_names"
 HONOURED = "args compute_metrics eval_dataset lr_scheduler optimizer preprocess_logits_for_metrics train_dataset"
-CASES = {method: "online_dpo" if method == "OnlineDPO" else method.lower() for method in CURRENT}
+CASES = {method: method.lower() for method in CURRENT} | {"OnlineDPO": "online_dpo", "AsyncGRPO": "async_grpo"}
 QUICK = {"max_steps": 2, "save_strategy": "no"}
 
 

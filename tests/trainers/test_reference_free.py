@@ -2,7 +2,6 @@
 
 import math
 from importlib import import_module
-from types import SimpleNamespace
 
 import numpy as np
 import pictured
@@ -12,9 +11,8 @@ from paired import assert_same, build, run
 from plain import distance
 from trainers.test_dpo import ROWS
 
-from burnish import Batch, InputError, Scores, Sequence
-from burnish.experimental.cpo import CPOConfig
-from burnish.experimental.orpo import ORPOConfig, ORPOTrainer
+import burnish
+from burnish import Batch, CPOConfig, InputError, ORPOConfig, ORPOTrainer, Scores, Sequence
 from burnish.objectives.preference import OddsRatioLoss
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
@@ -23,11 +21,6 @@ METRICS = [
     *("rewards/margins", "rewards/accuracies", "nll_loss", "log_odds_ratio", "log_odds_chosen"),
 ]
 SLOW = {"learning_rate": 0.004, "beta": 0.3, "remove_unused_columns": False}
-
-
-def module(method, library="burnish"):
-    found = import_module(f"{library}.experimental.{method.lower()}")
-    return SimpleNamespace(**vars(found) | {"__name__": library})
 
 
 @pytest.mark.parametrize(
@@ -44,7 +37,8 @@ def module(method, library="burnish"):
     ids=str,
 )
 def test_values_gradients_and_metrics_are_trls(method, options, tmp_path):
-    ours, theirs = (run(module(method, name), method, ROWS, SLOW | options, tmp_path) for name in ("burnish", "trl"))
+    libraries = (burnish, import_module(f"trl.experimental.{method.lower()}"))
+    ours, theirs = (run(library, method, ROWS, SLOW | options, tmp_path) for library in libraries)
     assert set(ours[1][0]) >= set(theirs[1][0])
     shared = [name for name in METRICS if name in theirs[1][0]]
     assert_same(ours, theirs, [name for name in shared if theirs[1][0][name] or name != "nll_loss"])
@@ -91,7 +85,7 @@ def test_refusals(options, message):
 @pytest.mark.parametrize("given", [{"model": None}, {"model_init": print}, {"data_collator": print}], ids=str)
 def test_a_refused_argument_is_named(given, tmp_path):
     with pytest.raises(InputError, match=next(iter(given))):
-        build(module("CPO"), "CPO", ROWS, {}, tmp_path, **given)
+        build(burnish, "CPO", ROWS, {}, tmp_path, **given)
 
 
 @pytest.mark.parametrize(

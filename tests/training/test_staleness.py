@@ -73,7 +73,9 @@ def test_a_method_trains_on_the_same_prompts_with_samples_up_to_two_steps_old(ru
 
 def test_every_config_that_samples_has_the_option(runs):
     for case, (name, *_) in CASES.items():
-        assert hasattr(runs(case).args, "max_staleness") == (name not in ("SFT", "DPO", "KTO", "Reward")), case
+        assert hasattr(runs(case).args, "max_staleness") == (
+            name not in ("SFT", "DPO", "ORPO", "CPO", "KTO", "Reward")
+        ), case
 
 
 def test_only_the_steps_of_gkd_that_sample_are_stale(runs):

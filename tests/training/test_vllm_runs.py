@@ -163,7 +163,7 @@ def test_every_config_that_samples_has_the_options_and_hides_a_password():
         "vllm_mode": "server",
         "vllm_server_base_url": "http://a.invalid,http://me:SECRET@b.invalid",
     }
-    for name in {name for name, *_ in CASES.values()} - {"SFT", "DPO", "KTO", "Reward"}:
+    for name in {name for name, *_ in CASES.values()} - {"SFT", "DPO", "ORPO", "CPO", "KTO", "Reward"}:
         args = getattr(burnish, f"{name}Config")(**secret)
         assert "SECRET" not in f"{args} {args.to_json_string()} {args.to_sanitized_dict()}"
         with pytest.raises(InputError, match="vllm_structured_outputs_regex is not supported"):

@@ -56,8 +56,6 @@ def public_names():
 def test_each_of_trls_names_is_served_or_has_its_own_remedy():
     served, refused = set(), set()
     for path, name in public_names():
-        if "async_grpo" in path + name or name.startswith("AsyncGRPO"):
-            continue
         try:
             found = imported(f"burnish{path}", name)
         except ImportError as error:
@@ -67,7 +65,7 @@ def test_each_of_trls_names_is_served_or_has_its_own_remedy():
             assert found.__name__.rpartition(".")[2] == name
             served.add(name)
     assert {"pack_dataset", "sft_trainer", "GKDTrainer"} <= served and {"GOLDTrainer"} <= refused
-    assert set(trl.__all__) - served == {"WeaveCallback", "AsyncGRPOConfig", "AsyncGRPOTrainer"}
+    assert set(trl.__all__) - served == {"WeaveCallback"}
 
 
 def test_the_table_has_only_what_is_there():

@@ -20,6 +20,7 @@ from burnish.objectives.advantages import (
     leave_one_out,
     normalized_sum,
     relative_to_mean,
+    standard_scores,
     weighted_sum,
     whiten,
 )
@@ -46,6 +47,7 @@ class Credit:
 
     estimator: Estimator = "grpo"
     scale: Scale = "group"  # "rloo" has no "group" scale, and takes it as "none"
+    population_deviation: bool = False  # "grpo" divides by its group's, taken with the divisor n
     normalize_each_reward: bool = False
     reward_range: tuple[float, float] | None = None
     missing_eos_penalty: float = 0.0
@@ -101,7 +103,9 @@ class Credit:
     def _against_group(self, rewards: Tensor) -> Tensor:
         if self.estimator == "rloo":
             return leave_one_out(rewards, normalize=self.scale == "batch")
-        return relative_to_mean(rewards) if self.estimator == "maxrl" else group_advantages(rewards, self.scale)
+        if self.estimator == "maxrl":
+            return relative_to_mean(rewards)
+        return standard_scores(rewards) if self.population_deviation else group_advantages(rewards, self.scale)
 
     def _from_returns(
         self, batch: list[Sequence], rewards: Tensor, penalties: list[Tensor], masks: list[Tensor]

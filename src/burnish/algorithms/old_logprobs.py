@@ -36,7 +36,7 @@ def add_old_logprobs(
         batch = [sequence.with_columns(old_logprobs=sequence.columns["sampler_logprobs"]) for sequence in batch]
     old = is_reused and loss.needs_old_logprobs and not loss.old_is_sampler
     reference = (is_reused and loss.head.reference) or penalty is not None
-    top_k = min(loss.surrogate.num_candidates, learner.policy.vocab_size)
+    top_k = 0 if _has_candidate_logprobs(batch) else min(loss.surrogate.num_candidates, learner.policy.vocab_size)
     if not (old or reference or top_k):
         return batch, {}
 
@@ -101,12 +101,21 @@ def _check(batch: list[Sequence], loss: PolicyLoss) -> None:
             "the correction for the sampler reads them. Return them, or leave out tis_ratio_type and the masks on its "
             "ratio, and with vLLM servers set vllm_importance_sampling_correction=False",
         )
+    if loss.stale and loss.surrogate.num_candidates and not _has_candidate_logprobs(batch):
+        raise InputError(
+            "This loss reads the logprobs of the sampler's likeliest tokens, which a rollout_func cannot return. "
+            "Set score_centering=False or max_staleness=0."
+        )
     if loss.head.within_candidates and any(sequence.candidates is None for sequence in batch):
         raise InputError(
             "Under top_k, top_p or min_p a server's logprobs are normalised over the tokens that it drew from, and "
             "the samples do not say which those were. Start each server with --return-sampling-mask, or leave those "
             "options out. A rollout_func cannot return them."
         )
+
+
+def _has_candidate_logprobs(batch: list[Sequence]) -> bool:
+    return all("sampler_candidate_logprobs" in sequence.columns for sequence in batch)
 
 
 def _require_logprobs(batch: list[Sequence], reason: str) -> None:

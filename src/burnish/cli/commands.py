@@ -52,6 +52,18 @@ METHODS = {
         trainer="burnish:KTOTrainer",
         highlights=("beta", "desirable_weight", "undesirable_weight", "max_length"),
     ),
+    "orpo": TrainingCommand(
+        summary="Fine-tune on chosen completions and raise their odds, with no reference.",
+        trainer="burnish:ORPOTrainer",
+        highlights=("beta", "max_length"),
+        sides=("chosen", "rejected"),
+    ),
+    "cpo": TrainingCommand(
+        summary="Like dpo, with no reference model. SimPO is one of its losses.",
+        trainer="burnish:CPOTrainer",
+        highlights=("loss_type", "beta", "cpo_alpha", "simpo_gamma", "max_length"),
+        sides=("chosen", "rejected"),
+    ),
     "reward": TrainingCommand(
         summary="Train a reward model to score chosen completions above rejected ones.",
         trainer="burnish:RewardTrainer",
@@ -77,6 +89,11 @@ METHODS = {
         summary="Like grpo, replacing groups that teach nothing with earlier ones.",
         trainer="burnish:GRPOWithReplayBufferTrainer",
         highlights=("num_generations", "max_completion_length", "replay_buffer_size"),
+    ),
+    "async_grpo": _with_rewards(
+        summary="Like grpo, with vLLM servers sampling ahead of training.",
+        trainer="burnish:AsyncGRPOTrainer",
+        highlights=("vllm_server_base_url", "max_staleness", "num_generations", "max_completion_length"),
     ),
     "online_dpo": _with_rewards(
         summary="Sample two answers to each prompt, and prefer the one with more reward.",

@@ -22,6 +22,12 @@ def group_advantages(rewards: Tensor, scale: Scale = "group") -> Tensor:
     return _zero_flat_groups(advantages, rewards)
 
 
+def standard_scores(rewards: Tensor) -> Tensor:
+    """[groups, G] -> [groups, G], as `group_advantages`, but of variance exactly 1: the deviation's divisor is n."""
+    centred = rewards - rewards.nanmean(-1, keepdim=True)
+    return _zero_flat_groups(centred / (centred.square().nanmean(-1, keepdim=True).sqrt() + 1e-8), rewards)
+
+
 def leave_one_out(rewards: Tensor, *, normalize: bool = False) -> Tensor:
     """[groups, G] -> [groups, G], each reward less the mean of its group's others (RLOO, arXiv:2402.14740)."""
     count = rewards.isnan().logical_not().sum(-1, keepdim=True)

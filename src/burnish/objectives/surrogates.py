@@ -32,6 +32,7 @@ class Clip(ProportionalSurrogate):
     low: float = 0.2
     high: float = 0.2
     cap: float | None = None
+    from_sampler: bool = False
 
     def __call__(self, samples: Samples) -> tuple[Tensor, Metrics]:
         ratio, advantages = samples.ratio, samples.advantages
@@ -218,6 +219,38 @@ class TrustRegion(ProportionalSurrogate):
         if self.divergence.endswith("tv"):
             return (now.exp() - then.exp()).abs().sum(-1) / 2
         return (then.exp() * (then - now)).nansum(-1)  # a token that both rule out gives 0 * NaN
+
+
+@dataclass(frozen=True)
+class ScoreCentering(ProportionalSurrogate):
+    """Masked importance sampling, less its expectation under the sampler (arXiv:2609.20807, appendix A.2).
+
+    An advantage that all tokens share then pulls the policy nowhere. The expectation is exact over the candidates, and
+    takes all other tokens to have one ratio. `low` and `high` must be the bounds of the mask that makes the factors.
+    """
+
+    low: float = 0.5
+    high: float = 5.0
+    top_k: int = 8
+    from_sampler = takes_factors = True
+
+    @property
+    def num_candidates(self) -> int:
+        return self.top_k
+
+    def __call__(self, samples: Samples) -> tuple[Tensor, Metrics]:
+        logprobs = samples.scores.candidate_logprobs
+        assert logprobs is not None and samples.factors is not None
+        now, then = logprobs.detach().exp(), samples.batch["sampler_candidate_logprobs"].exp()
+        # The scores of all tokens sum to 0 under the policy, so the other tokens' part is minus the candidates'.
+        others = self._is_kept((1 - now.sum(-1, keepdim=True)).clamp(min=0), 1 - then.sum(-1, keepdim=True))
+        expected = (now * (self._is_kept(now, then) - others) * logprobs.where(now > 0, 0)).sum(-1)
+        losses = samples.reinforce(samples.token_ratio * samples.factors) + samples.advantages * expected
+        return losses, {"sampling/sampler_mass": Mean(then.sum(-1), samples.counted)}
+
+    def _is_kept(self, now: Tensor, then: Tensor) -> Tensor:
+        """Return 1 where the ratio of two probabilities is within the bounds, and else 0."""
+        return ((then > 0) & (self.low * then <= now) & (now <= self.high * then)).float()
 
 
 def with_candidates(sequence: Sequence, scores: Scores) -> Sequence:

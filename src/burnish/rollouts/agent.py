@@ -20,13 +20,13 @@ from burnish.rollouts import background
 from burnish.rollouts.contents import Content, as_content, joined
 from burnish.rollouts.environments import EnvironmentInstance, EnvironmentPool, Environments
 from burnish.rollouts.rewards import read_reward
-from burnish.rollouts.rollout import Rollout, RolloutRequest, as_completion, parsed
+from burnish.rollouts.rollout import Rollout, RolloutRequest, as_completion, parsed, with_sampler_candidates
 from burnish.rollouts.tools import CONVERSIONS, FAILURES, UNNAMED, ToolCaller
 from burnish.rollouts.user_functions import copied
 from burnish.runtime.logs import warn_once
 from burnish.runtime.progress import phase
 from burnish.sampling.base import Affinity
-from burnish.sequence import Completion, Ending, Episode, IntArray, Prompt, Sequence, widened
+from burnish.sequence import Completion, Ending, Episode, Prompt, Sequence
 
 Messages = list[dict[str, Any]]
 _Runs = dict["_Episode", Callable[[], Awaitable[Rollout]]]  # what starts each episode of a batch
@@ -176,14 +176,8 @@ class _EpisodeHistory:
             trained[start : start + len(completion.tokens)] = True
         logprobs = np.concatenate([completion.logprobs for _, completion in self._turns])
         sequence = Sequence.from_mask(self.context.tokens, trained, self.context.media)
-        return replace(sequence, candidates=self._candidates()).with_columns(sampler_logprobs=logprobs)
-
-    def _candidates(self) -> IntArray | None:
-        turns = [(turn.candidates, turn.tokens) for _, turn in self._turns if turn.candidates is not None]
-        if len(turns) < len(self._turns):
-            return None
-        width = max(candidates.shape[1] for candidates, _ in turns)
-        return np.concatenate([widened(*turn, width) for turn in turns])
+        turns = [completion for _, completion in self._turns]
+        return with_sampler_candidates(sequence.with_columns(sampler_logprobs=logprobs), turns)
 
     def _bridge(self, shown: Messages) -> Prompt:
         return self._chat.bridge(

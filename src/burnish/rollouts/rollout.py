@@ -17,7 +17,7 @@ from burnish.rollouts.main_thread import MainThreadQueue
 from burnish.runtime.threads import waited
 from burnish.sampling import SamplingParams
 from burnish.sampling.base import BaseSampler
-from burnish.sequence import Completion, Ending, Episode, IntArray, Media, Prompt, Sequence
+from burnish.sequence import Completion, Ending, Episode, IntArray, Media, Prompt, Sequence, widened
 
 Render = Callable[[PromptRow], Prompt]
 _TAIL = 16  # tokens, which is enough for `<think>` and its newlines even when each is one letter
@@ -189,10 +189,21 @@ def opening(chat: Chat, row: PromptRow, prompt: IntArray) -> str:
     return THINK if chat.decode(prompt[-_TAIL:], verbatim=True).rstrip().endswith(THINK) else ""
 
 
+def with_sampler_candidates(sequence: Sequence, turns: list[Completion]) -> Sequence:
+    """Add what a server said of other tokens than those that it drew in `turns`, which are the sequence's targets."""
+    listed = [(turn.candidates, turn.tokens) for turn in turns if turn.candidates is not None]
+    if len(listed) < len(turns):
+        return sequence
+    width = max(candidates.shape[1] for candidates, _ in listed)
+    sequence = replace(sequence, candidates=np.concatenate([widened(*each, width) for each in listed]))
+    logprobs = [turn.candidate_logprobs for turn in turns if turn.candidate_logprobs is not None]
+    return sequence.with_columns(sampler_candidate_logprobs=np.concatenate(logprobs)) if logprobs else sequence
+
+
 def _rollout(chat: Chat, row: PromptRow, turn: Completion) -> Rollout:
     sequence = Sequence.from_completion(row.served, turn.tokens).with_columns(sampler_logprobs=turn.logprobs)
     return Rollout(
-        replace(sequence, candidates=turn.candidates),
+        with_sampler_candidates(sequence, [turn]),
         "answer" if turn.finish_reason == "stop" else "length",
         as_completion(chat, row, turn.tokens, row.served),
         turn.tokens,

@@ -1,4 +1,4 @@
-"""Group relative policy optimization (arXiv:2402.03300), the trainers that preset its options, and RLOO."""
+"""Group relative policy optimization (arXiv:2402.03300), its variants and its asynchronous form, and RLOO."""
 
 from collections.abc import Callable
 from typing import Any, cast
@@ -9,6 +9,7 @@ from burnish.algorithms.controllers import Critic, EntropyController, KLPenalty
 from burnish.algorithms.credit import Credit
 from burnish.algorithms.grpo import GRPO
 from burnish.algorithms.selection import MEASURES, DynamicSampling, GroupFilter, ReplayBuffer, users_measure
+from burnish.configs.async_grpo import AsyncGRPOConfig
 from burnish.configs.grpo import DPPOConfig, GFPOConfig, GRPOConfig, GRPOWithReplayBufferConfig, RLOOConfig
 from burnish.errors import InputError
 from burnish.learner import Learner
@@ -183,6 +184,51 @@ class GRPOWithReplayBufferTrainer(GRPOTrainer):
 
     def __init__(self, args: GRPOConfig | TrainingArguments | None = None, **kwargs: Any) -> None:
         super().__init__(args=args, **kwargs)
+
+
+class AsyncGRPOMethod(OnlineMethod[AsyncGRPOConfig]):
+    """GRPO with a loss for stale samples, which is a mean over the tokens of the groups that are not flat."""
+
+    @property
+    def num_server_logprobs(self) -> int:
+        return self.args.make_loss().surrogate.num_candidates
+
+    def algorithm(self, split: Split, models: Models) -> GRPO:
+        return GRPO(
+            setup=self.setup(split, models.learner),
+            loss=self.args.make_loss(),
+            reduction="token",
+            credit=Credit(population_deviation=True),
+            mask_flat_groups=True,
+        )
+
+
+class AsyncGRPOTrainer(Trainer[AsyncGRPOConfig]):
+    """GRPO in which vLLM servers sample up to `max_staleness` steps ahead of training."""
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: AsyncGRPOConfig | TrainingArguments | None = None,
+        train_dataset: Any = None,
+        processing_class: Any = None,
+        callbacks: list[Any] | None = None,
+        optimizers: Optimizers = (None, None),
+        peft_config: Any = None,
+        tools: Any = None,
+        environment_factory: Any = None,
+        *,
+        eval_dataset: Any = None,
+        rollout_func: Any = None,
+    ) -> None:
+        args = self._config(AsyncGRPOConfig, model, args)
+        rollouts = make_rollouts(self, args, tools, environment_factory, rollout_func)
+        set_rewards(rollouts, args, reward_funcs)
+        method = AsyncGRPOMethod(args, rollouts)
+        super().__init__(
+            model, method, train_dataset, eval_dataset, processing_class, callbacks, optimizers, peft_config
+        )
 
 
 class RLOOMethod(OnlineMethod[RLOOConfig]):

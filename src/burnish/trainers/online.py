@@ -39,6 +39,11 @@ class OnlineMethod(Method[Config]):
         """Which of an example's prompts the samples follow."""
         return 0
 
+    @property
+    def num_server_logprobs(self) -> int:
+        """How many tokens' logprobs the loss needs from a vLLM server at each position, if not only the sampled one."""
+        return 0
+
     def prepare(self, rows: Rows, chat: Chat, settings: EncodeSettings) -> Split:
         format: Any = self.args.make_format(self.context_length)
         prompts = self.rollouts.prompts(rows, chat, format, settings)
@@ -138,4 +143,5 @@ class OnlineMethod(Method[Config]):
             weights_dir=args.vllm_weights_dir or Path(args.output_dir),
             weight_transfer=args.vllm_weight_transfer,
             timeout=args.vllm_server_timeout,
+            top_logprobs=self.num_server_logprobs,
         )

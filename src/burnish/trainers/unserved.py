@@ -44,10 +44,16 @@ _SELF_DISTILLATION = """_compute_rollout_logps _compute_self_distillation_loss _
     _get_teacher_token_logprobs_from_server _log_self_distillation_metric _prepare_training_batch
     _record_completion_metrics _setup_teacher_model _use_peft_ema_teacher_adapter sample_rollouts"""
 _OLDER_GRPO = "_get_last_hidden_state compute_liger_loss"
+_REFERENCE_FREE = """_shift_right build_tokenized_answer concatenated_forward concatenated_inputs generate_from_model
+    get_batch_logps get_batch_loss_metrics store_metrics tokenize_row"""
 # Kept apart, so that a subclass of another trainer is free to use these names.
 _OWN_METHODS = {
     "DPOTrainer": "_precompute_ref_logps compute_ref_log_probs",
     "KTOTrainer": "_compute_kl_logps _precompute_ref_logps compute_ref_log_probs",
+    "ORPOTrainer": f"{_REFERENCE_FREE} odds_ratio_loss",
+    "CPOTrainer": f"{_REFERENCE_FREE} cpo_loss",
+    "AsyncGRPOTrainer": """_init_lora_sync _log_step_metrics _streaming_iter _sync_weight _sync_weight_lora
+        _sync_weight_merged loop_cls""",
     "OnlineDPOTrainer": """_calculate_rewards_from_functions _enable_gradient_checkpointing _fix_param_name_to_vllm
         _forward _generate_vllm _generate_vllm_colocate _generate_vllm_server _move_model_to_vllm
         _move_model_to_vllm_inner _sync_fsdp1_params_to_vllm _sync_fsdp2_params_to_vllm tokenize_row""",
@@ -67,26 +73,27 @@ _OWN_METHODS = {
 
 
 # The attributes that TRL's trainers read as they train, beside their methods.
-_ATTRIBUTES = """aux_loss_enabled calculate_KL callback_handler chat_template compute_loss_func control
-    current_flos data_collator deepspeed hp_name hp_search_backend hub_model_id is_in_train label_smoother
-    loss_types maybe_activation_offload_context model model_accepts_loss_kwargs model_init model_wrapped
-    neftune_noise_alpha optimizer_cls_and_kwargs precompute_ref_logps processing_class state"""
+_ATTRIBUTES = """aux_loss_coef aux_loss_enabled calculate_KL callback_handler chat_template compute_loss_func control
+    current_flos data_collator deepspeed hp_name hp_search_backend hub_model_id is_in_train label_smoother loss_types
+    maybe_activation_offload_context model model_accepts_loss_kwargs model_init model_wrapped neftune_noise_alpha
+    optimizer_cls_and_kwargs precompute_ref_logps processing_class state"""
 # Those that only some read: if they sample, if their constructor takes one of that name, or if their config has one.
 _OF_SAMPLING = """continuous_batching_config environment_factories environments eos_token_ids epsilon_low
-    generation_config num_generations ref_model reward_func_names teacher_context_builder teacher_models
-    vllm_generation"""
+    generation_config num_generations ref_model reward_func_names rollout_queue rollout_worker
+    teacher_context_builder teacher_models vllm_generation weight_transfer"""
 _OF_THE_CONSTRUCTOR = """group_filter_func model optimizer_cls_and_kwargs processing_class ref_model reward_model
     reward_processing_classes rollout_func teacher_model tools value_model"""
-_OF_THE_CONFIG = """beta chat_template_kwargs completion_only_loss desirable_weight entropy_coef epsilon_high
-    f_alpha_divergence_coef f_divergence_type generate_from_teacher generation_kwargs importance_sampling_level
-    label_smoothing ld_alpha lmbda log_completions log_multimodal log_unique_prompts loss_type loss_weights
-    mask_truncated_completions max_completion_length max_length max_prompt_length max_tool_calling_iterations min_p
-    multi_objective_aggregation normalize_advantages num_completions_to_print num_generations num_generations_eval
-    num_iterations num_loss_tokens_to_skip off_policy_mask_threshold pad_to_multiple_of repetition_penalty
-    reward_clip_range reward_weights router_aux_loss_coef scale_rewards seq_kd shuffle_dataset temperature
-    top_entropy_quantile top_k top_p undesirable_weight use_adaptive_entropy use_teacher_server
-    use_transformers_continuous_batching use_vllm use_weighting vllm_importance_sampling_clip_max
-    vllm_importance_sampling_clip_min vllm_importance_sampling_correction vllm_importance_sampling_mode vllm_mode"""
+_OF_THE_CONFIG = """alpha beta chat_template_kwargs completion_only_loss cpo_alpha desirable_weight entropy_coef
+    epsilon_high f_alpha_divergence_coef f_divergence_type generate_during_eval generate_from_teacher
+    generation_kwargs importance_sampling_level is_encoder_decoder label_smoothing ld_alpha lmbda log_completions
+    log_multimodal log_unique_prompts loss_type loss_weights mask_truncated_completions max_completion_length
+    max_length max_prompt_length max_tool_calling_iterations min_p multi_objective_aggregation normalize_advantages
+    num_completions_to_print num_generations num_generations_eval num_iterations num_loss_tokens_to_skip
+    off_policy_mask_threshold pad_to_multiple_of padding_value repetition_penalty reward_clip_range reward_weights
+    router_aux_loss_coef scale_rewards seq_kd shuffle_dataset simpo_gamma temperature top_entropy_quantile top_k
+    top_p undesirable_weight use_adaptive_entropy use_teacher_server use_transformers_continuous_batching use_vllm
+    use_weighting vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min
+    vllm_importance_sampling_correction vllm_importance_sampling_mode vllm_mode"""
 # The methods that every trainer calls wherever TRL's does, or that neither calls.
 OVERRIDABLE = """add_callback create_model_card end evaluate is_local_process_zero is_world_process_zero log_metrics
     pop_callback push_to_hub remove_callback save_metrics save_model save_state train"""

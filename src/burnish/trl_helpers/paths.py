@@ -15,6 +15,7 @@ from typing import Any
 from burnish.trl_helpers.remedies import INTERNAL, REMEDIES
 
 _STABLE = {
+    "async_grpo": "AsyncGRPO",
     "distillation": "Distillation",
     "dpo": "DPO",
     "grpo": "GRPO",
@@ -24,6 +25,8 @@ _STABLE = {
     "sft": "SFT",
 }
 _EXPERIMENTAL = {
+    "async_grpo": "AsyncGRPO",
+    "cpo": "CPO",
     "distillation": "Distillation",
     "dppo": "DPPO",
     "gfpo": "GFPO",
@@ -31,6 +34,7 @@ _EXPERIMENTAL = {
     "grpo_with_replay_buffer": "GRPOWithReplayBuffer",
     "kto": "KTO",
     "online_dpo": "OnlineDPO",
+    "orpo": "ORPO",
     "ppo": "PPO",
     "sdft": "SDFT",
     "sdpo": "SDPO",

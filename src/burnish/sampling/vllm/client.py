@@ -198,6 +198,7 @@ class GenerateRequest:
     n: int
     seed: int  # completion i gets this plus i
     vocab_size: int
+    top_logprobs: int = 0  # how many tokens to give the logprobs of: the one drawn, and the likeliest others
 
     def body(self, adapter: str | None) -> Json:
         """Build the body with every setting, so that none comes from the server or the model's generation config."""
@@ -217,7 +218,7 @@ class GenerateRequest:
             "watermarking": False,
             "stop_token_ids": sorted(map(int, params.stop_tokens)),
             "ignore_eos": True,  # the model's own stops, that is; ours still hold
-            "logprobs": 0,
+            "logprobs": self.top_logprobs,
             "detokenize": False,
         }
         return {"token_ids": self.tokens.tolist(), "model": adapter, "sampling_params": settings}
@@ -237,13 +238,14 @@ class GenerateRequest:
         tokens = self._ids(choice["token_ids"])
         (_, version), *updates = _versions(choice["weight_versions"], len(tokens), version_of)
         logprobs, reason = _logprobs(choice, tokens), self._reason(choice, tokens)
-        candidates = self._candidates(choice, tokens)
+        candidates, listed = self._likeliest(choice) if self.top_logprobs else (self._candidates(choice, tokens), None)
         # A server that is asked for ids alone sees no text, so it writes on past a stop string. The rest is dropped.
         if self.params.stop_strings and (end := self.params.stop_length(tokens.tolist())):
             tokens, logprobs, reason = tokens[:end], logprobs[:end], "stop"
             updates = [update for update in updates if update[0] < end]
             candidates = None if candidates is None else candidates[:end]
-        return Completion(tokens, logprobs, reason, version, tuple(updates), candidates)
+            listed = None if listed is None else listed[:end]
+        return Completion(tokens, logprobs, reason, version, tuple(updates), candidates, listed)
 
     def _ids(self, given: Any) -> IntArray:
         ids = np.array(given)
@@ -259,6 +261,14 @@ class GenerateRequest:
         if reason == "length" and len(tokens) < self.limit:
             raise NoRoomError
         return reason
+
+    def _likeliest(self, choice: Any) -> tuple[IntArray, FloatArray]:
+        """Return the [C, K] ids and logprobs of the tokens that were asked for."""
+        rows = [entry["top_logprobs"] for entry in choice["logprobs"]["content"]]
+        _require(all(len(row) == self.top_logprobs for row in rows), "has a wrong number of likeliest tokens")
+        logprobs = np.array([[float(each["logprob"]) for each in row] for row in rows], dtype=np.float32)
+        _require((logprobs < _ROUNDING).all(), "has a logprob that no token can have")
+        return self._ids([each["token_id"] for row in rows for each in row]).reshape(logprobs.shape), logprobs
 
     def _candidates(self, choice: Any, tokens: IntArray) -> IntArray | None:
         if (rows := choice.get("sampling_mask")) is None:

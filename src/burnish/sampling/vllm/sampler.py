@@ -43,6 +43,7 @@ class VLLMSampler(BaseSampler):
     """Samples on running `vllm serve` processes. They read the learner's weights from a folder in `weights_dir`.
 
     All ranks call `update` together, and each then samples by itself. Use it in a `with`, or `close` it.
+    With `top_logprobs`, a completion's candidates are so many of the likeliest tokens, the one drawn among them.
     """
 
     is_remote = True
@@ -56,10 +57,12 @@ class VLLMSampler(BaseSampler):
         weight_transfer: str = "folder",
         timeout: float = 240.0,
         seed: int = 0,
+        top_logprobs: int = 0,
     ) -> None:
         super().__init__(policy := learner.policy, seed)
         if not 0 < timeout < float("inf"):
             raise InputError(f"timeout={timeout} is out of range: make it a number of seconds above 0.")
+        self._top_logprobs = min(top_logprobs, policy.vocab_size)
         make_sender = partial(choose_sender, policy, folder=Path(weights_dir).absolute(), transfer=weight_transfer)
         self._connection = Connection(
             policy, addresses(servers), timeout, make_sender, lambda: probe(policy, learner.forward)
@@ -123,7 +126,8 @@ class VLLMSampler(BaseSampler):
         limit, most = self.max_new_tokens(len(given.tokens), params), _MOST_AT_ONCE if params.temperature else 1
         root, *key = self._next_seed(params, index)  # apart, or a long seed could pass for a short one and a count
         seed = int(np.random.default_rng(np.random.SeedSequence(root, spawn_key=key)).integers(2**62))
-        make = partial(GenerateRequest, given.tokens, params, limit, vocab_size=self._policy.vocab_size)
+        vocab_size, listed = self._policy.vocab_size, self._top_logprobs
+        make = partial(GenerateRequest, given.tokens, params, limit, vocab_size=vocab_size, top_logprobs=listed)
         return [make(min(most, n - start), seed + start) for start in range(0, n, most)]
 
 
