@@ -2,7 +2,6 @@
 
 import torch
 import transformers
-import trl
 from paired import assert_same, build, train
 from plain import distance
 from tiny import letter_tokenizer
@@ -53,6 +52,11 @@ def focal(outputs, labels, num_items_in_batch=None):
     return ((1 - (-losses).exp()) ** 2 * losses.square()).sum() / num_items_in_batch
 
 
+def from_logits(model, inputs, count, inherited):
+    labels = inputs.pop("labels")
+    return token_losses(model(**inputs).logits, labels).mean(1).sum()
+
+
 def with_loss(library, loss, **attributes):
     """A stand-in for `library` whose trainer overrides `compute_loss`. `loss` is given the inherited one too."""
 
@@ -71,6 +75,8 @@ def with_loss(library, loss, **attributes):
 
 def compare(rows, options, folder, *, loss=None, attributes=(), metrics=(), plain=None, prepare=None, **given):
     """Check that the update is TRL's, and not that of a run without the feature. Returns our logs."""
+    import trl  # which the environments of the CUDA tests lack
+
     runs = []
     for library in (burnish, trl):
         chosen = with_loss(library, loss, **dict(attributes)) if loss else library

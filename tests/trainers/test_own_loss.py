@@ -11,6 +11,7 @@ from collators import (
     TEXTS,
     compare,
     focal,
+    from_logits,
     padding_tokenizer,
     token_losses,
     with_loss,
@@ -37,11 +38,6 @@ def models_mean(model, inputs, count, inherited):
 
 def models_share(model, inputs, count, inherited):
     return 2 * model(**inputs, num_items_in_batch=count).loss
-
-
-def from_logits(model, inputs, count, inherited):
-    labels = inputs.pop("labels")
-    return token_losses(model(**inputs).logits, labels).mean(1).sum()
 
 
 def reads_padding(model, inputs, count, inherited):
