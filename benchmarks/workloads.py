@@ -4,11 +4,12 @@ import random
 from dataclasses import dataclass, field
 
 from peft import LoraConfig
+from transformers import AutoTokenizer, DataCollatorForSeq2Seq
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = "the of and to in is that for it with as on be at by this from or have one"
 GROUP = 8
-WORKLOADS = ("sft", "dpo", "grpo", "sft-equal", "sft-lora", "kto", "distillation", "agents")
+WORKLOADS = ("sft", "dpo", "grpo", "sft-equal", "sft-lora", "sft-collator", "kto", "distillation", "agents")
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,18 @@ def look(word: str) -> str:
     return f"{word} {VOCABULARY}"
 
 
+def prompt_masking_collator():
+    """Trains what follows the last turn's header, as programs do that do not trust `completion_only_loss`."""
+    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+    header, pad = tokenizer.encode("<|im_start|>assistant\n"), DataCollatorForSeq2Seq(tokenizer)
+
+    def masked(ids):
+        start = max(place for place in range(len(ids) + 1) if ids[place - len(header) : place] == header)
+        return {"input_ids": ids, "labels": [-100] * start + ids[start:]}
+
+    return lambda rows: pad([masked(row["input_ids"]) for row in rows])
+
+
 def build(name, size, steps, teacher=None):
     rng = random.Random(0)
 
@@ -88,6 +101,9 @@ def build(name, size, steps, teacher=None):
     if name == "sft-lora":
         adapter = {"peft_config": LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")}
         return offline("SFT", size.rows, lambda: row("prompt", "completion"), arguments=adapter, passes=2)
+    if name == "sft-collator":
+        collator = {"data_collator": prompt_masking_collator()}
+        return offline("SFT", size.rows, lambda: row("prompt", "completion"), arguments=collator)
     if name == "dpo":
         return offline("DPO", size.rows // 2, lambda: row("prompt", "chosen", "rejected"), passes=4)
     if name == "kto":
