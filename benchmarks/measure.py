@@ -83,7 +83,7 @@ def measure(name, library, options, *, small=False, scale=1, steps=None, warmup=
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": not ON_GPU, "seed": 0}
     with tempfile.TemporaryDirectory() as folder:
         model = model_of(name, f"{folder}/model", small)
-        workload = build(name, size, total, teacher=model)
+        workload = build(name, size, total, model)
         rows = workload.rows
         if library == "trl":
             rows = importlib.import_module("datasets").Dataset.from_list(rows)

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass, field
+from functools import cache, partial
 
 from peft import LoraConfig
 from transformers import AutoTokenizer, DataCollatorForSeq2Seq
@@ -10,6 +11,7 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = "the of and to in is that for it with as on be at by this from or have one"
 GROUP = 8
 WORKLOADS = ("sft", "dpo", "grpo", "sft-equal", "sft-lora", "sft-collator", "kto", "distillation", "agents")
+_tokenizer = cache(AutoTokenizer.from_pretrained)
 
 
 @dataclass(frozen=True)
@@ -63,19 +65,17 @@ def look(word: str) -> str:
     return f"{word} {VOCABULARY}"
 
 
-def prompt_masking_collator():
-    """Trains what follows the last turn's header, as programs do that do not trust `completion_only_loss`."""
-    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
-    header, pad = tokenizer.encode("<|im_start|>assistant\n"), DataCollatorForSeq2Seq(tokenizer)
-
-    def masked(ids):
+def mask_prompts(model, rows):
+    """A collator that trains what follows the last turn's header."""
+    tokenizer, features = _tokenizer(model), []
+    header = tokenizer.encode("<|im_start|>assistant\n")
+    for ids in (row["input_ids"] for row in rows):
         start = max(place for place in range(len(ids) + 1) if ids[place - len(header) : place] == header)
-        return {"input_ids": ids, "labels": [-100] * start + ids[start:]}
+        features.append({"input_ids": ids, "labels": [-100] * start + ids[start:]})
+    return DataCollatorForSeq2Seq(tokenizer)(features)
 
-    return lambda rows: pad([masked(row["input_ids"]) for row in rows])
 
-
-def build(name, size, steps, teacher=None):
+def build(name, size, steps, model=TOKENIZER):
     rng = random.Random(0)
 
     def words(count):
@@ -102,7 +102,7 @@ def build(name, size, steps, teacher=None):
         adapter = {"peft_config": LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")}
         return offline("SFT", size.rows, lambda: row("prompt", "completion"), arguments=adapter, passes=2)
     if name == "sft-collator":
-        collator = {"data_collator": prompt_masking_collator()}
+        collator = {"data_collator": partial(mask_prompts, model)}
         return offline("SFT", size.rows, lambda: row("prompt", "completion"), arguments=collator)
     if name == "dpo":
         return offline("DPO", size.rows // 2, lambda: row("prompt", "chosen", "rejected"), passes=4)
@@ -111,7 +111,7 @@ def build(name, size, steps, teacher=None):
     if name == "distillation":
         options = {"per_device_train_batch_size": size.rows, "max_completion_length": size.new_tokens}
         rows = [row("prompt") for _ in range(size.rows * steps)]
-        return Workload("Distillation", rows, options, {"teacher_model": teacher}, passes=4, samples=True)
+        return Workload("Distillation", rows, options, {"teacher_model": model}, passes=4, samples=True)
     options = {
         "num_generations": GROUP,
         "per_device_train_batch_size": GROUP,
