@@ -14,7 +14,7 @@ TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-options test-docs test-baseline test-oracles test-resume test-kills test-parallel test-ray test-server lint bench bench-prepare bench-report gpu-check test-cuda-paths test-cuda-paths-full cuda-paths-oldest cuda-paths-newest test-install test-video test-smolvlm test-megatron test-vllm
+.PHONY: demo test test-options test-docs test-baseline test-oracles test-switching test-resume test-kills test-parallel test-ray test-server lint bench bench-prepare bench-report gpu-check test-cuda-paths test-cuda-paths-full cuda-paths-oldest cuda-paths-newest test-install test-video test-smolvlm test-megatron test-vllm
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -47,6 +47,9 @@ test-oracles: $(READY)
 		test -d .venv/oracles/$$release || $(PIP) install --quiet --no-deps --target .venv/oracles/$$release trl==$$release; \
 	done
 	$(BIN)/python -m pytest tests/oracles/check_*.py
+
+test-switching: $(READY) $(BITSANDBYTES)/.installed
+	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/$(BITSANDBYTES) $(BIN)/python -m pytest tests/switching/check_*.py
 
 test-resume: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/training/check_resume.py
