@@ -66,8 +66,8 @@ def assert_overrides_are_refused(method, names):
     trainer = getattr(burnish, f"{method}Trainer")
     names = names - {"_send_telemetry"}  # an override can only mean to send none, and burnish sends none
     assert names <= trl_methods(trainer)
-    served = {"train", "evaluate", "save_model", "push_to_hub", "create_model_card"}
-    served |= {"compute_loss"} if method == "SFT" else set()
+    served = {"train", "evaluate", "save_model", "push_to_hub", "create_model_card", "log", "predict"}
+    served |= {"create_optimizer", *(["compute_loss"] if method == "SFT" else [])}
     assert {name for name in names if hasattr(trainer, name)} <= served
     parameters = inspect.signature(trainer).parameters.values()
     required = [p.name for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]

@@ -23,7 +23,8 @@ INTERNAL = """async_loop compute_dtype decoder_start_token_id image_token is_dis
     use_dpo_data_collator vision_end_token_id vllm_client"""
 # Programs set these to get an evaluation loss, which burnish always gives.
 NEEDLESS = "can_return_loss label_names"
-HONOURED = "args compute_metrics eval_dataset lr_scheduler optimizer preprocess_logits_for_metrics train_dataset"
+HONOURED = """args compute_metrics control eval_dataset lr_scheduler optimizer optimizer_cls_and_kwargs
+    preprocess_logits_for_metrics train_dataset"""
 CASES = {method: method.lower() for method in CURRENT} | {"OnlineDPO": "online_dpo", "AsyncGRPO": "async_grpo"}
 QUICK = {"max_steps": 2, "save_strategy": "no"}
 
@@ -83,13 +84,17 @@ def test_rows_with_a_stop_that_the_adapter_was_not_made_for_are_refused(runs):
     ("name", "remedy"),
     [
         ("training_step", "burnish.Method"),
-        ("reward_funcs", "SFT learns from no reward"),
-        ("model", "new trainer"),
+        ("data_collator", "Only SFTTrainer"),
+        ("compute_loss", "Only SFTTrainer.*burnish.Method"),
+        ("compute_loss_func", "Only SFTTrainer.*burnish.Method"),
+        ("reward_funcs", "DPO learns from no reward"),
+        ("ref_model", "new trainer"),
+        ("model", "a model of transformers"),
     ],
 )
 def test_a_refusal_has_the_name_and_the_remedy(runs, name, remedy):
     with pytest.raises(InputError, match=f"{name} cannot be assigned.*{remedy}"):
-        setattr(runs("sft"), name, print)
+        setattr(runs("dpo"), name, print)
 
 
 def test_what_a_run_has_read_cannot_change_under_it(runs):

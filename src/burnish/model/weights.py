@@ -4,6 +4,7 @@ Between calls the model holds its masters, so optimizers, callbacks and `save_pr
 model. For the length of a call its parameters are swapped for the working copies or for a snapshot.
 """
 
+import copy
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -151,6 +152,15 @@ class Weights:
             self._averages["policy"] = [parameter.data.float() for parameter in ours]
         _mix(self._averages["policy"], theirs, share, ours)
         self.refresh(frozen=True)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._sets
+
+    def as_model(self, name: str) -> nn.Module:
+        """Return a frozen copy of the model's modules, whose parameters share the memory of these weights."""
+        swaps = self._named(name)
+        shared = {id(p): nn.Parameter(swaps.get(p, p).data, False) for p in self._all}
+        return copy.deepcopy(self._model, shared).eval()
 
     def export(self, name: str, device: torch.device, *, frozen: bool = True) -> Iterator[tuple[str, torch.Tensor]]:
         """Yield each parameter whole, as the weights of this name have it. Without `frozen`, only the trained ones."""

@@ -1,5 +1,6 @@
 """Optimizers and schedules, built by transformers' own factories so that their names mean what they mean there."""
 
+from collections.abc import Collection
 from importlib import import_module
 from typing import Any
 
@@ -44,7 +45,7 @@ class Optimization:
             raise InputError("optimizers and optimizer_cls_and_kwargs both choose the optimizer. Give only one.")
         if optimizer is None and recipe is None:
             named_recipe(args)  # a mistake in it shows before the model is loaded
-        self.optimizer, self.scheduler, self._recipe, self._rate_option = optimizer, scheduler, recipe, rate_option
+        self.optimizer, self.scheduler, self.recipe, self._rate_option = optimizer, scheduler, recipe, rate_option
         self._built_optimizer: Optimizer | None = None
         self._built_scheduler: LRScheduler | None = None
         # Each as it was first seen, with its settings or its state before it took a step.
@@ -52,12 +53,12 @@ class Optimization:
         self._first_state: tuple[LRScheduler | None, State | None] = None, None
 
     def schedule(self, learner: Learner, args: BaseConfig, max_steps: int) -> Schedule:
-        """Give the learner its optimizer for a new run. That keeps its state, and a built scheduler starts afresh."""
+        """Give the learner its optimizer for a new run, building whichever of the two is missing."""
         if self.optimizer is None:
-            self.optimizer = self._built_optimizer = self._build(learner.model, args)
+            self.optimizer = self.create_optimizer(learner.model, args, self.recipe or named_recipe(args))
         _check_optimizer(self.optimizer, learner.model)
-        if self.scheduler is None or self.scheduler is self._built_scheduler:
-            self.scheduler = self._built_scheduler = build_scheduler(self.optimizer, args, max_steps)
+        if self.scheduler is None:
+            self.scheduler = self.create_scheduler(args, max_steps)
         if getattr(self.scheduler, "optimizer", self.optimizer) is not self.optimizer:
             raise InputError(
                 "The scheduler belongs to another optimizer. Give both: optimizers=(optimizer, scheduler)."
@@ -76,16 +77,31 @@ class Optimization:
         is_users = self.optimizer is not self._built_optimizer
         return Schedule(self.optimizer, self.scheduler, self._first_groups[1], self._first_state[1], shape, is_users)
 
-    def forget(self) -> None:
-        """Before a resume, drop an optimizer that follows from the options, so that it follows the present ones."""
-        if self.optimizer is self._built_optimizer and self.scheduler is self._built_scheduler:
-            self.optimizer = None
+    def begin_run(self, *, resumed: bool) -> None:
+        """Drop a scheduler that follows from the options, so that it starts afresh. An optimizer keeps its state.
 
-    def _build(self, model: torch.nn.Module, args: BaseConfig) -> Optimizer:
-        optimizer_class, options = self._recipe or named_recipe(args)
+        A resumed run loads that state, so its optimizer too follows the present options.
+        """
+        if self.scheduler is None or self.scheduler is self._built_scheduler:
+            self.scheduler = None
+            if resumed and self.optimizer is self._built_optimizer:
+                self.optimizer = None
+
+    def create_scheduler(self, args: BaseConfig, max_steps: int, optimizer: Optimizer | None = None) -> LRScheduler:
+        if (optimizer := optimizer or self.optimizer) is None:
+            raise InputError("create_scheduler needs an optimizer. Give one, or have create_optimizer make it first.")
+        self.scheduler = self._built_scheduler = build_scheduler(optimizer, args, max_steps)
+        return self.scheduler
+
+    def create_optimizer(
+        self, model: torch.nn.Module, args: BaseConfig, recipe: Recipe, decayed: Collection[str] | None = None
+    ) -> Optimizer:
+        optimizer_class, options = recipe
         if self._rate_option and (rate := getattr(args, self._rate_option, None)) is not None:
             options = options | {"lr": rate}
-        return build_optimizer(model, (optimizer_class, options), args.weight_decay)
+        self.optimizer = build_optimizer(model, (optimizer_class, options), args.weight_decay, decayed)
+        self._built_optimizer = self.optimizer
+        return self.optimizer
 
 
 def named_recipe(args: BaseConfig) -> Recipe:
@@ -114,11 +130,18 @@ def _require_shardable(optimizer_class: type) -> None:
         )
 
 
-def build_optimizer(model: torch.nn.Module, recipe: Recipe, weight_decay: float) -> Optimizer:
+def decay_parameter_names(model: torch.nn.Module) -> list[str]:
+    """All but biases and norms."""
+    return list(transformers.Trainer.get_decay_parameter_names(None, model))
+
+
+def build_optimizer(
+    model: torch.nn.Module, recipe: Recipe, weight_decay: float, decayed: Collection[str] | None = None
+) -> Optimizer:
     optimizer_class, options = recipe[0], dict(recipe[1])
     if not (isinstance(optimizer_class, type) and issubclass(optimizer_class, Optimizer)):
         raise InputError("optimizer_cls_and_kwargs needs a subclass of torch.optim.Optimizer and a dict of options.")
-    decayed = set(transformers.Trainer.get_decay_parameter_names(None, model))  # all but biases and norms
+    decayed = set(decay_parameter_names(model) if decayed is None else decayed)
     trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     groups = [
         {"params": [p for name, p in trainable.items() if name in decayed], "weight_decay": weight_decay},

@@ -1,14 +1,18 @@
 """A trainer's datasets: has its method prepare each, and prepares it again when what it depends on changes."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import transformers
 
 from burnish.chat import Chat
 from burnish.data import Rows, as_rows
 from burnish.data.encoding.encode import encode_on_all_ranks, note_overlap
+from burnish.data.formats.as_dataset import tokenized_dataset
+from burnish.data.formats.packing import PackedFormat
 from burnish.errors import InputError
 from burnish.runtime.logs import log, warn_once
 from burnish.trainers.description import chats
@@ -28,6 +32,8 @@ class Splits:
 
     def __init__(self, method: Method[Any], train_dataset: Any, eval_dataset: Any) -> None:
         self._method, self.held_out = method, EvaluationSets(eval_dataset, self._prepare_held_out)
+        self._given = [train_dataset, *self.held_out.by_title.values()]
+        self._tokenized = WeakKeyDictionary[Split, Any]()
         self.train_dataset = self._default_rows() if train_dataset is None else train_dataset
         if self.train_dataset is not None and eval_dataset is not None and not method.args.evaluates_in_training:
             warn_once('eval_dataset is unused in training while eval_strategy is "no". evaluate() scores it.')
@@ -60,10 +66,53 @@ class Splits:
         self._check(split)
         return split
 
+    def prepare_assigned(self, dataset: Any) -> Split:
+        """Prepare training rows that a program has assigned, and may have made from those that it was shown."""
+        return self.prepare(self._rows_of(dataset))
+
+    def source_of(self, dataset: Any) -> Any:
+        """The rows that `dataset` was made from, if it is what `shown_train` gave and is unchanged. Else itself."""
+        is_shown = dataset is not None and self.train is not None and dataset is self._tokenized.get(self.train)
+        return self.train_dataset if is_shown and not _has_transform(dataset) else dataset
+
+    def shown_train(self) -> Any:
+        """What `train_dataset` shows a program."""
+        tokenized = self.tokenized(self.train) if self.train and not self.train.rows.is_prepared else None
+        return self.train_dataset if tokenized is None else tokenized
+
+    def shown_held_out(self) -> Any:
+        """What `eval_dataset` shows a program. It takes the place of what was given, so that edits to a dict apply."""
+        sets, shown, splits = self.held_out, self.held_out.by_title, list[Split]()
+        for title, dataset in sets.by_title.items():
+            if not self._shows_tokens(as_rows(dataset)) or (split := sets.split(title, dataset)).rows.is_prepared:
+                continue
+            if (tokenized := self.tokenized(split)) is not None and tokenized is not dataset:
+                shown[title] = tokenized
+                splits.append(split)
+        if splits:
+            is_several = isinstance(sets.datasets, Mapping)
+            sets.datasets = dict(zip(sets.datasets, shown.values(), strict=True)) if is_several else shown.popitem()[1]
+        for split in splits:
+            sets.keep(split)
+        return sets.datasets
+
+    def tokenized(self, split: Split) -> Any:
+        """The split as a `Dataset` with `input_ids` and `labels`, made at the first call, or else None."""
+        if not self._shows_tokens(split.rows) or split.examples.media_rows:
+            return None
+        if split not in self._tokenized:
+            is_packed = isinstance(split.format, PackedFormat)
+            self._tokenized[split] = tokenized_dataset(split.examples, None if is_packed else split.rows)
+        return self._tokenized[split]
+
     def for_run(self, resumption: Resumption | None) -> Split:
         """The training split as a run needs it, with every set that the run will evaluate prepared."""
         args, split = self._method.args, self.train
         assert split is not None
+        # `set_transform` is the one change to a `Dataset` that is made in place, and needs no assignment.
+        if _has_transform(dataset := self._tokenized.get(split, self.train_dataset)) and not split.rows.is_transformed:
+            split = self.train = self.prepare_assigned(dataset)
+            self.train_dataset = dataset
         has_changed = resumption is not None and self._restore_encoding(split, resumption)
         if has_changed:
             self.held_out.forget()
@@ -94,7 +143,18 @@ class Splits:
 
     def _prepare_held_out(self, dataset: Any, title: str) -> Split:
         with own_randomness(self._method.args.seed, self._models.learner.policy.device):
-            return self.prepare(as_rows(dataset), title)
+            return self.prepare(self._rows_of(dataset), title)
+
+    def _rows_of(self, dataset: Any) -> Rows:
+        """As in TRL, rows that come after the constructor and have their labels are not formatted or packed again."""
+        rows = as_rows(dataset)
+        if self._method.shows_tokens(rows) and not any(dataset is given for given in self._given):
+            rows.is_prepared = {"input_ids", "labels"} <= rows.first().keys()
+        return rows
+
+    def _shows_tokens(self, rows: Rows) -> bool:
+        """The tokens of a stream are only those read so far, and a transform may give others each time."""
+        return self._method.shows_tokens(rows) and not (rows.is_stream or rows.is_transformed)
 
     def _encode(self, rows: Rows, title: str | None) -> Split:
         args = self._method.args
@@ -114,3 +174,7 @@ class Splits:
         check_fit(split, self._models.learner, self._method.args)
         if self._models.critic:
             refuse_media(split)
+
+
+def _has_transform(dataset: Any) -> bool:
+    return isinstance(format := getattr(dataset, "format", None), dict) and format["type"] == "custom"

@@ -4,34 +4,33 @@ import copy
 import io
 import math
 import os
+import weakref
 from collections.abc import Iterable
 from contextlib import redirect_stdout
-from functools import cached_property
+from functools import cached_property, partial
 from inspect import signature
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any
 
 import transformers
-from transformers import TrainerControl, TrainerState, trainer_pt_utils
-from transformers.trainer_utils import TrainOutput
+from transformers import EvalPrediction, trainer_pt_utils
+from transformers.trainer_utils import PredictionOutput, TrainOutput
 
 from burnish.chat import Chat
 from burnish.chat.loading import name_of
 from burnish.configs.loading import context_length, load_chat
 from burnish.configs.unknown import checking_keywords
-from burnish.data import as_rows
 from burnish.distributed.collectives import together
 from burnish.distributed.mesh import Mesh
 from burnish.distributed.world import ALONE, world
 from burnish.errors import InputError
 from burnish.learner import Learner
-from burnish.model.load import has_adapter
 from burnish.runtime.logs import log, warn_once
 from burnish.runtime.progress import moving_weights
 from burnish.runtime.terminal import forgiving, say
 from burnish.trainers import description, unserved
-from burnish.trainers.accelerator import Accelerator
-from burnish.trainers.loading import load_learner, set_rewards
+from burnish.trainers.loading import load_learner
+from burnish.trainers.members import TrainerMembers
 from burnish.trainers.method import Config, Method, Models
 from burnish.trainers.optimizers import Optimization, Optimizers, Recipe
 from burnish.trainers.splits import Splits
@@ -39,7 +38,7 @@ from burnish.training.callbacks import Callbacks
 from burnish.training.checkpoint.checkpoints import require_writable
 from burnish.training.checkpoint.resuming import Resumption
 from burnish.training.evaluation import Evaluator
-from burnish.training.export.publisher import Publisher
+from burnish.training.export.publisher import OwnSave, Publisher
 from burnish.training.export.writer import ModelWriter, taught_stops, taught_variables
 from burnish.training.interruptions import Signals
 from burnish.training.loop import Loop
@@ -49,14 +48,11 @@ from burnish.training.run_callback import prepare_callbacks
 from burnish.training.split import by_title
 
 
-class Trainer(Generic[Config]):
+class Trainer(TrainerMembers[Config]):
     """Trains `model` (a name, a folder or an object) by `method`.
 
     Each of TRL's trainers is a subclass whose constructor has TRL's signature and builds the method.
     """
-
-    _is_built = _is_training = False
-    _overridable = frozenset(unserved.OVERRIDABLE.split())  # TRL's methods that a program may override or assign
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -87,7 +83,8 @@ class Trainer(Generic[Config]):
         self._splits = Splits(method, train_dataset, eval_dataset)
         self._optimizations = {"": Optimization(args, *optimizers, recipe=optimizer_cls_and_kwargs)}
         require_writable(Path(args.output_dir))
-        self._callbacks = Callbacks(args, callbacks or ())
+        trainer = weakref.proxy(self)  # so that deleting the trainer frees its memory at once
+        self._callbacks = Callbacks(args, callbacks or (), lambda entry: trainer.log(entry))
 
         self.chat: Chat = load_chat(model, args, processing_class)
         method.context_length = context_length(model, args)
@@ -132,13 +129,15 @@ class Trainer(Generic[Config]):
         unserved.warn_of_late_options(self._first_args, self.args)
         if self._splits.train is None:
             raise InputError("train_dataset is missing, so this trainer can only evaluate. Make one that has it.")
-        self._check_evaluation(self.eval_dataset)
-        self._is_training = True
-        try:
-            with self._method.connected(self._models):
-                summary = self._build_run(resume_from_checkpoint).train()
-        finally:
-            self._is_training = False
+        self._check_evaluation(self._splits.held_out.datasets)
+        self._require_own_model()
+        with self._method.connected(self._models):
+            run = self._build_run(resume_from_checkpoint)
+            self._is_training = True
+            try:
+                summary = run.train()
+            finally:
+                self._is_training = False
         return TrainOutput(self.state.global_step, summary["train_loss"], summary)
 
     @forgiving()
@@ -149,19 +148,9 @@ class Trainer(Generic[Config]):
 
         `ignore_keys` has no effect: the logits are the only output that reaches `compute_metrics`.
         """
-        args, method = self.args, self._method
-        args.validate()
-        self._check_evaluation(self.eval_dataset)
-        evaluator = Evaluator(
-            make_algorithm=lambda split: method.algorithm(split, self._models),
-            learner=self.learner,
-            callbacks=self._callbacks,
-            predictions=self._predictions(),
-            seed=args.seed,
-            show_bar=args.shows_bars,
-        )
+        evaluator = self._evaluator(self.compute_metrics)
         metrics: dict[str, float] = {}
-        with method.connected(self._models):
+        with self._method.connected(self._models):
             chosen = self._splits.held_out.chosen(eval_dataset)
             self.learner.refresh()  # once, since every copy of the weights is brought up to date after it
             for suffix, split in chosen:
@@ -169,11 +158,34 @@ class Trainer(Generic[Config]):
         return metrics
 
     @forgiving()
-    def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
+    def predict(
+        self, test_dataset: Any, ignore_keys: list[str] | None = None, metric_key_prefix: str = "test"
+    ) -> PredictionOutput:
+        """Score these rows as `evaluate` does, but log nothing, and also return what `compute_metrics` is given."""
+        kept = [EvalPrediction(None, None)]
+
+        def keep(found: EvalPrediction) -> Any:
+            kept.append(found)
+            return self.compute_metrics(found) if self.compute_metrics else {}
+
+        evaluator = self._evaluator(self.compute_metrics if self.args.batch_eval_metrics else keep)
+        with self._method.connected(self._models):
+            [(_, split), *others] = self._splits.held_out.chosen(test_dataset)
+            if others:
+                raise InputError("predict takes one dataset. Call it once for each.")
+            self.learner.refresh()
+            metrics = evaluator.score(split, metric_key_prefix)
+        self._callbacks.fire("on_predict", metrics)
+        labels = kept[-1].label_ids
+        return PredictionOutput(kept[-1].predictions, None if isinstance(labels, tuple) else labels, metrics)
+
+    @forgiving()
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
         """Save the weights or the adapter, with the tokenizer, for plain transformers and peft to load."""
+        folder = Path(self.args.output_dir if output_dir is None else output_dir).expanduser()
         # A script may call this on the first rank alone.
         with Signals(ALONE), moving_weights("saving", show_bar=self.args.shows_bars):
-            self._publisher.save_model(Path(self.args.output_dir if output_dir is None else output_dir).expanduser())
+            self._publisher.save_model(folder, may_push=not _internal_call)
 
     def save_state(self) -> None:
         """Write `state` to trainer_state.json in output_dir."""
@@ -214,132 +226,16 @@ class Trainer(Generic[Config]):
         """
         self.describe_model(**kwargs)
         place = {"token": token, "revision": revision, "private": private}
-        return self._publisher.push_to_hub(commit_message, blocking, lambda: self.create_model_card(**kwargs), **place)
+        write_card = partial(self.create_model_card, **kwargs)
+        return self._publisher.push_to_hub(commit_message, blocking, write_card, self._own_save(), **place)
 
     def end(self) -> None:
         """Wait for every rank, as a script's last call. `report_to` integrations close themselves."""
         world().barrier()
 
-    def add_callback(self, callback: Any) -> None:
-        """Add a `TrainerCallback`, or an instance of a class of them."""
-        self._callbacks.handler.add_callback(callback)
-
-    def pop_callback(self, callback: Any) -> Any:
-        """Remove and return this callback, or the first of this class. None if there is none."""
-        return self._callbacks.handler.pop_callback(callback)
-
-    def remove_callback(self, callback: Any) -> None:
-        self._callbacks.handler.remove_callback(callback)
-
-    def is_world_process_zero(self) -> bool:
-        return self.accelerator.is_main_process
-
-    def is_local_process_zero(self) -> bool:
-        return self.accelerator.is_local_main_process
-
-    # TRL's attributes. `__setattr__` refuses those that have no setter here.
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if self._is_built:
-            unserved.refuse_assignment(type(self), self.args, name, value, during_run=self._is_training)
-        elif name in (*unserved.READ_AS_A_RUN_BEGINS, "eval_dataset"):
-            return  # A subclass sets it before the constructor, which replaces it, as in TRL.
-        super().__setattr__(name, value)
-
-    @property
-    def model(self) -> Any:
-        return self.learner.model
-
-    @property
-    def processing_class(self) -> Any:
-        return self.chat.processing_class
-
-    @property
-    def state(self) -> TrainerState:
-        return self._callbacks.state
-
-    @property
-    def control(self) -> TrainerControl:
-        return self._callbacks.control
-
-    @property
-    def accelerator(self) -> Accelerator:
-        return Accelerator(self.learner.policy.device)
-
-    @property
-    def hub_model_id(self) -> str | None:
-        return self._publisher.hub_model_id
-
-    @property
-    def args(self) -> Config:
-        return self._method.args
-
-    @args.setter
-    def args(self, args: Any) -> None:
-        self._method.args = self._callbacks.args = type(self.args).from_arguments(args)
-
-    @property
-    def train_dataset(self) -> Any:
-        return self._splits.train_dataset
-
-    @train_dataset.setter
-    def train_dataset(self, dataset: Any) -> None:
-        split = None if dataset is None else self._splits.prepare(as_rows(dataset))
-        if split and has_adapter(self.model) and not taught_stops(self.chat, split.examples) <= self._stops:
-            raise InputError(
-                "train_dataset ends its answers with another stop token than the rows that the adapter was made for. "
-                "Build a new trainer with it."
-            )
-        if split:
-            self._publisher.writer.template_variables = taught_variables(split)
-        self._splits.train_dataset, self._splits.train = dataset, split
-
-    @property
-    def eval_dataset(self) -> Any:
-        return self._splits.held_out.datasets
-
-    @eval_dataset.setter
-    def eval_dataset(self, datasets: Any) -> None:
-        self._splits.held_out.datasets = datasets
-
-    @property
-    def reward_funcs(self) -> tuple[Any, ...]:
-        """A tuple, since a change in place would go unnoticed."""
-        rewards = self._method.rollouts.rewards
-        return tuple(rewards.funcs) if rewards else ()
-
-    @reward_funcs.setter
-    def reward_funcs(self, reward_funcs: Any) -> None:
-        rollouts = self._method.rollouts
-        if (earlier := rollouts.rewards) is None:
-            raise InputError(f"reward_funcs cannot be assigned, since {self._method.name} learns from no reward.")
-        try:
-            set_rewards(rollouts, self.args, reward_funcs)
-            for split in filter(None, (self._splits.train, *self._splits.held_out.prepared.values())):
-                rollouts.check_rewards(split.prompts)
-        except BaseException:
-            rollouts.rewards = earlier
-            raise
-
-    @property
-    def optimizer(self) -> Any:
-        return self._optimizations[""].optimizer
-
-    @optimizer.setter
-    def optimizer(self, optimizer: Any) -> None:
-        self._optimizations[""].optimizer = optimizer
-
-    @property
-    def lr_scheduler(self) -> Any:
-        return self._optimizations[""].scheduler
-
-    @lr_scheduler.setter
-    def lr_scheduler(self, scheduler: Any) -> None:
-        self._optimizations[""].scheduler = scheduler
-
     def _config(self, config_class: type[Config], model: Any, args: Any, **refused: Any) -> Config:
         """`args` as a checked config, or the default one. `refused` are TRL's arguments that must be left out."""
-        unserved.refuse_overrides(type(self))
+        unserved.refuse_overrides(type(self), self._overridable)
         unserved.refuse_arguments(**refused)
         if args is None:
             method_name = config_class.__name__.removesuffix("Config")
@@ -363,8 +259,6 @@ class Trainer(Generic[Config]):
         given = description.describe_run(method, split, models, self._first_digests)
         if resumption:
             resumption.check(given, split, models.trained)
-            for optimization in self._optimizations.values():
-                optimization.forget()
             if args.ignore_data_skip:
                 log.info("ignore_data_skip has no effect: going to the saved place in the data takes no time.")
         self._callbacks.reset()
@@ -374,6 +268,9 @@ class Trainer(Generic[Config]):
         algorithm = method.algorithm(split, models)
         method.before_run(split, self._splits.held_out, models)
         max_steps = self._max_steps(algorithm.steps_per_epoch)
+        for optimization in self._optimizations.values():
+            optimization.begin_run(resumed=resumption is not None)
+        self.create_optimizer_and_scheduler(num_training_steps=max_steps)
         schedules = {
             name: self._optimizations[name].schedule(learner, args, max_steps)
             for name, learner in models.trained.items()
@@ -399,10 +296,26 @@ class Trainer(Generic[Config]):
             save_only_model=bool(args.save_only_model),
             restore_callback_states=bool(args.restore_callback_states_from_checkpoint),
             publisher=self._publisher,
+            own_save=self._own_save(),
             evaluate=self._evaluate_in_training,
             description=given,
             resumption=resumption,
         )
+
+    def _own_save(self) -> OwnSave | None:
+        """A program's override of `save_model`, which writes checkpoints and uploads as it does in TRL."""
+        if getattr(self.save_model, "__func__", None) is Trainer.save_model:
+            return None
+        parameters = signature(self.save_model).parameters.values()
+        is_told = any(each.name == "_internal_call" or each.kind is each.VAR_KEYWORD for each in parameters)
+        return partial(self.save_model, _internal_call=True) if is_told else self.save_model
+
+    def _require_own_model(self) -> None:
+        if self.model is not self.learner.model:
+            raise InputError(
+                "trainer.model was replaced, so this trainer can only save and push it. To train or evaluate that "
+                "model, give it to a new trainer."
+            )
 
     @cached_property
     def _first_digests(self) -> dict[str, str]:
@@ -417,7 +330,7 @@ class Trainer(Generic[Config]):
         return max_steps
 
     def _evaluate_in_training(self) -> dict[str, float]:
-        if self.eval_dataset is None:
+        if self._splits.held_out.datasets is None:
             warn_once("A callback set should_evaluate, but there is no eval_dataset.")
             return {}
         return self.evaluate()
@@ -441,12 +354,25 @@ class Trainer(Generic[Config]):
         elif args.batch_eval_metrics and "compute_result" not in signature(self.compute_metrics).parameters:
             raise InputError("batch_eval_metrics needs compute_metrics to take compute_result. Add that parameter.")
 
-    def _predictions(self) -> Predictions | None:
+    def _evaluator(self, compute_metrics: Any) -> Evaluator:
+        self.args.validate()
+        self._check_evaluation(self._splits.held_out.datasets)
+        self._require_own_model()
+        return Evaluator(
+            make_algorithm=lambda split: self._method.algorithm(split, self._models),
+            learner=self.learner,
+            callbacks=self._callbacks,
+            predictions=self._predictions(compute_metrics),
+            seed=self.args.seed,
+            show_bar=self.args.shows_bars,
+        )
+
+    def _predictions(self, compute_metrics: Any) -> Predictions | None:
         args, spec = self.args, self._method.predictions
-        if self.compute_metrics is None or spec is None or args.prediction_loss_only:
+        if compute_metrics is None or spec is None or args.prediction_loss_only:
             return None
         return Predictions(
-            compute_metrics=self.compute_metrics,
+            compute_metrics=compute_metrics,
             preprocess=self.preprocess_logits_for_metrics,
             spec=spec,
             batch_size=args.per_device_eval_batch_size,

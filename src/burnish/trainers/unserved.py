@@ -9,15 +9,23 @@ from typing import Any
 
 import transformers
 
+from burnish.configs.base import ReferenceOptions
 from burnish.errors import InputError
 from burnish.runtime.logs import warn_once
 
-_OWN_LOSS = "Write the loss as a burnish.Method, or as a loop on burnish.Learner."
+_OWN_LOSS = "Only SFTTrainer serves it. Write the loss as a burnish.Method, or as a loop on burnish.Learner."
+_OWN_TRAINING = "Write a change to the training as a burnish.Method or on burnish.Learner, or as a TrainerCallback."
 _REMEDIES = {
-    "data_collator": "burnish builds its own batches. Prepare the rows beforehand, or give formatting_func.",
+    "data_collator": "Only SFTTrainer serves it, since other trainers pad no batches. Prepare the rows beforehand.",
+    "compute_loss": _OWN_LOSS,
     "compute_loss_func": _OWN_LOSS,
+    "hyperparameter_search": "Build one trainer for each trial.",
     "trial": "Build one trainer for each trial.",
 }
+_REMEDIES |= dict.fromkeys(
+    ["get_eval_dataloader", "get_test_dataloader", "get_train_dataloader"],
+    "Training reads no dataloader. Prepare the rows beforehand, and see their tokens with `burnish inspect`.",
+)
 
 # What TRL's trainers add to the methods of transformers' Trainer.
 _TRL_METHODS = {
@@ -73,31 +81,45 @@ _OWN_METHODS = {
 
 
 # The attributes that TRL's trainers read as they train, beside their methods.
-_ATTRIBUTES = """aux_loss_coef aux_loss_enabled calculate_KL callback_handler chat_template compute_loss_func control
-    current_flos data_collator deepspeed hp_name hp_search_backend hub_model_id is_in_train label_smoother loss_types
-    maybe_activation_offload_context model model_accepts_loss_kwargs model_init model_wrapped neftune_noise_alpha
-    optimizer_cls_and_kwargs precompute_ref_logps processing_class state"""
+_ATTRIBUTES = """aux_loss_coef aux_loss_enabled calculate_KL chat_template compute_loss_func current_flos data_collator
+    gather_function label_smoother loss_is_scaled_for_ga loss_types maybe_activation_offload_context
+    place_model_on_device precompute_ref_logps"""
+# Those that tell of features which burnish never uses, so that their values are known.
+_CONSTANTS: dict[str, Any] = {"model_accepts_loss_kwargs": True}
+_CONSTANTS |= dict.fromkeys(["deepspeed", "hp_name", "hp_search_backend", "model_init"])
+_CONSTANTS |= dict.fromkeys(["is_deepspeed_enabled", "is_distributed_loading_by_transformers"], False)
+_CONSTANTS |= dict.fromkeys(["is_fsdp_xla_enabled", "is_fsdp_xla_v1_enabled", "is_fsdp_xla_v2_enabled"], False)
+_CONSTANTS |= {"is_model_parallel": False}
+# Programs set these to get an evaluation loss, which burnish always gives.
+_NEEDLESS = {"can_return_loss": True, "label_names": ("labels",)}
 # Those that only some read: if they sample, if their constructor takes one of that name, or if their config has one.
 _OF_SAMPLING = """continuous_batching_config environment_factories environments eos_token_ids epsilon_low
-    generation_config num_generations ref_model reward_func_names rollout_queue rollout_worker
-    teacher_context_builder teacher_models vllm_generation weight_transfer"""
-_OF_THE_CONSTRUCTOR = """group_filter_func model optimizer_cls_and_kwargs processing_class ref_model reward_model
-    reward_processing_classes rollout_func teacher_model tools value_model"""
+    generation_config num_generations ref_model rollout_queue rollout_worker teacher_context_builder teacher_models
+    vllm_generation weight_transfer"""
+_OF_THE_CONSTRUCTOR = """group_filter_func processing_class ref_model reward_model reward_processing_classes
+    rollout_func teacher_model tools value_model"""
 _OF_THE_CONFIG = """alpha beta chat_template_kwargs completion_only_loss cpo_alpha desirable_weight entropy_coef
-    epsilon_high f_alpha_divergence_coef f_divergence_type generate_during_eval generate_from_teacher
-    generation_kwargs importance_sampling_level is_encoder_decoder label_smoothing ld_alpha lmbda log_completions
-    log_multimodal log_unique_prompts loss_type loss_weights mask_truncated_completions max_completion_length
-    max_length max_prompt_length max_tool_calling_iterations min_p multi_objective_aggregation normalize_advantages
-    num_completions_to_print num_generations num_generations_eval num_iterations num_loss_tokens_to_skip
-    off_policy_mask_threshold pad_to_multiple_of padding_value repetition_penalty reward_clip_range reward_weights
-    router_aux_loss_coef scale_rewards seq_kd shuffle_dataset simpo_gamma temperature top_entropy_quantile top_k
-    top_p undesirable_weight use_adaptive_entropy use_teacher_server use_transformers_continuous_batching use_vllm
-    use_weighting vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min
-    vllm_importance_sampling_correction vllm_importance_sampling_mode vllm_mode"""
+    epsilon_high f_alpha_divergence_coef f_divergence_type generate_during_eval generate_from_teacher generation_kwargs
+    importance_sampling_level is_encoder_decoder label_smoothing ld_alpha lmbda log_completions log_multimodal
+    log_unique_prompts loss_type loss_weights mask_truncated_completions max_completion_length max_length
+    max_prompt_length max_tool_calling_iterations min_p multi_objective_aggregation neftune_noise_alpha
+    normalize_advantages num_completions_to_print num_generations num_generations_eval num_iterations
+    num_loss_tokens_to_skip off_policy_mask_threshold pad_to_multiple_of padding_free padding_value repetition_penalty
+    reward_clip_range reward_weights router_aux_loss_coef scale_rewards seq_kd shuffle_dataset simpo_gamma temperature
+    top_entropy_quantile top_k top_p undesirable_weight use_adaptive_entropy use_teacher_server
+    use_transformers_continuous_batching use_vllm use_weighting vllm_gpu_memory_utilization
+    vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min vllm_importance_sampling_correction
+    vllm_importance_sampling_mode vllm_mode vllm_tensor_parallel_size"""
+# Of those, the ones that TRL's attribute holds in another form than the option, or with its default filled in.
+_RESOLVED = """chat_template_kwargs completion_only_loss epsilon_high generation_kwargs is_encoder_decoder loss_weights
+    max_length max_tool_calling_iterations num_generations_eval pad_to_multiple_of padding_value reward_weights
+    router_aux_loss_coef"""
 # The methods that every trainer calls wherever TRL's does, or that neither calls.
-OVERRIDABLE = """add_callback create_model_card end evaluate is_local_process_zero is_world_process_zero log_metrics
-    pop_callback push_to_hub remove_callback save_metrics save_model save_state train"""
-READ_AS_A_RUN_BEGINS = ("args", "train_dataset", "reward_funcs", "optimizer", "lr_scheduler")
+OVERRIDABLE = """add_callback create_model_card create_optimizer create_optimizer_and_scheduler create_scheduler end
+    evaluate get_decay_parameter_names get_learning_rates get_num_trainable_parameters get_optimizer_cls_and_kwargs
+    get_optimizer_group is_local_process_zero is_world_process_zero log log_metrics metrics_format pop_callback predict
+    push_to_hub remove_callback save_metrics save_model save_state train"""
+READ_AS_A_RUN_BEGINS = ("args", "model", "model_wrapped", "train_dataset", "reward_funcs", "optimizer", "lr_scheduler")
 # The options that are read once, as the models, the tokenizer and the trackers are set up.
 _READ_BY_THE_CONSTRUCTOR = """activation_checkpointing bf16 chat_template_kwargs chat_template_path disable_dropout
     deepspeed eos_token fsdp fsdp_config gradient_checkpointing layout learner_backend micro_batch_tokens
@@ -105,8 +127,8 @@ _READ_BY_THE_CONSTRUCTOR = """activation_checkpointing bf16 chat_template_kwargs
     use_cpu"""
 
 
-class AssignmentError(InputError, AttributeError):
-    """An attribute of a trainer was assigned that burnish would not read."""
+class MemberError(InputError, AttributeError):
+    """A member of TRL's trainer was read that burnish's lacks, or assigned where burnish would not read it."""
 
 
 def refuse_arguments(**arguments: Any) -> None:
@@ -115,15 +137,38 @@ def refuse_arguments(**arguments: Any) -> None:
             raise InputError(f"{name} is not supported. {_REMEDIES[name]}")
 
 
-def refuse_overrides(trainer_class: type) -> None:
+def refuse_overrides(trainer_class: type, overridable: frozenset[str]) -> None:
     """Refuse a subclass with a method that TRL would call and burnish never will."""
     ours = _our_base(trainer_class)
-    for name in sorted(trl_methods(ours) - ours._overridable):
+    for name in sorted(trl_methods(ours) - overridable):
         if getattr(trainer_class, name, None) is not getattr(ours, name, None):
-            raise InputError(
-                f"{trainer_class.__name__} overrides {name}, which burnish never calls. Write a change to the "
-                "training as a burnish.Method or on burnish.Learner, and logging as a TrainerCallback."
-            )
+            remedy = _REMEDIES.get(name, _OWN_TRAINING)
+            raise InputError(f"{trainer_class.__name__} overrides {name}, which this trainer never calls. {remedy}")
+
+
+def read(trainer_class: type, args: Any, name: str) -> Any:
+    """Answer for an attribute that the trainer does not define: with an option or a constant, or with the remedy."""
+    ours = _our_base(trainer_class)
+    if name in _CONSTANTS | _NEEDLESS:
+        return (_CONSTANTS | _NEEDLESS)[name]
+    if name in _OF_THE_CONFIG.split() and hasattr(args, name):
+        if name not in _RESOLVED.split():
+            return getattr(args, name)
+        remedy = f"Read trainer.args.{name}."
+    elif name in trl_methods(ours):
+        remedy = _REMEDIES.get(name, _OWN_TRAINING)
+    elif name in _OF_THE_CONSTRUCTOR.split() and _takes(ours, name):
+        remedy = "Keep what you gave to the constructor."
+    elif _is_attribute(ours, name):
+        remedy = _REMEDIES.get(name, "Read the options in trainer.args, or the run's progress in trainer.state.")
+    else:
+        raise AttributeError(f"{trainer_class.__name__!r} object has no attribute {name!r}")
+    raise MemberError(f"trainer.{name} is not served. {remedy}")
+
+
+def has_reference(trainer_class: type, args: Any) -> bool:
+    """Whether TRL's trainer has a `ref_model`. On any other, a program may keep its own under that name."""
+    return _takes(_our_base(trainer_class), "ref_model") or isinstance(args, ReferenceOptions)
 
 
 def refuse_assignment(trainer_class: type, args: Any, name: str, value: Any, *, during_run: bool) -> None:
@@ -131,24 +176,22 @@ def refuse_assignment(trainer_class: type, args: Any, name: str, value: Any, *, 
     ours = _our_base(trainer_class)
     if name in READ_AS_A_RUN_BEGINS and during_run:
         remedy = "A run reads it as it begins. Assign it between two calls of train()."
-    elif _is_assignable(ours, name):
+    elif _is_assignable(ours, name) or (name in _CONSTANTS and value is _CONSTANTS[name]):
         remedy = ""
     elif name in trl_methods(ours):
-        remedy = (
-            "burnish never calls it. Write a change to the training as a burnish.Method, and logging as a callback."
-        )
+        remedy = _REMEDIES.get(name, f"burnish never calls it. {_OWN_TRAINING}")
     elif name in _REMEDIES.keys() & _ATTRIBUTES.split():
         remedy = "" if value is None else _REMEDIES[name]
     elif name in _OF_THE_CONFIG.split() and hasattr(args, name):
         remedy = "" if value is getattr(args, name) else f"Set {name} in the config of a new trainer."
     elif name in _OF_THE_CONSTRUCTOR.split() and _takes(ours, name):
         remedy = "Give it to a new trainer."
-    elif name in _ATTRIBUTES.split() or (name in _OF_SAMPLING.split() and _takes(ours, "rollout_func")):
+    elif _is_attribute(ours, name) or name in _CONSTANTS or isinstance(getattr(ours, name, None), property):
         remedy = "burnish does not read it. Use the config, the trainer's arguments or a TrainerCallback."
     else:
         remedy = ""
     if remedy:
-        raise AssignmentError(f"trainer.{name} cannot be assigned. {remedy}")
+        raise MemberError(f"trainer.{name} cannot be assigned. {remedy}")
 
 
 def warn_of_late_options(built_with: Any, args: Any) -> None:
@@ -169,7 +212,11 @@ def _is_assignable(ours: Any, name: str) -> bool:
         return False
     if isinstance(member := getattr(ours, name), property):
         return member.fset is not None
-    return name in ours._overridable or not callable(member)
+    return not callable(member)
+
+
+def _is_attribute(ours: Any, name: str) -> bool:
+    return name in _ATTRIBUTES.split() or (name in _OF_SAMPLING.split() and _takes(ours, "rollout_func"))
 
 
 def _our_base(trainer_class: type) -> Any:

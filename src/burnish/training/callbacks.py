@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
 from importlib import import_module
-from itertools import chain, pairwise
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from transformers import DefaultFlowCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import DefaultFlowCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks
 from transformers.trainer_callback import CallbackHandler
 
@@ -25,12 +25,16 @@ from burnish.training.monitoring.metrics import Outcome
 from burnish.training.monitoring.record import Recorder
 
 _REQUESTS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
+_LIBRARIES = ("transformers.", "burnish.")  # whose callbacks change neither the weights nor the gradient
 
 
 class Callbacks:
-    """The callbacks of one trainer, and the `state` and `control` that they share."""
+    """The callbacks of one trainer, and the `state` and `control` that they share.
 
-    def __init__(self, args: TrainingArguments, callbacks: Iterable[Any]) -> None:
+    `log` is the trainer's method, which a program may have overridden. It hands an entry on to `report`.
+    """
+
+    def __init__(self, args: TrainingArguments, callbacks: Iterable[Any], log: Callable[[Any], object]) -> None:
         try:
             with own_streams():
                 named = get_reporting_integration_callbacks(args.report_to)
@@ -41,18 +45,28 @@ class Callbacks:
         self.handler = CallbackHandler([DefaultFlowCallback, *reporters, *callbacks], None, None, None, None)
         self.state, self.control = _with_rank(TrainerState()), TrainerControl()
         self.recorder: Recorder | None = None  # of the latest run, which later evaluations belong to as well
-        self._flops_per_token = 0
+        self.may_edit = False  # whether any rank has had a callback of the program's own in this run
+        self._log, self._flops_per_token = log, 0
 
     def fire(self, event: str, *arguments: Any) -> None:
+        with user_code(world()):
+            self._fire_here(event, *arguments)
+
+    def _fire_here(self, event: str, *arguments: Any) -> None:
         # W&B records the command line of the process that starts a run, so its secrets are hidden.
-        with user_code(world()), _replaced(sys, "argv", sys.argv[:1] + _redacted_flags(tuple(sys.argv[1:]))):
+        with _replaced(sys, "argv", sys.argv[:1] + _redacted_flags(tuple(sys.argv[1:]))):
             self.control = getattr(self.handler, event)(self.args, self.state, self.control, *arguments)
 
     def agree(self) -> None:
         """Make what a callback has asked for on any rank the request of all."""
-        asked = world().gather([name for name in _REQUESTS if getattr(self.control, name)])
-        for name in chain(*asked):
-            setattr(self.control, name, True)
+        for asked, has_own in world().gather(([n for n in _REQUESTS if getattr(self.control, n)], self._has_own())):
+            self.may_edit |= has_own
+            for name in asked:
+                setattr(self.control, name, True)
+
+    def _has_own(self) -> bool:
+        kinds = map(type, self.handler.callbacks)
+        return any(kind is TrainerCallback or not kind.__module__.startswith(_LIBRARIES) for kind in kinds)
 
     def initialize(self, model: Any, processing_class: Any, optimizer: Any, lr_scheduler: Any) -> None:
         """Give the callbacks what they receive with every event, once the model is loaded."""
@@ -71,6 +85,7 @@ class Callbacks:
         self.state.max_steps, self.state.num_train_epochs = max_steps, num_epochs
         self.state.compute_steps(self.args, max_steps)
         self._flops_per_token = 6 * self.handler.model.num_parameters(exclude_embeddings=True)
+        self.may_edit = any(world().gather(self._has_own()))
         self.fire("on_train_begin")
 
     def end(self, export: Callable[[Path], object]) -> None:
@@ -93,7 +108,6 @@ class Callbacks:
         # The learner takes a step whole, so the events between its accumulation steps all come at the end.
         for _ in range(self.args.gradient_accumulation_steps - 1):
             self.fire("on_substep_end")
-        self.fire("on_pre_optimizer_step")
 
     def end_step(self, outcome: Outcome, *, ends_epoch: bool) -> None:
         self.state.global_step += 1
@@ -109,15 +123,22 @@ class Callbacks:
             )
 
     def log(self, metrics: dict[str, float]) -> dict[str, float]:
-        """Add an entry to the history and report it. Returns the entry as the callbacks left it."""
+        """Log one of the run's own entries, on all ranks. Returns it as the trainer and the callbacks left it."""
         entry: dict[str, float] = without_secrets(metrics) | {"epoch": self.state.epoch}
-        if self.args.include_num_input_tokens_seen != "no":
-            entry["num_input_tokens_seen"] = self.state.num_input_tokens_seen
-        self.state.log_history.append(entry | {"step": self.state.global_step})
-        self.fire("on_log", entry)
+        with user_code(world()):
+            self._log(entry)
+        self.control.should_log = False  # also if an override has kept the entry from the callbacks
         if self.recorder:
             self.recorder.log(self.state.global_step, entry)
         return entry
+
+    def report(self, entry: dict[str, float]) -> None:
+        """Add an entry to the history, and give it to the callbacks. A program may do this on one rank alone."""
+        entry["epoch"] = self.state.epoch
+        if self.args.include_num_input_tokens_seen != "no":
+            entry["num_input_tokens_seen"] = self.state.num_input_tokens_seen
+        self.state.log_history.append(entry | {"step": self.state.global_step})
+        self._fire_here("on_log", entry)
 
 
 def _with_rank(state: TrainerState) -> TrainerState:

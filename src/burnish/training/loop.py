@@ -10,6 +10,7 @@ from functools import partial
 
 from burnish.algorithms.base import Algorithm, Step, WeightSync
 from burnish.distributed.world import world
+from burnish.learner.gradients import total_norm
 from burnish.learner.learner import Learner, Result
 from burnish.rollouts.rollouts import Rollouts
 from burnish.runtime.logs import log
@@ -19,6 +20,7 @@ from burnish.runtime.serialization import State
 from burnish.training.callbacks import Callbacks
 from burnish.training.checkpoint.marker import Checkpoint
 from burnish.training.interruptions import Rescue, Signals, stop_message
+from burnish.training.model_edits import take_up_edits, warn_of_edits
 from burnish.training.monitoring.health import Failures
 from burnish.training.monitoring.metrics import Meter, Outcome
 from burnish.training.monitoring.progress import TrainingProgress
@@ -79,6 +81,7 @@ class Loop:
         num_epochs = math.ceil(self.settings.max_steps / self.algorithm.steps_per_epoch)
         with self._preserve_rng(self.num_steps > 0):
             self.callbacks.begin(self.settings.max_steps, num_epochs)
+        warn_of_edits(self.learner)
 
     def start(self, evaluate: Callable[[], dict[str, float]], save: Callable[[bool, bool], Checkpoint]) -> None:
         """Show the bar and run any first evaluation. There is nothing to lose yet, so a signal acts at once.
@@ -149,15 +152,19 @@ class Loop:
         with self._undone_on_error():
             self.callbacks.fire("on_step_begin")
             start = time.perf_counter()
+            if self.callbacks.may_edit:
+                take_up_edits(self.learner)
             step = self._next_step(self.num_steps)
             result = self.learner.forward_backward(step.units, step.loss)
             self.callbacks.end_backward()
+            grad_norm = self._finish_gradient()
         self._rescue.obstacle = "the error came in the middle of the next update"
-        update = {"learning_rate": float(self.learner.optimizer.param_groups[0]["lr"])}
-        update |= self.learner.optim_step(max_grad_norm=self.settings.max_grad_norm)
+        update = {"learning_rate": float(self.learner.optimizer.param_groups[0]["lr"]), "grad_norm": grad_norm}
+        self.learner.apply_gradient(grad_norm)
         try:
             self.callbacks.fire("on_optimizer_step")
         finally:
+            self.learner.zero_grad()
             outcome = self._after_update(step, result, update, start)
             self._meter.add(outcome)
             self._failures.add(outcome, step.groups)
@@ -166,6 +173,16 @@ class Loop:
             self._rescue.num_steps, self._rescue.obstacle = self.num_steps, None
             self.callbacks.end_step(outcome, ends_epoch=ends_epoch)
         self._failures.check(self.num_steps, has_sampled=bool(step.groups))
+
+    def _finish_gradient(self) -> float:
+        """Clip the gradient, and then let callbacks edit it, as transformers does. Returns its norm before either."""
+        norm = self.learner.clip_gradient(self.settings.max_grad_norm)
+        self.callbacks.fire("on_pre_optimizer_step")
+        if not self.callbacks.may_edit:
+            return norm
+        # Whether the step is skipped depends on the gradient as they have left it.
+        edited = float(total_norm(self.learner.policy, self.learner.mesh))
+        return norm if math.isfinite(norm + edited) else edited
 
     def _next_step(self, number: int) -> Step:
         if (prefetcher := self.algorithm.prefetcher) is None:

@@ -19,7 +19,7 @@ from burnish.training.checkpoint.checkpoints import Checkpoints
 from burnish.training.checkpoint.marker import Checkpoint
 from burnish.training.checkpoint.resuming import RUN_FILE, Resumption, run_state
 from burnish.training.checkpoint.trainer_state import has_stopped_early, write_trainer_state
-from burnish.training.export.publisher import Publisher
+from burnish.training.export.publisher import OwnSave, Publisher
 from burnish.training.loop import Loop
 from burnish.training.schedule import follows_metric
 
@@ -35,6 +35,7 @@ class Run:
     save_only_model: bool
     restore_callback_states: bool
     publisher: Publisher
+    own_save: OwnSave | None
     evaluate: Callable[[], dict[str, float]]
     description: State  # what the run was given, in plain values, so that a resumed run can tell what has changed
     resumption: Resumption | None
@@ -100,7 +101,7 @@ class Run:
         resumable = (interrupted or not self.save_only_model) and self._optimizers_can_be_stored()
 
         def write(folder: Path) -> None:
-            self.publisher.writer.write(folder, world(), home=self.output_dir, optimizer=resumable)
+            self.publisher.write_checkpoint(folder, self.own_save, optimizer=resumable)
             on_first(world(), lambda: write_trainer_state(callbacks.state, callbacks.handler.callbacks, folder))
             if resumable:
                 state = self.description | run_state(self.loop)

@@ -129,7 +129,7 @@ def read_parquet(path: Path, name: str) -> Any:
     try:
         with path.open("rb") as packed:
             source = pyarrow.parquet.ParquetFile(packed)
-            return _mapped_dataset(source.schema_arrow, source.iter_batches(_BATCH_SIZE), "parquet")
+            return mapped_dataset(source.schema_arrow, source.iter_batches(_BATCH_SIZE), "parquet")
     except (pyarrow.ArrowException, ValueError, RecursionError) as error:
         raise InputError(f"Cannot read {name} as Parquet: {' '.join(str(error).split())}") from error
 
@@ -150,7 +150,7 @@ def to_dataset(rows: Rows, *, streaming: bool) -> Any:
         raise InputError(f"Cannot join datasets: {first_line(error)} Keep the same columns of each.") from error
 
 
-def _mapped_dataset(schema: pyarrow.Schema, batches: Iterable[pyarrow.RecordBatch], fingerprint: str) -> Any:
+def mapped_dataset(schema: pyarrow.Schema, batches: Iterable[pyarrow.RecordBatch], fingerprint: str) -> Any:
     """Write the batches to a temporary file, and return a `Dataset` that maps it into memory."""
     import datasets
 
@@ -224,7 +224,7 @@ def _write(part: Rows, schema: pyarrow.Schema) -> Any:
         arrays = [_array([row.get(field.name) for row in rows], field.type) for field in schema]
         return pyarrow.record_batch(arrays, schema=schema)
 
-    return _mapped_dataset(schema, map(as_record_batch, part.chunks(_BATCH_SIZE)), uuid.uuid4().hex)
+    return mapped_dataset(schema, map(as_record_batch, part.chunks(_BATCH_SIZE)), uuid.uuid4().hex)
 
 
 def _array(values: list[Any], kind: Any) -> Any:

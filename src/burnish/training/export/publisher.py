@@ -13,7 +13,8 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -21,7 +22,7 @@ from typing import Any
 from huggingface_hub import CommitInfo
 from transformers import TrainerCallback, trainer_pt_utils
 
-from burnish.distributed.collectives import on_first
+from burnish.distributed.collectives import on_first, together
 from burnish.distributed.world import ALONE, World, world
 from burnish.errors import InputError
 from burnish.learner.storage import STATE_FILE
@@ -39,7 +40,9 @@ from burnish.training.export.hub import Repository
 from burnish.training.export.model_card import Card, hub_base, hub_name, is_ours
 from burnish.training.export.writer import ModelWriter
 
+OwnSave = Callable[[str], object]  # a program's override of save_model
 _SCRATCH = ".burnish-uploading-"
+_OWN_SAVE_SECONDS = 600.0  # for the other ranks to get through it, after it has failed on one
 
 
 class Publisher(TrainerCallback):
@@ -59,6 +62,7 @@ class Publisher(TrainerCallback):
         self._queue = ThreadPoolExecutor(1)  # one thread, so that commits keep their order
         self._last: Future[CommitInfo] | None = None
         self._repository: Repository | None = None
+        self._staging: Path | None = None  # the folder that an override of save_model is filling
 
     @property
     def _output_dir(self) -> Path:
@@ -76,12 +80,41 @@ class Publisher(TrainerCallback):
     def _is_uploading(self) -> bool:
         return self._last is not None and not self._last.done()
 
-    def save_model(self, folder: Path) -> None:
+    def save_model(self, folder: Path, *, may_push: bool = True) -> None:
+        if self._staging and folder.absolute().is_relative_to(self._staging):
+            self._write_among_others(folder)
+            return
         names = self.export(folder)
-        if self._callbacks.args.push_to_hub and world().is_first:
+        if may_push and not self._staging and self._callbacks.args.push_to_hub and world().is_first:
             self._push(folder, names, "Model save").result()
 
-    def export(self, folder: Path) -> list[str]:
+    def write_checkpoint(self, staged: Path, own_save: OwnSave | None, *, optimizer: bool) -> None:
+        """Write the models and their state. Whatever `own_save` writes, the state holds the weights as trained."""
+        if own_save is None:
+            self.writer.write(staged, world(), home=self._output_dir, optimizer=optimizer)
+            return
+        with together(world(), timeout=_OWN_SAVE_SECONDS):
+            self._call(own_save, staged)
+        self.writer.write_state(staged, world(), optimizer=optimizer)
+
+    def _call(self, own_save: OwnSave, staged: Path) -> None:
+        self._staging = staged.absolute()
+        try:
+            own_save(str(staged))
+        finally:
+            self._staging = None
+
+    def _write_among_others(self, folder: Path) -> None:
+        """Write the models by way of an empty folder, so that the program's files are not taken for the tokenizer's."""
+        if not self._takes_part:
+            return
+        with ExitStack() as stack:
+            scratch = partial(tempfile.TemporaryDirectory, dir=self._staging)
+            empty = Path(on_first(self._savers, lambda: stack.enter_context(scratch())))
+            self.writer.write(empty, self._savers, home=self._output_dir)
+            on_first(self._savers, lambda: shutil.copytree(empty, folder, copy_function=os.replace, dirs_exist_ok=True))
+
+    def export(self, folder: Path, own_save: OwnSave | None = None) -> list[str]:
         """Save the model with its card to `folder`, and return the names of what was written."""
         names: list[str] = []
 
@@ -91,12 +124,18 @@ class Publisher(TrainerCallback):
             names.extend(path.name for path in staged.iterdir())
 
         def write(staged: Path) -> None:
-            self.writer.write(staged, self._savers, home=folder)
+            if own_save is None:
+                self.writer.write(staged, self._savers, home=folder)
+            else:
+                with together(self._savers, timeout=_OWN_SAVE_SECONDS):
+                    self._call(own_save, staged)
             on_first(self._savers, lambda: finish(staged))
 
         if self._takes_part:
             on_first(self._savers, lambda: require_writable(folder))
             publish(folder, write, self._savers, run=self.run)
+        elif own_save:  # it may wait for all ranks
+            self._call(own_save, folder)
         return names
 
     def describe(self, **given: Any) -> None:
@@ -128,10 +167,17 @@ class Publisher(TrainerCallback):
 
         self._put(write)
 
-    def push_to_hub(self, message: str | None, blocking: bool, write_card: Callable[[], None], **place: Any) -> Any:
+    def push_to_hub(
+        self,
+        message: str | None,
+        blocking: bool,
+        write_card: Callable[[], None],
+        own_save: OwnSave | None,
+        **place: Any,
+    ) -> Any:
         if self._takes_part:
             on_first(self._savers, write_card)
-        names = self.export(self._output_dir)
+        names = self.export(self._output_dir, own_save)
         if not world().is_first:
             return None
         upload = self._push(self._output_dir, names, message, **place)

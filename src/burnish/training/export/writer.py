@@ -18,6 +18,7 @@ from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.model.adapter_base import BASE, Destination
 from burnish.model.load import base_model
+from burnish.model.saving import save_weights
 from burnish.training.checkpoint.ownership import files_in
 from burnish.training.split import Split
 
@@ -31,17 +32,26 @@ class ModelWriter:
     chat: Chat
     template_variables: dict[str, Any]  # which become the defaults of the saved template
     amend_tokenizer: Callable[[Chat, Path], None]  # for a method that saves it with other settings
+    replacement: Any = None  # a model that the program has put in place of the trained one
 
     @property
     def model(self) -> Any:
-        return self.learners[""].model
+        return self.learners[""].model if self.replacement is None else self.replacement
 
     def write(self, folder: Path, ranks: World, *, home: Path, optimizer: bool | None = None) -> None:
         """Write each model with the tokenizer. The files end up in or under `home`. See `Learner.save`."""
         destination = on_first(ranks, lambda: self._write_tokenizers(folder, home))
         for name, learner in self.learners.items():
-            learner.storage.save(folder / name, ranks, optimizer=optimizer, destination=destination)
+            if name or self.replacement is None:
+                learner.storage.save(folder / name, ranks, optimizer=optimizer, destination=destination)
+            else:
+                on_first(ranks, partial(save_weights, self.replacement, folder, destination))
             on_first(ranks, partial(save_stops, folder / name, self.chat.stop_tokens, self.chat.pad_token_id))
+
+    def write_state(self, folder: Path, ranks: World, *, optimizer: bool) -> None:
+        """Add what an exact resume needs to a folder in which a program has saved the models in its own way."""
+        for name, learner in self.learners.items():
+            learner.storage.save(folder / name, ranks, optimizer=optimizer, with_model=False)
 
     def _write_tokenizers(self, folder: Path, home: Path) -> Destination:
         places = [folder / name for name in self.learners]
