@@ -141,15 +141,15 @@ def test_rich_progress_is_the_one_bar(tmp_path, capfd):
 
 
 def test_a_synced_reference_gives_trls_update(tmp_path):
-    def update(library, syncs=True):
+    def update(library, syncs=True, **given):
         options = {"ref_model_sync_steps": 2, "ref_model_mixup_alpha": 0.8, "beta": 1.0, "max_steps": 4}
-        trainer = paired.build(library, "DPO", PAIRS, options, tmp_path, ref_model=paired.lettered())
+        trainer = paired.build(library, "DPO", PAIRS, options, tmp_path, **given)
         if syncs:
-            reference = trainer.ref_model if library is trl else trainer.learner.attached["reference"].model
-            trainer.add_callback(library.SyncRefModelCallback(reference, trainer.accelerator))
+            trainer.add_callback(library.SyncRefModelCallback(trainer.ref_model, trainer.accelerator))
         return paired.train(trainer)[0]
 
-    expected = update(trl)
+    expected = update(trl, ref_model=paired.lettered())
+    assert distance(update(burnish, ref_model=paired.lettered()), expected) < 1e-4
     assert distance(update(burnish), expected) < 1e-4 < 0.05 < distance(update(burnish, syncs=False), expected)
 
 
@@ -157,6 +157,7 @@ def test_a_synced_reference_gives_trls_update(tmp_path):
     ("make_callback", "held_out", "said"),
     [
         (burnish.LogCompletionsCallback, None, "eval_dataset"),
+        (burnish.LogCompletionsCallback, [{"chosen": "a b", "rejected": "a c"}], "needs prompts in eval_dataset"),
         (lambda trainer: burnish.LogCompletionsCallback(trainer, freq=0), PAIRS, "freq=0"),
         (lambda trainer: burnish.LogCompletionsCallback(trainer, GenerationConfig(num_beams=2)), PAIRS, "num_beams"),
         (lambda _: burnish.SyncRefModelCallback(paired.lettered(), None), None, "sync_ref_model=True"),

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import nn
+
 from burnish.algorithms.base import WeightSync
 from burnish.errors import InputError
 from burnish.learner import Learner
@@ -24,18 +26,28 @@ class SyncRefModelCallback(RunCallback):
 
     def prepare(self, args: Any, learner: Learner, export: Export) -> None:
         super().prepare(args, learner, export)
-        reference = learner.attached.get("reference")
         if not hasattr(args, "sync_ref_model") or getattr(args, "precompute_ref_log_probs", False):
             raise InputError(
                 "SyncRefModelCallback needs a reference that can move, so a config that has sync_ref_model, "
                 "without precompute_ref_log_probs. Leave the callback out."
             )
-        if reference is None or reference.model is not self.ref_model:
+        if not _is_reference(self.ref_model, learner):
             raise InputError(
-                "SyncRefModelCallback moves only the ref_model that the trainer was given. "
+                "SyncRefModelCallback moves only the trainer's own ref_model. "
                 "Set sync_ref_model=True in the config in its place."
             )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         sync = WeightSync("reference", args.ref_model_sync_steps, args.ref_model_mixup_alpha)
         sync.apply(self._learner, state.global_step)
+
+
+def _is_reference(model: Any, learner: Learner) -> bool:
+    """Tell whether this is the model that the trainer was given, or the view of a snapshot that it shows."""
+    if attached := learner.attached.get("reference"):
+        return model is attached.model
+    policy = learner.policy
+    if not isinstance(model, nn.Module) or policy.sharded or "reference" not in policy.weights:
+        return False
+    kept = {tensor.data_ptr() for _, tensor in policy.weights.export("reference", policy.device, frozen=False)}
+    return kept <= {parameter.data_ptr() for parameter in model.parameters()}

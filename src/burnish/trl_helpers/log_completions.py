@@ -7,7 +7,7 @@ from typing import Any
 
 from burnish.chat import Chat
 from burnish.chat.loading import as_ids
-from burnish.data import EncodeSettings, as_rows, encode_prompts
+from burnish.data import EncodeSettings, Rows, as_rows, encode_prompts
 from burnish.data.readers.selection import select
 from burnish.errors import InputError
 from burnish.learner import Learner
@@ -17,6 +17,7 @@ from burnish.runtime.randomness import preserve_rng
 from burnish.sampling import Sampler, SamplingParams
 from burnish.sampling.params import StopStrings
 from burnish.training.run_callback import Export, RunCallback
+from burnish.training.split import naming_errors
 
 _COLUMNS = ["step", "prompt", "completion"]
 _TRACKERS = {"wandb", "comet_ml"}
@@ -53,19 +54,14 @@ class LogCompletionsCallback(RunCallback):
 
     def prepare(self, args: Any, learner: Learner, export: Export) -> None:
         super().prepare(args, learner, export)
-        dataset, chat = self.trainer.eval_dataset, self.trainer.chat
-        if dataset is None or isinstance(dataset, dict):
-            raise InputError("LogCompletionsCallback takes its prompts from eval_dataset. Give the trainer just one.")
         if has_scalar_head(learner.model):
             raise InputError("A reward model writes no completions. Leave LogCompletionsCallback out.")
-        self._params = _sampling_params(self.generation_config, chat)
-        rows, settings = as_rows(dataset), EncodeSettings(show_bar=False, fetch_urls=args.fetch_urls, held_out=True)
-        with preserve_rng(learner.policy.device):  # a dataset's transform may draw from it
-            if self.num_prompts and rows.is_stream:
-                rows = as_rows(list(islice(rows, self.num_prompts)))
-            elif self.num_prompts:
-                rows = select(rows, range(min(self.num_prompts, len(rows))))
-            self._prompts = list(encode_prompts(rows, chat, settings))
+        self._params = _sampling_params(self.generation_config, self.trainer.chat)
+        # A dataset's transform may draw random numbers.
+        with preserve_rng(learner.policy.device), naming_errors("LogCompletionsCallback needs prompts in eval_dataset"):
+            rows = _first_rows(self.trainer.eval_dataset, self.num_prompts)
+            settings = EncodeSettings(show_bar=False, fetch_urls=args.fetch_urls, held_out=True)
+            self._prompts = list(encode_prompts(rows, self.trainer.chat, settings))
         if _TRACKERS.isdisjoint(args.report_to):
             log.info("report_to names neither wandb nor comet_ml, so LogCompletionsCallback only fills its `table`.")
 
@@ -88,6 +84,15 @@ class LogCompletionsCallback(RunCallback):
             wandb.log({"completions": wandb.Table(columns=_COLUMNS, data=rows)})
         if "comet_ml" in trackers and (experiment := import_module("comet_ml").get_running_experiment()):
             experiment.log_table("completions.csv", tabular_data=rows, headers=_COLUMNS)
+
+
+def _first_rows(dataset: Any, count: int | None) -> Rows:
+    if dataset is None or isinstance(dataset, dict):
+        raise InputError("give the trainer a single dataset with a `prompt` column.")
+    rows = as_rows(dataset)
+    if count is None:
+        return rows
+    return as_rows(list(islice(rows, count))) if rows.is_stream else select(rows, range(min(count, len(rows))))
 
 
 def _sampling_params(generation_config: Any, chat: Chat) -> SamplingParams:
