@@ -6,17 +6,17 @@ import pickle
 import pytest
 import trl
 import trl.chat_template_utils
+from chat.corpus import byte_tokenizer, source, tokenizer_for
+from transformers import AutoProcessor, AutoTokenizer
+
+import burnish
+from burnish import InputError
 from burnish.chat_template_utils import (
     add_response_schema,
     get_training_chat_template,
     is_chat_template_prefix_preserving,
     parse_response,
 )
-from chat.corpus import byte_tokenizer, source, tokenizer_for
-from transformers import AutoProcessor, AutoTokenizer
-
-import burnish
-from burnish import InputError
 
 ASKED = [{"role": "user", "content": "2+2?"}]
 FOUR, FIVE = ([{"role": "assistant", "content": text}] for text in ("<think>Hmm.</think>4", "5"))

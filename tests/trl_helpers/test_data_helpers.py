@@ -3,7 +3,6 @@
 import copy
 import random
 
-import burnish.trainer.utils
 import paired
 import pytest
 import torch
@@ -13,6 +12,7 @@ from datasets import Dataset, DatasetDict, IterableDataset
 from plain import distance
 
 import burnish
+import burnish.trainer.utils
 from burnish import InputError
 
 ASKS, BLUE, GREEN = ({"role": r, "content": c} for r, c in [("user", "Sky?"), ("assistant", "B"), ("assistant", "G")])

@@ -7,7 +7,6 @@ import paired
 import pytest
 import torch
 import trl
-from burnish.trainer import disable_dropout_in_model
 from datasets import Dataset
 from peft import AutoPeftModelForCausalLM, LoraConfig
 from plain import distance
@@ -16,6 +15,7 @@ from tiny import letter_tokenizer, tiny_model
 import burnish
 from burnish import InputError
 from burnish.runtime.logs import log
+from burnish.trainer import disable_dropout_in_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:The `create_reference_model` function")
 CHATS = [{"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": q * 2}]} for q in "abc"]
