@@ -1,4 +1,4 @@
-"""Hooks, freezing and overrides give one process's result on several, also where the weights are sharded."""
+"""Every way of steering gives TRL's update, and one process's on several, also where the weights are sharded."""
 
 from pathlib import Path
 
@@ -6,8 +6,23 @@ import pytest
 import torch
 from plain import distance, flat_weights
 from ranks import on_ranks
+from steered import (
+    OPTIONS,
+    ROWS,
+    SHAPES,
+    STEERED,
+    Builder,
+    check_prepared_rows,
+    check_steering,
+    clamp,
+    edited,
+    flip_when_accumulated,
+    freeze,
+    on,
+    shrink,
+    unfreeze,
+)
 from tiny import save_lettered
-from trainers.test_steering import OPTIONS, ROWS, clamp, edited, flip_when_accumulated, freeze, on, shrink, unfreeze
 from transformers import AutoModelForCausalLM
 
 import burnish
@@ -70,3 +85,18 @@ def test_a_layer_that_was_sharded_frozen_cannot_be_unfrozen(tmp_path):
             burnish.SFTTrainer(edited(folder, freeze), args, train_dataset=ROWS, callbacks=callbacks).train()
 
     on_ranks(2, work)
+
+
+@pytest.fixture(scope="module")
+def build(tmp_path_factory):
+    return Builder(tmp_path_factory.mktemp("steered"))
+
+
+@pytest.mark.parametrize("name", STEERED)
+def test_the_update_is_trls(build, name):
+    check_steering(build, name)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_prepared_rows_are_trls(build, shape):
+    check_prepared_rows(build, shape)

@@ -40,7 +40,7 @@ def test_train_dataset_takes_effect(runs, case, rows):
     assigned.train_dataset = rows
     for trainer in (assigned, given, unchanged):
         trainer.train()
-    assert assigned.train_dataset is rows
+    assert [row["prompt"] for row in assigned.train_dataset] == [row["prompt"] for row in rows]
     assert_same(assigned, given)
     assert not torch.equal(weights(assigned), weights(unchanged))
 

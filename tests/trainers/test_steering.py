@@ -14,190 +14,41 @@ from hub_stand_in import standing_in
 from peft import LoraConfig, PeftModel
 from plain import distance, flat_weights
 from resuming import assert_same
-from tiny import save_lettered
-from transformers import AutoModelForCausalLM, TrainerCallback
+from steered import (
+    OPTIONS,
+    ROWS,
+    Builder,
+    after,
+    bias_logits,
+    check_steering,
+    clamp,
+    double_output,
+    edited,
+    freeze,
+    on,
+    shrink,
+    unfreeze,
+    unfrozen_later,
+    update,
+)
+from transformers import AutoModelForCausalLM
 
 import burnish
 from burnish import InputError
 
-ROWS = [{"prompt": f"{n} + {n} =", "completion": f" {2 * n}, of course"[: 4 + n]} for n in range(6)]
-OPTIONS = {"use_cpu": True, "bf16": False, "disable_tqdm": True, "save_strategy": "no", "logging_steps": 1}
-OPTIONS |= {"optim": "sgd", "learning_rate": 0.1, "weight_decay": 0.1, "per_device_train_batch_size": 3, "max_steps": 3}
+# tests/switching/check_steering.py compares all of them.
+SOME = ["hook in a callback", "frozen and unfrozen", "unfrozen for the first time", "gradient edited once clipped"]
+SOME += ["gradient read after the step", "own optimizer", "longer schedule"]
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return save_lettered(tmp_path_factory.mktemp("model"), num_hidden_layers=1)
+def build(tmp_path_factory):
+    return Builder(tmp_path_factory.mktemp("steered"))
 
 
-@pytest.fixture(scope="module")
-def build(folder, tmp_path_factory):
-    """`members` are those of a subclass, and `given` the constructor's arguments."""
-
-    def build(library=burnish, members=None, given=None, **options):
-        config = library.SFTConfig(str(tmp_path_factory.mktemp("out")), **OPTIONS | options)
-        given = {"model": folder, "train_dataset": Dataset.from_list(ROWS)} | (given or {})
-        return type("Mine", (library.SFTTrainer,), members or {})(args=config, **given)
-
-    return build
-
-
-def update(trainer):
-    before = flat_weights(trainer.model)
-    trainer.train()
-    return flat_weights(trainer.model) - before
-
-
-@pytest.fixture(scope="module")
-def unsteered(build):
-    return update(build())
-
-
-def on(event, act, step=None):
-    """A callback that calls `act(model, optimizer)` at this event, of one step or of all."""
-
-    def call(self, args, state, control, model, optimizer, **_):
-        if step in (None, state.global_step):
-            act(model, optimizer)
-
-    return type("Own", (TrainerCallback,), {event: call})()
-
-
-def mask_rows(model, _=None):
-    return model.lm_head.weight.register_hook(lambda grad: grad * (torch.arange(len(grad)) % 2)[:, None])
-
-
-def clamp(model, _=None):
-    for parameter in model.parameters():
-        parameter.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
-
-
-def flip_when_accumulated(model, _=None):
-    def flip(parameter):
-        parameter.grad.neg_()
-
-    model.lm_head.weight.register_post_accumulate_grad_hook(flip)
-
-
-def freeze(model, _=None):
-    model.model.layers.requires_grad_(False)
-
-
-def unfreeze(model, _=None):
-    model.requires_grad_(True)
-
-
-def shrink(model, _=None):
-    model.lm_head.weight.data.mul_(0.5)
-
-
-def drop_gradient(model, _=None):
-    model.lm_head.weight.grad.zero_()
-
-
-def step_again(model, _=None):
-    model.lm_head.weight.data -= model.lm_head.weight.grad
-
-
-def double_output(model, _=None):
-    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: 2 * output)
-
-
-def bias_logits(model, _=None):
-    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits + torch.arange(logits.shape[-1]) % 3)
-
-
-def edited(folder, edit):
-    edit(model := AutoModelForCausalLM.from_pretrained(folder))
-    return model
-
-
-def before(edit):
-    return lambda build, library, folder: build(library, given={"model": edited(folder, edit)})
-
-
-def after(edit, **options):
-    def make(build, library, _):
-        edit((trainer := build(library, **options)).model)
-        return trainer
-
-    return make
-
-
-def during(*callbacks):
-    return lambda build, library, _: build(library, given={"callbacks": list(callbacks)})
-
-
-def removed_hook(build, library, _):
-    handle = mask_rows((trainer := build(library)).model)
-    trainer.add_callback(on("on_step_end", lambda *_: handle.remove(), 1))
-    return trainer
-
-
-def unfrozen_later(build, library, folder, **options):
-    """The optimizer holds the layer from the start, and the trainer has only ever seen it frozen."""
-    model = edited(folder, freeze)
-    given = {"model": model, "callbacks": [on("on_step_begin", unfreeze, 1)]}
-    return build(library, given=given | {"optimizers": (torch.optim.SGD(model.parameters(), 0.1), None)}, **options)
-
-
-def overriding(make):
-    return lambda build, library, _: build(library, make(library.SFTTrainer))
-
-
-def own_optimizer(_):
-    def create_optimizer(self):
-        if self.optimizer is None:
-            groups = [{"params": self.model.model.parameters()}, {"params": self.model.lm_head.parameters(), "lr": 0.5}]
-            self.optimizer = torch.optim.SGD(groups, self.args.learning_rate)
-        return self.optimizer
-
-    return {"create_optimizer": create_optimizer}
-
-
-def amended_optimizer(base):
-    def create_optimizer(self):
-        base.create_optimizer(self).param_groups[0]["momentum"] = 0.9
-        return self.optimizer
-
-    return {"create_optimizer": create_optimizer}
-
-
-def longer_schedule(base):
-    return {"create_scheduler": lambda self, num_training_steps: base.create_scheduler(self, 10 * num_training_steps)}
-
-
-def own_recipe(_):
-    return {"get_optimizer_cls_and_kwargs": staticmethod(lambda args, model=None: (torch.optim.SGD, {"lr": 0.3}))}
-
-
-STEERED = {
-    "hook before": before(mask_rows),
-    "hook after": after(mask_rows),
-    "hook in a callback": during(on("on_step_begin", mask_rows, 1)),
-    "hook removed": removed_hook,
-    "nonlinear hook": after(clamp),
-    "hook after accumulation": after(flip_when_accumulated),
-    "forward hook": after(double_output),
-    "frozen after": after(freeze),
-    "frozen and unfrozen": during(on("on_train_begin", freeze), on("on_step_end", unfreeze, 2)),
-    "unfrozen for the first time": unfrozen_later,
-    "gradient edited once clipped": during(on("on_pre_optimizer_step", drop_gradient)),
-    "gradient read after the step": during(on("on_optimizer_step", step_again)),
-    "weights edited": during(on("on_step_end", shrink)),
-    "own optimizer": overriding(own_optimizer),
-    "amended optimizer": overriding(amended_optimizer),
-    "own recipe": overriding(own_recipe),
-    "longer schedule": overriding(longer_schedule),
-    "no decay": overriding(lambda _: {"get_decay_parameter_names": lambda self, model: []}),
-}
-
-
-@pytest.mark.parametrize("make", STEERED.values(), ids=STEERED)
-def test_the_update_is_trls(build, folder, unsteered, make):
-    ours, theirs = (update(make(build, library, folder)) for library in (burnish, trl))
-    assert distance(ours, theirs) < 1e-4
-    assert distance(unsteered, theirs) > 1e-2
+@pytest.mark.parametrize("name", SOME)
+def test_the_update_is_trls(build, name):
+    check_steering(build, name)
 
 
 def test_a_forward_hook_on_the_head_changes_the_loss_as_in_a_plain_pass(build):
@@ -209,27 +60,27 @@ def test_a_forward_hook_on_the_head_changes_the_loss_as_in_a_plain_pass(build):
     assert pytest.approx(plain, rel=1e-2) != loss == pytest.approx(trainer.model(ids, labels=ids).loss.item(), rel=1e-5)
 
 
-def test_a_nonlinear_hook_gives_one_update_however_the_step_is_split(build, folder):
+def test_a_nonlinear_hook_gives_one_update_however_the_step_is_split(build):
     split = after(clamp, micro_batch_tokens=8, per_device_train_batch_size=1, gradient_accumulation_steps=3)
-    assert distance(*(update(make(build, burnish, folder)) for make in (split, after(clamp)))) < 1e-5
+    assert distance(*(update(make(build, burnish)) for make in (split, after(clamp)))) < 1e-5
 
 
 @pytest.mark.parametrize("event", ["on_train_begin", "on_step_begin"])
 @pytest.mark.parametrize("frozen", [False, True])
-def test_an_edit_applies_at_once_in_bf16(build, folder, event, frozen):
+def test_an_edit_applies_at_once_in_bf16(build, event, frozen):
     def prepare(model):
         model.lm_head.requires_grad_(not frozen)
 
     def both(model):
         prepare(model), shrink(model)
 
-    early = build(given={"model": edited(folder, both)}, bf16=True)
-    late = build(given={"model": edited(folder, prepare), "callbacks": [on(event, shrink, 0)]}, bf16=True)
+    early = build(given={"model": edited(build.model, both)}, bf16=True)
+    late = build(given={"model": edited(build.model, prepare), "callbacks": [on(event, shrink, 0)]}, bf16=True)
     early.train(), late.train()
     assert_same(late, early)
 
 
-def test_a_base_layer_that_was_unfrozen_for_a_while_is_saved_with_the_adapter(build, folder):
+def test_a_base_layer_that_was_unfrozen_for_a_while_is_saved_with_the_adapter(build):
     def add_head(model, optimizer):
         optimizer.param_groups[0]["params"].append(model.get_output_embeddings().weight.requires_grad_())
 
@@ -238,13 +89,13 @@ def test_a_base_layer_that_was_unfrozen_for_a_while_is_saved_with_the_adapter(bu
     first = (head := trainer.model.get_output_embeddings().weight).float()
     trainer.train()
     trainer.save_model()
-    loaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), trainer.args.output_dir)
+    loaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(build.model), trainer.args.output_dir)
     assert head.dtype == torch.float32 and not torch.equal(head, first)
     assert torch.equal(loaded.get_output_embeddings().weight, head)
 
 
-def test_the_reference_keeps_a_layer_as_it_was_before_it_was_unfrozen(folder, tmp_path):
-    model, pairs = edited(folder, freeze), [{"prompt": "1 + 1 =", "chosen": " 2", "rejected": " 3"}]
+def test_the_reference_keeps_a_layer_as_it_was_before_it_was_unfrozen(build, tmp_path):
+    model, pairs = edited(build.model, freeze), [{"prompt": "1 + 1 =", "chosen": " 2", "rejected": " 3"}]
     trainer = burnish.DPOTrainer(model, args=burnish.DPOConfig(str(tmp_path), **OPTIONS), train_dataset=pairs)
     first = flat_weights(model)
     unfreeze(model)
@@ -252,8 +103,8 @@ def test_the_reference_keeps_a_layer_as_it_was_before_it_was_unfrozen(folder, tm
     assert torch.equal(flat_weights(trainer.ref_model), first)
 
 
-def test_a_run_that_unfroze_a_layer_resumes_and_goes_back_to_before(build, folder):
-    unbroken, resumed = (unfrozen_later(build, burnish, folder, save_strategy="steps", save_steps=1) for _ in range(2))
+def test_a_run_that_unfroze_a_layer_resumes_and_goes_back_to_before(build):
+    unbroken, resumed = (unfrozen_later(build, burnish, save_strategy="steps", save_steps=1) for _ in range(2))
     unbroken.train()
     resumed.add_callback(on("on_train_begin", unfreeze))
     resumed.train(resume_from_checkpoint=f"{unbroken.args.output_dir}/checkpoint-2")
@@ -282,8 +133,8 @@ def test_an_edit_that_cannot_be_followed_is_refused(build, edit, message):
         (unfreeze, "not in the optimizer"),
     ],
 )
-def test_an_edit_without_its_usual_effect_gets_a_warning(build, folder, caplog, edit, message):
-    trainer = build(given={"model": edited(folder, freeze)}, max_steps=1)
+def test_an_edit_without_its_usual_effect_gets_a_warning(build, caplog, edit, message):
+    trainer = build(given={"model": edited(build.model, freeze)}, max_steps=1)
     trainer.train()
     assert message not in caplog.text
     trainer.add_callback(on("on_step_begin", edit))
@@ -291,14 +142,14 @@ def test_an_edit_without_its_usual_effect_gets_a_warning(build, folder, caplog, 
     assert caplog.text.count(message) == 1
 
 
-def test_both_made_by_one_override_are_used(build, unsteered):
+def test_both_made_by_one_override_are_used(build):
     def create_optimizer_and_scheduler(self, num_training_steps):
         self.optimizer = torch.optim.SGD(self.model.parameters(), 0.2)
         self.lr_scheduler = transformers.get_cosine_schedule_with_warmup(self.optimizer, 0, num_training_steps)
 
     theirs = update(build(trl, {"create_optimizer": lambda self: create_optimizer_and_scheduler(self, 3)}))
     ours = update(build(members={"create_optimizer_and_scheduler": create_optimizer_and_scheduler}))
-    assert distance(ours, theirs) < 1e-4 < 1e-2 < distance(ours, unsteered)
+    assert distance(ours, theirs) < 1e-4 < 1e-2 < distance(ours, build.unsteered)
 
 
 def test_an_override_of_log_gets_every_entry_as_in_trl(build):

@@ -11,14 +11,14 @@ import torch
 
 from burnish.data import Examples, Rows
 from burnish.data.collators import DataCollatorForLanguageModeling
-from burnish.data.formats.tokenized import labels_of
+from burnish.data.formats.tokenized import shown_labels
 from burnish.data.readers.rows import Row
 from burnish.data.report import Report
 from burnish.data.store.examples import Block, StoreWriter
 from burnish.errors import InputError, UserCodeError
 from burnish.model.padded import PaddedBatch
 from burnish.runtime.randomness import preserve_rng
-from burnish.sequence import IGNORED, IntArray, Sequence, Unit
+from burnish.sequence import IntArray, Sequence, Unit
 
 Collator = Callable[[list[Row]], Mapping[str, Any]]
 _SURVEYED_ROWS = 32
@@ -107,7 +107,7 @@ class Collation:
                 return [row]
             return [{name: row[name] for name in _TOKEN_COLUMNS if name in row}]
         sequences = self.examples[index]
-        features: list[Row] = [{"input_ids": s.tokens.tolist(), "labels": _labels(s).tolist()} for s in sequences]
+        features: list[Row] = [{"input_ids": s.tokens.tolist(), "labels": shown_labels(s).tolist()} for s in sequences]
         if self.joins_packs:
             pack = {name: [value for feature in features for value in feature[name]] for name in features[0]}
             return [pack | {"seq_lengths": [len(sequence.tokens) for sequence in sequences]}]
@@ -118,14 +118,6 @@ class Collation:
 
     def _place(self, indices: list[int]) -> str:
         return f"In {self.label(indices[0])}" + (f" or one of the {len(indices) - 1} with it" * (len(indices) > 1))
-
-
-def _labels(sequence: Sequence) -> IntArray:
-    """Return TRL's labels, in which a text that is trained whole has its first token too."""
-    labels = labels_of(sequence)
-    if len(labels) > 1 and labels[1] != IGNORED and len(sequence.at) == len(labels) - 1:
-        labels[0] = sequence.tokens[0]
-    return labels
 
 
 def _cut_like(row: Row, tokens: IntArray) -> Row:

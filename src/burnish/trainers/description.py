@@ -55,7 +55,6 @@ _ON_THE_CARD = """learning_rate lr_scheduler_type per_device_train_batch_size gr
 def loop_settings(args: BaseConfig, split: Split, max_steps: int) -> LoopSettings:
     return LoopSettings(
         max_steps=max_steps,
-        max_grad_norm=args.max_grad_norm or None,
         num_rows=split.examples.report.num_rows,
         show_bar=args.shows_bars,
         eval_on_start=bool(args.eval_on_start),

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import DataLoader
 from transformers import TrainingArguments
 
 from burnish.algorithms.base import Algorithm
@@ -19,6 +20,7 @@ from burnish.data import EncodeSettings, Examples, Rows, SupervisedFormat, encod
 from burnish.data.collators import DataCollatorForLanguageModeling
 from burnish.data.encoding.encode import named_stops
 from burnish.data.formats.packing import PackedFormat, Packs
+from burnish.distributed.mesh import Mesh
 from burnish.errors import InputError
 from burnish.learner.model_proxy import likelihood_loss, outputs_with_metrics
 from burnish.model.load import base_model
@@ -56,7 +58,10 @@ class SFTMethod(Method[SFTConfig]):
         passes_columns = collator is not None and not args.remove_unused_columns
         format = args.make_format(self.context_length, held_out=settings.held_out)
         format = replace(format, formatting_func=self._formatting_func, passes_columns=passes_columns)
-        if collator is not None and (args.skips_preparation or rows.first().keys() & {"image", "images"}):
+        if rows.is_prepared:
+            cut = format.max_length, format.truncation_mode
+            format = SupervisedFormat(*cut, prepared=True, passes_columns=passes_columns)
+        if collator is not None and not self.shows_tokens(rows):
             return self._leave_to(collator, rows, chat, format, settings)
         taken = rows.holder() if passes_columns and rows.is_stream else None
         examples = encode_rows(rows, chat, format, settings, on_chunk=None if taken is None else taken.keep)
@@ -74,6 +79,10 @@ class SFTMethod(Method[SFTConfig]):
         keeps_columns = passes_columns and not isinstance(format, PackedFormat)  # a pack has many rows
         collation = Collation(collator, rows if taken is None else taken, examples, keeps_columns)
         return CollatedSplit(rows, chat, format, settings, examples, collation=collation)
+
+    def shows_tokens(self, rows: Rows) -> bool:
+        leaves_images = self.collator is not None and rows.first().keys() & {"image", "images"}
+        return not (self.args.skips_preparation or leaves_images)
 
     def algorithm(self, split: Split, models: Models) -> Algorithm:
         args, own_loss = self.args, self._own_loss()
@@ -95,6 +104,19 @@ class SFTMethod(Method[SFTConfig]):
             placeholders=models.learner.policy.vision.placeholders if by_row else None,
             held_out=split.held_out,
         )
+
+    def dataloader(self, split: Split, mesh: Mesh) -> DataLoader[Any]:
+        """This rank's padded batches of the first epoch."""
+        args = self.args
+        collation = (split.collation if isinstance(split, CollatedSplit) else None) or self._default_collation(split)
+        if split.examples.media_rows:
+            raise InputError("Rows with images have a dataloader only if you give a data_collator.")
+        order = self.order(split, dataset_seed=args.dataset_order_seed)
+        rows = [row for number in range(order.batches_per_epoch) for row in order.batch(number)]
+        size = args.per_device_eval_batch_size if split.held_out else args.per_device_train_batch_size
+        batches = [rows[start : start + size] for start in range(0, len(rows), size)][mesh.data_rank :: mesh.data_size]
+        numbers: Any = range(len(split.examples))
+        return DataLoader(numbers, batch_sampler=batches, collate_fn=lambda indices: collation(indices).inputs)
 
     def default_collator(self, chat: Chat) -> DataCollatorForLanguageModeling:
         return DataCollatorForLanguageModeling(chat.pad_token_id, padding_free=self.args.padding_free)
@@ -194,6 +216,18 @@ class SFTTrainer(Trainer[SFTConfig]):
             self._method.collator = earlier
             raise
         self._splits.held_out.forget()
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        """This rank's batches of the first epoch, as `data_collator` pads them. Training does not read it."""
+        if self._splits.train is None:
+            raise InputError("train_dataset is missing, so there are no batches to load. Assign it first.")
+        return self._method.dataloader(self._splits.train, self.learner.mesh)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
+        return self._method.dataloader(self._splits.one_held_out(eval_dataset), self.learner.mesh)
+
+    def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Any]:
+        return self.get_eval_dataloader(test_dataset)
 
     def _own_loss(self) -> OwnLoss | None:
         _check_loss_function(func := self.compute_loss_func, self.args)

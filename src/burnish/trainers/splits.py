@@ -77,16 +77,17 @@ class Splits:
 
     def shown_train(self) -> Any:
         """What `train_dataset` shows a program."""
-        tokenized = self.tokenized(self.train) if self.train and not self.train.rows.is_prepared else None
+        tokenized = self.train and self._tokenized_rows(self.train)
         return self.train_dataset if tokenized is None else tokenized
 
     def shown_held_out(self) -> Any:
         """What `eval_dataset` shows a program. It takes the place of what was given, so that edits to a dict apply."""
         sets, shown, splits = self.held_out, self.held_out.by_title, list[Split]()
         for title, dataset in sets.by_title.items():
-            if not self._shows_tokens(as_rows(dataset)) or (split := sets.split(title, dataset)).rows.is_prepared:
+            if not self._shows_tokens(as_rows(dataset)):
                 continue
-            if (tokenized := self.tokenized(split)) is not None and tokenized is not dataset:
+            split = sets.split(title, dataset)
+            if (tokenized := self._tokenized_rows(split)) is not None and tokenized is not dataset:
                 shown[title] = tokenized
                 splits.append(split)
         if splits:
@@ -96,9 +97,15 @@ class Splits:
             sets.keep(split)
         return sets.datasets
 
-    def tokenized(self, split: Split) -> Any:
-        """The split as a `Dataset` with `input_ids` and `labels`, made at the first call, or else None."""
-        if not self._shows_tokens(split.rows) or split.examples.media_rows:
+    def one_held_out(self, given: Any) -> Split:
+        """The set that `evaluate(given)` would score, which must be only one."""
+        if len(chosen := self.held_out.chosen(given)) > 1:
+            raise InputError("There are several held-out sets, where one is needed. Give one, or its name.")
+        return chosen[0][1]
+
+    def _tokenized_rows(self, split: Split) -> Any:
+        """The split as a `Dataset` with `input_ids` and `labels`, made at the first call. None: as given."""
+        if split.rows.is_prepared or not self._shows_tokens(split.rows) or split.examples.media_rows:
             return None
         if split not in self._tokenized:
             is_packed = isinstance(split.format, PackedFormat)

@@ -170,9 +170,7 @@ class Trainer(TrainerMembers[Config]):
 
         evaluator = self._evaluator(self.compute_metrics if self.args.batch_eval_metrics else keep)
         with self._method.connected(self._models):
-            [(_, split), *others] = self._splits.held_out.chosen(test_dataset)
-            if others:
-                raise InputError("predict takes one dataset. Call it once for each.")
+            split = self._splits.one_held_out(test_dataset)
             self.learner.refresh()
             metrics = evaluator.score(split, metric_key_prefix)
         self._callbacks.fire("on_predict", metrics)

@@ -31,7 +31,6 @@ from burnish.training.schedule import Schedule, follows_metric
 @dataclass(frozen=True)
 class LoopSettings:
     max_steps: int
-    max_grad_norm: float | None  # None: no clipping
     num_rows: int  # in one epoch
     show_bar: bool
     eval_on_start: bool
@@ -176,7 +175,7 @@ class Loop:
 
     def _finish_gradient(self) -> float:
         """Clip the gradient, and then let callbacks edit it, as transformers does. Returns its norm before either."""
-        norm = self.learner.clip_gradient(self.settings.max_grad_norm)
+        norm = self.learner.clip_gradient(self.callbacks.args.max_grad_norm)  # which a callback may change
         self.callbacks.fire("on_pre_optimizer_step")
         if not self.callbacks.may_edit:
             return norm

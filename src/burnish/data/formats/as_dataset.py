@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 import pyarrow
 
-from burnish.data.formats.tokenized import labels_of
+from burnish.data.formats.tokenized import shown_labels
 from burnish.data.readers.arrow import mapped_dataset, to_dataset
 from burnish.data.readers.rows import Rows
 from burnish.data.schema.columns import ASSISTANT_MASKS, BESIDE_IDS, LOSS_MASKS, fold
 from burnish.data.store.examples import Examples
-from burnish.sequence import IntArray, Sequence
 
 _AT_ONCE = 1024  # examples
 _OF_TOKENS = {"input_ids", *BESIDE_IDS, *LOSS_MASKS, *ASSISTANT_MASKS}
@@ -44,18 +43,10 @@ def _batches(examples: Examples, schema: pyarrow.Schema) -> Iterator[pyarrow.Rec
         units = [examples[index] for index in range(start, min(start + _AT_ONCE, len(examples)))]
         columns = {
             "input_ids": [np.concatenate([sequence.tokens for sequence in unit]) for unit in units],
-            "labels": [np.concatenate(list(map(_labels, unit))) for unit in units],
+            "labels": [np.concatenate(list(map(shown_labels, unit))) for unit in units],
             "seq_lengths": [np.array([len(sequence.tokens) for sequence in unit]) for unit in units],
         }
         yield pyarrow.record_batch([_lists(columns[name]) for name in schema.names], schema=schema)
-
-
-def _labels(sequence: Sequence) -> IntArray:
-    """A text that is trained whole also has its first token as a label, as in TRL, though nothing predicts it."""
-    labels = labels_of(sequence)
-    if len(sequence.at) == len(labels) - 1:
-        labels[0] = sequence.tokens[0]
-    return labels
 
 
 def _lists(rows: list[Any]) -> pyarrow.ListArray:

@@ -22,6 +22,14 @@ def labels_of(sequence: Sequence) -> IntArray:
     return labels
 
 
+def shown_labels(sequence: Sequence) -> IntArray:
+    """Return TRL's labels, in which a text that is trained whole has its first token too."""
+    labels = labels_of(sequence)
+    if len(labels) > 1 and labels[1] != IGNORED and len(sequence.at) == len(labels) - 1:
+        labels[0] = sequence.tokens[0]
+    return labels
+
+
 def tokenized_documents(
     row: Row, vocab_size: int, completion_only: bool | None, assistant_only: bool
 ) -> list[tuple[IntArray, IntArray]]:
