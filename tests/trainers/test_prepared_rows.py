@@ -56,6 +56,11 @@ def test_tokens_are_copied_only_when_read_and_only_once(build, monkeypatch):
     assert len(made) == 2 and list(trainer.train_dataset["note"]) == list(range(6))
 
 
+def test_columns_that_no_dataset_can_hold_are_left_out_with_a_warning(build, caplog):
+    trainer = build(given={"train_dataset": [{"text": "abc", "thing": object()}]})
+    assert trainer.train_dataset.column_names == ["input_ids", "labels"] and "shows only tokens" in caplog.text
+
+
 def test_raw_rows_and_streams_stay_the_users_own(build):
     ids = Dataset.from_dict({"input_ids": [[3, 4, 5]]})
     assert build(given={"train_dataset": ids}, dataset_kwargs={"skip_prepare_dataset": True}).train_dataset is ids

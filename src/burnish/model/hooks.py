@@ -50,11 +50,21 @@ def carry_gradient_hooks(old: nn.Parameter, new: nn.Parameter) -> None:
 
 def hooked_modules(model: nn.Module) -> dict[str, nn.Module]:
     """Return by name the modules on which a program has registered a forward hook of its own."""
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if any(map(_is_own, (*module._forward_hooks.values(), *module._forward_pre_hooks.values())))
+    hooked = {
+        module
+        for module in all_modules(model)
+        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+        if _is_own(hook)
     }
+    return {name: module for name, module in model.named_modules() if module in hooked} if hooked else {}
+
+
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """Return `model.modules()` in another order, and fast enough to be called at every step."""
+    found = [model]
+    for module in found:
+        found.extend(child for child in module._modules.values() if child is not None)
+    return found
 
 
 @torch.no_grad()

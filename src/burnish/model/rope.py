@@ -25,11 +25,11 @@ class RopeScaling:
 
     def __init__(self, model: nn.Module) -> None:
         found = {module: rules for module in model.modules() if (rules := _rules(module))}
-        self._modules, self._rules = list(found), set[tuple[int, bool]]().union(*found.values())
+        self._embeddings, self._rules = list(found), set[tuple[int, bool]]().union(*found.values())
         self.threshold = min((threshold for threshold, _ in self._rules), default=math.inf)  # the longest unscaled
 
     def __bool__(self) -> bool:
-        return bool(self._modules)
+        return bool(self._embeddings)
 
     def scaled_for(self, length: int) -> int:
         """Return the shortest length that is scaled as this one is, or 0 if it is not scaled."""
@@ -41,7 +41,7 @@ class RopeScaling:
 
         Without it, each row is one sequence, which ends at the row's largest position.
         """
-        forwards = {module: partial(self._embed, module.forward, lengths) for module in self._modules}
+        forwards = {module: partial(self._embed, module.forward, lengths) for module in self._embeddings}
         return attached("forward", forwards)
 
     def _embed(

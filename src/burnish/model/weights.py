@@ -15,7 +15,7 @@ import xxhash
 from torch import nn
 
 from burnish.errors import InputError
-from burnish.model.hooks import calling_gradient_hooks
+from burnish.model.hooks import all_modules, calling_gradient_hooks
 from burnish.model.load import has_adapter
 from burnish.model.parallel.shards import local, whole
 from burnish.runtime.serialization import State
@@ -68,15 +68,15 @@ class Weights:
 
         Without `frozen`, other ranks' copies of the weights that were never trainable are left as they are.
         """
-        present = dict(self._model.named_parameters())
-        held = set(present.values())
-        replaced = [self._names[p] for p, working in self._working.items() if p not in held or p.shape != working.shape]
-        if replaced := replaced + [name for name, p in present.items() if p.requires_grad and p not in self._names]:
+        present = {id(p): p for module in all_modules(self._model) for p in module._parameters.values()}
+        is_whole = all(id(p) in present and p.shape == working.shape for p, working in self._working.items())
+        trainable = [parameter for parameter in present.values() if parameter is not None and parameter.requires_grad]
+        if not is_whole or any(parameter not in self._names for parameter in trainable):
             raise InputError(
-                f"The model's parameters, such as {replaced[0]}, were added, resized or removed after it was handed "
-                "over. Do that before building the trainer."
+                "Parameters of the model were added, resized or removed after it was handed over. "
+                "Do that before building the trainer."
             )
-        self.add_masters(parameter for parameter in present.values() if parameter.requires_grad)
+        self.add_masters(trainable)
         self._note_change(frozen=frozen)
         self._copy_to_working(self._working)
 

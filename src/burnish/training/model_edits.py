@@ -15,9 +15,10 @@ def take_up_edits(learner: Learner) -> None:
 
 def warn_of_edits(learner: Learner) -> None:
     stepped = set(parameters_of(learner.optimizer))
-    if left_out := [name for name, p in learner.model.named_parameters() if p.requires_grad and p not in stepped]:
+    if left_out := {p for p in learner.policy.weights.masters if p.requires_grad and p not in stepped}:
+        first = next(name for name, parameter in learner.model.named_parameters() if parameter in left_out)
         warn_once(
-            f"Some parameters, such as {left_out[0]}, require a gradient but are not in the optimizer, so they will "
+            f"Some parameters, such as {first}, require a gradient but are not in the optimizer, so they will "
             "not change. Freeze them, or add them to it."
         )
     for name, module in hooked_modules(learner.model).items():

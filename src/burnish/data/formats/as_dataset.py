@@ -12,6 +12,7 @@ from burnish.data.readers.arrow import mapped_dataset, to_dataset
 from burnish.data.readers.rows import Rows
 from burnish.data.schema.columns import ASSISTANT_MASKS, BESIDE_IDS, LOSS_MASKS, fold
 from burnish.data.store.examples import Examples
+from burnish.runtime.logs import warn_once
 
 _AT_ONCE = 1024  # examples
 _OF_TOKENS = {"input_ids", *BESIDE_IDS, *LOSS_MASKS, *ASSISTANT_MASKS}
@@ -30,7 +31,11 @@ def tokenized_dataset(examples: Examples, rows: Rows | None) -> Any:
     tokens = mapped_dataset(schema, _batches(examples, schema), uuid.uuid4().hex)
     if rows is None:
         return tokens
-    source = to_dataset(rows, streaming=False).with_format(None)
+    try:
+        source = to_dataset(rows, streaming=False).with_format(None)
+    except TypeError as error:
+        warn_once(f"The trainer's dataset shows only tokens, since a Dataset cannot hold the other columns: {error}")
+        return tokens
     source = source.remove_columns([name for name in source.column_names if fold(name) in _OF_TOKENS])
     if not source.column_names:
         return tokens

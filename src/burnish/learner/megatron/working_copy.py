@@ -56,7 +56,7 @@ class WeightPiece:
 def connect(model: Any, gpt: Any) -> list[WeightPiece]:
     """Give `gpt` a term for each of the model's LoRA terms, and list the pieces of all that it holds."""
     pieces = []
-    for target, split, sources, groups in _modules(model, gpt):
+    for target, split, sources, groups in _matching_modules(model, gpt):
         plain = WeightPiece(sources[0].weight, target.weight, split, gpt.tp_group.rank(), gpt.tp_group.size())
         widths = [_share(len(source.weight), plain.ranks if split == "outputs" else 1) for source in sources]
         starts = list(accumulate((width // groups for width in widths), initial=0))
@@ -77,7 +77,7 @@ def connect(model: Any, gpt: Any) -> list[WeightPiece]:
     return pieces
 
 
-def _modules(model: Any, gpt: Any) -> Iterator[tuple[Any, Split, list[Any], int]]:
+def _matching_modules(model: Any, gpt: Any) -> Iterator[tuple[Any, Split, list[Any], int]]:
     """Yield each module of this stage with those that it stands for, and in how many groups it interleaves them."""
     config = gpt.config
     in_layer = {**support.LAYER, **(support.HEAD_NORMS if config.qk_layernorm else {})}
