@@ -127,6 +127,26 @@ def test_held_out_rows_go_through_the_collator(tmp_path):
     assert collated["eval_loss"] == pytest.approx(expected["eval_loss"], rel=1e-5)
 
 
+@pytest.mark.parametrize("collator", [mask_prompts, skip_positions])
+def test_predictions_are_made_on_the_collators_batch(collator, tmp_path):
+    trainer = build(burnish, "SFT", PLAIN, {}, tmp_path, data_collator=collator)
+    batch, found = next(iter(trainer.get_test_dataloader(PLAIN))), trainer.predict(PLAIN)
+    trained = batch["labels"] != -100
+    assert (found.label_ids[:, 1:] == batch["labels"][:, 1:].numpy()).all()
+    torch.testing.assert_close(torch.tensor(found.predictions)[trained], trainer.model(**batch).logits[trained])
+
+
+@pytest.mark.parametrize("name", ["data_collator", "compute_loss", "compute_loss_func"])
+def test_neither_the_collator_nor_the_loss_can_change_during_a_run(name, tmp_path):
+    class Swap(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            setattr(trainer, name, pad)
+
+    (trainer := build(burnish, "SFT", PLAIN, {}, tmp_path)).add_callback(Swap())
+    with pytest.raises(InputError, match=f"{name} cannot be assigned.*between two calls"):
+        trainer.train()
+
+
 def test_a_collator_that_masks_the_stop_as_padding_is_reported(tmp_path, caplog):
     tokenizer = letter_tokenizer()
     tokenizer.pad_token = tokenizer.eos_token

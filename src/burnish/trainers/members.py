@@ -46,9 +46,10 @@ class TrainerMembers(Generic[Config]):
         return unserved.read(type(self), self.args, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self._is_built and name not in self._overridable:
-            unserved.refuse_assignment(type(self), self.args, name, value, during_run=self._is_training)
-        elif name in (*unserved.READ_AS_A_RUN_BEGINS, "eval_dataset", "processing_class", "optimizer_cls_and_kwargs"):
+        if self._is_built:
+            kind, during_run = type(self), self._is_training
+            unserved.refuse_assignment(kind, self._overridable, self.args, name, value, during_run=during_run)
+        elif name in f"{unserved.READ_AS_A_RUN_BEGINS} eval_dataset processing_class optimizer_cls_and_kwargs".split():
             return  # A subclass sets it before the constructor, which replaces it, as in TRL.
         super().__setattr__(name, value)
 

@@ -119,7 +119,8 @@ OVERRIDABLE = """add_callback create_model_card create_optimizer create_optimize
     evaluate get_decay_parameter_names get_learning_rates get_num_trainable_parameters get_optimizer_cls_and_kwargs
     get_optimizer_group is_local_process_zero is_world_process_zero log log_metrics metrics_format pop_callback predict
     push_to_hub remove_callback save_metrics save_model save_state train"""
-READ_AS_A_RUN_BEGINS = ("args", "model", "model_wrapped", "train_dataset", "reward_funcs", "optimizer", "lr_scheduler")
+READ_AS_A_RUN_BEGINS = "args data_collator lr_scheduler model model_wrapped optimizer reward_funcs train_dataset"
+_OF_THE_LOSS = ("compute_loss", "compute_loss_func", "loss_is_scaled_for_ga", "model_accepts_loss_kwargs")
 # The options that are read once, as the models, the tokenizer and the trackers are set up.
 _READ_BY_THE_CONSTRUCTOR = """activation_checkpointing bf16 chat_template_kwargs chat_template_path disable_dropout
     deepspeed eos_token fsdp fsdp_config gradient_checkpointing layout learner_backend micro_batch_tokens
@@ -171,12 +172,14 @@ def has_reference(trainer_class: type, args: Any) -> bool:
     return _takes(_our_base(trainer_class), "ref_model") or isinstance(args, ReferenceOptions)
 
 
-def refuse_assignment(trainer_class: type, args: Any, name: str, value: Any, *, during_run: bool) -> None:
+def refuse_assignment(
+    trainer_class: type, overridable: frozenset[str], args: Any, name: str, value: Any, *, during_run: bool
+) -> None:
     """Refuse an assignment to a built trainer that TRL would act on and burnish would ignore."""
     ours = _our_base(trainer_class)
-    if name in READ_AS_A_RUN_BEGINS and during_run:
+    if during_run and name in (*READ_AS_A_RUN_BEGINS.split(), *_OF_THE_LOSS) and hasattr(ours, name):
         remedy = "A run reads it as it begins. Assign it between two calls of train()."
-    elif _is_assignable(ours, name) or (name in _CONSTANTS and value is _CONSTANTS[name]):
+    elif name in overridable or _is_assignable(ours, name) or (name in _CONSTANTS and value is _CONSTANTS[name]):
         remedy = ""
     elif name in trl_methods(ours):
         remedy = _REMEDIES.get(name, f"burnish never calls it. {_OWN_TRAINING}")

@@ -19,6 +19,9 @@ from burnish.algorithms.base import Algorithm
 from burnish.data.formats.tokenized import IGNORED, labels_of
 from burnish.errors import InputError
 from burnish.learner import Learner
+from burnish.learner.batch_losses import BatchLoss
+from burnish.learner.model_proxy import ModelProxy
+from burnish.model.padded import PaddedBatch
 from burnish.sequence import Prompt, Sequence
 
 
@@ -82,7 +85,11 @@ class Predictions:
             labels: Any = inputs["input_ids"] if self.spec.labels == "tokens" else ()
             if self.spec.labels == "targets":
                 labels = inputs["labels"] = padded(list(map(labels_of, sequences)), IGNORED)
-            logits = _outputs(learner, sequences)
+            if isinstance(step.loss, BatchLoss) and (collated := step.loss.batches[0]).obstacle:
+                inputs, logits = _padded_outputs(learner, collated)
+                labels = inputs.get("labels", ())
+            else:
+                logits = _outputs(learner, sequences)
             batch = {"predictions": self.preprocess(logits, labels) if self.preprocess else logits, "label_ids": labels}
             if "inputs" in self.include:
                 batch["inputs"] = inputs
@@ -90,6 +97,15 @@ class Predictions:
                 loss = learner.measure(step.units, step.loss).metrics["loss"]
                 batch["losses"] = torch.full((step.num_rows,), loss, device=device)
             yield batch
+
+
+@torch.no_grad()
+def _padded_outputs(learner: Learner, batch: PaddedBatch) -> tuple[dict[str, Any], Tensor]:
+    """A collator's batch that its sequences do not describe in full, on the device, and its [B, L, V] logits."""
+    model = ModelProxy(learner.policy, learner.memory, router_weight=0.0)
+    inputs = model.on_device(batch.inputs, [])
+    with learner.policy.running(own_attention=True):
+        return inputs, model(**{name: inputs[name] for name in batch.model_inputs}).logits
 
 
 @torch.no_grad()
