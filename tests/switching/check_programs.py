@@ -31,6 +31,7 @@ class Program(NamedTuple):
     saved: str = "out"
     arguments: str = ""
     quantized: bool = False
+    prints: str = ""
 
 
 PROGRAMS = {
@@ -53,7 +54,7 @@ PROGRAMS = {
         "base",
         "sums",
         16,
-        saved="out/pissa_merged",
+        saved="out out/pissa_merged",
         arguments="""--base_model_name_or_path {model} --data_path data --dataset_field question answer --output_dir out
         --use_cpu --init_lora_weights pissa --merge_and_save --logging_steps 1 --num_train_epochs 1""",
     ),
@@ -85,6 +86,7 @@ PROGRAMS = {
         "calling",
         "sums",
         4,
+        prints="tool results: ['[(2,)]']",
         arguments="""--model_name_or_path {model} --dataset_name data --output_dir out --use_cpu --report_to none
         --max_completion_length 96 --log_completions True --max_steps 2 --logging_steps 1""",
     ),
@@ -237,6 +239,8 @@ def test_program_trains_and_saves(name, library, models, tmp_path):
             stderr=subprocess.STDOUT,
             timeout=300,
         )
-    assert finished.returncode == 0, (tmp_path / "output.txt").read_text()[-3000:]
+    printed = (tmp_path / "output.txt").read_text()
+    assert finished.returncode == 0, printed[-3000:]
+    assert program.prints in printed
     for saved in program.saved.split():
         check_trained(tmp_path / saved, model)
