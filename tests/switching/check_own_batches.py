@@ -1,11 +1,14 @@
 """Collators and losses of one's own on several ranks, on other kinds of model, and with audio."""
 
+import os
+
+import numpy as np
 import pytest
 import torch
 import transformers
 import trl
 from collators import ANSWERED, TEXTS, compare, focal, from_logits, mask_prompts, pad, with_loss
-from paired import OPTIONS, assert_same, run
+from paired import OPTIONS, assert_same, build, run
 from plain import distance, flat_weights
 from ranks import on_ranks
 from tiny import letter_tokenizer, save_lettered, tiny_model
@@ -48,6 +51,35 @@ def test_two_ranks_give_the_update_of_twice_the_accumulation(case, parallel, tmp
     found, losses = update(2, parallel | {"gradient_accumulation_steps": parallel.get("tensor_parallel_size", 1)})
     assert distance(found, expected) < 1e-4
     assert losses == pytest.approx([loss] * 2, rel=1e-4)
+
+
+def test_ranks_train_each_row_once_although_their_collators_draw_differently(tmp_path):
+    def work():
+        generator, trained = np.random.default_rng(int(os.environ["RANK"])), []
+
+        def crop(rows):
+            return pad([{name: row[name][:n] for name in row} for row in rows for n in [generator.integers(4, 40)]])
+
+        rows = [{"input_ids": [10 + row] + [50] * 40} for row in range(8)]
+        trainer = build(burnish, "SFT", rows, {"per_device_train_batch_size": 4}, tmp_path, data_collator=crop)
+        embeddings = trainer.model.get_input_embeddings()
+        embeddings.register_forward_pre_hook(lambda _, given: trained.extend(given[0][given[0] < 50].tolist()))
+        trainer.train()
+        return trained
+
+    assert sorted(token for share in on_ranks(2, work) for token in share) == list(range(10, 18))
+
+
+def test_a_loss_can_gather_its_figures_in_a_step_that_leaves_a_rank_without_a_batch(tmp_path):
+    class Mine(burnish.SFTTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            loss = model(**inputs).loss
+            self._metrics["train"]["ranks"].append(len(self.accelerator.gather_for_metrics(loss.detach())))
+            return loss
+
+    library = type("burnish", (), {"SFTTrainer": Mine, "SFTConfig": burnish.SFTConfig})
+    for logs in on_ranks(2, lambda: run(library, "SFT", ANSWERED[:6], {"per_device_train_batch_size": 2}, tmp_path)[1]):
+        assert [entry["ranks"] for entry in logs] == [2, 2]
 
 
 @pytest.mark.parametrize("architecture", ["gemma2", "gpt2", "lfm2", "qwen3_next"])

@@ -96,6 +96,18 @@ def test_other_columns_are_passed_on_request_and_cut_with_the_tokens(streamed, t
     assert "nothing reads" not in caplog.text
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("max_length", [None, 24])
+def test_padded_rows_keep_their_padding_and_their_format_for_a_collator_that_stacks(side, max_length, tmp_path):
+    def stack(rows):
+        return {name: torch.stack([row[name] for row in rows]) for name in ("input_ids", "attention_mask", "labels")}
+
+    tokens = padding_tokenizer(side)([row["text"] for row in PLAIN], padding="max_length", max_length=32)
+    rows = Dataset.from_dict({**tokens, "spans": [[[1], [2, 3]]] * len(PLAIN)}).with_format("torch")
+    options = {"max_length": max_length, "remove_unused_columns": max_length is None}
+    assert_same(*(run(burnish, "SFT", rows, options, tmp_path, data_collator=each) for each in (stack, None)), METRICS)
+
+
 def test_raw_rows_are_collated_when_a_step_needs_them(tmp_path):
     seen = []
     stream = IterableDataset.from_generator(lambda: ({"text": f"row {row}"} for row in itertools.count()))

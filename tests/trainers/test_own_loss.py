@@ -12,12 +12,13 @@ from collators import (
     compare,
     focal,
     from_logits,
+    pad,
     padding_tokenizer,
     token_losses,
     with_loss,
     with_weights,
 )
-from paired import assert_same, build, lettered, run
+from paired import assert_same, build, lettered, run, train
 from plain import distance
 
 import burnish
@@ -50,6 +51,23 @@ def reads_states(model, inputs, count, inherited):
     return inherited(model, inputs, num_items_in_batch=count) + states[inputs["labels"] != -100].square().mean()
 
 
+def selects_by_entropy(model, inputs, count, inherited):
+    labels, logits = inputs.pop("labels"), model(**inputs).logits
+    entropy = torch.distributions.Categorical(logits=logits[:, :-1].detach()).entropy()
+    return (token_losses(logits, labels) * (entropy >= entropy.median())).sum() / count
+
+
+def hooks_a_layer(model, inputs, count, inherited):
+    states = []
+    with model.model.layers[0].register_forward_hook(lambda _, __, output: states.append(output)):
+        return model(**inputs).loss + states[0][:, :8].mean(1).square().mean()
+
+
+def bypasses_the_proxy(model, inputs, count, inherited):
+    labels = inputs.pop("labels")
+    return 2 * token_losses(model.lm_head(model.model(**inputs).last_hidden_state), labels).sum() / count
+
+
 @pytest.mark.parametrize(
     ("loss", "options"),
     [(squared, PACKING), *((loss, ACCUMULATED) for loss in (squared, models_mean, models_share, from_logits))],
@@ -60,13 +78,51 @@ def test_an_override_gives_trls_update_without_computing_padding(loss, options, 
     assert PADDED not in caplog.text
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize(("loss", "reason"), [(reads_padding, "logits at padding"), (reads_states, "hidden_states")])
+@pytest.mark.parametrize(
+    ("loss", "reason", "checkpointing"),
+    [
+        (reads_padding, "logits at padding", True),
+        (selects_by_entropy, "logits at padding", False),
+        (reads_states, "hidden_states", True),
+        (hooks_a_layer, "hook on model.layers.0", False),
+    ],
+)
 def test_any_other_loss_gets_the_padded_batch_and_that_is_said_once(loss, reason, checkpointing, tmp_path, caplog):
     options = ACCUMULATED | {"activation_checkpointing": checkpointing}
     compare(ANSWERED, options, tmp_path, loss=loss, processing_class=padding_tokenizer())
     [notice] = [message for message in caplog.messages if PADDED in message]
     assert reason in notice
+
+
+def test_packed_documents_stay_apart_and_layers_are_recomputed_when_the_model_is_called_directly(tmp_path):
+    passes, options = [], PACKING | {"activation_checkpointing": True}
+    compare(ANSWERED, options, tmp_path, loss=bypasses_the_proxy)
+    trainer = build(with_loss(burnish, bypasses_the_proxy), "SFT", ANSWERED, options | {"max_steps": 1}, tmp_path)
+    trainer.model.model.layers[0].mlp.gate_proj.register_forward_pre_hook(lambda *_: passes.append(1))
+    trainer.train()
+    assert len(passes) == 2 and trainer.model.config.use_cache
+
+
+def test_a_loss_gets_the_collators_own_mapping_and_what_the_config_asks_for_and_can_log_as_trls_does(tmp_path):
+    class Mine(burnish.SFTTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            outputs = model(**inputs)
+            mode = "train" if self.model.training else "eval"
+            self._metrics[mode]["states"].append(len(outputs.hidden_states))
+            self._metrics[mode]["rows"].append(len(inputs.input_ids))
+            return outputs.loss
+
+    library = type("burnish", (), {"SFTTrainer": Mine, "SFTConfig": burnish.SFTConfig})
+    trainer = build(library, "SFT", ANSWERED, ACCUMULATED, tmp_path, data_collator=pad)
+    trainer.model.config.output_hidden_states = True
+    assert [(entry["states"], entry["rows"]) for entry in train(trainer)[1]] == [(3, 2), (3, 1.5)]
+    assert trainer.evaluate(ANSWERED)["eval_rows"] == 7
+
+
+def test_the_default_collator_can_be_changed_in_place(tmp_path):
+    trainer = build(burnish, "SFT", ANSWERED, {}, tmp_path)
+    trainer.data_collator.pad_to_multiple_of = 64
+    assert next(iter(trainer.get_train_dataloader()))["input_ids"].shape == (3, 64)
 
 
 @pytest.mark.parametrize("attributes", [{"model_accepts_loss_kwargs": False}, {"loss_is_scaled_for_ga": False}])

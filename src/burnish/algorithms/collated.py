@@ -1,6 +1,6 @@
 """Supervised fine-tuning on the batches of a data collator, with its usual loss or with one of the user's own."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,11 +14,11 @@ from burnish.algorithms.base import Algorithm, Step
 from burnish.algorithms.collation import Collation
 from burnish.algorithms.sft import likelihood_step
 from burnish.data import Order
-from burnish.errors import InputError, UserCodeError
+from burnish.errors import InputError
 from burnish.learner.batch_losses import BatchLoss
 from burnish.learner.model_proxy import ModelProxy, likelihood_loss
 from burnish.model.padded import PaddedBatch
-from burnish.objectives import CrossEntropy
+from burnish.objectives import CrossEntropy, Mean
 from burnish.runtime.logs import warn_once
 from burnish.sequence import Sequence
 
@@ -30,6 +30,7 @@ class OwnLoss:
     compute: Callable[..., Any]
     takes_count: bool  # whether it is given the step's number of labels as `num_items_in_batch`
     is_scaled: bool | None  # whether a step's losses are added, and not averaged. None: if it is given that number
+    appended: Mapping[str, dict[str, list[float]]]  # TRL's `_metrics`, by mode and name
 
     def __call__(self, count: int | None, scale: float, model: ModelProxy, inputs: dict[str, Any]) -> Tensor:
         number = None if count is None else torch.tensor(float(count), device=model.device)
@@ -39,6 +40,10 @@ class OwnLoss:
             raise InputError(f"Your loss must return a tensor with one number, not {found}.")
         if torch.is_grad_enabled() and not value.requires_grad:
             raise InputError("Your loss has no gradient. Compute it from the model's outputs, without detaching them.")
+        for figures in self.appended.values():
+            means = {name: Mean(torch.tensor(list(map(float, values)))) for name, values in figures.items()}
+            model.loss_metrics = {**model.loss_metrics, **means}
+            figures.clear()
         return scale * value.reshape(()).float()
 
 
@@ -65,7 +70,7 @@ class CollatedSFT(Algorithm):
         groups = [rows[start : start + self.batch_size] for start in range(0, len(rows), self.batch_size)]
         may_unpad = not (self.own_loss or self.neftune_alpha)
         if not (may_unpad and (sequences := self._by_row(rows))):
-            batches = list(map(self.collation, groups))
+            batches = self.collation.each(groups)
             if not may_unpad or any(batch.obstacle for batch in batches):
                 return self._padded_step(groups, batches, epoch)
             sequences = [sequence for batch in batches for sequence in batch.labelled().sequences()]
@@ -75,8 +80,9 @@ class CollatedSFT(Algorithm):
     def _by_row(self, rows: list[int]) -> list[Sequence] | None:
         """Collate each row alone, so that all further inputs are its images. None if that does not do."""
         if self.placeholders is not None:
-            with suppress(UserCodeError):  # if the whole batch fails too, that is reported
-                found = [self.collation([row]).labelled().as_one_sequence(self.placeholders) for row in rows]
+            with suppress(InputError):  # if the whole batch fails too, that is reported
+                batches = self.collation.each([[row] for row in rows])
+                found = [batch.labelled().as_one_sequence(self.placeholders) for batch in batches]
                 if None not in found:
                     return list(filter(None, found))
         return None

@@ -15,10 +15,12 @@ from burnish.data.formats.tokenized import shown_labels
 from burnish.data.readers.rows import Row
 from burnish.data.report import Report
 from burnish.data.store.examples import Block, StoreWriter
+from burnish.distributed.collectives import together
+from burnish.distributed.world import world
 from burnish.errors import InputError, UserCodeError
 from burnish.model.padded import PaddedBatch
-from burnish.runtime.randomness import preserve_rng
-from burnish.sequence import IntArray, Sequence, Unit
+from burnish.runtime.randomness import preserve_rng, seeded_on_host
+from burnish.sequence import IGNORED, IntArray, Sequence, Unit
 
 Collator = Callable[[list[Row]], Mapping[str, Any]]
 _SURVEYED_ROWS = 32
@@ -43,9 +45,10 @@ class Collation:
     """A collator, and the rows that it is given: as they are, unless there are `examples` that were made of them."""
 
     collator: Collator
-    rows: Rows  # which must be readable by number, if they are given or their columns are kept
+    rows: Rows  # readable by number, unless only the `examples` are read
     examples: Examples | None = None
     keeps_columns: bool = False
+    tokenized_length: float | None = None  # if the rows came tokenized, how much of each may be given
     joins_packs: bool = False  # whether an example is one row with `seq_lengths`, and not a row for each sequence
 
     def __call__(self, indices: list[int]) -> PaddedBatch:
@@ -60,6 +63,17 @@ class Collation:
             return PaddedBatch(inputs)
         except InputError as error:
             raise InputError(f"{self._place(indices)}: {error}") from error
+
+    def each(self, groups: list[list[int]]) -> list[PaddedBatch]:
+        """Collate each group on one rank, and give all ranks the results, which a random collator would vary."""
+        ranks = world()
+        if ranks.size == 1 or not self.is_users:
+            return list(map(self, groups))
+        seed = ranks.broadcast(int(torch.randint(2**31, ())))
+        with together(ranks), seeded_on_host(seed + ranks.rank):
+            own = list(map(self, groups[ranks.rank :: ranks.size]))
+        shares = ranks.gather(own)
+        return [shares[place % ranks.size][place // ranks.size] for place in range(len(groups))]
 
     @property
     def is_users(self) -> bool:
@@ -103,28 +117,46 @@ class Collation:
     def _features(self, index: int) -> list[Row]:
         if self.examples is None:
             row = self.rows.as_given(index)
-            if self.keeps_columns or "input_ids" not in row:
-                return [row]
-            return [{name: row[name] for name in _TOKEN_COLUMNS if name in row}]
+            return [self._chosen(row) if "input_ids" in row else row]
         sequences = self.examples[index]
         features: list[Row] = [{"input_ids": s.tokens.tolist(), "labels": shown_labels(s).tolist()} for s in sequences]
         if self.joins_packs:
             pack = {name: [value for feature in features for value in feature[name]] for name in features[0]}
             return [pack | {"seq_lengths": [len(sequence.tokens) for sequence in sequences]}]
-        if not self.keeps_columns:
+        if not (self.keeps_columns or self.tokenized_length):
             return features
         row = self.rows.as_given(int(self.examples.row_numbers[index]))
-        return [_cut_like(row, sequence.tokens) | own for sequence, own in zip(sequences, features, strict=True)]
+        if not self.tokenized_length:
+            return [row | feature for feature in features]
+        length = self.tokenized_length if len(sequences) == 1 else 0
+        return [self._chosen(_around(row, sequence, length)) for sequence in sequences]
+
+    def _chosen(self, row: Row) -> Row:
+        return row if self.keeps_columns else {name: row[name] for name in _TOKEN_COLUMNS if name in row}
 
     def _place(self, indices: list[int]) -> str:
         return f"In {self.label(indices[0])}" + (f" or one of the {len(indices) - 1} with it" * (len(indices) > 1))
 
 
-def _cut_like(row: Row, tokens: IntArray) -> Row:
-    """Cut the columns that have a value for each of the row's own `input_ids` to the `tokens` that are left of them."""
-    if row.get("input_ids") is None or len(whole := np.asarray(row["input_ids"], dtype=np.int64)) == len(tokens):
-        return row
-    windows = np.lib.stride_tricks.sliding_window_view(whole, len(tokens))
-    start = next((start for start, window in enumerate(windows) if np.array_equal(window, tokens)), 0)
-    aligned = [name for name, value in row.items() if np.ndim(value) and len(value) == len(whole)]
-    return row | {name: row[name][start : start + len(tokens)] for name in aligned}
+def _around(row: Row, sequence: Sequence, length: float) -> Row:
+    """Return the part of a tokenized row that holds `sequence`, with its labels, and in the row's own types.
+
+    Up to `length` tokens of the row's own padding stay, since a collator that only stacks rows relies on it.
+    """
+    ids, count = row["input_ids"], len(sequence.tokens)
+    windows = enumerate(np.lib.stride_tricks.sliding_window_view(np.asarray(ids), count))
+    if (start := next((start for start, each in windows if np.array_equal(each, sequence.tokens)), None)) is None:
+        return {"input_ids": sequence.tokens.tolist(), "labels": shown_labels(sequence).tolist()}  # its mask has gaps
+    size = max(count, int(min(len(ids), length)))
+    first = min(start, len(ids) - size)
+    margins = start - first, first + size - start - count
+    lists = [name for name, value in row.items() if isinstance(value, list) or getattr(value, "shape", None)]
+    part = row | {name: row[name][first : first + size] for name in lists if len(row[name]) == len(ids)}
+    part.pop("seq_lengths", None)
+    return part | {"labels": _like(ids, np.pad(shown_labels(sequence), margins, constant_values=IGNORED))}
+
+
+def _like(example: Any, values: IntArray) -> Any:
+    if torch.is_tensor(example):
+        return torch.from_numpy(values)
+    return values.tolist() if isinstance(example, list) else values

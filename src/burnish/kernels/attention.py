@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -85,9 +84,9 @@ def routed(model: Any, implementation: str = _NAME) -> Iterator[None]:
         config._attn_implementation = original
 
 
-def present_attention(model: Any) -> Callable[[], AbstractContextManager[None]]:
-    """Return a way to come back later to the attention that the model has now."""
-    return partial(routed, model, model.config.get_text_config()._attn_implementation)
+def present_attention(model: Any) -> AbstractContextManager[None]:
+    """Return a block in which, whenever it is entered, the model has the attention that it has now."""
+    return routed(model, model.config.get_text_config()._attn_implementation)
 
 
 @contextmanager

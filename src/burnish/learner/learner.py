@@ -138,7 +138,9 @@ class Learner:
                 "Megatron runs no padded batch, which your own loss, NEFTune and this collator's inputs all need. "
                 'Use learner_backend="torch".'
             )
-        return Result(*BatchRunner(**vars(self._runner()), loss=loss).batch_losses(checked, learn=learn))
+        runner = BatchRunner(**vars(self._runner()), loss=loss)
+        runner.in_step |= self.mesh.world.size > 1
+        return Result(*runner.batch_losses(checked, learn=learn))
 
     def _runner(self) -> MicroBatchRunner:
         reclaim_memory()

@@ -13,6 +13,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from burnish.kernels.head import Projection, score_in_chunks
 from burnish.learner.micro_batches import MicroBatchBudget
 from burnish.model import budgets
+from burnish.model.hooks import hooked_modules
 from burnish.model.layouts import Inputs
 from burnish.model.load import base_model
 from burnish.model.padded import PaddedBatch
@@ -21,6 +22,8 @@ from burnish.objectives.loss import Batch, Head, Loss, upload
 from burnish.objectives.metrics import Metrics, Sum
 from burnish.runtime.logs import note_once
 from burnish.sequence import Prompt, Sequence
+
+_FURTHER_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 
 class PaddingWasReadError(Exception):
@@ -32,6 +35,8 @@ class ModelProxy:
 
     obstacle: str | None = None  # why every batch must be run as it is
     padding_obstacle: str | None = None  # why one with padding must be, if its logits are wanted
+    padding_scale = 1.0  # padding gets the logits of a real token's hidden state, times this
+    has_filled_padding = False
 
     def __init__(self, policy: Policy, memory: MicroBatchBudget, router_weight: float) -> None:
         self._policy, self._memory, self.router_weight = policy, memory, router_weight
@@ -57,23 +62,21 @@ class ModelProxy:
                     return self._without_padding(found, inputs)
                 _note_padding(found)
             given = (*arguments, inputs.get("input_ids"), inputs.get("inputs_embeds"))
-            size = next((tensor.shape[:2].numel() for tensor in given if isinstance(tensor, Tensor)), 1)
-            self.num_computed += size
-            with self._policy.recomputing(self._layers_to_recompute(size)):
-                return convert_to_fp32(self._policy.model(*arguments, **self._in_dtype(inputs) | {"use_cache": False}))
+            self.num_computed += next((each.shape[:2].numel() for each in given if isinstance(each, Tensor)), 0)
+            return convert_to_fp32(self._policy.model(*arguments, **self._in_dtype(inputs) | {"use_cache": False}))
 
-    def on_device(self, inputs: Mapping[str, Any], sequences: list[Sequence]) -> dict[str, Any]:
+    def on_device(self, inputs: Mapping[str, Any], sequences: list[Sequence]) -> Any:
         """Return a copy of a batch for a loss to change as it likes, with any images that its `sequences` hold."""
         if any(sequence.media for sequence in sequences):
             prompts = [Prompt(sequence.tokens, sequence.media) for sequence in sequences]
             inputs = {**inputs, **self._policy.lay_out(prompts, layout="rows")[0].extra}
-        return recursively_apply(partial(Tensor.to, device=self._policy.device, copy=True), dict(inputs))
+        return recursively_apply(partial(Tensor.to, device=self._policy.device, copy=True), inputs)
 
     def score_targets(self, batch: PaddedBatch, head: Head) -> Scored:
         """Score a batch's targets without building its logits."""
         sequences, routes = self._checked(batch.sequences()), bool(self.router_weight)
         with self._without_autocast():
-            if obstacle := self.obstacle or batch.obstacle:
+            if obstacle := self._obstacle_to(batch):
                 _note_padding(obstacle)
                 scored = self._score_padded(batch, head)
             else:
@@ -86,17 +89,22 @@ class ModelProxy:
     def _score_padded(self, batch: PaddedBatch, head: Head) -> Scored:
         policy, extra = self._policy, self._in_dtype(batch.model_inputs)
         inputs = Inputs(extra.pop("input_ids"), extra.pop("attention_mask", None), extra=extra)
-        with policy.recomputing(self._layers_to_recompute(batch.tokens.size)):
-            hidden, router_loss = policy.backbone(inputs, router_loss=bool(self.router_weight))
+        hidden, router_loss = policy.backbone(inputs, router_loss=bool(self.router_weight))
         return _scored(policy.backbone.project, hidden, batch, head, policy.chunk_rows, router_loss)
 
     def _batch_or_obstacle(self, arguments: tuple[Any, ...], inputs: dict[str, Any]) -> PaddedBatch | str:
         if arguments or inputs.get("input_ids") is None or inputs.get("return_dict") is False:
             return "the model is not called with named token ids"
-        if getattr(self._policy.model.config.get_text_config(), "output_router_logits", False):
-            return "the model's config asks for its router's logits"
+        configs = self._policy.model.config, self._policy.model.config.get_text_config()
+        if asked := [name for name in _FURTHER_OUTPUTS if any(getattr(config, name, False) for config in configs)]:
+            return f"the model's config has {asked[0]}"
         batch = PaddedBatch(inputs)
-        return self.obstacle or batch.obstacle or (None if batch.visible.all() else self.padding_obstacle) or batch
+        return self._obstacle_to(batch) or (None if batch.visible.all() else self.padding_obstacle) or batch
+
+    def _obstacle_to(self, batch: PaddedBatch) -> str | None:
+        if hooked := hooked_modules(self._policy.model):
+            return f"a hook on {next(iter(hooked)) or 'it'} may expect them"
+        return self.obstacle or batch.obstacle
 
     def _without_padding(self, batch: PaddedBatch, inputs: dict[str, Any]) -> CausalLMOutputWithPast:
         policy, texts = self._policy, [batch.tokens[row, start:stop] for row, start, stop in batch.documents]
@@ -105,12 +113,15 @@ class ModelProxy:
             recompute = self._layers_to_recompute(sum(map(len, texts)))
             hidden, nodes, _, num_computed = policy.hidden_states(sequences, recompute)
         self.num_computed += num_computed
-        # Padding repeats a real token's logits. Zeros could hide from the gradient that a loss reads them.
-        spread = np.full(batch.tokens.shape, nodes[0])
+        spread = np.full(batch.tokens.shape, len(hidden))  # padding reads a row that is added at the end
         spread[batch.visible] = nodes
+        hidden = torch.cat([hidden, self.padding_scale * hidden[nodes[0], None].detach()])
         logits = policy.backbone.project(hidden.index_select(0, upload(spread.ravel(), policy.device)))
-        if logits.requires_grad and not batch.visible.all():
-            logits.register_hook(partial(_refuse_gradient_at, upload(np.flatnonzero(~batch.visible), policy.device)))
+        if not batch.visible.all():
+            self.has_filled_padding = True
+            if logits.requires_grad:
+                padding = upload(np.flatnonzero(~batch.visible), policy.device)
+                logits.register_hook(partial(_refuse_gradient_at, padding))
         logits, value = logits.unflatten(0, spread.shape), None
         if (labels := inputs.get("labels")) is not None:
             loss_function, count = base_model(policy.model).loss_function, inputs.get("num_items_in_batch")

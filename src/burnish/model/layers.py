@@ -22,10 +22,14 @@ def tower_layers(model: Any) -> list[nn.Module]:
     return [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer) and m not in inside]
 
 
-def recomputed(layers: list[nn.Module], context: Callable[[], AbstractContextManager[None]] = nullcontext) -> Forwards:
-    """Return forwards that keep only their inputs, and run again in the backward pass, inside `context`."""
+def recomputed(layers: list[nn.Module], context: Callable[[], AbstractContextManager[None]]) -> Forwards:
+    """Return forwards that keep only their inputs, for those layers that lack one.
+
+    They run again in the backward pass, inside what `context` returned as they first ran.
+    """
     run = partial(checkpoint, use_reentrant=False, context_fn=lambda: (nullcontext(), context()))
-    return {layer: partial(run, layer.forward) for layer in layers}
+    plain = [layer for layer in layers if getattr(layer.forward, "func", None) is not checkpoint]
+    return {layer: partial(run, layer.forward) for layer in plain}
 
 
 @contextmanager

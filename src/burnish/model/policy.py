@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -142,7 +143,7 @@ class Policy:
     def recomputing(self, num_layers: int) -> AbstractContextManager[None]:
         """Have the first layers, and any vision tower, keep no activations, and run again with the same attention."""
         layers = self.layers[:num_layers] + (self._towers if num_layers else [])
-        return attached("forward", recomputed(layers, present_attention(self.model)))
+        return attached("forward", recomputed(layers, partial(present_attention, self.model)))
 
     def score(
         self,

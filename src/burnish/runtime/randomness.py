@@ -31,3 +31,13 @@ def preserve_rng(device: torch.device) -> Iterator[None]:
         yield
     finally:
         set_random_state(state, device)
+
+
+@contextmanager
+def seeded_on_host(seed: int) -> Iterator[None]:
+    """Seed the generators, but not a GPU's, for this block alone."""
+    with preserve_rng(torch.device("cpu")):
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        yield

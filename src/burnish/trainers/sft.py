@@ -1,7 +1,9 @@
 """Supervised fine-tuning."""
 
 import inspect
+import math
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -34,14 +36,15 @@ from burnish.training.split import Split
 _MASKING_OPTIONS = ("assistant_only_loss", "completion_only_loss")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class CollatedSplit(Split):
-    collation: Collation | None = None  # by the user's collator
+    collation: Collation  # by the user's collator
 
 
 class SFTMethod(Method[SFTConfig]):
     dropout = True
     predictions = PredictionSpec("targets")
+    _padder: DataCollatorForLanguageModeling | None = None
 
     def __init__(
         self,
@@ -63,7 +66,10 @@ class SFTMethod(Method[SFTConfig]):
             format = SupervisedFormat(*cut, prepared=True, passes_columns=passes_columns)
         if collator is not None and not self.shows_tokens(rows):
             return self._leave_to(collator, rows, chat, format, settings)
-        taken = rows.holder() if passes_columns and rows.is_stream else None
+        # A pack has many rows, so a collator is given only its tokens.
+        is_one_row = collator is not None and not isinstance(format, PackedFormat)
+        keeps_columns, is_tokenized = is_one_row and passes_columns, is_one_row and "input_ids" in rows.first()
+        taken = rows.holder() if rows.is_stream and (keeps_columns or is_tokenized) else None
         examples = encode_rows(rows, chat, format, settings, on_chunk=None if taken is None else taken.keep)
         if isinstance(format, PackedFormat):
             unpacked, examples = examples, format.pack(examples)
@@ -76,8 +82,8 @@ class SFTMethod(Method[SFTConfig]):
                 "data_collator would not be given the images in these rows' messages. To give it the rows as they "
                 'are, set dataset_kwargs={"skip_prepare_dataset": True}.'
             )
-        keeps_columns = passes_columns and not isinstance(format, PackedFormat)  # a pack has many rows
-        collation = Collation(collator, rows if taken is None else taken, examples, keeps_columns)
+        length = (format.max_length or math.inf) if is_tokenized else None
+        collation = Collation(collator, rows if taken is None else taken, examples, keeps_columns, length)
         return CollatedSplit(rows, chat, format, settings, examples, collation=collation)
 
     def shows_tokens(self, rows: Rows) -> bool:
@@ -86,15 +92,14 @@ class SFTMethod(Method[SFTConfig]):
 
     def algorithm(self, split: Split, models: Models) -> Algorithm:
         args, own_loss = self.args, self._own_loss()
-        collation = split.collation if isinstance(split, CollatedSplit) else None
         noise = 0.0 if split.held_out else args.neftune_noise_alpha or 0.0
-        if not (collation or own_loss or noise):
+        if not (isinstance(split, CollatedSplit) or own_loss or noise):
             return SFT(split.examples, self.order(split, dataset_seed=args.dataset_order_seed), args.make_loss())
-        batch_size = args.per_device_eval_batch_size if split.held_out else args.per_device_train_batch_size
+        batch_size = self._batch_size(split.settings)
         split = replace(split, step_rows=split.step_rows or batch_size * models.learner.mesh.data_size)
         by_row = isinstance(split.examples, SurveyedExamples) and split.examples.by_row
         return CollatedSFT(
-            collation=collation or self._default_collation(split),
+            collation=self._collation(split),
             order=self.order(split, dataset_seed=args.dataset_order_seed),
             batch_size=batch_size,
             loss=args.make_loss(),
@@ -107,21 +112,26 @@ class SFTMethod(Method[SFTConfig]):
 
     def dataloader(self, split: Split, mesh: Mesh) -> DataLoader[Any]:
         """This rank's padded batches of the first epoch."""
-        args = self.args
-        collation = (split.collation if isinstance(split, CollatedSplit) else None) or self._default_collation(split)
+        args, collation, size = self.args, self._collation(split), self._batch_size(split.settings)
         if split.examples.media_rows:
             raise InputError("Rows with images have a dataloader only if you give a data_collator.")
         order = self.order(split, dataset_seed=args.dataset_order_seed)
         rows = [row for number in range(order.batches_per_epoch) for row in order.batch(number)]
-        size = args.per_device_eval_batch_size if split.held_out else args.per_device_train_batch_size
         batches = [rows[start : start + size] for start in range(0, len(rows), size)][mesh.data_rank :: mesh.data_size]
         numbers: Any = range(len(split.examples))
         return DataLoader(numbers, batch_sampler=batches, collate_fn=lambda indices: collation(indices).inputs)
 
     def default_collator(self, chat: Chat) -> DataCollatorForLanguageModeling:
-        return DataCollatorForLanguageModeling(chat.pad_token_id, padding_free=self.args.padding_free)
+        """Always the same one, so that a program can change its settings."""
+        self._padder = self._padder or DataCollatorForLanguageModeling(chat.pad_token_id, self.args.padding_free)
+        return self._padder
 
-    def _default_collation(self, split: Split) -> Collation:
+    def _batch_size(self, settings: EncodeSettings) -> int:
+        return self.args.per_device_eval_batch_size if settings.held_out else self.args.per_device_train_batch_size
+
+    def _collation(self, split: Split) -> Collation:
+        if isinstance(split, CollatedSplit):
+            return split.collation
         collator, examples = self.default_collator(split.chat), split.examples
         if examples.media_rows:  # each row keeps its own images
             return Collation(replace(collator, padding_free=False), split.rows, examples)
@@ -138,8 +148,7 @@ class SFTMethod(Method[SFTConfig]):
         for name in unread + ["max_length"] * (isinstance(args.max_length, int) and not format.prepared):
             warn_once(f"{name} has no effect, since {reason}.")
         collation = Collation(collator, rows.by_number(settings.stream_rows), None, not args.remove_unused_columns)
-        batch_size = args.per_device_eval_batch_size if settings.held_out else args.per_device_train_batch_size
-        examples = collation.survey(batch_size, named_stops(chat))
+        examples = collation.survey(self._batch_size(settings), named_stops(chat))
         return CollatedSplit(rows, chat, format, settings, examples, collation=collation)
 
 
@@ -172,6 +181,8 @@ class SFTTrainer(Trainer[SFTConfig]):
     ) -> None:
         args, own_loss = self._config(SFTConfig, model, args), weakref.WeakMethod(self._own_loss)
         self.compute_loss_func = compute_loss_func
+        # Losses append their figures to TRL's `_metrics`. A subclass that replaces it keeps them for itself.
+        self._metrics = self._appended = {mode: defaultdict[str, list[float]](list) for mode in ("train", "eval")}
         _check_loss_function(compute_loss_func, args)
         # The reference is weak, so that a trainer gives its memory back as soon as it is deleted.
         method = SFTMethod(args, formatting_func, _checked(data_collator), lambda: (get := own_loss()) and get())
@@ -234,7 +245,7 @@ class SFTTrainer(Trainer[SFTConfig]):
         if func is None and getattr(self.compute_loss, "__func__", None) is SFTTrainer.compute_loss:
             return None
         is_scaled = True if self.loss_is_scaled_for_ga is None and func else self.loss_is_scaled_for_ga
-        return OwnLoss(self.compute_loss, self.model_accepts_loss_kwargs or func is not None, is_scaled)
+        return OwnLoss(self.compute_loss, self.model_accepts_loss_kwargs or func is not None, is_scaled, self._appended)
 
 
 def _checked(collator: Any) -> Collator | None:
