@@ -147,7 +147,7 @@ def test_every_source_holds_out_the_rows_that_datasets_would(size):
         assert [[row["text"] for row in split] for split in (train, test)] == expected
         labels = [chunk.label(chunk.start + place) for chunk in train.chunks(4) for place in range(len(chunk))]
         assert labels == list(map(train.label, range(len(train))))
-    scored = evaluate._rows(evaluate.EvalData(dataset_name="d"), DatasetMixtureConfig(test_split_size=size), None, [])
+    scored = evaluate._rows(evaluate.EvalData(dataset_name="d"), DatasetMixtureConfig(test_split_size=size), [], None)
     assert [row["text"] for row in scored] == expected[1]
     assert list(load_rows("d", split="train[8:10]+train[-5%:]")) == [*rows[8:10], rows[20]]
 

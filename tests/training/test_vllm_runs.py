@@ -13,6 +13,7 @@ import numpy as np
 import pictured
 import pytest
 import torch
+import transformers
 from algorithms.test_every_method import ASKED, CASES
 from peft import LoraConfig
 from resuming import Runs, checkpoint, trained, weights
@@ -73,6 +74,19 @@ def dying(server, after):
     """It dies in the middle of a sample, once it has answered so many requests."""
     server.on_token = lambda _: len(server.answered) >= after and server.kill()
     return server
+
+
+def test_a_server_is_sent_the_weights_again_once_a_callback_has_edited_them(runs, serve):
+    class Flip(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, model, **_):
+            model.model.norm.weight.data.neg_()
+
+    options = on(serve()) | {"eval_strategy": "steps", "eval_steps": 1, "learning_rate": 0.0, "max_steps": 2}
+    trainer = grpo(runs, options, train_dataset=ASKED[:2], eval_dataset=ASKED[5:6])
+    trainer.add_callback(Flip())
+    trainer.train()
+    gaps = [entry[name] for entry in trainer.state.log_history for name in entry if name.endswith("difference/max")]
+    assert gaps and max(gaps) < 1e-3
 
 
 @KINDS

@@ -63,10 +63,11 @@ class Weights:
         """Let passes run without the other ranks, to try their code. Weights that are not sharded always do."""
         return nullcontext()
 
-    def follow_model(self, *, frozen: bool = True) -> None:
+    def follow_model(self, *, frozen: bool = True, tell_copies: bool = True) -> None:
         """Take up what a program has done to the model: edited weights, and parameters that it has unfrozen.
 
-        Without `frozen`, other ranks' copies of the weights that were never trainable are left as they are.
+        Without `frozen`, other ranks' copies of the weights that were never trainable are left as they are. Without
+        `tell_copies`, all copies elsewhere are, such as a server's.
         """
         present = {id(p): p for module in all_modules(self._model) for p in module._parameters.values()}
         is_whole = all(id(p) in present and p.shape == working.shape for p, working in self._working.items())
@@ -77,7 +78,8 @@ class Weights:
                 "Do that before building the trainer."
             )
         self.add_masters(trainable)
-        self._note_change(frozen=frozen)
+        if tell_copies:
+            self._note_change(frozen=frozen)
         self._copy_to_working(self._working)
 
     def add_masters(self, parameters: Iterable[nn.Parameter]) -> None:

@@ -20,7 +20,7 @@ from burnish.runtime.serialization import State
 from burnish.training.callbacks import Callbacks
 from burnish.training.checkpoint.marker import Checkpoint
 from burnish.training.interruptions import Rescue, Signals, stop_message
-from burnish.training.model_edits import take_up_edits, warn_of_edits
+from burnish.training.model_edits import checksums, take_up_edits, warn_of_edits
 from burnish.training.monitoring.health import Failures
 from burnish.training.monitoring.metrics import Meter, Outcome
 from burnish.training.monitoring.progress import TrainingProgress
@@ -49,6 +49,7 @@ class Loop:
     _meter: Meter = field(default_factory=Meter, init=False)
     _failures: Failures = field(default_factory=Failures, init=False)
     _in_epoch: bool = field(default=False, init=False)  # until on_epoch_end, which comes after the last step's save
+    _checksums: list[float] | None = field(default=None, init=False)  # of the weights as the optimizer left them
     _signals: Signals = field(init=False)
     _rescue: Rescue = field(init=False)
     _progress: TrainingProgress = field(init=False)
@@ -78,6 +79,7 @@ class Loop:
     def begin(self) -> None:
         """Tell the callbacks that training begins."""
         num_epochs = math.ceil(self.settings.max_steps / self.algorithm.steps_per_epoch)
+        self._checksums = checksums(self.learner) if self.algorithm.prefetcher else None
         with self._preserve_rng(self.num_steps > 0):
             self.callbacks.begin(self.settings.max_steps, num_epochs)
         warn_of_edits(self.learner)
@@ -152,7 +154,7 @@ class Loop:
             self.callbacks.fire("on_step_begin")
             start = time.perf_counter()
             if self.callbacks.may_edit:
-                take_up_edits(self.learner)
+                take_up_edits(self.learner, self._checksums)
             step = self._next_step(self.num_steps)
             result = self.learner.forward_backward(step.units, step.loss)
             self.callbacks.end_backward()
@@ -160,6 +162,8 @@ class Loop:
         self._rescue.obstacle = "the error came in the middle of the next update"
         update = {"learning_rate": float(self.learner.optimizer.param_groups[0]["lr"]), "grad_norm": grad_norm}
         self.learner.apply_gradient(grad_norm)
+        if self.callbacks.may_edit and self.algorithm.prefetcher:
+            self._checksums = checksums(self.learner)
         try:
             self.callbacks.fire("on_optimizer_step")
         finally:

@@ -1,15 +1,29 @@
 """Takes up what a program does to the model while it trains, and says where that cannot have its usual effect."""
 
+import torch
+
+from burnish.distributed.world import world
 from burnish.learner import Learner
 from burnish.learner.gradients import parameters_of
 from burnish.model.hooks import hooked_modules
 from burnish.model.load import base_model
+from burnish.model.parallel.shards import local
 from burnish.runtime.logs import warn_once
 
 
-def take_up_edits(learner: Learner) -> None:
-    """Have the next pass compute with the model as callbacks have left it. All ranks call this together."""
-    learner.policy.weights.follow_model(frozen=False)
+def checksums(learner: Learner) -> list[float]:
+    """The sum and the norm of each trained weight, since torch counts no edit that is made through `.data`."""
+    weights = [local(master.data) for master in learner.policy.weights.masters]
+    return torch.stack([*torch._foreach_norm(weights), *map(torch.sum, weights)]).tolist()
+
+
+def take_up_edits(learner: Learner, earlier: list[float] | None) -> None:
+    """Have the next pass compute with the model as callbacks have left it. All ranks call this together.
+
+    Samplers are not sent the weights again if those still have the `earlier` checksums.
+    """
+    is_edited = earlier is None or any(world().gather(checksums(learner) != earlier))
+    learner.policy.weights.follow_model(frozen=False, tell_copies=is_edited)
     warn_of_edits(learner)
 
 
