@@ -64,6 +64,18 @@ def test_the_users_files_survive_saves_and_later_runs(sft, out, adapted):
     assert not (out / "earlier-run-2").exists()
 
 
+def test_a_model_that_the_program_saves_before_training_stays_in_every_run(sft, out, caplog):
+    for _ in range(2):
+        trainer = sft(max_steps=1, save_strategy="steps")
+        trainer.model.save_pretrained(out)
+        before = (out / "model.safetensors").read_bytes()
+        trainer.train()
+        assert (out / "model.safetensors").read_bytes() == before
+        AutoModelForCausalLM.from_pretrained(out)
+    assert {path.name for path in out.glob("earlier-run-*/*")} == {"checkpoint-1", "record"}
+    assert "saved model" not in caplog.text
+
+
 def test_another_tokenizers_files_do_not_change_the_saved_one(sft, out):
     trainer = sft()
     (out / "special_tokens_map.json").write_text('{"eos_token": "k"}')

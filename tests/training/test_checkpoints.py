@@ -283,6 +283,34 @@ def test_a_folder_without_a_checkpoint_or_a_model_is_left_alone(tmp_path, caplog
     assert not caplog.messages
 
 
+def test_another_librarys_model_and_checkpoints_stay_until_a_save_needs_their_place(tmp_path, caplog):
+    theirs = dict.fromkeys((*FULL, "checkpoint-2/model.safetensors", "checkpoint-2/trainer_state.json"), "mine")
+    writing("mine", theirs)(tmp_path)
+    run(tmp_path, [], needed=tmp_path)
+    assert texts(tmp_path) == theirs and not caplog.messages
+    run(tmp_path, [2], "new")
+    publish(tmp_path, writing("new"))
+    kept = {name for name, text in texts(tmp_path).items() if text == "mine"}
+    assert kept == {f"{'earlier-run' if name in FULL else 'set-aside'}-1/{name}" for name in theirs}
+
+
+def test_weights_that_were_saved_over_an_earlier_runs_keep_its_tokenizer(tmp_path):
+    run(tmp_path, [1])
+    publish(tmp_path, writing("old"), run="earlier")
+    writing("mine", ["model.safetensors"])(tmp_path)
+    run(tmp_path, [])
+    assert texts(tmp_path, "*") == dict.fromkeys(FULL, "old") | {"model.safetensors": "mine"}
+    assert names(tmp_path / "earlier-run-1") == ["checkpoint-1"]
+
+
+def test_an_earlier_adapter_leaves_the_users_base_behind(tmp_path):
+    writing("mine")(tmp_path)
+    publish(tmp_path, writing("old", ADAPTER, base_model_name_or_path=str(tmp_path)), run="earlier")
+    run(tmp_path, [], needed=tmp_path)
+    assert texts(tmp_path, "*").keys() == set(FULL)
+    assert names(tmp_path / "earlier-run-1") == ["adapter_config.json", "adapter_model.safetensors"]
+
+
 def test_a_kill_while_moving_a_run_aside_does_not_split_it(tmp_path):
     for folder in deaths(tmp_path, used, lambda folder: run(folder, [])):
         run(folder, [])

@@ -1,5 +1,6 @@
 """Saves, rotates and finds the checkpoints under `output_dir`."""
 
+import json
 import os
 import re
 import tempfile
@@ -10,12 +11,22 @@ from pathlib import Path
 from burnish.distributed.collectives import on_first
 from burnish.distributed.world import ALONE, World
 from burnish.errors import InputError
+from burnish.learner.storage import STATE_FILE
 from burnish.rollouts import completions_log
 from burnish.runtime import records
 from burnish.runtime.logs import log, warn_once
 from burnish.training.checkpoint.disk import Change, changing, locked, recover
 from burnish.training.checkpoint.marker import MARKER, Checkpoint, DamagedError, seal, sealed_files, verify
-from burnish.training.checkpoint.ownership import adopt, earlier_run, files_in, read_manifest, saved_model, set_aside
+from burnish.training.checkpoint.ownership import (
+    MANIFEST,
+    adopt,
+    earlier_files,
+    earlier_run,
+    files_in,
+    has_full_weights,
+    saved_model,
+    set_aside,
+)
 
 
 def require_writable(folder: Path) -> None:
@@ -95,15 +106,15 @@ class Checkpoints:
 
     def _start_afresh(self, needed: Path | None, run: str) -> None:
         folder = self._output_dir
-        checkpoints, model = [path.name for _, path in _numbered(folder) if _is_checkpoint(path)], saved_model(folder)
+        checkpoints = [path.name for _, path in _numbered(folder) if _is_checkpoint(path)]
+        model, written = earlier_files(folder, run, predates_manifest=_predates_manifest(folder, checkpoints))
         if not checkpoints and not model:
             return
-        if model and needed and needed.resolve() == folder.resolve():
+        if has_full_weights(model) and needed and needed.resolve() == folder.resolve():
             raise _base_in_the_way(needed, folder)
         names = (records.RUN, *(f"{stream}.jsonl" for stream in records.STREAMS))
         recorded = [path for name in names if (folder / (path := f"{records.FOLDER}/{name}")).exists()]
         recorded += [completions_log.NAME] if completions_log.is_ours(folder / completions_log.NAME) else []
-        written = [n for n, file in read_manifest(folder).items() if file.run != run and file.is_unchanged(folder / n)]
         aside = self._move_aside(list(dict.fromkeys([*model, *checkpoints, *recorded, *written])), needed)
         held = " and ".join(what for what, names in (("checkpoints", checkpoints), ("saved model", model)) if names)
         hint = f" To go on with that run instead, pass resume_from_checkpoint={str(aside)!r}." if checkpoints else ""
@@ -133,8 +144,19 @@ class Checkpoints:
 
 
 def _is_checkpoint(folder: Path) -> bool:
-    """Whether the folder holds a checkpoint, even a damaged one or another library's, and not a user's files."""
-    return (folder / MARKER).exists() or (folder / "trainer_state.json").exists() or bool(saved_model(folder))
+    """Whether the folder holds a checkpoint of burnish's, even a damaged one."""
+    return (folder / MARKER).exists() or (folder / STATE_FILE).exists()
+
+
+def _predates_manifest(folder: Path, checkpoints: list[str]) -> bool:
+    """Whether the folder's last run was of a release that did not list what it saved. Its record has no id."""
+    if (folder / MANIFEST).exists():
+        return False
+    try:
+        record = json.loads((folder / records.FOLDER / records.RUN).read_bytes())
+        return "id" not in record and (bool(checkpoints) or "format_version" in record)
+    except (OSError, ValueError, TypeError):
+        return bool(checkpoints)
 
 
 def _not_ours(folder: Path, name: str) -> list[str]:

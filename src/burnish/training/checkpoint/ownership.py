@@ -134,6 +134,27 @@ def saved_model(folder: Path) -> list[str]:
     return names
 
 
+def earlier_files(folder: Path, run: str, *, predates_manifest: bool) -> tuple[list[str], list[str]]:
+    """The model that burnish saved at the top of `folder`, and the other files that runs before `run` published.
+
+    Weights that burnish did not write keep all that they are loaded with. If the folder's last run `predates_manifest`,
+    there is no telling, and any model is taken for that run's.
+    """
+    files = {name: file for name, file in read_manifest(folder).items() if file.is_unchanged(folder / name)}
+    others = [name for name, file in files.items() if file.run != run]
+    weights = _weights(folder)
+    if predates_manifest or files.keys() >= set(weights):
+        return saved_model(folder), others
+    adapter = list(filter(_ADAPTER.fullmatch, weights))
+    has_own_adapter = adapter and files.keys() >= set(adapter)
+    model = [name for name in (*adapter, ADAPTER_CONFIG, BASE_FILE) if name in files] if has_own_adapter else []
+    return model, [name for name in others if name == _CARD or not files[name].is_model]
+
+
+def has_full_weights(names: Collection[str]) -> bool:
+    return any(map(_FULL.fullmatch, names))
+
+
 def publish(folder: Path, write: Callable[[Path], None], world: World = ALONE, *, run: str = "") -> None:
     """Put into `folder` what `write` saves into the empty folder that it is given. A model takes another's place.
 
