@@ -1,3 +1,4 @@
+import agents
 import pytest
 
 from burnish.training.monitoring.health import Health
@@ -62,6 +63,14 @@ def test_a_healthy_run_is_left_alone(changes):
 def test_a_short_run_is_judged_at_its_end():
     assert findings([FLAT | SKIPPED] * 2) == [(None, "flat_groups"), (None, "nonfinite_gradient")]
     assert findings([FLAT, {}]) == []
+
+
+@pytest.mark.parametrize("is_logged", [False, True])
+def test_log_completions_is_advised_only_if_it_is_off(is_logged, tmp_path, caplog):
+    rewards = [lambda prompts: [0.0, 1.0], lambda prompts: [1.0, 1.0]]
+    agents.play(tmp_path, "So", tools=[agents.add], reward_funcs=rewards, options={"log_completions": is_logged})
+    [advice] = [message for message in caplog.messages if "nothing but 1" in message]
+    assert ("completions.jsonl" in advice, "log_completions" in advice) == (is_logged, not is_logged)
 
 
 def test_a_long_run_hears_once_of_a_reward_that_has_not_varied():

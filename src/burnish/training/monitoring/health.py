@@ -13,6 +13,7 @@ from burnish.distributed.world import world
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.model.parallel.shards import local
+from burnish.rollouts import completions_log
 from burnish.sequence import Episode
 from burnish.training.monitoring.metrics import Outcome
 
@@ -103,7 +104,8 @@ SKIPPED = Symptom(
 class Health:
     """Watches each step's metrics, and reports each symptom once. Findings map a message to its symptom's kind."""
 
-    def __init__(self, reward_names: Collection[str] = ()) -> None:
+    def __init__(self, reward_names: Collection[str] = (), *, logs_completions: bool = False) -> None:
+        self._samples_source = completions_log.NAME if logs_completions else "log_completions=True"
         # Of the rewards that have not yet varied, the one value that each has given. A lone one makes flat groups.
         self._constant: dict[str, float | None] = dict.fromkeys(reward_names if len(reward_names) > 1 else ())
         self._num_scored_steps = 0
@@ -144,7 +146,7 @@ class Health:
         return {
             f"The reward {name} has given nothing but {'None' if value is None else f'{value:g}'} in this run, so it "
             "teaches nothing. Unless that is expected, check that it suits the completions and the dataset's columns: "
-            "log_completions=True shows what it is given.": "constant_reward"
+            f"{self._samples_source} shows what it is given.": "constant_reward"
             for name, value in constant.items()
         }
 

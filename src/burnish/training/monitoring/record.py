@@ -57,7 +57,7 @@ class Recorder:
         self._step = step
         fresh: Json = {"status": "running", "started": _now(), "ended": None, "resumed_at": [], "summary": None}
         self._run = self._facts() | self._data() | fresh | {"id": uuid.uuid4().hex}
-        self._health = Health(self._run.get("rewards") or ())
+        self._health = Health(self._run.get("rewards") or (), logs_completions=self._table is not None)
         with self._writing():
             if step and same_run and (earlier := self._rewind(step)):
                 self._recall(earlier)
