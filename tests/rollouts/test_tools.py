@@ -29,6 +29,7 @@ from agents import (
 from tiny import GPT2, INST, letter_tokenizer
 
 from burnish import InputError
+from burnish.chat import unread
 from burnish.rollouts import background
 
 ADD = call("add", a=2, b=3)
@@ -117,6 +118,18 @@ def test_whatever_happens_becomes_an_observation_and_is_counted(turn, function, 
     counted = {name.removeprefix("tools/") for name, value in trainer.entry.items() if "tools/" in name and value == 1}
     names = {"call", kind} | (set() if kind in ("non_text", "truncated") else {"failure"})
     assert counted == {f"{name}_frequency" for name in names}
+
+
+@pytest.mark.parametrize("turn", ["<call>{</call>", ADD + "<call>{</call>", ADD + ADD])
+def test_the_name_of_a_result_without_a_call_is_not_reported_as_unread(turn, tmp_path):
+    guard = "{% for m in messages if (m.tool_calls or [])|length > 1 %}{{ raise_exception('one') }}{% endfor %}"
+    with unread.collecting() as left_out:
+        trainer = play(tmp_path, turn, "So", tools=[add], tokenizer=agent_tokenizer(guard + TEMPLATE))
+        assert results(trainer) and not left_out
+        trainer.chat.bridge(
+            [*user("Go"), {"role": "assistant", "content": "."}], [{"role": "tool", "name": "mine", "content": "5"}]
+        )
+    assert list(left_out) == ["messages[].name"]
 
 
 def test_a_result_cannot_forge_a_turn_or_break_the_tokenizer(tmp_path):

@@ -13,13 +13,11 @@ from itertools import takewhile
 from burnish.chat import probes
 from burnish.chat.dialect import Renderer
 from burnish.chat.media import ServedTokens
-from burnish.chat.messages import Call, Message, Tools, call_id, pair_results
+from burnish.chat.messages import UNNAMED, Call, Message, Tools, call_id, pair_results
 from burnish.chat.probes import excerpt, sentinel
 from burnish.chat.turns import TurnEnding
 from burnish.chat.vocabulary import Vocabulary
 from burnish.errors import InputError
-
-_UNNAMED = "unknown"
 
 
 @dataclass(frozen=True)
@@ -87,7 +85,7 @@ def _stand_in(messages: list[Message], index: int, mark: str) -> Message:
     named = [(call.name, call.id) for call in messages[index].calls]
     results = list(takewhile(lambda message: message.role == "tool", messages[index + 1 :]))
     for n, result in enumerate(results[len(named) :], len(named)):
-        named.append((result.name or _UNNAMED, result.call_id or call_id(index, n)))
+        named.append((result.name or UNNAMED, result.call_id or call_id(index, n)))
     values = [sentinel("value", index, n) for n in range(len(named) - 1)] + [mark]
     calls = tuple(Call(name, {"a": value}, id) for (name, id), value in zip(named, values, strict=False))
     return Message("assistant", "" if calls else mark, calls=calls)

@@ -15,6 +15,7 @@ from burnish.chat.messages import (
     MESSAGE,
     REASONING_KEYS,
     ROLES,
+    UNNAMED,
     Message,
     Tools,
     Unread,
@@ -181,7 +182,8 @@ def _for_template(message: Message, calls: set[tuple[str, str]]) -> Iterator[tup
     """Yield the keys that only a template could read. A result's name and id are read if they match its call."""
     yield from message.extra.items()
     if message.role != "tool" or (message.name, message.call_id) not in calls:
-        yield from ((key, value) for key, value in (("name", message.name), ("tool_call_id", message.call_id)) if value)
+        name = None if (message.role, message.name) == ("tool", UNNAMED) else message.name
+        yield from ((key, value) for key, value in (("name", name), ("tool_call_id", message.call_id)) if value)
 
 
 def _has_effect(render: Renderer, messages: list[Message], tools: Tools, role: str, key: str) -> bool:

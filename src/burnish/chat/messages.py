@@ -16,6 +16,7 @@ from burnish.runtime.logs import warn_once
 MAX_DEPTH = 100
 ROLES = ("system", "user", "assistant", "tool")
 KINDS = ("image", "video")
+UNNAMED = "unknown"  # the name that burnish gives to a result of no call, such as its complaint about a malformed one
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "name", "weight", *REASONING_KEYS}
 PLAIN_ROLES = ("user", "assistant", "system")

@@ -12,6 +12,7 @@ from typing import Any, Self, get_args
 import numpy as np
 
 from burnish.chat import Chat
+from burnish.chat.messages import UNNAMED
 from burnish.chat.parsing.parser import PARSING, TOOL_PARSING
 from burnish.data import PromptRow
 from burnish.errors import InputError, PixelsError, SamplerLostError
@@ -21,7 +22,7 @@ from burnish.rollouts.contents import Content, as_content, joined
 from burnish.rollouts.environments import EnvironmentInstance, EnvironmentPool, Environments
 from burnish.rollouts.rewards import read_reward
 from burnish.rollouts.rollout import Rollout, RolloutRequest, as_completion, parsed, with_sampler_candidates
-from burnish.rollouts.tools import CONVERSIONS, FAILURES, UNNAMED, ToolCaller
+from burnish.rollouts.tools import CONVERSIONS, FAILURES, ToolCaller
 from burnish.rollouts.user_functions import copied
 from burnish.runtime.logs import warn_once
 from burnish.runtime.progress import phase
@@ -71,12 +72,13 @@ class Agent:
             pool, affinity = self._pool(row), Affinity()
             for seed in seeds[place]:
                 episode = _Episode(self, pool, pool.acquire(), request, seed, affinity, len(runs), lockstep)
-                runs[episode] = partial(episode.run, row, group_seeds[place])
+                runs[episode] = partial(pool.restarting, partial(episode.run, row, group_seeds[place]))
         return self._run_all(runs, request)
 
     @contextmanager
     def _run_all(self, runs: _Runs, request: RolloutRequest) -> Iterator[list[Rollout]]:
         main_thread, ended = request.main_thread, list[_Episode]()
+        submit = main_thread.submit if main_thread and main_thread.is_main else None
 
         async def to_its_end(episode: _Episode) -> Rollout:
             rollout = await runs[episode]()
@@ -91,7 +93,7 @@ class Agent:
                 phase("sampling", lambda: len(ended) / max(len(runs), 1)),
                 nullcontext() if main_thread else request.sampler.episodes(),
             ):
-                rollouts = background.run(main_thread.while_open(together()) if main_thread else together())
+                rollouts = background.run(main_thread.while_open(together()) if main_thread else together(), submit)
             self._check_groups(rollouts, request.n)
             yield rollouts
         finally:  # only now, since reward functions may look at the environments
@@ -208,9 +210,9 @@ class _Episode:
             max_tokens = request.sampler.max_new_tokens(len(prompt.tokens), request.params)
             history = _EpisodeHistory(chat, opened, prompt, max_tokens)
             ending = await self._converse(opened, history, caller)
-            if self.lockstep:
-                self.lockstep.leave()
             environment_rewards = await self._reward()
+            if self.lockstep:  # only now can the episode no longer begin again
+                self.lockstep.leave()
         except SamplerLostError:
             raise
         except InputError as error:

@@ -10,9 +10,11 @@ import sys
 import threading
 import traceback
 import weakref
+from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar, copy_context
 from queue import SimpleQueue
 from types import FrameType
 from typing import Any, TypeVar
@@ -20,10 +22,11 @@ from typing import Any, TypeVar
 import psutil
 
 from burnish.runtime.logs import log
-from burnish.runtime.threads import PULSE, waited
+from burnish.runtime.threads import PULSE, waited, watching_signals
 
 _GRACE = 1.0  # seconds for stopped code to run its `finally` blocks, before it is interrupted again
 _PAUSE, _ATTEMPTS = 0.05, 100  # for code that catches every exception
+STOP_PAUSES = (_GRACE, *[_PAUSE] * _ATTEMPTS)
 _WAITS = (
     subprocess.Popen.wait.__code__,
     subprocess.Popen.communicate.__code__,
@@ -33,6 +36,8 @@ _WAITS = (
 )
 T = TypeVar("T")
 _Jobs = SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
+Submit = Callable[[Callable[[], Any]], Future[Any]]
+_submit_to_main = ContextVar[Submit | None]("submit_to_main", default=None)
 
 
 class Stopped(BaseException):
@@ -80,30 +85,81 @@ class Worker:
         return future
 
 
-def run(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine on a new loop, which is on another thread if this one has a loop running. Ctrl-C ends it."""
-    loop = asyncio.new_event_loop()
+class _CallerQueue:
+    """Holds a loop's calls for the thread that started it. That makes them while the loop stands still."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop, self._jobs = loop, deque[tuple[Future[Any], Callable[[], Any]]]()
+        self.arrival: asyncio.Future[None] = loop.create_future()
+
+    def submit(self, call: Callable[[], T]) -> Future[T]:
+        self._jobs.append((future := Future[T](), call))
+        if not self.arrival.done():
+            self.arrival.set_result(None)
+        return future
+
+    def serve(self) -> None:
+        self.arrival = self._loop.create_future()
+        while self._jobs:
+            fulfil(*self._jobs.popleft())
+
+
+def fulfil(future: Future[T], call: Callable[[], T]) -> None:
+    """Give `future` the outcome of the call, unless it has been cancelled. Ctrl-C is left to this thread."""
+    with suppress(InvalidStateError):  # it was cancelled meanwhile
+        try:
+            if not future.cancelled():
+                future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+
+def run(coroutine: Coroutine[Any, Any, T], submit_to_main: Submit | None = None) -> T:
+    """Run a coroutine on a new loop, which is on another thread if this one has a loop running. Ctrl-C ends it.
+
+    The coroutine can use `on_main_thread` if this is the main thread, or if `submit_to_main` hands calls to that.
+    """
+    loop, context = asyncio.new_event_loop(), copy_context()
     loop.set_exception_handler(_report)
-    task = loop.create_task(coroutine)
+    calls, is_main = _CallerQueue(loop), threading.current_thread() is threading.main_thread()
+    context.run(_submit_to_main.set, calls.submit if is_main else submit_to_main)
+    task = loop.create_task(coroutine, context=context)
+    runner, worker = asyncio.Runner(loop_factory=lambda: loop), Worker() if _has_running_loop() else None
+    runner.get_loop()  # or it would close nothing
 
     def pulse() -> None:
         loop.call_later(PULSE, pulse)
 
-    def finish() -> T:
-        pulse()
+    def advance() -> None:
+        either: list[asyncio.Future[Any]] = [task, calls.arrival]
         # Not Runner.run, which would hold Ctrl-C back until a stretch of decoding is over.
-        with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            return runner.get_loop().run_until_complete(task)
+        loop.run_until_complete(asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED))
 
-    if not _has_running_loop():
-        return finish()
-    future = Worker().submit(finish)
     try:
-        return waited(future)
+        pulse()
+        with watching_signals() if is_main else nullcontext():
+            while not task.done():
+                waited(worker.submit(advance)) if worker else advance()
+                calls.serve()
+        return task.result()
     finally:
-        with suppress(RuntimeError):  # the loop has closed
+        if worker:
             loop.call_soon_threadsafe(task.cancel)
-        wait([future])  # the model must be at rest before anybody else uses it
+            wait([worker.submit(runner.close)])  # the model must be at rest before anybody else uses it
+        else:
+            runner.close()
+
+
+def can_use_main_thread() -> bool:
+    return _submit_to_main.get() is not None
+
+
+async def on_main_thread(call: Callable[[], T]) -> T:
+    """Have the main thread make this call. It has no loop of ours running then, so the call may start its own."""
+    submit = _submit_to_main.get()
+    assert submit is not None
+    result: T = await asyncio.wrap_future(submit(call))
+    return result
 
 
 async def call_with_timeout(call: Callable[[], Any], worker: Worker, seconds: float | None) -> Any:
@@ -114,7 +170,11 @@ async def call_with_timeout(call: Callable[[], Any], worker: Worker, seconds: fl
 
     if inspect.iscoroutinefunction(call):
         return await _result(on_shared_loop(awaited()), seconds)
-    result = await _result(worker.submit_stoppable(call), seconds)
+    return await resolved(await _result(worker.submit_stoppable(call), seconds), seconds)
+
+
+async def resolved(result: Any, seconds: float | None) -> Any:
+    """Await what a plain call returned, if that can be awaited."""
     return await _result(on_shared_loop(result), seconds) if inspect.isawaitable(result) else result
 
 
@@ -129,7 +189,7 @@ def on_shared_loop(awaitable: Awaitable[T]) -> Future[T]:
         except (SystemExit, KeyboardInterrupt) as error:  # asyncio would stop the loop and leave the caller waiting
             raise RuntimeError(repr(error)).with_traceback(error.__traceback__) from error
         except asyncio.CancelledError as error:
-            _kill_awaited(traceback.walk_tb(error.__traceback__))
+            kill_awaited(traceback.walk_tb(error.__traceback__))
             raise
         except Stopped:
             raise asyncio.CancelledError from None
@@ -161,7 +221,7 @@ def _stop_if_cancelled(future: Future[Any], stop: Callable[[], None], has_stoppe
     """Once `future` is cancelled, call `stop` again and again until `has_stopped` is set."""
 
     def keep_stopping() -> None:
-        for pause in (0, _GRACE, *[_PAUSE] * _ATTEMPTS):
+        for pause in (0, *STOP_PAUSES):
             if has_stopped.wait(pause):
                 return
             stop()
@@ -183,10 +243,10 @@ def _interrupt(thread: threading.Thread) -> None:
     # Until such an exception arrives somewhere, Python 3.11 slows every thread down by looking for it.
     with suppress(Stopped):
         _raise_in(threading.get_ident())
-    _kill_awaited(stack)
+    kill_awaited(stack)
 
 
-def _kill_awaited(stack: Iterable[tuple[FrameType, int]]) -> None:
+def kill_awaited(stack: Iterable[tuple[FrameType, int]]) -> None:
     """Kill the processes that these frames wait for, and all that those have started."""
     for process in {frame.f_locals.get("self") for frame, _ in stack if frame.f_code in _WAITS}:
         with suppress(psutil.Error, ValueError):  # it has ended, or been closed

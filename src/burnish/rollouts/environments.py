@@ -2,7 +2,8 @@
 
 import inspect
 import reprlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -10,10 +11,14 @@ from transformers.utils import get_json_schema
 
 from burnish.data.schema.tools import ToolSchemas
 from burnish.errors import InputError
-from burnish.rollouts import user_functions
+from burnish.rollouts import background, user_functions
 from burnish.rollouts.background import CallError, CallTimeoutError, Worker, call_with_timeout, run
+from burnish.rollouts.signal_calls import call_on_main_thread, call_on_worker
 from burnish.rollouts.user_functions import locate_exception
+from burnish.runtime.logs import warn_once
+from burnish.runtime.threads import NeedsTrainingThread
 
+T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 _MARK = "_burnish_responder"
 _HOOKS = ("reset", "get_reward")
@@ -52,6 +57,7 @@ class EnvironmentInstance:
 
     def __init__(self) -> None:
         self.environment: Any = None
+        self.is_on_main_thread = False  # instead of its own
         self._worker, self._num_unfinished = Worker(), 0
 
     @property
@@ -59,11 +65,17 @@ class EnvironmentInstance:
         """Whether a call was given up, and so may yet change the environment. Ask only between calls."""
         return self._num_unfinished > 0
 
-    async def call(self, call: Callable[[], Any], seconds: float | None) -> Any:
+    async def call(self, call: Callable[[], Any], seconds: float | None, *, on_main_thread: bool = False) -> Any:
+        """Make a call. Raise `NeedsTrainingThread` if it uses signals, which it could do on the main thread."""
         self._num_unfinished += 1
         try:
-            result = await call_with_timeout(call, self._worker, seconds)
-        except CallError:
+            if inspect.iscoroutinefunction(call) or not background.can_use_main_thread():
+                result = await call_with_timeout(call, self._worker, seconds)
+            elif on_main_thread or self.is_on_main_thread:
+                result = await call_on_main_thread(call, seconds)
+            else:
+                result = await call_on_worker(call, self._worker, seconds)
+        except (CallError, NeedsTrainingThread):
             self._num_unfinished -= 1
             raise
         except CallTimeoutError:
@@ -88,7 +100,8 @@ class EnvironmentPool:
     def __init__(self, tools: list[Any], factory: Callable[[], Any] | None, seconds: float | None) -> None:
         self._factory, self._idle = factory, [EnvironmentInstance()]
         self._owners = WeakValueDictionary[int, EnvironmentInstance]()  # by the id of their environment
-        run(self.create_environment(self._idle[0], seconds))
+        self._tools_with_signals, self._environments_use_signals = set[str](), False
+        run(self.restarting(lambda: self.create_environment(self._idle[0], seconds)))
         first = self._idle[0].environment
         methods = {} if factory is None else _methods(first)
         self.name = type(first).__name__
@@ -111,6 +124,37 @@ class EnvironmentPool:
         """Return the tool or the environment's method that has this name in `schemas`."""
         return self._functions[name] if name in self._functions else getattr(instance.environment, name)
 
+    async def call_tool(
+        self, name: str, instance: EnvironmentInstance, call: Callable[[], Any], seconds: float | None
+    ) -> Any:
+        """Call a tool. A plain one that turns out to use signals begins again on the main thread, and stays there."""
+        if name not in self._functions:
+            return await instance.call(call, seconds)
+        if name not in self._tools_with_signals:
+            with suppress(NeedsTrainingThread):
+                return await instance.call(call, seconds)
+            self._tools_with_signals.add(name)
+            warn_once(
+                f"Tool {name} uses signals, so its calls run one at a time on the main thread, and those under way "
+                "begin again there. To have them run at once, leave the time limit to tool_timeout."
+            )
+        return await instance.call(call, seconds, on_main_thread=True)
+
+    async def restarting(self, episode: Callable[[], Awaitable[T]]) -> T:
+        """Play an episode, and again with a new environment on the main thread if the first uses signals.
+
+        Repeating only the call would change the environment twice, and on another thread than the one that made it.
+        """
+        with suppress(NeedsTrainingThread):
+            return await episode()
+        self._environments_use_signals = True
+        warn_once(
+            "An environment uses signals, so its calls run one at a time on the main thread, and episodes under way "
+            "begin again there. To have them run at once, leave the time limits to tool_timeout and "
+            "environment_timeout."
+        )
+        return await episode()
+
     def acquire(self) -> EnvironmentInstance:
         """Take the instance that was released last. A new one has no environment until `create_environment`."""
         return self._idle.pop() if self._idle else EnvironmentInstance()
@@ -120,6 +164,9 @@ class EnvironmentPool:
             self._idle.append(instance)
 
     async def create_environment(self, instance: EnvironmentInstance, seconds: float | None) -> None:
+        if self._environments_use_signals and not instance.is_on_main_thread:
+            self._owners.pop(id(instance.environment), None)
+            instance.environment, instance.is_on_main_thread = None, True
         if self._factory is not None and instance.environment is None:
             made = await instance.require("environment_factory", self._factory, seconds)
             if made is not None and self._owners.setdefault(id(made), instance) is not instance:

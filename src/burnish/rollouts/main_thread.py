@@ -1,4 +1,4 @@
-"""Queues the work that prefetched batches need from the training thread: decoding, and calls that use the model.
+"""Queues the work that prefetched batches need from the training thread: decoding, the model, and signals.
 
 That thread works through the queue between two steps, so the model is never used by two threads at once, and a
 completion never spans an update.
@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from burnish.rollouts import background
-from burnish.rollouts.background import stopped_by
+from burnish.rollouts.background import fulfil, stopped_by
 from burnish.runtime.threads import PULSE
 from burnish.sampling import SamplingParams
 from burnish.sampling.base import Affinity, BaseSampler
@@ -39,10 +39,11 @@ class MainThreadQueue:
         self._wakeup, self._lock = threading.Event(), threading.Lock()
         self._pending: set[Future[Any]] = set()
         self._is_closed = False
+        self.is_main = threading.current_thread() is threading.main_thread()  # `train()` may be called on another
 
-    def call(self, call: Callable[[], T]) -> T:
-        """Have the training thread make this call, and wait for its result."""
-        return self._enqueue(_Job(call), self._calls).result()
+    def submit(self, call: Callable[[], T]) -> Future[T]:
+        """Have the training thread make this call."""
+        return self._enqueue(_Job(call), self._calls)
 
     async def sample(
         self, sampler: BaseSampler, prompt: Prompt, params: SamplingParams, *, affinity: Affinity
@@ -62,7 +63,8 @@ class MainThreadQueue:
             while True:
                 self._wakeup.clear()
                 if self._calls:
-                    self._run(self._calls.popleft())
+                    job = self._calls.popleft()
+                    fulfil(job.future, job.call)
                 elif self._samples:
                     background.run(self._decode(caches))
                 elif until is None or until.done():
@@ -119,12 +121,6 @@ class MainThreadQueue:
         self._wakeup.set()
         return job.future
 
-    def _run(self, job: _Job) -> None:
-        try:
-            job.future.set_result(job.call())
-        except Exception as error:
-            job.future.set_exception(error)
-
     async def _decode(self, caches: ExitStack) -> None:
         """Decode until no request is left, including those that come meanwhile."""
         tasks = set[asyncio.Task[list[Completion]]]()
@@ -132,7 +128,7 @@ class MainThreadQueue:
         def finish(job: _Job, task: asyncio.Task[list[Completion]]) -> None:
             tasks.discard(task)
             if not task.cancelled() and job.future.set_running_or_notify_cancel():
-                self._run(_Job(task.result, future=job.future))
+                fulfil(job.future, task.result)
 
         while self._samples or tasks:
             while self._samples:

@@ -178,7 +178,7 @@ class Rewards:
                 for name, values in logged.items():
                     del values[before.get(name, 0) :]
             self._on_training_thread.add(index)
-        return self._main_thread.call(call)
+        return self._main_thread.submit(call).result()
 
     def _call_all(
         self, arguments: dict[str, Any], samples: SampleLabels, logs: list[dict[str, list[Any]]]

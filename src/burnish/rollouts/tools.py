@@ -10,6 +10,7 @@ from functools import partial
 from numbers import Number
 from typing import Any
 
+from burnish.chat.messages import UNNAMED
 from burnish.chat.parsing.arguments import conformed
 from burnish.rollouts.background import CallError, CallTimeoutError
 from burnish.rollouts.contents import Content, as_content, shortened
@@ -17,10 +18,10 @@ from burnish.rollouts.environments import EnvironmentInstance, EnvironmentPool
 from burnish.rollouts.user_functions import copied, locate_exception
 from burnish.runtime.logs import log
 from burnish.runtime.redaction import redacted
+from burnish.runtime.threads import NeedsTrainingThread
 
 FAILURES = ("malformed", "unknown_tool", "bad_arguments", "exception", "timeout")
 CONVERSIONS = ("non_text", "truncated")  # results that the model reads in another form than they had
-UNNAMED = "unknown"
 
 
 class _FailedCallError(Exception):
@@ -41,7 +42,12 @@ class ToolCaller:
 
     async def answer(self, turn: dict[str, Any]) -> list[dict[str, Any]]:
         """Return a tool message for each call, then for each malformed one. Only async tools run concurrently."""
-        results = await asyncio.gather(*(self._answer(**call["function"]) for call in turn.get("tool_calls", ())))
+        answers = [asyncio.create_task(self._answer(**call["function"])) for call in turn.get("tool_calls", ())]
+        try:
+            results = await asyncio.gather(*answers)
+        except NeedsTrainingThread:  # the episode begins again, so none of its calls may be left running
+            await asyncio.gather(*answers, return_exceptions=True)
+            raise
         for attempt in turn.get("invalid_tool_calls", ()):
             result = self._error_result("malformed", f"The tool call could not be read: {attempt['error']}")
             results.append(self._message(UNNAMED, result))
@@ -67,7 +73,7 @@ class ToolCaller:
         call = partial(function, **_checked(function, self.pool.schemas[name], copied(arguments)))
         try:
             async with nullcontext() if inspect.iscoroutinefunction(function) else self._in_order:
-                result = await self.instance.call(call, self.seconds)
+                result = await self.pool.call_tool(name, self.instance, call, self.seconds)
             return self._content(result)
         except CallError as failure:
             self._report(name, "exception", f"raised {locate_exception(failure.error)}")
