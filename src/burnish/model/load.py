@@ -19,6 +19,7 @@ from burnish.model.adapter_base import BASE, describe_base, plain_name, settings
 from burnish.model.adapter_checks import require_supported, train_indistinct_stops
 from burnish.model.device_map import gather, is_spread, take_device_map, too_large
 from burnish.model.hub_kernels import asks_for_kernels, fetching_nothing, import_bitsandbytes, settle_kernels
+from burnish.model.injected import remove_untrained_adapter
 from burnish.model.layers import decoder_layers
 from burnish.model.quantized import (
     NEEDS_ADAPTER,
@@ -164,8 +165,10 @@ def add_adapter(model: Any, peft_config: Any, revision: str | None) -> Any:
     import_bitsandbytes()
     import peft
 
-    if has_adapter(model):
+    if base_model(model) is not model:
         raise InputError("The model already has an adapter: drop peft_config to go on training it, or merge it first.")
+    if has_adapter(model):  # programs wrap a model to count its parameters, and then hand over the inner one
+        remove_untrained_adapter(model)
     for name in getattr(peft_config, "modules_to_save", None) or ():
         if not any(path.endswith(name) for path, _ in model.named_modules()):
             raise InputError(f"modules_to_save names {name!r}, but the model has no such module. Check its spelling.")
