@@ -9,6 +9,7 @@ import pytest
 import torch
 from paired import assert_same, build, run
 from plain import distance
+from tiny import letter_tokenizer
 from trainers.test_dpo import ROWS
 
 import burnish
@@ -43,6 +44,20 @@ def test_values_gradients_and_metrics_are_trls(method, options, tmp_path):
     shared = [name for name in METRICS if name in theirs[1][0]]
     assert_same(ours, theirs, [name for name in shared if theirs[1][0][name] or name != "nll_loss"])
     assert distance(ours[0], theirs[0]) < 1e-4
+
+
+@pytest.mark.parametrize("method", ["ORPO", "CPO"])
+def test_conversations_differ_from_trls_only_by_what_follows_the_stop(method, tmp_path):
+    asked = [[{"role": "user", "content": row["prompt"]}] for row in ROWS]
+    chats = [
+        {side: [*prompt, {"role": "assistant", "content": row[side]}] for side in ("chosen", "rejected")}
+        for prompt, row in zip(asked, ROWS, strict=True)
+    ]
+    theirs = import_module(f"trl.experimental.{method.lower()}")
+    tokenizer = letter_tokenizer()  # without a newline after the stop, where TRL would add another stop
+    tokenizer.chat_template, tokenizer.pad_token = tokenizer.chat_template.replace("<|im_end|>\n", "<|im_end|>"), "¿"
+    updates = (run(each, method, chats, SLOW, tmp_path, processing_class=tokenizer)[0] for each in (burnish, theirs))
+    assert distance(*updates) < 1e-4
 
 
 def test_orpo_trains_the_prompt_of_the_chosen_side_but_no_image_in_it(tmp_path):
