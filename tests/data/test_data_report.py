@@ -51,6 +51,21 @@ def test_only_names_that_are_not_metadata_make_a_warning(gpt2, caplog, text, lev
     assert [record.levelno for record in caplog.records] == [level]
 
 
+@pytest.mark.parametrize(
+    ("row", "format", "ending"),
+    [
+        ({"text": "a", "id": 1}, SupervisedFormat(), "(text)."),
+        ({"text": "a b", "question": "a", "answer": "b"}, SupervisedFormat(), "nothing reads 'question', 'answer'."),
+        ({"text": "a b c", "hint": "a"}, SupervisedFormat(2), "but some are cut, and nothing reads 'hint'."),
+        ({"prompt": "a", "chosen": " b", "rejected": " b"}, PreferenceFormat(), "but some have identical sides."),
+    ],
+)
+def test_the_first_line_says_what_is_the_matter_and_nothing_repeats_it(gpt2, caplog, row, format, ending):
+    encode_rows(as_rows([row]), gpt2, format).report.show()
+    [message] = caplog.messages
+    assert message.splitlines()[0].endswith(ending)
+
+
 def test_much_metadata_does_not_hide_another_name(gpt2):
     report = encode_rows(texts(*(f"k{number}_id" for number in range(100)), "a hint"), gpt2, LeavingOut()).report
     assert report.left_out == [*(f"k{number}_id" for number in range(40)), "a", "hint"]

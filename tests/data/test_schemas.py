@@ -10,7 +10,7 @@ from burnish.data.schema.recognition import natural_use, recognise
 from burnish.data.schema.row_schemas import Use
 from burnish.errors import InputError
 
-SUPERVISED, PREFERENCE, UNPAIRED, PROMPTS = Use
+SUPERVISED, PREFERENCE, UNPAIRED, PROMPTS = Use.SUPERVISED, Use.PREFERENCE, Use.UNPAIRED, Use.PROMPTS
 
 
 def say(role, content):

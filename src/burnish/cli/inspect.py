@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from burnish.data import Examples, Format, Rows
 
 _NUM_SAMPLES = 3
-_PLAIN = ("dpo", "grpo", "kto", "sft")  # one method for each use of a dataset
+_PLAIN = ("dpo", "grpo", "kto", "reward", "sft")  # one method for each use of a dataset
 
 
 @dataclass

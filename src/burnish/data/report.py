@@ -46,6 +46,12 @@ class Finding(Enum):
 
 
 _LOST_TO_LENGTH = {finding.key for finding in (Finding.CUT, Finding.CUT_AWAY, Finding.PROMPT_ALONE, Finding.TOO_LONG)}
+_OF_KEPT_ROWS = {
+    Finding.CUT: "some are cut",
+    Finding.SPLIT: "some are split",
+    Finding.IDENTICAL: "some have identical sides",
+    Finding.IDENTICAL_AFTER_CUT: "some have identical sides",
+}
 
 
 @dataclass
@@ -131,7 +137,7 @@ class Report:
         self.lengths = dict(zip(_PERCENTILES, map(int, values), strict=True))
 
     def __str__(self) -> str:
-        lines = [f"Kept {self.num_kept:,} of {self.num_rows:,} rows ({self.layout})."]
+        lines = [f"Kept {self.num_kept:,} of {self.num_rows:,} rows ({self.layout}){self._reservation()}."]
         for finding in Finding:
             if count := self.counts.get(finding.key):
                 tally = Tally(finding.value.format(max_length=self.max_length), count, self.first_rows[finding.key])
@@ -158,6 +164,15 @@ class Report:
                 "  Stop tokens: " + ", ".join(f"{text!r} ({token})" for text, token in self.stop_tokens.items()),
             ]
         return "\n".join(lines)
+
+    def _reservation(self) -> str:
+        """End the first line with what makes this a warning, unless the count of rows shows that."""
+        if self.num_kept < self.num_rows:
+            return ""
+        said = list(dict.fromkeys(text for finding, text in _OF_KEPT_ROWS.items() if finding.key in self.counts))
+        if names := [repr(name) for name in self.left_out if not unread.is_metadata(name)]:
+            said.append(f"nothing reads {', '.join(names[:_NUM_SHOWN])}{' and more' * (len(names) > _NUM_SHOWN)}")
+        return f", but {', and '.join(said)}" if said else ""
 
     @property
     def is_warning(self) -> bool:

@@ -11,6 +11,7 @@ from burnish.chat import Chat
 from burnish.chat.loading import tokenizer_of
 from burnish.configs.preference import RewardConfig
 from burnish.data import EncodeSettings, Rows
+from burnish.data.schema.columns import TOKENIZED_SIDES, column
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.objectives.preference import RankingLoss
@@ -28,7 +29,7 @@ class RewardMethod(Method[RewardConfig]):
 
     def __init__(self, args: RewardConfig) -> None:
         super().__init__(args)
-        self.dropout = not args.disable_dropout
+        self.dropout, self._ends_with_eos = not args.disable_dropout, True
 
     def prepare(self, rows: Rows, chat: Chat, settings: EncodeSettings) -> Split:
         self._pad_id(chat)  # a mistake in pad_token shows before the wait for the rows
@@ -42,7 +43,8 @@ class RewardMethod(Method[RewardConfig]):
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad)
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(split.chat.eos_token_id)
         config.pad_token_id = config.get_text_config().pad_token_id = pad
-        setattr(config, ENDS_WITH_EOS, True)
+        self._ends_with_eos = _ends_with_eos(split, pad)
+        setattr(config, ENDS_WITH_EOS, self._ends_with_eos)
         return Models(learner)
 
     def algorithm(self, split: Split, models: Models) -> RewardModelling:
@@ -52,7 +54,7 @@ class RewardMethod(Method[RewardConfig]):
     def amend_tokenizer(self, chat: Chat, folder: Path) -> None:
         tokenizer = copy.copy(tokenizer_of(chat.processing_class))
         tokenizer.padding_side = "right"  # on the left, padding would shift the positions of the text
-        tokenizer.init_kwargs = tokenizer.init_kwargs | {"padding_side": "right", ENDS_WITH_EOS: True}
+        tokenizer.init_kwargs = tokenizer.init_kwargs | {"padding_side": "right", ENDS_WITH_EOS: self._ends_with_eos}
         tokenizer.save_pretrained(folder)
 
     def _pad_id(self, chat: Chat) -> int:
@@ -60,6 +62,14 @@ class RewardMethod(Method[RewardConfig]):
         if asked is not None and asked not in added:
             raise InputError(f"pad_token {asked!r} is not one of the tokenizer's special tokens. Give one that is.")
         return chat.pad_token_id if asked is None else added[asked]
+
+
+def _ends_with_eos(split: Split, pad: int) -> bool:
+    """Whether a text is scored with the eos after it. burnish adds one, but ids that are given may lack it."""
+    if all(column(split.rows.first(), chosen) is None for chosen, _ in TOKENIZED_SIDES):
+        return True
+    tokens, eos = split.examples.sequence(0).tokens, split.chat.eos_token_id
+    return eos in (tokens[-1], *tokens[tokens != pad][-1:])
 
 
 class RewardTrainer(Trainer[RewardConfig]):

@@ -7,6 +7,7 @@ import numpy as np
 
 from burnish.chat import Chat, unread
 from burnish.data.formats.base import Encoded, Format
+from burnish.data.formats.tokenized import tokenized_side
 from burnish.data.readers.rows import Row
 from burnish.data.report import Finding
 from burnish.data.schema.canonical import require_prompt
@@ -82,12 +83,15 @@ class UnpairedFormat(Format):
 class RewardFormat(Format):
     """A (chosen, rejected) pair of whole texts, with its `margin`. A cut text is another text, so none is cut."""
 
-    use: ClassVar[Use] = Use.PREFERENCE
+    use: ClassVar[Use] = Use.REWARD
     numbers: ClassVar[tuple[str, ...]] = ("margin",)
 
     def encode(self, row: Row, schema: RowSchema, chat: Chat) -> Encoded:
         values = schema.read(row)
-        sides = (_whole(values["prompt"] + values[name], values["options"], chat) for name in _SIDES)
+        if "tokenized_sides" in values:
+            sides = [tokenized_side(values, ids, mask, chat.vocab_size) for ids, mask in values["tokenized_sides"]]
+        else:
+            sides = [_whole(values["prompt"] + values[name], values["options"], chat) for name in _SIDES]
         pair = tuple(side.with_columns(margin=values.get("margin", 0)) for side in sides)
         if self.max_length is not None and any(len(side.tokens) > self.max_length for side in pair):
             return Encoded((), (Finding.TOO_LONG,))

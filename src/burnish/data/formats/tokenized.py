@@ -53,16 +53,31 @@ def tokenized_documents(
     if attended is not None:
         tokens, labels, trained = tokens[attended], labels[attended], trained[attended]
         positions = None if positions is None else positions[attended]
-    for name, ids in (("input_ids", tokens), ("labels", labels[trained])):
-        if len(outside := ids[(ids < 0) | (ids >= vocab_size)]):
-            raise InputError(
-                f"{name!r} holds {outside[0]}, outside the vocabulary of {vocab_size} tokens. "
-                "Tokenize the data with this model's tokenizer."
-            )
+    _check_range(tokens, "input_ids", vocab_size)
+    _check_range(labels[trained], "labels", vocab_size)
     cuts = _boundaries(row, len(tokens))
     if positions is not None:
         cuts = sorted({*cuts, *_restarts(positions)})
     return list(zip(np.split(tokens, cuts), np.split(np.where(trained, labels, IGNORED), cuts), strict=True))
+
+
+def tokenized_side(row: Row, name: str, mask_name: str | None, vocab_size: int) -> Sequence:
+    """Return one side of a pair that is scored whole, without the padding that its attention mask hides."""
+    tokens = _integers(row[name], name)
+    if mask_name:
+        tokens = tokens[_mask(row, mask_name, tokens, beside=name)]
+    if not len(tokens):
+        raise InputError(f"{name!r} has no token to score. Fill it in or remove the row.")
+    _check_range(tokens, name, vocab_size)
+    return Sequence.from_mask(tokens, np.ones_like(tokens))
+
+
+def _check_range(ids: IntArray, name: str, vocab_size: int) -> None:
+    if len(outside := ids[(ids < 0) | (ids >= vocab_size)]):
+        raise InputError(
+            f"{name!r} holds {outside[0]}, outside the vocabulary of {vocab_size} tokens. "
+            "Tokenize the data with this model's tokenizer."
+        )
 
 
 def _boundaries(row: Row, num_tokens: int) -> list[int]:
@@ -95,12 +110,12 @@ def _integers(value: Any, name: str) -> IntArray:
     return values.astype(np.int64)
 
 
-def _aligned(row: Row, name: str, tokens: IntArray) -> IntArray | None:
+def _aligned(row: Row, name: str, tokens: IntArray, beside: str = "input_ids") -> IntArray | None:
     if (value := from_json(row.get(name), name)) is None:
         return None
     values = _integers(value, name)
     if len(values) != len(tokens):
-        raise InputError(f"{name!r} has {len(values)} entries and 'input_ids' has {len(tokens)}. They must match.")
+        raise InputError(f"{name!r} has {len(values)} entries and {beside!r} has {len(tokens)}. They must match.")
     return values
 
 
@@ -108,8 +123,8 @@ def _masks(row: Row, names: tuple[str, ...], tokens: IntArray) -> list[np.ndarra
     return [mask for name in names if (mask := _mask(row, name, tokens)) is not None]
 
 
-def _mask(row: Row, name: str, tokens: IntArray) -> np.ndarray | None:
-    if (values := _aligned(row, name, tokens)) is None:
+def _mask(row: Row, name: str, tokens: IntArray, beside: str = "input_ids") -> np.ndarray | None:
+    if (values := _aligned(row, name, tokens, beside)) is None:
         return None
     if ((values != 0) & (values != 1)).any():
         raise InputError(f"{name!r} must hold only 0 and 1.")

@@ -73,6 +73,13 @@ def tokenized(row: Columns, names: Names, as_chat: bool) -> Row:
     return {name: row.read(name) for name in ("input_ids", *_BESIDE_IDS) if name in row}
 
 
+def tokenized_pair(row: Columns, names: Names, as_chat: bool) -> Row:
+    """Return, for each side, the names of its ids and of any attention mask, and what those columns hold."""
+    masks = [row.first_of((f"{side}_attention_mask", f"attention_mask_{side}")) for side in ("chosen", "rejected")]
+    columns = {name: row.read(name) for name in (*names, *masks) if name}
+    return columns | {"tokenized_sides": list(zip(names, masks, strict=True)), **_margin(row)}
+
+
 def segments(row: Columns, names: Names, as_chat: bool) -> Row:
     """Read Axolotl's rows without a template: pieces of text, each trained or not."""
     pieces = [Columns(piece if isinstance(piece, dict) else {}) for piece in as_json(row["segments"], "segments", list)]
@@ -258,8 +265,11 @@ def _paired(row: Columns, prompt: Part | None, chosen: Part, rejected: Part) -> 
         prompt = prompt and _with_system(row, prompt)
     else:
         prompt, [chosen, rejected] = _past_prefill(prompt, [chosen, rejected])
-    margin = {} if row.read("margin") in (None, "") else {"margin": as_margin(row["margin"])}
-    return {"prompt": prompt, "chosen": chosen, "rejected": rejected, **margin}
+    return {"prompt": prompt, "chosen": chosen, "rejected": rejected, **_margin(row)}
+
+
+def _margin(row: Columns) -> Row:
+    return {} if row.read("margin") in (None, "") else {"margin": as_margin(row["margin"])}
 
 
 def _asked(row: Columns, name: str, as_chat: bool) -> Part:

@@ -27,6 +27,7 @@ SIDES = (
     ("preferred", "dispreferred"),
     ("response_j", "response_k"),
 )
+TOKENIZED_SIDES = (("chosen_ids", "rejected_ids"), ("chosen_input_ids", "rejected_input_ids"))
 REJECTED_ENDINGS = ("rejected_response", "rejected_messages")  # beside a conversation that ends with the chosen turn
 LABELS = ("label", "kto_tag")
 

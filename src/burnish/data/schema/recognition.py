@@ -27,6 +27,7 @@ from burnish.data.schema.columns import (
     RESPONSES,
     SIDES,
     SYSTEMS,
+    TOKENIZED_SIDES,
     TOOLS,
     Columns,
     fold,
@@ -43,7 +44,8 @@ _TRIED_ROWS = 100  # that may stand in for a first row with a fault
 _SIDES = SIDES[0]
 _TEXT_OR_MESSAGES = {"prompt", "completion", *(name for sides in SIDES for name in sides)}
 # `Dataset.map` leaves the columns that it started from beside the one that it makes for TRL, so these come first.
-_PREFERRED = {"input_ids", "prompt", "messages", "text", "chosen", "question"}
+_MADE_FOR_TRAINING = {"input_ids", "text", *(sides[0] for sides in TOKENIZED_SIDES)}  # so they leave no doubt
+_PREFERRED = {*_MADE_FOR_TRAINING, "prompt", "messages", "chosen", "question"}
 
 
 def recognise(rows: Rows, use: Use, chat: Chat | None = None, *, text_field: str = "text") -> RowSchema:
@@ -124,7 +126,7 @@ def by_first_row(rows: Rows, decide: Callable[[Rows], T]) -> tuple[T, InputError
 
 def _natural_use(first: Columns) -> Use | None:
     is_labelled = any(is_label(first.get(name)) for name in LABELS)
-    for use in (Use.PREFERENCE, *[Use.UNPAIRED] * is_labelled, Use.SUPERVISED, Use.PROMPTS):
+    for use in (Use.PREFERENCE, *[Use.UNPAIRED] * is_labelled, Use.SUPERVISED, Use.REWARD, Use.PROMPTS):
         # An answer beside TRL's prompt is there for a reward.
         if any(schema.columns != ("prompt", "answer") for schema in _fitting(first, use)):
             return use
@@ -140,7 +142,7 @@ def _choose(first: Columns, use: Use) -> RowSchema:
         raise InputError(f"{found} Two columns spell {min(clashes)!r}. Remove or rename one.")
     if len(fitting) > 1 and schema.columns[0] not in _PREFERRED:
         raise InputError(f"{found} More than one fits ({names}). Remove or rename the columns not to be used.")
-    if len(fitting) > 1 and use is not Use.PROMPTS and schema.columns[0] != "input_ids":
+    if len(fitting) > 1 and use is not Use.PROMPTS and schema.columns[0] not in _MADE_FOR_TRAINING:
         warn_once(f"In the data, {found} More than one fits ({names}), and the first is used.")
     return schema
 
@@ -152,7 +154,7 @@ def _remedy(first: Columns, use: Use) -> str:
         return f"Rename the columns, as with --column question=NAME{options}."
     schema = _fitting(first, other)[0]
     if other is Use.PROMPTS and (texts := [name for name in first if _may_answer(first, name, schema)]):
-        if use is Use.PREFERENCE:
+        if use in (Use.PREFERENCE, Use.REWARD):
             return "It needs two answers. Name their columns, as with --column chosen=NAME rejected=NAME."
         # TRL's `completion` would have to be messages too.
         wanted = "answer" if isinstance(first.get("prompt"), list) else "completion"

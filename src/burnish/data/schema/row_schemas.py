@@ -18,6 +18,7 @@ from burnish.data.schema.columns import (
     RESPONSES,
     SIDES,
     SPEAKERS,
+    TOKENIZED_SIDES,
     Columns,
     from_json,
 )
@@ -33,6 +34,7 @@ class Use(Enum):
 
     SUPERVISED = "burnish sft"
     PREFERENCE = "burnish dpo"
+    REWARD = "burnish reward"
     UNPAIRED = "burnish kto"
     PROMPTS = "burnish grpo"
 
@@ -110,6 +112,7 @@ SCHEMAS = {
         RowSchema(("instruction", "output"), canonical.completion, "Alpaca"),
     ),
     Use.PREFERENCE: _PAIRS,
+    Use.REWARD: (*(RowSchema(sides, canonical.tokenized_pair) for sides in TOKENIZED_SIDES), *_PAIRS),
     Use.UNPAIRED: (
         RowSchema(("prompt", "completion", "label"), canonical.labelled),
         RowSchema(("messages", "label"), canonical.labelled),
@@ -141,6 +144,7 @@ OTHER_SCHEMAS = {
         RowSchema(("segments",), canonical.segments, "Axolotl"),
     ],
     Use.PREFERENCE: _OTHER_PAIRS,
+    Use.REWARD: _OTHER_PAIRS,
     Use.UNPAIRED: [
         *_spelt(canonical.labelled, (*_EXCHANGES, *CONVERSATIONS), LABELS),
         *(replace(schema, convert=partial(canonical.split_pair, read=schema.convert)) for schema in _OTHER_PAIRS),

@@ -70,7 +70,7 @@ def _what_is_lost(key: str, value: Any, values: Row) -> str | None:
         return kind if _is_mark(key, value) else None
     if "input_ids" in values:
         return "mark" if fold(key) not in _BESIDE_IDS and _is_mask(value, values["input_ids"]) else None
-    if kind is None or isinstance(value, int | float):
+    if kind is None or isinstance(value, int | float) or "tokenized_sides" in values:
         return None
     # One word under "document" or "function_call" is a name, where under "choice_a" it is a choice.
     if kind in ("background", "call") and isinstance(value, str) and _NAME.fullmatch(value):
