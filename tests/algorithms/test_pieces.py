@@ -238,6 +238,5 @@ def test_reinforce_on_one_completion_says_that_nothing_is_learned(folder, caplog
 
 
 def test_a_setting_that_trls_recipes_leave_unused_only_warns(caplog):
-    GRPOConfig(sapo_temperature_pos=2.0, ref_model_sync_steps=4)
+    GRPOConfig(sapo_temperature_pos=2.0)
     assert "sapo_temperature_pos has no effect without the sapo loss" in caplog.text
-    assert "ref_model_sync_steps has no effect without sync_ref_model" in caplog.text

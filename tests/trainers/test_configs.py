@@ -171,7 +171,6 @@ def test_gkd_says_that_it_packs_no_evaluation_rows(caplog):
 @pytest.mark.parametrize(
     ("method", "idle", "reader"),
     [
-        *((method, {"ref_model_sync_steps": 4}, {"sync_ref_model": True}) for method in ("DPO", "KTO", "RLOO")),
         ("SFT", {"packing_strategy": "wrapped"}, {"packing": True}),
         ("GKD", {"temperature": 2.0, "lmbda": 0.0}, {"seq_kd": True}),
     ],

@@ -153,6 +153,23 @@ def test_a_synced_reference_gives_trls_update(tmp_path):
     assert distance(update(burnish), expected) < 1e-4 < 0.05 < distance(update(burnish, syncs=False), expected)
 
 
+@pytest.mark.parametrize("method", ["DPO", "KTO", "RLOO", "GRPO"])
+def test_the_options_of_a_sync_warn_only_if_nothing_reads_them(method, tmp_path, caplog):
+    def warnings(has_callback=False, **options):
+        options |= {"ref_model_sync_steps": 4, "ref_model_mixup_alpha": 0.8, "max_steps": 1}
+        rows, given = PAIRS, {}
+        if method in ("RLOO", "GRPO"):
+            options |= {"beta": 0.1, "num_generations": 3, "max_completion_length": 2}
+            rows, given = [{"prompt": "a"}], {"reward_funcs": lambda completions, **_: [1.0] * len(completions)}
+        trainer = paired.build(burnish, method, rows, options, tmp_path, **given)
+        if has_callback:
+            trainer.add_callback(burnish.SyncRefModelCallback(trainer.ref_model, None))
+        trainer.train()
+        return caplog.text.count("has no effect without sync_ref_model")
+
+    assert [warnings(has_callback=True), warnings(sync_ref_model=True), warnings()] == [0, 0, 2]
+
+
 @pytest.mark.parametrize(
     ("make_callback", "held_out", "said"),
     [

@@ -20,7 +20,7 @@ from burnish.configs.options import (
     switch,
 )
 from burnish.configs.parallel import check_launch, parallel_of
-from burnish.configs.rules import Ignored, Needs, Rule, fault_of, needs_option, one_of, path, refuse, text
+from burnish.configs.rules import Ignored, Needs, Rule, fault_of, one_of, path, refuse, text
 from burnish.configs.types import Kwargs, NonNegativeFloat, PositiveInt, UnitFloat
 from burnish.configs.unknown import CheckedKeywords
 from burnish.data import EncodeSettings, Format
@@ -244,7 +244,7 @@ def max_length_option(meaning: str) -> int | str | None:
 
 
 KL_PENALTY = Needs(lambda args: args.beta, "beta above 0")
-_SYNC = needs_option("sync_ref_model", only_warns=True)
+_SYNC = Needs(lambda args: args.sync_ref_model, "sync_ref_model", only_warns=True, callback_may_read=True)
 
 
 @dataclass

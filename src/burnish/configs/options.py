@@ -12,7 +12,7 @@ its needs. The rules are not field metadata, because `HfArgumentParser` hands al
 
 import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields
 from functools import cache
 from pathlib import Path
@@ -99,13 +99,15 @@ def refused_values(cls: Any, given: Mapping[str, Any]) -> list[str | None]:
     ]
 
 
-def check_needs(config: Any) -> None:
-    """Raises or warns about each option that is set although nothing would read it."""
+def check_needs(config: Any, callbacks: Iterable[Any] | None = None) -> None:
+    """Raises or warns about each option that is set although nothing would read it. `callbacks` are a run's."""
+    read = {name for callback in callbacks or () for name in getattr(callback, "options_read", ())}
     unmet = [
         (name, needs)
         for name, declared in declarations(config).items()
         for needs in declared.needs
         if getattr(config, name) is not None and not is_default(config, name) and not needs.holds(config)
+        if not (needs.callback_may_read and (callbacks is None or name in read))
     ]
     refuse(
         f"{name} has no effect without {needs.words}. Set that, or leave {name} out."

@@ -48,12 +48,14 @@ class Refused:
 class Needs:
     """What must hold of a config for an option to be read. Setting the option otherwise is an error.
 
-    With `only_warns` it is a warning, which suits the options that TRL's recipes carry along unused.
+    With `only_warns` it is a warning, which suits the options that TRL's recipes carry along unused. With
+    `callback_may_read` it waits until a run begins, and a callback that lists the option in `options_read` meets it.
     """
 
     holds: Callable[[Any], object]
     words: str
     only_warns: bool = False
+    callback_may_read: bool = False
 
 
 Rule = Values | NoEffect | Refused

@@ -1,4 +1,4 @@
-"""What scripts ask of `trainer.accelerator`, answered for the processes of this run."""
+"""What scripts ask of `trainer.accelerator`, answered for the processes of this run, and what their own needs."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -7,7 +7,8 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import accelerate
 import torch
-from accelerate.utils import DistributedType, recursively_apply, release_memory
+from accelerate.state import AcceleratorState, GradientState
+from accelerate.utils import DistributedType, patch_environment, recursively_apply, release_memory
 from safetensors.torch import save_file
 
 from burnish.distributed.world import world
@@ -18,6 +19,7 @@ from burnish.trainers.unserved import MemberError
 
 T = TypeVar("T")
 _PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+_ENGINES = ("DEEPSPEED", "FSDP", "MEGATRON_LM", "PARALLELISM_CONFIG")
 
 
 class FsdpPlugin:
@@ -163,6 +165,22 @@ class Accelerator:
 
     def free_memory(self, *objects: Any) -> Any:
         return release_memory(*objects)
+
+
+def restore_accelerate_state(accelerator: Accelerator) -> None:
+    """Set up again the state that all of accelerate's `Accelerator`s share, if the program has made one.
+
+    Every `TrainingArguments` clears it, and starts anew only the part that describes the processes.
+    """
+    if AcceleratorState._shared_state or not GradientState._shared_state:  # the second is filled once, and stays
+        return
+    # A launcher's engine would change how transformers loads models. burnish has read those settings itself.
+    with patch_environment(**{f"ACCELERATE_USE_{engine}": "false" for engine in _ENGINES}):
+        accelerate.Accelerator(
+            cpu=accelerator.device.type == "cpu",
+            mixed_precision=accelerator.mixed_precision,
+            gradient_accumulation_steps=GradientState().num_steps,
+        )
 
 
 @contextmanager

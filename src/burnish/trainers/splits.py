@@ -1,8 +1,9 @@
 """A trainer's datasets: has its method prepare each, and prepares it again when what it depends on changes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import cache
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,9 +11,10 @@ import transformers
 
 from burnish.chat import Chat
 from burnish.data import Rows, as_rows
-from burnish.data.encoding.encode import encode_on_all_ranks, note_overlap
+from burnish.data.encoding.encode import encode_in_turns, note_overlap, require_same_on_all_ranks
 from burnish.data.formats.as_dataset import tokenized_dataset
 from burnish.data.formats.packing import PackedFormat
+from burnish.distributed.world import world
 from burnish.errors import InputError
 from burnish.runtime.logs import log, warn_once
 from burnish.trainers.description import chats
@@ -23,6 +25,30 @@ from burnish.training.evaluation import own_randomness
 from burnish.training.split import EvaluationSets, Split, naming_errors
 
 
+class SharedEvaluationSets(EvaluationSets):
+    """Sets that the ranks compare at every use, since a program may have had one rank alone prepare some already."""
+
+    _is_alone = False
+
+    def split(self, title: str, dataset: Any) -> Split:
+        prepare = partial(super().split, title, dataset)
+        if self._is_alone or world().size == 1:
+            return prepare()
+        split = encode_in_turns(prepare, is_stream=not isinstance(dataset, Sized))
+        with naming_errors(title):
+            require_same_on_all_ranks(split.examples)
+        return split
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Prepare sets without waiting for another rank."""
+        self._is_alone = True
+        try:
+            yield
+        finally:
+            self._is_alone = False
+
+
 class Splits:
     """The training split and the held-out sets. Without training rows, the first held-out set stands in for checks."""
 
@@ -31,9 +57,10 @@ class Splits:
     _models: Models
 
     def __init__(self, method: Method[Any], train_dataset: Any, eval_dataset: Any) -> None:
-        self._method, self.held_out = method, EvaluationSets(eval_dataset, self._prepare_held_out)
+        self._method, self.held_out = method, SharedEvaluationSets(eval_dataset, self._prepare_held_out)
         self._given = [train_dataset, *self.held_out.by_title.values()]
         self._tokenized = WeakKeyDictionary[Split, Any]()
+        self._shown: dict[str, tuple[Any, Rows]] = {}  # by title: what `eval_dataset` showed, and its source
         self.train_dataset = self._default_rows() if train_dataset is None else train_dataset
         if self.train_dataset is not None and eval_dataset is not None and not method.args.evaluates_in_training:
             warn_once('eval_dataset is unused in training while eval_strategy is "no". evaluate() scores it.')
@@ -47,7 +74,7 @@ class Splits:
         """Encode the first dataset, before there are any models to check it against."""
         self._chat = chat
         with naming_errors(self._first_title):
-            split = self._encode(self._first_rows, self._first_title)
+            split = self._encode_on_all_ranks(self._first_rows, self._first_title)
         if split.held_out:
             self.held_out.keep(split)
         else:
@@ -60,9 +87,9 @@ class Splits:
         with naming_errors(first.title):
             self._check(first)
 
-    def prepare(self, rows: Rows, title: str | None = None) -> Split:
-        """Encode and check the rows. Those with a `title` are held out."""
-        split = self._encode(rows, title)
+    def prepare(self, rows: Rows) -> Split:
+        """Encode and check the training rows. All ranks call this together."""
+        split = self._encode_on_all_ranks(rows, None)
         self._check(split)
         return split
 
@@ -86,9 +113,10 @@ class Splits:
         for title, dataset in sets.by_title.items():
             if not self._shows_tokens(as_rows(dataset)):
                 continue
-            split = sets.split(title, dataset)
+            with sets.alone():
+                split = sets.split(title, dataset)
             if (tokenized := self._tokenized_rows(split)) is not None and tokenized is not dataset:
-                shown[title] = tokenized
+                shown[title], self._shown[title] = tokenized, (tokenized, split.rows)
                 splits.append(split)
         if splits:
             is_several = isinstance(sets.datasets, Mapping)
@@ -97,9 +125,11 @@ class Splits:
             sets.keep(split)
         return sets.datasets
 
-    def one_held_out(self, given: Any) -> Split:
+    def one_held_out(self, given: Any, *, on_all_ranks: bool = False) -> Split:
         """The set that `evaluate(given)` would score, which must be only one."""
-        if len(chosen := self.held_out.chosen(given)) > 1:
+        with nullcontext() if on_all_ranks else self.held_out.alone():
+            chosen = self.held_out.chosen(given)
+        if len(chosen) > 1:
             raise InputError("There are several held-out sets, where one is needed. Give one, or its name.")
         return chosen[0][1]
 
@@ -149,8 +179,13 @@ class Splits:
             return None
 
     def _prepare_held_out(self, dataset: Any, title: str) -> Split:
+        """This waits for no rank. A set that was only looked at is made from its source, as on the other ranks."""
+        sources = [rows for shown, rows in self._shown.values() if dataset is shown and not _has_transform(dataset)]
         with own_randomness(self._method.args.seed, self._models.learner.policy.device):
-            return self.prepare(self._rows_of(dataset), title)
+            split = self._encode(sources[0] if sources else self._rows_of(dataset), title)
+            split.examples.report.show(title)
+            self._check(split)
+        return split
 
     def _rows_of(self, dataset: Any) -> Rows:
         """As in TRL, rows that come after the constructor and have their labels are not formatted or packed again."""
@@ -163,6 +198,12 @@ class Splits:
         """The tokens of a stream are only those read so far, and a transform may give others each time."""
         return self._method.shows_tokens(rows) and not (rows.is_stream or rows.is_transformed)
 
+    def _encode_on_all_ranks(self, rows: Rows, title: str | None) -> Split:
+        split = encode_in_turns(partial(self._encode, rows, title), is_stream=rows.is_stream)
+        require_same_on_all_ranks(split.examples)
+        split.examples.report.show(title)
+        return split
+
     def _encode(self, rows: Rows, title: str | None) -> Split:
         args = self._method.args
         settings = args.make_encode_settings()
@@ -170,12 +211,10 @@ class Splits:
             settings = replace(settings, stream_rows=None, held_out=True)
         elif rows.is_transformed:  # so that a resumed run, and every rank, draws alike
             transformers.set_seed(args.seed)
-        prepare = cache(lambda: self._method.prepare(rows, self._chat, settings))
-        examples = encode_on_all_ranks(rows, lambda: prepare().examples)
+        split = self._method.prepare(rows, self._chat, settings)
         if title and self.train:
-            note_overlap(examples, rows, self.train.examples)
-        examples.report.show(title)
-        return replace(prepare(), title=title)
+            note_overlap(split.examples, rows, self.train.examples)
+        return replace(split, title=title)
 
     def _check(self, split: Split) -> None:
         check_fit(split, self._models.learner, self._method.args)

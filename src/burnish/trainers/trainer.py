@@ -19,6 +19,7 @@ from transformers.trainer_utils import PredictionOutput, TrainOutput
 from burnish.chat import Chat
 from burnish.chat.loading import name_of
 from burnish.configs.loading import context_length, load_chat
+from burnish.configs.options import check_needs
 from burnish.configs.unknown import checking_keywords
 from burnish.distributed.collectives import together
 from burnish.distributed.mesh import Mesh
@@ -29,6 +30,7 @@ from burnish.runtime.logs import log, warn_once
 from burnish.runtime.progress import moving_weights
 from burnish.runtime.terminal import forgiving, say
 from burnish.trainers import description, unserved
+from burnish.trainers.accelerator import restore_accelerate_state
 from burnish.trainers.loading import load_learner
 from burnish.trainers.members import TrainerMembers
 from burnish.trainers.method import Config, Method, Models
@@ -100,6 +102,7 @@ class Trainer(TrainerMembers[Config]):
                 scalar_head=method.scalar_head,
                 stop_tokens=self._stops,
             )
+        restore_accelerate_state(self.accelerator)
         self._splits.check_against(Models(self.learner), split)
         self._callbacks.initialize(self.model, self.processing_class, *optimizers)
         with moving_weights("loading", show_bar=args.shows_bars):
@@ -170,7 +173,7 @@ class Trainer(TrainerMembers[Config]):
 
         evaluator = self._evaluator(self.compute_metrics if self.args.batch_eval_metrics else keep)
         with self._method.connected(self._models):
-            split = self._splits.one_held_out(test_dataset)
+            split = self._splits.one_held_out(test_dataset, on_all_ranks=True)
             self.learner.refresh()
             metrics = evaluator.score(split, metric_key_prefix)
         self._callbacks.fire("on_predict", metrics)
@@ -261,6 +264,7 @@ class Trainer(TrainerMembers[Config]):
                 log.info("ignore_data_skip has no effect: going to the saved place in the data takes no time.")
         self._callbacks.reset()
         prepare_callbacks(self._callbacks.handler.callbacks, args, self.learner, self._publisher.export)
+        check_needs(args, callbacks=self._callbacks.handler.callbacks)
         method.rollouts.trainer_state = self.state
 
         algorithm = method.algorithm(split, models)

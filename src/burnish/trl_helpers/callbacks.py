@@ -21,6 +21,8 @@ class RichProgressCallback(RunCallback):
 class SyncRefModelCallback(RunCallback):
     """Moves the trainer's `ref_model` as `sync_ref_model=True` does. `accelerator` is not needed."""
 
+    options_read = ("ref_model_sync_steps", "ref_model_mixup_alpha")
+
     def __init__(self, ref_model: Any, accelerator: Any) -> None:
         self.ref_model, self.accelerator = ref_model, accelerator
 

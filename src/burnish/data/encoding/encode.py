@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
@@ -30,6 +30,7 @@ from burnish.runtime.logs import log, recording, replay, warn_once
 from burnish.runtime.progress import Progress
 from burnish.sequence import Unit
 
+T = TypeVar("T")
 _TRIALS = 32  # rows that are read twice, to see whether a transform varies them
 _ONCE = "runs once, before training, so every epoch has the same text"
 _CHUNK_ROWS = 256
@@ -86,16 +87,22 @@ def encode_rows(
     return format.join(examples, rows)
 
 
-def encode_on_all_ranks(rows: Rows, encode: Callable[[], Examples]) -> Examples:
-    """Call `encode` on every rank, and refuse data that differs. One rank a machine goes first, to fill the cache."""
+def encode_in_turns(encode: Callable[[], T], *, is_stream: bool) -> T:
+    """Call `encode` on every rank, and raise on all if one does. One rank a machine goes first, to fill the cache."""
     ranks = world()
     if ranks.size == 1:
         return encode()
-    leads = ranks.local_rank == 0 or rows.is_stream or cache.cache_folder() is None
+    leads = ranks.local_rank == 0 or is_stream or cache.cache_folder() is None
     for is_our_turn in (leads, not leads):
         with together(ranks):
             if is_our_turn:
-                examples = encode()
+                encoded = encode()
+    return encoded
+
+
+def require_same_on_all_ranks(examples: Examples) -> None:
+    if (ranks := world()).size == 1:
+        return
     seen = ranks.gather((examples.report.num_rows, examples.digest(len(examples.owners))))
     for rank, (num_rows, digest) in enumerate(seen):
         if (num_rows, digest) != seen[0]:
@@ -104,7 +111,6 @@ def encode_on_all_ranks(rows: Rows, encode: Callable[[], Examples]) -> Examples:
                 f"Rank {rank} has other data than rank 0: {how}. Give every rank the whole dataset, which burnish "
                 "shares out itself, and give a seed to whatever shuffles, splits or draws rows."
             )
-    return examples
 
 
 def named_stops(chat: Chat) -> dict[str, int]:
