@@ -45,6 +45,13 @@ def test_a_transform_that_is_set_in_place_is_trained(build):
     assert distance(found := update(transformed), update(mapped)) == 0 < distance(found, build.unsteered)
 
 
+def test_a_transform_that_is_set_in_place_is_evaluated(build):
+    trainer = build(given={"eval_dataset": TEXTS})
+    plain, mapped = trainer.evaluate(), trainer.evaluate(trainer.eval_dataset.map(keep_every_other, batched=True))
+    trainer.eval_dataset.set_transform(lambda batch: {"input_ids": batch["input_ids"]} | keep_every_other(batch))
+    assert trainer.evaluate()["eval_loss"] == mapped["eval_loss"] != plain["eval_loss"]
+
+
 def test_tokens_are_copied_only_when_read_and_only_once(build, monkeypatch):
     made, make = [], splits.tokenized_dataset
     monkeypatch.setattr(splits, "tokenized_dataset", lambda *given: made.append(given) or make(*given))

@@ -132,16 +132,19 @@ def check(name: str, value: Any, rule: Rule) -> None:
 def fault_of(name: str, value: Any, rule: Rule, *, changed: bool = True) -> str | None:
     """Says why `rule` does not accept this value, if so. `changed` says whether the value differs from the default."""
     value = value.value if isinstance(value, Enum) else value
-    # Containers stay out of messages, since they may hold tokens and keys.
-    shown = f"{name}={redacted({name: value})[name]!r}" if isinstance(value, str | int | float | None) else name
     match rule:
         case Values(contains, words) | NoEffect(values=Values(contains, words)) if not contains(value):
-            return f"{shown} is not valid: it must be {words}."
+            return f"{_shown(name, value)} is not valid: it must be {words}."
         case Refused(remedy, unless) if not (unless(value) if unless else not changed):
-            return f"{shown} is not supported. {remedy}"
+            return f"{_shown(name, value)} is not supported. {remedy}"
         case NoEffect(notice) if notice and changed:
-            warn_once(f"{shown} has no effect. {notice}")
+            warn_once(f"{_shown(name, value)} has no effect. {notice}")
     return None
+
+
+def _shown(name: str, value: Any) -> str:
+    """Containers stay out of messages, since they may hold tokens and keys."""
+    return f"{name}={redacted({name: value})[name]!r}" if isinstance(value, str | int | float | None) else name
 
 
 def refuse(faults: Iterable[str | None]) -> None:

@@ -14,6 +14,7 @@ from burnish.data import Rows, as_rows
 from burnish.data.encoding.encode import encode_in_turns, note_overlap, require_same_on_all_ranks
 from burnish.data.formats.as_dataset import tokenized_dataset
 from burnish.data.formats.packing import PackedFormat
+from burnish.data.readers.arrow import has_transform
 from burnish.distributed.world import world
 from burnish.errors import InputError
 from burnish.runtime.logs import log, warn_once
@@ -100,7 +101,7 @@ class Splits:
     def source_of(self, dataset: Any) -> Any:
         """The rows that `dataset` was made from, if it is what `shown_train` gave and is unchanged. Else itself."""
         is_shown = dataset is not None and self.train is not None and dataset is self._tokenized.get(self.train)
-        return self.train_dataset if is_shown and not _has_transform(dataset) else dataset
+        return self.train_dataset if is_shown and not has_transform(dataset) else dataset
 
     def shown_train(self) -> Any:
         """What `train_dataset` shows a program."""
@@ -146,8 +147,7 @@ class Splits:
         """The training split as a run needs it, with every set that the run will evaluate prepared."""
         args, split = self._method.args, self.train
         assert split is not None
-        # `set_transform` is the one change to a `Dataset` that is made in place, and needs no assignment.
-        if _has_transform(dataset := self._tokenized.get(split, self.train_dataset)) and not split.rows.is_transformed:
+        if has_transform(dataset := self._tokenized.get(split, self.train_dataset)) and not split.rows.is_transformed:
             split = self.train = self.prepare_assigned(dataset)
             self.train_dataset = dataset
         has_changed = resumption is not None and self._restore_encoding(split, resumption)
@@ -180,7 +180,7 @@ class Splits:
 
     def _prepare_held_out(self, dataset: Any, title: str) -> Split:
         """This waits for no rank. A set that was only looked at is made from its source, as on the other ranks."""
-        sources = [rows for shown, rows in self._shown.values() if dataset is shown and not _has_transform(dataset)]
+        sources = [rows for shown, rows in self._shown.values() if dataset is shown and not has_transform(dataset)]
         with own_randomness(self._method.args.seed, self._models.learner.policy.device):
             split = self._encode(sources[0] if sources else self._rows_of(dataset), title)
             split.examples.report.show(title)
@@ -220,7 +220,3 @@ class Splits:
         check_fit(split, self._models.learner, self._method.args)
         if self._models.critic:
             refuse_media(split)
-
-
-def _has_transform(dataset: Any) -> bool:
-    return isinstance(format := getattr(dataset, "format", None), dict) and format["type"] == "custom"

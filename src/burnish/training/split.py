@@ -7,6 +7,7 @@ from typing import Any
 
 from burnish.chat import Chat
 from burnish.data import EncodeSettings, Examples, Format, Rows
+from burnish.data.readers.arrow import has_transform
 from burnish.errors import InputError, SamplerLostError
 
 _OWN = "eval_dataset"
@@ -48,8 +49,9 @@ class EvaluationSets:
 
     def split(self, title: str, dataset: Any) -> Split:
         """Prepare a dataset. One of these sets is kept for the next call, and any other is not."""
-        if title in self._prepared and self._prepared[title][0] is dataset:
-            return self._prepared[title][1]
+        source, split = self._prepared.get(title, (None, None))
+        if split and source is dataset and (split.rows.is_transformed or not has_transform(dataset)):
+            return split
         with naming_errors(title):
             split = self._prepare(dataset, title)
         if self.by_title.get(title) is dataset:

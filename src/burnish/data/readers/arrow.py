@@ -33,7 +33,7 @@ class DatasetRows(Rows):
     ) -> None:
         self.dataset, self.origin, self._parse = dataset, origin, parse
         # A transform defines the rows, where a tensor or dataframe format only changes their types.
-        self.is_transformed = not self.is_stream and dataset.format["type"] == "custom"
+        self.is_transformed = has_transform(dataset)
         self._dataset = dataset
         is_formatted = self.is_stream or dataset.format["type"] is not None
         if not self.is_transformed and (is_formatted or any(_decoders(dataset.features, media_columns))):
@@ -122,6 +122,11 @@ class StreamRows(DatasetRows):
             if not (records := list(islice(rows, size))):
                 return
             yield Chunk(start, records, self._parse, self.origin)
+
+
+def has_transform(dataset: Any) -> bool:
+    """`set_transform` is the one change to a `Dataset` that is made in place, and needs no assignment."""
+    return isinstance(format := getattr(dataset, "format", None), dict) and format["type"] == "custom"
 
 
 def read_parquet(path: Path, name: str) -> Any:
