@@ -105,13 +105,13 @@ def record():
     tokenizer = agents.agent_tokenizer()
     tokenizer.save_pretrained("agent")
     agents.model_for(tokenizer).save_pretrained("agent")
-    Path("baseline.json").write_text(json.dumps({case: trained(case) for case in RUNS}, indent=1))
+    known = [case for case, (name, *_) in RUNS.items() if hasattr(burnish, f"{name}Trainer")]
+    Path("baseline.json").write_text(json.dumps({case: trained(case) for case in known}, indent=1))
     Path("saved").rename("baseline")
 
 
-def differences(cases):
-    baseline = json.loads(Path("baseline.json").read_text())
-    for case in cases or RUNS:
+def differences(baseline, cases):
+    for case in cases:
         found, (again, changes) = trained(case), resumed(case)
         yield from (f"{case}: {change}" for change in changes)
         for run, now in (*found.items(), ("resumed", again)):
@@ -134,4 +134,6 @@ if __name__ == "__main__":
     if asked.action == "record":
         record()
     else:
-        sys.exit("\n".join(differences(asked.cases)) or print(f"{len(asked.cases or RUNS)} runs are unchanged."))
+        baseline = json.loads(Path("baseline.json").read_text())  # of the methods that the earlier source has
+        cases = asked.cases or list(baseline)
+        sys.exit("\n".join(differences(baseline, cases)) or print(f"{len(cases)} runs are unchanged."))

@@ -68,7 +68,8 @@ class SFTMethod(Method[SFTConfig]):
             return self._leave_to(collator, rows, chat, format, settings)
         # A pack has many rows, so a collator is given only its tokens.
         is_one_row = collator is not None and not isinstance(format, PackedFormat)
-        keeps_columns, is_tokenized = is_one_row and passes_columns, is_one_row and "input_ids" in rows.first()
+        keeps_columns = is_one_row and passes_columns
+        is_tokenized = is_one_row and not isinstance(rows.first().get("input_ids", ""), str)  # as it is in a CSV file
         taken = rows.holder() if rows.is_stream and (keeps_columns or is_tokenized) else None
         examples = encode_rows(rows, chat, format, settings, on_chunk=None if taken is None else taken.keep)
         if isinstance(format, PackedFormat):
