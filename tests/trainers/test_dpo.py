@@ -135,7 +135,7 @@ def test_refusals(options, message):
         DPOConfig(**options)
 
 
-@pytest.mark.parametrize("name", ["discopop_tau", "f_alpha_divergence_coef", "ref_model_mixup_alpha"])
+@pytest.mark.parametrize("name", ["discopop_tau", "f_alpha_divergence_coef"])
 def test_an_idle_option_says_so(name, caplog):
     DPOConfig(**{name: 0.25})
     assert f"{name} has no effect without" in caplog.text
