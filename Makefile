@@ -14,7 +14,7 @@ TORCH_CPU_INDEX := https://download.pytorch.org/whl/cpu
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-options test-docs test-baseline test-oracles test-switching test-resume test-kills test-parallel test-ray test-server lint bench bench-prepare bench-report gpu-check test-cuda-paths test-cuda-paths-full cuda-environments cuda-paths-oldest cuda-paths-newest test-install test-video test-smolvlm test-megatron test-vllm
+.PHONY: demo test test-options test-docs test-baseline test-oracles test-switching test-resume test-kills test-parallel test-ray test-server lint bench bench-prepare bench-report gpu-check test-cuda-paths test-cuda-paths-full cuda-paths-oldest cuda-paths-newest test-install test-video test-smolvlm test-megatron test-vllm
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -98,8 +98,6 @@ test-cuda-paths: CUDA_TESTS := not slow
 test-cuda-paths test-cuda-paths-full:
 	@test "$$(uname -sm)" = "Linux x86_64" || { echo "$@ needs Linux on x86-64." >&2; exit 1; }
 	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory cuda-paths-oldest cuda-paths-newest CUDA_TESTS="$(CUDA_TESTS)"
-
-cuda-environments: $(CUDA)/oldest/.installed $(CUDA)/newest/.installed
 
 # pip compiles no bytecode for these environments, so Python must keep that of the few modules that it imports.
 on_stand_in = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(1) tests/cuda_paths/null_cuda.py H100 \
