@@ -19,7 +19,7 @@ from burnish.distributed.collectives import together
 from burnish.distributed.world import world
 from burnish.errors import InputError, UserCodeError
 from burnish.model.padded import PaddedBatch
-from burnish.runtime.randomness import preserve_rng, seeded_on_host
+from burnish.runtime.randomness import own_randomness, preserve_rng
 from burnish.sequence import IGNORED, IntArray, Sequence, Unit
 
 Collator = Callable[[list[Row]], Mapping[str, Any]]
@@ -70,7 +70,7 @@ class Collation:
         if ranks.size == 1 or not self.is_users:
             return list(map(self, groups))
         seed = ranks.broadcast(int(torch.randint(2**31, ())))
-        with together(ranks), seeded_on_host(seed + ranks.rank):
+        with together(ranks), own_randomness(seed + ranks.rank, torch.device("cpu")):
             own = list(map(self, groups[ranks.rank :: ranks.size]))
         shares = ranks.gather(own)
         return [shares[place % ranks.size][place // ranks.size] for place in range(len(groups))]

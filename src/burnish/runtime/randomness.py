@@ -34,10 +34,12 @@ def preserve_rng(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def seeded_on_host(seed: int) -> Iterator[None]:
-    """Seed the generators, but not a GPU's, for this block alone."""
-    with preserve_rng(torch.device("cpu")):
+def own_randomness(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the generators of the host and of `device`, and put them back as they were after this block."""
+    with preserve_rng(device):
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.manual_seed_all(seed)
         yield

@@ -180,13 +180,13 @@ class SFTTrainer(Trainer[SFTConfig]):
         peft_config: Any = None,
         formatting_func: Callable[[dict[str, Any]], str] | None = None,
     ) -> None:
-        args, own_loss = self._config(SFTConfig, model, args), weakref.WeakMethod(self._own_loss)
+        args = self._config(SFTConfig, model, args)
         self.compute_loss_func = compute_loss_func
         # Losses append their figures to TRL's `_metrics`. A subclass that replaces it keeps them for itself.
         self._metrics = self._appended = {mode: defaultdict[str, list[float]](list) for mode in ("train", "eval")}
         _check_loss_function(compute_loss_func, args)
-        # The reference is weak, so that a trainer gives its memory back as soon as it is deleted.
-        method = SFTMethod(args, formatting_func, _checked(data_collator), lambda: (get := own_loss()) and get())
+        trainer = weakref.proxy(self)  # so that deleting the trainer frees its memory at once
+        method = SFTMethod(args, formatting_func, _checked(data_collator), lambda: trainer._own_loss())
         super().__init__(
             model,
             method,

@@ -18,11 +18,11 @@ from burnish.data.readers.arrow import has_transform
 from burnish.distributed.world import world
 from burnish.errors import InputError
 from burnish.runtime.logs import log, warn_once
+from burnish.runtime.randomness import own_randomness
 from burnish.trainers.description import chats
 from burnish.trainers.loading import check_fit, refuse_media
 from burnish.trainers.method import Method, Models
 from burnish.training.checkpoint.resuming import Resumption
-from burnish.training.evaluation import own_randomness
 from burnish.training.split import EvaluationSets, Split, naming_errors
 
 

@@ -3,14 +3,11 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
-import torch
-from transformers import set_seed
 
 from burnish.algorithms.base import Algorithm
 from burnish.distributed.world import world
@@ -18,7 +15,7 @@ from burnish.learner import Learner
 from burnish.objectives.metrics import Pool
 from burnish.rollouts.collector import length_metrics
 from burnish.runtime.progress import Progress, counted, phase
-from burnish.runtime.randomness import preserve_rng
+from burnish.runtime.randomness import own_randomness
 from burnish.sequence import Episode, Sequence
 from burnish.training.callbacks import Callbacks
 from burnish.training.predictions import Predictions
@@ -82,14 +79,6 @@ class Evaluator:
             metrics |= length_metrics([episode for group in groups for episode in group])
             metrics |= algorithm.measure_rewards(groups)
         return {"loss": metrics["loss"]} | metrics | algorithm.derive(metrics)
-
-
-@contextmanager
-def own_randomness(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed the global generators, which users' rewards and tools draw from, and then put them back as they were."""
-    with preserve_rng(device):
-        set_seed(seed)
-        yield
 
 
 def _without_tokens(episode: Episode) -> Episode:
