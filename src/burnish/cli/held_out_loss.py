@@ -75,7 +75,8 @@ class HeldOutLoss:
         import torch
 
         from burnish.distributed.mesh import Mesh
-        from burnish.learner.micro_batches import MicroBatchBudget, MicroBatchRunner
+        from burnish.learner.memory import MicroBatchBudget
+        from burnish.learner.micro_batches import MicroBatchRunner
         from burnish.objectives.loss import Head
         from burnish.runtime.progress import counted
 

@@ -16,7 +16,7 @@ from burnish.distributed.mesh import Parallel
 from burnish.errors import InputError
 from burnish.learner import gradients
 from burnish.learner.learner import Learner
-from burnish.learner.micro_batches import require_budget
+from burnish.learner.memory import require_budget
 from burnish.learner.placement import Placement
 from burnish.model.layouts import Layout
 from burnish.model.load import UNCHANGED, has_adapter, load_model

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -66,7 +66,7 @@ class BatchRunner(MicroBatchRunner):
         batch = self.loss.batches[index]
         # The model's outputs are in fp32, and a loss may hand them to one of its layers, which are not.
         autocast = torch.autocast(policy.device.type, policy.dtype, enabled=policy.dtype != torch.float32)
-        with policy.recomputing(self._recomputed(replace(micro, size=batch.tokens.size))), autocast:
+        with policy.saving(self.memory.savings(batch.tokens.size)), autocast:
             return self.loss.functions[index](model, model.on_device(batch.inputs, micro.sequences))
 
     def _probe(self, micro: MicroBatch, model: ModelProxy) -> Tensor:

@@ -13,10 +13,11 @@ from torch import nn
 from burnish.distributed.collectives import together
 from burnish.distributed.mesh import Parallel
 from burnish.errors import InputError
-from burnish.learner import gradients
+from burnish.learner import gradients, optimizer_step
 from burnish.learner.batch_losses import BatchLoss, BatchRunner
 from burnish.learner.compiling import compile_if_correct
-from burnish.learner.micro_batches import MicroBatchBudget, MicroBatchRunner, require_budget
+from burnish.learner.memory import MicroBatchBudget, require_budget
+from burnish.learner.micro_batches import MicroBatchRunner
 from burnish.learner.placement import Placement
 from burnish.learner.storage import LearnerStorage
 from burnish.model.hardware import reclaim_memory
@@ -171,7 +172,7 @@ class Learner:
         if not math.isfinite(norm):
             log.warning(f"The gradient norm is {norm}, so this step is skipped. If it recurs, lower the learning rate.")
             return
-        gradients.step(self.optimizer)
+        optimizer_step.step(self.optimizer)
         self.policy.weights.refresh()
         self.policy.version += 1
 

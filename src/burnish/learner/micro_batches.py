@@ -1,6 +1,5 @@
 """Runs this rank's share of a step through the model in micro-batches that fit, and gathers what all ranks found."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -9,30 +8,25 @@ from itertools import accumulate
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from burnish.distributed.collectives import together
 from burnish.distributed.mesh import Mesh
-from burnish.distributed.world import ALONE, World
 from burnish.errors import InputError
 from burnish.kernels.head import TeacherStates
 from burnish.learner import gradients
+from burnish.learner.memory import MicroBatchBudget
 from burnish.learner.plan import UnitTokens, partition, plan
-from burnish.model import budgets
-from burnish.model.parallel.shards import local
 from burnish.model.policy import Policy, Scored, context
 from burnish.objectives.loss import Batch, Head, Loss, Scores
 from burnish.objectives.metrics import Metrics, Sum, detach, on_cpu
 from burnish.runtime.logs import warn_once
 from burnish.runtime.progress import counted
-from burnish.runtime.serialization import State
 from burnish.sequence import Sequence, Unit
 
 T = TypeVar("T")
 Share = dict[int, UnitTokens]  # by the index of each unit
-_PROBE_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -59,44 +53,6 @@ class Computation(Generic[T]):
     finish: Callable[[MicroBatch, Any], tuple[Tensor, T]]
     dropout: bool = False
     has_media: bool = False  # on any rank
-
-
-class MicroBatchBudget:
-    """Tracks how many tokens go into a micro-batch, and how many layers must then recompute their activations."""
-
-    def __init__(self, policy: Policy, budget: int | None, checkpointing: bool | None, world: World = ALONE) -> None:
-        self._policy = policy
-        self._layers = len(policy.layers)
-        self._checkpointing = checkpointing
-        per_token = policy.bytes_per_token or _bytes_per_token(policy)
-        self._capacity = budgets.activation_tokens(policy.spare_memory, max(world.gather(per_token)))
-        usual, most = budgets.micro_batch_tokens(self._capacity, policy.device, checkpointing=bool(checkpointing))
-        self.budget, self.most = budget or usual, budget or most  # the second is for sequences with a long prefix
-
-    def layers_to_recompute(self, tokens: int) -> int:
-        if self._checkpointing is not None:
-            return self._layers if self._checkpointing else 0
-        return math.ceil(self._layers * max(0.0, 1 - self._capacity / tokens))
-
-    def state_dict(self) -> State:
-        """Return the sizes that decide the order of summation. How much is recomputed changes no bit."""
-        return {"tokens": self.budget, "tokens_with_prefix": self.most, "head_rows": self._policy.chunk_rows}
-
-    def load_state_dict(self, state: State) -> None:
-        self.budget, self.most = state["tokens"], state["tokens_with_prefix"]
-        self._policy.chunk_rows = state["head_rows"]
-
-    def shrink(self, tokens: int, *, divisible: bool) -> bool:
-        """Plan for less after `tokens` did not fit. False when there is nothing left to give up."""
-        recomputed = self.layers_to_recompute(tokens)
-        self._capacity = min(self._capacity, tokens) // 2
-        self.most = 0
-        chunk_rows = self._policy.chunk_rows
-        self._policy.chunk_rows = max(chunk_rows // 2, min(chunk_rows, budgets.FEWEST_TOKENS))
-        if divisible:
-            self.budget = max(1, min(self.budget, tokens) // 2)
-        can_recompute = self._checkpointing is None and recomputed < self._layers
-        return divisible or can_recompute or self._policy.chunk_rows < chunk_rows
 
 
 @dataclass
@@ -225,12 +181,12 @@ class MicroBatchRunner:
         return policy.running(dropout=dropout)
 
     def _forward(self, policy: Policy, micro: MicroBatch, head: Head) -> Scored:
-        routes, recompute = bool(self.router_weight) and policy.model is self.policy.model, self._recomputed(micro)
-        scored = policy.score(micro.sequences, head, recompute=recompute, router_loss=routes, teacher=micro.teacher)
+        routes, savings = (
+            bool(self.router_weight) and policy.model is self.policy.model,
+            self.memory.savings(micro.size),
+        )
+        scored = policy.score(micro.sequences, head, savings=savings, router_loss=routes, teacher=micro.teacher)
         return replace(scored, scores=replace(scored.scores, reference=micro.reference))
-
-    def _recomputed(self, micro: MicroBatch) -> int:
-        return self.memory.layers_to_recompute(micro.size) if torch.is_grad_enabled() else 0
 
     @torch.no_grad()
     def _reference_logprobs(self, micro: MicroBatch, head: Head) -> Tensor:
@@ -288,11 +244,6 @@ def _shown(batches: list[MicroBatch]) -> Iterator[MicroBatch]:
     return counted("training" if torch.is_grad_enabled() else "forward pass", batches)
 
 
-def require_budget(tokens: int | None) -> None:
-    if tokens is not None and tokens < 1:
-        raise InputError(f"micro_batch_tokens={tokens} must be positive, or unset to choose itself.")
-
-
 def teacher_views(micro: MicroBatch) -> list[Sequence]:
     """Return each sequence as its teacher reads it, which may be after another prompt."""
     return [sequence.teacher.view or sequence for sequence in micro.sequences]
@@ -307,21 +258,3 @@ def without_retry(tokens: int) -> Iterator[None]:
             f"Out of memory on {tokens} tokens, and ranks that share weights cannot try again. "
             "Lower micro_batch_tokens, turn activation checkpointing on, or use more ranks."
         ) from error
-
-
-def _bytes_per_token(policy: Policy) -> float:
-    """Measure what a short forward pass keeps for the backward pass, leaving out the weights."""
-    kept: dict[int, Tensor] = {}
-
-    def keep(tensor: Tensor) -> None:
-        part = getattr(local(tensor), "elem", local(tensor))  # the result of a collective comes wrapped
-        if not part.is_sparse:  # as the update of some adapters is, which does not grow with the tokens
-            kept[part.untyped_storage().data_ptr()] = part.detach()
-
-    length = min(_PROBE_TOKENS, policy.max_positions or _PROBE_TOKENS)
-    probe = Sequence(np.ones(length, dtype=np.int64), np.array([length - 1]), np.array([0]))
-    with policy.running(), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: _):
-        policy.score([probe], Head())
-        for parameter in policy.model.parameters():
-            kept.pop(local(parameter).untyped_storage().data_ptr(), None)
-    return max(1, sum(tensor.untyped_storage().nbytes() for tensor in kept.values()) / length)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from burnish.kernels.head import Projection, score_in_chunks
-from burnish.learner.micro_batches import MicroBatchBudget
+from burnish.learner.memory import MicroBatchBudget
 from burnish.model import budgets
 from burnish.model.hooks import hooked_modules
 from burnish.model.layouts import Inputs
@@ -81,8 +81,8 @@ class ModelProxy:
                 scored = self._score_padded(batch, head)
             else:
                 with self._policy.fast_attention():
-                    recompute = self._layers_to_recompute(int(batch.visible.sum()))
-                    scored = self._policy.score(sequences, head, recompute=recompute, router_loss=routes)
+                    savings = self._memory.savings(int(batch.visible.sum()))
+                    scored = self._policy.score(sequences, head, savings=savings, router_loss=routes)
         self.num_computed += scored.num_computed
         return scored
 
@@ -110,8 +110,8 @@ class ModelProxy:
         policy, texts = self._policy, [batch.tokens[row, start:stop] for row, start, stop in batch.documents]
         sequences = self._checked([Sequence(tokens, np.arange(len(tokens)), tokens) for tokens in texts])
         with policy.fast_attention():
-            recompute = self._layers_to_recompute(sum(map(len, texts)))
-            hidden, nodes, _, num_computed = policy.hidden_states(sequences, recompute)
+            savings = self._memory.savings(sum(map(len, texts)))
+            hidden, nodes, _, num_computed = policy.hidden_states(sequences, savings)
         self.num_computed += num_computed
         spread = np.full(batch.tokens.shape, len(hidden))  # padding reads a row that is added at the end
         spread[batch.visible] = nodes
@@ -136,9 +136,6 @@ class ModelProxy:
     def _in_dtype(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         dtype = self._policy.dtype
         return recursively_apply(lambda each: each.to(dtype) if each.is_floating_point() else each, dict(inputs))
-
-    def _layers_to_recompute(self, num_tokens: int) -> int:
-        return self._memory.layers_to_recompute(num_tokens) if torch.is_grad_enabled() else 0
 
     def _without_autocast(self) -> torch.autocast:
         return torch.autocast(self._policy.device.type, enabled=False)

@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_map_only
 from burnish.distributed.collectives import on_first
 from burnish.distributed.world import World, world
 from burnish.errors import InputError
-from burnish.learner.gradients import needs_whole_tensors, owned, parameters_of
-from burnish.learner.micro_batches import MicroBatchBudget
+from burnish.learner.memory import MicroBatchBudget
+from burnish.learner.optimizer_step import needs_whole_tensors, owned, parameters_of
 from burnish.learner.sharded_state import StoredState, extract_shards, merge_ranks, store
 from burnish.model.adapter_base import Destination
 from burnish.model.parallel.gathering import gathered

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,18 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from burnish.kernels.selection import Forwards
+
+
+@dataclass(frozen=True)
+class ActivationSavings:
+    """How one pass gives up time to keep fewer activations on the device."""
+
+    recomputed: int = 0  # this many of the first layers keep only their inputs
+    offloaded: bool = False  # whether those inputs wait in the host's memory
+    mlp_tile: int = 0  # the tokens that an MLP takes at a time, or 0 for all
+
+
+NO_SAVINGS = ActivationSavings()
 
 
 def decoder_layers(model: Any) -> list[nn.Module]:

@@ -20,7 +20,7 @@ from burnish.model import budgets
 from burnish.model.backbone import backbone_of
 from burnish.model.checks import Capabilities, check_model
 from burnish.model.hardware import free_memory
-from burnish.model.layers import attached, decoder_layers, recomputed, tower_layers
+from burnish.model.layers import NO_SAVINGS, ActivationSavings, attached, decoder_layers, recomputed, tower_layers
 from burnish.model.layouts import Inputs, Layout, row_inputs, tree_inputs
 from burnish.model.load import base_model
 from burnish.model.media import VisionInputs, footprint, identity
@@ -140,9 +140,9 @@ class Policy:
         """Give the model the attention that the layout needs, inside `running` with its own."""
         return nullcontext() if self.layout == "rows" else routed(self.model)
 
-    def recomputing(self, num_layers: int) -> AbstractContextManager[None]:
+    def saving(self, savings: ActivationSavings) -> AbstractContextManager[None]:
         """Have the first layers, and any vision tower, keep no activations, and run again with the same attention."""
-        layers = self.layers[:num_layers] + (self._towers if num_layers else [])
+        layers = self.layers[: savings.recomputed] + (self._towers if savings.recomputed else [])
         return attached("forward", recomputed(layers, partial(present_attention, self.model)))
 
     def score(
@@ -150,12 +150,12 @@ class Policy:
         sequences: list[Sequence],
         head: Head,
         *,
-        recompute: int = 0,
+        savings: ActivationSavings = NO_SAVINGS,
         router_loss: bool = False,
         teacher: TeacherStates | None = None,
     ) -> Scored:
-        """Make one forward pass, inside `running`. The first `recompute` layers keep no activations."""
-        hidden, nodes, router, num_computed = self.hidden_states(sequences, recompute, router_loss)
+        """Make one forward pass, inside `running`."""
+        hidden, nodes, router, num_computed = self.hidden_states(sequences, savings, router_loss)
         if self.backbone.scalar:
             values = hidden.index_select(0, upload(nodes, self.device))[:, 0].float()
             return Scored(Scores(torch.zeros_like(values), values=values), router, num_computed)
@@ -204,12 +204,12 @@ class Policy:
         return hidden.index_select(0, upload(nodes, self.device))
 
     def hidden_states(
-        self, sequences: list[Sequence], recompute: int = 0, router_loss: bool = False
+        self, sequences: list[Sequence], savings: ActivationSavings = NO_SAVINGS, router_loss: bool = False
     ) -> tuple[Tensor, IntArray, Tensor | None, int]:
         """Return [T, H] hidden states, the row of each scored position, the router's loss, and the tokens computed."""
         prompts, lengths = [context(s, whole=router_loss) for s in sequences], self._lengths(sequences)
         inputs, paths, num_computed = self.lay_out(prompts, self.kernels, lengths=lengths)
-        with attached("forward", self.kernels.forwards), self.recomputing(recompute):
+        with attached("forward", self.kernels.forwards), self.saving(savings):
             hidden, router = self.backbone(inputs, router_loss=router_loss)
         nodes = np.concatenate([path[sequence.at] for sequence, path in zip(sequences, paths, strict=True)])
         return hidden, nodes, router, num_computed

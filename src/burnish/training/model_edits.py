@@ -4,7 +4,7 @@ import torch
 
 from burnish.distributed.world import world
 from burnish.learner import Learner
-from burnish.learner.gradients import parameters_of
+from burnish.learner.optimizer_step import parameters_of
 from burnish.model.hooks import hooked_modules
 from burnish.model.load import base_model
 from burnish.model.parallel.shards import local

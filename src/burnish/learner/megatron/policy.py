@@ -16,6 +16,7 @@ from burnish.learner.megatron.gpt import AttentionInputs, build_gpt
 from burnish.learner.megatron.working_copy import WorkingCopy, spread
 from burnish.model.backbone import Backbone
 from burnish.model.checks import Capabilities
+from burnish.model.layers import ActivationSavings
 from burnish.model.layouts import Inputs
 from burnish.model.load import base_model
 from burnish.model.parallel.gathering import ShardedPolicy, Sharding, skeleton
@@ -95,9 +96,9 @@ class MegatronPolicy(ShardedPolicy):
         self.gpt.train(dropout)
         yield
 
-    def pass_on(self, sequences: list[Sequence], recompute: int) -> Tensor:
+    def pass_on(self, sequences: list[Sequence], savings: ActivationSavings) -> Tensor:
         """Compute the [T, 1, H] hidden states that a stage before the last hands to the next."""
-        return self.hidden_states(sequences, recompute)[0][:, None]
+        return self.hidden_states(sequences, savings)[0][:, None]
 
 
 def _kept_per_token(config: Any) -> int:

@@ -78,7 +78,9 @@ class MegatronRunner(MicroBatchRunner):
 
         def forward(remaining: Iterator[MicroBatch], gpt: Any) -> tuple[Tensor, Callable[[Tensor], object]]:
             micro = next(remaining)
-            output = finish(micro) if gpt.post_process else policy.pass_on(micro.sequences, self._recomputed(micro))
+            output = (
+                finish(micro) if gpt.post_process else policy.pass_on(micro.sequences, self.memory.savings(micro.size))
+            )
             return output, lambda value: (value, 0, value.detach())
 
         with policy.running(dropout=dropout), without_retry(max((micro.size for micro in batches), default=0)):
