@@ -27,6 +27,7 @@ sys.path.append(str(Path(__file__).resolve().parents[2] / "benchmarks"))  # for 
 
 _MARKERS = (
     "card(*names): runs on each of these cards, and otherwise on the one given to null_cuda.py",
+    "host(gib): the host has this much memory to pin, and otherwise 256 GiB",
     "interpreted: runs under Triton's interpreter, where Triton's kernels compute real numbers",
     "warns(*patterns): burnish must log warnings that match these; any other warning fails a test",
     "slow: runs only in `make test-cuda-paths-full`",
@@ -71,6 +72,12 @@ def card(request, monkeypatch):
     monkeypatch.setenv("NULL_CUDA", name)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", f"{os.environ['TORCHINDUCTOR_CACHE_DIR']}/{name}")
     return name
+
+
+@pytest.fixture(autouse=True)
+def _host(request, monkeypatch):
+    if marker := request.node.get_closest_marker("host"):
+        monkeypatch.setenv("NULL_CUDA_HOST_GIB", str(marker.args[0]))
 
 
 @pytest.hookimpl(wrapper=True)

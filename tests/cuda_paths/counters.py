@@ -18,6 +18,7 @@ class Counts:
     captures: int = 0
     replays: int = 0
     copied: int = 0  # bytes within the device, by plain copies and not by kernels
+    pinned: int = 0  # bytes of the host's memory that were pinned, less those that were given back
     allocated: int = 0  # bytes that torch's allocator handed out, freed or not
     compiles: int = 0  # graphs that torch.compile traced
 

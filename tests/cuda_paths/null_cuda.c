@@ -25,6 +25,7 @@ long null_triton_launches; /* those that go straight to the driver, as only Trit
 long null_waits;           /* of the host for the device */
 long null_captures, null_replays;
 long null_copied; /* bytes, within the device, by plain copies and not by kernels */
+long null_pinned; /* bytes of the host's memory that are pinned now */
 
 #define COUNT(counter, amount) __sync_add_and_fetch(&counter, amount)
 
@@ -180,70 +181,116 @@ int cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned
 
 /* ---- Memory ----
  *
- * It is address space that may not be touched, so a model of any size costs the host nothing. Under Triton's
- * interpreter it is real and copies are made, so that Triton's kernels compute. torch's own still do not.
+ * The card's is address space that may not be touched, so a model of any size costs the host nothing. The host's pinned
+ * memory is address space that copies and kernels leave untouched. Under Triton's interpreter both are real and copies
+ * are made, so that Triton's kernels compute. torch's own still do not.
  */
 
-static struct { char *start; size_t size; } blocks[1 << 16];
-static size_t num_blocks, used;
+typedef struct { char *start; size_t size; enum cudaMemoryType type; } Block;
+
+static Block blocks[1 << 16];
+static size_t num_blocks;
+static long used; /* bytes of the card */
 static pthread_mutex_t blocks_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static int holds_values(void) { return getenv("TRITON_INTERPRET") != NULL; }
 
-int cudaMalloc(void **start, size_t size) {
-    int access = holds_values() ? PROT_READ | PROT_WRITE : PROT_NONE;
+/* The variable is read every time, so that a forked test can choose its own host. */
+size_t null_host_capacity(void) {
+    const char *gib = getenv("NULL_CUDA_HOST_GIB");
+    return (gib ? atof(gib) : 256) * (1 << 30);
+}
+
+static long *total_of(enum cudaMemoryType type) { return type == cudaMemoryTypeDevice ? &used : &null_pinned; }
+
+static int add_block(char *start, size_t size, enum cudaMemoryType type) {
+    size_t most = type == cudaMemoryTypeDevice ? capacity() : null_host_capacity();
     pthread_mutex_lock(&blocks_lock);
-    int fits = used + size <= capacity() && num_blocks < LENGTH(blocks);
-    if (fits) {
-        *start = mmap(NULL, size, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-        blocks[num_blocks].start = *start;
-        blocks[num_blocks++].size = size;
-        used += size;
-    }
+    int fits = start != MAP_FAILED && *total_of(type) + size <= most && num_blocks < LENGTH(blocks);
+    if (fits) blocks[num_blocks++] = (Block){start, size, type}, *total_of(type) += size;
     pthread_mutex_unlock(&blocks_lock);
     return fits ? cudaSuccess : fail(cudaErrorMemoryAllocation);
 }
 
-int cudaFree(void *start) {
+/* Returns its size, or 0 if no block starts there. */
+static size_t remove_block(char *start) {
+    size_t size = 0;
     pthread_mutex_lock(&blocks_lock);
-    for (size_t i = 0; i < num_blocks; i++)
+    for (size_t i = 0; i < num_blocks && !size; i++)
         if (blocks[i].start == start) {
-            munmap(start, blocks[i].size);
-            used -= blocks[i].size;
+            size = blocks[i].size;
+            *total_of(blocks[i].type) -= size;
             blocks[i] = blocks[--num_blocks];
-            break;
         }
     pthread_mutex_unlock(&blocks_lock);
-    return cudaSuccess;
+    return size;
 }
 
-static int on_device(const char *address) {
-    int found = 0;
+static enum cudaMemoryType type_at(const char *address) {
+    enum cudaMemoryType type = cudaMemoryTypeUnregistered;
     pthread_mutex_lock(&blocks_lock);
-    for (size_t i = 0; i < num_blocks && !found; i++) found = (size_t)(address - blocks[i].start) < blocks[i].size;
+    for (size_t i = 0; i < num_blocks && type == cudaMemoryTypeUnregistered; i++)
+        if ((size_t)(address - blocks[i].start) < blocks[i].size) type = blocks[i].type;
     pthread_mutex_unlock(&blocks_lock);
-    return found;
+    return type;
 }
 
+static int allocate(void **start, size_t size, enum cudaMemoryType type) {
+    *start = NULL;
+    if (!size) return cudaSuccess;
+    int access = holds_values() || type == cudaMemoryTypeHost ? PROT_READ | PROT_WRITE : PROT_NONE;
+    char *space = mmap(NULL, size, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    int error = add_block(space, size, type);
+    if (error) munmap(space, size);
+    else *start = space;
+    return error;
+}
+
+int cudaMalloc(void **start, size_t size) { return allocate(start, size, cudaMemoryTypeDevice); }
+int cudaHostAlloc(void **start, size_t size) { return allocate(start, size, cudaMemoryTypeHost); }
+int cudaFree(void *start) { munmap(start, remove_block(start)); return cudaSuccess; }
+int cudaFreeHost(void *start) { return cudaFree(start); }
 int cudaMemGetInfo(size_t *free, size_t *total) { *total = capacity(), *free = *total - used; return cudaSuccess; }
-int cudaHostAlloc(void **start, size_t size) { *start = calloc(1, size); return cudaSuccess; }
-int cudaFreeHost(void *start) { free(start); return cudaSuccess; }
+
+int cudaHostRegister(void *start, size_t size) {
+    if (type_at(start) != cudaMemoryTypeUnregistered) return fail(cudaErrorHostMemoryAlreadyRegistered);
+    return size ? add_block(start, size, cudaMemoryTypeHost) : fail(cudaErrorInvalidValue);
+}
+
+int cudaHostUnregister(void *start) {
+    return remove_block(start) ? cudaSuccess : fail(cudaErrorHostMemoryNotRegistered);
+}
 
 int cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, void *address) {
-    enum cudaMemoryType type = on_device(address) ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered;
-    *attributes = (struct cudaPointerAttributes){.type = type};
+    enum cudaMemoryType type = type_at(address);
+    *attributes = (struct cudaPointerAttributes){
+        .type = type,
+        .devicePointer = type == cudaMemoryTypeUnregistered ? NULL : address,
+        .hostPointer = type == cudaMemoryTypeDevice ? NULL : address,
+    };
     return cudaSuccess;
 }
 
-/* Triton asks this of every pointer that it is given, and so refuses a tensor on the host. */
+/* Triton asks this of every pointer that it is given, and so refuses a tensor on the host unless it is pinned. */
 int cuPointerGetAttribute(void **pointer, int which, void *address) {
     *pointer = address;
-    return on_device(address) ? cudaSuccess : cudaErrorInvalidValue;
+    return type_at(address) == cudaMemoryTypeUnregistered ? cudaErrorInvalidValue : cudaSuccess;
+}
+
+/* Whole pages of pinned memory are handed back to the kernel, after which they read as zeros and cost nothing. */
+static void fill_with_zeros(char *start, size_t size) {
+    enum { PAGE = 4096 };
+    size_t before = -(size_t)start % PAGE, pages = size > before ? (size - before) / PAGE * PAGE : 0;
+    if (pages && type_at(start) == cudaMemoryTypeHost && !madvise(start + before, pages, MADV_DONTNEED)) {
+        memset(start, 0, before);
+        start += before + pages, size -= before + pages;
+    }
+    memset(start, 0, size);
 }
 
 int cudaMemcpy(void *to, const void *from, size_t size, int kind) {
     if (holds_values()) memcpy(to, from, size);
-    else if (kind == cudaMemcpyDeviceToHost) memset(to, 0, size);
+    else if (kind == cudaMemcpyDeviceToHost) fill_with_zeros(to, size);
     if (kind == cudaMemcpyDeviceToDevice) COUNT(null_copied, size);
     return cudaSuccess;
 }

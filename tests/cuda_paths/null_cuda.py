@@ -1,7 +1,7 @@
 """Runs Python on a card that computes nothing: python null_cuda.py CARD PYTHON ARGUMENTS...
 
 CARD is T4, A100, 4080, 4090, H100 or 5090, and PYTHON has a CUDA 13 build of torch. No GPU or driver is used.
-Processes that it starts see the same card.
+Processes that it starts see the same card. NULL_CUDA_HOST_GIB is how much memory the host has to pin, by default 256.
 """
 
 import hashlib

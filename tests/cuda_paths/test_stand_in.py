@@ -1,8 +1,11 @@
 """The stand-in itself. If it stopped counting or refusing, the other tests would pass and show nothing."""
 
+import psutil
 import pytest
 import torch
-from cuda_paths.counters import GIB, counting
+from cuda_paths.counters import GIB, MIB, counting
+
+from burnish.model.hardware import free_memory
 
 
 @pytest.mark.card("T4", "4090", "H100")
@@ -20,6 +23,25 @@ def test_launches_waits_and_copies_are_counted():
         assert (values + 1).clone()[0].item() == 0
     assert (counts.launches, counts.waits, counts.copied, counts.allocated) == (1, 1, 1024, 2048)
     assert counts.triton_launches == counts.compiles == 0
+
+
+@pytest.mark.host(10)
+def test_the_host_pins_what_it_has_and_no_more():
+    with counting() as counts:
+        kept = torch.empty(8 * GIB, dtype=torch.uint8, pin_memory=True)
+    assert kept.is_pinned()
+    assert (counts.pinned, free_memory(torch.device("cpu"))) == (8 * GIB, 2 * GIB)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        torch.empty(4 * GIB, dtype=torch.uint8, pin_memory=True)
+
+
+def test_a_copy_to_pinned_memory_gives_zeros_and_takes_no_memory():
+    pinned = torch.empty(GIB, dtype=torch.uint8, pin_memory=True)
+    pinned[:MIB] = pinned[-MIB:] = 1
+    on_card, before = torch.empty_like(pinned, device="cuda"), psutil.Process().memory_info().rss
+    pinned[1:-1].copy_(on_card[1:-1])
+    assert psutil.Process().memory_info().rss - before < 64 * MIB
+    assert pinned[:MIB].sum() == pinned[-MIB:].sum() == 1
 
 
 def test_a_wait_spoils_a_capture():

@@ -3,6 +3,7 @@
 Each is made when its module is imported, so that a process imports no more than it would on a real card.
 """
 
+import ctypes
 import importlib.util
 import sys
 import warnings
@@ -29,6 +30,19 @@ def _backbone(backbone):
     backbone._probe_head = probe_head
 
 
+def _hardware(hardware):
+    """The host has the memory that the stand-in gives it, less what is pinned."""
+    free_memory, driver = hardware.free_memory, ctypes.CDLL("libcuda.so.1")
+    driver.null_host_capacity.restype = ctypes.c_size_t
+
+    def free(device):
+        if device.type != "cpu":
+            return free_memory(device)
+        return max(0, driver.null_host_capacity() - ctypes.c_long.in_dll(driver, "null_pinned").value)
+
+    hardware.free_memory = free
+
+
 class _AfterImport:
     def __init__(self, changes):
         self._changes, self._finding = changes, False
@@ -47,4 +61,5 @@ class _AfterImport:
         return spec
 
 
-sys.meta_path.insert(0, _AfterImport({"torch": _torch, "burnish.model.backbone": _backbone}))
+_CHANGES = {"torch": _torch, "burnish.model.backbone": _backbone, "burnish.model.hardware": _hardware}
+sys.meta_path.insert(0, _AfterImport(_CHANGES))
