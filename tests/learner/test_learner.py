@@ -1,4 +1,6 @@
+import contextlib
 import copy
+import itertools
 
 import numpy as np
 import pytest
@@ -141,6 +143,38 @@ def test_running_out_of_memory_retries_with_the_same_result(device, caplog):
     assert caplog.text.count("Memory ran out") == 1
     with run_out_of_memory_above(learner.model, 1), pytest.raises(InputError, match="single example"):
         learner.forward_backward(sequences, CrossEntropy())
+
+
+def fail_once_in_backward_pass(model, number, error):
+    passes = itertools.count(1)
+
+    def fail(_):
+        if next(passes) == number:
+            raise error
+
+    def watch(module, args, output):
+        output.register_hook(fail)
+
+    return model.get_input_embeddings().register_forward_hook(watch)
+
+
+@pytest.mark.parametrize("spare_memory", [2**40, 0])
+def test_a_call_that_fails_late_is_repeated_whole_or_leaves_the_earlier_gradient(device, spare_memory):
+    def two_calls(error=None):
+        model = tiny_model(attention_dropout=0.5)
+        learner = Learner(model, device=device, bf16=False, compile=False, micro_batch_tokens=32)
+        learner.policy.spare_memory, learner.memory.shrink = spare_memory, lambda *_, **__: True
+        torch.manual_seed(0)
+        learner.forward_backward(forest(0), CrossEntropy())
+        first = [parameter.grad.clone() for parameter in model.parameters()]
+        with fail_once_in_backward_pass(model, 2 if error else 0, error), contextlib.suppress(KeyError):
+            learner.forward_backward(forest(1), CrossEntropy())
+        return torch.cat([part.flatten() for part in first]).cpu(), take_gradient(model)
+
+    first, both = two_calls()
+    assert distance(both, first) > 0.1
+    assert distance(two_calls(torch.OutOfMemoryError)[1], both) < 1e-6
+    assert torch.equal(*two_calls(KeyError))
 
 
 @pytest.mark.parametrize(

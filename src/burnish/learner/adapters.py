@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -135,7 +135,10 @@ class AdapterLearner(Learner):
             self.policy.check(sequence, f"Datum {place}")
             by_width[_shape(sequence)[1:]].append((sequence.with_columns(place=place),))
         parts: list[Metrics] = []
-        with self._all_or_nothing(continues) if learn else nullcontext():
+        weights = self.policy.weights
+        if learn and not continues:
+            self._before_batch = {master: master.grad for master in weights.masters if master.grad is not None}
+        with weights.all_or_nothing() if learn else nullcontext():
             for width, units in by_width.items():
                 reporting = _Reporting(replace(loss, head=Head(candidates=bool(width))))
                 parts += self._runner().losses(list(units), reporting, learn=learn)[0]
@@ -171,23 +174,6 @@ class AdapterLearner(Learner):
             for name, master in self.policy.weights.named_masters().items()
         }
         return Adapter(self.model.peft_config["default"], tensors)
-
-    @contextmanager
-    def _all_or_nothing(self, continues: bool) -> Iterator[None]:
-        earlier: dict[Tensor, Tensor] = {
-            master: master.grad for master in self.policy.weights.masters if master.grad is not None
-        }
-        if not continues:
-            self._before_batch = earlier
-        self.zero_grad()
-        try:
-            yield
-        except BaseException:
-            self.zero_grad()
-            raise
-        finally:
-            for master, gradient in earlier.items():
-                master.grad = gradient if master.grad is None else master.grad.add_(gradient)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from accelerate.utils import convert_to_fp32
 from torch import Tensor, nn
 
-from burnish.learner.micro_batches import Computation, MicroBatch, MicroBatchRunner, Share, T
+from burnish.learner.micro_batches import Computation, MicroBatch, MicroBatchRunner, Share
 from burnish.learner.model_proxy import ModelProxy, PaddingWasReadError
 from burnish.model.padded import PaddedBatch
 from burnish.model.policy import Policy
@@ -83,15 +83,11 @@ class BatchRunner(MicroBatchRunner):
         self.loss.reads_padding = False
         return value
 
-    def _run(self, computation: Computation[T], micro: MicroBatch) -> T:
-        randomness = random_state(self.policy.device)
-        try:
-            return super()._run(computation, micro)
-        except PaddingWasReadError:
-            self.policy.weights.discard_gradients()
-            set_random_state(randomness, self.policy.device)
-            self.loss.reads_padding = True
-        return super()._run(computation, micro)
+    def _recover(self, error: Exception, micro: MicroBatch) -> bool:
+        if not isinstance(error, PaddingWasReadError) or self.loss.reads_padding:
+            return super()._recover(error, micro)
+        self.loss.reads_padding = True
+        return True
 
     @contextmanager
     def _running(self, policy: Policy, dropout: bool) -> Iterator[None]:

@@ -11,27 +11,26 @@ from burnish.distributed.mesh import Mesh
 from burnish.model.parallel.shards import local, num_parts, sum_over
 from burnish.model.policy import Policy
 
+_ASIDE_SHARE = 0.1  # of the spare memory, which the gradient of earlier calls may take while it is set aside
+
 
 @contextmanager
 def summed(policy: Policy, mesh: Mesh) -> Iterator[None]:
-    """Leave on the masters of every rank the gradient of all ranks' backward passes within this."""
-    with policy.weights.taking_gradients(policy.device), _summed_over_ranks(policy, mesh):
+    """Add to the masters of every rank the gradient of all ranks' backward passes within this, or none of it."""
+    with policy.weights.taking_gradients(policy.device, _ASIDE_SHARE * policy.spare_memory):
         yield
+        _sum_over_ranks(policy, mesh)
 
 
-@contextmanager
-def _summed_over_ranks(policy: Policy, mesh: Mesh) -> Iterator[None]:
-    """Add up over ranks, once, what is accumulated within this and has not been added up by FSDP2."""
+def _sum_over_ranks(policy: Policy, mesh: Mesh) -> None:
+    """Add up over ranks what FSDP2 has not."""
     ranks = mesh.world
     if policy.sharded:
-        masters, leads = policy.partial, ranks.rank % mesh.parallel.tensor == 0
+        masters = policy.partial
         group = mesh.devices(policy.device)["tensor"].get_group() if masters else None
     else:
-        masters, leads = policy.weights.masters if ranks.size > 1 else [], ranks.is_first
+        masters = policy.weights.masters if ranks.size > 1 else []
         group = ranks.group_for(policy.device)
-    for master in [] if leads else masters:
-        master.grad = None  # an earlier sum is on every rank, and must be counted once
-    yield
     if not masters:
         return
     # A parameter that no rank used keeps no gradient, so that the optimizer leaves it alone, as in one process.

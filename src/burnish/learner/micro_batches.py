@@ -23,6 +23,7 @@ from burnish.objectives.loss import Batch, Head, Loss, Scores
 from burnish.objectives.metrics import Metrics, Sum, detach, on_cpu
 from burnish.runtime.logs import warn_once
 from burnish.runtime.progress import counted
+from burnish.runtime.randomness import random_state, set_random_state
 from burnish.sequence import Sequence, Unit
 
 T = TypeVar("T")
@@ -123,14 +124,15 @@ class MicroBatchRunner:
 
     def _schedule(self, computation: Computation[T], indices: list[int]) -> list[T]:
         """Run this rank's share of these units, with a backward pass if gradients are enabled."""
-        results: list[T] = []
         shares = self._partition(computation.units, indices)
+        if not shares:
+            return []
+        if not self.in_step:
+            with together(self.mesh.world):  # or a rank that gives up would leave the others at the next sum
+                return self._run_with_retries(computation, [share for share, _ in shares])
+        results: list[T] = []
         for number, (share, every) in enumerate(shares, 1):
-            if self.in_step:
-                results += self._run_in_step(computation, share, every, final=number == len(shares))
-            else:
-                with together(self.mesh.world):  # or a rank that gives up would leave the others at the next sum
-                    results += self._run_with_retries(computation, share)
+            results += self._run_in_step(computation, share, every, final=number == len(shares))
         return results
 
     def _summing_gradients(self) -> AbstractContextManager[None]:
@@ -149,20 +151,41 @@ class MicroBatchRunner:
             if not micro.filler:
                 yield result
 
-    def _run_with_retries(self, computation: Computation[T], share: Share) -> Iterator[T]:
-        """Run the micro-batches, and plan smaller ones for the rest whenever memory runs out."""
-        while share:
-            for micro in _shown(self._plan(computation.units, share)):
+    def _run_with_retries(self, computation: Computation[T], shares: list[Share]) -> list[T]:
+        """Run the micro-batches. One that fails has left part of its gradient in the sum, so all are run again."""
+        start_again = self._mark_start()
+        while True:
+            results: list[T] = []
+            for micro in _shown([micro for share in shares for micro in self._plan(computation.units, share)]):
                 try:
-                    yield self._run(computation, micro)
-                except torch.OutOfMemoryError as error:
-                    self.policy.weights.discard_gradients()
-                    if not self.memory.shrink(micro.size, divisible=len(micro.indices) > 1):
-                        raise InputError(self._too_large.format(micro.size)) from error
-                    warn_once("Memory ran out, so micro-batches are smaller from here on. Results do not change.")
+                    results.append(self._run(computation, micro))
+                except Exception as error:
+                    if not self._recover(error, micro):
+                        raise
                     break
-                for index in micro.indices:
-                    del share[index]
+            else:
+                return results
+            start_again()
+
+    def _recover(self, error: Exception, micro: MicroBatch) -> bool:
+        """Change what made this micro-batch fail, and tell whether the error is one that another try can avoid."""
+        if not isinstance(error, torch.OutOfMemoryError):
+            return False
+        if not self.memory.shrink(micro.size, divisible=len(micro.indices) > 1):
+            raise InputError(self._too_large.format(micro.size)) from error
+        warn_once("Memory ran out, so micro-batches are smaller from here on. Results do not change.")
+        return True
+
+    def _mark_start(self) -> Callable[[], None]:
+        """Return a function that takes back the gradient of this call, and the random numbers drawn from here on."""
+        randomness = random_state(self.policy.device)
+
+        def start_again() -> None:
+            set_random_state(randomness, self.policy.device)
+            if torch.is_grad_enabled():  # only then is the gradient of earlier calls set aside
+                self.policy.weights.clear_gradients()
+
+        return start_again
 
     def _run(self, computation: Computation[T], micro: MicroBatch) -> T:
         head, policy = computation.head, self.policy_of(computation.weights)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from burnish.model.parallel.shards import fill, is_spread, whole
 
@@ -14,27 +14,32 @@ _LIBRARIES = {"accelerate", "bitsandbytes", "burnish", "peft", "torch", "transfo
 
 
 @contextmanager
-def calling_gradient_hooks(masters: Iterable[nn.Parameter], device: torch.device) -> Iterator[None]:
-    """Call each master's hooks once, on the whole of the gradient that it gains within this.
-
-    So a hook that is not linear, such as a clamp, gives one update however the step is split or sharded.
-    """
-    hooked = {master: master.grad for master in masters if has_gradient_hooks(master)}
-    tables = [(table, dict(table)) for master in hooked for table in _tables(master) if table]
-    for master in hooked:
-        master.grad = None
-    for table, _ in tables:  # or FSDP2, and a loss that reads a master, would call them on a part
+def without_gradient_hooks(masters: Iterable[nn.Parameter]) -> Iterator[None]:
+    """Take the hooks off, or FSDP2, and a loss that reads a master, would call them on a part of the gradient."""
+    tables = [(table, dict(table)) for master in masters for table in _tables(master) if table]
+    for table, _ in tables:
         table.clear()
     try:
         yield
     finally:
         for table, hooks in tables:
             table.update(hooks)
-        gained = {master: master.grad for master in hooked if master.grad is not None}
-        for master, earlier in hooked.items():
-            master.grad = earlier
-    for master, gradient in gained.items():
-        _accumulate(master, gradient, device)
+
+
+@torch.no_grad()
+def call_gradient_hooks(master: Any, device: torch.device) -> None:
+    """Pass the whole of a master's gradient through the hooks of `register_hook`, in place."""
+    if hooks := list((master._backward_hooks or {}).values()):
+        value = whole(master.grad, device) if is_spread(master.grad) else master.grad
+        for hook in hooks:
+            value = value if (changed := hook(value)) is None else changed
+        fill(master.grad, value)
+
+
+@torch.no_grad()
+def call_post_accumulate_hooks(master: Any) -> None:
+    for hook in list((master._post_accumulate_grad_hooks or {}).values()):
+        hook(master)
 
 
 def has_gradient_hooks(parameter: nn.Parameter) -> bool:
@@ -65,19 +70,6 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
     for module in found:
         found.extend(child for child in module._modules.values() if child is not None)
     return found
-
-
-@torch.no_grad()
-def _accumulate(master: nn.Parameter, gradient: Tensor, device: torch.device) -> None:
-    before, after = (list((table or {}).values()) for table in _tables(master))
-    if before:
-        value = whole(gradient, device) if is_spread(gradient) else gradient
-        for hook in before:
-            value = value if (changed := hook(value)) is None else changed
-        fill(gradient, value)
-    master.grad = gradient if master.grad is None else master.grad.add_(gradient)
-    for hook in after:
-        hook(master)
 
 
 def _tables(parameter: nn.Parameter) -> list[Any]:

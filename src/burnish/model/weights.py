@@ -1,13 +1,16 @@
 """Keeps fp32 master weights, the working copies that the model computes with, and frozen snapshots.
 
 Between calls the model holds its masters, so optimizers, callbacks and `save_pretrained` see an ordinary fp32
-model. For the length of a call its parameters are swapped for the working copies or for a snapshot.
+model. For the length of a call its parameters are swapped for the working copies or for a snapshot. A working
+copy keeps no gradient: as soon as autograd has one, it is added to the master's and freed.
 """
 
 import copy
+import math
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +18,7 @@ import xxhash
 from torch import nn
 
 from burnish.errors import InputError
-from burnish.model.hooks import all_modules, calling_gradient_hooks
+from burnish.model import hooks
 from burnish.model.load import has_adapter
 from burnish.model.parallel.shards import local, whole
 from burnish.runtime.serialization import State
@@ -42,6 +45,8 @@ class Weights:
                 working[parameter] = nn.Parameter(parameter.detach().to(wanted), trained)
         self._dtype = dtype
         self._hold(model, working)
+        for master in self.masters:
+            _pass_gradients_on(working[master], master)
 
     def _hold(self, model: Any, copies: _Swaps) -> None:
         self._model, self._working = model, copies
@@ -54,6 +59,11 @@ class Weights:
         self._sets = {"policy": self._working}
         self._averages: dict[str, list[torch.Tensor]] = {}  # fp32, since a small share would be lost in bf16
         self._slots = ParameterSlots(model, self._working)
+
+    @property
+    def with_working_copies(self) -> list[nn.Parameter]:
+        """The masters whose working copy has memory of its own. The model never computes with theirs."""
+        return [master for master in self.masters if self._working[master].dtype != master.dtype]
 
     def using(self, name: str) -> AbstractContextManager[None]:
         """Let the model compute with the working copies ("policy") or with a snapshot."""
@@ -69,7 +79,7 @@ class Weights:
         Without `frozen`, other ranks' copies of the weights that were never trainable are left as they are. Without
         `tell_copies`, all copies elsewhere are, such as a server's.
         """
-        present = {id(p): p for module in all_modules(self._model) for p in module._parameters.values()}
+        present = {id(p): p for module in hooks.all_modules(self._model) for p in module._parameters.values()}
         is_whole = all(id(p) in present and p.shape == working.shape for p, working in self._working.items())
         trainable = [parameter for parameter in present.values() if parameter is not None and parameter.requires_grad]
         if not is_whole or any(parameter not in self._names for parameter in trainable):
@@ -96,6 +106,7 @@ class Weights:
         wanted = torch.float32 if stays_in_fp32(self._model, self._names[master]) else self._dtype
         working = self._working.setdefault(master, nn.Parameter(master.detach().to(wanted))).requires_grad_()
         master.data = master.data.float()
+        _pass_gradients_on(working, master)
         self.masters.append(master)
         for name in self._sets.keys() - {"policy"}:
             self._sets[name][master] = nn.Parameter(working.detach().clone())
@@ -103,18 +114,49 @@ class Weights:
                 self._averages[name].append(master.data.clone())
 
     @contextmanager
-    def taking_gradients(self, device: torch.device) -> Iterator[None]:
-        """Give the masters what autograd would: nothing for those that are frozen now, and their hooks' results."""
-        frozen = {master: master.grad for master in self.masters if not master.requires_grad}
+    def taking_gradients(self, device: torch.device, room: float = math.inf) -> Iterator[None]:
+        """Give the masters what autograd would: nothing for those that are frozen now, and their hooks' results.
+
+        A hook is called once, on all that its master gains within this. So one that is not linear, such as a clamp,
+        gives one update however the step is split or sharded. `room` is that of `all_or_nothing`.
+        """
+        frozen = {master for master in self.masters if not master.requires_grad}
         if len(frozen) == len(self.masters):
             raise InputError("Every parameter of the model is frozen, so nothing can be trained. Unfreeze some.")
-        for master in frozen.keys() ^ self._frozen_masters:
+        for master in frozen ^ self._frozen_masters:
             self._working[master].requires_grad_(master.requires_grad)
-        self._frozen_masters = set(frozen)
-        with calling_gradient_hooks((master for master in self.masters if master not in frozen), device):
+        self._frozen_masters = frozen
+        with self.all_or_nothing(room):
+            with hooks.without_gradient_hooks(self.masters):
+                yield
+            for master in frozen:  # a backend with working copies of its own has not noticed
+                master.grad = None
+            hooked = [master for master in self.masters if master.grad is not None and hooks.has_gradient_hooks(master)]
+            for master in hooked:
+                hooks.call_gradient_hooks(master, device)
+        for master in hooked:
+            hooks.call_post_accumulate_hooks(master)
+
+    @contextmanager
+    def all_or_nothing(self, room: float = math.inf) -> Iterator[None]:
+        """Start this block without a gradient. Add the earlier one afterwards, or after an error put it back.
+
+        The earlier tensors are never written to. They wait on the host if they would take more than `room` bytes.
+        """
+        earlier = {master: master.grad for master in self.masters if master.grad is not None}
+        for master in earlier:
+            master.grad = None
+        if sum(local(gradient).nbytes for gradient in earlier.values()) > room:
+            earlier = {master: gradient.cpu() for master, gradient in earlier.items()}
+        try:
             yield
-        for master, earlier in frozen.items():  # a backend with working copies of its own has not noticed
-            master.grad = earlier
+        except BaseException:
+            self.clear_gradients()
+            raise
+        finally:
+            for master in earlier:
+                gradient = earlier[master].to(master.device)
+                master.grad = gradient if master.grad is None else master.grad.add_(gradient)
 
     @contextmanager
     def unfrozen(self) -> Iterator[None]:
@@ -214,18 +256,10 @@ class Weights:
         return self._sets[name]
 
     def commit_gradients(self) -> None:
-        """Add a finished micro-batch's gradients to the masters', in fp32."""
-        parts = {master: part for master in self.masters if (part := self._working[master].grad) is not None}
-        # Allocate before changing anything: running out of memory here must leave the masters as they were.
-        firsts = {master: part.float() for master, part in parts.items() if master.grad is None}
-        if totals := [master.grad for master in parts if master.grad is not None]:
-            torch._foreach_add_(totals, [part for master, part in parts.items() if master not in firsts])
-        for master, first in firsts.items():
-            master.grad = first
-        self.discard_gradients()
+        """Do nothing."""
 
     def discard_gradients(self) -> None:
-        """Forget an unfinished micro-batch. The masters never saw it, so it can simply be run again."""
+        """Forget what an interrupted backward pass has not yet passed on to the masters."""
         for master in self.masters:
             self._working[master].grad = None
 
@@ -261,9 +295,6 @@ class ShardedWeights(Weights):
             yield
         finally:
             _swap_contents(swaps)
-
-    def commit_gradients(self) -> None:
-        """Do nothing, since the backend puts gradients on the masters itself."""
 
     def discard_gradients(self) -> None:
         """Do nothing, since the backend makes the working copies."""
@@ -312,6 +343,19 @@ def digest(tensors: Iterable[torch.Tensor], device: torch.device) -> str:
         sample = whole(tensor.data, device).flatten()[:: tensor.numel() // _SAMPLE + 1]
         state.update(sample.bfloat16().float().cpu().numpy().tobytes())
     return state.hexdigest()
+
+
+def _pass_gradients_on(working: torch.Tensor, master: nn.Parameter) -> None:
+    working.register_post_accumulate_grad_hook(partial(_move_gradient, master))
+
+
+def _move_gradient(master: nn.Parameter, working: Any) -> None:
+    """Add in fp32, where the terms of many micro-batches are not lost."""
+    part, working.grad = working.grad, None
+    if master.grad is None:
+        master.grad = part.float()
+    else:
+        master.grad.add_(part)
 
 
 def _mix(
