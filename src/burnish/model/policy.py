@@ -182,7 +182,6 @@ class Policy:
     def backward(self, value: Tensor, *, last: bool = True, media: bool = False) -> None:
         """Add to the masters' gradients. `last` marks a step's last micro-batch, and `media` images on any rank."""
         value.backward()
-        self.weights.commit_gradients()
 
     @torch.no_grad()
     def teacher_states(self, sequences: list[Sequence]) -> TeacherStates:

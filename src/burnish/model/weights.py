@@ -255,9 +255,6 @@ class Weights:
             raise InputError(f"There are no weights called {name!r}: take them first with snapshot({name!r}).")
         return self._sets[name]
 
-    def commit_gradients(self) -> None:
-        """Do nothing."""
-
     def discard_gradients(self) -> None:
         """Forget what an interrupted backward pass has not yet passed on to the masters."""
         for master in self.masters:
