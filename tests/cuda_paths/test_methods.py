@@ -34,6 +34,16 @@ def test_trains_saves_and_resumes(case, tmp_path):
     assert counts.launches > 0
 
 
+def test_saving_in_another_dtype_makes_no_copy_on_the_card(tmp_path):
+    trainer = Runs(tmp_path)("sft", OPTIONS | {"save_dtype": "float16"})
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    trainer.save_model()
+    sample = 2**13  # the report reads a sample of one tensor at a time
+    assert torch.cuda.max_memory_allocated() - held <= sample < 2 * trainer.model.num_parameters()
+    assert transformers.AutoModel.from_pretrained(trainer.args.output_dir).dtype == torch.float16
+
+
 class Steps(transformers.TrainerCallback):
     def __init__(self, steps):
         self.steps = steps

@@ -105,6 +105,11 @@ def saved_pad_token(setup):
     return transformers.AutoConfig.from_pretrained(OUTPUT).pad_token_id
 
 
+def saved_dtype(setup):
+    setup.build().save_model(OUTPUT)
+    return {tensor.dtype for tensor in load_file(OUTPUT / "model.safetensors").values()}
+
+
 def forward_passes(setup):
     """The shape of every input to one of the model's layers."""
     trainer, shapes = setup.build(), []

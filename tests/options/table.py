@@ -153,6 +153,7 @@ TRAINING = [
         SFT(eval_dataset=ANSWERED[:4], batch_eval_metrics=True), see.compute_metrics_calls, per_device_eval_batch_size=2
     ),
     # Checkpoints. By the lowest count of tokens, the first step is the best.
+    *vary(SFT, see.saved_dtype, save_dtype="bfloat16"),
     *vary(SFT(**SAVED), see.files, save_strategy="no", save_steps=2, save_total_limit=1, save_only_model=True),
     *vary(SFT, see.files, output_dir=str(OUTPUT / "elsewhere")),
     *vary(

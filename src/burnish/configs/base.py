@@ -48,6 +48,9 @@ class BaseConfig(CheckedKeywords, TrainingArguments):
     resume_from_checkpoint: str | None = option(
         None, "Go on from this checkpoint or run. Alone, or true: the newest in output_dir.", nargs="?", const="true"
     )
+    save_dtype: Annotated[str | None, one_of("float32", "bfloat16", "float16")] = option(
+        None, "The dtype of the saved model, never of checkpoints. Unset: any that you gave the model, or else float32."
+    )
     model_init_kwargs: Kwargs = option(None, "Keyword arguments for from_pretrained.")
     trust_remote_code: bool = option(False, "Run Python code that ships with the model or its tokenizer.")
     chat_template_path: Annotated[str | None, path("a path or a model's name")] = option(

@@ -40,11 +40,12 @@ _INCIDENTAL = re.compile(
 
 @dataclass(frozen=True)
 class Destination:
-    """What a save needs to know of the trainer's output folder and tokenizer."""
+    """What a save needs to know of the trainer's output folder, tokenizer and dtype."""
 
     home: Path  # where a base's folder goes. The adapter itself may be written elsewhere, and moved
     tokenizer_files: Collection[str] = ()  # in the adapter's folder
     is_own_tokenizer: bool = False
+    dtype: torch.dtype | None = None  # that the saved weights are cast to
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ from torch import nn
 
 from burnish.errors import InputError, first_line
 from burnish.model.load import base_model
-from burnish.model.saving import embeddings
-from burnish.model.weights import stays_in_fp32
+from burnish.model.saving import cast_weight, embeddings, saved_dtype
 
 _NUM_PROBES = 32
 _TOLERANCE = 1e-3  # of the largest logit; fp32 rounding stays far below it
@@ -33,12 +32,11 @@ def merged(model: Any, dtype: torch.dtype, trained: torch.Tensor | None = None) 
     expected = expected if trained is None else trained
     if dtype == torch.float32:
         return plain, _drift(plain, expected)
-    rounded = [p for name, p in plain.named_parameters() if not stays_in_fp32(plain, name)]
-    for parameter in rounded:
-        parameter.copy_(parameter.to(dtype))
+    for name, parameter in plain.named_parameters():
+        parameter.copy_(cast_weight(plain, name, parameter, dtype))
     drift = _drift(plain, expected)  # computed in fp32, so that it shows the rounding of the weights alone
-    for parameter in rounded:
-        parameter.data = parameter.data.to(dtype)
+    for name, parameter in plain.named_parameters():
+        parameter.data = parameter.data.to(saved_dtype(plain, name, dtype))
     for name in plain.config.sub_configs:
         if (part := getattr(plain.config, name)) is not None:
             part.dtype = dtype

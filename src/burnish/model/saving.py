@@ -1,32 +1,44 @@
 """Writes a model's weights, or its adapter, so that they reload as they are."""
 
+import json
+import mmap
 import os
 import re
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
 
 from burnish.errors import InputError
 from burnish.model.adapter_base import BASE, Destination, save_base
 from burnish.model.load import ADAPTER_WEIGHTS, active_adapter, base_model, has_adapter
+from burnish.model.weights import ParameterSlots, stays_in_fp32
+from burnish.runtime.files import write_json
 
 CARD = "README.md"
 _PREFIX = "base_model.model."  # of every name in an adapter's file
 _MAGNITUDE = re.compile(r"lora_magnitude_vector$")
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_ALIGNMENT = 64
 
 
 def save_weights(model: Any, folder: str | os.PathLike[str], destination: Destination | None = None) -> None:
     """Save as `save_pretrained` does. An adapter is saved with whatever its base lacks, and without a model card."""
     folder, inner = Path(folder), base_model(model)
+    dtype = destination.dtype if destination else None
     if not has_adapter(model):
         _repair_generation_config(inner)
-        model.save_pretrained(folder)
+        _save_model(model, folder, dtype)
         return
     folder.mkdir(parents=True, exist_ok=True)
     _save_adapter(model, folder)
     _complete_weights(model, folder / ADAPTER_WEIGHTS)
+    if dtype is not None:
+        _cast_file(inner, folder / ADAPTER_WEIGHTS, dtype)
     if hasattr(inner, BASE):
         if inner.can_generate():
             _repair_generation_config(inner)
@@ -56,6 +68,82 @@ def embeddings(model: Any) -> list[Any]:
     """Return the modules with a row for each token: the input's and, unless the model is a classifier, the head."""
     inner = base_model(model)
     return [module for module in (inner.get_input_embeddings(), inner.get_output_embeddings()) if module is not None]
+
+
+def saved_dtype(model: Any, name: str, dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype that transformers gives this parameter when it loads the model in `dtype`."""
+    fragile = getattr(model, "_keep_in_fp32_modules", None) if dtype == torch.float16 else None
+    is_kept = stays_in_fp32(model, name) or any(re.search(pattern, name) for pattern in fragile or ())
+    return torch.float32 if is_kept else dtype
+
+
+def cast_weight(model: Any, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a parameter on the CPU, as a model that is saved in `dtype` has it. An overflow is refused."""
+    exact = tensor.detach().cpu()
+    cast = exact.to(saved_dtype(model, name, dtype))
+    if cast.dtype == torch.float16 and (lost := exact[cast.isinf()]).isfinite().any():
+        raise InputError(
+            f"{name} holds {float(lost[lost.isfinite()].abs().max()):.3g}, which is too large for float16, so "
+            "nothing was saved. Save in bfloat16 or float32, with save_dtype or the --dtype of `burnish merge`."
+        )
+    return cast
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def spilled(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> dict[str, Tensor]:
+    """Move CPU tensors into a nameless file in `folder`, so that only one at a time takes memory.
+
+    The file is written and only then mapped, since a full disk under a mapping kills the process.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    places = {}
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for name, tensor in tensors:
+            places[name] = file.tell(), tensor.dtype, tensor.shape
+            file.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+        file.flush()
+        memory = mmap.mmap(file.fileno(), 0)
+    return {
+        name: torch.frombuffer(memory, dtype=dtype, count=shape.numel(), offset=offset).view(shape)
+        for name, (offset, dtype, shape) in places.items()
+    }
+
+
+def _save_model(model: Any, folder: Path, dtype: torch.dtype | None) -> None:
+    """Save a model without an adapter. To save in another dtype, it holds cast copies for the length of the call."""
+    changed = {
+        name: parameter
+        for name, parameter in model.named_parameters()
+        if dtype and parameter.numel() and parameter.dtype in set(_FLOATS) - {saved_dtype(model, name, dtype)}
+    }
+    if dtype is None or not changed:
+        model.save_pretrained(folder)
+        return
+    copies = spilled(((name, cast_weight(model, name, p, dtype)) for name, p in changed.items()), folder)
+    swaps, own = {changed[name]: nn.Parameter(copy, False) for name, copy in copies.items()}, model.config.dtype
+    try:
+        with ParameterSlots(model, swaps).filled_with(swaps):
+            model.save_pretrained(folder)
+    finally:
+        model.config.dtype = own  # which save_pretrained has set
+    # transformers records the dtype of the first parameter, which may have stayed in fp32, and not that of any part.
+    config = json.loads((folder / "config.json").read_bytes())
+    for part in (config, *(config.get(name) for name in model.config.sub_configs)):
+        if isinstance(part, dict):
+            part["dtype"] = dtype_name(dtype)
+    write_json(folder / "config.json", config, sort_keys=True)
+
+
+def _cast_file(model: Any, file: Path, dtype: torch.dtype) -> None:
+    tensors = load_file(file)
+    cast = {name: cast_weight(model, name, t, dtype) for name, t in tensors.items() if t.dtype in _FLOATS}
+    # The tensors may be views of the old file, so that is not written over.
+    file.unlink()
+    save_file(tensors | cast, file, metadata={"format": "pt"})
 
 
 def _save_adapter(model: Any, folder: Path) -> None:

@@ -63,6 +63,7 @@ class Publisher(TrainerCallback):
         self._last: Future[CommitInfo] | None = None
         self._repository: Repository | None = None
         self._staging: Path | None = None  # the folder that an override of save_model is filling
+        self._is_checkpoint = False  # whether that folder becomes a checkpoint, whose weights are never rounded
 
     @property
     def _output_dir(self) -> Path:
@@ -94,11 +95,11 @@ class Publisher(TrainerCallback):
             self.writer.write(staged, world(), home=self._output_dir, optimizer=optimizer)
             return
         with together(world(), timeout=_OWN_SAVE_SECONDS):
-            self._call(own_save, staged)
+            self._call(own_save, staged, is_checkpoint=True)
         self.writer.write_state(staged, world(), optimizer=optimizer)
 
-    def _call(self, own_save: OwnSave, staged: Path) -> None:
-        self._staging = staged.absolute()
+    def _call(self, own_save: OwnSave, staged: Path, *, is_checkpoint: bool = False) -> None:
+        self._staging, self._is_checkpoint = staged.absolute(), is_checkpoint
         try:
             own_save(str(staged))
         finally:
@@ -111,8 +112,12 @@ class Publisher(TrainerCallback):
         with ExitStack() as stack:
             scratch = partial(tempfile.TemporaryDirectory, dir=self._staging)
             empty = Path(on_first(self._savers, lambda: stack.enter_context(scratch())))
-            self.writer.write(empty, self._savers, home=self._output_dir)
+            write = self.writer.write if self._is_checkpoint else self._write_export
+            write(empty, self._savers, home=self._output_dir)
             on_first(self._savers, lambda: shutil.copytree(empty, folder, copy_function=os.replace, dirs_exist_ok=True))
+
+    def _write_export(self, folder: Path, ranks: World, *, home: Path) -> None:
+        self.writer.export(folder, ranks, home=home, save_dtype=self._callbacks.args.save_dtype)
 
     def export(self, folder: Path, own_save: OwnSave | None = None) -> list[str]:
         """Save the model with its card to `folder`, and return the names of what was written."""
@@ -125,7 +130,7 @@ class Publisher(TrainerCallback):
 
         def write(staged: Path) -> None:
             if own_save is None:
-                self.writer.write(staged, self._savers, home=folder)
+                self._write_export(staged, self._savers, home=folder)
             else:
                 with together(self._savers, timeout=_OWN_SAVE_SECONDS):
                     self._call(own_save, staged)

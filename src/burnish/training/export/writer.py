@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from burnish.chat import Chat
 from burnish.chat.loading import load_processing_class
@@ -20,6 +22,7 @@ from burnish.model.adapter_base import BASE, Destination
 from burnish.model.load import base_model
 from burnish.model.saving import save_weights
 from burnish.training.checkpoint.ownership import files_in
+from burnish.training.export.precision import ExportPrecision
 from burnish.training.split import Split
 
 _LOOKED_AT = 64  # sequences, spread over the data
@@ -32,16 +35,36 @@ class ModelWriter:
     chat: Chat
     template_variables: dict[str, Any]  # which become the defaults of the saved template
     amend_tokenizer: Callable[[Chat, Path], None]  # for a method that saves it with other settings
+    given_dtype: torch.dtype | None = None  # that the user chose for the model
     replacement: Any = None  # a model that the program has put in place of the trained one
+
+    def __post_init__(self) -> None:
+        self._precision = ExportPrecision(self.learners[""].policy, self.given_dtype)
 
     @property
     def model(self) -> Any:
         return self.learners[""].model if self.replacement is None else self.replacement
 
     def write(self, folder: Path, ranks: World, *, home: Path, optimizer: bool | None = None) -> None:
-        """Write each model with the tokenizer. The files end up in or under `home`. See `Learner.save`."""
-        destination = on_first(ranks, lambda: self._write_tokenizers(folder, home))
+        """Write each model exactly, with the tokenizer. The files end up in or under `home`. See `Learner.save`."""
+        self._write(folder, ranks, home, optimizer, {})
+
+    def export(self, folder: Path, ranks: World, *, home: Path, save_dtype: str | None) -> None:
+        """Write each model as `write` does, but in the dtype that the user wants, and report any rounding."""
+        models = {name: learner.model for name, learner in self.learners.items()} | {"": self.model}
+        dtypes = {
+            name: self._precision.dtype_of(model, save_dtype, is_trained=model is self.learners[name].model)
+            for name, model in models.items()
+        }
+        self._write(folder, ranks, home, None, dtypes)
+        on_first(ranks, lambda: self._precision.report(self.model, dtypes[""]))
+
+    def _write(
+        self, folder: Path, ranks: World, home: Path, optimizer: bool | None, dtypes: Mapping[str, torch.dtype | None]
+    ) -> None:
+        shared = on_first(ranks, lambda: self._write_tokenizers(folder, home))
         for name, learner in self.learners.items():
+            destination = replace(shared, dtype=dtypes.get(name))
             if name or self.replacement is None:
                 learner.storage.save(folder / name, ranks, optimizer=optimizer, destination=destination)
             else:
