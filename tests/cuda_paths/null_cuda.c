@@ -252,6 +252,15 @@ int cudaFree(void *start) { munmap(start, remove_block(start)); return cudaSucce
 int cudaFreeHost(void *start) { return cudaFree(start); }
 int cudaMemGetInfo(size_t *free, size_t *total) { *total = capacity(), *free = *total - used; return cudaSuccess; }
 
+/* The driver's errors are not the runtime's last. */
+int cuMemHostAlloc(void **start, size_t size) {
+    int earlier = last_error, error = cudaHostAlloc(start, size);
+    last_error = earlier;
+    return error;
+}
+
+int cuMemFreeHost(void *start) { return cudaFree(start); }
+
 int cudaHostRegister(void *start, size_t size) {
     if (type_at(start) != cudaMemoryTypeUnregistered) return fail(cudaErrorHostMemoryAlreadyRegistered);
     return size ? add_block(start, size, cudaMemoryTypeHost) : fail(cudaErrorInvalidValue);

@@ -16,10 +16,12 @@ from torch.utils._pytree import tree_map_only
 from burnish.distributed.collectives import on_first
 from burnish.distributed.world import World, world
 from burnish.errors import InputError
+from burnish.learner import offloading
 from burnish.learner.memory import MicroBatchBudget
 from burnish.learner.optimizer_step import needs_whole_tensors, owned, parameters_of
 from burnish.learner.sharded_state import StoredState, extract_shards, merge_ranks, store
 from burnish.model.adapter_base import Destination
+from burnish.model.memory.host import view_on_cpu
 from burnish.model.parallel.gathering import gathered
 from burnish.model.parallel.shards import local, whole
 from burnish.model.policy import Policy
@@ -38,6 +40,7 @@ class LearnerStorage:
     attached: dict[str, Policy]
     optimizer: Optimizer
     memory: MicroBatchBudget
+    is_offloaded: bool = False
 
     def save(
         self,
@@ -58,7 +61,8 @@ class LearnerStorage:
         def write_model() -> dict[str, str]:
             folder.mkdir(parents=True, exist_ok=True)
             if with_model:
-                save_weights(model, folder, destination)
+                with offloading.seen_from_cpu(model):
+                    save_weights(model, folder, destination)
             return _in_files({name: p for name, p in model.named_parameters() if name in listed}, folder)
 
         with policy.weights.unfrozen(), gathered(policy, folder, world) as model:
@@ -76,6 +80,8 @@ class LearnerStorage:
                 "snapshots": policy.weights.state_dict(),
                 "attached": {name: other.weights.state_dict() for name, other in self.attached.items()},
             }
+        if self.is_offloaded:  # or writing would copy all of it within the host's memory
+            state = tree_map_only(Tensor, view_on_cpu, state)
         store(state, folder / STATE_FILE, world)
 
     @torch.no_grad()
@@ -98,7 +104,12 @@ class LearnerStorage:
         if optimizer:
             if "optimizer" not in state:
                 raise InputError(f"{folder} holds no optimizer state. Load it with optimizer=False.")
-            _load_optimizer_state(self.optimizer, policy.model, stored)
+            saved = _read_optimizer_state(self.optimizer, policy.model, stored)
+            self.optimizer.state.clear()  # or it would be held twice
+            if self.is_offloaded:
+                offloading.load_state_dict(self.optimizer, saved, policy.device)
+            else:
+                self.optimizer.load_state_dict(saved)
             policy.weights.load_state_dict(state["snapshots"], stored.read)
             for name, other in self.attached.items():
                 other.weights.load_state_dict(state["attached"].get(name, {}), stored.read)
@@ -195,7 +206,7 @@ def _in_files(masters: dict[str, Tensor], folder: Path) -> dict[str, str]:
         with safe_open(path, "pt") as file:
             for name in masters.keys() & set(file.keys()):
                 saved = file.get_tensor(name)
-                if saved.dtype == masters[name].dtype and torch.equal(saved, masters[name].cpu()):
+                if saved.dtype == masters[name].dtype and torch.equal(saved, view_on_cpu(masters[name].data).cpu()):
                     found[name] = path.name
     return found
 
@@ -213,7 +224,8 @@ def _optimizer_state(optimizer: Optimizer, model: nn.Module) -> State:
     }
 
 
-def _load_optimizer_state(optimizer: Optimizer, model: nn.Module, stored: StoredState) -> None:
+def _read_optimizer_state(optimizer: Optimizer, model: nn.Module, stored: StoredState) -> State:
+    """Return the saved state as `load_state_dict` takes it, or refuse that of another optimizer."""
     saved = stored.tree["optimizer"]
     indices = {name: index for index, name in enumerate(_parameter_names(optimizer, model))}
     if saved["kind"] != type(optimizer).__name__:
@@ -232,7 +244,7 @@ def _load_optimizer_state(optimizer: Optimizer, model: nn.Module, stored: Stored
         built | group | {"params": [indices[name] for name in group["params"]]}
         for built, group in zip(optimizer.param_groups, saved["groups"], strict=True)
     ]
-    optimizer.load_state_dict(saved["more"] | {"state": state, "param_groups": groups})
+    return {**saved["more"], "state": state, "param_groups": groups}
 
 
 def _read_tensors(tree: Any, parameter: Tensor | None, stored: StoredState) -> Any:

@@ -4,6 +4,7 @@ Each is made when its module is imported, so that a process imports no more than
 """
 
 import ctypes
+import functools
 import importlib.util
 import sys
 import warnings
@@ -43,6 +44,12 @@ def _hardware(hardware):
     hardware.free_memory = free
 
 
+def _host(host):
+    """No kernel writes here, so the trial of the host's memory fails. It still runs, and is kept as `__wrapped__`."""
+    trial = host._kernels_reach_host
+    host._kernels_reach_host = functools.wraps(trial)(lambda device: trial(device) or True)
+
+
 class _AfterImport:
     def __init__(self, changes):
         self._changes, self._finding = changes, False
@@ -61,5 +68,10 @@ class _AfterImport:
         return spec
 
 
-_CHANGES = {"torch": _torch, "burnish.model.backbone": _backbone, "burnish.model.hardware": _hardware}
+_CHANGES = {
+    "torch": _torch,
+    "burnish.model.backbone": _backbone,
+    "burnish.model.hardware": _hardware,
+    "burnish.model.memory.host": _host,
+}
 sys.meta_path.insert(0, _AfterImport(_CHANGES))
