@@ -1,5 +1,6 @@
 """Sums gradients over the ranks, for `forward_backward`, and clips them, for `optim_step`."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,6 +42,15 @@ def _sum_over_ranks(policy: Policy, mesh: Mesh) -> None:
             master.grad = torch.zeros_like(master) if master.grad is None else master.grad
             gradients.append(local(master.grad))
     sum_over(gradients, group, policy.device)
+
+
+@torch.no_grad()
+def unscale(masters: list[nn.Parameter], scale: float) -> bool:
+    """Undo a loss scale, and tell whether this rank's part of the gradient is finite."""
+    if not (gradients := [local(master.grad) for master in masters if master.grad is not None]):
+        return True
+    torch._foreach_mul_(gradients, 1 / scale)
+    return math.isfinite(nn.utils.get_total_norm(gradients))
 
 
 def total_norm(policy: Policy, mesh: Mesh) -> Tensor:

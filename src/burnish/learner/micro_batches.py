@@ -1,9 +1,11 @@
 """Runs this rank's share of a step through the model in micro-batches that fit, and gathers what all ranks found."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
@@ -18,6 +20,7 @@ from burnish.kernels.head import TeacherStates
 from burnish.learner import gradients
 from burnish.learner.memory import MicroBatchBudget
 from burnish.learner.plan import UnitTokens, partition, plan
+from burnish.model.overflow import OverflowWatch
 from burnish.model.policy import Policy, Scored, context
 from burnish.objectives.loss import Batch, Head, Loss, Scores
 from burnish.objectives.metrics import Metrics, Sum, detach, on_cpu
@@ -54,6 +57,7 @@ class Computation(Generic[T]):
     finish: Callable[[MicroBatch, Any], tuple[Tensor, T]]
     dropout: bool = False
     has_media: bool = False  # on any rank
+    loss_scale: float | None = None
 
 
 @dataclass
@@ -114,7 +118,8 @@ class MicroBatchRunner:
         with self._own_dropout(learn):
             if active:
                 with torch.enable_grad(), self._summing_gradients():
-                    found += self._schedule(computation, active)
+                    is_scaled = self.policy.dtype == torch.float16
+                    found += (self._schedule_scaled if is_scaled else self._schedule)(computation, active)
             with torch.no_grad():
                 found += self._schedule(computation, idle)
         if self.mesh.world.size > 1:
@@ -122,18 +127,46 @@ class MicroBatchRunner:
         counts = {"tokens/total": float(total), "tokens/computed": float(sum(computed for _, computed in found))}
         return [metrics for metrics, _ in found], counts
 
+    def _schedule_scaled(
+        self, computation: Computation[tuple[Metrics, int]], indices: list[int]
+    ) -> list[tuple[Metrics, int]]:
+        """Run with the loss scaled, and on all ranks again with a lower scale for as long as any gradient overflows.
+
+        Where no scale helps, the gradient is left as it is, for the step to be skipped as in any precision.
+        """
+        weights, step, start_again = self.policy.weights, self.policy.version, self._mark_start()
+        for attempt, scale in enumerate(weights.loss_scale.candidates(step)):
+            if attempt:
+                start_again()
+            found = self._schedule(replace(computation, loss_scale=scale), indices)
+            if all(self.mesh.world.gather(gradients.unscale(weights.masters, scale))):
+                weights.loss_scale.keep(scale, step)
+                break
+            own_loss = sum(float(metrics["loss"].values.sum()) for metrics, _ in found)
+            if not math.isfinite(sum(self.mesh.world.gather(own_loss))):
+                break
+        return found
+
     def _schedule(self, computation: Computation[T], indices: list[int]) -> list[T]:
         """Run this rank's share of these units, with a backward pass if gradients are enabled."""
         shares = self._partition(computation.units, indices)
         if not shares:
             return []
-        if not self.in_step:
-            with together(self.mesh.world):  # or a rank that gives up would leave the others at the next sum
-                return self._run_with_retries(computation, [share for share, _ in shares])
         results: list[T] = []
-        for number, (share, every) in enumerate(shares, 1):
+        for number, (share, every) in enumerate(shares if self.in_step else [], 1):
             results += self._run_in_step(computation, share, every, final=number == len(shares))
+        with together(self.mesh.world):  # or a rank that gives up would leave the others at the next sum
+            if not self.in_step:
+                results = self._run_with_retries(computation, [share for share, _ in shares])
+            self._overflows.require_none()
         return results
+
+    @cached_property
+    def _overflows(self) -> OverflowWatch:
+        return OverflowWatch()
+
+    def _watching(self, policy: Policy) -> AbstractContextManager[None]:
+        return self._overflows.on_final_states(policy.model, policy.dtype)
 
     def _summing_gradients(self) -> AbstractContextManager[None]:
         return gradients.summed(self.policy, self.mesh)
@@ -193,11 +226,14 @@ class MicroBatchRunner:
             micro = replace(micro, reference=self._reference_logprobs(micro, head))
         if head.divergence is not None:
             teacher = self.policy_of(micro.sequences[0].teacher.weights)
-            micro = replace(micro, teacher=teacher.teacher_states(teacher_views(micro)))
-        with self._running(policy, computation.dropout):
+            with self._watching(teacher):
+                micro = replace(micro, teacher=teacher.teacher_states(teacher_views(micro)))
+        with self._running(policy, computation.dropout), self._watching(policy):
             value, result = computation.finish(micro, self._forward(policy, micro, head))
             if torch.is_grad_enabled():
-                policy.backward(0 * value if micro.filler else value, last=micro.last, media=computation.has_media)
+                factor = 0.0 if micro.filler else computation.loss_scale
+                value = value if factor is None else factor * value.float()
+                policy.backward(value, last=micro.last, media=computation.has_media)
         return result
 
     def _running(self, policy: Policy, dropout: bool) -> AbstractContextManager[None]:
@@ -216,7 +252,7 @@ class MicroBatchRunner:
         """Score the policy's own micro-batch, so that equal weights give equal logprobs even in bf16."""
         if "reference_logprobs" in (batch := Batch(micro.sequences, self.policy.device)):
             return batch["reference_logprobs"]
-        with (reference := self.policy_of("reference")).running():
+        with (reference := self.policy_of("reference")).running(), self._watching(reference):
             return self._forward(reference, micro, head.logprobs_only).scores.logprobs
 
     @contextmanager

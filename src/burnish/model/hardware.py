@@ -30,15 +30,30 @@ def choose_device(asked: str | torch.device | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
-def choose_dtype(device: torch.device, bf16: bool | None) -> torch.dtype:
-    """Choose the dtype to compute in: bf16 where the hardware has instructions for it, unless told otherwise."""
+def choose_dtype(device: torch.device, bf16: bool | None, fp16: bool | None = None) -> torch.dtype:
+    """Choose the dtype to compute in. Unasked, that is bf16 where it is fast, and on any other GPU fp16.
+
+    `bf16=False` alone means fp32, on any hardware.
+    """
+    if bf16 and fp16:
+        raise InputError("bf16 and fp16 are both True. Set one, or neither to have the precision chosen.")
+    if fp16:
+        if device.type == "cpu":
+            warn_once("Most CPUs are many times slower in fp16 than in fp32. Leave fp16 unset unless you are testing.")
+        return torch.float16
     if device.type == "cuda":
         fast = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         fast = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     if bf16 and not fast:
-        warn_once("This hardware only emulates bf16, which is very slow. Leave bf16 unset to compute in fp32.")
-    return torch.bfloat16 if (fast if bf16 is None else bf16) else torch.float32
+        warn_once("This hardware only emulates bf16, which is very slow. Leave bf16 unset for a faster precision.")
+    if fast if bf16 is None else bf16:
+        return torch.bfloat16
+    return torch.float16 if device.type == "cuda" and bf16 is None and fp16 is None else torch.float32
+
+
+def precision_name(dtype: torch.dtype) -> str:
+    return {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}[dtype]
 
 
 @cache

@@ -20,6 +20,7 @@ from torch import nn
 from burnish.errors import InputError
 from burnish.model import hooks
 from burnish.model.load import has_adapter
+from burnish.model.overflow import LossScale
 from burnish.model.parallel.shards import local, whole
 from burnish.runtime.serialization import State
 
@@ -40,7 +41,10 @@ class Weights:
             # At a learning rate of 1e-6 an update is far below the spacing of bf16 numbers, and would be lost.
             if trained or not keep_frozen:
                 parameter.data = parameter.data.float()
-            wanted = torch.float32 if stays_in_fp32(model, name) else dtype
+            wanted = torch.float32 if stays_in_fp32(model, name, dtype) else dtype
+            # A card without bf16 has no room for both. fp16 holds every digit of bf16, down to numbers of 1e-5.
+            if (parameter.dtype, wanted) == (torch.bfloat16, torch.float16):
+                parameter.data = parameter.data.half()
             if trained or parameter.dtype != wanted:
                 working[parameter] = nn.Parameter(parameter.detach().to(wanted), trained)
         self._dtype = dtype
@@ -50,6 +54,7 @@ class Weights:
 
     def _hold(self, model: Any, copies: _Swaps) -> None:
         self._model, self._working = model, copies
+        self.loss_scale = LossScale()  # used only in fp16
         self.changes = 0, 0  # how often any weights have changed, and how often the frozen ones
         # All that has ever been trainable, and so may differ from the model's files.
         self.masters = [master for master, working in self._working.items() if working.requires_grad]
@@ -103,7 +108,7 @@ class Weights:
 
     def _add_master(self, master: nn.Parameter) -> None:
         # The working copy takes over the memory that the model has computed with, which samplers may be reading.
-        wanted = torch.float32 if stays_in_fp32(self._model, self._names[master]) else self._dtype
+        wanted = torch.float32 if stays_in_fp32(self._model, self._names[master], self._dtype) else self._dtype
         working = self._working.setdefault(master, nn.Parameter(master.detach().to(wanted))).requires_grad_()
         master.data = master.data.float()
         _pass_gradients_on(working, master)
@@ -328,18 +333,28 @@ class ParameterSlots:
                 table[key] = parameter
 
 
-def stays_in_fp32(model: nn.Module, name: str) -> bool:
-    """Tell whether transformers keeps the parameter of this name in fp32, whatever precision the model is in."""
-    return any(re.search(pattern, name) for pattern in getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+def stays_in_fp32(model: nn.Module, name: str, dtype: torch.dtype = torch.bfloat16) -> bool:
+    """Tell whether transformers keeps the parameter of this name in fp32, when the model is in `dtype`."""
+    lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype == torch.float16)]
+    return any(re.search(pattern, name) for each in lists for pattern in getattr(model, each, None) or ())
 
 
 def digest(tensors: Iterable[torch.Tensor], device: torch.device) -> str:
-    """Hash a sample of each tensor, which tells models apart whether they are held in fp32 or in bf16."""
-    state = xxhash.xxh3_64()
+    """Hash a sample of each tensor, which tells models apart whatever precision they are held in.
+
+    There are two hashes, of the sample in bf16 and of the same by way of fp16. Equal weights agree in at least one.
+    """
+    states = {torch.bfloat16: xxhash.xxh3_64(), torch.float16: xxhash.xxh3_64()}
     for tensor in tensors:
-        sample = whole(tensor.data, device).flatten()[:: tensor.numel() // _SAMPLE + 1]
-        state.update(sample.bfloat16().float().cpu().numpy().tobytes())
-    return state.hexdigest()
+        sample = whole(tensor.data, device).flatten()[:: tensor.numel() // _SAMPLE + 1].cpu()
+        for dtype, state in states.items():
+            state.update(sample.to(dtype).bfloat16().float().numpy().tobytes())
+    return " ".join(state.hexdigest() for state in states.values())
+
+
+def digests_agree(first: str, second: str) -> bool:
+    """An older checkpoint has only the first of a digest's hashes."""
+    return not set(first.split()).isdisjoint(second.split())
 
 
 def _pass_gradients_on(working: torch.Tensor, master: nn.Parameter) -> None:

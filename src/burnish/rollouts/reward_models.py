@@ -26,6 +26,7 @@ from burnish.model.device_map import gather, is_spread
 from burnish.model.hardware import reclaim_memory
 from burnish.model.hub_kernels import fetching_nothing, import_bitsandbytes, settle_kernels
 from burnish.model.load import ModelSource, base_model
+from burnish.model.overflow import load_in_range, overflow_error
 from burnish.model.rope import RopeScaling
 from burnish.rewards.completions import prefill_of
 from burnish.rollouts.contents import joined
@@ -77,13 +78,19 @@ class RewardModel:
         if not isinstance(self._tokenizer, transformers.PreTrainedTokenizerBase):
             raise InputError(f"reward_processing_classes has a {type(own).__name__}. Give tokenizers, or None.")
         self._has_template = bool(own.chat_template)
-        model: Any = source
-        if not isinstance(source, nn.Module):
-            model = _load(os.fspath(source), dtype, self._tokenizer, options)
-        if is_spread(model):
-            gather(model, device, in_full=False)
-        self.model = model.to(device)
-        settle_kernels(model)
+
+        def load(precision: torch.dtype) -> Any:
+            model: Any = source
+            if not isinstance(source, nn.Module):
+                model = _load(os.fspath(source), precision, self._tokenizer, options)
+            if is_spread(model):
+                gather(model, device, in_full=False)
+            settle_kernels(model.to(device))
+            return model
+
+        # Rewards are numbers in any precision, so fp32 serves for this model even where fp16 was asked for.
+        is_named = not isinstance(source, nn.Module)
+        self.model = load_in_range(source, load, dtype, asked=False)[0] if is_named else load(dtype)
         self._config = self.model.config.get_text_config()
         self._vocabulary = Vocabulary(self._tokenizer)
         self._max_positions = _position_limit(self.model)
@@ -196,6 +203,8 @@ class RewardModel:
         no_cache = {"use_cache": False} if getattr(self._config, "use_cache", False) else {}
         with self._rope.by_sequence(mask * lengths[:, None]):
             logits = self.model(input_ids=input_ids, attention_mask=attention_mask, **no_cache).logits
+        if self.model.dtype == torch.float16 and not logits.isfinite().all():  # NaN would pass for "no reward"
+            raise overflow_error(f"the reward model {self.__name__}")
         if logits.ndim != 2:
             raise InputError(f"{type(self.model).__name__} gives no single score for a text. {_REMEDY}")
         if logits.shape[1] > 1:

@@ -215,13 +215,16 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
-def _load_reward(func: Any, tokenizer: Any, *, use_cpu: bool, bf16: bool | None, **options: Any) -> Any:
+def _load_reward(
+    func: Any, tokenizer: Any, *, use_cpu: bool, bf16: bool | None, fp16: bool | None = None, **options: Any
+) -> Any:
     if not is_reward_model(func):
         if tokenizer is not None:
             raise InputError("reward_processing_classes has a tokenizer for a function. Put None in its place.")
         return func
     device = choose_device("cpu" if use_cpu else None)
-    return RewardModel(func, tokenizer, device=device, dtype=choose_dtype(device, bf16), **options)
+    dtype = choose_dtype(device, bf16, fp16)
+    return RewardModel(func, tokenizer, device=device, dtype=dtype, **options)
 
 
 def _try_reward_model(model: RewardModel, prompts: Prompts) -> None:

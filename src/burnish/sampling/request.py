@@ -54,7 +54,10 @@ class Request:
         if self.done:
             return
         if math.isnan(logprob):
-            self.fail("The model's logits are not finite, so nothing can be sampled. Use an earlier checkpoint.")
+            self.fail(
+                "The model's logits are not finite, so nothing can be sampled. If it computes in fp16, set "
+                "fp16=False. Otherwise use an earlier checkpoint."
+            )
             return
         if not self._versions or self._versions[-1][1] != version:
             self._versions.append((len(self.tokens), version))

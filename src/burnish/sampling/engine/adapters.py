@@ -14,7 +14,7 @@ from burnish.model import budgets
 from burnish.model.load import has_adapter
 from burnish.model.policy import Policy
 
-_BF16_SPACING = 2**16  # in units of the last bit of fp32
+_SPACING = {torch.bfloat16: 2**16, torch.float16: 2**13}  # in units of the last bit of fp32
 
 
 class MergedAdapters:
@@ -72,7 +72,7 @@ def _is_plain(layer: Any) -> bool:
     if type(layer) is not lora.Linear or type(layer.base_layer) is not nn.Linear:
         return False
     weight, names = layer.base_layer.weight, layer.active_adapters
-    is_dense = type(weight) is nn.Parameter and weight.dtype in (torch.float32, torch.bfloat16)
+    is_dense = type(weight) is nn.Parameter and weight.dtype in (torch.float32, *_SPACING)
     is_one = len(names) == 1 and names[0] in layer.lora_A and not (layer.disable_adapters or layer.merged)
     return is_dense and is_one and names[0] not in layer.lora_variant and layer.lora_B[names[0]].bias is None
 
@@ -82,10 +82,10 @@ def _merge(layer: Any, merged: Tensor, generator: torch.Generator) -> None:
     [name] = layer.active_adapters
     factors = layer.lora_B[name].weight.float(), layer.lora_A[name].weight.float()
     exact = merged.copy_(layer.base_layer.weight).float().addmm_(*factors, alpha=layer.scaling[name])
-    if merged.dtype == torch.bfloat16:
-        # Rounding to the nearest would erase a young adapter, whose update is far below the spacing of bf16. Adding
+    if spacing := _SPACING.get(merged.dtype):
+        # Rounding to the nearest would erase a young adapter, whose update is far below the dtype's spacing. Adding
         # random low bits and cutting them off rounds up with just the probability that keeps it, on average.
         bits = exact.view(torch.int32)
-        bits += torch.empty_like(bits).random_(_BF16_SPACING, generator=generator)
-        bits &= -_BF16_SPACING
+        bits += torch.empty_like(bits).random_(spacing, generator=generator)
+        bits &= -spacing
         merged.copy_(exact)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from burnish.errors import InputError
+from burnish.model.weights import digests_agree
 from burnish.runtime.redaction import redacted
 from burnish.runtime.serialization import State
 from burnish.training.schedule import Schedule
@@ -58,14 +59,16 @@ def _weight_changes(then: State, now: State) -> Iterator[str]:
         replaced = name.replace("frozen", "replaced")
         if replaced.endswith("replaced") and (replaced in then["weights"]) != (replaced in now["weights"]):
             continue  # an older checkpoint has one digest of both, which cannot be compared
+        if old and new and digests_agree(old, new):
+            continue
         if name.endswith(relied_on):
-            if old and new and old != new:
+            if old and new:
                 model = then["options"]["model"]
                 raise InputError(
                     f"the {name} weights are not those that it was trained with. Give the model that the run began "
                     f"with ({model}), in the same revision, dtype and quantization."
                 )
-        elif old != new:
+        else:
             yield f"the {name} weights are others"
 
 
