@@ -11,7 +11,7 @@ from tiny import tiny_model
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from burnish import Learner, SamplingParams
-from burnish.model.budgets import EngineLimits
+from burnish.model.memory.limits import EngineLimits
 from burnish.objectives import CrossEntropy
 from burnish.sampling.engine import model_runner
 

@@ -92,5 +92,5 @@ def test_too_few_processes_are_refused_before_anything_is_loaded(tmp_path):
 def test_fsdp_config_can_ask_for_activation_checkpointing(tmp_path):
     root = save_models(tmp_path)
     asked = build(root, "sft", fsdp=True, fsdp_config={"activation_checkpointing": True})
-    assert asked.learner.memory._checkpointing
-    assert not build(root, "sft", fsdp=True).learner.memory._checkpointing
+    assert asked.learner.memory.planner.options.activation_checkpointing
+    assert not build(root, "sft", fsdp=True).learner.memory.planner.options.activation_checkpointing

@@ -10,7 +10,7 @@ from tiny import tiny_model
 from vision import picture, tiny_vlm
 
 from burnish import Learner, Sampler, SamplingParams
-from burnish.model.budgets import LIMITS, EngineLimits
+from burnish.model.memory.limits import DEVICES, EngineLimits
 from burnish.objectives import CrossEntropy
 from burnish.sequence import Prompt
 
@@ -49,7 +49,7 @@ def assert_kept_equals_afresh(learner, prompts, observations, limits=None):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2", "gpt_oss"])
-@pytest.mark.parametrize("limits", [LIMITS["cpu"], LIMITS["cuda"], EngineLimits(4)], ids=str)
+@pytest.mark.parametrize("limits", [DEVICES["cpu"].engine, DEVICES["cuda"].engine, EngineLimits(4)], ids=str)
 def test_a_later_turn_computes_only_what_was_appended(architecture, limits, device):
     learner = Learner(tiny_model(architecture), device=device, bf16=False)
     prompts, observations = [Prompt.of(range(10, 60)), Prompt.of([9])], [[11, 12, 13], [], range(20, 50), [14], []]

@@ -12,7 +12,7 @@ from plain import forest, plain_logprobs, seeds
 from tiny import ARCHITECTURES, tiny_model
 
 from burnish import InputError, Learner, Sampler, SamplingParams, Sequence
-from burnish.model.budgets import LIMITS, EngineLimits
+from burnish.model.memory.limits import DEVICES, EngineLimits
 from burnish.objectives import CrossEntropy
 
 pytestmark = pytest.mark.device
@@ -65,7 +65,12 @@ def test_a_fork_has_random_numbers_of_its_own():
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2"])
 @pytest.mark.parametrize(
     ("limits", "pages"),
-    [(LIMITS["cpu"], None), (LIMITS["cuda"], None), (EngineLimits(5), 14), (EngineLimits(7, 4, True, 24), 18)],
+    [
+        (DEVICES["cpu"].engine, None),
+        (DEVICES["cuda"].engine, None),
+        (EngineLimits(5), 14),
+        (EngineLimits(7, 4, True, 24), 18),
+    ],
     ids=["cpu", "cuda", "few pages", "few pages, several steps at once"],
 )
 @settings(max_examples=3)

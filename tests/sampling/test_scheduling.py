@@ -14,7 +14,7 @@ from tiny import tiny_model
 from vision import picture, tiny_vlm
 
 from burnish import InputError, Learner, Sampler, SamplingParams, Sequence
-from burnish.model.budgets import LIMITS, EngineLimits
+from burnish.model.memory.limits import DEVICES, EngineLimits
 from burnish.objectives import CrossEntropy
 from burnish.sampling.engine import Engine
 from burnish.sampling.engine.kv_cache import CacheBudget
@@ -73,7 +73,7 @@ def test_shared_prefixes_are_computed_once(policy):
 
 
 def test_rows_are_admitted_by_the_pages_that_they_use_and_not_by_their_limit(policy):
-    sampler = engine_sampler(policy, LIMITS["cpu"], pages=100)
+    sampler = engine_sampler(policy, DEVICES["cpu"].engine, pages=100)
     [group] = sampler.generate([range(20, 40)], SamplingParams(4096, stop_tokens=range(16), seed=0), 32)
     assert sampler.stats.decode_steps == max(len(completion.tokens) for completion in group)
 
@@ -188,7 +188,7 @@ def test_only_a_request_that_cannot_fit_is_refused(policy, monkeypatch):
         raise late
 
 
-@pytest.mark.parametrize("limits", LIMITS.values(), ids=LIMITS)
+@pytest.mark.parametrize("limits", [device.engine for device in DEVICES.values()], ids=DEVICES)
 def test_a_completion_that_spans_an_update_says_which_weights_wrote_each_token(limits, device):
     learner = Learner(tiny_model(), device=device, bf16=False)
     sampler, params = engine_sampler(learner.policy, limits), SamplingParams(60, seed=0)
@@ -215,7 +215,7 @@ def test_the_learner_takes_back_a_large_cache_and_leaves_a_small_one(device):
         sampler.generate([range(40)], params)
         learner.forward(forest(0))
         assert sampler._decoder._cache.nbytes
-        learner.policy.spare_memory = sampler._decoder._cache.nbytes
+        learner.policy.idle_memory = sampler._decoder._cache.nbytes - 1
         learner.forward(forest(0))
         assert not sampler._decoder._cache.nbytes
 

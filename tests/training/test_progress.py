@@ -128,5 +128,5 @@ def test_a_run_opens_with_what_it_trains(tmp_path, caplog):
     assert " ".join(opening.split()).startswith(
         f"Training {trained:,} of {total:,} parameters ({100 * trained / total:.3g}%). "
         "Adapter: LoRA of rank 2 on embed_tokens, q_proj, down_proj; trained in full: lm_head "
-        "Steps: 1, of 8 completions each, sampled 2 prompts x 4 at a time Memory before training: "
+        "Steps: 1, of 8 completions each, sampled 2 prompts x 4 at a time Memory plan: "
     )

@@ -44,6 +44,8 @@ class BaseConfig(CheckedKeywords, TrainingArguments):
     bf16: bool | None = switch("Compute in bfloat16. Unset: wherever the hardware is fast at it.")
     activation_checkpointing: bool | None = switch("Recompute activations to save memory. Unset: when needed.")
     gradient_checkpointing: bool | None = switch("Another name for activation_checkpointing.")
+    activation_offloading: bool | None = switch("Keep recomputed layers' inputs on the host. Unset: when needed.")
+    optimizer_offloading: bool | None = switch("Keep the masters and the optimizer on the host. Unset: when needed.")
     torch_compile: bool | None = switch("Compile the layers and the head. Unset: on a GPU, for all but tiny models.")
     resume_from_checkpoint: str | None = option(
         None, "Go on from this checkpoint or run. Alone, or true: the newest in output_dir.", nargs="?", const="true"

@@ -59,7 +59,6 @@ class DPOConfig(ReferenceOptions, BaseConfig):
     precompute_ref_batch_size: Ignored[int | None] = option(None, "No effect: micro_batch_tokens sizes every pass.")
     padding_free: Ignored[bool] = option(False, "No effect: the layout decides how rows are joined.")
     pad_token: Ignored[str | None] = option(None, "No effect: padding never reaches the loss.")
-    activation_offloading: Ignored[bool] = option(False, "No effect: lower micro_batch_tokens to save memory.")
 
     format_class: ClassVar[type[Format]] = PreferenceFormat
 
@@ -176,7 +175,6 @@ class KTOConfig(ReferenceOptions, BaseConfig):
     disable_dropout: bool = option(True, "Turn the model's dropout off.")
     precompute_ref_log_probs: bool = option(False, "Run the reference over all rows first, and then free it.")
     precompute_ref_batch_size: Ignored[int | None] = option(None, "No effect: micro_batch_tokens sizes every pass.")
-    activation_offloading: Ignored[bool] = option(False, "No effect: lower micro_batch_tokens to save memory.")
 
     format_class: ClassVar[type[Format]] = UnpairedFormat
 
@@ -200,7 +198,6 @@ class RewardConfig(BaseConfig):
     center_rewards_coefficient: NonNegativeFloat | None = option(None, "Weight of a penalty that keeps rewards near 0.")
     disable_dropout: bool = option(True, "Turn the model's dropout off.")
     pad_token: str | None = option(None, "The token that the saved model skips. Unset: the tokenizer's, or its eos.")
-    activation_offloading: Ignored[bool] = option(False, "No effect: lower micro_batch_tokens to save memory.")
 
     format_class: ClassVar[type[Format]] = RewardFormat
 

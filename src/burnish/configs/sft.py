@@ -43,7 +43,6 @@ class SFTConfig(BaseConfig):
     eval_packing: bool | None = switch("Pack the evaluation rows. Unset: as packing says.")
     padding_free: Ignored[bool] = option(False, "No effect, except on the batch that your own loss is given.")
     pad_token: Ignored[str | None] = option(None, "No effect: padding never reaches the loss.")
-    activation_offloading: Ignored[bool] = option(False, "No effect: lower micro_batch_tokens to save memory.")
     dataset_kwargs: Annotated[dict[str, Any] | str | None, _OTHER_KEYS] = option(
         None, '{"skip_prepare_dataset": true}: never cut tokenized rows, and give a data_collator the rows as they are.'
     )

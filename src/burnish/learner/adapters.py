@@ -16,11 +16,11 @@ from burnish.distributed.mesh import Parallel
 from burnish.errors import InputError
 from burnish.learner import gradients
 from burnish.learner.learner import Learner
-from burnish.learner.memory import require_budget
 from burnish.learner.placement import Placement
 from burnish.model.layouts import Layout
 from burnish.model.load import UNCHANGED, has_adapter, load_model
 from burnish.model.lora import Adapter, Lora, lora_config, with_lora
+from burnish.model.memory.workload import MemoryOptions, Workload
 from burnish.model.parallel.gathering import shallow_copy
 from burnish.model.parallel.shards import whole
 from burnish.model.policy import Policy
@@ -64,17 +64,12 @@ class SharedBase:
         compile: bool | None = None,
         parallel: Parallel | None = None,
     ) -> None:
-        require_budget(micro_batch_tokens)
+        self._options = MemoryOptions(micro_batch_tokens, activation_checkpointing, compile=bool(compile))
         self._name, self._layout = model, layout
         self._init_kwargs, self._trust_remote_code = dict(model_init_kwargs or {}), trust_remote_code
         # In any precision but that of computing, each learner would need a converted copy of its own.
         if any(self._init_kwargs.pop(key, None) not in (None, "auto") for key in ("dtype", "torch_dtype")):
             raise InputError("A shared base is held in the precision that it computes in. Drop dtype, and set bf16.")
-        self._options = {
-            "micro_batch_tokens": micro_batch_tokens,
-            "activation_checkpointing": activation_checkpointing,
-            "compile": bool(compile),
-        }
         self._placement, self._spread = Placement.choose(device, bf16, parallel).for_shared_base(
             model, init_kwargs=self._init_kwargs, trust_remote_code=trust_remote_code
         )
@@ -82,7 +77,9 @@ class SharedBase:
         self._pool: dict[str, Tensor] = {}
         # A trial fills the pool, and shows before any client comes that this model can be trained here.
         trial = self._policy(lora_config(self.model, Lora(1, train_attn=False, train_mlp=False)), 0, quiet=False)
-        self.vocab_size, self._spare_memory = trial.vocab_size, trial.spare_memory
+        self.vocab_size = trial.vocab_size
+        # Free memory decides the order of summation, which other learners must not change.
+        self._placement = replace(self._placement, fixed_machine=self._placement.machine())
 
     @cached_property
     def whole(self) -> Policy:
@@ -91,10 +88,7 @@ class SharedBase:
         return Policy(model, self._placement.dtype, layout=self._layout, frozen=True, quiet=True)
 
     def new_learner(self, config: Any, seed: int | None) -> "AdapterLearner":
-        policy = self._policy(config, seed, quiet=True)
-        # Spare memory decides the order of summation, which other learners must not change.
-        policy.spare_memory = self._spare_memory
-        return AdapterLearner(self._placement, policy, **self._options)
+        return AdapterLearner(self._placement, self._policy(config, seed, quiet=True), self._options)
 
     def _policy(self, config: Any, seed: int | None, *, quiet: bool) -> Policy:
         model = with_lora(shallow_copy(self.model), config, seed, self._init_kwargs.get("revision"))
@@ -118,8 +112,8 @@ class SharedBase:
 class AdapterLearner(Learner):
     """Trains one adapter on a `SharedBase`. A batch is added to the gradient whole, or not at all."""
 
-    def __init__(self, placement: Placement, policy: Policy, **options: Any) -> None:
-        self._set_up(placement, policy, dropout=False, router_aux_loss_coef=0.0, **options)
+    def __init__(self, placement: Placement, policy: Policy, options: MemoryOptions) -> None:
+        self._set_up(placement, policy, Workload(), options, dropout=False, router_aux_loss_coef=0.0)
         self._before_batch: dict[Tensor, Tensor] = {}  # the gradient as it was before the latest batch
 
     def run(

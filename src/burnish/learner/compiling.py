@@ -21,15 +21,11 @@ from burnish.objectives.loss import Head
 from burnish.runtime.logs import log
 from burnish.sequence import Sequence
 
-_WORTH_COMPILING = 50_000_000  # parameters
 _Probed = tuple[Tensor, Tensor]  # logprobs and gradients
 
 
-def compile_if_correct(policy: Policy, asked: bool | None, mesh: Mesh, *, dropout: bool, router_loss: bool) -> None:
-    """Set `policy.kernels`. Unless `asked` says otherwise, only a large model on a GPU is compiled."""
-    large = sum(parameter.numel() for parameter in policy.model.parameters()) >= _WORTH_COMPILING
-    if not (policy.device.type == "cuda" and large if asked is None else asked):
-        return
+def compile_if_correct(policy: Policy, mesh: Mesh, *, dropout: bool, router_loss: bool) -> None:
+    """Set `policy.kernels`."""
     if mesh.parallel.tensor > 1 or mesh.parallel.engine == "megatron":
         log.info("Layers that are split over ranks, or run by Megatron, are not compiled.")
         return

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from burnish.distributed.collectives import together
 from burnish.distributed.mesh import Parallel
@@ -16,13 +17,16 @@ from burnish.errors import InputError
 from burnish.learner import gradients, optimizer_step
 from burnish.learner.batch_losses import BatchLoss, BatchRunner
 from burnish.learner.compiling import compile_if_correct
-from burnish.learner.memory import MicroBatchBudget, require_budget
+from burnish.learner.memory import MicroBatchBudget
 from burnish.learner.micro_batches import MicroBatchRunner
 from burnish.learner.placement import Placement
 from burnish.learner.storage import LearnerStorage
 from burnish.model.hardware import reclaim_memory
 from burnish.model.layouts import Layout
 from burnish.model.load import ModelSource
+from burnish.model.memory.meta import with_other_models
+from burnish.model.memory.workload import MemoryOptions, Workload
+from burnish.model.parallel.shards import local
 from burnish.model.policy import Policy
 from burnish.objectives.loss import Head, Loss, Scores
 from burnish.objectives.metrics import Metrics, combine
@@ -45,8 +49,8 @@ class Result:
 class Learner:
     """Trains a causal language model, given as a hub name, a folder or an object.
 
-    Every option left at `None` chooses itself. `layout`, `micro_batch_tokens`, `activation_checkpointing` and
-    `compile` change speed and memory only. `dropout=False` turns all of the model's dropout off. With
+    Every option left at `None` chooses itself. `layout`, `micro_batch_tokens`, checkpointing, offloading and `compile`
+    change speed and memory only, and a `workload` tells what to plan for. `dropout=False` turns all dropout off. With
     `scalar_head`, the model is a classifier with one label, such as a reward model or a critic, and gives `values`.
     `stop_tokens` are those that it will be taught to end on: it is made able to learn them, and saved with them.
 
@@ -66,18 +70,26 @@ class Learner:
         layout: Layout | None = None,
         micro_batch_tokens: int | None = None,
         activation_checkpointing: bool | None = None,
+        activation_offloading: bool | None = None,
+        optimizer_offloading: bool | None = None,
         router_aux_loss_coef: float | None = None,
         compile: bool | None = None,
         scalar_head: bool = False,
         parallel: Parallel | None = None,
         stop_tokens: Collection[int] = (),
+        workload: Workload | None = None,
     ) -> None:
-        require_budget(micro_batch_tokens)
+        options = MemoryOptions(
+            micro_batch_tokens, activation_checkpointing, activation_offloading, optimizer_offloading, compile
+        )
         placement = Placement.choose(device, bf16, parallel)
+        workload = with_other_models(workload or Workload(), placement.device, placement.dtype)
         policy = placement.policy(
             model,
             layout=layout,
             trained=True,
+            workload=workload,
+            memory_options=options,
             peft_config=peft_config,
             init_kwargs=model_init_kwargs,
             trust_remote_code=trust_remote_code,
@@ -85,9 +97,8 @@ class Learner:
             stops=stop_tokens,
             lora_only=placement.mesh.parallel.engine == "megatron",
         )
-        self._set_up(
-            placement, policy, dropout, micro_batch_tokens, activation_checkpointing, router_aux_loss_coef, compile
-        )
+        placement = placement.sharding(True) if policy.sharded else placement  # and so are the models beside it
+        self._set_up(placement, policy, workload, options, dropout=dropout, router_aux_loss_coef=router_aux_loss_coef)
         if not dropout and any(isinstance(m, nn.Dropout) and m.p for m in self.model.modules()):
             log.info("Dropout is off, so that the same weights always give the same logprobs.")
 
@@ -95,20 +106,37 @@ class Learner:
         self,
         placement: Placement,
         policy: Policy,
+        workload: Workload,
+        options: MemoryOptions,
+        *,
         dropout: bool,
-        micro_batch_tokens: int | None,
-        activation_checkpointing: bool | None,
         router_aux_loss_coef: float | None,
-        compile: bool | None,
     ) -> None:
         self._placement, self.mesh, self.policy, self.model = placement, placement.mesh, policy, policy.model
         if not policy.weights.masters:
             raise InputError("No parameter of the model is trainable. Load an adapter with is_trainable=True.")
         self.optimizer: torch.optim.Optimizer = torch.optim.AdamW(policy.weights.masters, weight_decay=0, fused=True)
-        self.memory = MicroBatchBudget(policy, micro_batch_tokens, activation_checkpointing, self.mesh.world)
+        self.memory = MicroBatchBudget(policy, workload, options, placement.machine(), self.mesh)
         self._router_weight, self._dropout = _router_weight(policy, router_aux_loss_coef), dropout
         self.attached: dict[str, Policy] = {}
-        compile_if_correct(self.policy, compile, self.mesh, dropout=dropout, router_loss=bool(self._router_weight))
+        if options.compiles(self.memory.planner.size.parameters, policy.device.type):
+            compile_if_correct(policy, self.mesh, dropout=dropout, router_loss=bool(self._router_weight))
+        self.memory.measure_activations()
+
+    def plan_memory(self, workload: Workload) -> None:
+        """Plan again for this work, with the memory that is free now that the other models are loaded."""
+        reclaim_memory()
+        self.zero_grad()
+        self.memory.plan_for(workload, self._placement.machine(), self._state_on_device())
+
+    def unallocated_bytes(self) -> float:
+        """Return what the optimizer's state has yet to take on the device. All ranks call this together."""
+        return max(0, self.memory.state_bytes - self._state_on_device())
+
+    def _state_on_device(self) -> int:
+        tensors = (local(each) for each in tree_leaves(list(self.optimizer.state.values())) if torch.is_tensor(each))
+        here = sum(tensor.nbytes for tensor in tensors if tensor.device == self.policy.device)
+        return max(self.mesh.world.gather(0 if self.memory.plan.offloads_optimizer else here))
 
     @torch.no_grad()
     def forward(
@@ -213,7 +241,11 @@ class Learner:
         if isinstance(model, nn.Module) and not set(model.parameters()).isdisjoint(self.policy.weights.masters):
             raise InputError(f"The {name} model is the one being trained. Leave it out to use a frozen copy.")
         other = self._placement.policy(
-            model, trained=False, init_kwargs=model_init_kwargs, trust_remote_code=trust_remote_code
+            model,
+            trained=False,
+            workload=Workload(trains=False, other_bytes=self.unallocated_bytes()),
+            init_kwargs=model_init_kwargs,
+            trust_remote_code=trust_remote_code,
         )
         if other.vocab_size != self.policy.vocab_size:
             raise InputError(

@@ -1,18 +1,24 @@
-"""Follows a learner's memory plan."""
+"""Keeps a learner's memory plan: makes it from what the loaded model takes, applies it, and tightens it if it fails."""
 
-import math
+from collections.abc import Callable
+from dataclasses import asdict, replace
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
-from burnish.distributed.world import ALONE, World
-from burnish.errors import InputError
-from burnish.model import budgets
+from burnish.distributed.mesh import Mesh
 from burnish.model.layers import ActivationSavings
+from burnish.model.memory.activations import Activations
+from burnish.model.memory.machine import Machine
+from burnish.model.memory.planner import Plan, Planner, Splitting
+from burnish.model.memory.sizes import ModelSize
+from burnish.model.memory.workload import MemoryOptions, Workload
 from burnish.model.parallel.shards import local
 from burnish.model.policy import Policy
 from burnish.objectives.loss import Head
+from burnish.runtime.logs import warn_once
 from burnish.runtime.serialization import State
 from burnish.sequence import Sequence
 
@@ -20,65 +26,117 @@ _PROBE_TOKENS = 64
 
 
 class MicroBatchBudget:
-    """Tracks how many tokens go into a micro-batch, and how many layers must then recompute their activations."""
+    """Says how many tokens go into a micro-batch, and how each pass saves memory. All ranks build it together.
 
-    def __init__(self, policy: Policy, budget: int | None, checkpointing: bool | None, world: World = ALONE) -> None:
-        self._policy = policy
-        self._layers = len(policy.layers)
-        self._checkpointing = checkpointing
-        per_token = policy.bytes_per_token or _bytes_per_token(policy)
-        self._capacity = budgets.activation_tokens(policy.spare_memory, max(world.gather(per_token)))
-        usual, most = budgets.micro_batch_tokens(self._capacity, policy.device, checkpointing=bool(checkpointing))
-        self.budget, self.most = budget or usual, budget or most  # the second is for sequences with a long prefix
+    `offload` moves the optimizer to the host. It is called once a plan needs that, and is never undone.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        workload: Workload,
+        options: MemoryOptions,
+        machine: Machine,
+        mesh: Mesh,
+        *,
+        offload: Callable[[], None] | None = None,
+    ) -> None:
+        self._policy, self._mesh, self._offload = policy, mesh, offload
+        self._followed: State | None = None
+        here = [local(master) for master in policy.weights.masters if master.device.type == policy.device.type]
+        trained = max(mesh.world.gather(sum(map(Tensor.numel, here))))
+        size = replace(ModelSize.of(policy.model, policy.dtype), trained=trained, is_sharded=policy.sharded)
+        activations = Activations.estimate(size, compiled=options.compiles(size.parameters, machine.device_type))
+        self._adopt(Planner(size, activations, workload, options, machine, machine.used, mesh.parallel))
+
+    @property
+    def budget(self) -> int:
+        return self.plan.splitting.tokens
+
+    @property
+    def most(self) -> int:
+        """The budget for sequences that share a long prefix."""
+        return self.plan.splitting.tokens_with_prefix
+
+    @property
+    def state_bytes(self) -> float:
+        """What the optimizer's state takes on the device, once it has any."""
+        return 0 if self.plan.offloads_optimizer else self.planner.state_bytes
 
     def savings(self, tokens: int) -> ActivationSavings:
         """Return how a pass over this many tokens is to save memory. Without gradients it has nothing to recompute."""
-        return ActivationSavings(self._layers_to_recompute(tokens) if torch.is_grad_enabled() else 0)
+        savings = self.planner.savings(tokens, self.plan.splitting, self.plan.offloads_optimizer)
+        return savings if torch.is_grad_enabled() else ActivationSavings(mlp_tile=savings.mlp_tile)
 
-    def _layers_to_recompute(self, tokens: int) -> int:
-        if self._checkpointing is not None:
-            return self._layers if self._checkpointing else 0
-        return math.ceil(self._layers * max(0.0, 1 - self._capacity / tokens))
+    def measure_activations(self) -> None:
+        """Plan again, with what the model's layers keep in a trial pass in place of the estimate."""
+        policy, size = self._policy, self.planner.size
+        total = max(self._mesh.world.gather(policy.bytes_per_token or _bytes_per_token(policy)))
+        estimate = Activations.estimate(size, compiled=bool(policy.kernels.forwards))
+        self._adopt(replace(self.planner, activations=estimate.measured(total, size.num_layers)))
+
+    def plan_for(self, workload: Workload, machine: Machine, state: int) -> None:
+        """Plan again, for memory as it is now. `state` is what the optimizer has on the device already."""
+        offloaded = self.plan.offloads_optimizer and machine.device_type != "cpu"
+        held = machine.used - state + self.planner.size.master_bytes * offloaded
+        machine = replace(machine, host=machine.host + self.plan.host * offloaded)
+        self._adopt(replace(self.planner, workload=workload, machine=machine, held=held))
 
     def state_dict(self) -> State:
-        """Return the sizes that decide the order of summation. How much is recomputed changes no bit."""
-        return {"tokens": self.budget, "tokens_with_prefix": self.most, "head_rows": self._policy.chunk_rows}
+        """Return the choices that decide the order of summation. No other saving changes a bit."""
+        return asdict(self.plan.splitting) | {"idle_memory": self._policy.idle_memory}
 
     def load_state_dict(self, state: State) -> None:
-        self.budget, self.most = state["tokens"], state["tokens_with_prefix"]
-        self._policy.chunk_rows = state["head_rows"]
+        self._followed = state
+        self._adopt(self.planner)
 
     def shrink(self, tokens: int, *, divisible: bool) -> bool:
         """Plan for less after `tokens` did not fit. False when there is nothing left to give up."""
-        recomputed = self._layers_to_recompute(tokens)
-        self._capacity = min(self._capacity, tokens) // 2
-        self.most = 0
-        chunk_rows = self._policy.chunk_rows
-        self._policy.chunk_rows = max(chunk_rows // 2, min(chunk_rows, budgets.FEWEST_TOKENS))
-        if divisible:
-            self.budget = max(1, min(self.budget, tokens) // 2)
-        can_recompute = self._checkpointing is None and recomputed < self._layers
-        return divisible or can_recompute or self._policy.chunk_rows < chunk_rows
+        before, self._followed = self._choices(tokens), None
+        self._adopt(*self.planner.after_failure(self.plan, tokens, divisible=divisible))
+        return divisible or self._choices(tokens) != before
 
+    def _choices(self, tokens: int) -> object:
+        return self.savings(tokens), self.plan.offloads_optimizer, self.plan.splitting.head_rows
 
-def require_budget(tokens: int | None) -> None:
-    if tokens is not None and tokens < 1:
-        raise InputError(f"micro_batch_tokens={tokens} must be positive, or unset to choose itself.")
+    def _adopt(self, planner: Planner, plan: Plan | None = None) -> None:
+        plan = plan or self._following(planner, planner.plan())
+        if plan.offloads_optimizer and self._offload:
+            self._offload()
+            planner = replace(planner, options=replace(planner.options, optimizer_offloading=True))
+        policy, self.planner, self.plan = self._policy, planner, plan
+        policy.chunk_rows, policy.defers_reduction = plan.splitting.head_rows, plan.splitting.defers_reduction
+        policy.spare_memory, policy.idle_memory = int(plan.spare), int(plan.idle)
+
+    def _following(self, planner: Planner, own: Plan) -> Plan:
+        """Return the plan that sums as a saved run did, unless only `own` fits."""
+        if (saved := self._followed) is None:
+            return own
+        same = planner.plan(Splitting(**{name: saved[name] for name in asdict(own.splitting).keys() & saved.keys()}))
+        if own.fits and not same.fits:
+            warn_once(
+                "The saved run's micro-batches do not fit in the memory that is free now, so they are split otherwise. "
+                "The run goes on with the same mathematics, but cannot repeat the last bits of an unbroken one."
+            )
+            return own
+        if self._policy.device.type == "cuda":  # where a sampler must not count on memory that is gone
+            return same
+        return replace(same, spare=saved["spare_memory"]["policy"], idle=saved.get("idle_memory", same.idle))
 
 
 def _bytes_per_token(policy: Policy) -> float:
     """Measure what a short forward pass keeps for the backward pass, leaving out the weights."""
-    kept: dict[int, Tensor] = {}
+    kept: dict[StorageWeakRef, int] = {}
 
     def keep(tensor: Tensor) -> None:
         part = getattr(local(tensor), "elem", local(tensor))  # the result of a collective comes wrapped
         if not part.is_sparse:  # as the update of some adapters is, which does not grow with the tokens
-            kept[part.untyped_storage().data_ptr()] = part.detach()
+            kept[StorageWeakRef(part.untyped_storage())] = part.untyped_storage().nbytes()
 
     length = min(_PROBE_TOKENS, policy.max_positions or _PROBE_TOKENS)
     probe = Sequence(np.ones(length, dtype=np.int64), np.array([length - 1]), np.array([0]))
     with policy.running(), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: _):
         policy.score([probe], Head())
         for parameter in policy.model.parameters():
-            kept.pop(local(parameter).untyped_storage().data_ptr(), None)
-    return max(1, sum(tensor.untyped_storage().nbytes() for tensor in kept.values()) / length)
+            kept.pop(StorageWeakRef(local(parameter).untyped_storage()), None)
+    return sum(kept.values()) / (length if policy.layout == "rows" else policy.kernels.length(length))

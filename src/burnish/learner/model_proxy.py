@@ -12,10 +12,10 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from burnish.kernels.head import Projection, score_in_chunks
 from burnish.learner.memory import MicroBatchBudget
-from burnish.model import budgets
 from burnish.model.hooks import hooked_modules
 from burnish.model.layouts import Inputs
 from burnish.model.load import base_model
+from burnish.model.memory.limits import head_rows
 from burnish.model.padded import PaddedBatch
 from burnish.model.policy import Policy, Scored
 from burnish.objectives.loss import Batch, Head, Loss, upload
@@ -179,7 +179,7 @@ def outputs_with_metrics(model: Any, inputs: Mapping[str, Any], loss: Loss) -> A
 
 def _scored_outputs(outputs: Any, batch: PaddedBatch, head: Head) -> Scored:
     logits = outputs.logits.flatten(0, 1)
-    rows = budgets.head_rows(logits.shape[-1], logits.device)
+    rows = head_rows(logits.shape[-1], logits.device.type)
     return _scored(Projection(nn.Identity()), logits, batch, head, rows, outputs.get("aux_loss"))
 
 

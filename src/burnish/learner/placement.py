@@ -1,5 +1,6 @@
-"""Loads a model as a policy: whole on each rank where it fits, and otherwise sharded."""
+"""Loads a model as a policy: whole on each rank where it fits, and otherwise sharded. What cannot fit is refused."""
 
+import os
 import warnings
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,11 +13,14 @@ from burnish.distributed.world import World, world
 from burnish.errors import InputError
 from burnish.learner.megatron.support import refuse, require_engine, require_supported
 from burnish.learner.micro_batches import MicroBatchRunner
-from burnish.model import budgets
-from burnish.model.hardware import choose_device, choose_dtype, free_memory, keep_freed_memory
+from burnish.model.hardware import choose_device, choose_dtype, keep_freed_memory
 from burnish.model.hub_kernels import asks_for_kernels
 from burnish.model.layouts import LAYOUTS, Layout
-from burnish.model.load import ModelSource, has_adapter, load_model
+from burnish.model.load import ModelSource, load_model
+from burnish.model.memory.machine import Machine
+from burnish.model.memory.meta import bytes_on, planner_before_loading, size_before_loading
+from burnish.model.memory.report import require_room
+from burnish.model.memory.workload import MemoryOptions, Workload
 from burnish.model.parallel.gathering import Sharding
 from burnish.model.policy import Policy
 from burnish.model.quantized import asks_to_quantize
@@ -32,6 +36,7 @@ class Placement:
     mesh: Mesh
     device: torch.device
     dtype: torch.dtype
+    fixed_machine: Machine | None = None  # the memory to plan for, if it is not to be measured each time
 
     @staticmethod
     def choose(device: str | torch.device | None, bf16: bool | None, parallel: Parallel | None) -> "Placement":
@@ -59,6 +64,8 @@ class Placement:
         trained: bool,
         pool: dict[str, torch.Tensor] | None = None,
         quiet: bool = False,
+        workload: Workload | None = None,
+        memory_options: MemoryOptions | None = None,
         **loading: Any,
     ) -> Policy:
         """Load a model as a policy. `loading` goes to `load_model`.
@@ -70,14 +77,16 @@ class Placement:
         given = isinstance(source, nn.Module) and pool is None
         options: dict[str, Any] = {"layout": layout, "quiet": quiet}
         sharding = Sharding(self.mesh, self.device, self.dtype, frozen=not trained, align_frozen=given, pool=pool)
-        note = None
+        note, shards = None, self._must_shard(source, trained, loading)
+        if pool is None:
+            shards = self._plan(source, shards, workload or Workload(trains=trained), memory_options, loading)
         if parallel.engine == "megatron":
             policy = self._on_megatron(source, sharding, loading, options)
             note = (
                 f"Megatron: {parallel.tensor} tensor-parallel ranks x {parallel.pipeline} pipeline stages x "
                 f"{self.mesh.data_size} shares of the data."
             )
-        elif self._shards(source, trained, loading):
+        elif shards:
             from burnish.model.parallel.fsdp import FsdpPolicy  # slow to import
 
             model = self._load(source, _CPU, trained=trained, mapped=True, **loading)
@@ -96,15 +105,25 @@ class Placement:
         # Equal on all ranks, since they decide how the work is partitioned and cut.
         slowest = max(world.gather(policy.capabilities.fastest_layout), key=LAYOUTS.index)
         policy.capabilities = replace(policy.capabilities, fastest_layout=slowest)
-        policy.spare_memory = min(world.gather(policy.spare_memory // self._num_sharing))
+        free = self.machine()
+        policy.spare_memory = int(free.capacity - free.used)
         return policy
+
+    def machine(self) -> Machine:
+        return self.fixed_machine or Machine.present(self.device, self.mesh.world)
+
+    def sharding(self, shard: bool) -> "Placement":
+        """Return a placement that has this choice made for it."""
+        return replace(self, mesh=replace(self.mesh, parallel=replace(self.mesh.parallel, shard=shard)))
 
     def for_shared_base(self, source: ModelSource, **loading: Any) -> tuple["Placement", bool]:
         """Decide once for all adapters on this base. Returns that placement, and whether it shards them."""
         if self.mesh.parallel.engine == "megatron":
             return self, True
-        shard = self._shards(source, True, loading | {"peft_config": "any"})
-        return replace(self, mesh=replace(self.mesh, parallel=replace(self.mesh.parallel, shard=shard))), shard
+        shards = self._plan(
+            source, self._must_shard(source, True, loading), Workload(), None, loading, any_adapter=True
+        )
+        return self.sharding(shards), shards
 
     @property
     def runner_class(self) -> type[MicroBatchRunner]:
@@ -132,31 +151,43 @@ class Placement:
 
         return MegatronPolicy(model, sharding, **options)
 
-    @property
-    def _num_sharing(self) -> int:
-        return self.mesh.world.local_size if self.device.type == "cpu" else 1
-
-    def _shards(self, source: ModelSource, trained: bool, loading: dict[str, Any]) -> bool:
+    def _must_shard(self, source: ModelSource, trained: bool, loading: dict[str, Any]) -> bool | None:
+        """Tell whether the options, or the model, decide on sharding. None leaves it to the memory."""
         parallel, world = self.mesh.parallel, self.mesh.world
         quantized = getattr(source, "is_quantized", False) or asks_to_quantize(loading.get("init_kwargs") or {})
         if quantized and not trained:
             return False
-        if parallel.tensor > 1 or parallel.cpu_offload:
+        if parallel.tensor > 1 or parallel.cpu_offload or parallel.engine == "megatron":
             return True
         needs_whole = quantized or asks_for_kernels(loading.get("init_kwargs") or {})
         if world.size == 1 or parallel.shard is not None or needs_whole:
             return world.size > 1 and bool(parallel.shard)
-        if isinstance(source, nn.Module):
-            model = source
-        else:
-            options: dict[str, Any] = loading | {"peft_config": None}
-            with torch.random.fork_rng(devices=[]):
-                model = load_model(source, _CPU, self.dtype, mapped=True, **options)
-        in_full = trained and loading.get("peft_config") is None and not has_adapter(model)
-        num_trained = sum(p.numel() for p in model.parameters() if in_full and p.requires_grad)
-        num_frozen = sum(p.numel() for p in model.parameters()) - num_trained
-        free = free_memory(self.device) / self._num_sharing
-        return any(world.gather(budgets.needs_sharding(num_trained, num_frozen, self.dtype, free)))
+        return None
+
+    def _plan(
+        self,
+        source: ModelSource,
+        shards: bool | None,
+        workload: Workload,
+        options: MemoryOptions | None,
+        loading: dict[str, Any],
+        *,
+        any_adapter: bool = False,
+    ) -> bool:
+        """Refuse a model that cannot fit, before any weight is downloaded, and tell whether it is to be sharded."""
+        size, machine, world = size_before_loading(source, self.dtype, **loading), self.machine(), self.mesh.world
+        if None in world.gather(size) or self.mesh.parallel.cpu_offload:  # then the weights are not on the device
+            return bool(shards)
+        assert size is not None
+        size = size.with_lora() if any_adapter else size if workload.trains else size.frozen()
+        machine = replace(machine, used=machine.used - bytes_on(self.device, source))
+        planner = planner_before_loading(size, workload, options, machine, self.mesh.parallel, world.size, shards)
+        require_room(planner, getattr(source, "name_or_path", None) or _name(source))
+        return planner.size.is_sharded
+
+
+def _name(source: ModelSource) -> str:
+    return "The model" if isinstance(source, nn.Module) else os.fspath(source)
 
 
 def _require_own_gpu(ranks: World, device: torch.device) -> None:

@@ -7,12 +7,12 @@ import numpy as np
 
 from burnish.kernels.tree import common_prefix
 from burnish.model.layouts import Layout
+from burnish.model.memory.limits import PREFIXES
 from burnish.sequence import IntArray
 
 UnitTokens = list[IntArray]
 _Cost = Callable[[IntArray, int], IntArray]  # (starts, stop) -> the tokens computed for units[start:stop]
 _Arranged = tuple[list[int], _Cost, IntArray]  # an order, its cost, and what each unit shares with the one before
-_PREFIXES = 8  # a micro-batch may grow to this many times its common prefix
 _CHEAP = 0.1  # of a piece: a prefix so short may be computed again for the sake of balance
 _UNEVEN = 1.25  # times a fair share, which a piece may take rather than be cut
 
@@ -32,7 +32,7 @@ def plan(units: list[UnitTokens], layout: Layout, budget: int, most: int = 0) ->
         starts = np.arange(lowest, stop)
         tokens = cost(starts, stop)
         common = np.minimum.accumulate(overlaps[stop - 1 : lowest : -1])[::-1]  # to all of units[start:stop]
-        fits = np.append(tokens[:-1] <= np.clip(_PREFIXES * common, budget, max(budget, most)), True)
+        fits = np.append(tokens[:-1] <= np.clip(PREFIXES * common, budget, max(budget, most)), True)
         totals = np.where(fits, best[starts] + tokens + overhead, np.inf)
         pick = totals.argmin()
         best[stop], lowest = totals[pick], int(starts[fits.argmax()])

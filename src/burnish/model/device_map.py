@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from burnish.errors import InputError
-from burnish.model import budgets
 from burnish.model.hardware import free_memory
 from burnish.runtime.logs import note_once
 
@@ -58,7 +57,7 @@ def too_large(model_name: str, device: torch.device, *, quantized: bool) -> Inpu
 
 
 def _require_room(model: nn.Module, device: torch.device, in_full: bool) -> None:
-    needed = sum(budgets.least_bytes(p, trained=in_full and p.requires_grad) for p in model.parameters())
+    needed = sum(16 * p.numel() if in_full and p.requires_grad else p.nbytes for p in model.parameters())
     there = sum(p.nbytes for p in model.parameters() if p.device == device)
     if needed - there > free_memory(device):
         name = f"The model, at {needed / 1e9:.1f} GB{' with its gradients and Adam' * in_full},"

@@ -16,7 +16,6 @@ from burnish.kernels.attention import present_attention, routed
 from burnish.kernels.head import TeacherStates, score_in_chunks
 from burnish.kernels.selection import PLAIN, Kernels, disagreement, tolerance
 from burnish.kernels.tree import build_tree
-from burnish.model import budgets
 from burnish.model.backbone import backbone_of
 from burnish.model.checks import Capabilities, check_model
 from burnish.model.hardware import free_memory
@@ -24,7 +23,7 @@ from burnish.model.layers import NO_SAVINGS, ActivationSavings, attached, decode
 from burnish.model.layouts import Inputs, Layout, row_inputs, tree_inputs
 from burnish.model.load import base_model
 from burnish.model.media import VisionInputs, footprint, identity
-from burnish.model.parallel.shards import local
+from burnish.model.memory.limits import head_rows
 from burnish.model.rope import RopeScaling, stated_threshold
 from burnish.model.weights import Weights
 from burnish.objectives.loss import Head, Scores, upload
@@ -49,6 +48,8 @@ class Policy:
     """Runs a model on sequences of token ids, in its fastest exact layout unless `layout` names another."""
 
     sharded = False  # whether a forward pass needs the other ranks
+    defers_reduction = False  # whether sharded weights keep their gradients whole until a step's last micro-batch
+    idle_memory = 0  # that a sampler may keep while a learner trains
     bytes_per_token: int | None = None  # of activations, where a trial pass cannot measure them
 
     def __init__(
@@ -73,8 +74,7 @@ class Policy:
         self.partial: list[nn.Parameter] = []  # masters of which each tensor-parallel rank has part of the gradient
         self._selected, self._asked_layout = "policy", layout
         self.kernels = PLAIN
-        here = [local(master) for master in self.weights.masters if master.device.type == self.device.type]
-        self.spare_memory = budgets.spare_memory(free_memory(self.device), sum(master.numel() for master in here))
+        self.spare_memory = free_memory(self.device)  # for a sampler, until a learner plans otherwise
         self.layers = decoder_layers(base_model(model))
         self._towers = tower_layers(base_model(model))
         self.vision = VisionInputs(model, dtype, self.device)
@@ -85,7 +85,7 @@ class Policy:
             self.capabilities = self._check_capabilities()
         self.capabilities.require(layout)
         self.vocab_size = self.backbone.vocab_size
-        self.chunk_rows = budgets.head_rows(self.vocab_size, self.device)
+        self.chunk_rows = head_rows(self.vocab_size, self.device.type)
         if not quiet:
             self._announce()
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from burnish.model.budgets import GENERATE_ROWS
 from burnish.model.layers import attached
 from burnish.model.layouts import Inputs
 from burnish.model.load import base_model
+from burnish.model.memory.limits import GENERATE_ROWS
 from burnish.model.policy import Policy
 from burnish.objectives.loss import upload
 from burnish.sampling.choice import SamplingTensors, choose

@@ -122,6 +122,7 @@ class AdapterSlot:
         model = shallow_copy(base.model) if adapter is None else with_lora(shallow_copy(base.model), adapter.config, 0)
         self.policy = Policy(model, base.dtype, layout=base.layout, frozen=True, quiet=True)
         self.policy.spare_memory = base.spare_memory // 2  # a sampler takes a share, and all may be busy at once
+        self.policy.idle_memory = self.policy.spare_memory // 4
         self.sampler = Sampler(self.policy)
         self.shape = _shape(adapter)
         self._held: Callable[[], Adapter | None] = lambda: None

@@ -9,7 +9,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import xxhash
 
@@ -25,8 +24,8 @@ from burnish.data.readers.rows import digest
 from burnish.distributed.world import world
 from burnish.learner import Learner
 from burnish.model.adapter_base import plain_name
-from burnish.model.hardware import free_memory
 from burnish.model.load import active_adapter, has_adapter
+from burnish.model.memory.report import describe_plan
 from burnish.rollouts.rewards import Rewards
 from burnish.runtime import version_of
 from burnish.runtime.records import Json
@@ -42,7 +41,6 @@ from burnish.training.monitoring.samples import SampleDescriber
 from burnish.training.split import EvaluationSets, Split
 
 _LIBRARIES = ("burnish", "torch", "transformers", "tokenizers", "peft", "datasets", "accelerate", "numpy")
-_GIB = 2**30
 _STREAM_START = 32  # sequences: how far a stream is read depends on the run's length, so only its start is hashed
 # Options that start so say how a run is watched and kept, and nothing about what it learns.
 _NOT_LEARNED_FROM = """output_dir resume_from logging_ log_ save_ eval_ per_device_eval_ do_ hub_ push_to_hub trackio_
@@ -62,20 +60,15 @@ def loop_settings(args: BaseConfig, split: Split, max_steps: int) -> LoopSetting
 
 
 def opening(args: BaseConfig, split: Split, models: Models, algorithm: Algorithm, max_steps: int) -> str:
-    """What a run says before its first step: what it trains, how much at a time, and the memory as it stands."""
-    learner, policy = models.learner, models.learner.policy
+    """What a run says before its first step: what it trains, how much at a time, and its plan for memory."""
+    learner = models.learner
     lines = [f"Training {_trained_share(learner)}."]
     if has_adapter(learner.model):
         lines.append(f"Adapter: {_adapter(learner.model)}")
     if models.critic:
         lines.append(f"Critic: {_trained_share(models.critic)}")
     lines.append(f"Steps: {max_steps:,}, of {_step_size(args, split, algorithm)}")
-    device = policy.device
-    used = torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
-    whose = " on the first rank" if world().size > 1 else ""
-    lines.append(
-        f"Memory before training{whose}: {used / _GIB:.1f} GiB used, {free_memory(device) / _GIB:.1f} GiB free"
-    )
+    lines.append(describe_plan(learner.memory.planner, learner.memory.plan))
     return "\n".join(
         textwrap.fill(line, 78, initial_indent="  " * bool(n), subsequent_indent="    ") for n, line in enumerate(lines)
     )

@@ -35,6 +35,10 @@ class TeacherMethod(OnlineMethod[Config]):
         super().__init__(args, rollouts)
         self._teachers = Teachers(teacher_model, args)
 
+    @property
+    def given_models(self) -> dict[str, Any]:
+        return self._teachers.models
+
     def load(self, learner: Learner, split: Split) -> Models:
         self._teachers.attach(learner)
         return Models(learner)

@@ -14,16 +14,18 @@ from burnish.chat import Chat
 from burnish.configs.base import BaseConfig, ReferenceOptions
 from burnish.configs.deepspeed import deepspeed_keys
 from burnish.configs.loading import load_options
-from burnish.configs.parallel import fsdp_settings
+from burnish.configs.workload import memory_options
 from burnish.errors import InputError
 from burnish.learner import Learner
 from burnish.model.layouts import Layout
 from burnish.model.load import has_scalar_head
+from burnish.model.memory.workload import OtherModel, Workload
 from burnish.model.quantized import asks_to_quantize
 from burnish.rollouts.rollouts import Rollouts
 from burnish.runtime.hub import pick_hub_options, portable
 from burnish.runtime.logs import warn_once
 from burnish.sequence import Prompt
+from burnish.trainers.method import Models
 from burnish.training.split import Split
 
 
@@ -33,6 +35,7 @@ def load_learner(
     peft_config: Any,
     quantization_config: Any = None,
     *,
+    workload: Workload,
     dropout: bool,
     scalar_head: bool = False,
     stop_tokens: Collection[int] = (),
@@ -54,7 +57,6 @@ def load_learner(
     if is_quantized and parallel.shard and deepspeed_keys(args.deepspeed) is not None:
         warn_once("A quantized model cannot be sharded or offloaded, so each rank holds all of it.")
         parallel = replace(parallel, shard=False, cpu_offload=False)
-    checkpointing = (fsdp_settings(args) or {}).get("activation_checkpointing") or args.activation_checkpointing
     return Learner(
         model,
         peft_config=peft_config,
@@ -64,13 +66,12 @@ def load_learner(
         bf16=args.bf16,
         dropout=dropout,
         layout=cast(Layout | None, args.layout),
-        micro_batch_tokens=args.micro_batch_tokens,
-        activation_checkpointing=checkpointing,
         router_aux_loss_coef=args.router_aux_loss_coef,
-        compile=args.torch_compile,
         scalar_head=scalar_head,
         parallel=parallel,
         stop_tokens=stop_tokens,
+        workload=workload,
+        **vars(memory_options(args)),
     )
 
 
@@ -148,13 +149,29 @@ def load_critic(source: Any, actor: Learner, split: Split, args: BaseConfig, pef
     # The model's revision and its other loading options say nothing about the critic.
     own = copy.copy(args)
     own.model_init_kwargs, own.trust_remote_code = None, load_options(args)[1]
-    critic = load_learner(source, own, peft_config, dropout=False, scalar_head=True)
+    work = _beside(actor, actor.memory.planner.workload)
+    critic = load_learner(source, own, peft_config, workload=work, dropout=False, scalar_head=True)
     if critic.policy.vocab_size != policy.vocab_size:
         raise InputError(
             f"The critic has {critic.policy.vocab_size} tokens and the model {policy.vocab_size}. "
             "Give a critic with the model's tokenizer, or leave it out to start from a copy of the model."
         )
     return critic
+
+
+def plan_memory(models: Models, workload: Workload) -> None:
+    """Plan a run, now that all of its models are loaded. Only the averages of their weights are yet to come."""
+    learner, critic = models.learner, models.critic
+    averages = tuple(OtherModel(learner.model, is_average=True) for other in workload.others if other.is_average)
+    workload = replace(workload, others=averages, other_bytes=critic.unallocated_bytes() if critic else 0)
+    learner.plan_memory(workload)
+    if critic:
+        critic.plan_memory(_beside(learner, workload))
+
+
+def _beside(actor: Learner, workload: Workload) -> Workload:
+    """A critic's work: the actor's examples, in what the actor's optimizer leaves."""
+    return replace(workload, others=(), other_bytes=actor.unallocated_bytes(), sampled_rows=0)
 
 
 def refuse_media(split: Split) -> None:

@@ -61,6 +61,11 @@ class Method(ABC, Generic[Config]):
         """
         return False
 
+    @property
+    def given_models(self) -> dict[str, Any]:
+        """What `load` will add that the config does not name: a "reference", a "critic", or each "teacher"."""
+        return {}
+
     def load(self, learner: Learner, split: Split) -> Models:
         """Add what the method needs beside the model: a reference, a teacher or a critic."""
         return Models(learner)

@@ -36,6 +36,10 @@ class OnlineDPOMethod(OnlineMethod[OnlineDPOConfig]):
             )
         return split
 
+    @property
+    def given_models(self) -> dict[str, Any]:
+        return {"reference": self._ref_model}
+
     def load(self, learner: Learner, split: Split) -> Models:
         load_reference(learner, self.args, self._ref_model)
         self._ref_model = None  # the learner may hold a converted copy

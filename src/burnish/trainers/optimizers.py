@@ -52,6 +52,13 @@ class Optimization:
         self._first_groups: tuple[Optimizer | None, list[State]] = None, []
         self._first_state: tuple[LRScheduler | None, State | None] = None, None
 
+    @property
+    def own_kind(self) -> str | None:
+        """The name of the optimizer's class in lower case, if the user has chosen it otherwise than by `optim`."""
+        if self.optimizer is not self._built_optimizer:
+            return type(self.optimizer).__name__.lower()
+        return getattr(self.recipe[0], "__name__", "").lower() if self.recipe else None
+
     def schedule(self, learner: Learner, args: BaseConfig, max_steps: int) -> Schedule:
         """Give the learner its optimizer for a new run, building whichever of the two is missing."""
         if self.optimizer is None:

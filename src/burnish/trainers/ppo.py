@@ -34,6 +34,10 @@ class PPOMethod(OnlineMethod[PPOConfig]):
         super().__init__(args, rollouts)
         self._ref_model, self._value_model, self._peft_config = ref_model, value_model, peft_config
 
+    @property
+    def given_models(self) -> dict[str, Any]:
+        return {"reference": self._ref_model, "critic": self._value_model}
+
     def load(self, learner: Learner, split: Split) -> Models:
         if self.args.kl_coef:
             load_reference(learner, self.args, self._ref_model)

@@ -33,6 +33,10 @@ class ReferenceMethod(Method[Config]):
         self._precomputed: dict[str | None, tuple[Rows, PrecomputedReference]] = {}  # by the split's title
         self._is_freed = False
 
+    @property
+    def given_models(self) -> dict[str, Any]:
+        return {"reference": self._ref_model}
+
     def load(self, learner: Learner, split: Split) -> Models:
         load_reference(learner, self.args, self._ref_model)
         self._ref_model = None  # the learner's must be its only holder, or freeing it would free nothing

@@ -7,6 +7,7 @@ import os
 import weakref
 from collections.abc import Iterable
 from contextlib import redirect_stdout
+from dataclasses import replace
 from functools import cached_property, partial
 from inspect import signature
 from pathlib import Path
@@ -21,17 +22,19 @@ from burnish.chat.loading import name_of
 from burnish.configs.loading import context_length, load_chat
 from burnish.configs.options import check_needs
 from burnish.configs.unknown import checking_keywords
+from burnish.configs.workload import describe_workload
 from burnish.distributed.collectives import together
 from burnish.distributed.mesh import Mesh
 from burnish.distributed.world import ALONE, world
 from burnish.errors import InputError
 from burnish.learner import Learner
+from burnish.model.memory.workload import Workload
 from burnish.runtime.logs import log, warn_once
 from burnish.runtime.progress import moving_weights
 from burnish.runtime.terminal import forgiving, say
 from burnish.trainers import description, unserved
 from burnish.trainers.accelerator import restore_accelerate_state
-from burnish.trainers.loading import load_learner
+from burnish.trainers.loading import load_learner, plan_memory
 from burnish.trainers.members import TrainerMembers
 from burnish.trainers.method import Config, Method, Models
 from burnish.trainers.optimizers import Optimization, Optimizers, Recipe
@@ -47,7 +50,7 @@ from burnish.training.loop import Loop
 from burnish.training.predictions import Predictions
 from burnish.training.run import Run
 from burnish.training.run_callback import prepare_callbacks
-from burnish.training.split import by_title
+from burnish.training.split import Split, by_title
 
 
 class Trainer(TrainerMembers[Config]):
@@ -98,6 +101,7 @@ class Trainer(TrainerMembers[Config]):
                 args,
                 peft_config,
                 quantization_config,
+                workload=self._workload(split),
                 dropout=method.dropout,
                 scalar_head=method.scalar_head,
                 stop_tokens=self._stops,
@@ -278,6 +282,7 @@ class Trainer(TrainerMembers[Config]):
             for name, learner in models.trained.items()
         }
         self._callbacks.handler.optimizer, self._callbacks.handler.lr_scheduler = self.optimizer, self.lr_scheduler
+        plan_memory(models, self._workload(split))
         log.info(description.opening(args, split, models, algorithm, max_steps))
         facts = {"trainer": type(self).__name__, "max_steps": max_steps, "headline": algorithm.headline}
         loop = Loop(
@@ -303,6 +308,10 @@ class Trainer(TrainerMembers[Config]):
             description=given,
             resumption=resumption,
         )
+
+    def _workload(self, split: Split) -> Workload:
+        workload = describe_workload(self.args, split.examples, self._method.given_models, trains=not split.held_out)
+        return replace(workload, optimizer=self._optimizations[""].own_kind or workload.optimizer)
 
     def _own_save(self) -> OwnSave | None:
         """A program's override of `save_model`, which writes checkpoints and uploads as it does in TRL."""

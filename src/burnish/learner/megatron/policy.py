@@ -82,7 +82,6 @@ class MegatronPolicy(ShardedPolicy):
         self.working = WorkingCopy(model, self.gpt, weights, mesh.world, holds_frozen=filled)
         super().__init__(model, sharding, weights=weights, unsharded=unsharded, **options)
         self.layers = list(self.gpt.decoder.layers)
-        self.spare_memory -= 4 * sum(target.numel() for target in self.working.trained)
         self.bytes_per_token = _kept_per_token(self.gpt.config) * dtype.itemsize
 
     def _check_capabilities(self) -> Capabilities:

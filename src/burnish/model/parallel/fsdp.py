@@ -13,9 +13,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from burnish.distributed.mesh import Parallel
 from burnish.errors import InputError
-from burnish.model import budgets
 from burnish.model.backbone import backbone_of
 from burnish.model.checks import Capabilities, check_miniature
 from burnish.model.hooks import carry_gradient_hooks, has_gradient_hooks
@@ -35,7 +33,7 @@ class FsdpPolicy(ShardedPolicy):
     def __init__(self, model: Any, sharding: Sharding, **options: Any) -> None:
         if getattr(model, "is_quantized", False):
             raise InputError("A quantized model cannot be sharded. Leave out FSDP and tensor parallelism.")
-        mesh, dtype, pool = sharding.mesh, sharding.dtype, sharding.pool
+        _mesh, dtype, pool = sharding.mesh, sharding.dtype, sharding.pool
         if sharding.frozen:
             model.requires_grad_(False)
         if dtype == torch.float32 and not sharding.align_frozen:
@@ -55,10 +53,6 @@ class FsdpPolicy(ShardedPolicy):
         self._fsdp = FsdpWeights(model, sharding.device)
         super().__init__(model, sharding, weights=self._fsdp, unsharded=unsharded, **options)
         self.partial = [p for module in per_head for p in module.parameters() if p.requires_grad]
-        self.spare_memory -= _gathered_bytes(model, self.layers, dtype, mesh.parallel)
-        whole_gradients = 4 * sum(master.numel() for master in self.weights.masters) // mesh.parallel.tensor
-        self._defers = all(mesh.world.gather(budgets.can_defer_reduction(whole_gradients, self.spare_memory)))
-        self.spare_memory -= whole_gradients * self._defers
 
     def _check_capabilities(self) -> Capabilities:
         """Check a small copy, since an experiment that fails halfway would leave the ranks out of step."""
@@ -87,7 +81,7 @@ class FsdpPolicy(ShardedPolicy):
                     part.reshard()
 
     def backward(self, value: Tensor, *, last: bool = True, media: bool = False) -> None:
-        self.model.set_requires_gradient_sync(last or not self._defers)
+        self.model.set_requires_gradient_sync(last or not self.defers_reduction)
         self.model.set_requires_all_reduce(last)
         # FSDP2 starts its backward pass at the model's output, which the head bypasses. And it needs a gradient for
         # the same parameters on every rank, though only some may have had an image for the vision tower.
@@ -164,17 +158,6 @@ class _NoExchange:
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, *_: object, **__: object) -> None:
         part = input_tensor[: len(output_tensor)].clone()  # the two may overlap
         output_tensor.view(-1, len(part)).copy_(part)
-
-
-def _gathered_bytes(model: Any, layers: list[nn.Module], dtype: torch.dtype, parallel: Parallel) -> int:
-    """Measure what is whole during a pass: all that lies outside the layers and two of those, or else all of them."""
-    sizes = {
-        parameter: parameter.numel() // (parallel.tensor if "tensor" in parameter.device_mesh.mesh_dim_names else 1)
-        for parameter in model.parameters()
-    }
-    active = sizes.keys() - {parameter for layer in layers[:-2] for parameter in layer.parameters()}
-    weights = sum(sizes[parameter] for parameter in (active if parallel.reshard_after_forward else sizes))
-    return dtype.itemsize * weights + 4 * sum(sizes[parameter] for parameter in active if parameter.requires_grad)
 
 
 def _widen_constants(model: Any) -> None:

@@ -73,6 +73,7 @@ class ShardedPolicy(Policy):
         replica = Policy(model, self.dtype, layout=self._asked_layout, frozen=True, quiet=True)
         # What is free now includes the room for an optimizer that has yet to take its first step.
         replica.spare_memory = max(0, self.spare_memory - sum(parameter.nbytes for parameter in model.parameters()))
+        replica.idle_memory = min(self.idle_memory, replica.spare_memory)
         return replica
 
 

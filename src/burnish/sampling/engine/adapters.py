@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from burnish.kernels.selection import Forwards
-from burnish.model import budgets
 from burnish.model.load import has_adapter
+from burnish.model.memory.limits import can_merge_adapters
 from burnish.model.policy import Policy
 
 _SPACING = {torch.bfloat16: 2**16, torch.float16: 2**13}  # in units of the last bit of fp32
@@ -36,7 +36,7 @@ class MergedAdapters:
         """Take up the present weights. The copy keeps its addresses unless `adapter_settings` have changed."""
         plain = list(filter(_is_plain, self._layers))
         size = sum(layer.base_layer.weight.nbytes for layer in plain)
-        if not budgets.can_merge_adapters(size, self._policy.spare_memory):
+        if not can_merge_adapters(size, self._policy.spare_memory):
             plain = []
         self._merged = {layer: self._merged.get(layer) or _empty_like(layer.base_layer) for layer in plain}
         # With the same draws each time, the copy depends on the weights alone, and a resumed run repeats.

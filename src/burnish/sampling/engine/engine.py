@@ -3,8 +3,8 @@
 import torch
 
 from burnish.errors import InputError
-from burnish.model.budgets import LIMITS, EngineLimits
 from burnish.model.hardware import reclaim_memory, register_holder
+from burnish.model.memory.limits import DEVICES, EngineLimits
 from burnish.model.policy import Policy
 from burnish.sampling.engine.decode import PendingTokens
 from burnish.sampling.engine.kv_cache import CacheBudget, KVCache, Stage
@@ -23,7 +23,7 @@ class Engine:
         self, policy: Policy, waiting: RequestQueue, stats: SamplerStats, limits: EngineLimits | None = None
     ) -> None:
         self._policy, self._waiting, self._stats = policy, waiting, stats
-        self._limits = limits or LIMITS[policy.device.type]
+        self._limits = limits or DEVICES[policy.device.type].engine
         self._cache = KVCache(policy.capabilities.attention, policy.device)
         self._budget = CacheBudget(policy, self._cache, self._limits)
         self._runner = ModelRunner(policy, self._cache, self._limits, stats)

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.model import budgets
-from burnish.model.budgets import FEWEST_TOKENS, EngineLimits
 from burnish.model.checks import AttentionSpec
 from burnish.model.hardware import free_memory
+from burnish.model.memory.limits import FEWEST_TOKENS, EngineLimits, largest_cache, usual_cache
 from burnish.model.policy import Policy
 from burnish.objectives.loss import upload
 from burnish.sampling.engine.pages import PAGE_SIZE, pages_for
@@ -87,7 +86,7 @@ class CacheBudget:
 
     @property
     def hinders_training(self) -> bool:
-        return not budgets.can_keep_cache_in_training(self._cache.nbytes, self._policy.spare_memory)
+        return self._cache.nbytes > self._policy.idle_memory
 
     def page_limit(self) -> int:
         """Return the most pages that all requests together may hold."""
@@ -124,13 +123,13 @@ class CacheBudget:
         return out_of_memory(request, length, f"{needed}, and {room}")
 
     def _usual_limit(self) -> int:
-        return self._pages_in(budgets.usual_cache(self._free_bytes(), self._policy.spare_memory, self._policy.device))
+        return self._pages_in(usual_cache(self._free_bytes(), self._policy.spare_memory, self._policy.device.type))
 
     def _capped(self, num_pages: int) -> int:
         return num_pages if self._ceiling is None else min(num_pages, self._ceiling)
 
     def _free_bytes(self) -> float:
-        return budgets.largest_cache(free_memory(self._policy.device) + self._cache.nbytes)
+        return largest_cache(free_memory(self._policy.device) + self._cache.nbytes)
 
     def _pages_in(self, num_bytes: float) -> int:
         return max(0, int(num_bytes // self._cache.page_bytes))

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from burnish.kernels.attention import routed
 from burnish.kernels.selection import PLAIN, Forwards, require_close, select_fast_path, tolerance
 from burnish.kernels.small_batch_linear import small_batch_forwards
-from burnish.model.budgets import EngineLimits
 from burnish.model.layers import attached
 from burnish.model.layouts import Inputs
 from burnish.model.media import footprint
+from burnish.model.memory.limits import EngineLimits
 from burnish.model.policy import Policy
 from burnish.objectives.loss import upload
 from burnish.sampling.choice import CompiledChoice, choose_from_head

@@ -1,0 +1,111 @@
+"""Plans for a model before it is loaded, by building it from its config on the meta device."""
+
+import copy
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from burnish.distributed.mesh import Parallel
+from burnish.model.hub_kernels import fetching_nothing
+from burnish.model.load import ModelSource, add_adapter, find_adapter, has_adapter
+from burnish.model.memory.activations import Activations
+from burnish.model.memory.machine import Machine
+from burnish.model.memory.planner import Planner
+from burnish.model.memory.sizes import ModelSize
+from burnish.model.memory.workload import MemoryOptions, Workload
+from burnish.runtime.hub import pick_hub_options, portable, read_base
+from burnish.runtime.logs import log
+
+
+def size_before_loading(
+    source: ModelSource,
+    dtype: torch.dtype,
+    *,
+    peft_config: Any = None,
+    init_kwargs: Mapping[str, Any] | None = None,
+    trust_remote_code: bool = False,
+    scalar_head: bool = False,
+    **_: Any,
+) -> ModelSize | None:
+    """Take `load_model`'s arguments. Returns None for what cannot be built, since loading it will say why."""
+    try:
+        if isinstance(source, nn.Module):
+            size = ModelSize.of(source, dtype)
+            return size if peft_config is None or has_adapter(source) else size.frozen()
+        options = {"trust_remote_code": trust_remote_code, **(init_kwargs or {})}
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+            return _from_config(os.fspath(source), dtype, peft_config, scalar_head, options)
+    except Exception as error:  # models and adapters that were not written for the meta device fail in any way
+        log.debug("The model's memory cannot be planned before it is loaded: %r", error)
+        return None
+
+
+def with_other_models(workload: Workload, device: torch.device, dtype: torch.dtype) -> Workload:
+    """Return the workload with the bytes that its other models will take on the device, where they can be told."""
+    total = workload.other_bytes
+    for other in workload.others:
+        options: dict[str, Any] = {"init_kwargs": other.init_kwargs, "trust_remote_code": other.trust_remote_code}
+        if other.source is not None and (size := size_before_loading(other.source, dtype, **options)):
+            total += max(0, size.frozen().weight_bytes - bytes_on(device, other.source))
+    return replace(workload, other_bytes=total)
+
+
+def bytes_on(device: torch.device, source: ModelSource) -> int:
+    """Return what a model that is given as an object has on the device already."""
+    return sum(p.nbytes for p in source.parameters() if p.device == device) if isinstance(source, nn.Module) else 0
+
+
+def planner_before_loading(
+    size: ModelSize,
+    workload: Workload,
+    options: MemoryOptions | None,
+    machine: Machine,
+    parallel: Parallel,
+    num_ranks: int,
+    shards: bool | None,
+) -> Planner:
+    """Unless `shards` decides, the model is sharded where it does not fit whole under every other saving."""
+    options = options or MemoryOptions()
+
+    def planner(size: ModelSize, workload: Workload) -> Planner:
+        activations = Activations.estimate(size, compiled=options.compiles(size.parameters, machine.device_type))
+        return Planner(size, activations, workload, options, machine, machine.used + size.weight_bytes, parallel)
+
+    if not shards and ((whole := planner(size, workload)).plan().fits or shards is not None):
+        return whole
+    ranks = num_ranks // parallel.replicas
+    return planner(size.sharded(ranks), replace(workload, other_bytes=workload.other_bytes / ranks))
+
+
+def _from_config(
+    name: str, dtype: torch.dtype, peft_config: Any, scalar_head: bool, options: dict[str, Any]
+) -> ModelSize:
+    hub, trust = pick_hub_options(options), {"trust_remote_code": options["trust_remote_code"]}
+    quantization = options.get("quantization_config")
+    if saved := find_adapter(name, options):
+        base, peft_config, saved.inference_mode = read_base(name, **hub), saved, False
+        name, hub = base["weights"], portable(hub) | {"revision": base["revision"]}
+        quantization = quantization or base.get("quantization_config")
+    config = options.get("config")
+    if not isinstance(config, transformers.PreTrainedConfig):
+        config = transformers.AutoConfig.from_pretrained(name, **hub, **trust)
+    config = copy.deepcopy(config)
+    config.update({key: options[key] for key in options.keys() & config.to_dict().keys() - {"quantization_config"}})
+    config.dtype = config._attn_implementation = None
+    has_vision = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    auto = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
+    if scalar_head:
+        auto, config.num_labels = transformers.AutoModelForSequenceClassification, 1
+    with torch.device("meta"), fetching_nothing(auto, config, {}):
+        model = auto.from_config(config, **trust)
+        if peft_config is not None:
+            peft_config = copy.deepcopy(peft_config)
+            peft_config.init_lora_weights = False  # some ways to start an adapter read the weights
+            model = add_adapter(model, peft_config, None)
+    return ModelSize.of(model, dtype, quantization or getattr(config, "quantization_config", None))
