@@ -133,9 +133,12 @@ def test_rotation_and_the_best_model(runs):
         assert torch.equal(weights, torch.cat([tensor.flatten() for _, tensor in best]))
 
 
-@pytest.mark.parametrize("kind", ["full", "lora", "lora on embeddings"])
-def test_a_sharded_model_is_saved_as_one_process_saves_it(runs, kind):
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("full", None), ("full", "bfloat16"), ("lora", None), ("lora on embeddings", None)]
+)
+def test_a_sharded_model_is_saved_as_one_process_saves_it(runs, kind, dtype):
     def save(folder, options):
+        options = options | ({"model_init_kwargs": {"dtype": dtype}} if dtype else {})
         targets = ["q_proj", "o_proj", *["embed_tokens"] * kind.endswith("embeddings")]
         runs("sft", options, **adapter(kind != "full", target_modules=targets)).save_model(folder)
 
@@ -145,6 +148,7 @@ def test_a_sharded_model_is_saved_as_one_process_saves_it(runs, kind):
         assert names(layout) == names("one")
         [file] = Path("one").glob("*.safetensors")
         torch.testing.assert_close(load_file(Path(layout, file.name)), load_file(file), rtol=0, atol=0)
+        assert {tensor.dtype for tensor in load_file(file).values()} == {getattr(torch, dtype or "float32")}
         if kind == "full":
             assert json.loads(Path(layout, "config.json").read_text()) == json.loads(
                 Path("one/config.json").read_text()

@@ -19,7 +19,7 @@ from transformers.trainer_utils import PredictionOutput, TrainOutput
 
 from burnish.chat import Chat
 from burnish.chat.loading import name_of
-from burnish.configs.loading import context_length, load_chat
+from burnish.configs.loading import context_length, load_chat, load_options
 from burnish.configs.options import check_needs
 from burnish.configs.unknown import checking_keywords
 from burnish.configs.workload import describe_workload
@@ -43,6 +43,7 @@ from burnish.training.callbacks import Callbacks
 from burnish.training.checkpoint.checkpoints import require_writable
 from burnish.training.checkpoint.resuming import Resumption
 from burnish.training.evaluation import Evaluator
+from burnish.training.export.precision import given_dtype
 from burnish.training.export.publisher import OwnSave, Publisher
 from burnish.training.export.writer import ModelWriter, taught_stops, taught_variables
 from burnish.training.interruptions import Signals
@@ -95,6 +96,7 @@ class Trainer(TrainerMembers[Config]):
         method.context_length = context_length(model, args)
         split = self._splits.encode_first(self.chat)
         self._stops = taught_stops(self.chat, split.examples)
+        came_in = getattr(model, "dtype", None)  # the learner widens what it trains
         with moving_weights("loading", show_bar=args.shows_bars):
             self.learner: Learner = load_learner(
                 model,
@@ -117,7 +119,8 @@ class Trainer(TrainerMembers[Config]):
 
         if self._models.critic:
             self._optimizations["critic"] = Optimization(args, rate_option="critic_learning_rate")
-        writer = ModelWriter(self._models.trained, self.chat, taught_variables(split), method.amend_tokenizer)
+        dtype = given_dtype(self.model, came_in, load_options(args)[0])
+        writer = ModelWriter(self._models.trained, self.chat, taught_variables(split), method.amend_tokenizer, dtype)
         self._publisher = Publisher(writer, self._callbacks, method.name, lambda: description.card_settings(method))
         method.rollouts.trainer_state = self.state
         self._first_args = copy.copy(args)

@@ -1,10 +1,8 @@
 """Makes whole copies of a sharded model: on the first rank for saving, and on every rank for sampling."""
 
 import copy
-import mmap
-import tempfile
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,10 +17,8 @@ from burnish.distributed.mesh import Mesh
 from burnish.distributed.world import World
 from burnish.model.load import has_adapter
 from burnish.model.policy import Policy
-from burnish.model.saving import read_parameters
+from burnish.model.saving import read_parameters, spilled
 from burnish.model.weights import ParameterSlots
-
-_ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -88,10 +84,11 @@ def gathered(policy: Policy, folder: Path, world: World) -> Iterator[Any]:
         return
     model, wanted = policy.model, read_parameters(policy.model)
     tensors = policy.weights.export("policy", policy.device, frozen=not wanted <= policy.weights.named_masters().keys())
-    kept = ((name, tensor) for name, tensor in tensors if name in wanted)
-    spilled: dict[str, Tensor] = {}
-    read_on_first(world, tensors, lambda: spilled.update(_spilled(kept, folder, widen=not has_adapter(model))))
-    swaps = {p: nn.Parameter(spilled[name], p.requires_grad) for name, p in model.named_parameters() if name in spilled}
+    widen = not has_adapter(model)
+    kept = ((name, _on_host(tensor, widen=widen)) for name, tensor in tensors if name in wanted)
+    mapped: dict[str, Tensor] = {}
+    read_on_first(world, tensors, lambda: mapped.update(spilled(kept, folder)))
+    swaps = {p: nn.Parameter(mapped[name], p.requires_grad) for name, p in model.named_parameters() if name in mapped}
     with ParameterSlots(model, swaps).filled_with(swaps):
         yield _unwrapped(model)
 
@@ -126,22 +123,8 @@ def _frozen_view(parameter: nn.Parameter) -> nn.Parameter:
     return nn.Parameter(parameter.data, False) if type(parameter) is nn.Parameter else parameter
 
 
-def _spilled(tensors: Iterable[tuple[str, Tensor]], folder: Path, *, widen: bool) -> dict[str, Tensor]:
-    """Write the tensors to a file and only then map it, since a full disk under a mapping kills the process."""
-    folder.mkdir(parents=True, exist_ok=True)
-    places = {}
-    with tempfile.TemporaryFile(dir=folder) as file:
-        for name, tensor in tensors:
-            here = tensor.to("cpu", torch.float32 if widen and tensor.is_floating_point() else tensor.dtype)
-            places[name] = file.tell(), here.dtype, here.shape
-            file.write(here.reshape(-1).view(torch.uint8).numpy().data)
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-        file.flush()
-        memory = mmap.mmap(file.fileno(), 0)
-    return {
-        name: torch.frombuffer(memory, dtype=dtype, count=shape.numel(), offset=offset).view(shape)
-        for name, (offset, dtype, shape) in places.items()
-    }
+def _on_host(tensor: Tensor, *, widen: bool) -> Tensor:
+    return tensor.to("cpu", torch.float32 if widen and tensor.is_floating_point() else tensor.dtype)
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
