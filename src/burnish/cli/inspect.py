@@ -3,9 +3,11 @@
 import dataclasses
 import json
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from burnish.cli.arguments import CommandArguments
@@ -15,7 +17,8 @@ from burnish.cli.method import TrainingCommand
 from burnish.cli.mixture import DatasetMixtureConfig, eval_rows, split_rows
 from burnish.cli.parser import Setting, fill, read_settings, split_known
 from burnish.cli.user_code import AgentArguments
-from burnish.configs.options import option
+from burnish.configs.options import check_values, option
+from burnish.configs.types import PositiveFloat
 from burnish.configs.unknown import did_you_mean
 from burnish.errors import InputError
 from burnish.runtime.logs import log, recording
@@ -33,6 +36,10 @@ class InspectArguments:
     method: str | None = option(None, "Any training command. Unset: the one that the columns and the flags suit.")
     rows: list[int] | None = option(None, "Which rows to show, counting from 0. Unset: three, or all with --json.")
     json: bool = option(False, "Print each sequence as a line of JSON, and the report on stderr.")
+    gpu_memory: PositiveFloat | None = option(None, "Plan memory for a GPU of this many GiB. Unset: for this machine.")
+
+    def __post_init__(self) -> None:
+        check_values(self)
 
 
 def run(name: str, summary: str, words: list[str]) -> None:
@@ -63,6 +70,7 @@ def _inspect(own: InspectArguments, settings: list[Setting]) -> Iterable[str]:
     read = [setting for setting in read if setting not in foreign]
     _, _, model, config, _ = dataclasses.replace(method, extras=()).configure(read)
 
+    from burnish.cli.inspect_memory import memory_plan
     from burnish.cli.samples import show_samples
     from burnish.configs.loading import context_length, load_chat
     from burnish.data import encode_rows
@@ -83,9 +91,12 @@ def _inspect(own: InspectArguments, settings: list[Setting]) -> Iterable[str]:
         encoding = dataclasses.replace(config.make_encode_settings(), stream_rows=None, held_out=True)
         note_overlap(evaluated := encode_rows(held_out, chat, format, encoding), held_out, examples)
         evaluated.report.show("eval_dataset")
+    plan = memory_plan(model, config, examples, settings, own.gpu_memory)
     if own.json:
+        log.info(plan)
         return _json_lines(examples, chosen)
-    return show_samples(examples, chosen, rows, chat, sides=method.sides, whole=own.rows is not None)
+    samples = show_samples(examples, chosen, rows, chat, sides=method.sides, whole=own.rows is not None)
+    return chain(samples, [f"\n{textwrap.fill(plan, 78, subsequent_indent='  ')}\n"])
 
 
 def _with_tools(format: "Format", method: TrainingCommand, settings: list[Setting], config: Any) -> "Format":

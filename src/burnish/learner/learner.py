@@ -2,6 +2,7 @@
 
 import math
 import os
+import weakref
 from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from burnish.distributed.collectives import together
 from burnish.distributed.mesh import Parallel
 from burnish.errors import InputError
-from burnish.learner import gradients, optimizer_step
+from burnish.learner import gradients, offloading, optimizer_step
 from burnish.learner.batch_losses import BatchLoss, BatchRunner
 from burnish.learner.compiling import compile_if_correct
 from burnish.learner.memory import MicroBatchBudget
@@ -116,7 +117,10 @@ class Learner:
         if not policy.weights.masters:
             raise InputError("No parameter of the model is trainable. Load an adapter with is_trainable=True.")
         self.optimizer: torch.optim.Optimizer = torch.optim.AdamW(policy.weights.masters, weight_decay=0, fused=True)
-        self.memory = MicroBatchBudget(policy, workload, options, placement.machine(), self.mesh)
+        self.is_offloaded, learner = False, weakref.proxy(self)  # so that deleting a learner frees its memory at once
+        self.memory = MicroBatchBudget(
+            policy, workload, options, placement.machine(), self.mesh, offload=lambda: learner.offload_optimizer()
+        )
         self._router_weight, self._dropout = _router_weight(policy, router_aux_loss_coef), dropout
         self.attached: dict[str, Policy] = {}
         if options.compiles(self.memory.planner.size.parameters, policy.device.type):
@@ -136,7 +140,12 @@ class Learner:
     def _state_on_device(self) -> int:
         tensors = (local(each) for each in tree_leaves(list(self.optimizer.state.values())) if torch.is_tensor(each))
         here = sum(tensor.nbytes for tensor in tensors if tensor.device == self.policy.device)
-        return max(self.mesh.world.gather(0 if self.memory.plan.offloads_optimizer else here))
+        return max(self.mesh.world.gather(0 if self.is_offloaded else here))
+
+    def offload_optimizer(self) -> None:
+        """Keep the masters and the state of any optimizer in the host's memory from now on. No update changes."""
+        offloading.offload(self.policy, self.optimizer)
+        self.is_offloaded = True
 
     @torch.no_grad()
     def forward(
@@ -173,6 +182,8 @@ class Learner:
 
     def _runner(self) -> MicroBatchRunner:
         reclaim_memory()
+        if self.is_offloaded:  # the optimizer may be a new one, and parameters may have been unfrozen
+            self.offload_optimizer()
         in_step = any(policy.sharded for policy in (self.policy, *self.attached.values()))
         return self._placement.runner_class(
             self.policy, self.policy_of, self.mesh, self.memory, self._router_weight, self._dropout, in_step
@@ -200,7 +211,10 @@ class Learner:
         if not math.isfinite(norm):
             log.warning(f"The gradient norm is {norm}, so this step is skipped. If it recurs, lower the learning rate.")
             return
-        optimizer_step.step(self.optimizer)
+        if self.is_offloaded:
+            offloading.step(self.optimizer, self.policy.device)
+        else:
+            optimizer_step.step(self.optimizer)
         self.policy.weights.refresh()
         self.policy.version += 1
 
@@ -275,7 +289,7 @@ class Learner:
 
     @property
     def storage(self) -> LearnerStorage:
-        return LearnerStorage(self.policy, self.attached, self.optimizer, self.memory)
+        return LearnerStorage(self.policy, self.attached, self.optimizer, self.memory, self.is_offloaded)
 
     def _checked(self, units: Iterable[Unit], head: Head, weights: str = "policy") -> list[Unit]:
         checked, policy = list(units), self.policy_of(weights)

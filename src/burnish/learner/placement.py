@@ -18,7 +18,7 @@ from burnish.model.hub_kernels import asks_for_kernels
 from burnish.model.layouts import LAYOUTS, Layout
 from burnish.model.load import ModelSource, load_model
 from burnish.model.memory.machine import Machine
-from burnish.model.memory.meta import bytes_on, planner_before_loading, size_before_loading
+from burnish.model.memory.meta import bytes_on, must_shard, planner_before_loading, size_before_loading
 from burnish.model.memory.report import require_room
 from burnish.model.memory.workload import MemoryOptions, Workload
 from burnish.model.parallel.gathering import Sharding
@@ -152,17 +152,11 @@ class Placement:
         return MegatronPolicy(model, sharding, **options)
 
     def _must_shard(self, source: ModelSource, trained: bool, loading: dict[str, Any]) -> bool | None:
-        """Tell whether the options, or the model, decide on sharding. None leaves it to the memory."""
-        parallel, world = self.mesh.parallel, self.mesh.world
-        quantized = getattr(source, "is_quantized", False) or asks_to_quantize(loading.get("init_kwargs") or {})
+        options = loading.get("init_kwargs") or {}
+        quantized = getattr(source, "is_quantized", False) or asks_to_quantize(options)
         if quantized and not trained:
             return False
-        if parallel.tensor > 1 or parallel.cpu_offload or parallel.engine == "megatron":
-            return True
-        needs_whole = quantized or asks_for_kernels(loading.get("init_kwargs") or {})
-        if world.size == 1 or parallel.shard is not None or needs_whole:
-            return world.size > 1 and bool(parallel.shard)
-        return None
+        return must_shard(self.mesh.parallel, self.mesh.world.size, needs_whole=quantized or asks_for_kernels(options))
 
     def _plan(
         self,
@@ -176,7 +170,7 @@ class Placement:
     ) -> bool:
         """Refuse a model that cannot fit, before any weight is downloaded, and tell whether it is to be sharded."""
         size, machine, world = size_before_loading(source, self.dtype, **loading), self.machine(), self.mesh.world
-        if None in world.gather(size) or self.mesh.parallel.cpu_offload:  # then the weights are not on the device
+        if None in world.gather(size):
             return bool(shards)
         assert size is not None
         size = size.with_lora() if any_adapter else size if workload.trains else size.frozen()

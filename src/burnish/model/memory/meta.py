@@ -61,6 +61,15 @@ def bytes_on(device: torch.device, source: ModelSource) -> int:
     return sum(p.nbytes for p in source.parameters() if p.device == device) if isinstance(source, nn.Module) else 0
 
 
+def must_shard(parallel: Parallel, num_ranks: int, *, needs_whole: bool) -> bool | None:
+    """Tell whether the options, or a model that `needs_whole` weights, decide on sharding. None leaves it to memory."""
+    if parallel.tensor > 1 or parallel.cpu_offload or parallel.engine == "megatron":
+        return True
+    if num_ranks == 1 or parallel.shard is not None or needs_whole:
+        return num_ranks > 1 and bool(parallel.shard)
+    return None
+
+
 def planner_before_loading(
     size: ModelSize,
     workload: Workload,
@@ -80,6 +89,8 @@ def planner_before_loading(
     if not shards and ((whole := planner(size, workload)).plan().fits or shards is not None):
         return whole
     ranks = num_ranks // parallel.replicas
+    if parallel.cpu_offload:  # then no share of the weights is on the device
+        return planner(replace(size.sharded(ranks), trained=0, frozen_bytes=0), replace(workload, other_bytes=0))
     return planner(size.sharded(ranks), replace(workload, other_bytes=workload.other_bytes / ranks))
 
 

@@ -108,10 +108,10 @@ class Planner:
 
     @cached_property
     def _optimizer_choices(self) -> list[bool]:
-        if self.size.is_sharded or not self.workload.trains:
-            return [False]
         if self.options.optimizer_offloading is not None:
             return [self.options.optimizer_offloading]
+        if self.size.is_sharded or not self.workload.trains:
+            return [False]
         return [False, True] if 0 < self._offloadable <= _HOST_SHARE * self.machine.host else [False]
 
     @cached_property
