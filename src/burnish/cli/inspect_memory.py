@@ -27,7 +27,7 @@ def memory_plan(model: ModelConfig, config: Any, examples: Examples, settings: l
     """Return the plan, or the refusal, for this machine or for GPUs of `gib` on a host with room to offload to."""
     if gib is None:
         device = choose_device("cpu" if config.use_cpu else None)
-        machine, dtype = Machine.present(device), choose_dtype(device, config.bf16)
+        machine, dtype = Machine.present(device), choose_dtype(device, config.bf16, config.fp16)
     else:
         device, machine = torch.device("cuda"), Machine("cuda", max(0, gib * _GIB - _DRIVER_BYTES), host=math.inf)
         dtype = torch.float32 if config.bf16 is False and not config.fp16 else torch.bfloat16  # as large as fp16

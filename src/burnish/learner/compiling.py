@@ -66,7 +66,8 @@ def compiled_kernels(layers: list[nn.Module], device: torch.device) -> Kernels:
     if len(forwards) < len(layers):
         log.info("Layers with an adapter on their experts are not compiled.")
     scorer = torch.compile(score, dynamic=True)
-    if device.type == "cpu":  # where FlexAttention has no backward pass
+    # FlexAttention has no backward pass on a CPU, and Triton uses no tensor cores of cards before Ampere, such as a T4.
+    if device.type == "cpu" or torch.cuda.get_device_capability(device) < (8, 0):
         return Kernels(forwards=forwards, scorer=scorer)
     from burnish.kernels import flex
 

@@ -67,6 +67,7 @@ class Learner:
         trust_remote_code: bool = False,
         device: str | torch.device | None = None,
         bf16: bool | None = None,
+        fp16: bool | None = None,
         dropout: bool = True,
         layout: Layout | None = None,
         micro_batch_tokens: int | None = None,
@@ -83,7 +84,7 @@ class Learner:
         options = MemoryOptions(
             micro_batch_tokens, activation_checkpointing, activation_offloading, optimizer_offloading, compile
         )
-        placement = Placement.choose(device, bf16, parallel)
+        placement = Placement.choose(device, bf16, parallel, fp16)
         workload = with_other_models(workload or Workload(), placement.device, placement.dtype)
         policy = placement.policy(
             model,

@@ -13,6 +13,7 @@ from burnish.model.layers import ActivationSavings
 from burnish.model.memory.activations import Activations
 from burnish.model.memory.machine import Machine
 from burnish.model.memory.planner import Plan, Planner, Splitting
+from burnish.model.memory.report import require_room
 from burnish.model.memory.sizes import ModelSize
 from burnish.model.memory.workload import MemoryOptions, Workload
 from burnish.model.parallel.shards import local
@@ -47,7 +48,9 @@ class MicroBatchBudget:
         trained = max(mesh.world.gather(sum(map(Tensor.numel, here))))
         size = replace(ModelSize.of(policy.model, policy.dtype), trained=trained, is_sharded=policy.sharded)
         activations = Activations.estimate(size, compiled=options.compiles(size.parameters, machine.device_type))
-        self._adopt(Planner(size, activations, workload, options, machine, machine.used, mesh.parallel))
+        planner = Planner(size, activations, workload, options, machine, machine.used, mesh.parallel)
+        require_room(planner, policy.model.name_or_path)  # some models can be sized only once they are loaded
+        self._adopt(planner)
 
     @property
     def budget(self) -> int:

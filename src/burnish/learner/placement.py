@@ -21,6 +21,7 @@ from burnish.model.memory.machine import Machine
 from burnish.model.memory.meta import bytes_on, must_shard, planner_before_loading, size_before_loading
 from burnish.model.memory.report import require_room
 from burnish.model.memory.workload import MemoryOptions, Workload
+from burnish.model.overflow import load_in_range
 from burnish.model.parallel.gathering import Sharding
 from burnish.model.policy import Policy
 from burnish.model.quantized import asks_to_quantize
@@ -36,25 +37,30 @@ class Placement:
     mesh: Mesh
     device: torch.device
     dtype: torch.dtype
+    fp16_asked: bool = False  # otherwise a model that overflows in fp16 gets fp32
     fixed_machine: Machine | None = None  # the memory to plan for, if it is not to be measured each time
 
     @staticmethod
-    def choose(device: str | torch.device | None, bf16: bool | None, parallel: Parallel | None) -> "Placement":
+    def choose(
+        device: str | torch.device | None, bf16: bool | None, parallel: Parallel | None, fp16: bool | None = None
+    ) -> "Placement":
+        if parallel and parallel.engine == "megatron":
+            fp16 = refuse("fp16") if fp16 else False
         prepare_cuda(parallel.engine if parallel else "torch")
         mesh = Mesh(parallel, world()) if parallel else Mesh()  # first, since joining selects this rank's GPU
         place = choose_device(device)
-        kinds, dtypes = zip(*mesh.world.gather((place.type, choose_dtype(place, bf16))), strict=True)
+        kinds, dtypes = zip(*mesh.world.gather((place.type, choose_dtype(place, bf16, fp16))), strict=True)
         if len(set(kinds)) > 1:
             raise InputError(
                 f"Rank {kinds.index('cuda')} has a GPU and rank {kinds.index('cpu')} has none. Give each rank one, or "
                 "set use_cpu."
             )
-        dtype = torch.float32 if torch.float32 in dtypes else dtypes[0]  # ranks exchange tensors of this type
+        dtype = dtypes[0] if len(set(dtypes)) == 1 else torch.float32  # ranks exchange tensors of this type
         if place.type == "cpu":
             keep_freed_memory()
         elif mesh.world.size > 1:
             _require_own_gpu(mesh.world, place)
-        return Placement(mesh, place, dtype)
+        return Placement(mesh, place, dtype, bool(fp16))
 
     def policy(
         self,
@@ -89,15 +95,15 @@ class Placement:
         elif shards:
             from burnish.model.parallel.fsdp import FsdpPolicy  # slow to import
 
-            model = self._load(source, _CPU, trained=trained, mapped=True, **loading)
-            policy = FsdpPolicy(model, sharding, **options)
+            model, dtype = self._load(source, _CPU, tried=pool is not None, trained=trained, mapped=True, **loading)
+            policy = FsdpPolicy(model, replace(sharding, dtype=dtype), **options)
             note = f"The weights are sharded over {world.size // parallel.replicas} ranks."
         else:
-            model = self._load(source, self.device, trained=trained, **loading)
+            model, dtype = self._load(source, self.device, tried=pool is not None, trained=trained, **loading)
             for parameter in model.parameters():  # what was drawn at random may differ between ranks
                 if given or (trained and parameter.requires_grad):
                     world.align(parameter.data)
-            policy = Policy(model, self.dtype, frozen=not trained, **options)
+            policy = Policy(model, dtype, frozen=not trained, **options)
             if parallel.shard and trained:
                 note = "The weights are not sharded, since there is only one process."
         if note and not quiet:
@@ -133,10 +139,19 @@ class Placement:
 
         return MegatronRunner
 
-    def _load(self, source: ModelSource, device: torch.device, **loading: Any) -> Any:
-        model = load_model(source, device, self.dtype, **loading)
-        self.mesh.world.barrier()  # another machine's download may take longer than NCCL would wait
-        return model
+    def _load(
+        self, source: ModelSource, device: torch.device, *, tried: bool = False, **loading: Any
+    ) -> tuple[Any, torch.dtype]:
+        """Return the model, and the dtype that it can compute in. A shared base has been `tried` in it already."""
+
+        def load(dtype: torch.dtype) -> Any:
+            model = load_model(source, device, dtype, **loading)
+            self.mesh.world.barrier()  # another machine's download may take longer than NCCL would wait
+            return model
+
+        if tried:
+            return load(self.dtype), self.dtype
+        return load_in_range(source, load, self.dtype, asked=self.fp16_asked, world=self.mesh.world)
 
     def _on_megatron(
         self, source: ModelSource, sharding: Sharding, loading: dict[str, Any], options: dict[str, Any]
@@ -144,7 +159,7 @@ class Placement:
         require_engine(self.mesh.parallel, self.device)
         if asks_to_quantize(loading.get("init_kwargs") or {}):
             refuse("a quantized model")
-        model = self._load(source, _CPU, trained=not sharding.frozen, mapped=True, **loading)
+        model, _ = self._load(source, _CPU, trained=not sharding.frozen, mapped=True, **loading)
         require_supported(model, self.mesh.parallel)
         with warnings.catch_warnings(action="ignore"):  # it misses Transformer Engine and Apex, which are not used
             from burnish.learner.megatron.policy import MegatronPolicy
@@ -176,12 +191,10 @@ class Placement:
         size = size.with_lora() if any_adapter else size if workload.trains else size.frozen()
         machine = replace(machine, used=machine.used - bytes_on(self.device, source))
         planner = planner_before_loading(size, workload, options, machine, self.mesh.parallel, world.size, shards)
-        require_room(planner, getattr(source, "name_or_path", None) or _name(source))
+        require_room(
+            planner, getattr(source, "name_or_path", "") if isinstance(source, nn.Module) else os.fspath(source)
+        )
         return planner.size.is_sharded
-
-
-def _name(source: ModelSource) -> str:
-    return "The model" if isinstance(source, nn.Module) else os.fspath(source)
 
 
 def _require_own_gpu(ranks: World, device: torch.device) -> None:

@@ -3,7 +3,7 @@
 Everything is stored by parameter name, so any mesh of ranks can load what any other has saved.
 """
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from burnish.learner.optimizer_step import needs_whole_tensors, owned, parameter
 from burnish.learner.sharded_state import StoredState, extract_shards, merge_ranks, store
 from burnish.model.adapter_base import Destination
 from burnish.model.memory.host import view_on_cpu
+from burnish.model.overflow import LossScale
 from burnish.model.parallel.gathering import gathered
 from burnish.model.parallel.shards import local, whole
 from burnish.model.policy import Policy
@@ -76,6 +77,7 @@ class LearnerStorage:
         if optimizer:
             state |= {
                 "version": policy.version,
+                "loss_scale": asdict(policy.weights.loss_scale),
                 "optimizer": _optimizer_state(self.optimizer, policy.model),
                 "snapshots": policy.weights.state_dict(),
                 "attached": {name: other.weights.state_dict() for name, other in self.attached.items()},
@@ -110,6 +112,7 @@ class LearnerStorage:
                 offloading.load_state_dict(self.optimizer, saved, policy.device)
             else:
                 self.optimizer.load_state_dict(saved)
+            policy.weights.loss_scale = LossScale(**state.get("loss_scale", {}))
             policy.weights.load_state_dict(state["snapshots"], stored.read)
             for name, other in self.attached.items():
                 other.weights.load_state_dict(state["attached"].get(name, {}), stored.read)

@@ -18,7 +18,7 @@ from burnish.kernels.selection import PLAIN, Kernels, disagreement, tolerance
 from burnish.kernels.tree import build_tree
 from burnish.model.backbone import backbone_of
 from burnish.model.checks import Capabilities, check_model
-from burnish.model.hardware import free_memory
+from burnish.model.hardware import free_memory, precision_name
 from burnish.model.layers import NO_SAVINGS, ActivationSavings, attached, decoder_layers, recomputed, tower_layers
 from burnish.model.layouts import Inputs, Layout, row_inputs, tree_inputs
 from burnish.model.load import base_model
@@ -96,7 +96,7 @@ class Policy:
     def _announce(self) -> None:
         obstacle = self.capabilities.obstacles.get("tree")
         because = f", because {obstacle}" if obstacle and not self._asked_layout else ""
-        precision = "fp32" if self.dtype == torch.float32 else "bf16 with fp32 masters"
+        precision = precision_name(self.dtype) + ("" if self.dtype == torch.float32 else " with fp32 masters")
         log.info(f"Computing on {self.device} in {precision}. Layout: {_LAYOUT_NOTES[self.layout]}{because}.")
         if not (self.backbone.splits or self.backbone.scalar):
             log.info("This model's head cannot be run apart from it, so the full logits are built.")

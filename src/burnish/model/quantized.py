@@ -74,7 +74,8 @@ def warn_of_slow_products(model: nn.Module, device: torch.device, dtype: torch.d
     """transformers has 4-bit layers multiply in fp32 unless told otherwise, and a GPU is much slower at that."""
     in_fp32 = any(getattr(module, "compute_dtype", None) == torch.float32 for module in model.modules())
     if in_fp32 and device.type == "cuda" and dtype != torch.float32:
-        warn_once('4-bit weights are multiplied in fp32, which is slow. Set bnb_4bit_compute_dtype="bfloat16".')
+        name = str(dtype).removeprefix("torch.")
+        warn_once(f'4-bit weights are multiplied in fp32, which is slow. Set bnb_4bit_compute_dtype="{name}".')
 
 
 def _is_informative(record: logging.LogRecord) -> bool:

@@ -24,6 +24,7 @@ from burnish.data.readers.rows import digest
 from burnish.distributed.world import world
 from burnish.learner import Learner
 from burnish.model.adapter_base import plain_name
+from burnish.model.hardware import precision_name
 from burnish.model.load import active_adapter, has_adapter
 from burnish.model.memory.report import describe_plan
 from burnish.rollouts.rewards import Rewards
@@ -91,6 +92,8 @@ def describe_run(method: Method[Any], split: Split, models: Models, first_digest
     options = {name: value for name, value in redacted(args).items() if _is_learned_from(args, name)}
     options["model_init_kwargs"] = redacted(load_options(args)[0])
     options["num_processes"] = world().size
+    options.pop("fp16", None)  # older checkpoints have False for what is now unset, and the precision says more
+    options["precision"] = precision_name(models.learner.policy.dtype)
     options |= redacted({"model": model.name_or_path, "rewards": rewards.names if rewards else None})
     options["peft_config"] = adapter = redacted(getattr(model, "active_peft_config", None)) or {}
     for name in ("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version"):

@@ -64,6 +64,7 @@ def load_learner(
         trust_remote_code=trust_remote_code,
         device="cpu" if args.use_cpu else None,
         bf16=args.bf16,
+        fp16=args.fp16,
         dropout=dropout,
         layout=cast(Layout | None, args.layout),
         router_aux_loss_coef=args.router_aux_loss_coef,
@@ -95,7 +96,8 @@ def set_rewards(rollouts: Rollouts, args: BaseConfig, reward_funcs: Any, tokeniz
     """Give `rollouts` its reward functions, loading any reward models among them."""
     options, trust_remote_code = load_options(args)
     hub = portable(pick_hub_options(options)) | {"trust_remote_code": trust_remote_code}
-    rollouts.set_rewards(reward_funcs, tokenizers, args.reward_weights, use_cpu=args.use_cpu, bf16=args.bf16, **hub)
+    hardware = {"use_cpu": args.use_cpu, "bf16": args.bf16, "fp16": args.fp16}
+    rollouts.set_rewards(reward_funcs, tokenizers, args.reward_weights, **hardware, **hub)
 
 
 def check_fit(split: Split, learner: Learner, args: BaseConfig) -> None:
