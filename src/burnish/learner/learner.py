@@ -126,7 +126,7 @@ class Learner:
         self.attached: dict[str, Policy] = {}
         if options.compiles(self.memory.planner.size.parameters, policy.device.type):
             compile_if_correct(policy, self.mesh, dropout=dropout, router_loss=bool(self._router_weight))
-        self.memory.measure_activations()
+        self.memory.measure_activations(dropout=dropout, router_loss=bool(self._router_weight))
 
     def plan_memory(self, workload: Workload) -> None:
         """Plan again for this work, with the memory that is free now that the other models are loaded."""

@@ -20,6 +20,7 @@ from burnish.model.parallel.shards import local
 from burnish.model.policy import Policy
 from burnish.objectives.loss import Head
 from burnish.runtime.logs import warn_once
+from burnish.runtime.randomness import preserve_rng
 from burnish.runtime.serialization import State
 from burnish.sequence import Sequence
 
@@ -71,10 +72,10 @@ class MicroBatchBudget:
         savings = self.planner.savings(tokens, self.plan.splitting, self.plan.offloads_optimizer)
         return savings if torch.is_grad_enabled() else ActivationSavings(mlp_tile=savings.mlp_tile)
 
-    def measure_activations(self) -> None:
+    def measure_activations(self, *, dropout: bool, router_loss: bool) -> None:
         """Plan again, with what the model's layers keep in a trial pass in place of the estimate."""
         policy, size = self._policy, self.planner.size
-        total = max(self._mesh.world.gather(policy.bytes_per_token or _bytes_per_token(policy)))
+        total = max(self._mesh.world.gather(policy.bytes_per_token or _bytes_per_token(policy, dropout, router_loss)))
         estimate = Activations.estimate(size, compiled=bool(policy.kernels.forwards))
         self._adopt(replace(self.planner, activations=estimate.measured(total, size.num_layers)))
 
@@ -127,7 +128,7 @@ class MicroBatchBudget:
         return replace(same, spare=saved["spare_memory"]["policy"], idle=saved.get("idle_memory", same.idle))
 
 
-def _bytes_per_token(policy: Policy) -> float:
+def _bytes_per_token(policy: Policy, dropout: bool, router_loss: bool) -> float:
     """Measure what a short forward pass keeps for the backward pass, leaving out the weights."""
     kept: dict[StorageWeakRef, int] = {}
 
@@ -138,8 +139,9 @@ def _bytes_per_token(policy: Policy) -> float:
 
     length = min(_PROBE_TOKENS, policy.max_positions or _PROBE_TOKENS)
     probe = Sequence(np.ones(length, dtype=np.int64), np.array([length - 1]), np.array([0]))
-    with policy.running(), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: _):
-        policy.score([probe], Head())
+    hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda _: _)
+    with preserve_rng(policy.device), policy.running(dropout=dropout), torch.enable_grad(), hooks:
+        policy.score([probe], Head(entropy=True), router_loss=router_loss)
         for parameter in policy.model.parameters():
             kept.pop(StorageWeakRef(local(parameter).untyped_storage()), None)
     return sum(kept.values()) / (length if policy.layout == "rows" else policy.kernels.length(length))

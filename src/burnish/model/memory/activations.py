@@ -1,51 +1,59 @@
-"""Estimates the activations of a pass, in bytes for each token, from the widths of a model's layers."""
+"""Estimates the activations of a pass from the widths of a model's layers.
+
+The formulas are those of a layer like Llama's. tests/cuda_paths/test_memory.py compares them with torch's allocator.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Self
 
-from burnish.model.memory.sizes import LORA_RANK, ModelSize
+from burnish.model.memory.sizes import ModelSize
+
+_TABLES = 300  # numbers for each token, in the rotary tables, the ids and an adapter's ranks
 
 
 @dataclass(frozen=True)
 class Activations:
+    """In bytes for each token. Pairs are for a pass whose MLPs and norms run whole, and for one in tiles."""
+
     inputs: float  # of a layer, which is all that one keeps if it is recomputed
-    kept: float  # by one layer for its backward pass
-    outside: float  # held beside the layers for the whole pass
-    working: float  # beyond `kept`, while one layer runs backward
-    tiled: float  # in place of `kept` and `working`, for a recomputed layer whose MLP runs in tiles
-    tile: float  # for each token of that tile
-    forward: float  # at the peak of a pass without gradients
+    kept: float  # by a layer that is not
+    backward: float  # that such a layer adds in its backward pass
+    recomputed: tuple[float, float]  # at the peak of a recomputed layer's backward pass
+    tile: float  # for each token of one tile
+    beside_head: tuple[float, float]  # held by the final norm and the head
+    final_norm: tuple[float, float]  # at the peak of its backward pass
+    forward: tuple[float, float]  # at the peak of a pass without gradients
 
     @classmethod
     def estimate(cls, size: ModelSize, *, compiled: bool) -> Self:
-        """The formulas are those of a layer like Llama's, and tests/cuda_paths compares them with the allocator."""
-        s, widths = size.itemsize, size.widths
-        hidden, queries, keys, inner = widths.hidden, widths.queries, widths.keys, widths.inner
+        widths, item = size.widths, size.itemsize
+        hidden, queries, keys, inner = (item * n for n in (widths.hidden, widths.queries, widths.keys, widths.inner))
+        norm = 4 / item + size.trains_layers  # it keeps its input in fp32, and for its weight's gradient one more
         normed = (queries + keys) * size.has_head_norms
         if compiled:
-            attention = s * (2 * hidden + 2 * queries + 2 * keys + normed)
-            mlp = s * (2 * hidden + 3 * inner)
+            kept: float = 4 * hidden + 2 * queries + 2 * keys + normed + 3 * inner
         else:
-            norm = 4 + s * size.trains_layers  # it computes in fp32
-            attention = norm * (hidden + normed) + s * (hidden + 3 * queries + 2 * keys)
-            mlp = norm * hidden + s * (hidden + 4 * inner)
-        mlp += s * 3 * hidden * widths.experts + s * 7 * LORA_RANK * (not size.trains_layers)
+            kept = (2 * norm + 2) * hidden + 3 * queries + 2 * keys + norm * normed + 4 * inner
+        kept += 3 * hidden * widths.experts
+        if size.has_adapter_dropout:  # each adapted module keeps an input of its own, and a mask
+            kept += 3 * hidden + (5 * hidden + queries + inner) / item
+        tables = item * _TABLES
         return cls(
-            inputs=s * hidden,
-            kept=attention + mlp,
-            outside=(4 + 3 * s) * hidden,
-            working=s * (2 * inner + 2 * hidden),
-            tiled=2 * attention,
-            tile=mlp + s * 2 * inner,
-            forward=s * (3 * inner + 4 * hidden),
+            inputs=hidden,
+            kept=kept,
+            backward=4 * inner + hidden if compiled else 4 * hidden,
+            recomputed=(
+                tables + kept + (5 if compiled else 2) * inner + 2 * hidden,
+                tables + 4 * hidden + (8 if compiled else 9) * queries + 5 * keys,
+            ),
+            tile=6 * inner + 4 * hidden,
+            beside_head=(tables + (norm + 2) * hidden, tables + 3 * hidden),
+            final_norm=(12 * hidden, 3 * hidden),
+            forward=(4 * inner + 4 * hidden, 4 * hidden + 4 * queries + 2 * keys),
         )
 
     def measured(self, total: float, num_layers: int) -> Self:
-        """Return these with what all layers were seen to keep, which also holds for layers of other kinds."""
-        kept = max(total - self.outside, self.inputs * num_layers) / max(num_layers, 1)
-        return replace(self, kept=kept, tiled=self.tiled + max(kept - self.kept, 0))
-
-
-def logit_bytes(itemsize: int, compares_distributions: bool) -> float:
-    """Return what the head takes at its peak, for each logit of a chunk."""
-    return 28 if compares_distributions else 14
+        """Return these with the `total` that a pass was seen to keep, which also holds for layers of other kinds."""
+        kept = max((total - self.beside_head[0] + self.inputs) / max(num_layers, 1), self.inputs)
+        whole, tiled = self.recomputed
+        return replace(self, kept=kept, recomputed=(whole + kept - self.kept, tiled + max(kept - self.kept, 0) / 2))

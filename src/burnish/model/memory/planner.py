@@ -11,7 +11,7 @@ from functools import cached_property
 
 from burnish.distributed.mesh import Parallel
 from burnish.model.layers import ActivationSavings
-from burnish.model.memory.activations import Activations, logit_bytes
+from burnish.model.memory.activations import Activations
 from burnish.model.memory.limits import DEVICES, FEWEST_TOKENS, PREFIXES, can_merge_adapters, largest_cache, usual_cache
 from burnish.model.memory.machine import Machine
 from burnish.model.memory.sizes import ModelSize
@@ -19,6 +19,7 @@ from burnish.model.memory.workload import MemoryOptions, Workload
 
 _HOST_SHARE = 0.9  # of the host's free memory that may be pinned
 _DEFERRED_SHARE = 0.25  # of the spare memory that a sharded model's whole gradients may take
+_LOGIT_BYTES, _DIVERGENCE_BYTES = 12, 32  # for each logit at the head's peak, and the same beside a teacher's
 _RETRY_SHARE = 0.75  # of the activations for which memory ran out
 _MOST_TOKENS = 2**24
 
@@ -260,28 +261,30 @@ class Planner:
     def _pass_peak(self, tokens: int, rows: int, savings: ActivationSavings) -> float:
         """Return the most that gradients and activations take at any moment of a micro-batch."""
         size, each, work = self.size, self.activations, self.workload
-        logits = min(rows, math.ceil(tokens * work.target_share)) * size.vocab_size
-        head = logits * logit_bytes(size.itemsize, work.compares_distributions)
+        tiled = savings.mlp_tile > 0
+        logit = _DIVERGENCE_BYTES if work.compares_distributions else _LOGIT_BYTES
+        head = min(rows, math.ceil(tokens * work.target_share)) * size.vocab_size * logit
         if not work.trains:
-            return max(tokens * each.forward, head)
-        inputs = 0 if savings.offloaded else savings.recomputed * each.inputs
-        beside = tokens * (each.outside + inputs)
-        kept = beside + tokens * (size.num_layers - savings.recomputed) * each.kept
-        table = size.itemsize * size.table * size.trains_embeddings  # its gradient, before that is added in fp32
-        unpacked = size.itemsize * size.largest_linear * bool(size.bits or size.trains_layers)
-        if savings.mlp_tile:
-            layer = tokens * each.tiled + min(tokens, savings.mlp_tile) * each.tile + unpacked
-        else:
-            layer = tokens * (each.kept + each.working) + unpacked
+            return max(tokens * each.forward[tiled], head)
+        inputs = 0 if savings.offloaded else tokens * savings.recomputed * each.inputs
+        kept = inputs + tokens * (size.num_layers - savings.recomputed) * each.kept
+        # A weight's gradient exists in the dtype of computing before it is added, as does a 4-bit weight in use.
+        table = size.itemsize * size.table * size.trains_embeddings
+        matrix = size.itemsize * size.largest_linear * bool(size.bits or size.trains_layers)
+        matrix += 12 * size.largest_linear * (tiled and size.trains_layers)  # the tiles' sums
+        tied = table * size.is_tied  # the head's part waits for the embeddings'
         # The first micro-batch of a step gains its gradients only as it frees its activations.
         earlier = self._gradients if work.step_tokens > tokens else 0
-        tied = table * size.is_tied  # the head's part waits for the embeddings'
-        return max(
-            earlier + kept + head + 2 * table,
-            earlier + kept + tied + tokens * each.working + unpacked,
-            self._gradients + tied + beside + layer - tokens * inputs * (not earlier) * (1 - 1 / size.num_layers),
+        moments = [
+            earlier + kept + tokens * each.beside_head[tiled] + table + max(head, 2 * table),
+            earlier + kept + tied + tokens * max(each.final_norm[tiled], each.backward * (inputs < kept)) + matrix,
             self._gradients + tied + table + tokens * each.inputs,
-        )
+        ]
+        if savings.recomputed:
+            layer = max(tokens * each.recomputed[tiled], min(tokens, savings.mlp_tile) * each.tile) + matrix
+            above = 1 - savings.recomputed / size.num_layers
+            moments += [max(earlier, above * self._gradients) + tied + inputs + layer, self._gradients + tied + layer]
+        return max(moments)
 
     def _sampling_peak(self, free: float, spare: float) -> tuple[float, float]:
         """Return the size of the sampler's cache, and the peak of sampling with it."""
@@ -292,7 +295,7 @@ class Planner:
         rows = min(work.sampled_rows, device.engine.max_rows)
         cache = max(0.0, min(rows * work.cached_tokens * self.size.cache_bytes_per_token, limit))
         logits = rows * self.size.vocab_size * (4 + self.size.itemsize)
-        prefill = min(work.longest * rows, device.engine.prefill_tokens) * self.activations.forward
+        prefill = min(work.longest * rows, device.engine.prefill_tokens) * self.activations.forward[0]
         return cache, cache + max(logits, prefill)
 
 

@@ -42,8 +42,8 @@ def require_room(planner: Planner, name: str) -> None:
     if machine.device_type == "cuda" and not size.bits and not size.is_sharded:
         remedy += " Several GPUs would share the weights: start a process for each, with --num_processes or torchrun."
     raise InputError(
-        f"{name or 'The model'} does not fit in memory. {what} takes at least {_gib(least)}, and {device} has {_gib(capacity)}."
-        + (remedy or " Use a smaller model, or more memory.")
+        f"{name or 'The model'} does not fit in memory. {what} takes at least {_gib(least)}, and {device} has "
+        f"{_gib(capacity)}.{remedy or ' Use a smaller model, or more memory.'}"
     )
 
 

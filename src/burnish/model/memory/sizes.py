@@ -59,6 +59,7 @@ class ModelSize:
     trains_embeddings: bool
     is_tied: bool
     has_head_norms: bool  # whether attention normalises its queries and keys
+    has_adapter_dropout: bool
     bits: int | None = None  # of the linear modules' weights, if they are quantized
     is_sharded: bool = False
 
@@ -92,6 +93,9 @@ class ModelSize:
             trains_embeddings=table.requires_grad,
             is_tied=getattr(head, "weight", None) is table,
             has_head_norms=any(p.ndim == 1 and len(p) < widths.hidden / 2 for m in layers[:1] for p in m.parameters()),
+            has_adapter_dropout=any(
+                ".lora_dropout." in name and getattr(m, "p", 0) for name, m in model.named_modules()
+            ),
             bits=round(8 * sum(parameter.nbytes for parameter in packed) / linear) if packed and linear else None,
             is_sharded=any(local(parameter) is not parameter for parameter in plain),
         )
