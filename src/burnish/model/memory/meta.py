@@ -40,7 +40,7 @@ def size_before_loading(
             return size if peft_config is None or has_adapter(source) else size.frozen()
         options = {"trust_remote_code": trust_remote_code, **(init_kwargs or {})}
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
-            return _from_config(os.fspath(source), dtype, peft_config, scalar_head, options)
+            return _size_by_config(os.fspath(source), dtype, peft_config, scalar_head, options)
     except Exception as error:  # models and adapters that were not written for the meta device fail in any way
         log.debug("The model's memory cannot be planned before it is loaded: %r", error)
         return None
@@ -94,7 +94,7 @@ def planner_before_loading(
     return planner(size.sharded(ranks), replace(workload, other_bytes=workload.other_bytes / ranks))
 
 
-def _from_config(
+def _size_by_config(
     name: str, dtype: torch.dtype, peft_config: Any, scalar_head: bool, options: dict[str, Any]
 ) -> ModelSize:
     hub, trust = pick_hub_options(options), {"trust_remote_code": options["trust_remote_code"]}
