@@ -14,7 +14,7 @@ from pathlib import Path
 from gpu_cases.record import Record
 from gpu_cases.runner import ROOT, describe_machine, run_stage
 
-STAGES = {1: "correctness", 2: "sampling", 3: "steps", 5: "optional"}
+STAGES = {1: "correctness", 2: "sampling", 3: "steps", 4: "memory", 5: "optional"}
 # Everything runs without a network, and leaves no prepared data behind.
 SETTINGS = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "BURNISH_CACHE": "off"}
 

@@ -28,6 +28,7 @@ def _shape(hidden, inner, layers, heads, kv_heads, head_dim, vocabulary, **more)
 PUBLISHED = {
     "smollm2-135m": ("llama", _shape(576, 1536, 30, 9, 3, 64, 49152)),
     "qwen3-0.6b": ("qwen3", _shape(1024, 3072, 28, 16, 8, 128, 151936)),
+    "qwen3-1.7b": ("qwen3", _shape(2048, 6144, 28, 16, 8, 128, 151936)),
     "qwen3-4b": ("qwen3", _shape(2560, 9728, 36, 32, 8, 128, 151936)),
     "qwen3-8b": ("qwen3", _shape(4096, 12288, 36, 32, 8, 128, 151936, tie_word_embeddings=False)),
     "qwen3-moe": ("qwen3_moe", _shape(2048, 6144, 2, 32, 4, 128, 151936, num_experts=128, moe_intermediate_size=768)),
@@ -62,6 +63,36 @@ def random_model(architecture, *, small=False, **changes):
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+
+
+def published_config(name, **changes):
+    architecture, sizes = PUBLISHED[name]
+    return transformers.AutoConfig.for_model(architecture, **sizes | changes)
+
+
+def shaped_model(name, dtype=torch.float32, device="cuda", **changes):
+    """`changes` go to the config, as in `num_hidden_layers=1`."""
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(published_config(name, **changes), dtype=dtype)
+
+
+def in_four_bits(name, dtype, **changes):
+    """As transformers leaves a model under `load_in_4bit`, with NF4 and nested quantization."""
+    from bitsandbytes.nn import Linear4bit, Params4bit  # its import starts CUDA
+
+    model, packed = shaped_model(name, dtype, "meta", **changes), {}
+    layers = model.model.layers
+    for path, linear in list(layers.named_modules()):
+        if isinstance(linear, torch.nn.Linear):
+            layer = packed[path] = Linear4bit(linear.in_features, linear.out_features, False, dtype, device="meta")
+            weight = torch.empty_like(linear.weight, device="cuda").normal_(std=0.02)
+            layer.weight = Params4bit(weight, requires_grad=False, quant_type="nf4", module=layer).to("cuda")
+            layers.set_submodule(path, torch.nn.Identity())
+    model.to_empty(device="cuda").init_weights()
+    for path, layer in packed.items():
+        layers.set_submodule(path, layer)
+    model.is_quantized = model.is_loaded_in_4bit = True
+    return model
 
 
 def word_tokenizer(size):

@@ -134,7 +134,7 @@ def test_the_lines_are_what_the_trainer_gives_the_learner(inspect, tokenizer, mo
 def test_spans_are_legible_without_colour(inspect):
     out, _ = inspect([{"messages": [{"role": "system", "content": "Add."}, *CHAT]}], "--assistant_only_loss")
     assert out.startswith("Kept 1 of 1 rows")
-    assert out.partition("\nMemory plan")[0].splitlines()[-14:] == [
+    assert out.splitlines()[-14:] == [
         "line 1 of rows.jsonl: 38 tokens, 4 trained",
         r" prompt | <|im_start|>system\n",
         r" prompt | Add.<|im_end|>\n",

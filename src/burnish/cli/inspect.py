@@ -70,7 +70,6 @@ def _inspect(own: InspectArguments, settings: list[Setting]) -> Iterable[str]:
     read = [setting for setting in read if setting not in foreign]
     _, _, model, config, _ = dataclasses.replace(method, extras=()).configure(read)
 
-    from burnish.cli.inspect_memory import memory_plan
     from burnish.cli.samples import show_samples
     from burnish.configs.loading import context_length, load_chat
     from burnish.data import encode_rows
@@ -91,12 +90,17 @@ def _inspect(own: InspectArguments, settings: list[Setting]) -> Iterable[str]:
         encoding = dataclasses.replace(config.make_encode_settings(), stream_rows=None, held_out=True)
         note_overlap(evaluated := encode_rows(held_out, chat, format, encoding), held_out, examples)
         evaluated.report.show("eval_dataset")
-    plan = memory_plan(model, config, examples, settings, own.gpu_memory)
+    plan = ""
+    if own.gpu_memory or not own.json:  # tokens alone need none of the code of models, which is slow to import
+        from burnish.cli.inspect_memory import memory_plan
+
+        plan = memory_plan(model, config, examples, settings, own.gpu_memory)
     if own.json:
-        log.info(plan)
+        if plan:
+            log.info(plan)
         return _json_lines(examples, chosen)
     samples = show_samples(examples, chosen, rows, chat, sides=method.sides, whole=own.rows is not None)
-    return chain(samples, [f"\n{textwrap.fill(plan, 78, subsequent_indent='  ')}\n"])
+    return chain(samples, [f"\n{textwrap.fill(plan, 78, subsequent_indent='  ')}\n"] * bool(plan))
 
 
 def _with_tools(format: "Format", method: TrainingCommand, settings: list[Setting], config: Any) -> "Format":

@@ -18,6 +18,7 @@ from burnish.model.hardware import choose_device, choose_dtype
 from burnish.model.memory.machine import Machine
 from burnish.model.memory.meta import must_shard, planner_before_loading, size_before_loading, with_other_models
 from burnish.model.memory.report import describe_plan, require_room
+from burnish.runtime.logs import log
 
 _GIB = 2**30
 _DRIVER_BYTES = 0.5 * _GIB  # of a card's memory, which CUDA itself takes
@@ -41,7 +42,8 @@ def memory_plan(model: ModelConfig, config: Any, examples: Examples, settings: l
         scalar_head=isinstance(config, RewardConfig),
     )
     if size is None:
-        return "There is no memory plan, since the model cannot be built from its config alone."
+        log.info("There is no memory plan, since the model cannot be built from its config alone.")
+        return ""
     launch, rewards = fill(kinds := [LaunchArguments, RewardArguments], split_known(kinds, settings)[0])
     given = {"reward": rewards.reward_model_name_or_path} if rewards.reward_model_name_or_path else {}
     workload = with_other_models(describe_workload(config, examples, given, trains=True), device, dtype)
