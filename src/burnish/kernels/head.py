@@ -102,7 +102,8 @@ def score_in_chunks(
 
     cuts = list(range(len(targets) % rows or rows, len(targets), rows))
     spans = [slice(*ends) for ends in pairwise([0, *cuts, len(targets)])]
-    *earlier, last = zip(hidden.tensor_split(cuts), spans, strict=True)
+    # One split for all chunks: the backward pass of a slice each would fill [N, H] each time.
+    *earlier, last = zip(hidden.split([span.stop - span.start for span in spans]), spans, strict=True)
     run = partial(checkpoint, chunk, use_reentrant=False) if torch.is_grad_enabled() else chunk
     return Scores.concatenate([*starmap(run, earlier), chunk(*last)])
 

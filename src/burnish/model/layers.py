@@ -11,6 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from burnish.kernels.selection import Forwards
+from burnish.model.hooks import all_modules
+from burnish.model.memory.layer_inputs import OffloadedInputs
+from burnish.model.memory.tiling import TiledForward
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class ActivationSavings:
 
     recomputed: int = 0  # this many of the first layers keep only their inputs
     offloaded: bool = False  # whether those inputs wait in the host's memory
-    mlp_tile: int = 0  # the tokens that an MLP takes at a time, or 0 for all
+    mlp_tile: int = 0  # the most tokens that an MLP or an uncompiled norm takes at a time, or 0 for all
 
 
 NO_SAVINGS = ActivationSavings()
@@ -35,14 +38,35 @@ def tower_layers(model: Any) -> list[nn.Module]:
     return [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer) and m not in inside]
 
 
-def recomputed(layers: list[nn.Module], context: Callable[[], AbstractContextManager[None]]) -> Forwards:
+def recomputed(
+    layers: list[nn.Module], context: Callable[[], AbstractContextManager[None]], *, offloaded: bool = False
+) -> Forwards:
     """Return forwards that keep only their inputs, for those layers that lack one.
 
-    They run again in the backward pass, inside what `context` returned as they first ran.
+    They run again in the backward pass with the same tiles, inside what `context` returned as they first ran.
     """
-    run = partial(checkpoint, use_reentrant=False, context_fn=lambda: (nullcontext(), context()))
-    plain = [layer for layer in layers if getattr(layer.forward, "func", None) is not checkpoint]
-    return {layer: partial(run, layer.forward) for layer in plain}
+    inputs = OffloadedInputs() if offloaded else None
+    plain = [layer for layer in layers if not isinstance(layer.forward, _RecomputedForward)]
+    return {layer: _RecomputedForward(layer, context, inputs) for layer in plain}
+
+
+class _RecomputedForward:
+    def __init__(
+        self, layer: nn.Module, context: Callable[[], AbstractContextManager[None]], inputs: OffloadedInputs | None
+    ) -> None:
+        self._layer, self._forward, self._context, self._inputs = layer, layer.forward, context, inputs
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        tiled = {m: m.forward for m in all_modules(self._layer) if isinstance(m.forward, TiledForward)}
+        again = _both(self._context(), attached("forward", tiled))
+        run = partial(checkpoint, self._forward, use_reentrant=False, context_fn=lambda: (nullcontext(), again))
+        return run(*args, **kwargs) if self._inputs is None else self._inputs.run(run, *args, **kwargs)
+
+
+@contextmanager
+def _both(outer: AbstractContextManager[None], inner: AbstractContextManager[None]) -> Iterator[None]:
+    with outer, inner:
+        yield
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 import numpy as np
@@ -14,16 +14,19 @@ from torch import Tensor, nn
 from burnish.errors import InputError
 from burnish.kernels.attention import present_attention, routed
 from burnish.kernels.head import TeacherStates, score_in_chunks
-from burnish.kernels.selection import PLAIN, Kernels, disagreement, tolerance
+from burnish.kernels.selection import PLAIN, Forwards, Kernels, disagreement, tolerance
 from burnish.kernels.tree import build_tree
 from burnish.model.backbone import backbone_of
 from burnish.model.checks import Capabilities, check_model
 from burnish.model.hardware import free_memory, precision_name
+from burnish.model.hooks import all_modules, hooked_modules
 from burnish.model.layers import NO_SAVINGS, ActivationSavings, attached, decoder_layers, recomputed, tower_layers
 from burnish.model.layouts import Inputs, Layout, row_inputs, tree_inputs
 from burnish.model.load import base_model
 from burnish.model.media import VisionInputs, footprint, identity
 from burnish.model.memory.limits import head_rows
+from burnish.model.memory.tiling import TiledForward
+from burnish.model.memory.tokenwise import tokenwise_modules
 from burnish.model.rope import RopeScaling, stated_threshold
 from burnish.model.weights import Weights
 from burnish.objectives.loss import Head, Scores, upload
@@ -77,6 +80,7 @@ class Policy:
         self.spare_memory = free_memory(self.device)  # for a sampler, until a learner plans otherwise
         self.layers = decoder_layers(base_model(model))
         self._towers = tower_layers(base_model(model))
+        self._tokenwise = cache(partial(tokenwise_modules, base_model(model)))
         self.vision = VisionInputs(model, dtype, self.device)
         self.max_positions = _position_limit(model)
         self.rope = RopeScaling(model)
@@ -140,10 +144,29 @@ class Policy:
         """Give the model the attention that the layout needs, inside `running` with its own."""
         return nullcontext() if self.layout == "rows" else routed(self.model)
 
-    def saving(self, savings: ActivationSavings) -> AbstractContextManager[None]:
-        """Have the first layers, and any vision tower, keep no activations, and run again with the same attention."""
-        layers = self.layers[: savings.recomputed] + (self._towers if savings.recomputed else [])
-        return attached("forward", recomputed(layers, partial(present_attention, self.model)))
+    @property
+    def mlps(self) -> list[nn.Module]:
+        """The layers' MLPs that can run in tiles. The first to ask pays for a trial on a small copy of the model."""
+        return self._tokenwise().mlps
+
+    @contextmanager
+    def saving(self, savings: ActivationSavings) -> Iterator[None]:
+        """Apply `savings` to the passes within this. A vision tower is recomputed if any layer is."""
+        layers = (self._towers if savings.recomputed else []) + self.layers[: savings.recomputed]
+        forwards = recomputed(layers, partial(present_attention, self.model), offloaded=savings.offloaded)
+        with attached("forward", forwards), attached("forward", self._tiled(savings.mlp_tile)):
+            yield
+
+    def _tiled(self, tokens: int) -> Forwards:
+        """Return tiled forwards for the MLPs, and for the norms, whose fp32 copies only a compiled layer avoids."""
+        if not tokens:
+            return {}
+        found, numbers = self._tokenwise(), tokens * self.model.config.get_text_config().hidden_size
+        compiled = {module for layer in self.kernels.forwards for module in all_modules(layer)}
+        modules = found.mlps + [norm for norm in found.norms if norm not in compiled]
+        # A program's hook on a part of one would see tiles, and could keep no gradient through them.
+        unhooked = [module for module in modules if hooked_modules(module).keys() <= {""}]
+        return {module: TiledForward(module, numbers, compiled=module in compiled) for module in unhooked}
 
     def score(
         self,
@@ -184,10 +207,10 @@ class Policy:
         value.backward()
 
     @torch.no_grad()
-    def teacher_states(self, sequences: list[Sequence]) -> TeacherStates:
+    def teacher_states(self, sequences: list[Sequence], savings: ActivationSavings = NO_SAVINGS) -> TeacherStates:
         """Compute the hidden states at the scored positions, for a student's forward pass to be compared with."""
         with self.running():
-            return TeacherStates(self.scored_hidden(sequences), self.teacher_head())
+            return TeacherStates(self.scored_hidden(sequences, savings), self.teacher_head())
 
     def teacher_head(self) -> Callable[[Tensor], Tensor]:
         """Return the head with the present weights, for use while the model computes with others."""
@@ -198,8 +221,8 @@ class Policy:
 
         return project
 
-    def scored_hidden(self, sequences: list[Sequence]) -> Tensor:
-        hidden, nodes, _, _ = self.hidden_states(sequences)
+    def scored_hidden(self, sequences: list[Sequence], savings: ActivationSavings = NO_SAVINGS) -> Tensor:
+        hidden, nodes, _, _ = self.hidden_states(sequences, savings)
         return hidden.index_select(0, upload(nodes, self.device))
 
     def hidden_states(
