@@ -55,13 +55,16 @@ def score(
     """
     logits = _tempered(project(hidden), head)
     logprobs = logits.log_softmax(-1)
+    correct = (logits.argmax(-1) == targets).float() if head.correct else None
+    mean_logit = logits.detach().mean(-1) if head.mean_logit else None
+    del logits  # as large as the logprobs
     fixed = logprobs.detach()
     top_logprobs, top_tokens = fixed.topk(min(head.top_k, fixed.shape[-1])) if head.top_k else (None, None)
     divergence = None
     if head.divergence is not None and teacher_logits is not None:
         divergence = head.divergence(logprobs, _tempered(teacher_logits, head).log_softmax(-1))
-    own = logprobs.gather(-1, targets[:, None])
-    listed = None if candidates is None else logprobs.gather(-1, candidates)
+    own = _picked(logprobs, targets[:, None])
+    listed = None if candidates is None else _picked(logprobs, candidates)
     if head.within_candidates:
         assert candidates is not None and listed is not None
         others = listed.masked_fill(candidates == targets[:, None], -torch.inf)
@@ -69,8 +72,8 @@ def score(
     return Scores(
         logprobs=own[:, 0],
         entropy=_entropy(logprobs, head),
-        correct=(logits.argmax(-1) == targets).float() if head.correct else None,
-        mean_logit=logits.detach().mean(-1) if head.mean_logit else None,
+        correct=correct,
+        mean_logit=mean_logit,
         collision=(2 * fixed).logsumexp(-1) if head.collision else None,
         top_tokens=top_tokens,
         top_logprobs=top_logprobs,
@@ -106,6 +109,12 @@ def score_in_chunks(
     *earlier, last = zip(hidden.split([span.stop - span.start for span in spans]), spans, strict=True)
     run = partial(checkpoint, chunk, use_reentrant=False) if torch.is_grad_enabled() else chunk
     return Scores.concatenate([*starmap(run, earlier), chunk(*last)])
+
+
+def _picked(logprobs: Tensor, tokens: Tensor) -> Tensor:
+    """[N, V] and [N, K] -> [N, K]. `gather` saves its input, so a loss that never read this would keep every chunk."""
+    starts = torch.arange(len(logprobs), device=tokens.device)[:, None] * logprobs.shape[1]
+    return logprobs.flatten().index_select(0, (starts + tokens).flatten()).view(tokens.shape)
 
 
 def _tempered(logits: Tensor, head: Head) -> Tensor:
