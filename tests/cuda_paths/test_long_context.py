@@ -23,13 +23,14 @@ def test_8b_trains_with_qlora_on_49152_tokens(compile):
     for _ in range(2):
         learner.forward_backward(chats(1, 16, 49152 - 16), CrossEntropy())
         learner.optim_step(learning_rate=1e-5)
-    print(torch.cuda.max_memory_allocated() / GIB, torch.cuda.max_memory_reserved() / GIB, torch.cuda.memory_stats()["num_alloc_retries"])
     assert torch.cuda.memory_stats()["num_ooms"] == 0
     assert torch.cuda.max_memory_allocated() < torch.cuda.mem_get_info()[1] - GIB
 
 
 def test_offloading_pins_only_the_inputs_and_never_waits():
-    learner = Learner(shaped_model("qwen3-0.6b", num_hidden_layers=3, vocab_size=1024), peft_config=lora(), compile=False)
+    learner = Learner(
+        shaped_model("qwen3-0.6b", num_hidden_layers=3, vocab_size=1024), peft_config=lora(), compile=False
+    )
     examples, peaks = chats(1, 1, 24576), []
     one_input = 24576 * 1024 * 2  # 48 MiB, which torch by itself would pin as 64
     for offloaded, inputs_pinned in [(False, 0), (False, 0), (True, 3), (True, 0)]:

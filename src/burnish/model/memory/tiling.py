@@ -1,6 +1,6 @@
 """Runs a module that treats each token by itself on a tile of tokens at a time, and keeps only its input."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -92,7 +92,7 @@ class _RecomputeTiles(torch.autograd.Function):
             return None, *ctx.tiled.gradients(whole, of_output, ctx.trained)
 
 
-def _accumulate(sums: dict[Tensor, Tensor], parameters: list[Tensor], parts: list[Tensor | None]) -> None:
+def _accumulate(sums: dict[Tensor, Tensor], parameters: list[Tensor], parts: Iterable[Tensor | None]) -> None:
     for parameter, part in zip(parameters, parts, strict=True):
         if part is not None:
             sums[parameter] = sums[parameter].add_(part) if parameter in sums else part.to(torch.float32, copy=True)
