@@ -226,8 +226,9 @@ class MicroBatchRunner:
             micro = replace(micro, reference=self._reference_logprobs(micro, head))
         if head.divergence is not None:
             teacher = self.policy_of(micro.sequences[0].teacher.weights)
-            with self._watching(teacher):
-                micro = replace(micro, teacher=teacher.teacher_states(teacher_views(micro)))
+            with self._watching(teacher), torch.no_grad():
+                states = teacher.teacher_states(teacher_views(micro), self.memory.savings(micro.size))
+            micro = replace(micro, teacher=states)
         with self._running(policy, computation.dropout), self._watching(policy):
             value, result = computation.finish(micro, self._forward(policy, micro, head))
             if torch.is_grad_enabled():
