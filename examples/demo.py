@@ -1,6 +1,6 @@
 """Teach a small model a checkable task with GRPO: name the last word of a list, and say nothing else.
 
-python examples/demo.py [--seed 0] [--max_staleness 0]
+python examples/demo.py [--seed 0] [--max_staleness 0] [--fp16]
 """
 
 import argparse
@@ -54,6 +54,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--max_staleness", type=int, default=0)
+    parser.add_argument("--fp16", action="store_true", default=None)
     args = parser.parse_args()
     held_out = make_rows(HELD_OUT_WORDS, 100, random.Random(0))
 
@@ -69,6 +70,7 @@ def main():
             save_strategy="no",
             seed=args.seed,
             max_staleness=args.max_staleness,
+            fp16=args.fp16,
         )
         trainer = GRPOTrainer(MODEL, last_word, config, make_rows(TRAIN_WORDS, 400, random.Random(args.seed)))
         examine("Before", trainer, held_out)

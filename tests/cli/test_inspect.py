@@ -179,7 +179,7 @@ def test_sides_and_labels_are_named(inspect):
         ([{"text": "a"}, {"text": 3}], "", "line 2 of rows.jsonl"),
         ([QUESTION], "--learning_rte 1", "Did you mean --learning_rate?"),
         ([QUESTION], "--lora_r 4", "without --use_peft"),
-        ([QUESTION], "--fp16", "fp16=True is not supported"),
+        ([QUESTION], "--fp16 --bf16", "bf16 and fp16 are both True"),
         ([QUESTION], "--method stf", "Did you mean sft?"),
         ([PAIR], "--method dpo --assistant_only_loss", "Unknown option --assistant_only_loss"),
         ([QUESTION], "--rows 1", "from 0 to 0"),

@@ -96,7 +96,7 @@ def test_trls_script_takes_a_config_file_with_a_streamed_mixture_and_lora(run_sc
     assert any(weight.any() for name, weight in load_file("out/adapter_model.safetensors").items() if "lora_B" in name)
 
 
-@pytest.mark.parametrize("flags", ["--fp16", "--do_predict"])
+@pytest.mark.parametrize("flags", ["--fp16 --bf16", "--do_predict"])
 def test_what_a_script_could_ask_for_in_vain_is_refused_by_name(run_script, flags):
     with pytest.raises(InputError, match=flags.split()[0].strip("-")):
         run_script("sft", f"--dataset_name data {flags}")

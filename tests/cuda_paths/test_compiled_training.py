@@ -60,11 +60,9 @@ def test_small_blocks_fit_heads_of_256_in_shared_memory():
 
 
 @slow
-@pytest.mark.parametrize(
-    "name", [pytest.param("gemma3-1b", marks=card("4090")), pytest.param("qwen3-0.6b", marks=card("T4"))]
-)
-def test_large_heads_stay_compiled_on_a_card_with_little_shared_memory(name):
-    learner = compiled_learner(name)
+@card("4090")
+def test_large_heads_stay_compiled_on_a_card_with_little_shared_memory():
+    learner = compiled_learner("gemma3-1b")
     with counting() as counts:
         learner.forward_backward(chats(4, 600, 600), CrossEntropy())
     assert counts.triton_launches > 0

@@ -34,7 +34,7 @@ def test_it_matches_its_twin(routing):
 
 @pytest.mark.card("T4", "4090", "A100", "H100")
 def test_it_builds_and_neither_waits_nor_copies_weights(card):
-    dtype = torch.float32 if card == "T4" else torch.bfloat16
+    dtype = torch.float16 if card == "T4" else torch.bfloat16
     weights = torch.empty(128, 1536, 2048, dtype=dtype, device="cuda").mT
     for num_tokens in (8, 512):  # one for each size of tile
         inputs = weights.new_empty(num_tokens, 2048)

@@ -106,7 +106,7 @@ TRAINING = [
     *vary(SFT(train_dataset=[*TEXTS, {"text": None}]), see.refusal("row 4"), drop_bad_rows=True),
     *vary(SFT, see.rows_formatted_by_workers, dataset_num_proc=2),
     # Hardware. Without a GPU, torch_compile, use_cpu, tf32 and full_determinism can be followed only part of the way.
-    *vary(SFT, bf16=True),
+    *vary(SFT, bf16=True, fp16=True),
     *vary(SFT, see.forward_passes, layout="rows", micro_batch_tokens=48),
     *vary(SFT, see.forward_passes, activation_checkpointing=True, gradient_checkpointing=True),
     *vary(SFT, see.calls_of_compiled_functions, torch_compile=True),

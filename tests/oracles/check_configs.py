@@ -10,6 +10,7 @@ from trl_surface import REMOVED, assert_overrides_are_refused, differing, surfac
 OWN_DEFAULTS = {
     "gradient_checkpointing",
     "torch_compile",
+    "fp16",
     "max_length",
     "pad_to_multiple_of",
     "remove_unused_columns",

@@ -52,5 +52,6 @@ def test_a_variant_is_trls(method, release, cases, arguments, tmp_path):
         assert method != "DPPO" or 0 < ours.logs[1]["mask_ratio/overall_mean"] < 1
     our_defaults, our_signature = surface(burnish, method)
     different = {name for name, value in defaults.items() if our_defaults[name] != value}
-    assert different == {"gradient_checkpointing", "pad_to_multiple_of", "router_aux_loss_coef", "torch_compile"}
+    choose_themselves = {"fp16", "gradient_checkpointing", "torch_compile"}
+    assert different == {*choose_themselves, "pad_to_multiple_of", "router_aux_loss_coef"}
     assert our_signature[: len(signature)] == signature

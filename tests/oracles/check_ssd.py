@@ -45,5 +45,6 @@ def test_ssd(tmp_path):
         "gradient_checkpointing",
         "activation_checkpointing",
         "torch_compile",
+        "fp16",
         "remove_unused_columns",
     }

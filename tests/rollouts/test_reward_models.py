@@ -200,3 +200,14 @@ def test_a_model_that_reads_its_padding_gets_none():
     model = classifier("fnet", vocab_size=len(tokenizer), pad_token_id=1)
     expected = [alone(model, tokenizer.encode(a + b)) for a, b in zip(PROMPTS, ANSWERS, strict=True)]
     assert RewardModel(model, tokenizer, device=CPU)(PROMPTS, ANSWERS) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_model_that_overflows_in_fp16_is_loaded_in_fp32_or_else_gives_no_silent_nan(gpt2, tmp_path):
+    model = classifier(vocab_size=len(gpt2))
+    for layer in (model.model.layers[0].mlp.up_proj, model.model.layers[0].mlp.down_proj):
+        layer.weight.data *= 1e4
+    model.save_pretrained(tmp_path)
+    named = RewardModel(tmp_path, gpt2, device=CPU, dtype=torch.float16)
+    assert named(PROMPTS, ANSWERS) == pytest.approx(RewardModel(model, gpt2, device=CPU)(PROMPTS, ANSWERS))
+    with pytest.raises(InputError, match="beyond the range of fp16"):
+        RewardModel(model.half(), gpt2, device=CPU)

@@ -13,9 +13,9 @@ from burnish.sampling.engine.adapters import MergedAdapters, adapted_layers, ada
 TOKENS = torch.tensor([[5, 9, 2, 31, 7]])
 
 
-def adapted(architecture="llama", *, bf16=False, spread=0.1, shape=None, **options):
+def adapted(architecture="llama", *, bf16=False, fp16=False, spread=0.1, shape=None, **options):
     config = peft.LoraConfig(**{"r": 4, "lora_alpha": 12, "target_modules": "all-linear"} | options)
-    learner = Learner(tiny_model(architecture, **shape or {}), peft_config=config, device="cpu", bf16=bf16)
+    learner = Learner(tiny_model(architecture, **shape or {}), peft_config=config, device="cpu", bf16=bf16, fp16=fp16)
     with torch.no_grad():
         for name, parameter in learner.policy.model.named_parameters():
             if ".lora_B." in name or ".lora_embedding_A." in name or name.endswith("base_layer.bias"):
@@ -59,10 +59,11 @@ def test_the_copy_follows_the_learner_in_place(bf16, limit):
     assert all(torch.equal(policy.model.get_parameter(name), before) for name, before in frozen.items())
 
 
-def test_a_young_adapter_survives_in_bf16_on_average():
-    policy = adapted(bf16=True, spread=1e-4, shape={"hidden_size": 256, "intermediate_size": 512}).policy
+@pytest.mark.parametrize("options", [{"bf16": True, "spread": 1e-4}, {"fp16": True, "spread": 1.25e-5}], ids=str)
+def test_a_young_adapter_survives_in_16_bits_on_average(options):
+    policy = adapted(**options, shape={"hidden_size": 256, "intermediate_size": 512}).policy
     adapters = merged(policy)
-    base = torch.cat([layer.base_layer.weight.flatten() for layer in adapters.forwards]).bfloat16().double()
+    base = torch.cat([layer.base_layer.weight.flatten() for layer in adapters.forwards]).to(policy.dtype).double()
     update = torch.cat([layer.get_delta_weight("default").detach().flatten() for layer in adapters.forwards]).double()
 
     def share_kept(weights):
@@ -71,7 +72,7 @@ def test_a_young_adapter_survives_in_bf16_on_average():
     assert share_kept(torch.cat([weight.flatten() for weight in merged_weights(adapters)])) == pytest.approx(
         1, abs=0.03
     )
-    assert share_kept((base + update).bfloat16()) < 0.2
+    assert share_kept((base + update).to(policy.dtype)) < 0.2
 
 
 def test_the_rounding_repeats_and_draws_from_no_global_generator():

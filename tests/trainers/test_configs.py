@@ -91,7 +91,8 @@ def test_trls_import_path_works_with_the_name_swapped(method, path):
 @pytest.mark.parametrize("method", CURRENT)
 def test_fields_and_defaults_are_trls(method):
     ours, theirs = (surface(method, library)["defaults"] for library in ("burnish", "trl"))
-    assert differing(ours, theirs) <= {"torch_compile", "max_length", *(SDPO_WORDING if method == "SDPO" else ())}
+    chosen_here = {"torch_compile", "fp16", "max_length"}
+    assert differing(ours, theirs) <= {*chosen_here, *(SDPO_WORDING if method == "SDPO" else ())}
 
 
 @pytest.mark.parametrize("method", CURRENT)
@@ -108,6 +109,7 @@ def test_an_override_of_any_of_trls_methods_is_refused(method):
 def test_precision_and_checkpointing_choose_themselves_unless_set():
     unset, chosen = SFTConfig(), SFTConfig(bf16=True, gradient_checkpointing=True)
     assert (unset.bf16, unset.activation_checkpointing, unset.gradient_checkpointing) == (None, None, None)
+    assert unset.fp16 is None and SFTConfig(fp16=True).fp16 is True
     assert (chosen.bf16, chosen.activation_checkpointing) == (True, True)
     assert dataclasses.replace(GRPOConfig(), beta=0.1).activation_checkpointing is None
 
@@ -128,7 +130,7 @@ def test_hf_argument_parser_fills_a_config():
     ("config_class", "name", "value", "remedy"),
     [
         (SFTConfig, "loss_type", "dtf", "nll"),
-        (SFTConfig, "fp16", True, "bf16"),
+        (SFTConfig, "fp16", "auto", "True"),
         (SFTConfig, "deepspeed", "absent.json", "a JSON file"),
         (SFTConfig, "do_predict", True, "evaluate"),
         (SFTConfig, "optim", "galore_adamw", "adamw_torch_fused"),

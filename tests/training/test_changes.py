@@ -5,7 +5,7 @@ import torch
 from algorithms.test_every_method import ANSWERED, ASKED
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
-from resuming import Runs, assert_same, checkpoint, weights
+from resuming import Runs, assert_same, check_resumes, checkpoint, weights
 from tiny import letter_tokenizer, save_lettered
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, TrainerCallback
 from transformers.trainer_callback import ExportableState
@@ -55,6 +55,18 @@ def test_changed_options_are_named_at_once_and_apply(runs, saved, caplog):
     assert rates(trainer) == pytest.approx([0.01, 0.0075, 0.012, 0.008, 0.004])
     assert trainer.optimizer.param_groups[0]["betas"][0] == 0.5
     assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {5}
+
+
+def test_an_adapter_in_fp16_resumes_exactly_and_also_in_fp32(runs, caplog):
+    def build(fp16=True):
+        return runs("sft", {"fp16": fp16}, peft_config=LoraConfig(init_lora_weights=False))
+
+    (unbroken := build()).learner.policy.weights.loss_scale.value = 0.25  # at which other digits are lost
+    unbroken.train()
+    check_resumes(build, [2], unbroken)
+    assert not said(caplog)
+    build(fp16=False).train(checkpoint(unbroken, 2))
+    assert "precision was 'fp16' and is 'fp32'" in said(caplog)[0]
 
 
 def test_a_new_rate_applies_in_the_trainer_that_saved(runs):

@@ -121,14 +121,14 @@ def get_quantization_config(model_args: ModelConfig) -> Any:
 
 
 def init_kwargs(
-    model: ModelConfig, model_init_kwargs: dict[str, Any] | None, *, use_cpu: bool, bf16: bool | None
+    model: ModelConfig, model_init_kwargs: dict[str, Any] | None, *, use_cpu: bool, bf16: bool | None, fp16: bool | None
 ) -> dict[str, Any] | None:
     """Lays the model's flags over `model_init_kwargs`."""
     quantization = get_quantization_config(model)
     if model.load_in_4bit and model.dtype in (None, "auto"):  # transformers would multiply in fp32
         from burnish.model.hardware import choose_device, choose_dtype
 
-        quantization.bnb_4bit_compute_dtype = choose_dtype(choose_device("cpu" if use_cpu else None), bf16)
+        quantization.bnb_4bit_compute_dtype = choose_dtype(choose_device("cpu" if use_cpu else None), bf16, fp16)
     flags = {
         "revision": model.model_revision,
         "dtype": model.dtype,

@@ -223,7 +223,7 @@ def _rollouts(
     if not ((funcs := reward.trainer_arguments()["reward_funcs"]) or rollouts.environment_rewards):
         raise InputError(NO_REWARDS)
     trusted = model.options()["trust_remote_code"]
-    loading = {"use_cpu": model.use_cpu, "bf16": model.bf16, "trust_remote_code": trusted}
+    loading = {"use_cpu": model.use_cpu, "bf16": model.bf16, "fp16": model.fp16, "trust_remote_code": trusted}
     rollouts.set_rewards(funcs, None, own.reward_weights, **loading)
     return rollouts
 

@@ -29,6 +29,7 @@ class FrozenModel:
     chat_template_path: str | None = option(None, "A Jinja file, or a model whose chat template to use.")
     chat_template_kwargs: dict[str, Any] | None = option(None, "Variables for the chat template, as in training.")
     bf16: bool | None = option(None, "Compute in bfloat16. Unset: wherever the hardware is fast at it.")
+    fp16: bool | None = option(None, "Compute in float16. Unset: on a GPU without bf16, unless bf16 is set.")
     use_cpu: bool = option(False, "Leave the GPU alone.")
     load_in_4bit: bool = option(False, "Hold the weights in 4 bits.")
     trust_remote_code: bool = option(False, "Run Python code that ships with the model or its tokenizer.")
@@ -51,7 +52,8 @@ class FrozenModel:
     def options(self) -> dict[str, Any]:
         """Returns the arguments for `from_pretrained`."""
         shared = {name: value for name, value in vars(self).items() if name in ModelConfig.__dataclass_fields__}
-        options = init_kwargs(ModelConfig(**shared), self.model_init_kwargs, use_cpu=self.use_cpu, bf16=self.bf16) or {}
+        model, given = ModelConfig(**shared), self.model_init_kwargs
+        options = init_kwargs(model, given, use_cpu=self.use_cpu, bf16=self.bf16, fp16=self.fp16) or {}
         return options | {"trust_remote_code": self.trust_remote_code or options.get("trust_remote_code") is True}
 
     def load_chat(self) -> "Chat":
@@ -63,13 +65,17 @@ class FrozenModel:
     def load_policy(self) -> "Policy":
         from burnish.model.hardware import choose_device, choose_dtype
         from burnish.model.load import load_model
+        from burnish.model.overflow import load_in_range
         from burnish.model.policy import Policy
 
-        assert self.model_name_or_path
+        name, device = cast(str, self.model_name_or_path), choose_device("cpu" if self.use_cpu else None)
         hide_loading_bars()
-        device = choose_device("cpu" if self.use_cpu else None)
-        dtype = choose_dtype(device, self.bf16)
-        model = load_model(self.model_name_or_path, device, dtype, init_kwargs={"dtype": dtype} | self.options())
+        model, dtype = load_in_range(
+            name,
+            lambda dtype: load_model(name, device, dtype, init_kwargs={"dtype": dtype} | self.options()),
+            choose_dtype(device, self.bf16, self.fp16),
+            asked=bool(self.fp16),
+        )
         return Policy(model, dtype, frozen=True)
 
 

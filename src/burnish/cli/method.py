@@ -104,7 +104,7 @@ class TrainingCommand:
         script, mixture, model, _, _, *extras, config = fill(self.classes(), settings)
         check_model_flags(model, [setting.name.removeprefix("no_") for setting in settings])
         config.model_init_kwargs = init_kwargs(
-            model, config.model_init_kwargs, use_cpu=config.use_cpu, bf16=config.bf16
+            model, config.model_init_kwargs, use_cpu=config.use_cpu, bf16=config.bf16, fp16=config.fp16
         )
         return script, mixture, model, config, extras
 

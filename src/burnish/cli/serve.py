@@ -42,6 +42,7 @@ class ServeArguments:
 @dataclass
 class LearnerArguments:
     bf16: bool | None = option(None, "Compute in bfloat16. Unset: wherever the hardware is fast at it.")
+    fp16: bool | None = option(None, "Compute in float16. Unset: on a GPU without bf16, unless bf16 is set.")
     use_cpu: bool = option(False, "Leave the GPU alone.")
     trust_remote_code: bool = option(False, "Run Python code that ships with a model or its tokenizer.")
     micro_batch_tokens: PositiveInt | None = option(None, "Tokens in one forward pass. Changes memory, not the update.")
@@ -69,16 +70,17 @@ class LearnerArguments:
         if (fsdp := fsdp_settings(cast(Any, self))) is None and self.fsdp_config:
             raise InputError("--fsdp_config has no effect without --fsdp. Add that, or remove it.")
         recomputes = self.activation_checkpointing
+        as_given = "bf16", "fp16", "trust_remote_code", "micro_batch_tokens", "layout"
         return {
             "model_init_kwargs": init_kwargs(
-                ModelConfig(**shared), self.model_init_kwargs, use_cpu=self.use_cpu, bf16=self.bf16
+                ModelConfig(**shared), self.model_init_kwargs, use_cpu=self.use_cpu, bf16=self.bf16, fp16=self.fp16
             ),
             "device": "cpu" if self.use_cpu else None,
             "parallel": parallel_of(cast(Any, self)),
             "activation_checkpointing": (fsdp or {}).get("activation_checkpointing")
             if recomputes is None
             else recomputes,
-            **{name: getattr(self, name) for name in ("bf16", "trust_remote_code", "micro_batch_tokens", "layout")},
+            **{name: getattr(self, name) for name in as_given},
         }
 
 

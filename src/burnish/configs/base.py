@@ -27,6 +27,7 @@ from burnish.data import EncodeSettings, Format
 from burnish.distributed.mesh import Parallel
 from burnish.distributed.world import world
 from burnish.errors import InputError
+from burnish.model.hardware import require_one_precision
 from burnish.runtime.logs import note_once
 from burnish.runtime.redaction import redacted, remember
 from burnish.runtime.terminal import guard_exit
@@ -42,6 +43,7 @@ class BaseConfig(CheckedKeywords, TrainingArguments):
     learning_rate: float = option(5e-5, "The peak learning rate.")
     logging_steps: NonNegativeFloat = option(10, "Log every this many steps. Below 1, a share of the whole run.")
     bf16: bool | None = switch("Compute in bfloat16. Unset: wherever the hardware is fast at it.")
+    fp16: bool | None = switch("Compute in float16. Unset: on a GPU without bf16, unless bf16 is set.")
     activation_checkpointing: bool | None = switch("Recompute activations to save memory. Unset: when needed.")
     gradient_checkpointing: bool | None = switch("Another name for activation_checkpointing.")
     activation_offloading: bool | None = switch("Keep recomputed layers' inputs on the host. Unset: when needed.")
@@ -135,6 +137,7 @@ class BaseConfig(CheckedKeywords, TrainingArguments):
             for name in (field.name for field in fields(TrainingArguments))
             if name not in declarations(self)  # A newer transformers has added it.
         )
+        require_one_precision(self.bf16, self.fp16)
         check_launch(self)
         if (strategy := self.train_sampling_strategy) not in ("random", "sequential"):
             note_once(f'train_sampling_strategy="{strategy}" means "random" here, since no batch has padding to save.')
@@ -215,7 +218,8 @@ class BaseConfig(CheckedKeywords, TrainingArguments):
     def _hidden_from_transformers(self) -> dict[str, Any]:
         """Returns the values that transformers is shown in place of the options that it would misread."""
         # It would read None as False, refuse bf16 on a CPU that `use_cpu` did not ask for, and refuse hybrid_shard.
-        hidden: dict[str, Any] = dict.fromkeys(("bf16", "activation_checkpointing", "gradient_checkpointing"), False)
+        switches = "bf16", "fp16", "activation_checkpointing", "gradient_checkpointing"
+        hidden: dict[str, Any] = dict.fromkeys(switches, False)
         hidden |= dict.fromkeys(("fsdp", "fsdp_config", "deepspeed", "ddp_backend"))
         if world().size > 1:
             # accelerate sets this by default, and transformers then loads no weights on all ranks but the first.

@@ -132,7 +132,7 @@ def _disagreements(keys: Mapping[str, Any], args: Any) -> Iterator[str]:
         "train_batch_size": ("a step's batch size", args.batch_size_over_ranks * args.gradient_accumulation_steps),
         "gradient_clipping": ("max_grad_norm", args.max_grad_norm or 0),
         "bf16.enabled": ("bf16", args.bf16 is not False and not args.fp16),
-        "fp16.enabled": ("fp16", args.fp16),
+        "fp16.enabled": ("fp16", bool(args.fp16)),
         "optimizer.params.lr": ("learning_rate", args.learning_rate),
         "optimizer.params.betas": ("[adam_beta1, adam_beta2]", [args.adam_beta1, args.adam_beta2]),
         "optimizer.params.eps": ("adam_epsilon", args.adam_epsilon),

@@ -324,8 +324,9 @@ class GRPOConfig(
                 "entropy_coef_min is above entropy_coef_max. Swap them.",
             ),
             (
-                self.cast_lm_head_to_fp32 and self.bf16 is not False,
-                "cast_lm_head_to_fp32 cannot widen the output layer alone. Set bf16=False to compute all in float32.",
+                self.cast_lm_head_to_fp32 and (self.bf16 is not False or bool(self.fp16)),
+                "cast_lm_head_to_fp32 cannot widen the output layer alone. Set bf16=False, without fp16, to compute "
+                "all in float32.",
             ),
             (
                 self.max_staleness and self.divergence_type.startswith("topk"),

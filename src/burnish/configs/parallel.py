@@ -85,7 +85,7 @@ def check_launch(args: Any) -> None:
         warn_once("fsdp_config has no effect without fsdp.")
     check_against(args)
     if (precision := os.environ.get("ACCELERATE_MIXED_PRECISION")) == "fp8" or (precision == "fp16" and not args.fp16):
-        warn_once(f"accelerate's mixed_precision={precision} has no effect. The config's options choose the precision.")
+        warn_once(f"accelerate's mixed_precision={precision} has no effect. The options bf16 and fp16 choose that.")
 
 
 def _with_fsdp(parallel: Parallel, settings: dict[str, Any]) -> Parallel:

@@ -71,7 +71,6 @@ _REFUSED: dict[str, Rule] = {
         "Use an optimizer that needs no hooks in the trainer, such as adamw_torch_fused, adafactor or sgd.",
         unless=lambda value: value in _OPTIMIZERS,
     ),
-    "fp16": Refused("Leave it out to have the precision chosen, or set bf16 to True or False."),
     "torch_compile_backend": Refused("Leave it out.", unless=lambda value: value in (None, "inductor")),
     "accelerator_config": Refused(
         "Set gradient_accumulation_steps in place of its num_steps.", unless=lambda value: "num_steps" not in str(value)

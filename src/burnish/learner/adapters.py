@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from burnish.model.layouts import Layout
 from burnish.model.load import UNCHANGED, has_adapter, load_model
 from burnish.model.lora import Adapter, Lora, lora_config, with_lora
 from burnish.model.memory.workload import MemoryOptions, Workload
+from burnish.model.overflow import load_in_range
 from burnish.model.parallel.gathering import shallow_copy
 from burnish.model.parallel.shards import whole
 from burnish.model.policy import Policy
@@ -58,6 +59,7 @@ class SharedBase:
         trust_remote_code: bool = False,
         device: str | torch.device | None = None,
         bf16: bool | None = None,
+        fp16: bool | None = None,
         layout: Layout | None = None,
         micro_batch_tokens: int | None = None,
         activation_checkpointing: bool | None = None,
@@ -69,11 +71,14 @@ class SharedBase:
         self._init_kwargs, self._trust_remote_code = dict(model_init_kwargs or {}), trust_remote_code
         # In any precision but that of computing, each learner would need a converted copy of its own.
         if any(self._init_kwargs.pop(key, None) not in (None, "auto") for key in ("dtype", "torch_dtype")):
-            raise InputError("A shared base is held in the precision that it computes in. Drop dtype, and set bf16.")
-        self._placement, self._spread = Placement.choose(device, bf16, parallel).for_shared_base(
+            raise InputError("A shared base is held in the precision of computing. Drop dtype, and set bf16 or fp16.")
+        self._placement, self._spread = Placement.choose(device, bf16, parallel, fp16).for_shared_base(
             model, init_kwargs=self._init_kwargs, trust_remote_code=trust_remote_code
         )
-        self.model = self._load(mapped=self._spread)  # never run, and never given an adapter
+        placement, load = self._placement, partial(self._load, mapped=self._spread)
+        # This model is never trained or given an adapter, but only copied.
+        self.model, dtype = load_in_range(model, load, placement.dtype, asked=bool(fp16), world=placement.mesh.world)
+        self._placement = replace(placement, dtype=dtype)
         self._pool: dict[str, Tensor] = {}
         # A trial fills the pool, and shows before any client comes that this model can be trained here.
         trial = self._policy(lora_config(self.model, Lora(1, train_attn=False, train_mlp=False)), 0, quiet=False)
@@ -84,7 +89,7 @@ class SharedBase:
     @cached_property
     def whole(self) -> Policy:
         """The base as a policy that needs no other rank. Where the learners' base is sharded, this is one more copy."""
-        model = self._load(mapped=False) if self._spread else shallow_copy(self.model)
+        model = self._load(self._placement.dtype, mapped=False) if self._spread else shallow_copy(self.model)
         return Policy(model, self._placement.dtype, layout=self._layout, frozen=True, quiet=True)
 
     def new_learner(self, config: Any, seed: int | None) -> "AdapterLearner":
@@ -94,8 +99,7 @@ class SharedBase:
         model = with_lora(shallow_copy(self.model), config, seed, self._init_kwargs.get("revision"))
         return self._placement.policy(model, layout=self._layout, trained=True, pool=self._pool, quiet=quiet)
 
-    def _load(self, *, mapped: bool) -> Any:
-        dtype = self._placement.dtype
+    def _load(self, dtype: torch.dtype, *, mapped: bool) -> Any:
         model = load_model(
             self._name,
             torch.device("cpu") if mapped else self._placement.device,

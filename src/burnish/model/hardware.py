@@ -35,8 +35,7 @@ def choose_dtype(device: torch.device, bf16: bool | None, fp16: bool | None = No
 
     `bf16=False` alone means fp32, on any hardware.
     """
-    if bf16 and fp16:
-        raise InputError("bf16 and fp16 are both True. Set one, or neither to have the precision chosen.")
+    require_one_precision(bf16, fp16)
     if fp16:
         if device.type == "cpu":
             warn_once("Most CPUs are many times slower in fp16 than in fp32. Leave fp16 unset unless you are testing.")
@@ -50,6 +49,11 @@ def choose_dtype(device: torch.device, bf16: bool | None, fp16: bool | None = No
     if fast if bf16 is None else bf16:
         return torch.bfloat16
     return torch.float16 if device.type == "cuda" and bf16 is None and fp16 is None else torch.float32
+
+
+def require_one_precision(bf16: bool | None, fp16: bool | None) -> None:
+    if bf16 and fp16:
+        raise InputError("bf16 and fp16 are both True. Set one, or neither to have the precision chosen.")
 
 
 def precision_name(dtype: torch.dtype) -> str:

@@ -204,7 +204,8 @@ class RewardModel:
         with self._rope.by_sequence(mask * lengths[:, None]):
             logits = self.model(input_ids=input_ids, attention_mask=attention_mask, **no_cache).logits
         if self.model.dtype == torch.float16 and not logits.isfinite().all():  # NaN would pass for "no reward"
-            raise overflow_error(f"the reward model {self.__name__}")
+            error = overflow_error(f"the reward model {self.__name__}")
+            raise InputError(f"{error} If you give it as an object, load that in another dtype.")
         if logits.ndim != 2:
             raise InputError(f"{type(self.model).__name__} gives no single score for a text. {_REMEDY}")
         if logits.shape[1] > 1:
