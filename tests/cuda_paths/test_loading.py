@@ -1,5 +1,6 @@
 """On a GPU, transformers fetches kernels from the hub by several routes. The hub is offline here, so a fetch raises."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 import torch
 import transformers
 from cuda_paths.shapes import CUDA, lora
-from tiny import save_lettered
+from tiny import save_lettered, tiny_model
 from transformers.utils import is_kernels_available
 
 from burnish import InputError, Learner, Sequence
@@ -125,7 +126,7 @@ def test_bitsandbytes_is_imported_out_of_reach_of_the_hub(folder, monkeypatch):
 @pytest.mark.card("T4", "4090")
 def test_load_in_4bit_multiplies_in_the_precision_of_the_run(folder, card):
     policy = FrozenModel(model_name_or_path=folder, load_in_4bit=True).load_policy()
-    assert policy.dtype == (torch.float32 if card == "T4" else torch.bfloat16)
+    assert policy.dtype == (torch.float16 if card == "T4" else torch.bfloat16)
     assert policy.layers[0].mlp.up_proj.compute_dtype == policy.dtype
 
 
@@ -157,3 +158,59 @@ def test_4_bit_weights_that_are_stored_as_bf16_train(folder):
     options = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True, **settings)}
     learner = trained(folder, peft_config=lora(), model_init_kwargs=options | {"device_map": "auto"})
     assert learner.policy.layers[0].mlp.up_proj.weight.dtype == torch.uint8
+
+
+@pytest.fixture
+def wide_folder(tmp_path):
+    """Its 34 million weights are stored in bf16."""
+    with torch.device("meta"):
+        model = tiny_model(hidden_size=1024, intermediate_size=5120).bfloat16()
+    model.to_empty(device="cpu").save_pretrained(tmp_path / "wide")
+    return str(tmp_path / "wide")
+
+
+def test_named_weights_go_straight_to_the_gpu_in_the_dtype_that_is_needed(wide_folder, monkeypatch):
+    on_cpu, to = [], transformers.PreTrainedModel.to
+
+    def move(model, *arguments):
+        on_cpu.extend(name for name, p in model.named_parameters() if p.is_cpu and "lora" not in name)
+        return to(model, *arguments)
+
+    monkeypatch.setattr(transformers.PreTrainedModel, "to", move)
+    for options, size in [({"trained": True}, 4), ({"trained": True, "peft_config": lora()}, 2), ({}, 2)]:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        model = load_model(wide_folder, CUDA, torch.bfloat16, **options)
+        assert torch.cuda.max_memory_allocated() - before == pytest.approx(size * model.num_parameters(), rel=0.1)
+        assert all(tensor.is_cuda for tensor in (*model.parameters(), *model.buffers()))
+        assert not any({"hf_device_map", "_hf_hook"} & vars(module).keys() for module in model.modules())
+        model = None
+        gc.collect()
+    assert not on_cpu
+
+
+def test_offloaded_masters_leave_no_block_behind(wide_folder):
+    learner = Learner(wide_folder, compile=False)
+    learner.offload_optimizer()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < torch.cuda.memory_allocated() + 2 * learner.model.num_parameters()
+
+
+@pytest.mark.parametrize("given", ["name", "object"])
+def test_a_model_that_runs_out_of_memory_as_it_loads_is_refused_and_freed(wide_folder, given):
+    source = wide_folder if given == "name" else transformers.AutoModelForCausalLM.from_pretrained(wide_folder)
+    torch.cuda.set_per_process_memory_fraction(2**25 / torch.cuda.mem_get_info()[1])
+    with pytest.raises(InputError, match=r"wide does not fit on cuda:0.*4 bits") as kept:
+        load_model(source, CUDA, torch.bfloat16)
+    gc.collect()
+    assert isinstance(kept.value.__cause__, torch.OutOfMemoryError)
+    assert given == "object" or torch.cuda.memory_allocated() == 0
+
+
+@pytest.mark.interpreted
+def test_a_new_head_is_drawn_as_it_is_on_a_cpu(folder):
+    def head(device):
+        torch.manual_seed(0)
+        return load_model(folder, device, torch.float32, scalar_head=True).score.weight.cpu()
+
+    assert torch.equal(head(CUDA), head(torch.device("cpu")))

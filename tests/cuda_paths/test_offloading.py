@@ -34,14 +34,14 @@ def peak_of(action):
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        pytest.param("qwen3-0.6b", QWEN3_1_7B, marks=[pytest.mark.card("4090"), pytest.mark.host(19.3)], id="1.7b"),
-        pytest.param("qwen3-8b", {}, marks=[pytest.mark.card("H100"), pytest.mark.host(91.6), pytest.mark.slow]),
+        pytest.param("qwen3-0.6b", QWEN3_1_7B, marks=pytest.mark.card("4090"), id="1.7b"),
+        pytest.param("qwen3-8b", {}, marks=[pytest.mark.card("H100"), pytest.mark.slow]),
     ],
 )
 def test_the_card_holds_6_bytes_a_parameter_and_the_host_12(name, changes):
     model = shaped_model(name, **changes)
     learner, count = Learner(model, compile=False, activation_checkpointing=True), model.num_parameters()
-    learner.offload_optimizer()
+    assert learner.is_offloaded
     largest = max(parameter.nbytes for parameter in model.parameters())
     for needed in (largest, 0):
         assert torch.cuda.memory_allocated() < 2 * count + 128 * MIB

@@ -17,10 +17,11 @@ from torch import nn
 from burnish.errors import InputError
 from burnish.model.adapter_base import BASE, describe_base, plain_name, settings_of, stops_of
 from burnish.model.adapter_checks import require_supported, train_indistinct_stops
-from burnish.model.device_map import gather, is_spread, take_device_map, too_large
+from burnish.model.device_map import gather, is_spread, take_device_map
 from burnish.model.hub_kernels import asks_for_kernels, fetching_nothing, import_bitsandbytes, settle_kernels
 from burnish.model.injected import remove_untrained_adapter
 from burnish.model.layers import decoder_layers
+from burnish.model.memory.loading import refusing_too_large, straight_onto
 from burnish.model.quantized import (
     NEEDS_ADAPTER,
     asks_to_quantize,
@@ -55,7 +56,7 @@ def load_model(
     stops: Collection[int] = (),
     lora_only: bool = False,
 ) -> Any:
-    """Load or adopt a model. `dtype` is that of weights under an adapter; all others load in fp32.
+    """Load or adopt a model. Named weights load in `dtype`, or in fp32 if they are `trained` themselves.
 
     A saved adapter is put on `base`, or else on the model that it names. `mapped` weights keep the dtype of
     their files, and so stay in them until they are read. `unpacked` dequantizes the base of a saved adapter.
@@ -78,19 +79,15 @@ def load_model(
             if trained and peft_config is None and not adapter:
                 raise InputError(NEEDS_ADAPTER)
             options["device_map"] = {"": device}  # quantized as it is placed
-        try:
+        with refusing_too_large(source, device, has_device_map=has_device_map, quantized=asks_to_quantize(options)):
             if adapter:
                 model = _load_base(os.fspath(source), base, device, "auto" if mapped else dtype, scalar_head, options)
                 if unpacked:
                     unpack(model)
                 model = _load_adapter(os.fspath(source), model, options)
             else:
-                wanted = "auto" if mapped else dtype if peft_config else torch.float32
-                model = _load_weights(os.fspath(source), wanted, scalar_head, options)
-        except torch.OutOfMemoryError as error:  # only a quantized model is loaded straight onto a GPU
-            if not has_device_map:
-                raise
-            raise too_large(os.fspath(source), device, quantized=True) from error
+                wanted = "auto" if mapped else torch.float32 if trained and peft_config is None else dtype
+                model = _load_weights(os.fspath(source), device, wanted, scalar_head, options)
     if scalar_head:
         if not has_scalar_head(model):
             raise InputError(
@@ -120,7 +117,9 @@ def load_model(
                 train_indistinct_stops(inner, active_adapter(model), stops, by_lora=lora_only)
     if not scalar_head and (unlisted := sorted(set(stops) - set(stops_of(inner)))):
         inner.generation_config.eos_token_id = stops_of(inner) + unlisted
-    settle_kernels(model.to(device), asked=asks_for_kernels(init_kwargs or {}))
+    with refusing_too_large(source, device, quantized=getattr(model, "is_quantized", False)):
+        model.to(device)
+    settle_kernels(model, asked=asks_for_kernels(init_kwargs or {}))
     return model
 
 
@@ -211,7 +210,7 @@ def _load_base(
         base_options = {"quantization_config": quantization, "device_map": {"": device}} | base_options
         dtype = known["dtype"]  # the same weights are packed otherwise from another precision
     with _without_adapter(base_name) as files:
-        model = _load_weights(files, dtype, scalar_head, base_options, known.get("config"))
+        model = _load_weights(files, device, dtype, scalar_head, base_options, known.get("config"))
     model.name_or_path = model.config.name_or_path = base_name
     return model
 
@@ -261,7 +260,12 @@ def _saved_shapes(name: str, options: dict[str, Any]) -> dict[str, list[int]]:
 
 
 def _load_weights(
-    name: str, dtype: torch.dtype | str, scalar_head: bool, options: dict[str, Any], settings: Any = None
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype | str,
+    scalar_head: bool,
+    options: dict[str, Any],
+    settings: Any = None,
 ) -> Any:
     """Load a model without an adapter. `settings` come from an adapter's files, so they may change only the config."""
     known = pick_hub_options(options) | {"trust_remote_code": options["trust_remote_code"]}
@@ -275,8 +279,10 @@ def _load_weights(
     if scalar_head:
         auto, options["num_labels"] = transformers.AutoModelForSequenceClassification, 1
     options["dtype"] = options.pop("torch_dtype", None) or options.get("dtype") or dtype
-    with fetching_nothing(auto, config, options) as safe:
-        model = load_pretrained(auto.from_pretrained, name, **safe)
+    with fetching_nothing(auto, config, options) as safe, straight_onto(device, config, safe) as placed:
+        model = load_pretrained(auto.from_pretrained, name, **placed)
+    if placed is not safe:
+        model.to(device)
     store_as_bytes(model)  # before any saved adapter, which peft would round to the dtype of the storage
     setattr(model, _OPTIONS, {key: value for key, value in options.items() if (key, value) not in stored.items()})
     return model
