@@ -45,7 +45,12 @@ def straight_onto(device: torch.device, config: Any, options: dict[str, Any]) ->
 
 @contextmanager
 def refusing_too_large(
-    source: Any, device: torch.device, *, has_device_map: bool = False, quantized: bool = False
+    source: Any,
+    device: torch.device,
+    *,
+    has_device_map: bool = False,
+    quantized: bool = False,
+    remedy: str | None = None,
 ) -> Iterator[None]:
     """Turn a lack of memory on the GPU, while `source` is loaded, into an `InputError`."""
     before = _num_failed_allocations(device)
@@ -61,8 +66,8 @@ def refusing_too_large(
             raise too_large(str(name), device, quantized=quantized) from error
         smaller = "Use a smaller model" if quantized else "Use LoRA on 4 bits (load_in_4bit), or shard over more GPUs"
         raise InputError(
-            f"{name} does not fit on {device}: memory ran out as it was loaded. {smaller}, or free what other models "
-            "and programs hold there."
+            f"{name} does not fit on {device}: memory ran out as it was loaded. {remedy or smaller}, or free what "
+            "other models and programs hold there."
         ) from error
 
 
