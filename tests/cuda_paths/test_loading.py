@@ -208,9 +208,11 @@ def test_a_model_that_runs_out_of_memory_as_it_loads_is_refused_and_freed(wide_f
 
 
 @pytest.mark.interpreted
-def test_a_new_head_is_drawn_as_it_is_on_a_cpu(folder):
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_next"])
+def test_a_new_head_is_drawn_as_it_is_on_a_cpu(architecture, tmp_path):
     def head(device):
         torch.manual_seed(0)
-        return load_model(folder, device, torch.float32, scalar_head=True).score.weight.cpu()
+        return load_model(tmp_path, device, torch.float32, scalar_head=True).score.weight.cpu()
 
+    tiny_model(architecture).save_pretrained(tmp_path)
     assert torch.equal(head(CUDA), head(torch.device("cpu")))

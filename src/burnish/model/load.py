@@ -6,6 +6,7 @@ import tempfile
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from burnish.model.device_map import gather, is_spread, take_device_map
 from burnish.model.hub_kernels import asks_for_kernels, fetching_nothing, import_bitsandbytes, settle_kernels
 from burnish.model.injected import remove_untrained_adapter
 from burnish.model.layers import decoder_layers
-from burnish.model.memory.loading import refusing_too_large, straight_onto
+from burnish.model.memory.loading import load_onto, refusing_too_large
 from burnish.model.quantized import (
     NEEDS_ADAPTER,
     asks_to_quantize,
@@ -279,10 +280,8 @@ def _load_weights(
     if scalar_head:
         auto, options["num_labels"] = transformers.AutoModelForSequenceClassification, 1
     options["dtype"] = options.pop("torch_dtype", None) or options.get("dtype") or dtype
-    with fetching_nothing(auto, config, options) as safe, straight_onto(device, config, safe) as placed:
-        model = load_pretrained(auto.from_pretrained, name, **placed)
-    if placed is not safe:
-        model.to(device)
+    with fetching_nothing(auto, config, options) as safe:
+        model = load_onto(device, partial(load_pretrained, auto.from_pretrained, name), config, safe)
     store_as_bytes(model)  # before any saved adapter, which peft would round to the dtype of the storage
     setattr(model, _OPTIONS, {key: value for key, value in options.items() if (key, value) not in stored.items()})
     return model

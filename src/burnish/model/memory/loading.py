@@ -1,8 +1,9 @@
 """Has transformers read weights to their device without a second copy, and says so clearly when they do not fit."""
 
+import gc
 import os
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -17,6 +18,23 @@ from burnish.model.layers import attached
 from burnish.model.quantized import asks_to_quantize
 
 _NO_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
+
+
+def load_onto(device: torch.device, load: Callable[..., Any], config: Any, options: dict[str, Any]) -> Any:
+    """Call a `from_pretrained` under `straight_onto`. Weights that the files lack start as they would on a CPU."""
+    on_cpu, on_gpu = torch.get_rng_state(), torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+    with straight_onto(device, config, options) as placed:
+        model = load(**placed)
+    if on_gpu is None or placed is options:
+        return model
+    # Some models draw numbers for weights that they have loaded. On a CPU that shifts the draws for a new head.
+    if any(p.is_cpu for p in model.parameters()) and not torch.equal(on_gpu, torch.cuda.get_rng_state(device)):
+        del model
+        gc.collect()
+        torch.set_rng_state(on_cpu)
+        torch.cuda.set_rng_state(on_gpu, device)
+        model = load(**options)
+    return model.to(device)
 
 
 @contextmanager
