@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from cuda_paths.shapes import CUDA, lora
-from tiny import save_lettered, tiny_model
+from tiny import letter_tokenizer, save_lettered, tiny_model
 from transformers.utils import is_kernels_available
 
 from burnish import InputError, Learner, Sequence
@@ -216,3 +216,16 @@ def test_a_new_head_is_drawn_as_it_is_on_a_cpu(architecture, tmp_path):
 
     tiny_model(architecture).save_pretrained(tmp_path)
     assert torch.equal(head(CUDA), head(torch.device("cpu")))
+
+
+def test_no_room_for_the_working_copies_or_for_a_reward_model_is_refused_too(wide_folder, monkeypatch):
+    monkeypatch.setattr("burnish.learner.placement.require_room", lambda *_, **__: None)
+    total = torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction(2**25 / total)
+    with pytest.raises(InputError, match=r"does not fit on cuda:0.*smaller reward model"):
+        RewardModel(wide_folder, letter_tokenizer(), device=CUDA)
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    model = load_model(wide_folder, CUDA, torch.float32)
+    torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / total)
+    with pytest.raises(InputError, match="does not fit on cuda:0"):
+        Learner(model)

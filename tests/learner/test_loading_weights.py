@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from plain import forest
+from plain import flat_weights, forest
 from tiny import tiny_model
 
-from burnish import Learner
+from burnish import DPOConfig, Learner
 from burnish.model.load import load_model
+from burnish.trainers.loading import load_reference
 
 
 @pytest.mark.parametrize("architecture", ["gemma2", "gpt_oss", "qwen3_next"])
@@ -37,3 +38,10 @@ def test_a_file_is_mapped_only_if_its_weights_are_used_as_they_are(dtype, tmp_pa
     model = load_model(tmp_path, torch.device("cpu"), dtype)
     assert mapped == [dtype == torch.bfloat16]
     torch.testing.assert_close(model.state_dict(), saved.to(dtype).state_dict(), atol=0, rtol=0)
+
+
+def test_a_named_reference_that_follows_the_model_starts_from_its_exact_weights(tmp_path):
+    (saved := tiny_model(seed=1)).save_pretrained(tmp_path)
+    learner = Learner(tiny_model(), bf16=True)
+    load_reference(learner, DPOConfig(tmp_path, sync_ref_model=True), str(tmp_path))
+    assert torch.equal(flat_weights(learner.attached["reference"].model), flat_weights(saved))

@@ -17,6 +17,7 @@ from burnish.model.hardware import choose_device, choose_dtype, keep_freed_memor
 from burnish.model.hub_kernels import asks_for_kernels
 from burnish.model.layouts import LAYOUTS, Layout
 from burnish.model.load import ModelSource, load_model
+from burnish.model.memory.loading import refusing_too_large
 from burnish.model.memory.machine import Machine
 from burnish.model.memory.meta import bytes_on, must_shard, planner_before_loading, size_before_loading
 from burnish.model.memory.report import require_room
@@ -103,7 +104,8 @@ class Placement:
             for parameter in model.parameters():  # what was drawn at random may differ between ranks
                 if given or (trained and parameter.requires_grad):
                     world.align(parameter.data)
-            policy = Policy(model, dtype, frozen=not trained, **options)
+            with refusing_too_large(model, self.device):
+                policy = Policy(model, dtype, frozen=not trained, **options)
             if parallel.shard and trained:
                 note = "The weights are not sharded, since there is only one process."
         if note and not quiet:

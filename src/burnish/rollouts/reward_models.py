@@ -26,6 +26,7 @@ from burnish.model.device_map import gather, is_spread
 from burnish.model.hardware import reclaim_memory
 from burnish.model.hub_kernels import fetching_nothing, import_bitsandbytes, settle_kernels
 from burnish.model.load import ModelSource, base_model
+from burnish.model.memory.loading import refusing_too_large, straight_onto
 from burnish.model.overflow import load_in_range, overflow_error
 from burnish.model.rope import RopeScaling
 from burnish.rewards.completions import prefill_of
@@ -81,11 +82,12 @@ class RewardModel:
 
         def load(precision: torch.dtype) -> Any:
             model: Any = source
-            if not isinstance(source, nn.Module):
-                model = _load(os.fspath(source), precision, self._tokenizer, options)
-            if is_spread(model):
-                gather(model, device, in_full=False)
-            settle_kernels(model.to(device))
+            with refusing_too_large(source, device, remedy="Use a smaller reward model"):
+                if not isinstance(source, nn.Module):
+                    model = _load(os.fspath(source), device, precision, self._tokenizer, options)
+                if is_spread(model):
+                    gather(model, device, in_full=False)
+                settle_kernels(model.to(device))
             return model
 
         # Rewards are numbers in any precision, so fp32 serves for this model even where fp16 was asked for.
@@ -227,16 +229,16 @@ def _conversation(prompt: list[Any], completion: list[Any]) -> list[Any]:
     return [*prompt[:-1], first | {key: joined(prefill[key], first.get(key) or "") for key in begun}, *completion[1:]]
 
 
-def _load(name: str, dtype: torch.dtype, tokenizer: Any, options: dict[str, Any]) -> Any:
+def _load(name: str, device: torch.device, dtype: torch.dtype, tokenizer: Any, options: dict[str, Any]) -> Any:
     hub = {key: value for key, value in options.items() if key != "trust_remote_code"}
     if not load_pretrained(lambda name, **_: find_file(name, ADAPTER_CONFIG, **hub), name, **options):
-        return _load_classifier(name, dtype, options, needs_head=True)
+        return _load_classifier(name, device, dtype, options, needs_head=True)
     import_bitsandbytes()
     import peft  # slow to import, and needed only with adapters
 
     adapter = peft.PeftConfig.from_pretrained(name, **hub)
     has_head = adapter.task_type == peft.TaskType.SEQ_CLS
-    base = _load_classifier(read_base(name, **hub)["weights"], dtype, options, needs_head=not has_head)
+    base = _load_classifier(read_base(name, **hub)["weights"], device, dtype, options, needs_head=not has_head)
     if tokenizer.pad_token_id is not None:  # the base model's config knows nothing of how the adapter was trained
         base.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     try:
@@ -248,15 +250,18 @@ def _load(name: str, dtype: torch.dtype, tokenizer: Any, options: dict[str, Any]
         ) from error
 
 
-def _load_classifier(name: str, dtype: torch.dtype, options: dict[str, Any], *, needs_head: bool) -> Any:
+def _load_classifier(
+    name: str, device: torch.device, dtype: torch.dtype, options: dict[str, Any], *, needs_head: bool
+) -> Any:
     config = load_pretrained(transformers.AutoConfig.from_pretrained, name, **options)
     if not needs_head and not any("Classification" in kind for kind in config.architectures or ()):
         config.num_labels = 1
     auto = transformers.AutoModelForSequenceClassification
-    with fetching_nothing(auto, config, options) as safe:
-        model, report = load_pretrained(
-            auto.from_pretrained, name, config=config, dtype=dtype, output_loading_info=True, **safe
-        )
+    with (
+        fetching_nothing(auto, config, options) as safe,
+        straight_onto(device, config, safe | {"dtype": dtype}) as placed,
+    ):
+        model, report = load_pretrained(auto.from_pretrained, name, config=config, output_loading_info=True, **placed)
     if needs_head and report["missing_keys"]:
         raise InputError(
             f"The reward model {name} has no weights for {min(report['missing_keys'])}, so its rewards would be "

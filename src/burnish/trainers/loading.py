@@ -81,8 +81,11 @@ def load_reference(learner: Learner, args: BaseConfig, ref_model: Any = None) ->
     if ref_model is None:
         learner.snapshot("reference")
         return
-    learner.attach("reference", ref_model, trust_remote_code=load_options(args)[1])
-    if isinstance(args, ReferenceOptions) and args.sync_ref_model and args.ref_model_mixup_alpha < 1:
+    is_mixed = isinstance(args, ReferenceOptions) and args.sync_ref_model and args.ref_model_mixup_alpha < 1
+    # A moving average starts from the exact weights, and not from those that it computes with.
+    options = {"dtype": torch.float32} if is_mixed and not isinstance(ref_model, nn.Module) else None
+    learner.attach("reference", ref_model, trust_remote_code=load_options(args)[1], model_init_kwargs=options)
+    if is_mixed:
         try:  # a move of no length, so that a misfit shows now and not at the first sync
             learner.snapshot("reference", mix=0)
         except InputError as error:
