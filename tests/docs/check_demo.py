@@ -14,7 +14,7 @@ DEMO = Path(__file__).parents[2] / "examples" / "demo.py"
 
 @pytest.fixture
 def fast_products():
-    """Multiply fp16 matrices as a GPU does, with sums in fp32 and one rounding. torch's own CPU code takes an hour."""
+    """Multiply fp16 matrices as a GPU does, with sums in fp32 and one rounding. torch's own way is far slower."""
 
     def product(operator, *tensors, **options):
         wide = tensors[-1].dtype == torch.float16

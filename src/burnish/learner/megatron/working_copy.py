@@ -156,8 +156,7 @@ class WorkingCopy:
                 yield
                 for master in filter(lambda master: master.requires_grad, self._weights.masters):
                     terms = DTensor.from_local(self.assemble(master, self._gradients), everyone, [Partial()])
-                    total = terms.redistribute(placements=[Shard(0)])
-                    master.grad = total if master.grad is None else master.grad.add_(total)
+                    master.grad = terms.redistribute(placements=[Shard(0)])
         finally:
             self._gradients.clear()
 
