@@ -34,6 +34,7 @@ class Job:
     length: int = 2048  # of an example, or of a completion
     rows: int = 8  # in a step
     steps: int = 2
+    shortest: float = 1.0  # the share of `length` down to which examples vary
     options: dict = field(default_factory=dict)  # of the trainer's config
     shape: dict = field(default_factory=dict)  # changes to the model's config
 
@@ -42,19 +43,17 @@ def by_place(completions, **_):
     return [float(index % 2) for index in range(len(completions))]
 
 
-def rows_of(job, tokenizer):
+def rows_of(job):
     rng = np.random.default_rng(0)
 
     def words(count):
         return " " + " ".join(rng.choice(VOCABULARY.split(), count))
 
     prompt, count = min(128, job.length // 4), job.rows * job.steps
-    answer = job.length - prompt - 1  # the stop token is added
-    if job.method == "DPO":
-        return [{"prompt": words(prompt), "chosen": words(answer), "rejected": words(answer)} for _ in range(count)]
-    if job.method == "GRPO":
-        return [{"prompt": words(prompt)} for _ in range(count)]
-    return [{"prompt": words(prompt), "completion": words(answer)} for _ in range(count)]
+    lengths = [job.length, *rng.integers(job.shortest * job.length, job.length + 1, count - 1)]
+    answers = {"SFT": ["completion"], "DPO": ["chosen", "rejected"], "GRPO": []}[job.method]
+    # The stop token is added to each answer.
+    return [{"prompt": words(prompt)} | {key: words(length - prompt - 1) for key in answers} for length in lengths]
 
 
 def cap(gib):
@@ -70,7 +69,8 @@ def build(job, folder):
     """Return the trainer, and a function that plans for it from the config alone, as `burnish inspect` does."""
     cap(job.gib)
     options = {"per_device_train_batch_size": job.rows, "max_steps": job.steps, "save_strategy": "no"} | job.options
-    options |= {"max_completion_length": job.length} if job.method == "GRPO" else {}
+    if job.method == "GRPO":  # one token in about 1,400 ends a completion, so that their lengths vary
+        options |= {"max_completion_length": job.length, "generation_kwargs": {"stop_strings": [" w1234"]}}
     args = getattr(burnish, f"{job.method}Config")(str(folder), report_to="none", disable_tqdm=True, **options)
     device = choose_device(None)
     dtype, machine = choose_dtype(device, args.bf16, args.fp16), Machine.present(device)
@@ -87,7 +87,7 @@ def build(job, folder):
     trainer = getattr(burnish, f"{job.method}Trainer")(
         model,
         args=args,
-        train_dataset=rows_of(job, tokenizer),
+        train_dataset=rows_of(job),
         processing_class=tokenizer,
         peft_config=adapter,
         **given,

@@ -15,22 +15,26 @@ from torch import Tensor, nn
 from burnish.distributed.mesh import Mesh
 from burnish.kernels.head import score
 from burnish.kernels.selection import PLAIN, Kernels, disagreement, require_close, select_fast_path, tolerance
+from burnish.model.layers import ActivationSavings
 from burnish.model.parallel.shards import local
 from burnish.model.policy import Policy, Scored
 from burnish.objectives.loss import Head
 from burnish.runtime.logs import log
 from burnish.sequence import Sequence
 
+TRIAL_TOKENS = 1280  # twice those of a trial, since a plain layer keeps up to twice what a compiled one does
 _Probed = tuple[Tensor, Tensor]  # logprobs and gradients
 
 
-def compile_if_correct(policy: Policy, mesh: Mesh, *, dropout: bool, router_loss: bool) -> None:
-    """Set `policy.kernels`."""
+def compile_if_correct(
+    policy: Policy, mesh: Mesh, savings: ActivationSavings, *, dropout: bool, router_loss: bool
+) -> None:
+    """Set `policy.kernels`. The trials run under `savings`, which must be enough for `TRIAL_TOKENS`."""
     if mesh.parallel.tensor > 1 or mesh.parallel.engine == "megatron":
         log.info("Layers that are split over ranks, or run by Megatron, are not compiled.")
         return
     log.info("Compiling, which takes about a minute the first time.")
-    probe = partial(_probe, policy, dropout, router_loss)
+    probe = partial(_probe, policy, savings, dropout, router_loss)
     expected, again = probe(policy.kernels), probe(policy.kernels)
 
     def verify(kernels: Kernels) -> None:
@@ -95,7 +99,9 @@ def _keeps_its_classes(layer: nn.Module) -> bool:
 
 
 @torch.enable_grad()
-def _probe(policy: Policy, dropout: bool, router_loss: bool, kernels: Kernels, *, last: bool = True) -> _Probed:
+def _probe(
+    policy: Policy, savings: ActivationSavings, dropout: bool, router_loss: bool, kernels: Kernels, *, last: bool = True
+) -> _Probed:
     """Switch to `kernels`, and return the logprobs of a tree of several blocks, and a sample of the gradient."""
     policy.kernels, rng = kernels, np.random.default_rng(0)
     length = min(300, (policy.max_positions or 600) // 2)
@@ -103,7 +109,7 @@ def _probe(policy: Policy, dropout: bool, router_loss: bool, kernels: Kernels, *
     sequences = [Sequence.from_completion(prefix, branch[: length // 4 + 1]) for branch in branches[:2]]
     sequences.append(Sequence.from_completion(branches[2][:1], prefix[: length // 2]))
     with policy.running(dropout=dropout):
-        scored = policy.score(sequences, Head(entropy=True), router_loss=router_loss)
+        scored = policy.score(sequences, Head(entropy=True), savings=savings, router_loss=router_loss)
         logprobs = _output(scored)
         policy.backward(logprobs.mean() + (0 if scored.router_loss is None else scored.router_loss), last=last)
     gradients = [local(p.grad).flatten()[:4096].clone() for p in policy.weights.masters if p.grad is not None]

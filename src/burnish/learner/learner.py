@@ -17,7 +17,7 @@ from burnish.distributed.mesh import Parallel
 from burnish.errors import InputError
 from burnish.learner import gradients, offloading, optimizer_step
 from burnish.learner.batch_losses import BatchLoss, BatchRunner
-from burnish.learner.compiling import compile_if_correct
+from burnish.learner.compiling import TRIAL_TOKENS, compile_if_correct
 from burnish.learner.memory import MicroBatchBudget
 from burnish.learner.micro_batches import MicroBatchRunner
 from burnish.learner.placement import Placement
@@ -125,7 +125,8 @@ class Learner:
         self._router_weight, self._dropout = _router_weight(policy, router_aux_loss_coef), dropout
         self.attached: dict[str, Policy] = {}
         if options.compiles(self.memory.planner.size.parameters, policy.device.type):
-            compile_if_correct(policy, self.mesh, dropout=dropout, router_loss=bool(self._router_weight))
+            savings = self.memory.savings(TRIAL_TOKENS)
+            compile_if_correct(policy, self.mesh, savings, dropout=dropout, router_loss=bool(self._router_weight))
         self.memory.measure_activations(dropout=dropout, router_loss=bool(self._router_weight))
 
     def plan_memory(self, workload: Workload) -> None:

@@ -24,7 +24,7 @@ from burnish.runtime.randomness import preserve_rng
 from burnish.runtime.serialization import State
 from burnish.sequence import Sequence
 
-_PROBE_TOKENS = 64
+_PROBE_TOKENS = 32
 
 
 class MicroBatchBudget:
@@ -75,9 +75,10 @@ class MicroBatchBudget:
     def measure_activations(self, *, dropout: bool, router_loss: bool) -> None:
         """Plan again, with what the model's layers keep in a trial pass in place of the estimate."""
         policy, size = self._policy, self.planner.size
-        total = max(self._mesh.world.gather(policy.bytes_per_token or _bytes_per_token(policy, dropout, router_loss)))
+        sizes = (policy.bytes_per_token, 0) if policy.bytes_per_token else _kept_bytes(policy, dropout, router_loss)
+        per_token, fixed = map(max, zip(*self._mesh.world.gather(sizes), strict=True))
         estimate = Activations.estimate(size, compiled=bool(policy.kernels.forwards))
-        self._adopt(replace(self.planner, activations=estimate.measured(total, size.num_layers)))
+        self._adopt(replace(self.planner, activations=estimate.measured(per_token, fixed, size.num_layers)))
 
     def plan_for(self, workload: Workload, machine: Machine, state: int) -> None:
         """Plan again, for memory as it is now. `state` is what the optimizer has on the device already."""
@@ -128,8 +129,15 @@ class MicroBatchBudget:
         return replace(same, spare=saved["spare_memory"]["policy"], idle=saved.get("idle_memory", same.idle))
 
 
-def _bytes_per_token(policy: Policy, dropout: bool, router_loss: bool) -> float:
-    """Measure what a short forward pass keeps for the backward pass, leaving out the weights."""
+def _kept_bytes(policy: Policy, dropout: bool, router_loss: bool) -> tuple[float, float]:
+    """Measure what a forward pass keeps for each token, and what it keeps at any length, such as converted weights."""
+    short = min(policy.kernels.length(_PROBE_TOKENS), (policy.max_positions or 2**16) // 2)
+    once, twice = (_kept_by_pass(policy, length, dropout, router_loss) for length in (short, 2 * short))
+    return (twice - once) / short, max(0, 2 * once - twice)
+
+
+def _kept_by_pass(policy: Policy, length: int, dropout: bool, router_loss: bool) -> int:
+    """Count the bytes that are saved for the backward pass, leaving out the weights. None of them is really kept."""
     kept: dict[StorageWeakRef, int] = {}
 
     def keep(tensor: Tensor) -> None:
@@ -137,11 +145,10 @@ def _bytes_per_token(policy: Policy, dropout: bool, router_loss: bool) -> float:
         if not part.is_sparse:  # as the update of some adapters is, which does not grow with the tokens
             kept[StorageWeakRef(part.untyped_storage())] = part.untyped_storage().nbytes()
 
-    length = min(_PROBE_TOKENS, policy.max_positions or _PROBE_TOKENS)
     probe = Sequence(np.ones(length, dtype=np.int64), np.array([length - 1]), np.array([0]))
     hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda _: _)
     with preserve_rng(policy.device), policy.running(dropout=dropout), torch.enable_grad(), hooks:
         policy.score([probe], Head(entropy=True), router_loss=router_loss)
         for parameter in policy.model.parameters():
             kept.pop(StorageWeakRef(local(parameter).untyped_storage()), None)
-    return sum(kept.values()) / (length if policy.layout == "rows" else policy.kernels.length(length))
+    return sum(kept.values())

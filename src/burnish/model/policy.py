@@ -27,6 +27,7 @@ from burnish.model.media import VisionInputs, footprint, identity
 from burnish.model.memory.limits import head_rows
 from burnish.model.memory.tiling import TiledForward
 from burnish.model.memory.tokenwise import tokenwise_modules
+from burnish.model.memory.trained_rows import trained_row_forwards
 from burnish.model.rope import RopeScaling, stated_threshold
 from burnish.model.weights import Weights
 from burnish.objectives.loss import Head, Scores, upload
@@ -81,6 +82,7 @@ class Policy:
         self.layers = decoder_layers(base_model(model))
         self._towers = tower_layers(base_model(model))
         self._tokenwise = cache(partial(tokenwise_modules, base_model(model)))
+        self._trained_rows = trained_row_forwards(model, self.device)
         self.vision = VisionInputs(model, dtype, self.device)
         self.max_positions = _position_limit(model)
         self.rope = RopeScaling(model)
@@ -135,7 +137,8 @@ class Policy:
         try:
             attention = nullcontext() if own_attention else self.fast_attention()
             place = torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
-            with place, self.weights.using(self._selected), attention, self.kernels.compiler_settings():
+            rows = attached("forward", self._trained_rows)
+            with place, self.weights.using(self._selected), attention, rows, self.kernels.compiler_settings():
                 yield
         finally:
             self.model.train(was_training)

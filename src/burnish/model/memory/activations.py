@@ -23,6 +23,7 @@ class Activations:
     beside_head: tuple[float, float]  # held by the final norm and the head
     final_norm: tuple[float, float]  # at the peak of its backward pass
     forward: tuple[float, float]  # at the peak of a pass without gradients
+    fixed: float = 0  # the bytes that a layer keeps at any length
 
     @classmethod
     def estimate(cls, size: ModelSize, *, compiled: bool) -> Self:
@@ -52,8 +53,9 @@ class Activations:
             forward=(4 * inner + 4 * hidden, 4 * hidden + 4 * queries + 2 * keys),
         )
 
-    def measured(self, total: float, num_layers: int) -> Self:
+    def measured(self, total: float, fixed: float, num_layers: int) -> Self:
         """Return these with the `total` that a pass was seen to keep, which also holds for layers of other kinds."""
         kept = max((total - self.beside_head[0] + self.inputs) / max(num_layers, 1), self.inputs)
         whole, tiled = self.recomputed
-        return replace(self, kept=kept, recomputed=(whole + kept - self.kept, tiled + max(kept - self.kept, 0) / 2))
+        recomputed = whole + kept - self.kept, tiled + max(kept - self.kept, 0) / 2
+        return replace(self, kept=kept, recomputed=recomputed, fixed=fixed / max(num_layers, 1))

@@ -34,7 +34,7 @@ class DeviceLimits:
 DEVICES = {
     "cpu": DeviceLimits(1024, FEWEST_TOKENS, (2**24,), 1024, 0.6, EngineLimits(max_rows=128)),
     "cuda": DeviceLimits(
-        8192, 2048, (2**28, 2**27, 2**26), 4096, 0.85, EngineLimits(max_rows=256, steps_per_launch=8, lookahead=True)
+        8192, 2048, (2**28, 2**27, 2**26), 4096, 0.75, EngineLimits(max_rows=256, steps_per_launch=8, lookahead=True)
     ),
 }
 

@@ -57,7 +57,6 @@ class Planner:
     machine: Machine
     held: float  # on the device throughout: all weights, with the masters counted there, and what others have taken
     parallel: Parallel = field(default_factory=Parallel)
-    can_tile: bool = True
     ceiling: float = math.inf  # on the activations of a pass, after memory has run out
 
     def plan(self, splitting: Splitting | None = None) -> Plan:
@@ -121,7 +120,7 @@ class Planner:
 
     def _ways(self, tokens: int, offloaded: bool, *, tiled: bool) -> list[ActivationSavings]:
         options, layers = self.options, self.size.num_layers
-        tile = DEVICES[self.machine.device_type].mlp_tile * (tiled and self.can_tile)
+        tile = self._tile * (tiled and not self.size.widths.experts and self.parallel.engine != "megatron")
         if options.activation_offloading:
             return [ActivationSavings(layers, True, tile)]
         if options.activation_checkpointing is False or not self.workload.trains:
@@ -267,7 +266,7 @@ class Planner:
         if not work.trains:
             return max(tokens * each.forward[tiled], head)
         inputs = 0 if savings.offloaded else tokens * savings.recomputed * each.inputs
-        kept = inputs + tokens * (size.num_layers - savings.recomputed) * each.kept
+        kept = inputs + (size.num_layers - savings.recomputed) * (tokens * each.kept + each.fixed)
         # A weight's gradient exists in the dtype of computing before it is added, as does a 4-bit weight in use.
         table = size.itemsize * size.table * size.trains_embeddings
         matrix = size.itemsize * size.largest_linear * bool(size.bits or size.trains_layers)
@@ -281,7 +280,9 @@ class Planner:
             self._gradients + tied + table + tokens * each.inputs,
         ]
         if savings.recomputed:
-            layer = max(tokens * each.recomputed[tiled], min(tokens, savings.mlp_tile) * each.tile) + matrix
+            layer = (
+                max(tokens * each.recomputed[tiled], min(tokens, savings.mlp_tile) * each.tile) + each.fixed + matrix
+            )
             above = 1 - savings.recomputed / size.num_layers
             moments += [max(earlier, above * self._gradients) + tied + inputs + layer, self._gradients + tied + layer]
         return max(moments)

@@ -56,7 +56,7 @@ class ModelSize:
     linear_widths: int  # the sum of those modules' inputs and outputs
     largest_linear: int
     trains_layers: bool  # their own weights, rather than an adapter's
-    trains_embeddings: bool
+    trains_embeddings: bool  # or the head
     is_tied: bool
     has_head_norms: bool  # whether attention normalises its queries and keys
     has_adapter_dropout: bool
@@ -67,7 +67,9 @@ class ModelSize:
     def of(cls, model: Any, dtype: torch.dtype, quantization: Any = None) -> Self:
         """`quantization` is the config under which a model on the meta device is going to be loaded."""
         inner = base_model(model)
-        layers, table, head = decoder_layers(inner), inner.get_input_embeddings().weight, inner.get_output_embeddings()
+        layers, embeddings, head = decoder_layers(inner), inner.get_input_embeddings(), inner.get_output_embeddings()
+        table = max(embeddings.parameters(), key=torch.numel)  # `weight` may be a copy that an adapter has merged
+        tables = [p for module in (embeddings, head) if module for p in module.parameters() if p.shape == table.shape]
         adapters = {parameter for name, parameter in model.named_parameters() if ".lora_" in name}
         modules = (module for layer in layers for module in layer.modules())
         weights = [m.weight for m in modules if isinstance(m, nn.Linear | Conv1D) and m.weight not in adapters]
@@ -90,8 +92,8 @@ class ModelSize:
             linear_widths=sum(map(sum, shapes)),
             largest_linear=max((shape.numel() for shape in shapes), default=0),
             trains_layers=any(weight.requires_grad for weight in weights),
-            trains_embeddings=table.requires_grad,
-            is_tied=getattr(head, "weight", None) is table,
+            trains_embeddings=any(parameter.requires_grad for parameter in tables),
+            is_tied=len(set(tables)) < len(tables),
             has_head_norms=any(p.ndim == 1 and len(p) < widths.hidden / 2 for m in layers[:1] for p in m.parameters()),
             has_adapter_dropout=any(
                 ".lora_dropout." in name and getattr(m, "p", 0) for name, m in model.named_modules()

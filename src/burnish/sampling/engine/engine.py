@@ -110,10 +110,12 @@ class Engine:
             pending.deliver()
 
     def _update_cache(self, scheduler: Scheduler) -> None:
-        """Make the scheduler's page copies, after growing a full cache by half, up to its limit."""
+        """Make the scheduler's page copies, after growing a full cache by half, or by what its requests could use."""
         self._stage, pages = "cache", scheduler.pages
         if pages.size > self._cache.num_pages:
-            self._cache.grow(min(max(pages.size * 3 // 2, self._usual_pages), pages.limit))
+            usable = sum(pages_for(scheduled.remaining) + 1 for scheduled in scheduler.running)
+            more = min(pages.size // 2, max(usable, pages.size // 16))  # each growth copies the cache
+            self._cache.grow(min(max(pages.size + more, self._usual_pages), pages.limit))
         self._cache.copy_pages(scheduler.take_copies())
 
     def _drop_cache(self) -> None:
