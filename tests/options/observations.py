@@ -31,6 +31,7 @@ from transformers.trainer_callback import ExportableState
 from vllm_stand_in import StandIn
 
 from burnish import InputError
+from burnish.model.memory.host import is_on_host
 from burnish.runtime.logs import recording
 
 
@@ -116,6 +117,14 @@ def forward_passes(setup):
     trainer.model.model.layers[0].mlp.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
     trainer.train()
     return shapes
+
+
+def offloading(setup):
+    """Whether the passes' inputs, and the optimizer's state, went to the memory that stands for the host's."""
+    trainer = setup.build()
+    trainer.train()
+    states = (state["exp_avg"] for state in trainer.optimizer.state.values())
+    return trainer.learner.memory.savings(1).offloaded, any(map(is_on_host, states))
 
 
 def compute_metrics_calls(setup):

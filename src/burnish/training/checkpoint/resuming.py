@@ -41,7 +41,7 @@ _MESH = {
     "learner_backend",
 }
 _PRECISION = {"bf16", "precision"}
-_PLANNING = _MESH | _PRECISION | {"micro_batch_tokens", "activation_checkpointing", "gradient_checkpointing", "layout"}
+_PLANNING = _MESH | _PRECISION | {"micro_batch_tokens", "layout"}
 _ORDER = {"data", "step size", "seed", "data_seed"}
 _STARTING_VALUES = {"kl_coefficient": {"beta", "kl_coef"}, "entropy": {"entropy_coef"}}  # of a method's controllers
 _GENERAL = {option.name for option in fields(TrainingArguments)} | _PLANNING | {"model", "critic_learning_rate"}

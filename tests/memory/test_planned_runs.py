@@ -1,0 +1,102 @@
+"""What the plan does to runs and to `burnish inspect`."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from memory.test_planner import config_of
+from resuming import Runs, assert_same, checkpoint, weights
+from tiny import letter_tokenizer
+
+from burnish import InputError, SFTConfig, SFTTrainer
+from burnish.cli import main
+from burnish.model.memory import limits
+from burnish.model.memory.machine import Machine
+
+ROWS = [{"prompt": "abc" * 200 + "de"[row % 2] * row, "completion": "fgh" * 30} for row in range(8)]
+
+
+@pytest.fixture
+def weightless(tmp_path):
+    """Qwen3-8B's config, and a tokenizer."""
+    config_of("8b").save_pretrained(folder := tmp_path / "large")
+    letter_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def memory(monkeypatch):
+    """Sets the bytes that are free, whatever the process holds."""
+
+    def set_to(free, reclaimable=2**40):
+        monkeypatch.setattr(Machine, "present", lambda *_: Machine("cpu", free, reclaimable=reclaimable))
+
+    return set_to
+
+
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_looked_for(weightless, memory, tmp_path):
+    memory(32 * 2**30, reclaimable=0)
+    args = SFTConfig(tmp_path / "out", use_cpu=True, bf16=False)
+    with pytest.raises(InputError, match=r"large does not fit.* 698 tokens takes at least 12\d.* LoRA in 4 bits"):
+        SFTTrainer(weightless, args, train_dataset=ROWS)
+
+
+def test_a_teacher_is_counted_before_the_student_is_loaded(weightless, memory, tmp_path):
+    memory(16 * 2**30, reclaimable=0)
+    with pytest.raises(InputError, match=r"model does not fit.* beside the run's other models, takes at least 30\.\d"):
+        Runs(tmp_path)("distillation", teacher_model=weightless)
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("--gpu_memory 80", "the optimizer on the host (91.5 GiB)"),
+        ("--gpu_memory 24", "does not fit in memory"),
+        ("--gpu_memory 24 --use_peft --json", "of 23.5 GiB"),
+        ("--gpu_memory 10 --use_peft --load_in_4bit", "layers recomputed"),
+        ("--gpu_memory 40 --num_processes 8", "the weights sharded"),
+    ],
+)
+def test_inspect_shows_the_plan_or_the_refusal_for_a_gpu(weightless, flags, said, tmp_path, capsys, caplog):
+    (rows := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    assert main(["inspect", "--model_name_or_path", weightless, "--dataset_name", str(rows), *flags.split()]) == 0
+    assert said in " ".join((caplog.text if "--json" in flags else capsys.readouterr().out).split())
+
+
+@pytest.fixture
+def runs(tmp_path):
+    built = Runs(tmp_path, max_position_embeddings=1024)
+    return lambda **options: built("sft", {"max_steps": 2, "bf16": True} | options, train_dataset=ROWS)
+
+
+@pytest.mark.parametrize("option", ["activation_checkpointing", "activation_offloading", "optimizer_offloading"])
+def test_a_run_resumes_bit_for_bit_under_other_savings(runs, option):
+    (unbroken := runs()).train()
+    (resumed := runs(**{option: True})).train(resume_from_checkpoint=checkpoint(unbroken, 1))
+    assert resumed.learner.memory.plan.savings.recomputed or resumed.learner.is_offloaded
+    assert_same(resumed, unbroken)
+
+
+def test_a_run_that_must_tile_where_the_saved_one_did_not_says_that_its_bits_differ(runs, memory, monkeypatch, caplog):
+    monkeypatch.setitem(limits.DEVICES, "cpu", replace(limits.DEVICES["cpu"], mlp_tile=64, logits=(2**10,)))
+    (unbroken := runs()).train()
+    planner = unbroken.learner.memory.planner
+    for free in range(0, 10**7, 10**4):
+        if replace(planner, machine=Machine("cpu", free), held=0).plan().fits:
+            break
+    memory(free + 10**4)
+    (tiled := runs()).train(resume_from_checkpoint=checkpoint(unbroken, 1))
+    assert tiled.learner.memory.plan.savings.mlp_tile
+    assert "cannot repeat the last bits" in caplog.text
+    torch.testing.assert_close(weights(tiled), weights(unbroken), atol=0.02, rtol=0)
+
+
+def test_a_run_that_tiled_goes_on_tiling_where_memory_is_plentiful(runs, memory, monkeypatch):
+    monkeypatch.setitem(limits.DEVICES, "cpu", replace(limits.DEVICES["cpu"], mlp_tile=64))
+    memory(0)
+    (unbroken := runs()).train()
+    memory(2**40)
+    (resumed := runs()).train(resume_from_checkpoint=checkpoint(unbroken, 1))
+    assert resumed.learner.memory.plan.savings.mlp_tile
+    assert_same(resumed, unbroken)
