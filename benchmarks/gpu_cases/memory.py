@@ -50,7 +50,8 @@ def rows_of(job):
         return " " + " ".join(rng.choice(VOCABULARY.split(), count))
 
     prompt, count = min(128, job.length // 4), job.rows * job.steps
-    lengths = [job.length, *rng.integers(job.shortest * job.length, job.length + 1, count - 1)]
+    lengths = rng.integers(job.shortest * job.length, job.length + 1, count)
+    lengths[:: job.rows] = job.length  # in every step, since the first has no optimizer's state yet
     answers = {"SFT": ["completion"], "DPO": ["chosen", "rejected"], "GRPO": []}[job.method]
     # The stop token is added to each answer.
     return [{"prompt": words(prompt)} | {key: words(length - prompt - 1) for key in answers} for length in lengths]
@@ -69,6 +70,7 @@ def build(job, folder):
     """Return the trainer, and a function that plans for it from the config alone, as `burnish inspect` does."""
     cap(job.gib)
     options = {"per_device_train_batch_size": job.rows, "max_steps": job.steps, "save_strategy": "no"} | job.options
+    options["train_sampling_strategy"] = "sequential"
     if job.method == "GRPO":  # one token in about 1,400 ends a completion, so that their lengths vary
         options |= {"max_completion_length": job.length, "generation_kwargs": {"stop_strings": [" w1234"]}}
     args = getattr(burnish, f"{job.method}Config")(str(folder), report_to="none", disable_tqdm=True, **options)

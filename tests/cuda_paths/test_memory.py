@@ -35,7 +35,7 @@ def test_the_largest_models_of_a_card_train_on_2048_tokens(name, mode):
 
 @card("T4")
 def test_a_long_example_trains_in_fp32():
-    learner = Learner(shaped_model("qwen3-0.6b"), compile=False)
+    learner = Learner(shaped_model("qwen3-0.6b"), bf16=False, compile=False)
     learner.forward_backward(chats(1, 4096, 4096), CrossEntropy())
     assert peak_gib() < 12
 

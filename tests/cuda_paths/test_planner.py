@@ -43,7 +43,9 @@ def seeded_job(seed):
     gib = one_of(*[gib for gib in CARDS if gib * 2**30 > (12 if mode == "full" else 4) * parameters])
     length = one_of(128, 256) if method == "GRPO" else one_of(500, 1500, 3000, 7000, 16000)
     rows = one_of(16, 64) if method == "GRPO" else one_of(1, 2) if length > 5000 else one_of(2, 8)
-    return Job(one_of("smollm2-135m", "qwen3-0.6b"), mode, gib, method, length, rows, shortest=0.3, shape=shape)
+    return Job(
+        one_of("smollm2-135m", "qwen3-0.6b"), mode, gib, method, length, rows, steps=4, shortest=0.3, shape=shape
+    )
 
 
 def case(name, job, *marks):

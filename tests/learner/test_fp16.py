@@ -76,6 +76,21 @@ def test_an_overflow_repeats_the_call_with_the_same_dropout_and_keeps_earlier_ca
     assert before > after and scales == [after, after] and torch.equal(repeated, direct)
 
 
+@pytest.mark.parametrize("fp16", [True, False])
+def test_a_parameter_outside_the_model_gets_each_steps_own_gradient(fp16):
+    class Offset(CrossEntropy):
+        def __call__(self, scores, batch):
+            value, metrics = super().__call__(scores, batch)
+            return value + 3 * offset, metrics
+
+    learner, offset = Learner(tiny_model(), bf16=False, fp16=fp16), torch.nn.Parameter(torch.zeros(()))
+    learner.optimizer = torch.optim.SGD([*learner.model.parameters(), offset], lr=1e-3)
+    for _ in range(2):
+        learner.forward_backward(weighed(1), Offset())  # which overflows at the first scale
+        learner.optim_step()
+    assert offset.item() == pytest.approx(-6e-3)
+
+
 def test_the_scale_grows_again_and_is_saved(tmp_path):
     learner = Learner(tiny_model(), fp16=True)
     learner.policy.weights.loss_scale = scale = LossScale(4.0, since=3)

@@ -61,7 +61,7 @@ def test_the_savings_are_taken_in_order_as_memory_shrinks():
 
 
 def test_layers_are_recomputed_before_a_micro_batch_falls_below_2048_tokens():
-    plans = [planner(size_of("8b").with_lora(), gib, 128).plan() for gib in range(19, 60)]
+    plans = [planner(size_of("8b").with_lora(), gib, 128).plan() for gib in range(19, 80)]
     assert {plan.splitting.tokens for plan in plans} == {2048, 4096, 8192}
     assert {plan.splitting.tokens for plan in plans if plan.savings.recomputed} == {2048}
 
@@ -138,7 +138,7 @@ def test_a_refusal_gives_the_size_under_each_remedy():
     with pytest.raises(InputError) as refusal:
         require_room(planner(size_of("8b"), 24, host=32), "8b")
     assert refusal.match(r"8b does not fit.* 2,048 tokens takes at least 1\d\d\.\d GiB, and the GPU has 24.0 GiB")
-    assert refusal.match(r"4\d\.\d GiB with 91.5 GiB free on the host, which has 32.0 GiB")
+    assert refusal.match(r"4\d\.\d GiB with 102.3 GiB free on the host, which has 32.0 GiB")
     assert refusal.match(r"1[67]\.\d GiB with LoRA .*; [67]\.\d GiB with LoRA in 4 bits .*; 9\d\.\d GiB with an 8-bit")
     with pytest.raises(InputError, match="GiB with optimizer_offloading unset"):
         require_room(planner(size_of("1.7b"), 24, options=MemoryOptions(optimizer_offloading=False)), "1.7b")
@@ -152,8 +152,10 @@ def test_the_size_from_a_config_is_that_of_the_loaded_model(architecture, kind, 
     model, loading = auto.from_pretrained(folder, num_labels=1), {"scalar_head": kind == "one score"}
     (folder / "model.safetensors").unlink()
     if "adapter" in kind:
-        model = get_peft_model(model, LoraConfig(r=3, lora_dropout=0.1))
-        loading["peft_config"] = LoraConfig(r=3, lora_dropout=0.1, init_lora_weights="pissa")
+        model = get_peft_model(model, LoraConfig(r=3, target_modules=r".*\.(q_proj|c_attn)", lora_dropout=0.1))
+        loading["peft_config"] = LoraConfig(
+            r=3, target_modules=r".*\.(q_proj|c_attn)", lora_dropout=0.1, init_lora_weights="pissa"
+        )
     if kind == "saved adapter":
         model.save_pretrained(folder := tmp_path / "adapter")
         del loading["peft_config"]

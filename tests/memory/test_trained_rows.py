@@ -1,4 +1,4 @@
-"""An adapter's rows of the embeddings and the head give peft's own values and gradients, without a copy of the table."""
+"""An adapter's rows of the embeddings and the head give peft's values and gradients, without a copy of the table."""
 
 import copy
 

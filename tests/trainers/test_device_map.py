@@ -52,8 +52,7 @@ def test_a_spread_model_under_an_adapter_is_gathered(sft, load):
 
 def test_one_that_does_not_fit_is_left_as_it_is_and_told_how_to_shard(sft, load, monkeypatch):
     model = load(device_map=PLACES)
-    monkeypatch.setattr(device_map, "free_memory", lambda _: 8 * model.num_parameters())
+    monkeypatch.setattr(device_map, "free_memory", lambda _: 100)
     with pytest.raises(InputError, match=r'does not fit on cpu.*fsdp="full_shard".*torchrun'):
         sft({"model": model, "train_dataset": ROWS})
     assert model.hf_device_map == PLACES
-    sft({"model": model, "train_dataset": ROWS, "peft_config": peft.LoraConfig(r=4)})  # frozen weights take less

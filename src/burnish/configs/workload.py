@@ -1,5 +1,6 @@
 """Works out what a run will ask of memory, from its config and its rows, for trainers and `burnish inspect` alike."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -56,10 +57,12 @@ def _of_examples(examples: Examples, rows: int, *, apart: bool) -> Workload:
     totals = np.add.reduceat(lengths, starts)
     together = not apart and len(starts) < len(lengths)
     longest = len(build_tree([each.tokens for each in examples[int(totals.argmax())]])) if together else 0
+    others, shared = min(rows, len(totals)) - 1, longest / totals.max() if together else 1
+    step = totals.max() + min(others * totals.max(), others * totals.mean() + others**0.5 * totals.std())
     return Workload(
         longest=max(longest, int(lengths.max())),
         shortest=max(1, int(lengths.min())),
-        step_tokens=min(rows, len(totals)) * int(totals.max()),
+        step_tokens=math.ceil(step * shared),
         target_share=1.0 if together else float((examples.num_targets / np.maximum(lengths, 1)).max()),
     )
 

@@ -184,6 +184,7 @@ class Learner:
 
     def _runner(self) -> MicroBatchRunner:
         reclaim_memory()
+        self.policy.weights.follow_optimizer(optimizer_step.parameters_of(self.optimizer))
         if self.is_offloaded:  # the optimizer may be a new one, and parameters may have been unfrozen
             self.offload_optimizer()
         in_step = any(policy.sharded for policy in (self.policy, *self.attached.values()))

@@ -48,7 +48,9 @@ class MicroBatchBudget:
         here = [local(master) for master in policy.weights.masters if master.device.type == policy.device.type]
         trained = max(mesh.world.gather(sum(map(Tensor.numel, here))))
         size = replace(ModelSize.of(policy.model, policy.dtype), trained=trained, is_sharded=policy.sharded)
-        activations = Activations.estimate(size, compiled=options.compiles(size.parameters, machine.device_type))
+        activations = Activations.estimate(
+            size, policy.device.type, compiled=options.compiles(size.parameters, machine.device_type)
+        )
         planner = Planner(size, activations, workload, options, machine, machine.used, mesh.parallel)
         require_room(planner, policy.model.name_or_path)  # some models can be sized only once they are loaded
         self._adopt(planner)
@@ -77,7 +79,7 @@ class MicroBatchBudget:
         policy, size = self._policy, self.planner.size
         sizes = (policy.bytes_per_token, 0) if policy.bytes_per_token else _kept_bytes(policy, dropout, router_loss)
         per_token, fixed = map(max, zip(*self._mesh.world.gather(sizes), strict=True))
-        estimate = Activations.estimate(size, compiled=bool(policy.kernels.forwards))
+        estimate = Activations.estimate(size, policy.device.type, compiled=bool(policy.kernels.forwards))
         self._adopt(replace(self.planner, activations=estimate.measured(per_token, fixed, size.num_layers)))
 
     def plan_for(self, workload: Workload, machine: Machine, state: int) -> None:

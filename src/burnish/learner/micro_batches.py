@@ -139,7 +139,7 @@ class MicroBatchRunner:
             if attempt:
                 start_again()
             found = self._schedule(replace(computation, loss_scale=scale), indices)
-            if all(self.mesh.world.gather(gradients.unscale(weights.masters, scale))):
+            if all(self.mesh.world.gather(gradients.unscale(weights.learned, scale))):
                 weights.loss_scale.keep(scale, step)
                 break
             own_loss = sum(float(metrics["loss"].values.sum()) for metrics, _ in found)

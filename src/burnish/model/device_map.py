@@ -22,15 +22,15 @@ def is_spread(model: nn.Module) -> bool:
     return any(_spreads(vars(module).get("hf_device_map", {})) for module in model.modules())
 
 
-def gather(model: nn.Module, device: torch.device, *, in_full: bool) -> None:
-    """Make a model ready for `to(device)`, or refuse one that will not fit there, also if it is trained `in_full`.
+def gather(model: nn.Module, device: torch.device) -> None:
+    """Make a model ready for `to(device)`, or refuse one whose weights will not fit there.
 
     The model's offloaded weights return to the CPU, and it loses the hooks that move inputs between devices.
     """
     from accelerate.hooks import remove_hook_from_module
     from accelerate.utils import find_tied_parameters, retie_parameters
 
-    _require_room(model, device, in_full)
+    _require_room(model, device)
     if device.type == "cuda" and (torch.cuda.device_count() > 1 or is_spread(model)):
         note_once(f"The model is put on {device} alone, whatever device_map says. torchrun uses several GPUs.")
     tied = find_tied_parameters(model)
@@ -56,11 +56,9 @@ def too_large(model_name: str, device: torch.device, *, quantized: bool) -> Inpu
     )
 
 
-def _require_room(model: nn.Module, device: torch.device, in_full: bool) -> None:
-    needed = sum(16 * p.numel() if in_full and p.requires_grad else p.nbytes for p in model.parameters())
-    there = sum(p.nbytes for p in model.parameters() if p.device == device)
-    if needed - there > free_memory(device):
-        name = f"The model, at {needed / 1e9:.1f} GB{' with its gradients and Adam' * in_full},"
+def _require_room(model: nn.Module, device: torch.device) -> None:
+    if sum(p.nbytes for p in model.parameters() if p.device != device) > free_memory(device):
+        name = f"The model, at {sum(p.nbytes for p in model.parameters()) / 1e9:.1f} GB,"
         raise too_large(name, device, quantized=getattr(model, "is_quantized", False))
 
 

@@ -82,12 +82,17 @@ def keep_freed_memory() -> None:
 def free_memory(device: torch.device) -> int:
     """Return the bytes that this process could still allocate on the device."""
     if device.type == "cpu":
-        available, container = psutil.virtual_memory().available, Path("/sys/fs/cgroup/memory.max")
-        limit = container.read_text().strip() if container.exists() else "max"
-        return available if limit == "max" else max(0, min(available, int(limit) - psutil.Process().memory_info().rss))
+        return max(0, min(psutil.virtual_memory().available, host_memory() - psutil.Process().memory_info().rss))
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
     return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
+
+
+def host_memory() -> int:
+    """Return the bytes that the host has, or that a container has been given of them."""
+    total, container = psutil.virtual_memory().total, Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.exists() else "max"
+    return int(total if limit == "max" else min(total, int(limit)))
 
 
 class MemoryHolder(Protocol):

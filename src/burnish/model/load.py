@@ -98,7 +98,7 @@ def load_model(
     elif has_scalar_head(model) or not hasattr(model, "generate") or model.config.is_encoder_decoder:
         raise InputError(f"{type(model).__name__} is not a causal language model: load it with AutoModelForCausalLM.")
     if has_device_map and not (mapped and model is not source):  # mapped weights take no memory yet
-        gather(model, device, in_full=trained and not mapped and peft_config is None and not has_adapter(model))
+        gather(model, device)
     store_as_bytes(model)
     if peft_config is not None:
         with _faking_dtype(model, dtype, peft_config) if mapped and model is not source else nullcontext():
@@ -145,6 +145,14 @@ def has_scalar_head(model: Any) -> bool:
 def base_model(model: Any) -> Any:
     """Return the transformers model inside a peft wrapper, or the model itself."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def auto_class(config: Any, *, scalar_head: bool) -> Any:
+    """A vision-language checkpoint keeps its own class, so that what is saved still has its vision tower."""
+    if scalar_head:
+        return transformers.AutoModelForSequenceClassification
+    has_vision = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
 
 
 def find_adapter(name: str, options: dict[str, Any]) -> Any:
@@ -271,14 +279,12 @@ def _load_weights(
     """Load a model without an adapter. `settings` come from an adapter's files, so they may change only the config."""
     known = pick_hub_options(options) | {"trust_remote_code": options["trust_remote_code"]}
     config = load_pretrained(transformers.AutoConfig.from_pretrained, name, **known)
-    # A vision-language checkpoint keeps its own class, so that what is saved still has its vision tower.
-    has_vision = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    auto = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
+    auto = auto_class(config, scalar_head=scalar_head)
     find_file(name, "generation_config.json", **pick_hub_options(options))
     stored = config.to_dict()
     options = {key: value for key, value in settings_of(settings or {}).items() if key in stored} | options
     if scalar_head:
-        auto, options["num_labels"] = transformers.AutoModelForSequenceClassification, 1
+        options["num_labels"] = 1
     options["dtype"] = options.pop("torch_dtype", None) or options.get("dtype") or dtype
     with fetching_nothing(auto, config, options) as safe:
         model = load_onto(device, partial(load_pretrained, auto.from_pretrained, name), config, safe)

@@ -60,7 +60,7 @@ class Weights:
         self.masters = [master for master, working in self._working.items() if working.requires_grad]
         self._frozen_masters: set[nn.Parameter] = set()
         self._names = {parameter: name for name, parameter in model.named_parameters()}
-        self._all = list(self._names)
+        self._all, self._outside = list(self._names), list[nn.Parameter]()
         self._sets = {"policy": self._working}
         self._averages: dict[str, list[torch.Tensor]] = {}  # fp32, since a small share would be lost in bf16
         self._slots = ParameterSlots(model, self._working)
@@ -69,6 +69,15 @@ class Weights:
     def with_working_copies(self) -> list[nn.Parameter]:
         """The masters whose working copy has memory of its own. The model never computes with theirs."""
         return [master for master in self.masters if self._working[master].dtype != master.dtype]
+
+    @property
+    def learned(self) -> list[nn.Parameter]:
+        """All whose gradients are kept from call to call: the masters, and what an optimizer holds beside them."""
+        return self.masters + self._outside
+
+    def follow_optimizer(self, parameters: Iterable[nn.Parameter]) -> None:
+        """Take note of those that are outside the model, such as a temperature that a user's loss learns."""
+        self._outside = [parameter for parameter in parameters if parameter not in self._names]
 
     def using(self, name: str) -> AbstractContextManager[None]:
         """Let the model compute with the working copies ("policy") or with a snapshot."""
@@ -148,7 +157,7 @@ class Weights:
 
         The earlier tensors are never written to. They wait on the host if they would take more than `room` bytes.
         """
-        earlier = {master: master.grad for master in self.masters if master.grad is not None}
+        earlier = {master: master.grad for master in self.learned if master.grad is not None}
         for master in earlier:
             master.grad = None
         if sum(local(gradient).nbytes for gradient in earlier.values()) > room:
@@ -267,8 +276,8 @@ class Weights:
 
     def clear_gradients(self) -> None:
         self.discard_gradients()
-        for master in self.masters:
-            master.grad = None
+        for parameter in self.learned:
+            parameter.grad = None
 
     def refresh(self, *, frozen: bool = False) -> None:
         """Bring the working copies up to date in place."""

@@ -86,7 +86,7 @@ class RewardModel:
                 if not isinstance(source, nn.Module):
                     model = _load(os.fspath(source), device, precision, self._tokenizer, options)
                 if is_spread(model):
-                    gather(model, device, in_full=False)
+                    gather(model, device)
                 settle_kernels(model.to(device))
             return model
 

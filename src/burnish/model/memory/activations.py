@@ -1,10 +1,12 @@
 """Estimates the activations of a pass from the widths of a model's layers.
 
-The formulas are those of a layer like Llama's. tests/cuda_paths/test_memory.py compares them with torch's allocator.
+The formulas are those of a layer like Llama's. tests/cuda_paths/test_planner.py compares them with torch's allocator.
 """
 
 from dataclasses import dataclass, replace
 from typing import Self
+
+import torch
 
 from burnish.model.memory.sizes import ModelSize
 
@@ -26,15 +28,17 @@ class Activations:
     fixed: float = 0  # the bytes that a layer keeps at any length
 
     @classmethod
-    def estimate(cls, size: ModelSize, *, compiled: bool) -> Self:
+    def estimate(cls, size: ModelSize, device_type: str, *, compiled: bool) -> Self:
         widths, item = size.widths, size.itemsize
         hidden, queries, keys, inner = (item * n for n in (widths.hidden, widths.queries, widths.keys, widths.inner))
         norm = 4 / item + size.trains_layers  # it keeps its input in fp32, and for its weight's gradient one more
         normed = (queries + keys) * size.has_head_norms
+        # Without bf16 a GPU is taken to lack the kernels for grouped heads, so that each query has its own keys.
+        attended = keys if size.dtype == torch.bfloat16 or device_type == "cpu" else queries
         if compiled:
-            kept: float = 4 * hidden + 2 * queries + 2 * keys + normed + 3 * inner
+            kept: float = 4 * hidden + 2 * queries + 2 * attended + normed + 3 * inner
         else:
-            kept = (2 * norm + 2) * hidden + 3 * queries + 2 * keys + norm * normed + 4 * inner
+            kept = (2 * norm + 2) * hidden + 3 * queries + 2 * attended + norm * normed + 4 * inner
         kept += 3 * hidden * widths.experts
         if size.has_adapter_dropout:  # each adapted module keeps an input of its own, and a mask
             kept += 3 * hidden + (5 * hidden + queries + inner) / item

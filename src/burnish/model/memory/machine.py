@@ -1,14 +1,13 @@
 """The memory that one process has to train in."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 import psutil
 import torch
 
 from burnish.distributed.world import ALONE, World
-from burnish.model.hardware import free_memory
+from burnish.model.hardware import free_memory, host_memory
 
 _CPU = torch.device("cpu")
 
@@ -31,13 +30,7 @@ class Machine:
             used, free, reclaimable = torch.cuda.memory_allocated(device), float(free_memory(device)), 0.0
         else:
             used, free, host = psutil.Process().memory_info().rss, host, 0.0
-            reclaimable = max(0.0, _most_on_host() / world.local_size - used - free)
+            reclaimable = max(0.0, (host_memory() + psutil.swap_memory().total) / world.local_size - used - free)
         ranks = world.gather((used, free, host, reclaimable))
         used, free = min((each[:2] for each in ranks), key=lambda sizes: sizes[1])
         return cls(device.type, used + free, used, min(each[2] for each in ranks), min(each[3] for each in ranks))
-
-
-def _most_on_host() -> int:
-    total, container = psutil.virtual_memory().total, Path("/sys/fs/cgroup/memory.max")
-    limit = container.read_text().strip() if container.exists() else "max"
-    return int(psutil.swap_memory().total + (total if limit == "max" else min(total, int(limit))))

@@ -13,7 +13,7 @@ from torch import nn
 
 from burnish.distributed.mesh import Parallel
 from burnish.model.hub_kernels import fetching_nothing
-from burnish.model.load import ModelSource, add_adapter, find_adapter, has_adapter
+from burnish.model.load import ModelSource, add_adapter, auto_class, find_adapter, has_adapter
 from burnish.model.memory.activations import Activations
 from burnish.model.memory.machine import Machine
 from burnish.model.memory.planner import Planner
@@ -83,7 +83,9 @@ def planner_before_loading(
     options = options or MemoryOptions()
 
     def planner(size: ModelSize, workload: Workload) -> Planner:
-        activations = Activations.estimate(size, compiled=options.compiles(size.parameters, machine.device_type))
+        activations = Activations.estimate(
+            size, machine.device_type, compiled=options.compiles(size.parameters, machine.device_type)
+        )
         return Planner(size, activations, workload, options, machine, machine.used + size.weight_bytes, parallel)
 
     if not shards and ((whole := planner(size, workload)).plan().fits or shards is not None):
@@ -109,10 +111,7 @@ def _size_by_config(
     config = copy.deepcopy(config)
     config.update({key: options[key] for key in options.keys() & config.to_dict().keys() - {"quantization_config"}})
     config.dtype = config._attn_implementation = None
-    has_vision = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    auto = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
-    if scalar_head:
-        auto, config.num_labels = transformers.AutoModelForSequenceClassification, 1
+    auto, config.num_labels = auto_class(config, scalar_head=scalar_head), 1
     with torch.device("meta"), fetching_nothing(auto, config, {}):
         model = auto.from_config(config, **trust)
         if peft_config is not None:

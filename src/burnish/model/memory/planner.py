@@ -17,7 +17,7 @@ from burnish.model.memory.machine import Machine
 from burnish.model.memory.sizes import ModelSize
 from burnish.model.memory.workload import MemoryOptions, Workload
 
-_HOST_SHARE = 0.9  # of the host's free memory that may be pinned
+HOST_SHARE = 0.9  # of the host's free memory that may be pinned
 _DEFERRED_SHARE = 0.25  # of the spare memory that a sharded model's whole gradients may take
 _LOGIT_BYTES, _DIVERGENCE_BYTES = 12, 32  # for each logit at the head's peak, and the same beside a teacher's
 _RETRY_SHARE = 0.75  # of the activations for which memory ran out
@@ -112,7 +112,7 @@ class Planner:
             return [self.options.optimizer_offloading]
         if self.size.is_sharded or not self.workload.trains:
             return [False]
-        return [False, True] if 0 < self._offloadable <= _HOST_SHARE * self.machine.host else [False]
+        return [False, True] if 0 < self._offloadable <= HOST_SHARE * self.machine.host else [False]
 
     @cached_property
     def _head_choices(self) -> list[int]:
@@ -127,7 +127,7 @@ class Planner:
             return [ActivationSavings(0, False, tile)]
         fewest = layers if options.activation_checkpointing or tile else 0
         ways = [ActivationSavings(count, False, tile) for count in range(fewest, layers + 1)]
-        host = _HOST_SHARE * self.machine.host - self._offloadable * offloaded
+        host = HOST_SHARE * self.machine.host - self._offloadable * offloaded
         if options.activation_offloading is None and self._inputs(tokens) <= host:
             ways.append(ActivationSavings(layers, True, tile))
         return ways

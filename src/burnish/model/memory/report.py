@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from burnish.errors import InputError
-from burnish.model.memory.planner import Plan, Planner
+from burnish.model.memory.planner import HOST_SHARE, Plan, Planner
 from burnish.model.memory.sizes import ModelSize
 
 _GIB = 2**30
@@ -59,7 +59,8 @@ def _alternatives(planner: Planner) -> list[tuple[str, Planner]]:
         found.append((f"with {' and '.join(turned_off)} unset", replace(planner, options=options)))
     if machine.device_type == "cuda":
         larger = replace(planner, machine=replace(machine, host=math.inf))
-        found.append((f"with {_gib(larger.plan().host)} free on the host, which has {_gib(machine.host)}", larger))
+        needed = larger.plan().host / HOST_SHARE
+        found.append((f"with {_gib(needed)} free on the host, which has {_gib(machine.host)}", larger))
     adapted = size.with_lora() if size.trains_layers else size
     if size.trains_layers:
         found.append(("with LoRA (--use_peft)", resized(adapted)))

@@ -44,7 +44,7 @@ class Widths:
 class ModelSize:
     """Counts are of numbers unless they are named bytes, and of this rank's share where the model is sharded."""
 
-    itemsize: int  # of the dtype that it computes in
+    dtype: torch.dtype  # that it computes in
     widths: Widths
     num_layers: int
     vocab_size: int  # 0 under a head that gives one score
@@ -80,7 +80,7 @@ class ModelSize:
         frozen = sum(local(parameter).numel() for parameter in plain) - trained
         widths, linear = Widths.of(inner.config.get_text_config(), table.shape[-1]), sum(s.numel() for s in shapes)
         size = cls(
-            itemsize=dtype.itemsize,
+            dtype=dtype,
             widths=widths,
             num_layers=len(layers),
             vocab_size=0 if has_scalar_head(model) else table.shape[0],
@@ -102,6 +102,10 @@ class ModelSize:
             is_sharded=any(local(parameter) is not parameter for parameter in plain),
         )
         return size if quantization is None else size._under(quantization, layers)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
 
     @property
     def table(self) -> int:

@@ -35,7 +35,7 @@ class Workload:
 
     longest: int = 1  # example, which no micro-batch can split
     shortest: int = 1
-    step_tokens: float = math.inf  # at most
+    step_tokens: float = math.inf  # in a large step
     target_share: float = 1.0  # of an example's tokens, at most
     compares_distributions: bool = False  # as distillation does, with a teacher's logits beside the model's
     trains: bool = True  # or else it only evaluates

@@ -33,7 +33,10 @@ _MOST_IDLE = 200  # steps without any gradient, after which a long run does not 
 _MOST_UNANSWERED = 16  # generation batches in a row that relied on tools, and in which no call succeeded
 _RELIANCE = 0.5  # calls for each episode. A model that seldom calls a tool may just not know how yet
 _TOOL_FAULTS = ("failure", "exception", "timeout")
-_DIVERGED = "Lower learning_rate, or set bf16=False. If the loss had risen, the latest weights are not worth resuming."
+_DIVERGED = (
+    "Lower learning_rate, or compute in fp32 (bf16=False, fp16=False). If the loss had risen, the latest weights are "
+    "not worth resuming."
+)
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ GAP = Symptom(
     lambda gap: gap > _WIDE_GAP,
     "The sampler and the learner disagree: their logprobs of the same tokens differ by {mean:.2g} on average, so the "
     "gradient is biased. With a rollout_func, return logprobs from the present weights at the same temperature. "
-    "Start vLLM servers with the learner's dtype. Otherwise set bf16=False.",
+    "Start vLLM servers with the learner's dtype. Otherwise compute in fp32 (bf16=False, fp16=False).",
 )
 SUPPRESSED = Symptom(
     "suppressed_tokens",
@@ -96,7 +99,7 @@ SKIPPED = Symptom(
     10,
     lambda share: share >= 0.3,
     "Gradients keep being non-finite: {mean:.0%} of the last {count} steps were skipped, and changed no weight. "
-    "Lower learning_rate, or set bf16=False.",
+    "Lower learning_rate, or compute in fp32 (bf16=False, fp16=False).",
     judges_short_runs=True,
 )
 
