@@ -145,11 +145,11 @@ def test_a_model_that_device_map_has_spread_is_gathered_on_the_gpu(folder, adapt
     assert all(parameter.is_cuda for parameter in trained(model, peft_config=adapter).model.parameters())
 
 
-def test_a_name_with_a_device_map_is_loaded_on_the_gpu_or_told_how_to_shard(folder, monkeypatch):
+def test_a_name_with_a_device_map_is_loaded_on_the_gpu_or_told_how_to_shard(folder):
     options = {"model_init_kwargs": {"device_map": "auto"}}
     assert all(parameter.is_cuda for parameter in trained(folder, **options).model.parameters())
-    monkeypatch.setattr("burnish.model.device_map.free_memory", lambda _: 1000)
-    with pytest.raises(InputError, match=r"does not fit on cuda:0.*fsdp.*torchrun"):
+    torch.cuda.set_per_process_memory_fraction(1e-6)
+    with pytest.raises(InputError, match=r"does not fit in memory.*Several GPUs.*torchrun"):
         Learner(folder, **options)
 
 
