@@ -12,19 +12,18 @@ from burnish.objectives import CrossEntropy
 
 @pytest.mark.slow
 @pytest.mark.card("4080")
-@pytest.mark.host(16)
+@pytest.mark.host(32)
 @pytest.mark.parametrize("compile", [None, False])
 def test_8b_trains_with_qlora_on_49152_tokens(compile):
     model = in_four_bits("qwen3-8b", torch.bfloat16)
     model.config.max_position_embeddings = 49152
     learner = Learner(model, peft_config=lora(), compile=compile)
     assert bool(learner.policy.kernels.forwards) == (compile is None)
-    force_savings(learner, recomputed=36, offloaded=True, mlp_tile=4096)
     for _ in range(2):
         learner.forward_backward(chats(1, 16, 49152 - 16), CrossEntropy())
         learner.optim_step(learning_rate=1e-5)
     assert torch.cuda.memory_stats()["num_ooms"] == 0
-    assert torch.cuda.max_memory_allocated() < torch.cuda.mem_get_info()[1] - GIB
+    assert torch.cuda.max_memory_reserved() < torch.cuda.mem_get_info()[1] - GIB
 
 
 def test_offloading_pins_only_the_inputs_and_never_waits():

@@ -45,11 +45,15 @@ def watch_tokens(module):
     return seen
 
 
-@pytest.mark.parametrize(("architecture", "adapter"), [("qwen3", lora(lora_dropout=0.3)), ("gpt2", None)])
-def test_offloading_changes_no_bit(architecture, adapter, device, monkeypatch):
+@pytest.mark.parametrize(
+    ("architecture", "adapter", "tile"),
+    [("qwen3", lora(lora_dropout=0.3), 0), ("gemma2", lora(lora_dropout=0.3), 32), ("gpt2", None, 0)],
+)
+def test_offloading_changes_no_bit(architecture, adapter, tile, device, monkeypatch):
     monkeypatch.setattr(layer_inputs, "PIECE_BYTES", 1000)
     learner = Learner(tiny_model(architecture, num_hidden_layers=3), device=device, bf16=True, peft_config=adapter)
-    (loss, gradient), (plain_loss, plain) = outcome(learner, recomputed=3, offloaded=True), outcome(learner)
+    plain_loss, plain = outcome(learner, mlp_tile=tile)
+    loss, gradient = outcome(learner, recomputed=3, offloaded=True, mlp_tile=tile)
     assert loss == plain_loss
     assert distance(gradient, plain) <= (0 if device == "cpu" else 0.02)  # a GPU's sums vary from run to run
 
