@@ -3,7 +3,7 @@
 import pytest
 import torch
 from cuda_paths.counters import GIB, counting
-from cuda_paths.shapes import chats, in_four_bits, lora, shaped_model
+from cuda_paths.shapes import CUDA, chats, in_four_bits, lora, shaped_model
 from savings import force_savings
 
 from burnish import Learner
@@ -19,11 +19,11 @@ def test_8b_trains_with_qlora_on_49152_tokens(compile):
     model.config.max_position_embeddings = 49152
     learner = Learner(model, peft_config=lora(), compile=compile)
     assert bool(learner.policy.kernels.forwards) == (compile is None)
+    _to_spare = torch.empty(GIB, dtype=torch.uint8, device=CUDA)
     for _ in range(2):
         learner.forward_backward(chats(1, 16, 49152 - 16), CrossEntropy())
         learner.optim_step(learning_rate=1e-5)
     assert torch.cuda.memory_stats()["num_ooms"] == 0
-    assert torch.cuda.max_memory_reserved() < torch.cuda.mem_get_info()[1] - GIB
 
 
 def test_offloading_pins_only_the_inputs_and_never_waits():
@@ -40,8 +40,9 @@ def test_offloading_pins_only_the_inputs_and_never_waits():
         learner.zero_grad()
         assert counts.waits == 0
         assert counts.pinned == pytest.approx(inputs_pinned * one_input, abs=one_input / 10)
-        peaks.append(torch.cuda.max_memory_allocated())
-    assert peaks[3] <= peaks[1] - one_input  # of the two below the top layer, one is being fetched
+        peaks.append(torch.cuda.memory_stats()["requested_bytes.all.peak"])
+    # Of the two inputs below the top layer, one is being fetched. The peak moves down, past an adapter's gradients.
+    assert peaks[1] - peaks[3] == pytest.approx(one_input, rel=0.05)
 
 
 @pytest.mark.slow

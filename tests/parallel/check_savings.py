@@ -28,7 +28,9 @@ def test_two_ranks_make_the_plain_update(tmp_path, parallel):
         return [next_norm(learner) for _ in range(2)]
 
     def work():
-        return [norms(parallel, adapted, recomputed=1 + adapted, offloaded=True, mlp_tile=4) for adapted in (False, True)]
+        return [
+            norms(parallel, adapted, recomputed=1 + adapted, offloaded=True, mlp_tile=4) for adapted in (False, True)
+        ]
 
     assert on_ranks(2, work) == [[pytest.approx(norms(None, adapted), rel=1e-4) for adapted in (False, True)]] * 2
 
