@@ -1,7 +1,8 @@
 """burnish's defaults against TRL, both at the script's own batch size and at its fastest. Prints a table.
 
-python benchmarks/compare.py [--steps N] [--resume] [WORKLOAD ...]
+python benchmarks/compare.py [--steps N] [--resume] [--memory] [WORKLOAD ...]
 
+--memory compares peaks: with TRL's under fp32 weights and small micro-batches, and at ten times the rows.
 Each run has a process of its own, and is added to bench.jsonl as soon as it ends.
 """
 
@@ -21,6 +22,9 @@ from burnish.model.hardware import choose_device, choose_dtype
 HEADER = """\
 | Workload | Floor | burnish | TRL, same script | Lead | TRL, fastest | Lead | TRL's fastest setting |
 | --- | --- | --- | --- | --- | --- | --- | --- |"""
+MEMORY_HEADER = """\
+| Workload | burnish | TRL | Ten times the rows | Growth |
+| --- | --- | --- | --- | --- |"""
 SAME_SCRIPT = ("script", "script+checkpointing")
 
 
@@ -114,18 +118,37 @@ def table_row(name, run, steps, small):
     return "| " + " | ".join([*cells, "; ".join(filter(None, [fastest, *failed]))]) + " |"
 
 
+def memory_row(name, run, steps, small):
+    """The larger run takes one step after the warm-up, which has more rows than all steps of the usual one."""
+
+    def peak(library, options, **counts):
+        found = run(name=name, library=library, options=options, small=small, **counts)
+        if "error" in found and library == "burnish":
+            sys.exit(f"{name} failed in burnish. {found['error']}")
+        return found.get("peak_gib")
+
+    size = size_of(small)
+    lean = trl_settings(name, small)["script"] | build(name, size, steps=1).small_micro_batches(size.split)
+    ours, theirs = peak("burnish", {}, steps=steps), peak("trl", lean, steps=steps)
+    larger = peak("burnish", {}, steps=1, scale=10)
+    cells = [f"{found:.2f} GiB" if found else "Failed" for found in (ours, theirs, larger)]
+    return "| " + " | ".join([f"`{name}`", *cells, f"{larger / ours - 1:.0%}"]) + " |"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=", ".join(WORKLOADS))
     parser.add_argument("--steps", type=int, help="steps to time after the warm-up")
     parser.add_argument("--output", type=Path, default=Path("bench.jsonl"))
     parser.add_argument("--resume", action="store_true", help="take the runs that the output already has from there")
+    parser.add_argument("--memory", action="store_true", help="compare peak memory in place of time")
     parser.add_argument("--small", action="store_true", help="a tiny model and short rows, to see that it runs")
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {', '.join(unknown)}. Choose from {', '.join(WORKLOADS)}.")
     run = Runs(args.output, resume=args.resume)
-    print(HEADER, *(table_row(name, run, args.steps, args.small) for name in args.workloads), sep="\n")
+    header, row = (MEMORY_HEADER, memory_row) if args.memory else (HEADER, table_row)
+    print(header, *(row(name, run, args.steps, args.small) for name in args.workloads), sep="\n")
 
 
 if __name__ == "__main__":

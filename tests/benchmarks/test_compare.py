@@ -40,6 +40,16 @@ def test_the_table_has_both_baselines_and_passes_over_a_setting_that_fails(compa
     assert "micro-batches; script failed" in row
 
 
+def test_memory_is_held_against_fp32_weights_in_small_micro_batches_and_against_more_rows(compare):
+    def run(library, options, scale=1, **_):
+        if library == "burnish":
+            return {"peak_gib": {1: 4, 10: 4.2}[scale]}
+        assert options["model_init_kwargs"]["dtype"] == "float32" and options["per_device_train_batch_size"] == 1
+        return {"peak_gib": 5}
+
+    assert compare.memory_row("sft", run, steps=None, small=False) == "| `sft` | 4.00 GiB | 5.00 GiB | 4.20 GiB | 5% |"
+
+
 def test_runs_are_written_as_they_end_and_those_that_finished_are_not_repeated(compare, tmp_path, monkeypatch):
     outcomes, file = [{"step_s": 1}, {"error": "Killed"}, {"step_s": 2}], tmp_path / "bench.jsonl"
     monkeypatch.setattr(compare, "in_new_process", lambda **_: outcomes.pop(0))
