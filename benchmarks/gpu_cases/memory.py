@@ -111,7 +111,7 @@ def peaks(check, job):
     torch.cuda.reset_peak_memory_stats()
     trainer.train()
     memory, measured = trainer.learner.memory, torch.cuda.max_memory_allocated()
-    check.measure("plan", describe_plan(memory.planner, memory.plan))
+    check.measure("plan", describe_plan(memory.plan))
     check.measure("longest_example", memory.planner.workload.longest, at_least=job.length * (job.method != "GRPO"))
     check.measure("out_of_memory", torch.cuda.memory_stats()["num_ooms"], at_most=0)
     check.measure("peak_gib", measured / GIB, at_most=job.gib)

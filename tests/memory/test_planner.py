@@ -14,6 +14,7 @@ from tiny import tiny_model
 from burnish import InputError
 from burnish.distributed.mesh import Parallel
 from burnish.model.layers import ActivationSavings
+from burnish.model.memory.footprint import Pass
 from burnish.model.memory.machine import Machine
 from burnish.model.memory.meta import planner_before_loading, size_before_loading
 from burnish.model.memory.report import require_room
@@ -48,11 +49,11 @@ def test_the_savings_are_taken_in_order_as_memory_shrinks():
 
     plans = {gib / 2: planner(size_of("1.7b"), gib / 2, 16384).plan() for gib in range(22, 240)}
     roomy = plans[max(plans)]
-    assert (roomy.savings, roomy.offloads_optimizer) == (ActivationSavings(), False)
+    assert (roomy.savings, roomy.planner.offloaded) == (ActivationSavings(), False)
     thresholds = [
         first_used(lambda plan: plan.splitting.head_rows < roomy.splitting.head_rows),
         first_used(lambda plan: plan.savings.recomputed),
-        first_used(lambda plan: plan.offloads_optimizer),
+        first_used(lambda plan: plan.planner.offloaded),
         first_used(lambda plan: plan.savings.offloaded),
         first_used(lambda plan: plan.savings.mlp_tile),
         first_used(lambda plan: not plan.fits),
@@ -84,13 +85,12 @@ def test_a_plan_that_fits_stays_within_the_card_and_the_host_and_is_never_refuse
 
 
 def test_running_out_gives_up_one_thing_after_another_and_then_stops():
-    chosen = planner(size_of("1.7b"), 120, 16384)
-    seen = [plan := chosen.plan()]
+    seen = [plan := planner(size_of("1.7b"), 120, 16384).plan()]
     for _ in range(40):
-        chosen, plan = chosen.after_failure(plan, 16384, divisible=False)
+        plan = plan.planner.after_failure(plan.splitting, Pass(16384, is_first=False), divisible=False)
         seen.append(plan)
     assert [each.peak for each in seen] == sorted((each.peak for each in seen), reverse=True)
-    assert (plan.savings, plan.offloads_optimizer) == (ActivationSavings(28, True, 4096), True)
+    assert (plan.savings, plan.planner.offloaded) == (ActivationSavings(28, True, 4096), True)
 
 
 @pytest.mark.parametrize(("host", "ranks", "sharded"), [(math.inf, 8, False), (20, 8, True), (20, 1, False)])
@@ -124,14 +124,14 @@ def test_a_sampler_takes_what_its_rows_can_fill_or_else_what_is_free():
 def test_what_the_user_chose_is_kept():
     options = MemoryOptions(512, activation_checkpointing=False, optimizer_offloading=False)
     plan = planner(size_of("1.7b"), 24, options=options).plan()
-    assert (plan.splitting.tokens, plan.savings.recomputed, plan.offloads_optimizer, plan.fits) == (
+    assert (plan.splitting.tokens, plan.savings.recomputed, plan.planner.offloaded, plan.fits) == (
         512,
         0,
         False,
         False,
     )
     plan = planner(size_of("1.7b"), 200, options=MemoryOptions(None, None, True, True)).plan()
-    assert (plan.savings, plan.offloads_optimizer) == (ActivationSavings(28, True), True)
+    assert (plan.savings, plan.planner.offloaded) == (ActivationSavings(28, True), True)
 
 
 def test_a_refusal_gives_the_size_under_each_remedy():

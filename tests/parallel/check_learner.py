@@ -12,7 +12,8 @@ from tiny import tiny_model
 from burnish import Learner, Parallel
 from burnish.errors import InputError
 from burnish.learner import compiling, placement
-from burnish.model import budgets
+from burnish.model.memory import footprint
+from burnish.model.memory.machine import Machine
 from burnish.objectives import CrossEntropy
 
 FSDP, TENSOR = Parallel(shard=True), Parallel(tensor=2)
@@ -62,7 +63,7 @@ def test_compiled_layers_are_used_under_fsdp(tmp_path):
 @pytest.mark.parametrize("fits", [True, False])
 def test_gradients_are_reduced_once_if_they_fit_whole(tmp_path, monkeypatch, fits):
     folder = save(tmp_path)
-    monkeypatch.setattr(budgets, "_DEFERRED_SHARE", 0.25 * fits)
+    monkeypatch.setattr(footprint, "_DEFERRED_SHARE", 0.25 * fits)
 
     def work():
         learner = Learner(folder, bf16=False, micro_batch_tokens=8, parallel=FSDP)
@@ -81,7 +82,7 @@ def test_a_model_is_sharded_only_if_it_does_not_fit(tmp_path, monkeypatch):
 
     def work():
         fitting = Learner(folder, parallel=Parallel()).policy.sharded
-        monkeypatch.setattr(budgets, "_WHOLE_MODEL_SHARE", 1e-9)
+        monkeypatch.setattr(Machine, "present", lambda *_: Machine("cpu", 1000, reclaimable=2**40))
         return fitting, Learner(folder, parallel=Parallel()).policy.sharded
 
     assert on_ranks(2, work) == [(False, True)] * 2
@@ -120,7 +121,7 @@ def test_sharded_ranks_go_on_whichever_of_them_cannot_compile(tmp_path, monkeypa
         return len(learner.policy.kernels.forwards), next_norm(learner)
 
     folder = save(tmp_path)
-    monkeypatch.setattr(budgets, "_DEFERRED_SHARE", 0.25 * defers)
+    monkeypatch.setattr(footprint, "_DEFERRED_SHARE", 0.25 * defers)
     monkeypatch.setattr(compiling, "compiled_kernels", failing_compiler(stage, ranks=(0, 2)))
     expected = int(stage is None), pytest.approx(next_norm(Learner(folder, bf16=False)), rel=1e-4)
     assert on_ranks(size, work) == [expected] * size

@@ -12,7 +12,7 @@ from tiny import tiny_model
 from transformers import AutoModelForCausalLM
 
 from burnish import Learner, Parallel
-from burnish.learner import micro_batches, placement
+from burnish.learner import memory, placement
 from burnish.model.load import load_model
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -54,7 +54,7 @@ def test_a_rank_needs_little_more_than_its_share(tmp_path, monkeypatch):
 
     monkeypatch.setattr(placement, "keep_freed_memory", lambda: None)
     # In so narrow a model, activations would outweigh the weights.
-    monkeypatch.setattr(micro_batches, "_PROBE_TOKENS", 2)
+    monkeypatch.setattr(memory, "_PROBE_TOKENS", 2)
     tiny_model().save_pretrained(tmp_path / "tiny")
     tiny_model(intermediate_size=2048, **SHAPE).bfloat16().save_pretrained(tmp_path / "model")
     in_fp32 = 2 * (tmp_path / "model/model.safetensors").stat().st_size

@@ -54,4 +54,4 @@ def memory_plan(model: ModelConfig, config: Any, examples: Examples, settings: l
         require_room(planner, name)
     except InputError as error:
         return str(error)
-    return describe_plan(planner, planner.plan())
+    return describe_plan(planner.plan())

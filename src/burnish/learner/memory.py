@@ -11,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from burnish.distributed.mesh import Mesh
 from burnish.model.layers import ActivationSavings
 from burnish.model.memory.activations import Activations
+from burnish.model.memory.footprint import Pass
 from burnish.model.memory.machine import Machine
 from burnish.model.memory.planner import Plan, Planner, Splitting
 from burnish.model.memory.report import require_room
@@ -51,9 +52,21 @@ class MicroBatchBudget:
         activations = Activations.estimate(
             size, policy.device.type, compiled=options.compiles(size.parameters, machine.device_type)
         )
-        planner = Planner(size, activations, workload, options, machine, machine.used, mesh.parallel)
+        planner = Planner(
+            size=size,
+            activations=activations,
+            workload=workload,
+            machine=machine,
+            held=machine.used,
+            parallel=mesh.parallel,
+            options=options,
+        )
         require_room(planner, policy.model.name_or_path)  # some models can be sized only once they are loaded
-        self._adopt(planner)
+        self._replan(planner)
+
+    @property
+    def planner(self) -> Planner:
+        return self.plan.planner
 
     @property
     def budget(self) -> int:
@@ -67,11 +80,13 @@ class MicroBatchBudget:
     @property
     def state_bytes(self) -> float:
         """What the optimizer's state takes on the device, once it has any."""
-        return 0 if self.plan.offloads_optimizer else self.planner.state_bytes
+        return 0 if self.planner.offloaded else self.planner.optimizer_state
 
     def savings(self, tokens: int) -> ActivationSavings:
         """Return how a pass over this many tokens is to save memory. Without gradients it has nothing to recompute."""
-        savings = self.planner.savings(tokens, self.plan.splitting, self.plan.offloads_optimizer)
+        # A sharded model keeps its gradients elsewhere until the end of a step.
+        is_first = not self._policy.sharded and all(master.grad is None for master in self._policy.weights.masters)
+        savings = self.planner.savings(Pass(tokens, is_first), self.plan.splitting)
         return savings if torch.is_grad_enabled() else ActivationSavings(mlp_tile=savings.mlp_tile)
 
     def measure_activations(self, *, dropout: bool, router_loss: bool) -> None:
@@ -80,14 +95,14 @@ class MicroBatchBudget:
         sizes = (policy.bytes_per_token, 0) if policy.bytes_per_token else _kept_bytes(policy, dropout, router_loss)
         per_token, fixed = map(max, zip(*self._mesh.world.gather(sizes), strict=True))
         estimate = Activations.estimate(size, policy.device.type, compiled=bool(policy.kernels.forwards))
-        self._adopt(replace(self.planner, activations=estimate.measured(per_token, fixed, size.num_layers)))
+        self._replan(replace(self.planner, activations=estimate.measured(per_token, fixed, size.num_layers)))
 
     def plan_for(self, workload: Workload, machine: Machine, state: int) -> None:
         """Plan again, for memory as it is now. `state` is what the optimizer has on the device already."""
-        offloaded = self.plan.offloads_optimizer and machine.device_type != "cpu"
+        offloaded = self.planner.offloaded and machine.device_type != "cpu"
         held = machine.used - state + self.planner.size.master_bytes * offloaded
-        machine = replace(machine, host=machine.host + self.plan.host * offloaded)
-        self._adopt(replace(self.planner, workload=workload, machine=machine, held=held))
+        machine = replace(machine, host=machine.host + self.planner.offloadable * offloaded)
+        self._replan(replace(self.planner, workload=workload, machine=machine, held=held))
 
     def state_dict(self) -> State:
         """Return the choices that decide the order of summation. No other saving changes a bit."""
@@ -95,23 +110,25 @@ class MicroBatchBudget:
 
     def load_state_dict(self, state: State) -> None:
         self._followed = state
-        self._adopt(self.planner)
+        self._replan(self.planner)
 
     def shrink(self, tokens: int, *, divisible: bool) -> bool:
         """Plan for less after `tokens` did not fit. False when there is nothing left to give up."""
-        before, self._followed = self._choices(tokens), None
-        self._adopt(*self.planner.after_failure(self.plan, tokens, divisible=divisible))
-        return divisible or self._choices(tokens) != before
+        self._followed, failed = None, Pass(tokens, is_first=self.planner.workload.step_tokens <= tokens)
+        before = self._choices(failed)
+        self._adopt(self.planner.after_failure(self.plan.splitting, failed, divisible=divisible))
+        return divisible or self._choices(failed) != before
 
-    def _choices(self, tokens: int) -> object:
-        return self.savings(tokens), self.plan.offloads_optimizer, self.plan.splitting.head_rows
+    def _choices(self, work: Pass) -> object:
+        return self.planner.savings(work, self.plan.splitting), self.planner.offloaded, self.plan.splitting.head_rows
 
-    def _adopt(self, planner: Planner, plan: Plan | None = None) -> None:
-        plan = plan or self._following(planner, planner.plan())
-        if plan.offloads_optimizer and self._offload:
+    def _replan(self, planner: Planner) -> None:
+        self._adopt(self._following(planner, planner.plan()))
+
+    def _adopt(self, plan: Plan) -> None:
+        if plan.planner.offloaded and self._offload:
             self._offload()
-            planner = replace(planner, options=replace(planner.options, optimizer_offloading=True))
-        policy, self.planner, self.plan = self._policy, planner, plan
+        policy, self.plan = self._policy, plan
         policy.chunk_rows, policy.defers_reduction = plan.splitting.head_rows, plan.splitting.defers_reduction
         policy.spare_memory, policy.idle_memory = int(plan.spare), int(plan.idle)
 

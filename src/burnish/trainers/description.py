@@ -69,7 +69,7 @@ def opening(args: BaseConfig, split: Split, models: Models, algorithm: Algorithm
     if models.critic:
         lines.append(f"Critic: {_trained_share(models.critic)}")
     lines.append(f"Steps: {max_steps:,}, of {_step_size(args, split, algorithm)}")
-    lines.append(describe_plan(learner.memory.planner, learner.memory.plan))
+    lines.append(describe_plan(learner.memory.plan))
     return "\n".join(
         textwrap.fill(line, 78, initial_indent="  " * bool(n), subsequent_indent="    ") for n, line in enumerate(lines)
     )

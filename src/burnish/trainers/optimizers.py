@@ -54,10 +54,14 @@ class Optimization:
 
     @property
     def own_kind(self) -> str | None:
-        """The name of the optimizer's class in lower case, if the user has chosen it otherwise than by `optim`."""
+        """A name in the style of `optim` for an optimizer that the user has chosen otherwise."""
         if self.optimizer is not self._built_optimizer:
-            return type(self.optimizer).__name__.lower()
-        return getattr(self.recipe[0], "__name__", "").lower() if self.recipe else None
+            kind, settings = type(self.optimizer), getattr(self.optimizer, "defaults", {})
+        elif self.recipe:
+            kind, settings = self.recipe
+        else:
+            return None
+        return str(getattr(kind, "__name__", "")).lower() + "_fused" * bool(settings.get("fused"))
 
     def schedule(self, learner: Learner, args: BaseConfig, max_steps: int) -> Schedule:
         """Give the learner its optimizer for a new run, building whichever of the two is missing."""

@@ -15,7 +15,7 @@ _TABLES = 300  # numbers for each token, in the rotary tables, the ids and an ad
 
 @dataclass(frozen=True)
 class Activations:
-    """In bytes for each token. Pairs are for a pass whose MLPs and norms run whole, and for one in tiles."""
+    """In bytes for each token. Most pairs are for a pass whose MLPs and norms run whole, and for one in tiles."""
 
     inputs: float  # of a layer, which is all that one keeps if it is recomputed
     kept: float  # by a layer that is not
@@ -25,6 +25,7 @@ class Activations:
     beside_head: tuple[float, float]  # held by the final norm and the head
     final_norm: tuple[float, float]  # at the peak of its backward pass
     forward: tuple[float, float]  # at the peak of a pass without gradients
+    logit: tuple[float, float]  # for each logit at the head's peak: by itself, and beside a teacher's
     fixed: float = 0  # the bytes that a layer keeps at any length
 
     @classmethod
@@ -48,13 +49,14 @@ class Activations:
             kept=kept,
             backward=4 * inner + hidden if compiled else 4 * hidden,
             recomputed=(
-                tables + kept + (5 if compiled else 2) * inner + 2 * hidden,
-                tables + 4 * hidden + (8 if compiled else 9) * queries + 5 * keys,
+                tables + kept + (2 if not compiled else 3 if size.trains_layers else 5) * inner + 2 * hidden,
+                tables + (8 * hidden + 4 * queries if compiled else 4 * hidden + 9 * queries) + 5 * keys,
             ),
             tile=6 * inner + 4 * hidden,
             beside_head=(tables + (norm + 2) * hidden, tables + 3 * hidden),
             final_norm=(12 * hidden, 3 * hidden),
             forward=(4 * inner + 4 * hidden, 4 * hidden + 4 * queries + 2 * keys),
+            logit=(6, 12) if compiled else (12, 32),
         )
 
     def measured(self, total: float, fixed: float, num_layers: int) -> Self:

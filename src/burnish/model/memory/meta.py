@@ -86,7 +86,16 @@ def planner_before_loading(
         activations = Activations.estimate(
             size, machine.device_type, compiled=options.compiles(size.parameters, machine.device_type)
         )
-        return Planner(size, activations, workload, options, machine, machine.used + size.weight_bytes, parallel)
+        held = machine.used + size.weight_bytes
+        return Planner(
+            size=size,
+            activations=activations,
+            workload=workload,
+            machine=machine,
+            held=held,
+            parallel=parallel,
+            options=options,
+        )
 
     if not shards and ((whole := planner(size, workload)).plan().fits or shards is not None):
         return whole

@@ -10,14 +10,14 @@ from burnish.model.memory.sizes import ModelSize
 _GIB = 2**30
 
 
-def describe_plan(planner: Planner, plan: Plan) -> str:
-    size, savings = planner.size, plan.savings
+def describe_plan(plan: Plan) -> str:
+    planner, size, savings = plan.planner, plan.planner.size, plan.savings
     choices = [f"up to {plan.largest:,} tokens at a time"]
     if size.is_sharded:
         choices.append("the weights sharded")
     if savings.recomputed:
         choices.append(f"{savings.recomputed} of {size.num_layers} layers recomputed")
-    if offloaded := ["the optimizer"] * plan.offloads_optimizer + ["the layers' inputs"] * savings.offloaded:
+    if offloaded := ["the optimizer"] * planner.offloaded + ["the layers' inputs"] * savings.offloaded:
         choices.append(f"{' and '.join(offloaded)} on the host ({_gib(plan.host)})")
     if savings.mlp_tile:
         choices.append("the MLPs in tiles")

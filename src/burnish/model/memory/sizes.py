@@ -52,6 +52,7 @@ class ModelSize:
     all_trained: int  # on all ranks
     trained: int
     frozen_bytes: float
+    in_layers: int  # of those
     linear: int  # in the layers' linear modules, which can be quantized and adapted
     linear_widths: int  # the sum of those modules' inputs and outputs
     largest_linear: int
@@ -88,6 +89,7 @@ class ModelSize:
             all_trained=sum(parameter.numel() for parameter in plain if parameter.requires_grad),
             trained=trained,
             frozen_bytes=frozen * dtype.itemsize + sum(parameter.nbytes for parameter in packed),
+            in_layers=sum(parameter.numel() for layer in layers for parameter in layer.parameters()),
             linear=linear,
             linear_widths=sum(map(sum, shapes)),
             largest_linear=max((shape.numel() for shape in shapes), default=0),

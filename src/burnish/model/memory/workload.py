@@ -49,6 +49,11 @@ class Workload:
     others: tuple[OtherModel, ...] = ()  # that are yet to be loaded or copied
     other_bytes: float = 0  # that anything else is yet to take, such as the optimizer of a critic
 
+    @property
+    def steps_by_foreach(self) -> bool:
+        """Whether it is torch's Adam without `fused`, which on a GPU makes a temporary for every parameter at once."""
+        return self.optimizer in ("adamw_torch", "adamw", "adam")
+
     def state_bytes(self, trained: int, embedded: int) -> float:
         """Return the size of the optimizer's state. That of the `embedded` numbers is never quantized."""
         wide = next((size for word, size in _STATE_BYTES.items() if word in self.optimizer), 8)
