@@ -58,6 +58,11 @@ def test_offloading_changes_no_bit(architecture, adapter, tile, device, monkeypa
     assert distance(gradient, plain) <= (0 if device == "cpu" else 0.02)  # a GPU's sums vary from run to run
 
 
+def test_a_layer_that_changes_its_input_while_it_is_copied_is_refused():
+    with pytest.raises(RuntimeError, match="in place"):
+        layer_inputs.OffloadedInputs().run(torch.relu_, torch.ones(2))
+
+
 @pytest.mark.parametrize("offloaded", [False, True])
 def test_offloaded_inputs_are_let_go_until_the_backward_pass(offloaded, device):
     learner, inputs, alive = Learner(tiny_model(num_hidden_layers=3), device=device), [], []

@@ -139,7 +139,7 @@ def test_a_refusal_gives_the_size_under_each_remedy():
         require_room(planner(size_of("8b"), 24, host=32), "8b")
     assert refusal.match(r"8b does not fit.* 2,048 tokens takes at least 1\d\d\.\d GiB, and the GPU has 24.0 GiB")
     assert refusal.match(r"4\d\.\d GiB with 102.3 GiB free on the host, which has 32.0 GiB")
-    assert refusal.match(r"1[67]\.\d GiB with LoRA .*; [67]\.\d GiB with LoRA in 4 bits .*; 9\d\.\d GiB with an 8-bit")
+    assert refusal.match(r"1[56]\.\d GiB with LoRA .*; [67]\.\d GiB with LoRA in 4 bits .*; 9\d\.\d GiB with an 8-bit")
     with pytest.raises(InputError, match="GiB with optimizer_offloading unset"):
         require_room(planner(size_of("1.7b"), 24, options=MemoryOptions(optimizer_offloading=False)), "1.7b")
 

@@ -75,16 +75,14 @@ class HeldOutLoss:
         import torch
 
         from burnish.distributed.mesh import Mesh
-        from burnish.learner.memory import MicroBatchBudget
+        from burnish.learner.memory import MemoryBudget
         from burnish.learner.micro_batches import MicroBatchRunner
         from burnish.model.memory.machine import Machine
         from burnish.model.memory.workload import MemoryOptions, Workload
         from burnish.objectives.loss import Head
         from burnish.runtime.progress import counted
 
-        memory = MicroBatchBudget(
-            policy, Workload(trains=False), MemoryOptions(), Machine.present(policy.device), Mesh()
-        )
+        memory = MemoryBudget(policy, Workload(trains=False), MemoryOptions(), Machine.present(policy.device), Mesh())
         runner = MicroBatchRunner(policy, lambda _: policy, Mesh(), memory, 0, False, False)
         examples, rows = self._examples, range(len(self._examples))[: self._most]
         size, sums = _ROWS_AT_ONCE if examples.media_rows is None else _ROWS_WITH_MEDIA, np.zeros((len(rows), 3))

@@ -18,7 +18,7 @@ from burnish.errors import InputError
 from burnish.learner import gradients, offloading, optimizer_step
 from burnish.learner.batch_losses import BatchLoss, BatchRunner
 from burnish.learner.compiling import TRIAL_TOKENS, compile_if_correct
-from burnish.learner.memory import MicroBatchBudget
+from burnish.learner.memory import MemoryBudget
 from burnish.learner.micro_batches import MicroBatchRunner
 from burnish.learner.placement import Placement
 from burnish.learner.storage import LearnerStorage
@@ -119,7 +119,7 @@ class Learner:
             raise InputError("No parameter of the model is trainable. Load an adapter with is_trainable=True.")
         self.optimizer: torch.optim.Optimizer = torch.optim.AdamW(policy.weights.masters, weight_decay=0, fused=True)
         self.is_offloaded, learner = False, weakref.proxy(self)  # so that deleting a learner frees its memory at once
-        self.memory = MicroBatchBudget(
+        self.memory = MemoryBudget(
             policy, workload, options, placement.machine(), self.mesh, offload=lambda: learner.offload_optimizer()
         )
         self._router_weight, self._dropout = _router_weight(policy, router_aux_loss_coef), dropout

@@ -28,7 +28,7 @@ from burnish.sequence import Sequence
 _PROBE_TOKENS = 32
 
 
-class MicroBatchBudget:
+class MemoryBudget:
     """Says how many tokens go into a micro-batch, and how each pass saves memory. All ranks build it together.
 
     `offload` moves the optimizer to the host. It is called once a plan needs that, and is never undone.
@@ -123,7 +123,9 @@ class MicroBatchBudget:
         return self.planner.savings(work, self.plan.splitting), self.planner.offloaded, self.plan.splitting.head_rows
 
     def _replan(self, planner: Planner) -> None:
-        self._adopt(self._following(planner, planner.plan()))
+        if (plan := planner.plan()).savings.mlp_tile and not self._policy.mlps:  # which takes a trial to know
+            plan = (planner := replace(planner, can_tile=False)).plan()
+        self._adopt(self._following(planner, plan))
 
     def _adopt(self, plan: Plan) -> None:
         if plan.planner.offloaded and self._offload:

@@ -18,7 +18,7 @@ from burnish.distributed.mesh import Mesh
 from burnish.errors import InputError
 from burnish.kernels.head import TeacherStates
 from burnish.learner import gradients
-from burnish.learner.memory import MicroBatchBudget
+from burnish.learner.memory import MemoryBudget
 from burnish.learner.plan import UnitTokens, partition, plan
 from burnish.model.overflow import OverflowWatch
 from burnish.model.policy import Policy, Scored, context
@@ -67,7 +67,7 @@ class MicroBatchRunner:
     policy: Policy
     policy_of: Callable[[str], Policy]
     mesh: Mesh
-    memory: MicroBatchBudget
+    memory: MemoryBudget
     router_weight: float
     dropout: bool
     in_step: bool  # whether some model is sharded, so that all ranks must make the same passes

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from burnish.kernels.head import Projection, score_in_chunks
-from burnish.learner.memory import MicroBatchBudget
+from burnish.learner.memory import MemoryBudget
 from burnish.model.hooks import hooked_modules
 from burnish.model.layouts import Inputs
 from burnish.model.load import base_model
@@ -38,7 +38,7 @@ class ModelProxy:
     padding_scale = 1.0  # padding gets the logits of a real token's hidden state, times this
     has_filled_padding = False
 
-    def __init__(self, policy: Policy, memory: MicroBatchBudget, router_weight: float) -> None:
+    def __init__(self, policy: Policy, memory: MemoryBudget, router_weight: float) -> None:
         self._policy, self._memory, self.router_weight = policy, memory, router_weight
         self.num_computed = 0  # tokens that have gone through the model
         self.loss_metrics: Metrics = {}  # of the latest `likelihood_loss`

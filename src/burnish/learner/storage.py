@@ -17,7 +17,7 @@ from burnish.distributed.collectives import on_first
 from burnish.distributed.world import World, world
 from burnish.errors import InputError
 from burnish.learner import offloading
-from burnish.learner.memory import MicroBatchBudget
+from burnish.learner.memory import MemoryBudget
 from burnish.learner.optimizer_step import needs_whole_tensors, owned, parameters_of
 from burnish.learner.sharded_state import StoredState, extract_shards, merge_ranks, store
 from burnish.model.adapter_base import Destination
@@ -40,7 +40,7 @@ class LearnerStorage:
     policy: Policy
     attached: dict[str, Policy]
     optimizer: Optimizer
-    memory: MicroBatchBudget
+    memory: MemoryBudget
     is_offloaded: bool = False
 
     def save(

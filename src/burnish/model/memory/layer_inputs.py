@@ -30,7 +30,7 @@ class OffloadedInputs:
             args = (kwargs.pop("hidden_states"),)
         if not (torch.is_grad_enabled() and args and isinstance(args[0], Tensor)):
             return checkpointed(*args, **kwargs)
-        hidden = args[0]
+        hidden, version = args[0], args[0]._version
         copy = _HostCopy(hidden, self._latest)
         self._latest = weakref.ref(copy)
         # Autograd holds on to these hooks, so `pack` must not hold on to the tensor.
@@ -41,9 +41,12 @@ class OffloadedInputs:
 
         try:
             with torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
-                return checkpointed(*args, **kwargs)
+                output = checkpointed(*args, **kwargs)
         finally:
             copy.wait()
+        if hidden._version != version:  # autograd would say so too, but does not look at what hooks have packed
+            raise RuntimeError("A layer changed its input in place, so it cannot be recomputed from it.")
+        return output
 
 
 class _HostCopy:

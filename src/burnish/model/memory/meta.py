@@ -95,6 +95,7 @@ def planner_before_loading(
             held=held,
             parallel=parallel,
             options=options,
+            can_tile=not size.widths.experts and parallel.engine != "megatron",
         )
 
     if not shards and ((whole := planner(size, workload)).plan().fits or shards is not None):

@@ -45,6 +45,7 @@ class Plan:
 @dataclass(frozen=True, kw_only=True)
 class Planner(Footprint):
     options: MemoryOptions
+    can_tile: bool = True
     ceiling: float = math.inf  # on the activations of a pass, after memory has run out
 
     def plan(self, splitting: Splitting | None = None) -> Plan:
@@ -88,7 +89,7 @@ class Planner(Footprint):
 
     def _ways(self, tokens: int, *, tiled: bool) -> list[ActivationSavings]:
         options, layers = self.options, self.size.num_layers
-        tile = self.device.mlp_tile * (tiled and not self.size.widths.experts and self.parallel.engine != "megatron")
+        tile = self.device.mlp_tile * (tiled and self.can_tile)
         if options.activation_offloading:
             return [ActivationSavings(layers, True, tile)]
         if options.activation_checkpointing is False or not self.workload.trains:

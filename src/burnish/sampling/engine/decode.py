@@ -88,7 +88,7 @@ class PendingTokens:
     def __init__(self, rows: list[ScheduledRequest], batch: DecodeBatch, steps: int, version: int) -> None:
         self.rows = {row: number for number, row in enumerate(rows)}
         self.next_tokens = batch.token.clone()
-        self._steps, self._version = steps, version
+        self._steps, self._weights_version = steps, version
         self._results = [x.to("cpu", non_blocking=True, copy=True) for x in (batch.tokens, batch.logprobs)]
         self._arrival = torch.cuda.current_stream().record_event() if batch.tokens.is_cuda else None
 
@@ -98,4 +98,4 @@ class PendingTokens:
             self._arrival.synchronize()
         for row, tokens, logprobs in zip(self.rows, *(x.tolist() for x in self._results), strict=False):
             for token, logprob in zip(tokens[: self._steps] if row.is_running else (), logprobs, strict=False):
-                row.request.add(token, logprob, self._version)
+                row.request.add(token, logprob, self._weights_version)
