@@ -122,10 +122,10 @@ OVERRIDABLE = """add_callback create_model_card create_optimizer create_optimize
 READ_AS_A_RUN_BEGINS = "args data_collator lr_scheduler model model_wrapped optimizer reward_funcs train_dataset"
 _OF_THE_LOSS = ("compute_loss", "compute_loss_func", "loss_is_scaled_for_ga", "model_accepts_loss_kwargs")
 # The options that are read once, as the models, the tokenizer and the trackers are set up.
-_READ_BY_THE_CONSTRUCTOR = """activation_checkpointing bf16 chat_template_kwargs chat_template_path disable_dropout
-    deepspeed eos_token fp16 fsdp fsdp_config gradient_checkpointing layout learner_backend micro_batch_tokens
-    model_init_kwargs pipeline_parallel_size report_to router_aux_loss_coef tensor_parallel_size torch_compile
-    use_cpu"""
+_READ_BY_THE_CONSTRUCTOR = """activation_checkpointing activation_offloading bf16 chat_template_kwargs
+    chat_template_path disable_dropout deepspeed eos_token fp16 fsdp fsdp_config gradient_checkpointing layout
+    learner_backend micro_batch_tokens model_init_kwargs optimizer_offloading pipeline_parallel_size report_to
+    router_aux_loss_coef tensor_parallel_size torch_compile use_cpu"""
 
 
 class MemberError(InputError, AttributeError):

@@ -31,7 +31,7 @@ _BY_GROUP = {
     "unwrap_model_for_generation": "Use trainer.model, which is never wrapped, or burnish.Sampler if it is sharded.",
     """activation_offloading get_act_offloading_ctx_manager selective_activation_checkpointing
     enable_selective_activation_checkpointing""": (
-        "Leave it out: the trainer recomputes as many layers as memory demands."
+        "Leave it out: the trainer recomputes and offloads as much as memory demands."
     ),
     "add_fused_lm_head": "Leave it out: the trainer always computes the head a chunk at a time.",
     "ensure_master_addr_port": "Leave it out, and start several processes with torchrun or --num_processes.",
