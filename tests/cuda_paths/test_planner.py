@@ -5,10 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
+from cuda_paths.shapes import chats, shaped_model
 from gpu_cases import memory
 from gpu_cases.case import Check
 from gpu_cases.memory import JOBS, Job
+from random_models import published_config
 
+from burnish import InputError, Learner
+from burnish.objectives import CrossEntropy
 from burnish.sampling.request import Request
 
 CARDS = {14.5: "T4", 15.6: "4080", 23.5: "4090", 31.3: "5090", 79.1: "H100"}
@@ -43,9 +48,8 @@ def seeded_job(seed):
     gib = one_of(*[gib for gib in CARDS if gib * 2**30 > (12 if mode == "full" else 4) * parameters])
     length = one_of(128, 256) if method == "GRPO" else one_of(500, 1500, 3000, 7000, 16000)
     rows = one_of(16, 64) if method == "GRPO" else one_of(1, 2) if length > 5000 else one_of(2, 8)
-    return Job(
-        one_of("smollm2-135m", "qwen3-0.6b"), mode, gib, method, length, rows, steps=4, shortest=0.3, shape=shape
-    )
+    steps = 4 if method == "GRPO" else 12  # a plan is for a large step, which a shorter run may not meet
+    return Job(one_of("smollm2-135m", "qwen3-0.6b"), mode, gib, method, length, rows, steps, shortest=0.3, shape=shape)
 
 
 def case(name, job, *marks):
@@ -75,3 +79,25 @@ def test_a_run_fits_and_its_peak_is_as_planned(job, tmp_path):
     found = check.found["measurements"]
     assert "may not fit" not in found["plan"]["value"]
     assert all(entry.get("ok", True) for entry in found.values()), found
+
+
+@pytest.mark.card("4090")
+@pytest.mark.warns("Memory ran out")
+def test_memory_that_is_taken_after_planning_ends_in_offloading():
+    learner = Learner(shaped_model("qwen3-1.7b", num_hidden_layers=4), compile=False)
+    learner.forward_backward(chats(1, 8, 8), CrossEntropy())
+    learner.optim_step()
+    torch.cuda.empty_cache()
+    _taken = torch.empty(torch.cuda.mem_get_info()[0] - 2**30, dtype=torch.uint8, device="cuda")
+    learner.forward_backward(chats(2, 256, 256), CrossEntropy())
+    assert learner.is_offloaded
+    assert all(parameter.grad is not None for parameter in learner.model.parameters())
+
+
+@pytest.mark.card("4090")
+@pytest.mark.host(16)
+def test_a_host_without_room_for_the_optimizer_is_named_before_loading(tmp_path):
+    published_config("qwen3-1.7b").save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"with 21\.\d GiB free on the host, which has 16.0 GiB; .* with LoRA"):
+        Learner(tmp_path)
+    assert torch.cuda.max_memory_allocated() == 0
