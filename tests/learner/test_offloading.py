@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import transformers
+from peft import LoraConfig, get_peft_model
 from plain import flat_weights, forest
 from tiny import tiny_model
 from torch.optim import SGD, AdamW
@@ -116,14 +117,14 @@ def test_it_may_start_in_the_middle_of_a_step_and_leaves_masters_that_are_comput
 
 
 def test_a_parameter_that_is_unfrozen_later_moves_too(device):
-    model = tiny_model()
-    model.lm_head.requires_grad_(False)
+    model = get_peft_model(tiny_model().bfloat16(), LoraConfig())
     learner = learner_with(AdamW, device, offloaded=True, model=model)
     assert not is_on_host(model.lm_head.weight)
     model.lm_head.requires_grad_()
     learner.refresh()
     train(learner)
-    assert places(learner) == ({True}, {True})
+    assert is_on_host(model.lm_head.weight)
+    assert is_on_host(learner.optimizer.state[model.lm_head.weight]["exp_avg"])
 
 
 def test_hooks_and_the_scheduler_see_one_step_of_whole_groups(device, recwarn):

@@ -1,18 +1,23 @@
 """What the plan does to runs and to `burnish inspect`."""
 
 import json
+import platform
 from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from memory.test_planner import config_of
+from peft import LoraConfig
 from resuming import Runs, assert_same, checkpoint, weights
-from tiny import letter_tokenizer
+from tiny import letter_tokenizer, tiny_model
 
 from burnish import InputError, SFTConfig, SFTTrainer
 from burnish.cli import main
+from burnish.model.hardware import keep_freed_memory
 from burnish.model.memory import limits
 from burnish.model.memory.machine import Machine
+from burnish.trainers import description
 
 ROWS = [{"prompt": "abc" * 200 + "de"[row % 2] * row, "completion": "fgh" * 30} for row in range(8)]
 
@@ -40,6 +45,54 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_looked_for(we
     args = SFTConfig(tmp_path / "out", use_cpu=True, bf16=False)
     with pytest.raises(InputError, match=r"large does not fit.* 698 tokens takes at least 12\d.* LoRA in 4 bits"):
         SFTTrainer(weightless, args, train_dataset=ROWS)
+
+
+def test_an_object_is_refused_only_by_train_and_for_what_is_then_trained(memory, tmp_path):
+    def build(**more):
+        args = SFTConfig(tmp_path / "out", use_cpu=True, bf16=False, max_steps=1, save_strategy="no")
+        return SFTTrainer(model, args, train_dataset=[{"text": "ab"}], processing_class=letter_tokenizer(), **more)
+
+    model = tiny_model(hidden_size=256, intermediate_size=512)
+    memory(6 * model.num_parameters(), reclaimable=0)  # for the gradients, and not for Adam's state
+    trainer = build()
+    with pytest.raises(InputError, match="does not fit in memory"):
+        trainer.train()
+    build(optimizers=(torch.optim.AdamW(model.lm_head.parameters()), None)).train()
+    trainer.model.model.layers.requires_grad_(False)
+    trainer.optimizer = trainer.lr_scheduler = None
+    assert trainer.train().global_step == 1
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told to keep freed memory")
+def test_memory_that_an_earlier_run_has_freed_counts_as_free():
+    keep_freed_memory()
+    before = Machine.present(torch.device("cpu")).used
+    tensor = torch.ones(2**26)
+    assert Machine.present(torch.device("cpu")).used > before + tensor.nbytes / 2
+    del tensor
+    assert Machine.present(torch.device("cpu")).used < before + 2**26
+
+
+def test_a_checkpoint_from_before_fp16_resumes_in_it_with_a_notice(tmp_path, monkeypatch, caplog):
+    def build(**options):
+        model = transformers.AutoModelForCausalLM.from_pretrained(runs.model)
+        model.lm_head.weight.data[1::2] *= 1e-5  # which fp16 rounds
+        if options:
+            model.half()
+        return runs("sft", {"max_steps": 2} | options, model=model, peft_config=LoraConfig())
+
+    def without_precision(*arguments):
+        described = describe(*arguments)
+        del described["given"]["options"]["precision"]
+        described["given"]["weights"] = {name: both.split()[0] for name, both in described["given"]["weights"].items()}
+        return described
+
+    runs, describe = Runs(tmp_path), description.describe_run
+    with monkeypatch.context() as patch:
+        patch.setattr(description, "describe_run", without_precision)
+        (earlier := build()).train()
+    assert build(fp16=True).train(resume_from_checkpoint=checkpoint(earlier, 1)).global_step == 2
+    assert "precision" in caplog.text
 
 
 def test_a_teacher_is_counted_before_the_student_is_loaded(weightless, memory, tmp_path):

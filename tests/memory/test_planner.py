@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 from tiny import tiny_model
 
-from burnish import InputError
+from burnish import InputError, Learner
 from burnish.distributed.mesh import Parallel
 from burnish.model.layers import ActivationSavings
 from burnish.model.memory.footprint import Pass
+from burnish.model.memory.host import is_on_host
 from burnish.model.memory.machine import Machine
 from burnish.model.memory.meta import planner_before_loading, size_before_loading
 from burnish.model.memory.report import require_room
@@ -93,10 +94,18 @@ def test_running_out_gives_up_one_thing_after_another_and_then_stops():
     assert (plan.savings, plan.planner.offloaded) == (ActivationSavings(28, True, 4096), True)
 
 
-@pytest.mark.parametrize(("host", "ranks", "sharded"), [(math.inf, 8, False), (20, 8, True), (20, 1, False)])
-def test_a_model_is_sharded_only_where_nothing_else_makes_it_fit(host, ranks, sharded):
-    chosen = planner(size_of("8b"), 79, host=host, ranks=ranks)
-    assert (chosen.size.is_sharded, chosen.plan().fits) == (sharded, sharded or host > 20)
+@pytest.mark.parametrize(
+    ("name", "gib", "ranks", "sharded", "offloaded"),
+    [
+        ("1.7b", 79, 8, False, False),
+        ("8b", 79, 8, True, False),
+        ("8b", 79, 1, False, True),
+        ("8b", 64, 2, False, True),  # where half of the optimizer is still too much
+    ],
+)
+def test_a_model_is_sharded_where_that_spares_it_from_offloading(name, gib, ranks, sharded, offloaded):
+    plan = planner(size_of(name), gib, ranks=ranks).plan()
+    assert (plan.planner.size.is_sharded, plan.planner.offloaded, plan.fits) == (sharded, offloaded, True)
 
 
 @pytest.mark.parametrize(
@@ -170,3 +179,19 @@ def test_loading_options_change_the_size(tmp_path):
     options = {"quantization_config": bits, "vocab_size": 1000}
     size = size_before_loading(tmp_path, torch.bfloat16, peft_config=LoraConfig(), init_kwargs=options)
     assert size.frozen_bytes == pytest.approx(4.127 / 8 * 6.946e9 + 2 * 2 * 1000 * 4096, rel=1e-3)
+    teacher = size_before_loading(tmp_path, torch.bfloat16, init_kwargs=options)
+    assert (teacher.weight_bytes, teacher.trained) == (size.frozen_bytes, 0)
+
+
+def test_a_model_whose_layers_differ_is_sized_by_the_widest():
+    kinds = ["sliding_attention", "full_attention"]
+    model = tiny_model("gemma4_text", layer_types=kinds, global_head_dim=16, vocab_size_per_layer_input=64)
+    assert Learner(model).memory.planner.size.widths.queries == 16 * model.config.num_attention_heads
+
+
+def test_weights_that_are_frozen_beside_trained_ones_are_counted_as_they_are_held():
+    model = tiny_model().bfloat16()
+    model.model.requires_grad_(False)
+    size, learner = ModelSize.of(model, torch.bfloat16), Learner(model, bf16=True, optimizer_offloading=True)
+    assert size.weight_bytes == 6 * model.num_parameters()
+    assert size.master_bytes == sum(each.nbytes for each in learner.model.parameters() if is_on_host(each))

@@ -4,6 +4,7 @@ import math
 import os
 import weakref
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -133,6 +134,8 @@ class Learner:
         """Plan again for this work, with the memory that is free now that the other models are loaded."""
         reclaim_memory()
         self.zero_grad()
+        stepped = sum(local(parameter).numel() for parameter in optimizer_step.parameters_of(self.optimizer))
+        workload = replace(workload, stepped=max(self.mesh.world.gather(stepped)))
         self.memory.plan_for(workload, self._placement.machine(), self._state_on_device())
 
     def unallocated_bytes(self) -> float:

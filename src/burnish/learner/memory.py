@@ -14,7 +14,6 @@ from burnish.model.memory.activations import Activations
 from burnish.model.memory.footprint import Pass
 from burnish.model.memory.machine import Machine
 from burnish.model.memory.planner import Plan, Planner, Splitting
-from burnish.model.memory.report import require_room
 from burnish.model.memory.sizes import ModelSize
 from burnish.model.memory.workload import MemoryOptions, Workload
 from burnish.model.parallel.shards import local
@@ -46,9 +45,8 @@ class MemoryBudget:
     ) -> None:
         self._policy, self._mesh, self._offload = policy, mesh, offload
         self._followed: State | None = None
-        here = [local(master) for master in policy.weights.masters if master.device.type == policy.device.type]
-        trained = max(mesh.world.gather(sum(map(Tensor.numel, here))))
-        size = replace(ModelSize.of(policy.model, policy.dtype), trained=trained, is_sharded=policy.sharded)
+        workload = replace(workload, other_bytes=max(mesh.world.gather(workload.other_bytes)))
+        size = self._size()
         activations = Activations.estimate(
             size, policy.device.type, compiled=options.compiles(size.parameters, machine.device_type)
         )
@@ -61,7 +59,6 @@ class MemoryBudget:
             parallel=mesh.parallel,
             options=options,
         )
-        require_room(planner, policy.model.name_or_path)  # some models can be sized only once they are loaded
         self._replan(planner)
 
     @property
@@ -100,9 +97,10 @@ class MemoryBudget:
     def plan_for(self, workload: Workload, machine: Machine, state: int) -> None:
         """Plan again, for memory as it is now. `state` is what the optimizer has on the device already."""
         offloaded = self.planner.offloaded and machine.device_type != "cpu"
-        held = machine.used - state + self.planner.size.master_bytes * offloaded
+        size, replica = self._size(), self._policy.replica_bytes * bool(workload.sampled_rows)  # counted by the planner
+        held = machine.used - state - replica + size.master_bytes * offloaded
         machine = replace(machine, host=machine.host + self.planner.offloadable * offloaded)
-        self._replan(replace(self.planner, workload=workload, machine=machine, held=held))
+        self._replan(replace(self.planner, size=size, workload=workload, machine=machine, held=held))
 
     def state_dict(self) -> State:
         """Return the choices that decide the order of summation. No other saving changes a bit."""
@@ -118,6 +116,13 @@ class MemoryBudget:
         before = self._choices(failed)
         self._adopt(self.planner.after_failure(self.plan.splitting, failed, divisible=divisible))
         return divisible or self._choices(failed) != before
+
+    def _size(self) -> ModelSize:
+        """Count only the trained numbers that are on the device, and on every rank the most that any has."""
+        policy = self._policy
+        here = (p for p in policy.model.parameters() if p.requires_grad and p.device.type == policy.device.type)
+        trained = max(self._mesh.world.gather(sum(local(parameter).numel() for parameter in here)))
+        return replace(ModelSize.of(policy.model, policy.dtype), trained=trained, is_sharded=policy.sharded)
 
     def _choices(self, work: Pass) -> object:
         return self.planner.savings(work, self.plan.splitting), self.planner.offloaded, self.plan.splitting.head_rows

@@ -185,17 +185,21 @@ class Placement:
         *,
         any_adapter: bool = False,
     ) -> bool:
-        """Refuse a model that cannot fit, before any weight is downloaded, and tell whether it is to be sharded."""
+        """Tell whether the model is to be sharded. One that cannot fit is refused before any weight is downloaded.
+
+        An object is not refused, since its owner may yet freeze a part of it.
+        """
         size, machine, world = size_before_loading(source, self.dtype, **loading), self.machine(), self.mesh.world
-        if None in world.gather(size):
-            return bool(shards)
-        assert size is not None
-        size = size.with_lora() if any_adapter else size if workload.trains else size.frozen()
-        machine = replace(machine, used=machine.used - bytes_on(self.device, source))
-        planner = planner_before_loading(size, workload, options, machine, self.mesh.parallel, world.size, shards)
-        require_room(
-            planner, getattr(source, "name_or_path", "") if isinstance(source, nn.Module) else os.fspath(source)
+        sizes, there, others = zip(
+            *world.gather((size, bytes_on(self.device, source), workload.other_bytes)), strict=True
         )
+        if None in sizes:
+            return bool(shards)
+        size = sizes[0].with_lora() if any_adapter else sizes[0] if workload.trains else sizes[0].frozen()
+        machine, workload = replace(machine, used=machine.used - min(there)), replace(workload, other_bytes=max(others))
+        planner = planner_before_loading(size, workload, options, machine, self.mesh.parallel, world.size, shards)
+        if not isinstance(source, nn.Module):
+            require_room(planner, os.fspath(source))
         return planner.size.is_sharded
 
 

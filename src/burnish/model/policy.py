@@ -54,6 +54,7 @@ class Policy:
     sharded = False  # whether a forward pass needs the other ranks
     defers_reduction = False  # whether sharded weights keep their gradients whole until a step's last micro-batch
     idle_memory = 0  # that a sampler may keep while a learner trains
+    replica_bytes = 0  # of the whole copy that a sharded model has made to sample from
     bytes_per_token: int | None = None  # of activations, where a trial pass cannot measure them
 
     def __init__(

@@ -72,9 +72,7 @@ def embeddings(model: Any) -> list[Any]:
 
 def saved_dtype(model: Any, name: str, dtype: torch.dtype) -> torch.dtype:
     """Return the dtype that transformers gives this parameter when it loads the model in `dtype`."""
-    fragile = getattr(model, "_keep_in_fp32_modules", None) if dtype == torch.float16 else None
-    is_kept = stays_in_fp32(model, name) or any(re.search(pattern, name) for pattern in fragile or ())
-    return torch.float32 if is_kept else dtype
+    return torch.float32 if stays_in_fp32(model, name, dtype) else dtype
 
 
 def cast_weight(model: Any, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -67,8 +67,8 @@ class Weights:
 
     @property
     def with_working_copies(self) -> list[nn.Parameter]:
-        """The masters whose working copy has memory of its own. The model never computes with theirs."""
-        return [master for master in self.masters if self._working[master].dtype != master.dtype]
+        """The fp32 parameters whose working copy has memory of its own. The model never computes with theirs."""
+        return [parameter for parameter, working in self._working.items() if working.itemsize < parameter.itemsize]
 
     @property
     def learned(self) -> list[nn.Parameter]:

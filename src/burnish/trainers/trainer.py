@@ -28,6 +28,7 @@ from burnish.distributed.mesh import Mesh
 from burnish.distributed.world import ALONE, world
 from burnish.errors import InputError
 from burnish.learner import Learner
+from burnish.model.memory.report import require_room
 from burnish.model.memory.workload import Workload
 from burnish.runtime.logs import log, warn_once
 from burnish.runtime.progress import moving_weights
@@ -286,6 +287,8 @@ class Trainer(TrainerMembers[Config]):
         }
         self._callbacks.handler.optimizer, self._callbacks.handler.lr_scheduler = self.optimizer, self.lr_scheduler
         plan_memory(models, self._workload(split))
+        if not self._callbacks.may_edit:  # or else a callback may be about to freeze much of the model
+            require_room(self.learner.memory.planner, self.model.name_or_path)
         log.info(description.opening(args, split, models, algorithm, max_steps))
         facts = {"trainer": type(self).__name__, "max_steps": max_steps, "headline": algorithm.headline}
         loop = Loop(

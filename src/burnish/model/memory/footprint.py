@@ -43,8 +43,9 @@ class Footprint:
 
     @cached_property
     def optimizer_state(self) -> float:
-        embedded = min(self.size.table * self.size.trains_embeddings, self.size.trained)
-        return self.workload.state_bytes(self.size.trained, embedded) * self.workload.trains
+        stepped = min(self.size.trained, self.workload.stepped)
+        embedded = min(self.size.table * self.size.trains_embeddings, stepped)
+        return self.workload.state_bytes(stepped, embedded) * self.workload.trains
 
     @property
     def offloadable(self) -> float:
@@ -86,7 +87,7 @@ class Footprint:
         if not self.workload.trains:
             return max(tokens * each.forward[tiled], head)
         inputs = 0 if savings.offloaded else tokens * savings.recomputed * each.inputs
-        layers = (size.num_layers - savings.recomputed) * (tokens * each.kept + each.fixed)
+        layers = (max(size.num_layers, 1) - savings.recomputed) * (tokens * each.kept + each.fixed)
         # A weight's gradient exists in the dtype of computing before it is added, as does a 4-bit weight in use.
         table = size.itemsize * size.table * size.trains_embeddings
         matrix = size.itemsize * size.largest_linear * bool(size.bits or size.trains_layers)

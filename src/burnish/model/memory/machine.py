@@ -1,5 +1,8 @@
 """The memory that one process has to train in."""
 
+import ctypes
+import math
+import platform
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,6 +13,7 @@ from burnish.distributed.world import ALONE, World
 from burnish.model.hardware import free_memory, host_memory
 
 _CPU = torch.device("cpu")
+_MALLINFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 
 
 @dataclass(frozen=True)
@@ -29,8 +33,21 @@ class Machine:
         if device.type == "cuda":
             used, free, reclaimable = torch.cuda.memory_allocated(device), float(free_memory(device)), 0.0
         else:
-            used, free, host = psutil.Process().memory_info().rss, host, 0.0
+            used = min(resident := psutil.Process().memory_info().rss, _allocated_on_host())
+            free, host = host + resident - used, 0.0
             reclaimable = max(0.0, (host_memory() + psutil.swap_memory().total) / world.local_size - used - free)
         ranks = world.gather((used, free, host, reclaimable))
         used, free = min((each[:2] for each in ranks), key=lambda sizes: sizes[1])
         return cls(device.type, used + free, used, min(each[2] for each in ranks), min(each[3] for each in ranks))
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in _MALLINFO_FIELDS.split()]
+
+
+def _allocated_on_host() -> float:
+    """Return what glibc has handed out, with the mapped files. The heap that it keeps after a run is free again."""
+    if platform.libc_ver()[0] != "glibc" or not (mallinfo := getattr(ctypes.CDLL(None), "mallinfo2", None)):
+        return math.inf
+    mallinfo.restype = _MallocInfo
+    return float((info := mallinfo()).uordblks + info.hblkhd + psutil.Process().memory_info().shared)

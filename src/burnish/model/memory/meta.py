@@ -19,6 +19,7 @@ from burnish.model.memory.machine import Machine
 from burnish.model.memory.planner import Planner
 from burnish.model.memory.sizes import ModelSize
 from burnish.model.memory.workload import MemoryOptions, Workload
+from burnish.model.quantized import asks_to_quantize
 from burnish.runtime.hub import pick_hub_options, portable, read_base
 from burnish.runtime.logs import log
 
@@ -79,7 +80,7 @@ def planner_before_loading(
     num_ranks: int,
     shards: bool | None,
 ) -> Planner:
-    """Unless `shards` decides, the model is sharded where it does not fit whole under every other saving."""
+    """Unless `shards` decides, shard a model that fits whole only with its optimizer offloaded, or not at all."""
     options = options or MemoryOptions()
 
     def planner(size: ModelSize, workload: Workload) -> Planner:
@@ -98,12 +99,17 @@ def planner_before_loading(
             can_tile=not size.widths.experts and parallel.engine != "megatron",
         )
 
-    if not shards and ((whole := planner(size, workload)).plan().fits or shards is not None):
+    whole, ranks = planner(size, workload), num_ranks // parallel.replicas
+    if shards is False:
         return whole
-    ranks = num_ranks // parallel.replicas
+    share, others = size.sharded(ranks), workload.other_bytes / ranks
     if parallel.cpu_offload:  # then no share of the weights is on the device
-        return planner(replace(size.sharded(ranks), trained=0, frozen_bytes=0), replace(workload, other_bytes=0))
-    return planner(size.sharded(ranks), replace(workload, other_bytes=workload.other_bytes / ranks))
+        share, others = replace(share, trained=0, frozen_bytes=0), 0
+    sharded = planner(share, replace(workload, other_bytes=others))
+    if shards or not (plan := whole.plan()).fits:
+        return sharded
+    # All ranks of a machine would offload over one bus, each all of the optimizer, where a shard needs none of that.
+    return sharded if plan.planner.offloaded and not options.optimizer_offloading and sharded.plan().fits else whole
 
 
 def _size_by_config(
@@ -128,4 +134,7 @@ def _size_by_config(
             peft_config = copy.deepcopy(peft_config)
             peft_config.init_lora_weights = False  # some ways to start an adapter read the weights
             model = add_adapter(model, peft_config, None)
-    return ModelSize.of(model, dtype, quantization or getattr(config, "quantization_config", None))
+    quantization = quantization or getattr(config, "quantization_config", None)
+    if not asks_to_quantize({"quantization_config": quantization}):
+        return ModelSize.of(model, dtype)
+    return ModelSize.of(model if peft_config else model.requires_grad_(False), dtype, quantization)

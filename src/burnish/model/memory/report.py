@@ -37,10 +37,13 @@ def require_room(planner: Planner, name: str) -> None:
         what += f" on an example of {work.longest:,} tokens"
     if work.others:
         what += ", beside the run's other models,"
-    others = [f"{_gib(peak)} {how}" for how, other in _alternatives(planner) if (peak := other.least_peak()) < least]
+    peaks = {how: other.least_peak() for how, other in _alternatives(planner)}
+    others = [f"{_gib(peak)} {how}" for how, peak in peaks.items() if peak < 0.98 * least]
     remedy = f" It would take {'; '.join(others)}." if others else ""
     if machine.device_type == "cuda" and not size.bits and not size.is_sharded:
         remedy += " Several GPUs would share the weights: start a process for each, with --num_processes or torchrun."
+    if size.trains_layers and work.trains and work.stepped == math.inf:
+        remedy += " To freeze a part of the model first, load it yourself and give the trainer that object."
     raise InputError(
         f"{name or 'The model'} does not fit in memory. {what} takes at least {_gib(least)}, and {device} has "
         f"{_gib(capacity)}.{remedy or ' Use a smaller model, or more memory.'}"

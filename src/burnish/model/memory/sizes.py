@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from burnish.model.layers import decoder_layers
-from burnish.model.load import base_model, has_scalar_head
+from burnish.model.load import base_model, has_adapter, has_scalar_head
 from burnish.model.parallel.shards import local
 
 LORA_RANK = 16  # of the adapter that a refusal offers
@@ -28,8 +29,10 @@ class Widths:
     @classmethod
     def of(cls, config: Any, hidden: int) -> Self:
         def stated(*names: str, default: int) -> int:
-            values = (getattr(config, name, None) for name in names)
-            return next((max(value) if isinstance(value, list) else int(value) for value in values if value), default)
+            """Return the largest value of the first of these names that is set. It may differ from layer to layer."""
+            layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+            values = (np.max([getattr(layer, name, None) or 0 for layer in layers]) for name in names)
+            return int(next(filter(None, values), default))
 
         heads = stated("num_attention_heads", default=1)
         head_size = stated("head_dim", default=hidden // heads)
@@ -51,6 +54,7 @@ class ModelSize:
     parameters: int  # on all ranks
     all_trained: int  # on all ranks
     trained: int
+    widened: int  # frozen, and yet also held in fp32: beside weights that are trained in full, or given so
     frozen_bytes: float
     in_layers: int  # of those
     linear: int  # in the layers' linear modules, which can be quantized and adapted
@@ -79,6 +83,7 @@ class ModelSize:
         plain = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
         trained = sum(local(parameter).numel() for parameter in plain if parameter.requires_grad)
         frozen = sum(local(parameter).numel() for parameter in plain) - trained
+        given_wide = sum(p.numel() for p in plain if p.itemsize == 4 and not (p.requires_grad or p.is_meta))
         widths, linear = Widths.of(inner.config.get_text_config(), table.shape[-1]), sum(s.numel() for s in shapes)
         size = cls(
             dtype=dtype,
@@ -88,6 +93,7 @@ class ModelSize:
             parameters=sum(parameter.numel() for parameter in plain) + linear * bool(packed),
             all_trained=sum(parameter.numel() for parameter in plain if parameter.requires_grad),
             trained=trained,
+            widened=0 if dtype == torch.float32 else frozen if trained and not has_adapter(model) else given_wide,
             frozen_bytes=frozen * dtype.itemsize + sum(parameter.nbytes for parameter in packed),
             in_layers=sum(parameter.numel() for layer in layers for parameter in layer.parameters()),
             linear=linear,
@@ -117,7 +123,7 @@ class ModelSize:
     @property
     def master_bytes(self) -> int:
         """What the masters take beside the working copies. In fp32 they are the same tensors."""
-        return 0 if self.itemsize == 4 or self.is_sharded else 4 * self.trained
+        return 0 if self.itemsize == 4 or self.is_sharded else 4 * (self.trained + self.widened)
 
     @property
     def copy_bytes(self) -> int:
@@ -134,7 +140,7 @@ class ModelSize:
 
     def frozen(self) -> Self:
         frozen = replace(self, frozen_bytes=self.frozen_bytes + self.itemsize * self.trained)
-        return replace(frozen, all_trained=0, trained=0, trains_layers=False, trains_embeddings=False)
+        return replace(frozen, all_trained=0, trained=0, widened=0, trains_layers=False, trains_embeddings=False)
 
     def with_lora(self) -> Self:
         """Return the size under an adapter on all linear modules."""
@@ -151,8 +157,6 @@ class ModelSize:
 
     def _under(self, quantization: Any, layers: list[nn.Module]) -> Self:
         settings = quantization if isinstance(quantization, Mapping) else quantization.to_dict()
-        if settings.get("dequantize") or self.trains_layers:
-            return self
         if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
             nested = bool(settings.get("bnb_4bit_use_double_quant"))
             return self.quantized(4 if settings.get("load_in_4bit") else 8, nested=nested)

@@ -40,6 +40,7 @@ class Workload:
     compares_distributions: bool = False  # as distillation does, with a teacher's logits beside the model's
     trains: bool = True  # or else it only evaluates
     optimizer: str = "adamw_torch_fused"
+    stepped: float = math.inf  # the numbers that it holds, if those are not all that have gradients
 
     completion: int = 0  # the most that sampling adds to an example
     prefix: int = 0  # that the samples of a group share
@@ -54,7 +55,7 @@ class Workload:
         """Whether it is torch's Adam without `fused`, which on a GPU makes a temporary for every parameter at once."""
         return self.optimizer in ("adamw_torch", "adamw", "adam")
 
-    def state_bytes(self, trained: int, embedded: int) -> float:
+    def state_bytes(self, trained: float, embedded: float) -> float:
         """Return the size of the optimizer's state. That of the `embedded` numbers is never quantized."""
         wide = next((size for word, size in _STATE_BYTES.items() if word in self.optimizer), 8)
         bits = next((bits for bits in (4, 8) if f"{bits}bit" in self.optimizer), 32)

@@ -33,7 +33,7 @@ class FsdpPolicy(ShardedPolicy):
     def __init__(self, model: Any, sharding: Sharding, **options: Any) -> None:
         if getattr(model, "is_quantized", False):
             raise InputError("A quantized model cannot be sharded. Leave out FSDP and tensor parallelism.")
-        _mesh, dtype, pool = sharding.mesh, sharding.dtype, sharding.pool
+        dtype, pool = sharding.dtype, sharding.pool
         if sharding.frozen:
             model.requires_grad_(False)
         if dtype == torch.float32 and not sharding.align_frozen:

@@ -68,7 +68,8 @@ class ShardedPolicy(Policy):
         model = copy.deepcopy(self.unsharded_model, filled).to(self.device)
         replica = Policy(model, self.dtype, layout=self._asked_layout, frozen=True, quiet=True)
         # What is free now includes the room for an optimizer that has yet to take its first step.
-        replica.spare_memory = max(0, self.spare_memory - sum(parameter.nbytes for parameter in model.parameters()))
+        self.replica_bytes = sum(parameter.nbytes for parameter in model.parameters())
+        replica.spare_memory = max(0, self.spare_memory - self.replica_bytes)
         replica.idle_memory = min(self.idle_memory, replica.spare_memory)
         return replica
 

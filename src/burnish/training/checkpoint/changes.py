@@ -33,6 +33,9 @@ def compare(then: State, now: State, split: Split) -> Changes:
         raise InputError(f"it was trained with {then['method']}, not {now['method']}.")
     changes = Changes(_batch_changes(then, now))
     then = then | {"options": _ONE_PROCESS | redacted(then["options"])}
+    if "precision" not in then["options"] and now["options"]["precision"] == "fp16":
+        # That run knew no fp16, whose rounding of the smallest frozen weights has changed their digests.
+        then = then | {"options": then["options"] | {"precision": "fp32 or bf16"}, "weights": now["weights"]}
     for name in [name for name in now["options"] if name in then["options"]]:  # another version may have others
         for path, old, new in _differences(name, then["options"][name], now["options"][name]):
             if name in _FIXED:
