@@ -1,8 +1,8 @@
 """The memory that one process has to train in."""
 
 import ctypes
-import math
 import platform
+import sys
 from dataclasses import dataclass
 from typing import Self
 
@@ -45,9 +45,9 @@ class _MallocInfo(ctypes.Structure):
     _fields_ = [(name, ctypes.c_size_t) for name in _MALLINFO_FIELDS.split()]
 
 
-def _allocated_on_host() -> float:
+def _allocated_on_host() -> int:
     """Return what glibc has handed out, with the mapped files. The heap that it keeps after a run is free again."""
     if platform.libc_ver()[0] != "glibc" or not (mallinfo := getattr(ctypes.CDLL(None), "mallinfo2", None)):
-        return math.inf
+        return sys.maxsize
     mallinfo.restype = _MallocInfo
-    return float((info := mallinfo()).uordblks + info.hblkhd + psutil.Process().memory_info().shared)
+    return int((info := mallinfo()).uordblks + info.hblkhd + psutil.Process().memory_info().shared)
