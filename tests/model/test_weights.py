@@ -26,3 +26,13 @@ def test_a_gradient_is_with_its_master_and_nowhere_else_before_the_backward_pass
         model[1](middle).backward()
     assert seen == [(None, torch.float32, middle.item())]
     assert len(weights.with_working_copies) == (0 if dtype == torch.float32 else 2)
+
+
+def test_a_gradient_that_is_added_in_pieces_is_added_whole(monkeypatch):
+    monkeypatch.setattr("burnish.model.weights._ADDED_AT_ONCE", 8)
+    model = torch.nn.Linear(3, 5, bias=False)
+    weights, scales = Weights(model, torch.bfloat16), torch.arange(15.0).view(5, 3)
+    with weights.using("policy"):
+        for _ in range(2):
+            (model.weight * scales).sum().backward()
+    assert torch.equal(model.weight.grad, 2 * scales)

@@ -20,6 +20,8 @@ from burnish.kernels.head import TeacherStates
 from burnish.learner import gradients
 from burnish.learner.memory import MemoryBudget
 from burnish.learner.plan import UnitTokens, partition, plan
+from burnish.model.layers import attached
+from burnish.model.memory.embedding_gradient import row_wise_forwards
 from burnish.model.overflow import OverflowWatch
 from burnish.model.policy import Policy, Scored, context
 from burnish.objectives.loss import Batch, Head, Loss, Scores
@@ -237,8 +239,12 @@ class MicroBatchRunner:
                 policy.backward(value, last=micro.last, media=computation.has_media)
         return result
 
-    def _running(self, policy: Policy, dropout: bool) -> AbstractContextManager[None]:
-        return policy.running(dropout=dropout)
+    @contextmanager
+    def _running(self, policy: Policy, dropout: bool) -> Iterator[None]:
+        learns = torch.is_grad_enabled() and policy.device.type == "cpu"  # a GPU would add rows in no fixed order
+        forwards = row_wise_forwards(policy.model, policy.weights.with_working_copies) if learns else {}
+        with policy.running(dropout=dropout), attached("forward", forwards):
+            yield
 
     def _forward(self, policy: Policy, micro: MicroBatch, head: Head) -> Scored:
         routes, savings = (

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 import platform
 import threading
 from functools import cache
@@ -66,6 +67,10 @@ def keep_freed_memory() -> None:
 
     By default glibc hands each block back to the kernel, and a step pays a page fault for every 4 KiB of activations.
     """
+    # oneDNN keeps a kernel for each shape of a bf16 product, by default 1,024 of them. A pass needs far fewer, and
+    # the next has other shapes. Both of its caches read their size at the first such product.
+    for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "256")
     if platform.libc_ver()[0] != "glibc":
         return
     libc, trim_threshold, mmap_max = ctypes.CDLL(None), -1, -4

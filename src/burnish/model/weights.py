@@ -26,6 +26,7 @@ from burnish.runtime.serialization import State
 
 _Swaps = dict[nn.Parameter, nn.Parameter]
 _SAMPLE = 1021  # a prime, so that the stride does not settle on one column
+_ADDED_AT_ONCE = 2**20  # numbers
 
 
 class Weights:
@@ -373,8 +374,15 @@ def _pass_gradients_on(working: torch.Tensor, master: nn.Parameter) -> None:
 def _move_gradient(master: nn.Parameter, working: Any) -> None:
     """Add in fp32, where the terms of many micro-batches are not lost."""
     part, working.grad = working.grad, None
+    if part is None:  # an embedding that has added its own rows
+        return
     if master.grad is None:
         master.grad = part.float()
+    elif part.is_cpu and part.dtype != master.grad.dtype and part.dim() and not part.is_sparse:
+        # A CPU first widens all that it is given to add, so a whole table would need an fp32 copy.
+        rows = max(1, _ADDED_AT_ONCE * len(part) // max(part.numel(), 1))
+        for total, piece in zip(master.grad.split(rows), part.split(rows), strict=True):
+            total.add_(piece)
     else:
         master.grad.add_(part)
 

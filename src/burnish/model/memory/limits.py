@@ -1,5 +1,6 @@
 """The sizes at which each kind of device works well, and the part of its memory that a sampler may take."""
 
+import math
 from dataclasses import dataclass
 
 FEWEST_TOKENS = 256  # in a micro-batch, a chunk of the head or a prefill: fewer would save little, and be slow
@@ -29,10 +30,25 @@ class DeviceLimits:
     mlp_tile: int  # tokens
     usable_share: float  # of the memory that activations could have, which leaves a margin for the allocator
     engine: EngineLimits
+    fewest_head_rows: int = 1  # each chunk reads the whole head, so fewer would be slow
+    idle_cache: float = math.inf  # the bytes that a sampler may keep during training, however many are free
+
+    def head_rows(self, vocab_size: int) -> list[int]:
+        """Return the rows that a chunk of the head may have, the fastest first."""
+        return [max(self.fewest_head_rows, logits // max(vocab_size, 1)) for logits in self.logits]
 
 
 DEVICES = {
-    "cpu": DeviceLimits(1024, FEWEST_TOKENS, (2**24,), 1024, 0.6, EngineLimits(max_rows=128)),
+    "cpu": DeviceLimits(
+        enough_tokens=1024,
+        efficient_tokens=FEWEST_TOKENS,
+        logits=(2**23,),
+        mlp_tile=1024,
+        usable_share=0.6,
+        engine=EngineLimits(max_rows=128, prefill_tokens=2048),
+        fewest_head_rows=96,
+        idle_cache=2**26,
+    ),
     "cuda": DeviceLimits(
         8192, 2048, (2**28, 2**27, 2**26), 4096, 0.75, EngineLimits(max_rows=256, steps_per_launch=8, lookahead=True)
     ),
@@ -41,7 +57,7 @@ DEVICES = {
 
 def head_rows(vocab_size: int, device_type: str) -> int:
     """Return the rows in a chunk of the head where memory is no object."""
-    return max(1, DEVICES[device_type].logits[0] // vocab_size)
+    return DEVICES[device_type].head_rows(vocab_size)[0]
 
 
 def largest_cache(free: float) -> float:

@@ -85,7 +85,7 @@ class Planner(Footprint):
         return [self, replace(self, offloaded=True)] if is_open and has_room else [self]
 
     def _head_rows(self) -> list[int]:
-        return [max(1, logits // max(self.size.vocab_size, 1)) for logits in self.device.logits]
+        return self.device.head_rows(self.size.vocab_size)
 
     def _ways(self, tokens: int, *, tiled: bool) -> list[ActivationSavings]:
         options, layers = self.options, self.size.num_layers
@@ -146,7 +146,7 @@ class Planner(Footprint):
         ways = {work: self.savings(work, splitting) for work in self._passes(largest)}
         training = max(self.pass_peak(work, splitting.head_rows, way) for work, way in ways.items())
         savings = max(ways.values(), key=lambda way: (way.mlp_tile, way.offloaded, way.recomputed))
-        idle = max(0.0, self._room - training)
+        idle = min(max(0.0, self._room - training), self.device.idle_cache)
         return Plan(
             planner=self,
             splitting=splitting,
