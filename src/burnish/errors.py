@@ -35,3 +35,8 @@ def first_line(error: BaseException) -> str:
     """Return what another library's error says, short enough to quote."""
     message: str = redacted(str(error))
     return message.strip().partition("\n")[0]
+
+
+def require_one_precision(bf16: bool | None, fp16: bool | None) -> None:
+    if bf16 and fp16:
+        raise InputError("bf16 and fp16 are both True. Set one, or neither to have the precision chosen.")

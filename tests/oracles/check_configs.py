@@ -11,6 +11,7 @@ OWN_DEFAULTS = {
     "gradient_checkpointing",
     "torch_compile",
     "fp16",
+    "activation_offloading",
     "max_length",
     "pad_to_multiple_of",
     "remove_unused_columns",

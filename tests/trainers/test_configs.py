@@ -91,7 +91,7 @@ def test_trls_import_path_works_with_the_name_swapped(method, path):
 @pytest.mark.parametrize("method", CURRENT)
 def test_fields_and_defaults_are_trls(method):
     ours, theirs = (surface(method, library)["defaults"] for library in ("burnish", "trl"))
-    chosen_here = {"torch_compile", "fp16", "max_length"}
+    chosen_here = {"torch_compile", "fp16", "activation_offloading", "max_length"}
     assert differing(ours, theirs) <= {*chosen_here, *(SDPO_WORDING if method == "SDPO" else ())}
 
 

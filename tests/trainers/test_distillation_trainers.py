@@ -64,7 +64,7 @@ def test_the_interface_is_trls(method):
     theirs = interface(import_module("trl" if method == "Distillation" else f"trl.experimental.{method.lower()}"))
     differing = {name for name, default in theirs[0].items() if ours[0][name] != default}
     wording = {"reprompt_template", "solution_template", "feedback_template"}
-    assert differing <= {"torch_compile", "fp16", "max_length", *wording}
+    assert differing <= {"torch_compile", "fp16", "activation_offloading", "max_length", *wording}
     assert ours[1] == theirs[1]
     assert set(declarations(getattr(burnish, f"{method}Config"))) == set(ours[0])
 

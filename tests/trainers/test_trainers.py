@@ -102,8 +102,8 @@ def test_what_cannot_train_is_refused_by_train(sft):
     trainer.optimizer = torch.optim.SGD(tiny_model().parameters())
     with pytest.raises(InputError, match="none of the model's trainable parameters"):
         trainer.train()
-    trainer.args.fp16 = True
-    with pytest.raises(InputError, match="fp16"):
+    trainer.args.torch_compile_backend = "eager"
+    with pytest.raises(InputError, match="torch_compile_backend"):
         trainer.train()
 
 

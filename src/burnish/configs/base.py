@@ -26,8 +26,7 @@ from burnish.configs.unknown import CheckedKeywords
 from burnish.data import EncodeSettings, Format
 from burnish.distributed.mesh import Parallel
 from burnish.distributed.world import world
-from burnish.errors import InputError
-from burnish.model.hardware import require_one_precision
+from burnish.errors import InputError, require_one_precision
 from burnish.runtime.logs import note_once
 from burnish.runtime.redaction import redacted, remember
 from burnish.runtime.terminal import guard_exit

@@ -13,7 +13,7 @@ from weakref import WeakSet
 import psutil
 import torch
 
-from burnish.errors import InputError
+from burnish.errors import InputError, require_one_precision
 from burnish.runtime.logs import warn_once
 
 
@@ -50,11 +50,6 @@ def choose_dtype(device: torch.device, bf16: bool | None, fp16: bool | None = No
     if fast if bf16 is None else bf16:
         return torch.bfloat16
     return torch.float16 if device.type == "cuda" and bf16 is None and fp16 is None else torch.float32
-
-
-def require_one_precision(bf16: bool | None, fp16: bool | None) -> None:
-    if bf16 and fp16:
-        raise InputError("bf16 and fp16 are both True. Set one, or neither to have the precision chosen.")
 
 
 def precision_name(dtype: torch.dtype) -> str:

@@ -167,7 +167,7 @@ def load_critic(source: Any, actor: Learner, split: Split, args: BaseConfig, pef
 def plan_memory(models: Models, workload: Workload) -> None:
     """Plan a run, now that all of its models are loaded. Only the averages of their weights are yet to come."""
     learner, critic = models.learner, models.critic
-    averages = tuple(OtherModel(learner.model, is_average=True) for other in workload.others if other.is_average)
+    averages = tuple(OtherModel(is_average=True, is_counted=True) for other in workload.others if other.is_average)
     workload = replace(workload, others=averages, other_bytes=critic.unallocated_bytes() if critic else 0)
     learner.plan_memory(workload)
     if critic:

@@ -54,7 +54,9 @@ def with_other_models(workload: Workload, device: torch.device, dtype: torch.dty
         options: dict[str, Any] = {"init_kwargs": other.init_kwargs, "trust_remote_code": other.trust_remote_code}
         if other.source is not None and (size := size_before_loading(other.source, dtype, **options)):
             total += max(0, size.frozen().weight_bytes - bytes_on(device, other.source))
-    return replace(workload, other_bytes=total)
+    # A plan lasts as long as its run, and must keep no model alive.
+    others = (each if each.source is None else replace(each, source=None, is_counted=True) for each in workload.others)
+    return replace(workload, others=tuple(others), other_bytes=total)
 
 
 def bytes_on(device: torch.device, source: ModelSource) -> int:

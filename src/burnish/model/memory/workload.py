@@ -22,11 +22,12 @@ class OtherModel:
     trust_remote_code: bool = False
     is_average: bool = False  # whether it follows the model, and so is also kept in fp32
     is_whole: bool = False  # whether a copy has the frozen weights too
+    is_counted: bool = False  # whether its own weights are counted elsewhere, so that only an average is to come
 
     def copy_of(self, size: ModelSize) -> float:
         """Return what it takes that follows from the trained model's size, and so all of it unless it has a source."""
         copy = size.frozen().weight_bytes if self.is_whole else size.copy_bytes
-        return copy * (self.source is None) + 4 * size.trained * self.is_average
+        return copy * (self.source is None and not self.is_counted) + 4 * size.trained * self.is_average
 
 
 @dataclass(frozen=True)
