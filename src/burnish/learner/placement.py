@@ -121,7 +121,9 @@ class Placement:
         return self.fixed_machine or Machine.present(self.device, self.mesh.world)
 
     def sharding(self, shard: bool) -> "Placement":
-        """Return a placement that has this choice made for it."""
+        """Return a placement that has this choice made for it. Megatron spreads every model in its own way."""
+        if self.mesh.parallel.engine == "megatron":
+            return self
         return replace(self, mesh=replace(self.mesh, parallel=replace(self.mesh.parallel, shard=shard)))
 
     def for_shared_base(self, source: ModelSource, **loading: Any) -> tuple["Placement", bool]:
