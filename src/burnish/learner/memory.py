@@ -46,20 +46,7 @@ class MemoryBudget:
         self._policy, self._mesh, self._offload = policy, mesh, offload
         self._followed: State | None = None
         workload = replace(workload, other_bytes=max(mesh.world.gather(workload.other_bytes)))
-        size = self._size()
-        activations = Activations.estimate(
-            size, policy.device.type, compiled=options.compiles(size.parameters, machine.device_type)
-        )
-        planner = Planner(
-            size=size,
-            activations=activations,
-            workload=workload,
-            machine=machine,
-            held=machine.used,
-            parallel=mesh.parallel,
-            options=options,
-        )
-        self._replan(planner)
+        self._replan(Planner.estimating(self._size(), workload, options, machine, mesh.parallel))
 
     @property
     def planner(self) -> Planner:

@@ -14,7 +14,6 @@ from torch import nn
 from burnish.distributed.mesh import Parallel
 from burnish.model.hub_kernels import fetching_nothing
 from burnish.model.load import ModelSource, add_adapter, auto_class, find_adapter, has_adapter
-from burnish.model.memory.activations import Activations
 from burnish.model.memory.machine import Machine
 from burnish.model.memory.planner import Planner
 from burnish.model.memory.sizes import ModelSize
@@ -86,20 +85,8 @@ def planner_before_loading(
     options = options or MemoryOptions()
 
     def planner(size: ModelSize, workload: Workload) -> Planner:
-        activations = Activations.estimate(
-            size, machine.device_type, compiled=options.compiles(size.parameters, machine.device_type)
-        )
-        held = machine.used + size.weight_bytes
-        return Planner(
-            size=size,
-            activations=activations,
-            workload=workload,
-            machine=machine,
-            held=held,
-            parallel=parallel,
-            options=options,
-            can_tile=not size.widths.experts and parallel.engine != "megatron",
-        )
+        loaded = replace(machine, used=machine.used + size.weight_bytes)
+        return Planner.estimating(size, workload, options, loaded, parallel)
 
     whole, ranks = planner(size, workload), num_ranks // parallel.replicas
     if shards is False:

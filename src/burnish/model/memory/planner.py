@@ -7,11 +7,16 @@ the host, the layers' inputs on the host, and MLPs in tiles. Sizes are in bytes,
 import math
 from bisect import bisect_left
 from dataclasses import dataclass, replace
+from typing import Self
 
+from burnish.distributed.mesh import Parallel
 from burnish.model.layers import ActivationSavings
+from burnish.model.memory.activations import Activations
 from burnish.model.memory.footprint import Footprint, Pass
 from burnish.model.memory.limits import FEWEST_TOKENS, PREFIXES
-from burnish.model.memory.workload import MemoryOptions
+from burnish.model.memory.machine import Machine
+from burnish.model.memory.sizes import ModelSize
+from burnish.model.memory.workload import MemoryOptions, Workload
 
 HOST_SHARE = 0.9  # of the host's free memory that may be pinned
 _RETRY_SHARE = 0.75  # of the activations for which memory ran out
@@ -45,8 +50,25 @@ class Plan:
 @dataclass(frozen=True, kw_only=True)
 class Planner(Footprint):
     options: MemoryOptions
-    can_tile: bool = True
+    can_tile: bool
     ceiling: float = math.inf  # on the activations of a pass, after memory has run out
+
+    @classmethod
+    def estimating(
+        cls, size: ModelSize, workload: Workload, options: MemoryOptions, machine: Machine, parallel: Parallel
+    ) -> Self:
+        """Return a planner whose activations follow from the model's widths. `machine` has its weights in use."""
+        compiled = options.compiles(size.parameters, machine.device_type)
+        return cls(
+            size=size,
+            activations=Activations.estimate(size, machine.device_type, compiled=compiled),
+            workload=workload,
+            machine=machine,
+            held=machine.used,
+            parallel=parallel,
+            options=options,
+            can_tile=not size.widths.experts and parallel.engine != "megatron",
+        )
 
     def plan(self, splitting: Splitting | None = None) -> Plan:
         """Return the cheapest plan that fits, or else the smallest. A `splitting` that is given is kept."""

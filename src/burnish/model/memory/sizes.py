@@ -52,11 +52,11 @@ class ModelSize:
     num_layers: int
     vocab_size: int  # 0 under a head that gives one score
     parameters: int  # on all ranks
+    in_layers: int  # those of them that are in the decoder's layers
     all_trained: int  # on all ranks
     trained: int
     widened: int  # frozen, and yet also held in fp32: beside weights that are trained in full, or given so
     frozen_bytes: float
-    in_layers: int  # of those
     linear: int  # in the layers' linear modules, which can be quantized and adapted
     linear_widths: int  # the sum of those modules' inputs and outputs
     largest_linear: int
@@ -75,9 +75,7 @@ class ModelSize:
         layers, embeddings, head = decoder_layers(inner), inner.get_input_embeddings(), inner.get_output_embeddings()
         table = max(embeddings.parameters(), key=torch.numel)  # `weight` may be a copy that an adapter has merged
         tables = [p for module in (embeddings, head) if module for p in module.parameters() if p.shape == table.shape]
-        adapters = {parameter for name, parameter in model.named_parameters() if ".lora_" in name}
-        modules = (module for layer in layers for module in layer.modules())
-        weights = [m.weight for m in modules if isinstance(m, nn.Linear | Conv1D) and m.weight not in adapters]
+        weights = _linear_weights(layers)
         shapes = [getattr(getattr(weight, "quant_state", None), "shape", weight.shape) for weight in weights]
         packed = [parameter for parameter in model.parameters() if not parameter.is_floating_point()]
         plain = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
@@ -163,3 +161,9 @@ class ModelSize:
         # Other methods pack experts too. Without a stated width, the least is assumed, so as to refuse no run in error.
         matrices = sum(p.numel() for layer in layers for p in layer.parameters() if p.ndim > 1 and not p.requires_grad)
         return self.quantized(settings.get("bits") or 4, matrices, nested=True)
+
+
+def _linear_weights(layers: list[nn.Module]) -> list[Any]:
+    """Return the weights of the layers' own linear modules, without those of an adapter."""
+    named = (each for layer in layers for each in layer.named_modules())
+    return [module.weight for name, module in named if isinstance(module, nn.Linear | Conv1D) and ".lora_" not in name]
