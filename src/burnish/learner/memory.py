@@ -153,10 +153,13 @@ def _kept_by_pass(policy: Policy, length: int, dropout: bool, router_loss: bool)
     """Count the bytes that are saved for the backward pass, leaving out the weights. None of them is really kept."""
     kept: dict[StorageWeakRef, int] = {}
 
-    def keep(tensor: Tensor) -> None:
+    def keep(tensor: Tensor) -> Tensor | None:
+        if not tensor.dim():  # FlexAttention differentiates its soft cap on scalars, within the forward pass
+            return tensor.detach()
         part = getattr(local(tensor), "elem", local(tensor))  # the result of a collective comes wrapped
         if not part.is_sparse:  # as the update of some adapters is, which does not grow with the tokens
             kept[StorageWeakRef(part.untyped_storage())] = part.untyped_storage().nbytes()
+        return None
 
     probe = Sequence(np.ones(length, dtype=np.int64), np.array([length - 1]), np.array([0]))
     hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda _: _)
