@@ -11,11 +11,11 @@ import torch
 
 BENCHMARKS = Path(__file__).resolve().parents[2] / "benchmarks"
 
-from gpu_cases import correctness, optional, sampling  # noqa: E402
+from gpu_cases import correctness, memory, offloading, optional, sampling  # noqa: E402
 from gpu_cases.case import Check, run_case  # noqa: E402
 
 pytestmark = pytest.mark.slow
-CASES = correctness.CASES | sampling.CASES | {"qlora": optional.CASES["qlora"]}
+CASES = correctness.CASES | sampling.CASES | offloading.CASES | {"qlora": optional.CASES["qlora"]}
 del CASES["kernels"]  # the profiler needs a real driver
 WARNINGS = {"full-cache": "Memory limits", "out-of-memory": "Memory ran out", "toy-grpo": "Nothing is being learned"}
 # These limits need values or time. All others, such as those on steps, captures and preemptions, must hold here too.
@@ -44,6 +44,15 @@ def test_a_case_runs_at_its_full_size(name, tmp_path, monkeypatch):
     assert found["measurements"]
     missed = [name for name, entry in found["measurements"].items() if entry.get("ok") is False]
     assert not [name for name in missed if not name.startswith(UNKNOWABLE)], found
+
+
+@pytest.mark.parametrize("name", ["time-optimizer", "time-inputs", "growth"])
+def test_a_case_of_memory_runs_when_it_is_small(name, tmp_path, monkeypatch):
+    """Attention that is only traced would not fit at their full size. test_planner.py has the cases of peaks."""
+    monkeypatch.setattr("burnish.training.monitoring.health._TRIAL_STEPS", math.inf)
+    found = run_case(memory.CASES[name], Check(tmp_path, small=True, others={"time-resident": {"step_s": 1.0}}))
+    assert found["status"] == "passed", found["traceback"] or found
+    assert found["measurements"].keys() & {"over_resident", "growth_mib"}
 
 
 def test_the_command_compiles_a_step_cold_and_warm_and_records_it(tmp_path):
