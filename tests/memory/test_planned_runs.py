@@ -108,6 +108,8 @@ def test_a_teacher_is_counted_before_the_student_is_loaded(weightless, memory, t
         ("--gpu_memory 24", "does not fit in memory"),
         ("--gpu_memory 24 --use_peft --json", "of 23.5 GiB"),
         ("--gpu_memory 10 --use_peft --load_in_4bit", "layers recomputed"),
+        ("--gpu_memory 80 --use_peft --packing --max_length 1500 --per_device_train_batch_size 2", "to 3,000 tokens"),
+        ("--gpu_memory 80 --use_peft --packing --packing_strategy wrapped --max_length 100", "to 800 tokens"),
         ("--gpu_memory 40 --num_processes 8", "the weights sharded"),
     ],
 )

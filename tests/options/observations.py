@@ -120,11 +120,10 @@ def forward_passes(setup):
 
 
 def offloading(setup):
-    """Whether the passes' inputs, and the optimizer's state, went to the memory that stands for the host's."""
+    """Whether the passes' inputs, and the masters, went to the memory that stands for the host's."""
     trainer = setup.build()
     trainer.train()
-    states = (state["exp_avg"] for state in trainer.optimizer.state.values())
-    return trainer.learner.memory.savings(1).offloaded, any(map(is_on_host, states))
+    return trainer.learner.memory.savings(1).offloaded, any(map(is_on_host, trainer.model.parameters()))
 
 
 def compute_metrics_calls(setup):

@@ -109,7 +109,7 @@ TRAINING = [
     *vary(SFT, bf16=True, fp16=True),
     *vary(SFT, see.forward_passes, layout="rows", micro_batch_tokens=48),
     *vary(SFT, see.forward_passes, activation_checkpointing=True, gradient_checkpointing=True),
-    *vary(SFT, see.offloading, activation_offloading=True, optimizer_offloading=True),
+    *vary(SFT(bf16=True), see.offloading, activation_offloading=True, optimizer_offloading=True),
     *vary(SFT, see.calls_of_compiled_functions, torch_compile=True),
     *vary(SFT, see.notice_of_an_unused_device, use_cpu=False),
     *vary(SFT, see.torchs_fp32_precision, tf32=True),

@@ -94,7 +94,7 @@ def _inspect(own: InspectArguments, settings: list[Setting]) -> Iterable[str]:
     if own.gpu_memory or not own.json:  # tokens alone need none of the code of models, which is slow to import
         from burnish.cli.inspect_memory import memory_plan
 
-        plan = memory_plan(model, config, examples, settings, own.gpu_memory)
+        plan = memory_plan(model, config, format, examples, settings, own.gpu_memory)
     if own.json:
         if plan:
             log.info(plan)

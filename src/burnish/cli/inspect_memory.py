@@ -12,7 +12,7 @@ from burnish.cli.user_code import RewardArguments
 from burnish.configs.loading import load_options
 from burnish.configs.preference import RewardConfig
 from burnish.configs.workload import describe_workload, memory_options
-from burnish.data import Examples
+from burnish.data import Examples, Format
 from burnish.errors import InputError
 from burnish.model.hardware import choose_device, choose_dtype
 from burnish.model.memory.machine import Machine
@@ -24,7 +24,9 @@ _GIB = 2**30
 _DRIVER_BYTES = 0.5 * _GIB  # of a card's memory, which CUDA itself takes
 
 
-def memory_plan(model: ModelConfig, config: Any, examples: Examples, settings: list[Setting], gib: float | None) -> str:
+def memory_plan(
+    model: ModelConfig, config: Any, format: Format, examples: Examples, settings: list[Setting], gib: float | None
+) -> str:
     """Return the plan, or the refusal, for this machine or for GPUs of `gib` on a host with room to offload to."""
     if gib is None:
         device = choose_device("cpu" if config.use_cpu else None)
@@ -46,7 +48,7 @@ def memory_plan(model: ModelConfig, config: Any, examples: Examples, settings: l
         return ""
     launch, rewards = fill(kinds := [LaunchArguments, RewardArguments], split_known(kinds, settings)[0])
     given = {"reward": rewards.reward_model_name_or_path} if rewards.reward_model_name_or_path else {}
-    workload = with_other_models(describe_workload(config, examples, given, trains=True), device, dtype)
+    workload = with_other_models(describe_workload(config, format, examples, given, trains=True), device, dtype)
     ranks, parallel = launch.num_processes or 1, config.parallelism
     shards = must_shard(parallel, ranks, needs_whole=bool(size.bits))
     planner = planner_before_loading(size, workload, memory_options(config), machine, parallel, ranks, shards)

@@ -17,7 +17,8 @@ from burnish.configs.ppo import PPOConfig
 from burnish.configs.preference import DPOConfig, KTOConfig, OnlineDPOConfig
 from burnish.configs.self_distillation import SelfDistillationOptions, SSDConfig
 from burnish.configs.sft import SFTConfig
-from burnish.data import Examples
+from burnish.data import Examples, Format
+from burnish.data.formats.packing import PackedFormat
 from burnish.distributed.world import world
 from burnish.kernels.tree import build_tree
 from burnish.model.memory.workload import MemoryOptions, OtherModel, Workload
@@ -36,13 +37,19 @@ def memory_options(args: BaseConfig) -> MemoryOptions:
     )
 
 
-def describe_workload(args: BaseConfig, examples: Examples, given: Mapping[str, Any], *, trains: bool) -> Workload:
+def describe_workload(
+    args: BaseConfig, format: Format, examples: Examples, given: Mapping[str, Any], *, trains: bool
+) -> Workload:
     """`given` are the models that the trainer was handed beside its own, by role. The config may name others."""
     parallel = args.parallelism
     rows = args.batch_size_over_ranks * args.gradient_accumulation_steps
     rows = -(-rows * parallel.tensor * parallel.pipeline // world().size)
+    if isinstance(format, PackedFormat):
+        work = _of_packs(examples, rows, format)
+    else:
+        work = _of_examples(examples, rows, apart=isinstance(args, SFTConfig))
     work = replace(
-        _of_examples(examples, rows, apart=isinstance(args, SFTConfig)),
+        work,
         trains=trains,
         optimizer=str(getattr(args.optim, "value", args.optim)),
         compares_distributions=isinstance(args, TeacherOptions | SelfDistillationOptions),
@@ -51,8 +58,16 @@ def describe_workload(args: BaseConfig, examples: Examples, given: Mapping[str, 
     return _with_sampling(work, args, rows) if isinstance(args, OnlineConfig | GKDConfig) else work
 
 
+def _of_packs(examples: Examples, num_packs: int, format: PackedFormat) -> Workload:
+    """A pack's sequences go into micro-batches one by one, but "wrapped" makes one sequence of each pack."""
+    lengths, size = examples.lengths, format.pack_size
+    total = int(lengths.sum())
+    longest = min(size, total) if format.strategy == "wrapped" else int(lengths.max())
+    return Workload(longest=longest, step_tokens=min(total, num_packs * max(size, longest)))
+
+
 def _of_examples(examples: Examples, rows: int, *, apart: bool) -> Workload:
-    """With `apart`, the sequences of one example, such as a pack, may go into different micro-batches."""
+    """With `apart`, the sequences of one example may go into different micro-batches."""
     lengths, starts = examples.lengths, np.flatnonzero(np.diff(examples.owners, prepend=-1))
     totals = np.add.reduceat(lengths, starts)
     together = not apart and len(starts) < len(lengths)

@@ -316,7 +316,8 @@ class Trainer(TrainerMembers[Config]):
         )
 
     def _workload(self, split: Split) -> Workload:
-        workload = describe_workload(self.args, split.examples, self._method.given_models, trains=not split.held_out)
+        given = self._method.given_models
+        workload = describe_workload(self.args, split.format, split.examples, given, trains=not split.held_out)
         return replace(workload, optimizer=self._optimizations[""].own_kind or workload.optimizer)
 
     def _own_save(self) -> OwnSave | None:

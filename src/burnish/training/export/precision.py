@@ -37,11 +37,8 @@ class ExportPrecision:
     def dtype_of(self, model: Any, asked: str | None, *, is_trained: bool) -> torch.dtype | None:
         """Return the dtype to export in, or None for the model's own. As in TRL, an adapter keeps its own."""
         if asked is not None:
-            if asked not in (
-                "float32",
-                "bfloat16",
-                "float16",
-            ):  # it may have been assigned since the config was checked
+            # It may have been assigned since the config was checked.
+            if asked not in ("float32", "bfloat16", "float16"):
                 raise InputError(f"save_dtype is {asked!r}. Give 'float32', 'bfloat16' or 'float16'.")
             return getattr(torch, asked)
         return self._given if is_trained and not has_adapter(model) else None
