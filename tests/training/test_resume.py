@@ -27,7 +27,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback, TrainerState
 
 from burnish import Chat, responder
 from burnish.learner.storage import LearnerStorage
-from burnish.model.memory import machine
+from burnish.model.memory.machine import Machine
 from burnish.runtime.serialization import load_state
 from burnish.training.checkpoint import resuming
 
@@ -188,7 +188,7 @@ def test_less_free_memory_changes_no_bit(runs, monkeypatch):
     long = [{"prompt": str(row) + "p" * 60} for row in range(8)]
     build = partial(runs, "grpo", {"per_device_train_batch_size": 32, "max_steps": 2}, train_dataset=long)
     (unbroken := build()).train()
-    monkeypatch.setattr(machine, "free_memory", lambda _: 400_000)
+    monkeypatch.setattr(Machine, "present", lambda *_: Machine("cpu", 400_000, reclaimable=2**40))
     (resumed := build()).train(resume_from_checkpoint=checkpoint(unbroken, 1))
     assert_same(resumed, unbroken)
     monkeypatch.setattr(LearnerStorage, "follow", lambda *_: None)
