@@ -27,6 +27,7 @@ from burnish.model.quantized import quantized_like, store_as_bytes
 from burnish.runtime.files import write_json
 from burnish.runtime.hub import ADAPTER_CONFIG, BASE_FILE, BASE_FORMAT_VERSION, find_file
 from burnish.runtime.logs import log, warn_once
+from burnish.runtime.serialization import dtype_name
 
 BASE = "_burnish_base"  # on the transformers model under an adapter
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
@@ -164,7 +165,7 @@ def _make_folder(inner: Any, base: Base, config: dict[str, Any], folder: Path, d
     if inner.can_generate():
         files["generation_config.json"] = (folder / "generation_config.json").read_bytes()
     if source:
-        config |= {"dtype": str(_dtype(inner)).removeprefix("torch.")}
+        config |= {"dtype": dtype_name(_dtype(inner))}
         files["config.json"] = json.dumps(_overlaid(_read(source / "config.json"), config), indent=2).encode()
     links = sorted(path for path in source.iterdir() if _MODEL_FILES.fullmatch(path.name)) if source else []
     contents = repr([base.digest, links, config, *files]).encode() + b"".join(files.values())

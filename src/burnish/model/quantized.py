@@ -10,6 +10,7 @@ from torch import nn
 
 from burnish.errors import InputError
 from burnish.runtime.logs import warn_once
+from burnish.runtime.serialization import dtype_name
 
 NEEDS_ADAPTER = (
     "Quantized weights cannot be trained themselves. Add an adapter with peft_config (--use_peft), "
@@ -74,7 +75,7 @@ def warn_of_slow_products(model: nn.Module, device: torch.device, dtype: torch.d
     """transformers has 4-bit layers multiply in fp32 unless told otherwise, and a GPU is much slower at that."""
     in_fp32 = any(getattr(module, "compute_dtype", None) == torch.float32 for module in model.modules())
     if in_fp32 and device.type == "cuda" and dtype != torch.float32:
-        name = str(dtype).removeprefix("torch.")
+        name = dtype_name(dtype)
         warn_once(f'4-bit weights are multiplied in fp32, which is slow. Set bnb_4bit_compute_dtype="{name}".')
 
 

@@ -18,6 +18,7 @@ from burnish.model.adapter_base import BASE, Destination, save_base
 from burnish.model.load import ADAPTER_WEIGHTS, active_adapter, base_model, has_adapter
 from burnish.model.weights import ParameterSlots, stays_in_fp32
 from burnish.runtime.files import write_json
+from burnish.runtime.serialization import dtype_name
 
 CARD = "README.md"
 _PREFIX = "base_model.model."  # of every name in an adapter's file
@@ -85,10 +86,6 @@ def cast_weight(model: Any, name: str, tensor: Tensor, dtype: torch.dtype) -> Te
             "nothing was saved. Save in bfloat16 or float32, with save_dtype or the --dtype of `burnish merge`."
         )
     return cast
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def spilled(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> dict[str, Tensor]:

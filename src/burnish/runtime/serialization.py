@@ -76,7 +76,7 @@ def flatten(tree: Any) -> tuple[Any, dict[str, Tensor]]:
                 tensors[key] = value if isinstance(value, Tensor) else torch.tensor(value)
             return {"tensor" if isinstance(value, Tensor) else "array": keys[id(value)]}
         if isinstance(value, torch.dtype):
-            return {"dtype": str(value).removeprefix("torch.")}
+            return {"dtype": dtype_name(value)}
         if isinstance(value, np.generic):
             return value.item()
         if value is None or isinstance(value, bool | int | float | str):
@@ -120,3 +120,7 @@ def _is_dense(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biuf"
     return type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -31,7 +31,7 @@ from burnish.rollouts.rewards import Rewards
 from burnish.runtime import version_of
 from burnish.runtime.records import Json
 from burnish.runtime.redaction import redacted
-from burnish.runtime.serialization import State
+from burnish.runtime.serialization import State, dtype_name
 from burnish.trainers.method import Method, Models
 from burnish.trainers.optimizers import is_greater_better
 from burnish.training.checkpoint.best import BestSettings
@@ -237,7 +237,7 @@ def _chosen(learner: Learner) -> Json:
         "hardware": torch.cuda.get_device_name(policy.device) if policy.device.type == "cuda" else platform.machine(),
         "processes": world().size,
         "threads": torch.get_num_threads(),
-        "precision": str(policy.dtype).removeprefix("torch."),
+        "precision": dtype_name(policy.dtype),
         "layout": policy.layout,
         "micro_batch_tokens": learner.memory.budget,
         "optimizer": type(learner.optimizer).__name__,

@@ -19,6 +19,7 @@ from burnish.distributed.world import World
 from burnish.errors import InputError, first_line
 from burnish.model.export import LayerWeights, stream_to_first_rank
 from burnish.model.policy import Policy
+from burnish.runtime.serialization import dtype_name
 from burnish.sampling.vllm.client import Server, ServerError, WorkerError
 from burnish.sampling.vllm.weight_sender import WeightSender, WeightUpdate
 
@@ -103,7 +104,7 @@ class NcclSender(WeightSender):
         for part in parts:
             contents = {
                 "names": list(part),
-                "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in part.values()],
+                "dtype_names": [dtype_name(tensor.dtype) for tensor in part.values()],
                 "shapes": [list(tensor.shape) for tensor in part.values()],
             }
             send = partial(self._communicators[server].send, part.values())

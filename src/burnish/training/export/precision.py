@@ -12,8 +12,9 @@ from burnish.errors import InputError
 from burnish.model.load import has_adapter
 from burnish.model.parallel.shards import local
 from burnish.model.policy import Policy
-from burnish.model.saving import dtype_name, saved_dtype
+from burnish.model.saving import saved_dtype
 from burnish.runtime.logs import log
+from burnish.runtime.serialization import dtype_name
 
 _SAMPLE = 1021  # about this many numbers from each tensor, at an odd stride that does not settle on one column
 _LARGE_ERROR = 0.1  # of the change
